@@ -1,0 +1,86 @@
+"""Writing files and folders so that an interruption leaves the old version or the new one."""
+
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import gettempdir
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from seqdraft.errors import SeqdraftError
+
+
+def cache_folder() -> Path:
+    """Where everything derived goes. Deleting it loses nothing but time."""
+    return Path(os.environ.get("SEQDRAFT_CACHE") or user_cache_path("seqdraft")).expanduser()
+
+
+def digest(*parts: object) -> str:
+    """A short stable name for a cache entry."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def sibling(path: Path, purpose: str) -> Path:
+    """An unused hidden name on the same file system, so that renaming it to `path` is atomic."""
+    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.{purpose}")
+
+
+@contextmanager
+def staged_file(destination: Path) -> Iterator[Path]:
+    """Yield a path to write; it replaces `destination` only if the block succeeds."""
+    destination = destination.resolve()
+    staged = sibling(destination, "partial")
+    try:
+        yield staged
+        if destination.exists():
+            shutil.copymode(destination, staged)
+        staged.replace(destination)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_folder(destination: Path, check: Callable[[Path], None] = lambda _: None) -> Iterator[Path]:
+    """Yield an empty folder to fill; it replaces `destination` only if the block succeeds.
+
+    `check` raises if what stands at the destination must not be replaced. It runs before the work
+    and again just before the swap.
+    """
+    destination = destination.resolve()
+    check(destination)
+    staged = sibling(destination, "partial")
+    try:
+        staged.mkdir(parents=True)
+        yield staged
+        with lock(destination, "swap"):
+            check(destination)
+            _swap(staged, destination)
+    except OSError as error:
+        raise SeqdraftError(
+            f"Could not write {destination}: {error.strerror or error}. Nothing was changed. "
+            "Check the free space and the permissions there, or choose another place."
+        ) from error
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def lock(path: Path, purpose: str) -> FileLock:
+    """A lock on `path` between processes, kept in the temporary folder so as not to litter the user's."""
+    return FileLock(Path(gettempdir()) / f"seqdraft-{digest(str(path), purpose, str(Path.home()))}.lock")
+
+
+def _swap(staged: Path, destination: Path) -> None:
+    old = sibling(destination, "old")
+    try:
+        if destination.exists():
+            destination.rename(old)
+        staged.rename(destination)
+    finally:
+        if old.exists() and not destination.exists():
+            old.rename(destination)
+        shutil.rmtree(old, ignore_errors=True)
