@@ -1,0 +1,189 @@
+"""The bundle's format: all that export and runtime share. docs/bundle.md describes it."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import ml_dtypes
+import msgspec
+import numpy as np
+
+from seqdraft.errors import SeqdraftError
+
+FORMAT_VERSION = 1  # of the lasting part: the manifest, the weights and the tokenizers
+GRAPH_VERSION = 1  # of the graphs, which are written again from the lasting part when it differs
+
+MANIFEST = "manifest.json"
+WEIGHTS = "weights.safetensors"
+TOKENIZER = "tokenizer.json"
+TARGET_TOKENIZER = "target_tokenizer.json"  # only where the target has a tokenizer of its own
+DRAFTERS = "drafters"
+
+TOP = 32  # candidates that the `scores` graph returns for each position
+LANGUAGE = -1  # stands for the language's token in a `TextFormat` template
+
+Precision = Literal["fp32", "fp16", "bf16"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+FLOAT_TYPES: dict[str, np.dtype] = {
+    "fp32": np.dtype(np.float32),
+    "fp16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
+
+Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A piece of JSON whose types and ranges are checked as it is read."""
+
+
+class Stack(Record, frozen=True):
+    """The encoder's or the decoder's sizes."""
+
+    layers: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+    heads: Size
+    head_dim: Size
+    vocab_size: Size
+
+
+class Architecture(Record, frozen=True):
+    """What the graph builder needs beside the weights. Biases and outer norms exist if their weights do."""
+
+    family: str
+    width: Size
+    encoder: Stack
+    decoder: Stack
+    norm: Literal["rms", "layer"]
+    norm_first: bool
+    epsilon: float
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu"]
+    gated: bool
+    max_positions: Size | None  # rows of the position table; None for a relative position bias
+    scale_attention: bool
+    embedding_scale: float = 1.0
+    output_scale: float = 1.0
+    wide_activations: bool = False  # the feed-forward output can leave fp16's range
+
+
+class Capacity(Record, frozen=True):
+    """The most tokens in a source, in an output and in one draft."""
+
+    source: Size
+    output: Size
+    block: Size
+
+    @property
+    def cache(self) -> int:
+        """Positions in a full self-attention cache: a whole block fits after the last token."""
+        return self.output + self.block
+
+
+class TextFormat(Record, frozen=True):
+    """The ids that surround a tokenised source, and how decoded text is tidied."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    clean_up_spaces: bool = False
+    languages: dict[str, int] = {}  # code -> token, for multilingual models
+    source_language: str | None = None
+    # The generation setting that takes the token of `tgt_lang`.
+    target_language_setting: Literal["forced_bos_token_id", "decoder_start_token_id"] = "forced_bos_token_id"
+
+
+class Origin(Record, frozen=True):
+    """The checkpoint that the bundle came from. Only `verify` and `bench` go back to it."""
+
+    model: str
+    revision: str | None = None
+
+
+class FileRecord(Record, frozen=True):
+    size: int
+    sha256: str
+
+
+class Manifest(Record, frozen=True):
+    format: Literal["seqdraft"]
+    format_version: int
+    graph_version: int
+    origin: Origin
+    fingerprint: str  # of the checkpoint's weights: the same at every precision
+    precision: Precision
+    architecture: Architecture
+    capacity: Capacity
+    text: TextFormat
+    generation: dict[str, Any]  # the checkpoint's settings, under transformers' names
+    files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*$")], FileRecord]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Bundle":
+        """Read a bundle's manifest and check its files. The weights are checked by size alone."""
+        path = Path(path).expanduser().absolute()
+        if not (path / MANIFEST).is_file():
+            raise SeqdraftError(f"{path} is not a bundle: it has no {MANIFEST}. Make one with `seqdraft export`.")
+        try:
+            fields = json.loads((path / MANIFEST).read_bytes())
+            version = fields.get("format_version") if isinstance(fields, dict) else None
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise SeqdraftError(
+                    f"{path} has bundle format {version}, newer than the {FORMAT_VERSION} that this "
+                    "seqdraft reads. Upgrade seqdraft, or export the checkpoint again."
+                )
+            bundle = cls(path, msgspec.convert(fields, Manifest))
+        except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+            raise damaged(path, f"{MANIFEST} cannot be read ({error})") from error
+        bundle.check_files(weights=False)
+        return bundle
+
+    def check_files(self, *, weights: bool) -> None:
+        for name in sorted({WEIGHTS, TOKENIZER, *self.manifest.files}):
+            file, record = self.path / name, self.manifest.files.get(name)
+            if record is None or not file.is_file():
+                raise damaged(self.path, f"{name} is missing")
+            if (size := file.stat().st_size) != record.size:
+                raise damaged(self.path, f"{name} has {size:,} bytes instead of {record.size:,}")
+            if (weights or name != WEIGHTS) and describe_file(file) != record:
+                raise damaged(self.path, f"{name} does not match its checksum")
+
+    def graph(self, name: str) -> Path:
+        return self.path / f"{name}.onnx"
+
+    def graphs(self) -> list[Path]:
+        """Every ONNX graph, the trained drafters' included."""
+        return sorted(self.path.glob("*.onnx")) + sorted(self.path.glob(f"{DRAFTERS}/[!.]*/*.onnx"))
+
+
+def is_bundle(path: Path) -> bool:
+    """Whether a folder claims to be a bundle. Other programs write files called manifest.json too."""
+    try:
+        return json.loads((path / MANIFEST).read_bytes())["format"] == "seqdraft"
+    except (OSError, ValueError, RecursionError, KeyError, TypeError):
+        return (path / WEIGHTS).is_file() and (path / "verify.onnx").is_file()
+
+
+def describe_file(path: Path) -> FileRecord:
+    with path.open("rb") as file:
+        return FileRecord(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def damaged(path: Path, problem: str) -> SeqdraftError:
+    return SeqdraftError(f"The bundle {path} is damaged: {problem}. Copy it again, or export it again.")
+
+
+def attention_names(kind: str, layers: int) -> list[str]:
+    """Graph names of a cache's tensors: `self.0.key`, `self.0.value`, `self.1.key`, ..."""
+    return [f"{kind}.{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
+
+
+def updated(name: str) -> str:
+    """The graph output that must be bound to the same buffer as the cache input `name`."""
+    return f"{name}.updated"
