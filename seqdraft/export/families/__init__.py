@@ -1,0 +1,24 @@
+"""Model families. Each turns a checkpoint into a `Model`: a description, and weights under our names."""
+
+from collections.abc import Callable
+
+from seqdraft.errors import SeqdraftError
+from seqdraft.export.checkpoint import Checkpoint
+from seqdraft.export.families import bart, t5
+from seqdraft.export.model import Model
+
+FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
+    "bart": bart.read,
+    "mt5": t5.read,
+    "t5": t5.read,
+}
+
+
+def read_model(checkpoint: Checkpoint) -> Model:
+    kind = checkpoint.config.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise SeqdraftError(
+            f"{checkpoint.name} has model_type {kind!r}, which seqdraft does not support. "
+            f"It exports these encoder-decoder types: {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[kind](checkpoint)

@@ -1,0 +1,109 @@
+"""The weights file: safetensors, whose bytes the graphs also use as their external data."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from seqdraft.bundle import FLOAT_TYPES, Architecture, Precision
+from seqdraft.errors import SeqdraftError
+from seqdraft.export.checkpoint import Loader
+
+_CODES = {"F32": FLOAT_TYPES["fp32"], "F16": FLOAT_TYPES["fp16"], "BF16": FLOAT_TYPES["bf16"]}
+_HEADER_BYTES_PER_WEIGHT = 192  # beside twice its name
+
+
+def storage_types(architecture: Architecture, precision: Precision) -> Callable[[str], np.dtype]:
+    """The type of each weight. A layer computes in its weight's type, so this is the precision policy."""
+
+    def storage_type(name: str) -> np.dtype:
+        overflows = precision == "fp16" and architecture.wide_activations and ".ffn.out." in name
+        exact = "norm." in name or name.endswith((".positions", ".position_bias"))
+        return FLOAT_TYPES["fp32" if overflows or exact else precision]
+
+    return storage_type
+
+
+def write_weights(path: Path, weights: Mapping[str, Loader], storage_type: Callable[[str], np.dtype]) -> str:
+    """Write one weight at a time, each distinct one once. Return a fingerprint of their fp32 values.
+
+    The safetensors library wants every weight in memory at once, so the file is laid out here: room
+    for the header, the data, and then the header itself.
+    """
+    room = sum(_HEADER_BYTES_PER_WEIGHT + 2 * len(name) for name in weights) // 4096 * 4096 + 8192
+    header: dict[str, object] = {}
+    aliases: dict[str, str] = {}
+    seen: dict[object, str] = {}
+    hashes: dict[str, str] = {}
+    with path.open("wb") as file:
+        file.seek(room)
+        for name in sorted(weights, key=lambda name: (-storage_type(name).itemsize, name)):  # keeps them aligned
+            array = np.ascontiguousarray(weights[name]())
+            hashes[name] = hashlib.sha256(array.data).hexdigest()
+            content = (hashes[name], array.shape, storage_type(name))
+            if content in seen:
+                aliases[name] = seen[content]
+                continue
+            seen[content] = name
+            with np.errstate(over="ignore"):
+                stored = array.astype(storage_type(name), copy=False)
+            if stored.dtype == np.float16 and (np.isinf(stored) & np.isfinite(array)).any():
+                raise SeqdraftError(f"The weight {name} does not fit in fp16. Export in bf16 or fp32.")
+            start = file.tell() - room
+            file.write(stored.reshape(-1).view(np.uint8).data)
+            code = next(code for code, dtype in _CODES.items() if dtype == stored.dtype)
+            header[name] = {
+                "dtype": code,
+                "shape": stored.shape,
+                "data_offsets": [start, start + stored.nbytes],
+            }
+        file.seek(0)
+        text = json.dumps({"__metadata__": aliases, **header}).encode()
+        file.write(struct.pack("<Q", room - 8) + text.ljust(room - 8))
+    return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()
+
+
+class Weights(Mapping[str, ir.ExternalTensor]):
+    """A weights file's tensors as references into it. Tied weights give the same reference."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            (length,) = struct.unpack("<Q", file.read(8))
+            header = json.loads(file.read(length))
+        aliases = header.pop("__metadata__", {})
+        self._tensors = {
+            name: ir.ExternalTensor(
+                path.name,
+                8 + length + entry["data_offsets"][0],
+                entry["data_offsets"][1] - entry["data_offsets"][0],
+                ir.DataType.from_numpy(_CODES[entry["dtype"]]),
+                shape=ir.Shape(entry["shape"]),
+                name=name,
+                base_dir=path.parent,
+            )
+            for name, entry in header.items()
+        }
+        self._tensors |= {name: self._tensors[stored] for name, stored in aliases.items()}
+
+    def __getitem__(self, name: str) -> ir.ExternalTensor:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def read(self, name: str) -> np.ndarray:
+        """A copy of one weight, as float32."""
+        tensor = self[name]
+        flat = np.fromfile(tensor.path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
+        return flat.reshape(tensor.shape.numpy()).astype(np.float32, copy=False)
+
+    def loaders(self) -> dict[str, Loader]:
+        return {name: partial(self.read, name) for name in self}
