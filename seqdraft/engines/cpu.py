@@ -1,0 +1,110 @@
+"""ONNX Runtime on the CPU."""
+
+import bisect
+import ctypes
+import mmap
+import os
+import platform
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import psutil
+
+from seqdraft.bundle import Bundle
+from seqdraft.engines.base import Axis, Engine, Tensor
+from seqdraft.engines.session import BoundSession
+from seqdraft.errors import SeqdraftError
+
+
+class CpuEngine(Engine):
+    device = "cpu"
+    token_cost = 0.06
+    encoder_tokens = 1024
+
+    def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
+        if bundle.manifest.precision == "bf16":
+            raise SeqdraftError("bf16 bundles run only on a GPU. On the CPU, use an fp32 bundle.")
+        self.threads = threads or available_cores()
+        self.hardware = f"{processor_name()}, {self.threads} thread{'s' * (self.threads > 1)}"
+        self._sessions: dict[Path, BoundSession] = {}
+        self._memory: dict[int, np.ndarray] = {}
+        self._addresses: list[int] = []
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+        # Anonymous pages are zero, cost nothing until touched, and go back to the system when freed.
+        size = max(1, Tensor(0, shape, dtype).nbytes)
+        try:
+            pages = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise SeqdraftError(f"Out of memory for {size:,} bytes of buffers. Lower batch_size.") from error
+        memory = np.frombuffer(pages, np.uint8)
+        address = memory.ctypes.data
+        self._memory[address] = memory
+        bisect.insort(self._addresses, address)
+        return Tensor(address, shape, dtype)
+
+    def free(self, tensor: Tensor) -> None:
+        del self._memory[tensor.address]
+        self._addresses.remove(tensor.address)
+
+    def array(self, tensor: Tensor) -> np.ndarray:
+        """The tensor's own memory. NumPy refuses a view that runs past the end of its buffer."""
+        start = self._addresses[bisect.bisect(self._addresses, tensor.address) - 1]
+        return np.ndarray(tensor.shape, tensor.dtype, self._memory[start].data, tensor.address - start)
+
+    def upload(self, tensor: Tensor, array: np.ndarray) -> None:
+        self.array(tensor)[...] = array
+
+    def download(self, *tensors: Tensor) -> list[np.ndarray]:
+        return [self.array(tensor).copy() for tensor in tensors]
+
+    def copy_rows(self, source: Tensor, target: Tensor, moves: Sequence[tuple[int, int]]) -> None:
+        length = min(source.shape[2], target.shape[2])
+        reading, writing = self.array(source), self.array(target)
+        for i, j in moves:
+            writing[j, :, :length] = reading[i, :, :length]
+
+    def load(self, graph: Path) -> None:
+        if graph in self._sessions:
+            return
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = self.threads
+        options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen
+        # Each session has its own threads, and an idle session's spinning would take the others' cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._sessions[graph] = BoundSession(graph, options, ["CPUExecutionProvider"])
+
+    def run(self, graph: Path, tensors: Mapping[str, Tensor], *, recurring: bool = True) -> None:
+        self.load(graph)
+        self._sessions[graph].run(tensors)
+
+    def bucket(self, axis: Axis, size: int) -> int:
+        if axis != "capacity":
+            return size
+        # Attention pays for unused positions and growing pays for a copy, so grow by a quarter or so.
+        step = max(16, 1 << max(0, size.bit_length() - 3))
+        return -(-size // step) * step
+
+    def close(self) -> None:
+        self._sessions.clear()
+        self._memory.clear()
+        self._addresses.clear()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)  # glibc would keep the freed weights for itself
+
+
+def available_cores() -> int:
+    """Physical cores, but no more than this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
