@@ -1,0 +1,26 @@
+"""Faster generation for encoder-decoder Transformers, with the same output.
+
+These names are the whole public interface. Everything else may change between releases.
+"""
+
+from importlib.metadata import version
+
+from seqdraft.errors import InputError, OptionError, SeqdraftError
+from seqdraft.exporting import export_bundle
+from seqdraft.generator import Generator
+from seqdraft.runtime.drafters.base import Draft, Drafter
+from seqdraft.runtime.result import Result
+from seqdraft.runtime.row import Row
+
+__version__ = version("seqdraft")
+__all__ = [
+    "Draft",
+    "Drafter",
+    "Generator",
+    "InputError",
+    "OptionError",
+    "Result",
+    "Row",
+    "SeqdraftError",
+    "export_bundle",
+]

@@ -1,0 +1,146 @@
+"""The rows that are being decoded together, and the slots that hold their caches."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from seqdraft.bundle import FLOAT_TYPES, Bundle, attention_names
+from seqdraft.engines.base import Engine, Tensor
+from seqdraft.errors import OptionError
+from seqdraft.runtime.pool import Extent, Field, Pool, Scratch
+from seqdraft.runtime.row import Row
+
+FLOAT = np.dtype(np.float32)
+INT = np.dtype(np.int64)
+
+
+class Encoder(NamedTuple):
+    """A graph that runs once for each source, with the caches that its decoder uses.
+
+    It may read `source`, `source_lengths` and the main encoder's `memory`. It writes each field that
+    lies along the source.
+    """
+
+    graph: Path
+    fields: tuple[Field, ...]
+
+
+class Batch:
+    """Rows fill the first slots of the pool without gaps, so a graph runs on the start of each buffer."""
+
+    def __init__(self, engine: Engine, bundle: Bundle, max_cache_bytes: int | None = None) -> None:
+        manifest = bundle.manifest
+        self.engine, self.bundle = engine, bundle
+        self.rows: list[Row] = []
+        self.max_source = min(manifest.capacity.source, engine.limit("source") or manifest.capacity.source)
+        self.max_block = min(manifest.capacity.block, (engine.limit("block") or 1 << 30) - 1)
+        self.scratch = Scratch(engine)
+        self.pool = Pool(engine, self.scratch, {"source": self.max_source, "capacity": manifest.capacity.cache})
+        stack, dtype = manifest.architecture.decoder, FLOAT_TYPES[manifest.precision]
+        axes: dict[str, Extent] = {"cross": "source", "self": "capacity"}
+        fields = [
+            Field(name, axis, stack.heads, stack.head_dim, dtype)
+            for kind, axis in axes.items()
+            for name in attention_names(kind, stack.layers)
+        ]
+        self.encoder = Encoder(bundle.graph("encoder"), tuple(fields))
+        self.max_rows = self._max_rows(max_cache_bytes)
+        self._shared: dict[str, Tensor] = {}
+
+    @property
+    def size(self) -> int:
+        """The batch dimension of a call: the rows, padded to the engine's bucket."""
+        return self.engine.bucket("batch", len(self.rows))
+
+    def seat(self, leaving: Collection[Row], joining: Sequence[Sequence[Row]], extra: Sequence[Encoder] = ()) -> None:
+        """Free some rows' slots and give others theirs. Rows that join as one group share a source."""
+        staying = [row for row in self.rows if row not in leaving]
+        new = [row for group in joining for row in group]
+        count = len(staying) + len(new)
+        free = sorted(set(range(count)) - {row.slot for row in staying}, reverse=True)
+        outside = [row for row in staying if row.slot >= count]
+        moves = [(row.slot, free.pop()) for row in outside]
+        self.pool.move(moves)
+        for row, (_, slot) in zip(outside, moves, strict=True):
+            row.slot = slot
+        for row in new:
+            row.slot = free.pop()
+        self.rows = sorted(staying + new, key=lambda row: row.slot)
+        if new:
+            self._make_room(staying, [field for encoder in (self.encoder, *extra) for field in encoder.fields])
+            self._encode(joining, extra)
+        if self.rows:
+            lengths = self.padded([len(row.source) for row in self.rows], 1)
+            self._shared = {"source_lengths": self.scratch.put("source_lengths", lengths)}
+
+    def tensors(self, positions: int = 0) -> dict[str, Tensor]:
+        """The caches, with room for that many positions, and `source_lengths`. The caller owns the dict."""
+        if positions > self.pool.extents["capacity"]:
+            self.pool.resize("capacity", positions, range(len(self.rows)))
+        return self.pool.tensors(self.size) | self._shared
+
+    def padded(self, values: Sequence[int], filler: int = 0) -> np.ndarray:
+        """One value for each row -> [size]"""
+        return np.array([*values, *[filler] * (self.size - len(values))], INT)
+
+    def clear(self) -> None:
+        """Forget every row and buffer. After a failure a cache may hold NaN, which a mask does not hide."""
+        self.rows = []
+        self.pool.clear()
+        self.scratch.clear()
+
+    def _max_rows(self, max_cache_bytes: int | None) -> int:
+        most, each = self.engine.limit("batch") or 1 << 16, self.pool.row_bytes(self.encoder.fields)
+        if max_cache_bytes is None:
+            return most
+        most = min(most, max_cache_bytes // each)
+        while most and self.engine.bucket("batch", most) * each > max_cache_bytes:
+            most -= 1
+        if not most:
+            raise OptionError(
+                f"max_cache_bytes is {max_cache_bytes:,}, but one row's caches take {each:,} bytes. "
+                "Raise it, or export with a smaller --max-source and --max-output."
+            )
+        return most
+
+    def _make_room(self, staying: Sequence[Row], fields: Sequence[Field]) -> None:
+        live = [row.slot for row in staying]
+        doubled = min(1 << (len(self.rows) - 1).bit_length(), self.max_rows)
+        self.pool.provide(fields, self.engine.bucket("batch", doubled), live)
+        longest = max(len(row.source) for row in self.rows)
+        # An output is usually about as long as its source. A wrong guess only costs a copy.
+        positions = max(min(longest, 48), *(row.cached + 1 for row in self.rows))
+        needs: dict[Extent, int] = {"source": longest, "capacity": positions}
+        for axis, need in needs.items():
+            if not live or not 0.75 * self.pool.extents[axis] < need <= self.pool.extents[axis]:
+                self.pool.resize(axis, need, live)
+
+    def _encode(self, joining: Sequence[Sequence[Row]], extra: Sequence[Encoder]) -> None:
+        """Encode sources in chunks of similar length, and copy the results to their rows' slots."""
+        groups = sorted(joining, key=lambda group: -len(group[0].source))
+        while groups:
+            longest = len(groups[0][0].source)
+            width = min(self.engine.bucket("source", longest), self.max_source)
+            chunk = groups[: max(1, self.engine.encoder_tokens // width)]
+            chunk = [group for group in chunk if self.engine.bucket("source", len(group[0].source)) >= 0.8 * width]
+            groups = groups[len(chunk) :]
+            count = self.engine.bucket("batch", len(chunk))
+            source, lengths = np.zeros((count, width), INT), np.ones(count, INT)
+            for index, (row, *_) in enumerate(chunk):
+                source[index, : len(row.source)], lengths[index] = row.source, len(row.source)
+            memory = (count, 1, width, self.bundle.manifest.architecture.width)
+            tensors = {
+                "source": self.scratch.put("source", source),
+                "source_lengths": self.scratch.put("source.lengths", lengths),
+                "memory": self.scratch.get("source.memory", memory, FLOAT),
+            }
+            moves = [(index, row.slot) for index, group in enumerate(chunk) for row in group]
+            for encoder in (self.encoder, *extra):
+                fields = [field for field in encoder.fields if field.axis == "source"]
+                for name, _, heads, dim, dtype in fields:
+                    tensors[name] = self.scratch.get(f"source.{name}", (count, heads, width, dim), dtype)
+                self.engine.run(encoder.graph, tensors, recurring=False)
+                for field in fields:
+                    self.engine.copy_rows(tensors[field.name], self.pool.view(field), moves)

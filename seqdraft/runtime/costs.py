@@ -1,0 +1,45 @@
+"""How much longer a call takes for each token added to its block, learnt from the calls themselves."""
+
+import math
+
+from seqdraft.engines.base import Engine
+
+
+def batch_class(batch: int) -> int:
+    """Batches within a factor of two of each other share their statistics."""
+    return batch.bit_length()
+
+
+class Costs:
+    """A call costs `1 + slope * (block - 1)` units, where a unit is a plain step of the same batch.
+
+    The slope is fitted to the ratio between neighbouring calls, never to their times, so that another
+    program taking the machine for a while does not distort it.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._token_cost = engine.token_cost
+        self._fits: dict[int, tuple[float, float]] = {}  # batch class -> slope, and the evidence for it
+        self._previous = (0, 0, 0.0)
+        self.latest = 1.0  # the latest call, in units
+        self.unit = 0.0  # in seconds, as of the latest call
+
+    def slope(self, batch: int) -> float:
+        if fit := self._fits.get(batch_class(batch)):
+            return fit[0]
+        return self._token_cost * batch / (1 + self._token_cost * (batch - 1))
+
+    def observe(self, batch: int, block: int, seconds: float) -> None:
+        slope, (old_batch, old_block, old_seconds) = self.slope(batch), self._previous
+        self._previous = (batch, block, seconds)
+        self.latest = 1 + slope * (block - 1)
+        self.unit = seconds / self.latest
+        if batch != old_batch or block == old_block or min(seconds, old_seconds) <= 0:
+            return
+        # One step of recursive least squares on log(slope). Clipping keeps a stall from counting for much.
+        before = 1 + slope * (old_block - 1)
+        error = max(-0.3, min(0.3, math.log(seconds / old_seconds * before / self.latest)))
+        gradient = 1 / before - 1 / self.latest
+        evidence = min(self._fits.get(batch_class(batch), (slope, 0.1))[1], 2.0) + gradient**2
+        slope *= math.exp(gradient * error / evidence)
+        self._fits[batch_class(batch)] = (max(1e-3, min(1.0, slope)), evidence)

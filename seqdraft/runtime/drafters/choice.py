@@ -1,0 +1,83 @@
+"""From a call's `drafter` argument to a planner."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from seqdraft.bundle import Bundle
+from seqdraft.engines.base import Engine
+from seqdraft.errors import OptionError
+from seqdraft.runtime.decoder import Decoder
+from seqdraft.runtime.drafters.base import Drafter
+from seqdraft.runtime.drafters.input import InputDrafter
+from seqdraft.runtime.drafters.model import ModelDrafter, check_compatible
+from seqdraft.runtime.planner import Planner
+from seqdraft.runtime.text import Text
+
+REMEMBERED = 8  # users' drafters whose record of acceptance is kept between calls
+
+
+class Kind(NamedTuple):
+    make: Callable[[Decoder, Text], Drafter]  # must not use the engine: another thread may be stepping
+    missing: Callable[[Bundle, Engine], str | None] = lambda *_: None  # why it cannot be used, and the fix
+
+
+# `auto` asks the first at every step, and weighs the others, which are listed best first.
+KINDS: dict[str, Kind] = {
+    "input": Kind(lambda _, text: InputDrafter(text.starts_word)),
+}
+
+
+class Choice:
+    """Makes each planner once, so that what it learns carries over from call to call."""
+
+    def __init__(self, verifier: Decoder, text: Text, open_engine: Callable[[Bundle], Engine]) -> None:
+        self._verifier, self._text, self._open_engine = verifier, text, open_engine
+        batch = verifier.batch
+        self._missing = {name: kind.missing(batch.bundle, batch.engine) for name, kind in KINDS.items()}
+        self.available = tuple(name for name, reason in self._missing.items() if reason is None)
+        self._lock = threading.Lock()
+        self._planners: dict[object, Planner] = {}
+        self._foreign: dict[int, Planner] = {}
+        self._engines: list[Engine] = []
+
+    def planner(self, drafter: Any) -> Planner | None:
+        """`drafter` is a name, a smaller model's bundle, or a user's object."""
+        if isinstance(drafter, str) and drafter == "none":
+            return None
+        with self._lock:
+            if not isinstance(drafter, str | Bundle):
+                return self._for_object(drafter)
+            key = drafter if isinstance(drafter, str) else drafter.path
+            if key not in self._planners:
+                first, *others = self._named(drafter) if isinstance(drafter, str) else [self._model(drafter)]
+                self._planners[key] = Planner(self._verifier, first, others)
+            return self._planners[key]
+
+    def close(self) -> None:
+        while self._engines:
+            self._engines.pop().close()
+
+    def _named(self, name: str) -> list[Drafter]:
+        if name != "auto" and name not in KINDS:
+            raise OptionError(
+                f"There is no drafter {name!r}. Use one of auto, none, {', '.join(self.available)}, "
+                "or give a smaller model's folder or Hub id."
+            )
+        if reason := self._missing.get(name):
+            raise OptionError(reason)
+        return [KINDS[kind].make(self._verifier, self._text) for kind in self.available if name in ("auto", kind)]
+
+    def _model(self, bundle: Bundle) -> Drafter:
+        check_compatible(bundle, self._verifier.batch, self._text)
+        self._engines.append(self._open_engine(bundle))
+        return ModelDrafter(self._engines[-1], bundle, self._text)
+
+    def _for_object(self, drafter: Any) -> Planner:
+        if not callable(getattr(drafter, "draft", None)) or isinstance(drafter, type):
+            raise OptionError(
+                f"drafter must be a name or an object with a method draft(rows, block_size), not {drafter!r}."
+            )
+        planner = self._foreign.pop(id(drafter), None) or Planner(self._verifier, drafter, foreign=True)
+        self._foreign = dict(list(self._foreign.items())[1 - REMEMBERED :]) | {id(drafter): planner}
+        return planner

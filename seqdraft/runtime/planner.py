@@ -1,0 +1,161 @@
+"""Deciding, at each step, which drafter to ask and how much of its draft is worth verifying.
+
+A longer block costs time and may bring tokens. The loop's recent rate, in tokens per unit of time,
+is the price of time: a drafted position is verified when its chance of being kept is worth more than
+the time that it adds. The same sum decides whether a drafter that takes time itself is asked at all.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import NamedTuple
+
+from seqdraft.runtime.calibration import Calibration
+from seqdraft.runtime.costs import batch_class
+from seqdraft.runtime.decoder import Decoder
+from seqdraft.runtime.drafters.base import Draft, Drafter, checked_drafts
+from seqdraft.runtime.row import Row
+from seqdraft.runtime.rules import Ids
+
+TRIALS = 4  # steps that a costly drafter gets before it is judged
+PATIENCE = 150  # a drafter that lost is tried again after this many times what the last try cost
+
+
+class Offer(NamedTuple):
+    draft: Draft
+    calibration: Calibration
+    chances: list[float]  # that each token, and all before it, will be kept
+
+
+@dataclass
+class Record:
+    """Tokens and time for each row in a step, averaged with more weight on recent steps."""
+
+    tokens: float = 1.0
+    cost: float = 1.0
+    steps: int = 0
+    due: float = 0.0  # the clock's reading at which to try again
+
+    def add(self, tokens: float, cost: float, memory: int) -> None:
+        self.steps += 1
+        weight = 1 / min(self.steps, memory)
+        self.tokens += weight * (tokens - self.tokens)
+        self.cost += weight * (cost - self.cost)
+
+
+@dataclass
+class Stage:
+    drafter: Drafter
+    calibration: Calibration = field(default_factory=Calibration)
+    records: dict[int, Record] = field(default_factory=dict)  # by batch class
+    loaded: bool = False
+
+
+class Planner:
+    def __init__(
+        self, decoder: Decoder, first: Drafter, others: Sequence[Drafter] = (), *, foreign: bool = False
+    ) -> None:
+        """`first` is asked at every step, and at most one of `others` when that promises to pay.
+
+        `foreign` marks a user's drafter, whose answers are checked.
+        """
+        self.foreign = foreign
+        self.encoders = [] if foreign else [d.encoder for d in (first, *others) if hasattr(d, "encoder")]
+        self.stages = [Stage(drafter) for drafter in (first, *others)]
+        self._decoder = decoder
+        self._overall: dict[int, Record] = {}
+        self._clock = 0.0  # units of time spent
+        self._offers: list[tuple[Row, int, Offer]] = []
+        self._asked: tuple[Stage, int, int, float] | None = None
+
+    def draft(self, rows: Sequence[Row], block_size: int | None) -> list[Ids]:
+        """A draft for each row: within its limits, free of banned tokens and short of any end token."""
+        drafts = self._fixed(rows, block_size) if block_size is not None else self._adaptive(rows)
+        return [row.rules.allowed(row.output, tokens) for row, tokens in zip(rows, drafts, strict=True)]
+
+    def learn(self) -> None:
+        """Compare the drafts with what the step added. Even a draft that was not verified shows its start."""
+        if self._asked is None:
+            return
+        (stage, batch, count, seconds), costs = self._asked, self._decoder.costs
+        for row, done, offer in self._offers:
+            offer.calibration.learn(offer.draft, row.output[done:])
+        tokens = sum(len(row.output) - done for row, done, _ in self._offers[:count]) / count
+        self._asked, self._offers = None, []
+        if not stage.loaded:  # its first answer includes loading its graphs
+            stage.loaded = True
+            return
+        cost = costs.latest + seconds / max(costs.unit, 1e-9)
+        record = stage.records.setdefault(batch, Record())
+        if record.steps >= TRIALS:
+            cost = min(cost, 4 * record.cost + 4)  # a stall is not the drafter's fault
+        self._clock += cost
+        self._overall[batch].add(tokens, cost, 48)
+        record.add(tokens, cost, 24)
+        record.due = self._clock + PATIENCE * cost
+
+    def _fixed(self, rows: Sequence[Row], block_size: int) -> list[Ids]:
+        """Nothing measured is used here, so that every run verifies the same blocks."""
+        drafts = self._ask(self.stages[0], rows, block_size)
+        unsure = [index for index, draft in enumerate(drafts) if not draft.tokens or draft.confidence[0] < 0.8]
+        if len(self.stages) > 1 and unsure:
+            better = self._ask(self.stages[1], [rows[index] for index in unsure], block_size)
+            for index, draft in zip(unsure, better, strict=True):
+                drafts[index] = draft if draft.tokens else drafts[index]
+        return [tuple(draft.tokens) for draft in drafts]
+
+    def _adaptive(self, rows: Sequence[Row]) -> list[Ids]:
+        started, batch = time.perf_counter(), self._decoder.batch
+        kind, slope = batch_class(batch.size), self._decoder.costs.slope(batch.size)
+        overall = self._overall.setdefault(kind, Record(steps=2))
+        rate = max(1.0, overall.tokens / overall.cost)
+        stage, offers = self.stages[0], self._offer(self.stages[0], rows, rate * slope)
+        size, gain = _best_size(offers, rate * slope)
+        if other := self._worth_asking(kind, rate, 1 + gain - rate):
+            stage, theirs = other, self._offer(other, rows, rate * slope)
+            offers = [max(pair, key=lambda offer: sum(offer.chances)) for pair in zip(theirs, offers, strict=True)]
+            size, _ = _best_size(offers, rate * slope)
+        size = batch.engine.bucket("block", size + 1) - 1  # padding would cost the same
+        self._asked = (stage, kind, len(rows), time.perf_counter() - started)
+        return [tuple(offer.draft.tokens[:size]) for offer in offers]
+
+    def _worth_asking(self, kind: int, rate: float, profit: float) -> Stage | None:
+        """The costly drafter whose steps have brought more than `profit` tokens over their price."""
+        best = None
+        for stage in self.stages[1:]:
+            record = stage.records.setdefault(kind, Record())
+            # A good draft in hand is no fair occasion for a trial.
+            if profit <= 0.5 and (record.steps < TRIALS or self._clock >= record.due):
+                return stage
+            if record.steps and record.tokens - rate * record.cost > profit:
+                best, profit = stage, record.tokens - rate * record.cost
+        return best
+
+    def _offer(self, stage: Stage, rows: Sequence[Row], price: float) -> list[Offer]:
+        drafts = self._ask(stage, rows, self._decoder.batch.max_block)
+        offers = [Offer(draft, stage.calibration, stage.calibration.chances(draft, price / 4)) for draft in drafts]
+        self._offers += [(row, len(row.output), offer) for row, offer in zip(rows, offers, strict=True)]
+        return offers
+
+    def _ask(self, stage: Stage, rows: Sequence[Row], block_size: int) -> list[Draft]:
+        answer = stage.drafter.draft(rows, block_size)
+        vocabulary = self._decoder.batch.bundle.manifest.architecture.decoder.vocab_size
+        drafts = []
+        for row, draft in zip(rows, checked_drafts(answer, len(rows), vocabulary, self.foreign), strict=True):
+            tokens = draft.tokens[: row.room(block_size)]
+            # The verifier adds a token of its own to every block, so an end token need not be drafted.
+            for end in row.rules.ends:
+                tokens = tokens[: tokens.index(end)] if end in tokens else tokens
+            drafts.append(Draft(tokens, draft.confidence))
+        return drafts
+
+
+def _best_size(offers: Sequence[Offer], price: float) -> tuple[int, float]:
+    """How many positions are worth their price, and the tokens per row that they bring beyond it."""
+    size, gain = 0, 0.0
+    for column in zip_longest(*(offer.chances for offer in offers), fillvalue=0.0):
+        if (surplus := sum(column) / len(offers) - price) <= 0:
+            break
+        size, gain = size + 1, gain + surplus
+    return size, gain

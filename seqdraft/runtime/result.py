@@ -1,0 +1,21 @@
+"""What generating returns."""
+
+from dataclasses import dataclass
+
+from seqdraft.runtime.search import Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The output for one input. It owns its data: later calls never change it."""
+
+    text: str
+    token_ids: list[int]  # without the start token, with the end token
+    steps: int  # verifier calls that this input took part in
+    finish_reason: str  # "stop" at an end token, "length" at the limit
+    truncated: bool = False  # the source was cut to `truncate` tokens
+    lossy: bool = False  # a relaxed acceptance rule was on, so this may not be the model's own output
+    logprobs: list[float] | None = None  # of each token under the model, with logprobs=True
+    score: float | None = None  # beam search's, after the length penalty
+    hypotheses: "tuple[Result, ...]" = ()  # all of them, this one first, with num_return_sequences above 1
+    trace: tuple[Step, ...] = ()  # with trace=True
