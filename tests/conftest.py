@@ -1,0 +1,43 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """No test reads or writes the user's own cache of bundles."""
+    os.environ["SEQDRAFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("t5")` is the folder of one of `tiny.MODELS`. It is shared, so copy it before changing it."""
+    from tests import tiny
+
+    return cache(lambda name: tiny.save(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def bundle(checkpoint, tmp_path_factory):
+    """`bundle("t5")` or `bundle("t5", "fp16")` is that checkpoint's bundle. It is shared too."""
+    from seqdraft import export_bundle
+
+    @cache
+    def export(name, precision="fp32"):
+        output = tmp_path_factory.mktemp(f"{name}-{precision}")
+        return export_bundle(checkpoint(name), output, precision=precision, max_source=64, max_output=48, max_block=16)
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def generator(bundle):
+    """`generator("t5")` is an open Generator on the CPU. Do not close it."""
+    from seqdraft import Generator
+
+    return cache(lambda name, precision="fp32": Generator(bundle(name, precision), "cpu", threads=1))
