@@ -158,8 +158,9 @@ class Bundle:
         return self.path / f"{name}.onnx"
 
     def graphs(self) -> list[Path]:
-        """Every ONNX graph, the trained drafters' included."""
-        return sorted(self.path.glob("*.onnx")) + sorted(self.path.glob(f"{DRAFTERS}/[!.]*/*.onnx"))
+        """Every ONNX graph that all engines can run, the trained drafters' included."""
+        found = sorted(self.path.glob("*.onnx")) + sorted(self.path.glob(f"{DRAFTERS}/[!.]*/*.onnx"))
+        return [graph for graph in found if not graph.name.endswith(".cpu.onnx")]
 
 
 def is_bundle(path: Path) -> bool:

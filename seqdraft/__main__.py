@@ -1,0 +1,3 @@
+from seqdraft.cli import main
+
+main()
