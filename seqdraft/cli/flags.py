@@ -1,7 +1,8 @@
 """Flags that several commands share. A command takes a whole group as one parameter."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
@@ -9,17 +10,30 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from seqdraft.errors import InputError, OptionError
 from seqdraft.generator import Generator
+from seqdraft.lines import Line, line_error, read_lines
+
+
+def panel(title: str) -> Callable[..., Any]:
+    """`Option` for the flags under one heading of the help."""
+    return lambda text, *names, **settings: Option(*names, help=text, rich_help_panel=title, **settings)
+
+
+loading, reading, texts = panel("Model"), panel("Input"), panel("Prefixes and languages")
+speed, lengths, constraints = panel("Drafting and batching"), panel("Lengths"), panel("Constraints")
+sampling, beams = panel("Sampling"), panel("Beam search")
+lossy = panel("Relaxed acceptance (lossy: the output may not be the model's own)")
 
 
 @dataclass
 class ModelFlags:
     model: Annotated[str, Argument(help="A bundle, a checkpoint folder or a Hub id.", show_default=False)]
-    device: Annotated[str, Option(help="auto, cpu, cuda or tensorrt, with an index as in cuda:1.")] = "auto"
-    precision: Annotated[str | None, Option(help="fp32, fp16, bf16 or int8. By default the bundle's.")] = None
-    threads: Annotated[int | None, Option(help="CPU threads. By default one for each core.")] = None
-    revision: Annotated[str | None, Option(help="A branch, tag or commit of a Hub model.")] = None
-    max_cache_bytes: Annotated[int | None, Option(help="A cap on the attention caches, and so on the batch.")] = None
+    device: Annotated[str, loading("auto, cpu, cuda or tensorrt, with an index as in cuda:1.")] = "auto"
+    precision: Annotated[str | None, loading("fp32, fp16, bf16 or int8. By default the bundle's.")] = None
+    threads: Annotated[int | None, loading("CPU threads. By default one for each core.")] = None
+    revision: Annotated[str | None, loading("A branch, tag or commit of a Hub model.")] = None
+    max_cache_bytes: Annotated[int | None, loading("A cap on the attention caches, and so on the batch.")] = None
 
     def open(self) -> Generator:
         return Generator(**asdict(self))
@@ -27,22 +41,92 @@ class ModelFlags:
 
 @dataclass
 class InputFlags:
-    input: Annotated[Path | None, Option("--input", "-i", help="One item a line. By default standard input.")] = None
-    field: Annotated[str | None, Option(help="Read JSON Lines, and take the text from this field.")] = None
-    encoding: Annotated[str | None, Option(help="The input's encoding. By default UTF-8, or its BOM's.")] = None
+    input: Annotated[Path | None, reading("One item a line. By default standard input.", "--input", "-i")] = None
+    field: Annotated[str | None, reading("Read JSON Lines, and take the text from this field.")] = None
+    encoding: Annotated[str | None, reading("The input's encoding. By default UTF-8, or its BOM's.")] = None
+
+    def lines(self) -> Iterator[Line]:
+        return read_lines(self.input, self.encoding, self.field)
+
+    @contextmanager
+    def numbering(self, lines: Sequence[Line]) -> Iterator[None]:
+        """Around a call on the texts of `lines`: an `InputError` then names the file's line, not a list index."""
+        try:
+            yield
+        except InputError as error:
+            raise line_error(self.input, lines[error.index].number, error.reason) from error
 
 
 @dataclass
 class DecodingFlags:
-    prefix: Annotated[str, Option(help="Text put before each source, such as a task prefix.")] = ""
-    block_size: Annotated[int | None, Option(help="Tokens drafted in a step. By default it adapts.")] = None
-    batch_size: Annotated[int | None, Option(help="Inputs decoded together.")] = None
-    max_new_tokens: Annotated[int | None, Option(help="The most tokens in an output.")] = None
-    truncate: Annotated[int | None, Option(help="Cut longer sources to this many tokens.")] = None
+    """The options of `Generator.generate`. One that is not given is left to the checkpoint."""
+
+    prefix: Annotated[str, texts("Text put before each source, such as a task prefix.", show_default=False)] = ""
+    target_prefix: Annotated[str | None, texts("Text that every output must start with.")] = None
+    src_lang: Annotated[str | None, texts("The source's language code, for a multilingual model.")] = None
+    tgt_lang: Annotated[str | None, texts("The output's language code, for a multilingual model.")] = None
+
+    block_size: Annotated[int | None, speed("Tokens drafted in a step. By default it adapts.")] = None
+    batch_size: Annotated[int | None, speed("Inputs decoded together.")] = None
+    batch_tokens: Annotated[int | None, speed("The most padded source tokens decoded together.")] = None
+
+    max_new_tokens: Annotated[int | None, lengths("The most tokens in an output.")] = None
+    min_new_tokens: Annotated[int | None, lengths("The fewest tokens in an output.")] = None
+    max_length: Annotated[int | None, lengths("As --max-new-tokens, but counting the start token.")] = None
+    min_length: Annotated[int | None, lengths("As --min-new-tokens, but counting the start token.")] = None
+    truncate: Annotated[int | None, lengths("Cut longer sources to this many tokens.")] = None
+
+    repetition_penalty: Annotated[float | None, constraints("Above 1, makes repeating a token less likely.")] = None
+    no_repeat_ngram_size: Annotated[int | None, constraints("Never repeat this many tokens in a row.")] = None
+    encoder_no_repeat_ngram_size: Annotated[int | None, constraints("Never copy this many source tokens.")] = None
+    bad_words_ids: Annotated[list[str] | None, constraints("A banned sequence, as 5,8. Repeatable.", metavar="IDS")] = (
+        None
+    )
+    suppress_tokens: Annotated[str | None, constraints("Token ids never to write, as 5,8.", metavar="IDS")] = None
+    begin_suppress_tokens: Annotated[str | None, constraints("Token ids never to start with.", metavar="IDS")] = None
+    eos_token_id: Annotated[str | None, constraints("Token ids that end an output.", metavar="IDS")] = None
+    decoder_start_token_id: Annotated[int | None, constraints("The token that the decoder starts from.")] = None
+    forced_bos_token_id: Annotated[int | None, constraints("The first token of every output.")] = None
+    forced_eos_token_id: Annotated[int | None, constraints("The last token of an output at the limit.")] = None
+    unset: Annotated[list[str] | None, constraints("Ignore a checkpoint's setting. Repeatable.", metavar="NAME")] = None
+
+    do_sample: Annotated[bool | None, sampling("Sample each token.", "--do-sample/--no-do-sample")] = None
+    temperature: Annotated[float | None, sampling("Below 1 sharpens the distribution, above 1 flattens it.")] = None
+    top_k: Annotated[int | None, sampling("Sample among this many of the likeliest tokens; 0 for all.")] = None
+    top_p: Annotated[float | None, sampling("Sample among the likeliest tokens with this much probability.")] = None
+    seed: Annotated[int | None, sampling("Makes samples repeatable.")] = None
+
+    num_beams: Annotated[int | None, beams("Beams. One by default, whatever the checkpoint asks.")] = None
+    length_penalty: Annotated[float | None, beams("Higher values favour longer outputs.")] = None
+    early_stopping: Annotated[str | None, beams("When to stop, as in transformers.", metavar="true|false|never")] = None
+    renormalize_logits: Annotated[bool | None, beams("Normalise the scores again after the constraints.")] = None
+
+    accept_top: Annotated[int | None, lossy("Keep a drafted token that is among this many of the best.")] = None
+    accept_tolerance: Annotated[float | None, lossy("...and within this log-probability of the best.")] = None
+    accept_distance: Annotated[int | None, lossy("Keep a drafted token whose id is this near the best.")] = None
+    accept_min_block: Annotated[int | None, lossy("Keep at least this many tokens in a step.")] = None
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `Generator.generate` that were given."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        for name in given.keys() & {"suppress_tokens", "begin_suppress_tokens", "eos_token_id"}:
+            given[name] = _ids(name, given[name])
+        if self.bad_words_ids:
+            given["bad_words_ids"] = [_ids("bad_words_ids", words) for words in self.bad_words_ids]
+        if stopping := self.early_stopping:
+            given["early_stopping"] = {"true": True, "false": False}.get(stopping.lower(), stopping)
+        for name in (name.replace("-", "_") for name in given.pop("unset", ())):
+            if given.get(name) is not None:
+                raise OptionError(f"{name} is both set and unset. Leave one out.")
+            given[name] = None
+        return given
+
+
+def _ids(name: str, text: str) -> list[int]:
+    try:
+        return [int(token) for token in text.replace(",", " ").split()]
+    except ValueError as error:
+        raise OptionError(f"--{name.replace('_', '-')} takes token ids, as in 5,8, not {text!r}.") from error
 
 
 def flatten(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,0 +1,159 @@
+"""Reading input files: text with one item a line, or JSON Lines."""
+
+import codecs
+import io
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seqdraft.errors import OptionError, SeqdraftError
+
+PIECE = 1 << 20  # characters read at a time
+LONGEST = 1 << 28  # characters in a line, so that a file without line ends cannot fill the memory
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+
+# A decoder fails a whole buffer at once. Marking the place instead, with a character that valid text
+# never has, gives the error its line number and lets the lines before it through.
+UNDECODABLE = "\udfff"
+codecs.register_error("seqdraft.mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+
+
+class Line(NamedTuple):
+    number: int  # from 1
+    text: str
+    record: dict[str, Any] | None = None  # the whole object, in JSON Lines
+
+    @property
+    def blank(self) -> bool:
+        return not self.text or self.text.isspace()
+
+
+def read_lines(path: Path | None, encoding: str | None = None, field: str | None = None) -> Iterator[Line]:
+    """Every line of a file, blank ones too, as it arrives. None or `-` is standard input.
+
+    With `field`, each line that is not blank is a JSON object, and the text is that field's.
+    """
+    number = 0
+    try:
+        with _opened(path) as binary, _decoded(binary, encoding) as stream:
+            for number, text in enumerate(_split(stream, path), 1):
+                if UNDECODABLE in text:
+                    raise line_error(
+                        path,
+                        number,
+                        f"it is not valid {stream.encoding}. Name the file's encoding, as in --encoding cp1252.",
+                    )
+                if encoding is None and "\0" in text:
+                    raise line_error(
+                        path,
+                        number,
+                        "it has NUL bytes, so the file may be compressed, binary or UTF-16. "
+                        "Give plain text, or name its encoding, as in --encoding utf-16-le.",
+                    )
+                line = Line(number, text.removeprefix("\ufeff"))  # on any line, since files get concatenated
+                yield line if field is None or line.blank else _parsed(path, line, field)
+    except UnicodeError as error:  # from the few codecs that fail without asking the error handler
+        raise line_error(path, number + 1, f"it is not valid {encoding} ({error}). Try another --encoding.") from error
+    except OSError as error:
+        raise SeqdraftError(f"Could not read {input_name(path)}: {error.strerror or error}.") from error
+
+
+def text_field(path: Path | None, line: Line, field: str, *, optional: bool = False) -> str | None:
+    """A text in a line's record. `a.b` is the field `b` of the object `a`, unless a field has that very name."""
+    value: Any = line.record or {}
+    for key in [field] if field in value else field.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    if isinstance(value, str) or (value is None and optional):
+        return value
+    if value is None:
+        names = ", ".join(repr(name[:40]) for name in list(line.record or {})[:12]) or "none"
+        raise line_error(path, line.number, f"the field {field!r} is missing or null. Its fields are: {names}.")
+    kind = {dict: "an object", list: "a list", bool: "true or false"}.get(type(value), "a number")
+    raise line_error(path, line.number, f"the field {field!r} is {kind}. Name a field that holds a string.")
+
+
+def is_stdin(path: Path | None) -> bool:
+    return path is None or str(path) == "-"
+
+
+def input_name(path: Path | None) -> str:
+    return "standard input" if is_stdin(path) else str(path)
+
+
+def line_error(path: Path | None, number: int, reason: str) -> SeqdraftError:
+    return SeqdraftError(f"Line {number} of {input_name(path)}: {reason}")
+
+
+@contextmanager
+def _opened(path: Path | None) -> Iterator[io.BufferedReader]:
+    if path is not None and not is_stdin(path):
+        with path.expanduser().open("rb") as file:
+            yield file
+        return
+    if sys.stdin is None:
+        raise SeqdraftError("Standard input is closed. Name a file with -i.")
+    try:
+        descriptor = sys.stdin.fileno()
+    except io.UnsupportedOperation:  # replaced by something in memory
+        yield io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))
+        return
+    # Not sys.stdin itself: Python aborts at exit if another thread is still waiting on that.
+    with open(descriptor, "rb", closefd=False) as file:
+        yield file
+
+
+def _decoded(binary: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
+    if encoding is None:
+        start = binary.peek(4)
+        encoding = next((name for mark, name in MARKS.items() if start.startswith(mark)), "UTF-8")
+    try:
+        return io.TextIOWrapper(binary, encoding, "seqdraft.mark", newline="\n")
+    except (LookupError, ValueError) as error:
+        raise OptionError(f"Unknown encoding {encoding!r}. Use one such as utf-8, utf-16 or cp1252.") from error
+
+
+def _split(stream: io.TextIOWrapper, path: Path | None) -> Iterator[str]:
+    """Lines end at LF or CRLF. A lone CR ends one only in a file that has no LF in its first megabyte.
+
+    Corpora have stray CRs, form feeds and U+2028 inside lines, and splitting there would misalign them.
+    """
+    piece = stream.readline(PIECE)
+    end = "\r" if "\n" not in piece and "\r" in piece else "\n"
+    held: list[str] = []
+    number = size = 0
+    while piece:
+        *finished, rest = piece.split(end)
+        for part in finished:
+            line, held, size = "".join([*held, part]), [], 0
+            number += 1
+            yield line.strip("\r\n")
+        if rest:
+            held.append(rest)
+            if (size := size + len(rest)) > LONGEST:
+                raise line_error(path, number + 1, f"it has over {LONGEST:,} characters. Give one item a line.")
+        piece = stream.readline(PIECE)
+    if (last := "".join(held)) not in ("", "\ufeff"):
+        yield last.strip("\r\n")
+
+
+def _parsed(path: Path | None, line: Line, field: str) -> Line:
+    advice = "--field reads JSON Lines: one whole object a line."
+    try:
+        record = json.loads(line.text)
+    except (ValueError, RecursionError) as error:
+        problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise line_error(path, line.number, f"it is not JSON ({problem}). {advice}") from error
+    if not isinstance(record, dict):
+        raise line_error(path, line.number, f"it is not a JSON object. {advice}")
+    line = line._replace(record=record)
+    return line._replace(text=text_field(path, line, field) or "")
