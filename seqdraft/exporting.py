@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from seqdraft.bundle import FORMAT_VERSION, GRAPH_VERSION, PRECISIONS, Bundle, Precision, is_bundle
@@ -25,11 +26,13 @@ def export_bundle(
     max_output: int | None = None,
     max_block: int | None = None,
     revision: str | None = None,
+    drafters: Sequence[str | os.PathLike[str]] = (),
 ) -> Path:
     """Export a checkpoint folder or a Hub id as a bundle at `output`, and return its path.
 
     `max_source` and `max_output` are the most tokens in a source and in an output, and `max_block` the
-    most in one draft. A bundle given as `model` is written again with these options.
+    most in one draft. `drafters` are the checkpoints of trained drafters to include. A bundle given as
+    `model` is written again with these options.
     """
     # Imported here because the ONNX libraries take a second to load, and generating does not need them.
     from seqdraft.export import writer
@@ -45,11 +48,11 @@ def export_bundle(
             for new, kept in zip((max_source, max_output, max_block), (old.source, old.output, old.block), strict=True)
         ]
         capacity = writer.choose_capacity(source.manifest.architecture, *sizes)
-        writer.rewrite_bundle(source, output, chosen or source.manifest.precision, capacity)
+        writer.rewrite_bundle(source, output, chosen or source.manifest.precision, capacity, drafters=drafters)
     else:
         described = read_model(Checkpoint(model, revision))
         capacity = writer.choose_capacity(described.architecture, max_source, max_output, max_block)
-        writer.write_bundle(described, output, chosen or "fp32", capacity)
+        writer.write_bundle(described, output, chosen or "fp32", capacity, drafters=drafters)
     return output
 
 
