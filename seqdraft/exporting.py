@@ -40,6 +40,7 @@ def export_bundle(
 
     chosen, output = _precision(precision), Path(output).expanduser()
     writer.check_replaceable(output)
+    extra: dict = {"drafters": drafters} if drafters else {}
     if is_bundle(Path(model).expanduser()):
         source = Bundle.open(model)
         old = source.manifest.capacity
@@ -48,11 +49,11 @@ def export_bundle(
             for new, kept in zip((max_source, max_output, max_block), (old.source, old.output, old.block), strict=True)
         ]
         capacity = writer.choose_capacity(source.manifest.architecture, *sizes)
-        writer.rewrite_bundle(source, output, chosen or source.manifest.precision, capacity, drafters=drafters)
+        writer.rewrite_bundle(source, output, chosen or source.manifest.precision, capacity, **extra)
     else:
         described = read_model(Checkpoint(model, revision))
         capacity = writer.choose_capacity(described.architecture, max_source, max_output, max_block)
-        writer.write_bundle(described, output, chosen or "fp32", capacity, drafters=drafters)
+        writer.write_bundle(described, output, chosen or "fp32", capacity, **extra)
     return output
 
 
