@@ -21,16 +21,19 @@ WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer.json"
 TARGET_TOKENIZER = "target_tokenizer.json"  # only where the target has a tokenizer of its own
 DRAFTERS = "drafters"
+TWIN = "twin.cpu"  # the twin's graph, in fp32 bundles
+TWIN_WEIGHTS = "twin.safetensors"
 
 TOP = 32  # candidates that the `scores` graph returns for each position
 LANGUAGE = -1  # stands for the language's token in a `TextFormat` template
 
-Precision = Literal["fp32", "fp16", "bf16"]
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
-FLOAT_TYPES: dict[str, np.dtype] = {
+FLOAT_TYPES: dict[str, np.dtype] = {  # of attention and its caches
     "fp32": np.dtype(np.float32),
     "fp16": np.dtype(np.float16),
     "bf16": np.dtype(ml_dtypes.bfloat16),
+    "int8": np.dtype(np.float32),
 }
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
@@ -151,7 +154,7 @@ class Bundle:
                 raise damaged(self.path, f"{name} is missing")
             if (size := file.stat().st_size) != record.size:
                 raise damaged(self.path, f"{name} has {size:,} bytes instead of {record.size:,}")
-            if (weights or name != WEIGHTS) and describe_file(file) != record:
+            if (weights or name not in (WEIGHTS, TWIN_WEIGHTS)) and describe_file(file) != record:
                 raise damaged(self.path, f"{name} does not match its checksum")
 
     def graph(self, name: str) -> Path:
@@ -169,6 +172,11 @@ def is_bundle(path: Path) -> bool:
         return json.loads((path / MANIFEST).read_bytes())["format"] == "seqdraft"
     except (OSError, ValueError, RecursionError, KeyError, TypeError):
         return (path / WEIGHTS).is_file() and (path / "verify.onnx").is_file()
+
+
+def drafter_folders(path: Path) -> list[Path]:
+    """The trained drafters in the bundle at `path`. A hidden folder is one that is still being written."""
+    return sorted(folder for folder in path.glob(f"{DRAFTERS}/[!.]*") if folder.is_dir())
 
 
 def describe_file(path: Path) -> FileRecord:

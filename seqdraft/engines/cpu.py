@@ -21,12 +21,13 @@ from seqdraft.errors import SeqdraftError
 
 class CpuEngine(Engine):
     device = "cpu"
-    token_cost = 0.06
     encoder_tokens = 1024
 
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
         if bundle.manifest.precision == "bf16":
             raise SeqdraftError("bf16 bundles run only on a GPU. On the CPU, use an fp32 bundle.")
+        self._int8 = bundle.manifest.precision == "int8"
+        self.token_cost = 0.12 if self._int8 else 0.06
         self.threads = threads or available_cores()
         self.hardware = f"{processor_name()}, {self.threads} thread{'s' * (self.threads > 1)}"
         self._sessions: dict[Path, BoundSession] = {}
@@ -82,6 +83,9 @@ class CpuEngine(Engine):
         self._sessions[graph].run(tensors)
 
     def bucket(self, axis: Axis, size: int) -> int:
+        if axis == "source" and self._int8:
+            # Keys are scored four at a time, and left-over ones round differently. int8 would magnify that.
+            return -(-size // 4) * 4
         if axis != "capacity":
             return size
         # Attention pays for unused positions and growing pays for a copy, so grow by a quarter or so.

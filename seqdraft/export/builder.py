@@ -52,7 +52,9 @@ class Builder:
     def ops(self, kind: str, count: int, *operands: Any, **attributes: Any) -> Sequence[Value]:
         """An operator with `count` outputs. They are taken to have the first operand's type."""
         inputs = [operand if isinstance(operand, Value) else self.constant(operand) for operand in operands]
-        node = ir.node(kind, inputs, attributes, num_outputs=count)
+        domain, _, kind = kind.rpartition(".")  # an operator outside the standard makes a graph CPU-only
+        self._graph.opset_imports.setdefault(domain, 1)
+        node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=count)
         self._graph.append(node)
         for output in node.outputs:
             self._types[output] = self.type_of(inputs[0])
@@ -82,6 +84,14 @@ class Builder:
         key = (tensor, leading, rest)
         if key not in self._constants:
             self._constants[key] = self.op("Concat", self.op("Shape", tensor, end=leading), rest, axis=0)
+        return self._constants[key]
+
+    def column(self, tensor: Value, value: int, dtype: ir.DataType) -> Value:
+        """[size of `tensor`, 1], filled with one value."""
+        key = (tensor, value, dtype)
+        if key not in self._constants:
+            shape = self.op("Concat", self.op("Reshape", self.op("Size", tensor), [1]), [1], axis=0)
+            self._constants[key] = self.op("Expand", self.constant(value, dtype), shape)
         return self._constants[key]
 
     def save(self, path: Path) -> None:

@@ -5,12 +5,13 @@ type of its weights; the residual stream and the norms are always float32.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from seqdraft.bundle import Architecture, Stack, updated
 from seqdraft.export.builder import FLOAT, Builder, Value
+from seqdraft.export.products import block_product, int8_product
 
 KeysValues = tuple[Value, Value]  # each [batch, heads, length, head_dim]
 
@@ -24,16 +25,33 @@ class Layers:
     stack: Stack
     side: str  # the prefix of its weights' names
     tokens: Value  # [batch, length]
+    _spread: dict[Value, Value] = field(default_factory=dict, init=False)  # masks, laid out for single queries
 
     @property
     def attention_type(self) -> ir.DataType:
-        return self.graph.weights[f"{self.side}.0.self.qkv.weight"].dtype
+        return self.compute_type(f"{self.side}.0.self.qkv")
 
-    def linear(self, x: Value, name: str) -> Value:
+    @property
+    def quantised(self) -> bool:
+        return f"{self.side}.0.self.qkv.scale" in self.graph.weights
+
+    def compute_type(self, name: str) -> ir.DataType:
+        """The float type that goes into and comes out of a linear layer."""
+        stored = self.graph.weights[f"{name}.weight"].dtype
+        return FLOAT if stored == ir.DataType.INT8 else stored
+
+    def linear(self, x: Value, name: str, *, positive: bool = False) -> Value:
+        """`positive` promises that `x` has no negative value, which leaves an int8 layer one more bit."""
         g = self.graph
         bias = [g.weight(f"{name}.bias")] if f"{name}.bias" in g.weights else []
-        x = g.cast(x, g.weights[f"{name}.weight"].dtype)
-        return g.op("Gemm", x, g.weight(f"{name}.weight"), *bias, transB=1)
+        x = g.cast(x, self.compute_type(name))
+        if f"{name}.scales" in g.weights:
+            x = block_product(g, x, name)
+        elif f"{name}.scale" in g.weights:
+            x = int8_product(g, x, name, self.tokens, positive)
+        else:
+            return g.op("Gemm", x, g.weight(f"{name}.weight"), *bias, transB=1)
+        return g.op("Add", x, *bias) if bias else x
 
     def norm(self, x: Value, name: str) -> Value:
         """Apply a norm, if the model has one of that name."""
@@ -88,8 +106,27 @@ class Layers:
     def attend(self, query: Value, keys_values: KeysValues, mask: Value, name: str) -> Value:
         g, stack = self.graph, self.stack
         scale = stack.head_dim**-0.5 if self.architecture.scale_attention else 1.0
-        x = g.op("Transpose", g.op("Attention", query, *keys_values, mask, scale=scale), perm=[0, 2, 1, 3])
+        if self.quantised and self.side == "decoder":
+            x = self._attend_singly(query, keys_values, mask, scale)
+        else:
+            x = g.op("Attention", query, *keys_values, mask, scale=scale)
+        x = g.op("Transpose", x, perm=[0, 2, 1, 3])
         return self.linear(g.op("Reshape", x, [-1, stack.heads * stack.head_dim]), f"{name}.out")
+
+    def _attend_singly(self, query: Value, keys_values: KeysValues, mask: Value, scale: float) -> Value:
+        """Attention in which every query is a head of its own, sharing its real head's keys.
+
+        The CPU rounds differently for one query than for several, and quantising would magnify that.
+        This way a token's scores are the same, bit for bit, in a block of any size.
+        """
+        g, stack = self.graph, self.stack
+        if mask not in self._spread:
+            spread = g.op("Expand", mask, [1, stack.heads, 1, 1])
+            shape = g.op("Concat", [0, -1, 1], g.op("Shape", mask, start=3), axis=0)
+            self._spread[mask] = g.op("Reshape", spread, shape)
+        single = g.op("Reshape", query, [0, -1, 1, stack.head_dim])
+        x = g.op("Attention", single, *keys_values, self._spread[mask], scale=scale)
+        return g.op("Reshape", x, [0, stack.heads, -1, stack.head_dim])
 
     def residual(self, x: Value, name: str, branch: Callable[[Value], Value]) -> Value:
         first, g = self.architecture.norm_first, self.graph
@@ -121,11 +158,11 @@ class Layers:
 
         def branch(x: Value) -> Value:
             # The gate's product can overflow too, so it is taken in the type of the layer that follows.
-            x = g.cast(self.linear(x, f"{name}.in"), g.weights[f"{name}.out.weight"].dtype)
+            x = g.cast(self.linear(x, f"{name}.in"), self.compute_type(f"{name}.out"))
             if self.architecture.gated:
                 gate, x = g.ops("Split", 2, x, axis=1, num_outputs=2)
                 return self.linear(g.op("Mul", self.activation(gate), x), f"{name}.out")
-            return self.linear(self.activation(x), f"{name}.out")
+            return self.linear(self.activation(x), f"{name}.out", positive=self.architecture.activation == "relu")
 
         return self.residual(x, name, branch)
 

@@ -20,18 +20,22 @@ def encoder_graph(g: Builder, architecture: Architecture) -> None:
 
 def verify_graph(g: Builder, architecture: Architecture) -> None:
     """A block of tokens at each row's position -> the id that the model would choose after each."""
+    layers, hidden = decoder_states(g, architecture)
+    vocabulary = architecture.decoder.vocab_size
+    logits = g.op("Reshape", g.cast(layers.linear(hidden, "head"), FLOAT), g.shape(layers.tokens, 2, vocabulary))
+    g.output("logits", logits, FLOAT, ["batch", "block", vocabulary])
+    g.output("ids", choose(g, logits), INT, ["batch", "block"])
+
+
+def decoder_states(g: Builder, architecture: Architecture) -> tuple[Layers, Value]:
+    """The verify graph short of its head. Returns what the head reads: [batch * block, width]."""
     tokens = g.input("tokens", INT, ["batch", "block"])
     starts = g.input("positions", INT, ["batch"])
     lengths = g.input("source_lengths", INT, ["batch"])
-    layers = Layers(g, architecture, architecture.decoder, "decoder", tokens)
+    layers, width = Layers(g, architecture, architecture.decoder, "decoder", tokens), architecture.width
     hidden = decode(layers, starts, lengths)
-    width, vocabulary = architecture.width, architecture.decoder.vocab_size
     g.output("hidden", g.op("Reshape", hidden, g.shape(tokens, 2, width)), FLOAT, ["batch", "block", width])
-    if architecture.output_scale != 1:
-        hidden = g.op("Mul", hidden, architecture.output_scale)
-    logits = g.op("Reshape", g.cast(layers.linear(hidden, "head"), FLOAT), g.shape(tokens, 2, vocabulary))
-    g.output("logits", logits, FLOAT, ["batch", "block", vocabulary])
-    g.output("ids", choose(g, logits), INT, ["batch", "block"])
+    return layers, hidden if architecture.output_scale == 1 else g.op("Mul", hidden, architecture.output_scale)
 
 
 def encode(layers: Layers, lengths: Value) -> Value:

@@ -13,55 +13,65 @@ import onnx_ir as ir
 from seqdraft.bundle import FLOAT_TYPES, Architecture, Precision
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.checkpoint import Loader
+from seqdraft.export.quantize import LINEAR, by_output
 
-_CODES = {"F32": FLOAT_TYPES["fp32"], "F16": FLOAT_TYPES["fp16"], "BF16": FLOAT_TYPES["bf16"]}
-_HEADER_BYTES_PER_WEIGHT = 192  # beside twice its name
+_CODES = {
+    "F32": FLOAT_TYPES["fp32"],
+    "F16": FLOAT_TYPES["fp16"],
+    "BF16": FLOAT_TYPES["bf16"],
+    "I8": np.dtype(np.int8),
+    "U8": np.dtype(np.uint8),
+}
+_HEADER_BYTES_PER_WEIGHT = 320  # beside four times its name
+
+# A weight's name and float32 values -> the tensors that are stored for it
+Storage = Callable[[str, np.ndarray], dict[str, np.ndarray]]
 
 
-def storage_types(architecture: Architecture, precision: Precision) -> Callable[[str], np.dtype]:
-    """The type of each weight. A layer computes in its weight's type, so this is the precision policy."""
+def storage(architecture: Architecture, precision: Precision) -> Storage:
+    """How each weight is stored. A layer computes in its weight's type, so this is the precision policy."""
 
-    def storage_type(name: str) -> np.dtype:
+    def store(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+        if precision == "int8" and name.endswith(LINEAR):
+            return by_output(name.removesuffix(".weight"), weight)
         overflows = precision == "fp16" and architecture.wide_activations and ".ffn.out." in name
         exact = "norm." in name or name.endswith((".positions", ".position_bias"))
-        return FLOAT_TYPES["fp32" if overflows or exact else precision]
+        kind = "fp16" if precision == "int8" and name.endswith(".embedding") else precision
+        with np.errstate(over="ignore"):
+            stored = weight.astype(FLOAT_TYPES["fp32" if overflows or exact else kind], copy=False)
+        if stored.dtype == np.float16 and (np.isinf(stored) & np.isfinite(weight)).any():
+            raise SeqdraftError(f"The weight {name} does not fit in fp16. Export in bf16 or fp32.")
+        return {name: stored}
 
-    return storage_type
+    return store
 
 
-def write_weights(path: Path, weights: Mapping[str, Loader], storage_type: Callable[[str], np.dtype]) -> str:
-    """Write one weight at a time, each distinct one once. Return a fingerprint of their fp32 values.
+def write_weights(path: Path, weights: Mapping[str, Loader], store: Storage) -> str:
+    """Write one weight at a time, each distinct tensor once. Return a fingerprint of their fp32 values.
 
     The safetensors library wants every weight in memory at once, so the file is laid out here: room
     for the header, the data, and then the header itself.
     """
-    room = sum(_HEADER_BYTES_PER_WEIGHT + 2 * len(name) for name in weights) // 4096 * 4096 + 8192
+    room = sum(_HEADER_BYTES_PER_WEIGHT + 4 * len(name) for name in weights) // 4096 * 4096 + 8192
     header: dict[str, object] = {}
     aliases: dict[str, str] = {}
     seen: dict[object, str] = {}
     hashes: dict[str, str] = {}
     with path.open("wb") as file:
         file.seek(room)
-        for name in sorted(weights, key=lambda name: (-storage_type(name).itemsize, name)):  # keeps them aligned
-            array = np.ascontiguousarray(weights[name]())
-            hashes[name] = hashlib.sha256(array.data).hexdigest()
-            content = (hashes[name], array.shape, storage_type(name))
-            if content in seen:
-                aliases[name] = seen[content]
-                continue
-            seen[content] = name
-            with np.errstate(over="ignore"):
-                stored = array.astype(storage_type(name), copy=False)
-            if stored.dtype == np.float16 and (np.isinf(stored) & np.isfinite(array)).any():
-                raise SeqdraftError(f"The weight {name} does not fit in fp16. Export in bf16 or fp32.")
-            start = file.tell() - room
-            file.write(stored.reshape(-1).view(np.uint8).data)
-            code = next(code for code, dtype in _CODES.items() if dtype == stored.dtype)
-            header[name] = {
-                "dtype": code,
-                "shape": stored.shape,
-                "data_offsets": [start, start + stored.nbytes],
-            }
+        # A head's bias is the one weight whose length is often odd, so it goes last and leaves the rest aligned.
+        for source in sorted(weights, key=lambda name: (name.endswith("head.bias"), name)):
+            array = np.ascontiguousarray(weights[source]())
+            hashes[source] = hashlib.sha256(array.data).hexdigest()
+            for name, stored in store(source, array).items():
+                content = (hashes[source], array.shape, stored.shape, stored.dtype)
+                if content in seen:
+                    aliases[name] = seen[content]
+                    continue
+                seen[content], start = name, file.tell() - room
+                file.write(stored.reshape(-1).view(np.uint8).data)
+                code = next(code for code, dtype in _CODES.items() if dtype == stored.dtype)
+                header[name] = {"dtype": code, "shape": stored.shape, "data_offsets": [start, start + stored.nbytes]}
         file.seek(0)
         text = json.dumps({"__metadata__": aliases, **header}).encode()
         file.write(struct.pack("<Q", room - 8) + text.ljust(room - 8))

@@ -1,5 +1,7 @@
 """Writing a model out as a bundle."""
 
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -11,7 +13,8 @@ from seqdraft.export.builder import Builder
 from seqdraft.export.heads import rules_graph, scores_graph
 from seqdraft.export.model import Model
 from seqdraft.export.transformer import encoder_graph, verify_graph
-from seqdraft.export.weights import Weights, storage_types, write_weights
+from seqdraft.export.twin import write_twin
+from seqdraft.export.weights import Weights, storage, write_weights
 from seqdraft.files import staged_folder
 
 GRAPHS = {"encoder": encoder_graph, "verify": verify_graph, "rules": rules_graph, "scores": scores_graph}
@@ -28,16 +31,11 @@ def choose_capacity(architecture: Architecture, source: int | None, output: int 
 
 
 def write_bundle(
-    model: Model, destination: Path, precision: Precision, capacity: Capacity, fingerprint: str | None = None
+    model: Model, destination: Path, precision: Precision, capacity: Capacity, *, drafters: Sequence[Path] = ()
 ) -> None:
+    """`drafters` are trained drafters' checkpoints to add."""
     with staged_folder(destination, check_replaceable) as folder:
-        storage = storage_types(model.architecture, precision)
-        written = write_weights(folder / bundle.WEIGHTS, model.weights, storage)
-        weights = Weights(folder / bundle.WEIGHTS)
-        for name, build in GRAPHS.items():
-            graph = Builder(weights)
-            build(graph, model.architecture)
-            graph.save(folder / f"{name}.onnx")
+        fingerprint = write_weights(folder / bundle.WEIGHTS, model.weights, storage(model.architecture, precision))
         for name, text in model.tokenizers.items():
             (folder / name).write_text(text, "utf-8")
         manifest = Manifest(
@@ -45,35 +43,77 @@ def write_bundle(
             format_version=bundle.FORMAT_VERSION,
             graph_version=bundle.GRAPH_VERSION,
             origin=model.origin,
-            fingerprint=fingerprint or written,
+            fingerprint=fingerprint,
             precision=precision,
             architecture=model.architecture,
             capacity=capacity,
             text=model.text,
             generation=model.generation,
-            files={file.name: bundle.describe_file(file) for file in sorted(folder.iterdir())},
+            files={},
         )
-        (folder / bundle.MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        _finish(folder, manifest, [*_trained_at(destination, fingerprint), *drafters])
 
 
-def rewrite_bundle(source: Bundle, destination: Path, precision: Precision, capacity: Capacity) -> None:
+def rewrite_bundle(
+    source: Bundle, destination: Path, precision: Precision, capacity: Capacity, *, drafters: Sequence[Path] = ()
+) -> None:
     """Make a bundle again from its lasting part: with today's graphs, or at a lower precision."""
-    manifest = source.manifest
-    if manifest.precision not in ("fp32", precision):
+    old = source.manifest
+    if old.precision not in ("fp32", precision):
         raise OptionError(
-            f"{source.path} holds {manifest.precision} weights, so it cannot give {precision}. "
+            f"{source.path} holds {old.precision} weights, so it cannot give {precision}. "
             f"Export the checkpoint again with --precision {precision}."
         )
-    write_bundle(bundle_model(source), destination, precision, capacity, manifest.fingerprint)
-
-
-def bundle_model(source: Bundle) -> Model:
     source.check_files(weights=True)
-    manifest = source.manifest
-    names = [name for name in manifest.files if name != bundle.WEIGHTS and not name.endswith(".onnx")]
-    tokenizers = {name: (source.path / name).read_text("utf-8") for name in names}
-    weights = Weights(source.path / bundle.WEIGHTS).loaders()
-    return Model(manifest.origin, manifest.architecture, weights, tokenizers, manifest.text, manifest.generation)
+    with staged_folder(destination, check_replaceable) as folder:
+        for name in old.files:
+            derived = name.endswith(".onnx") or name == bundle.TWIN_WEIGHTS
+            if name == bundle.WEIGHTS and precision != old.precision:
+                loaders = Weights(source.path / name).loaders()
+                write_weights(folder / name, loaders, storage(old.architecture, precision))
+            elif not derived:
+                shutil.copyfile(source.path / name, folder / name)
+        manifest = msgspec.structs.replace(
+            old, graph_version=bundle.GRAPH_VERSION, precision=precision, capacity=capacity
+        )
+        _finish(
+            folder,
+            manifest,
+            [*_trained_at(destination, old.fingerprint), *bundle.drafter_folders(source.path), *drafters],
+        )
+
+
+def _finish(folder: Path, manifest: Manifest, drafters: Sequence[Path]) -> None:
+    """Add what is derived from the weights, and the manifest. Of two drafters of a kind, the later stays."""
+    weights = Weights(folder / bundle.WEIGHTS)
+    for name, build in GRAPHS.items():
+        graph = Builder(weights)
+        build(graph, manifest.architecture)
+        graph.save(folder / f"{name}.onnx")
+    if manifest.precision == "fp32":
+        write_twin(folder, manifest.architecture)
+    files = {file.name: bundle.describe_file(file) for file in sorted(folder.iterdir())}
+    manifest = msgspec.structs.replace(manifest, files=files)
+    (folder / bundle.MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    for checkpoint in dict.fromkeys(Path(drafter).expanduser().resolve() for drafter in drafters):
+        from seqdraft.export.drafters import attach
+
+        attach(Bundle(folder, manifest), checkpoint)
+
+
+def _trained_at(destination: Path, fingerprint: str) -> list[Path]:
+    """The drafters in a bundle that is about to be replaced. They took time to train, so none is lost."""
+    trained = bundle.drafter_folders(destination)
+    try:
+        same = not trained or Bundle.open(destination).manifest.fingerprint == fingerprint
+    except SeqdraftError:
+        same = True  # exporting is the cure for a damaged bundle, and each drafter names its own verifier
+    if not same:
+        raise SeqdraftError(
+            f"{destination} holds drafters that were trained for another model, so it was left alone. "
+            f"Choose another output path, or move {destination / bundle.DRAFTERS} away."
+        )
+    return trained
 
 
 def check_replaceable(path: Path) -> None:

@@ -2,8 +2,6 @@
 
 import math
 
-from seqdraft.engines.base import Engine
-
 
 def batch_class(batch: int) -> int:
     """Batches within a factor of two of each other share their statistics."""
@@ -17,8 +15,9 @@ class Costs:
     program taking the machine for a while does not distort it.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._token_cost = engine.token_cost
+    def __init__(self, token_cost: float) -> None:
+        """`token_cost` is a first guess at the slope for one row."""
+        self._token_cost = token_cost
         self._fits: dict[int, tuple[float, float]] = {}  # batch class -> slope, and the evidence for it
         self._previous = (0, 0, 0.0)
         self.latest = 1.0  # the latest call, in units

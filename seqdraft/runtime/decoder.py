@@ -28,10 +28,10 @@ class Verdict(NamedTuple):
 class Decoder:
     """Runs a graph that has the verify graph's inputs and outputs, and chains the heads that rows need."""
 
-    def __init__(self, batch: Batch, graph: Path, reports: Sequence[str] = ()) -> None:
+    def __init__(self, batch: Batch, graph: Path, reports: Sequence[str] = (), token_cost: float | None = None) -> None:
         """`reports` names further outputs of the graph to return, each float32 [batch, block]."""
         self.batch, self.graph = batch, graph
-        self.costs = Costs(batch.engine)
+        self.costs = Costs(token_cost or batch.engine.token_cost)
         self.hidden: Tensor | None = None  # [batch, block, width], from the latest call
         self.seconds = 0.0  # that the latest call spent in the engine
         self._reports = reports

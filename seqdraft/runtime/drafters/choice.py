@@ -8,6 +8,7 @@ from seqdraft.bundle import Bundle
 from seqdraft.engines.base import Engine
 from seqdraft.errors import OptionError
 from seqdraft.runtime.decoder import Decoder
+from seqdraft.runtime.drafters import twin
 from seqdraft.runtime.drafters.base import Drafter
 from seqdraft.runtime.drafters.input import InputDrafter
 from seqdraft.runtime.drafters.model import ModelDrafter, check_compatible
@@ -25,6 +26,7 @@ class Kind(NamedTuple):
 # `auto` asks the first at every step, and weighs the others, which are listed best first.
 KINDS: dict[str, Kind] = {
     "input": Kind(lambda _, text: InputDrafter(text.starts_word)),
+    "twin": Kind(lambda verifier, text: twin.TwinDrafter(verifier, InputDrafter(text.starts_word)), twin.missing),
 }
 
 

@@ -1,0 +1,39 @@
+"""Integer forms of a linear layer's weights, for ONNX Runtime's CPU kernels."""
+
+import numpy as np
+
+LINEAR = (".qkv.weight", ".q.weight", ".kv.weight", ".in.weight", ".out.weight", "head.weight")
+
+
+def by_output(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+    """[outputs, inputs] -> int8 [inputs, outputs] and a scale for each output: an int8 bundle's form.
+
+    Without VNNI, x86 adds neighbouring products of an activation (up to 255) and a weight in 16 bits,
+    and saturates. The scale keeps each such pair of weights within 128, so every processor computes
+    the same exact sum. That costs well under the whole bit that 7-bit weights would.
+    """
+    pairs = weight[:, 0:-1:2] + weight[:, 1::2]
+    peak = np.maximum(np.abs(weight).max(axis=1), np.abs(pairs).max(axis=1, initial=0))
+    scale = np.where(peak > 0, peak / np.float32(127), np.float32(1))  # rounding adds at most 1 to a pair
+    integers = np.rint(weight / scale[:, None]).astype(np.int8)
+    return {f"{name}.weight": integers.T, f"{name}.scale": scale}
+
+
+def by_block(name: str, weight: np.ndarray, bits: int) -> dict[str, np.ndarray]:
+    """[outputs, inputs] -> MatMulNBits' packed blocks and their scales: the twin's form.
+
+    This kernel is the faster and the more exact for one token at a time, and the slower for many.
+    """
+    outputs, inputs = weight.shape
+    size = next((size for size in (128, 64) if inputs % size == 0), 32)
+    blocks = np.pad(weight, ((0, 0), (0, -inputs % size))).reshape(outputs, -1, size)
+    zero = 1 << (bits - 1)
+    # The range is lopsided, so the value of largest magnitude is mapped to its longer, negative end.
+    high, low = blocks.max(axis=2), blocks.min(axis=2)
+    scales = np.where(high > -low, high, low) / np.float32(-zero)
+    scales[scales == 0] = 1
+    blocks /= scales[..., None]
+    blocks += zero + 0.5
+    integers = np.minimum(blocks, 2 * zero - 1, out=blocks).astype(np.uint8)
+    packed = integers if bits == 8 else integers[..., 0::2] | integers[..., 1::2] << 4
+    return {f"{name}.blocks{bits}": packed, f"{name}.scales": scales}
