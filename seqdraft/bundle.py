@@ -20,6 +20,7 @@ MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer.json"
 TARGET_TOKENIZER = "target_tokenizer.json"  # only where the target has a tokenizer of its own
+SOURCE_PIECES, TARGET_PIECES = "source.spm", "target.spm"  # SentencePiece models, for the schemes that use them
 DRAFTERS = "drafters"
 TWIN = "twin.cpu"  # the twin's graph, in fp32 bundles
 TWIN_WEIGHTS = "twin.safetensors"
@@ -92,8 +93,10 @@ class TextFormat(Record, frozen=True):
     clean_up_spaces: bool = False
     languages: dict[str, int] = {}  # code -> token, for multilingual models
     source_language: str | None = None
-    # The generation setting that takes the token of `tgt_lang`.
-    target_language_setting: Literal["forced_bos_token_id", "decoder_start_token_id"] = "forced_bos_token_id"
+    # Who takes the token of `tgt_lang`: a generation setting, or the start of the source.
+    target_language_setting: Literal["forced_bos_token_id", "decoder_start_token_id", "source"] = "forced_bos_token_id"
+    # Any scheme but the first takes only the vocabulary from tokenizer.json, and splits text in its own way.
+    scheme: Literal["tokenizers", "marian", "m2m100", "bytes"] = "tokenizers"
 
 
 class Origin(Record, frozen=True):

@@ -37,7 +37,7 @@ def write_bundle(
     with staged_folder(destination, check_replaceable) as folder:
         fingerprint = write_weights(folder / bundle.WEIGHTS, model.weights, storage(model.architecture, precision))
         for name, text in model.tokenizers.items():
-            (folder / name).write_text(text, "utf-8")
+            (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
         manifest = Manifest(
             format="seqdraft",
             format_version=bundle.FORMAT_VERSION,
