@@ -1,0 +1,134 @@
+"""Distillation: the verifier's own outputs for some sources, with the states that it had on the way.
+
+The states are copied out of the decoding loop, so training never runs the verifier again. Everything is
+cached in shards named by their content, which is how the next kind reuses them and how a rerun resumes.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from seqdraft.errors import SeqdraftError
+from seqdraft.files import cache_folder, digest, staged_file
+from seqdraft.generator import Generator
+from seqdraft.runtime.batch import FLOAT, Batch
+from seqdraft.runtime.decoder import Decoder, Verdict
+from seqdraft.runtime.pool import Field
+from seqdraft.runtime.row import Row
+from seqdraft.runtime.rules import Ids
+
+SHARD_VERSION = 1
+SHARD_LINES = 1024
+SHARD_TOKENS = 32768  # of source
+BATCH_SIZE = 64
+BATCH_TOKENS = 8192
+
+
+class Example(NamedTuple):
+    source: np.ndarray  # [source] ids
+    target: np.ndarray  # [target] ids, without the start token
+    memory: np.ndarray  # [source, width], the encoder's output
+    states: np.ndarray  # [target, width], the decoder's output that chose each token
+
+
+def shard_sources(sources: Iterable[Ids]) -> Iterator[list[Ids]]:
+    shard: dict[Ids, None] = {}
+    tokens = 0
+    for source in sources:
+        shard[source], tokens = None, tokens + len(source)
+        if len(shard) == SHARD_LINES or tokens >= SHARD_TOKENS:
+            yield list(shard)
+            shard, tokens = {}, 0
+    if shard:
+        yield list(shard)
+
+
+def read_shard(path: Path, parts: Sequence[str] = Example._fields) -> list[Example]:
+    """A shard's examples. Parts that are not named are left empty."""
+    with safe_open(path, "numpy") as file:
+        columns = []
+        for part in Example._fields:
+            ends = file.get_tensor("source_ends" if part in ("source", "memory") else "target_ends")
+            columns.append(np.split(file.get_tensor(part), ends[:-1]) if part in parts else [np.empty(0)] * len(ends))
+    return [Example(*fields) for fields in zip(*columns, strict=True)]
+
+
+class Distiller:
+    """Takes over a generator, whose loop records its states from then on."""
+
+    def __init__(self, generator: Generator, options: Mapping[str, Any]) -> None:
+        self._generator, self._options = generator, options
+        self._recorder = generator._loop.verifier = _Recorder(generator._loop.batch)
+        manifest = self._recorder.batch.bundle.manifest
+        model = (manifest.fingerprint, manifest.precision, manifest.generation, manifest.capacity.output)
+        self.folder = cache_folder() / "distilled" / digest(SHARD_VERSION, model, sorted(options.items()))
+
+    def path(self, sources: Sequence[Ids]) -> Path:
+        return self.folder / f"{digest(sources)}.safetensors"
+
+    def has(self, sources: Sequence[Ids]) -> bool:
+        try:
+            with safe_open(self.path(sources), "numpy"):
+                return True
+        except (OSError, SafetensorError):
+            return False
+
+    def distil(self, sources: Sequence[Ids]) -> None:
+        """Write the shard of these sources, no two of which are the same."""
+        memories, states = self._recorder.restart()
+        limits = {"batch_size": BATCH_SIZE, "batch_tokens": BATCH_TOKENS}
+        results = self._generator.generate(sources, drafter="none", do_sample=False, **limits, **self._options)
+        targets = [result.token_ids for result in results]
+        arrays = {
+            "source": np.concatenate(sources, dtype=np.int32),
+            "source_ends": np.cumsum([len(source) for source in sources]),
+            "target": np.concatenate(targets, dtype=np.int32),
+            "target_ends": np.cumsum([len(target) for target in targets]),
+            "memory": np.concatenate([memories.pop(source) for source in sources]),
+            "states": np.concatenate(
+                [states.pop(source)[: len(target)] for source, target in zip(sources, targets, strict=True)]
+            ),
+        }
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with staged_file(self.path(sources)) as staged:
+                save_file(arrays, staged)
+        except (OSError, SafetensorError) as error:
+            raise SeqdraftError(
+                f"Could not write distilled targets to {self.folder}: {error}. Free some space there, or set "
+                "SEQDRAFT_CACHE to another folder. What has been distilled so far is kept."
+            ) from error
+
+
+class _Recorder(Decoder):
+    """A verifier that keeps, by source, each row's encoder output and decoder states in float16."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch, batch.bundle.graph("verify"))
+        self._memory = Field("memory", "source", 1, batch.bundle.manifest.architecture.width, FLOAT)
+        batch.encoder = batch.encoder._replace(fields=(*batch.encoder.fields, self._memory))
+        self.restart()
+
+    def restart(self) -> tuple[dict[Ids, np.ndarray], dict[Ids, list[np.ndarray]]]:
+        self._memories: dict[Ids, np.ndarray] = {}
+        self._states: dict[Ids, list[np.ndarray]] = {}
+        return self._memories, self._states
+
+    def run(self, rows: Sequence[Row], drafts: Sequence[Ids]) -> list[Verdict]:
+        verdicts = super().run(rows, drafts)
+        assert self.hidden is not None
+        new, pooled = [row for row in rows if row.source not in self._memories], self.batch.pool.view(self._memory)
+        hidden, *memories = self.batch.engine.download(self.hidden, *(pooled.rows(row.slot, 1) for row in new))
+        for row, memory in zip(new, memories, strict=True):
+            self._memories[row.source], self._states[row.source] = _halved(memory[0, 0, : len(row.source)]), []
+        for row, states in zip(rows, _halved(hidden), strict=False):
+            self._states[row.source] += list(states[: len(row.unread())])
+        return verdicts
+
+
+def _halved(array: np.ndarray) -> np.ndarray:
+    return array.clip(-6e4, 6e4).astype(np.float16)
