@@ -1,23 +1,40 @@
 """Thin commands over the library. Each is the function `command` in the module of its name."""
 
 import logging
+import os
+import signal
 import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Annotated
 
 import typer
 
-from seqdraft.cli.flags import flatten
-from seqdraft.errors import SeqdraftError
+import seqdraft
+from seqdraft.cli.console import ConsoleHandler
+from seqdraft.cli.flags import as_flags, flatten
+from seqdraft.errors import OptionError, SeqdraftError
 
 COMMANDS = ("generate", "export", "verify", "bench", "build", "train", "serve")
 
 
 def application() -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
 
     @app.callback()
-    def root() -> None:
+    def root(
+        version: Annotated[
+            bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+        ] = False,
+    ) -> None:
         """Faster generation for encoder-decoder Transformers, with the same output."""
 
     for name in COMMANDS:
@@ -26,11 +43,56 @@ def application() -> typer.Typer:
     return app
 
 
-def main() -> None:
-    log = logging.getLogger("seqdraft")
-    log.addHandler(logging.StreamHandler(sys.stderr))
-    log.setLevel(logging.INFO)
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit. A user's mistake gets one message; SEQDRAFT_DEBUG=1 shows everything."""
+    debug = os.environ.get("SEQDRAFT_DEBUG", "0") not in ("", "0")
     try:
-        application()(prog_name="seqdraft")
-    except SeqdraftError as error:
-        sys.exit(f"seqdraft: {error}")
+        with _messages(debug), _unwinding_on_sigterm():
+            application()(arguments, prog_name="seqdraft")
+    except (SeqdraftError, OSError, MemoryError) as error:
+        if debug:
+            raise
+        sys.exit(f"seqdraft: {_explained(error)}")
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try a smaller --batch-size or --max-cache-bytes, or a lower --precision."
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}."
+    return as_flags(str(error)) if isinstance(error, OptionError) else str(error)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"seqdraft {seqdraft.__version__}")
+        raise typer.Exit
+
+
+@contextmanager
+def _messages(debug: bool) -> Iterator[None]:
+    """Show our own log, and hide the libraries' advice to their programmers, which a user cannot act on."""
+    log, handler = logging.getLogger("seqdraft"), ConsoleHandler(as_flags)
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG if debug else logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            if not debug:
+                os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+                os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")
+            if not debug and not sys.warnoptions:
+                for category in (DeprecationWarning, FutureWarning):
+                    warnings.simplefilter("ignore", category)
+            yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Clean up after `kill` or a scheduler as after Ctrl-C. By default Python would stop on the spot."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)

@@ -1,5 +1,6 @@
 """Standard error, where every command's messages, progress and statistics go."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 # Messages quote the user's text, so nothing in them is markup. Long lines are left for the terminal to wrap.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class ConsoleHandler(logging.Handler):
+    """Logs through the console, which keeps messages clear of a progress bar."""
+
+    def __init__(self, reword: Callable[[str], str]) -> None:
+        super().__init__()
+        self._reword = reword
+
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(self._reword(self.format(record)))
 
 
 @contextmanager
@@ -28,3 +40,7 @@ def progress(label: str, total: int | None = None, *, show: bool = True) -> Iter
     ) as bar:
         task = bar.add_task(label, total=total)
         yield lambda count: bar.advance(task, count)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,9 +1,10 @@
 """Flags that several commands share. A command takes a whole group as one parameter."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,6 +45,9 @@ class InputFlags:
     input: Annotated[Path | None, reading("One item a line. By default standard input.", "--input", "-i")] = None
     field: Annotated[str | None, reading("Read JSON Lines, and take the text from this field.")] = None
     encoding: Annotated[str | None, reading("The input's encoding. By default UTF-8, or its BOM's.")] = None
+
+    def __post_init__(self) -> None:
+        self.input = self.input and self.input.expanduser()  # a shell leaves --input=~/file alone
 
     def lines(self) -> Iterator[Line]:
         return read_lines(self.input, self.encoding, self.field)
@@ -111,6 +115,8 @@ class DecodingFlags:
         given = {name: value for name, value in asdict(self).items() if value is not None}
         for name in given.keys() & {"suppress_tokens", "begin_suppress_tokens", "eos_token_id"}:
             given[name] = _ids(name, given[name])
+        for name in given.keys() & {"prefix", "target_prefix"}:
+            given[name] = _typed(name, given[name])
         if self.bad_words_ids:
             given["bad_words_ids"] = [_ids("bad_words_ids", words) for words in self.bad_words_ids]
         if stopping := self.early_stopping:
@@ -122,11 +128,31 @@ class DecodingFlags:
         return given
 
 
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def as_flags(message: str) -> str:
+    """The library names options as Python does. Name them as the command line does."""
+    names = [field.name for group in (ModelFlags, DecodingFlags) for field in fields(group) if "_" in field.name]
+    names += ["max_source", "max_output", "max_block", "num_return_sequences"]
+    message = re.sub(r"\bpass (\w+)=None\b", lambda match: f"pass --unset {match[1].replace('_', '-')}", message)
+    return re.sub(rf"(?<![\w/\\'.-])({'|'.join(names)})(=True)?(?![\w/\\'-])", lambda match: flag(match[1]), message)
+
+
+def _typed(name: str, text: str) -> str:
+    """Under an ASCII locale, Python leaves an argument's other bytes undecoded."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError as error:
+        raise OptionError(f"{flag(name)} is not valid UTF-8. Set the terminal's locale to match its text.") from error
+
+
 def _ids(name: str, text: str) -> list[int]:
     try:
         return [int(token) for token in text.replace(",", " ").split()]
     except ValueError as error:
-        raise OptionError(f"--{name.replace('_', '-')} takes token ids, as in 5,8, not {text!r}.") from error
+        raise OptionError(f"{flag(name)} takes token ids, as in 5,8, not {text!r}.") from error
 
 
 def flatten(command: Callable[..., None]) -> Callable[..., None]:

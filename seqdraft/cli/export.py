@@ -1,0 +1,43 @@
+"""`seqdraft export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from rich.filesize import decimal
+from typer import Argument, Option
+
+from seqdraft.bundle import Bundle
+from seqdraft.cli.console import console
+from seqdraft.cli.flags import panel
+from seqdraft.exporting import export_bundle
+
+source, capacity = panel("Checkpoint"), panel("Capacity")
+
+
+def command(
+    model: Annotated[str, Argument(help="A checkpoint, a Hub id, or a bundle to write again.", show_default=False)],
+    output: Annotated[Path, Option("--output", "-o", help="The bundle's folder. Only a bundle is ever replaced.")],
+    precision: Annotated[str | None, Option(help="fp32, fp16, bf16 or int8. By default fp32, or the bundle's.")] = None,
+    drafter: Annotated[list[Path] | None, Option(help="A trained drafter's checkpoint to include. Repeatable.")] = None,
+    revision: Annotated[str | None, source("A branch, tag or commit of a Hub model.")] = None,
+    max_source: Annotated[int | None, capacity("The most tokens in a source.")] = None,
+    max_output: Annotated[int | None, capacity("The most tokens in an output.")] = None,
+    max_block: Annotated[int | None, capacity("The most tokens in one draft.")] = None,
+) -> None:
+    """Write a checkpoint as a bundle: a folder that runs without it, on any machine."""
+    path = export_bundle(
+        model,
+        output.expanduser().resolve(),  # now, since the working folder may be the one that is replaced
+        precision=precision,
+        max_source=max_source,
+        max_output=max_output,
+        max_block=max_block,
+        revision=revision,
+        drafters=drafter or (),
+    )
+    manifest = Bundle.open(path).manifest
+    size, most = sum(file.stat().st_size for file in path.rglob("*") if file.is_file()), manifest.capacity
+    console.print(
+        f"Wrote {output}: {manifest.architecture.family}, {manifest.precision}, {decimal(size)}. "
+        f"It takes sources of {most.source:,} tokens, outputs of {most.output:,} and drafts of {most.block:,}."
+    )
