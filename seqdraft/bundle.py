@@ -91,6 +91,7 @@ class TextFormat(Record, frozen=True):
     before: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
     clean_up_spaces: bool = False
+    unknown: int | None = None  # replaces a tokenizer's ids that lie past the model's vocabulary
     languages: dict[str, int] = {}  # code -> token, for multilingual models
     source_language: str | None = None
     # Who takes the token of `tgt_lang`: a generation setting, or the start of the source.
