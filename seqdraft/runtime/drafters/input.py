@@ -8,6 +8,8 @@ from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
 
 LONGEST_MATCH = 8
+FAR = 1.75  # tokens of match that the greatest distance from the anchor cancels
+CONVINCING = 0.3  # the merit at which a match moves the anchor
 # The chance that the next token is right, by how many have just matched. The planner corrects these.
 CONFIDENCE = (0.2, 0.5, 0.7, 0.8, 0.85, 0.93, 0.93, 0.93, 0.96)
 AT_START = 0.9
@@ -45,26 +47,24 @@ class Alignment:
         guide, token = self._guide, output[end - 1]
         if cursor.matched >= 2 and guide[cursor.next : cursor.next + 1] == (token,):
             return Cursor(cursor.next + 1, cursor.next + 1, cursor.matched + 1)
-        best, merit = None, 0.0
-        for place in self._places.get(token, ()):
-            length, most = 1, min(LONGEST_MATCH, place + 1, end)
-            while length < most and guide[place - length] == output[end - 1 - length]:
-                length += 1
-            # Text is skipped more often than repeated, so a match behind the anchor counts as further off.
-            distance = place - cursor.anchor if place >= cursor.anchor else BEHIND * (cursor.anchor - place) + BEHIND0
-            if (score := length - distance / (distance + HALF) * WEIGHT) > merit or best is None:
-                best, merit = (place + 1, length), score
-        if best and merit > LEAST:
+        if places := self._places.get(token):
+            merit, length, place = max(self._match(place, cursor.anchor, output, end) for place in places)
             # One common token far away is weak evidence: draft from there, but remember where we were.
-            return Cursor(best[0], best[0] if merit > MOVE else cursor.anchor, best[1])
+            return Cursor(place + 1, place + 1 if merit > CONVINCING else cursor.anchor, length)
         # Nothing matches: take the token for a substitution, and resume at the next word.
         place = cursor.anchor + 1
         while place < len(guide) and not self._starts_word(guide[place]):
             place += 1
         return Cursor(place, cursor.anchor, 0)
 
-
-BEHIND, BEHIND0, HALF, WEIGHT, LEAST, MOVE = 2, 0, 8, 1.5, -9, 0.3
+    def _match(self, place: int, anchor: int, output: Ids, end: int) -> tuple[float, int, int]:
+        """The merit and length of the match between `output[:end]` and the guide up to `place`."""
+        length, most = 1, min(LONGEST_MATCH, place + 1, end)
+        while length < most and self._guide[place - length] == output[end - 1 - length]:
+            length += 1
+        # Text is skipped more often than repeated, so a match behind the anchor counts as further off.
+        distance = place - anchor if place >= anchor else 3 * (anchor - place)
+        return length - FAR * distance / (distance + 8), length, place
 
 
 class InputDrafter:
