@@ -1,0 +1,100 @@
+"""Blocks follow the measured cost and the recent acceptance. The clock here is simulated."""
+
+import random
+
+import pytest
+
+from seqdraft import Generator
+from seqdraft.runtime import decoder, planner
+from seqdraft.runtime.costs import Costs
+from tests import tiny
+
+TEXTS = tiny.sentences(16, seed=3)
+LONG = {"min_new_tokens": 40, "max_new_tokens": 40, "batch_size": 1, "trace": True}
+
+
+@pytest.mark.parametrize("slope", [0.005, 0.05, 0.4])
+def test_the_slope_is_found_through_noise_and_stalls(slope):
+    rng, costs, load = random.Random(0), Costs(0.06), 1.0
+    for call in range(400):
+        load = rng.uniform(1, 3) if call % 25 == 0 else load
+        block = rng.choice([1, 2, 4, 8, 16, 32])
+        stall = 10 if rng.random() < 0.03 else 1
+        costs.observe(1, block, (1 + slope * (block - 1)) * load * stall * rng.uniform(0.95, 1.05))
+    assert costs.slope(1) == pytest.approx(slope, rel=0.5)
+
+
+@pytest.fixture
+def machine(bundle, monkeypatch):
+    """Open a Generator whose verify calls take `1 + slope * (tokens - 1)` seconds, and twin calls `twin`."""
+
+    class Clock:
+        now = 0.0
+
+        def perf_counter(self):
+            return self.now
+
+    def start(slope, twin=10.0):
+        clock, generator = Clock(), Generator(bundle("t5"), "cpu", threads=1)
+        run = generator._engine.run
+
+        def timed(graph, tensors, **options):
+            if graph.name.startswith(("verify", "twin")):
+                batch, block = tensors["tokens"].shape
+                clock.now += (twin if "twin" in graph.name else 1) * (1 + slope * (batch * block - 1))
+            run(graph, tensors, **options)
+
+        monkeypatch.setattr(generator._engine, "run", timed)
+        for module in (decoder, planner):
+            monkeypatch.setattr(module, "time", clock)
+        return generator, clock
+
+    return start
+
+
+class Noisy:
+    """Drafts the true output, with each token wrong by chance."""
+
+    def __init__(self, generator, accuracy):
+        results = generator.generate(TEXTS, drafter="none", **LONG)
+        self.truth = {tuple(generator.encode(text)): r.token_ids for text, r in zip(TEXTS, results, strict=True)}
+        self.accuracy, self.rng = accuracy, random.Random(0)
+
+    def draft(self, rows, block_size):
+        rests = [self.truth[row.source][len(row.output) :] for row in rows]
+        return [[t if self.rng.random() < self.accuracy else 4 + (t + 1) % 50 for t in rest] for rest in rests]
+
+
+def mean_block(generator, drafter, **options):
+    generator.generate(TEXTS, drafter=drafter, **LONG | options)
+    steps = [step for result in generator.generate(TEXTS, drafter=drafter, **LONG | options) for step in result.trace]
+    return sum(len(step.accepted + step.rejected) for step in steps) / len(steps)
+
+
+def test_blocks_grow_with_acceptance_and_stop_without_it(machine):
+    generator, _ = machine(0.05)
+    never, often, always = (mean_block(generator, Noisy(generator, accuracy)) for accuracy in (0, 0.6, 1))
+    assert never < 0.1
+    assert 1.5 < often < 6
+    assert always > 10
+
+
+def test_blocks_shrink_as_tokens_cost_more_and_as_the_batch_grows(machine):
+    sizes = []
+    for slope, batch_size in ((0.01, 1), (0.3, 1), (0.01, 16)):
+        generator, _ = machine(slope)
+        sizes.append(mean_block(generator, Noisy(generator, 0.7), batch_size=batch_size))
+    assert sizes[0] > 1.5 * max(sizes[1:])
+
+
+@pytest.mark.parametrize(("twin", "most"), [(0.2, 0.6), (2.0, 1.03)], ids=["cheap twin", "dear twin"])
+def test_auto_takes_the_twin_only_where_it_pays(machine, twin, most):
+    generator, clock = machine(0.05, twin)
+    generator.generate(TEXTS, **LONG)
+    spent = {}
+    for drafter in ("auto", "input", "none"):
+        started = clock.now
+        generator.generate(TEXTS * 3, drafter=drafter, **LONG)
+        spent[drafter] = clock.now - started
+    assert spent["auto"] <= most * spent["none"]
+    assert spent["auto"] <= 1.03 * min(spent.values())

@@ -1,0 +1,83 @@
+"""int8 bundles and the twin."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from seqdraft import Generator, OptionError, export_bundle
+from seqdraft.export.quantize import by_output
+from tests import tiny
+
+TEXTS = tiny.sentences(12, seed=5, longest=40)
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_int8_scores_are_the_same_bits_in_any_block_or_batch(name, generator):
+    def run(**options):
+        results = generator(name, "int8").generate(TEXTS, max_new_tokens=40, logprobs=True, **options)
+        return [(result.token_ids, result.logprobs) for result in results]
+
+    alone = run(drafter="none", batch_size=1)
+    half_right = [[token if place % 5 else 7 for place, token in enumerate(ids)] for ids, _ in alone]
+    assert run(drafter="none", batch_size=12) == alone
+    assert run(drafter="input", block_size=3, batch_size=5) == alone
+    assert run(guess=half_right, block_size=16, batch_size=1) == alone
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_int8_scores_are_close_to_fp32(name, generator):
+    targets = tiny.ids(generator(name).generate(TEXTS, max_new_tokens=20))
+    exact, rough = (
+        np.concatenate([result.logprobs for result in generator(name, precision).score(TEXTS, targets)])
+        for precision in ("fp32", "int8")
+    )
+    assert 0 < np.abs(exact - rough).mean() < 0.15
+
+
+@given(arrays(np.float32, st.tuples(st.just(3), st.integers(1, 9)), elements=st.integers(-1000, 1000)))
+def test_no_pair_of_int8_products_can_saturate_without_vnni(weight):
+    integers, scale = by_output("w", weight).values()
+    pairs = integers[0:-1:2].astype(int), integers[1::2].astype(int)
+    assert 255 * np.abs(sum(pairs)).max(initial=0) <= 32767
+    assert np.all(np.abs(integers * scale - weight.T) <= scale * 0.501)
+
+
+def test_an_int8_bundle_is_written_again_without_quantising_twice(bundle, generator, tmp_path):
+    with Generator(export_bundle(bundle("bart", "int8"), tmp_path / "again", max_block=4), threads=1) as again:
+        assert (
+            again.generate(TEXTS, logprobs=True)[0].logprobs
+            == generator("bart", "int8").generate(TEXTS, logprobs=True)[0].logprobs
+        )
+    with pytest.raises(OptionError, match="holds int8 weights"):
+        Generator(bundle("bart", "int8"), precision="fp32")
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_the_twin_is_mostly_right(name, generator):
+    results = generator(name).generate(TEXTS, drafter="twin", block_size=8, min_new_tokens=36, max_new_tokens=36)
+    assert 36 * len(TEXTS) / sum(result.steps for result in results) > 5
+
+
+def test_a_wrong_twin_changes_nothing(bundle, generator, monkeypatch):
+    """It writes into the verifier's own caches, so here it writes rubbish."""
+    with Generator(bundle("t5"), threads=1) as spoiled:
+        engine, run = spoiled._engine, spoiled._engine.run
+
+        def misread(graph, tensors, **options):
+            if "twin" in Path(graph).name:
+                engine.array(tensors["tokens"])[:, 0] //= 2
+            run(graph, tensors, **options)
+
+        monkeypatch.setattr(engine, "run", misread)
+        results = spoiled.generate(TEXTS, drafter="twin", block_size=6, batch_size=5, trace=True)
+    assert sum(bool(step.rejected) for result in results for step in result.trace) > 20
+    assert tiny.ids(results) == tiny.ids(generator("t5").generate(TEXTS, drafter="none"))
+
+
+def test_the_twin_is_refused_by_name_at_other_precisions(generator):
+    with pytest.raises(OptionError, match="twin drafts only for fp32 on the CPU"):
+        generator("t5", "int8").generate(TEXTS, drafter="twin")
