@@ -1,0 +1,133 @@
+"""`seqdraft bench`: speed, memory and agreement of each drafter, beside other libraries."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from seqdraft.bundle import Bundle, is_bundle
+from seqdraft.cli.console import progress
+from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags, panel
+from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.files import staged_file
+from seqdraft.lines import Line, read_lines
+
+if TYPE_CHECKING:
+    from seqdraft.evaluation.bench import Bench
+    from seqdraft.evaluation.systems import Output
+
+comparing = panel("Comparison")
+
+
+@dataclass
+class ComparisonFlags:
+    """Shared with `verify`."""
+
+    drafter: Annotated[
+        list[str] | None, comparing("A drafter or a smaller model. Repeatable. By default all, and auto.")
+    ] = None
+    limit: Annotated[int | None, comparing("Use only the first N lines that have text.", min=1, metavar="N")] = None
+    checkpoint: Annotated[str | None, comparing("The bundle's checkpoint, if it has moved since export.")] = None
+
+    def lines(self, source: InputFlags) -> list[Line]:
+        return list(islice((line for line in source.lines() if not line.blank), self.limit))
+
+
+def command(
+    model: ModelFlags,
+    source: InputFlags,
+    comparison: ComparisonFlags,
+    decoding: DecodingFlags,
+    peers: Annotated[str, comparing("Other libraries to time, or none.")] = "ctranslate2,transformers",
+    repeats: Annotated[int | None, comparing("Passes over the input. By default 1, or 3 in batches.", min=1)] = None,
+    references: Annotated[list[Path] | None, comparing("Correct outputs, line for line. Repeatable.")] = None,
+    metric: Annotated[str, comparing("For --references: bleu (with chrF) or rouge.")] = "bleu",
+    json_file: Annotated[Path | None, comparing("Write every figure to this file.", "--json")] = None,
+    plot: Annotated[Path | None, comparing("Draw the results in this .png, .svg or .pdf file.")] = None,
+) -> None:
+    """Time each drafter on your own file, beside greedy decoding, CTranslate2 and transformers."""
+    from seqdraft.evaluation.bench import PEERS, Bench
+    from seqdraft.evaluation.plot import draw, plot_format
+    from seqdraft.evaluation.quality import Scorer
+    from seqdraft.evaluation.report import summarise
+    from seqdraft.evaluation.table import render
+    from seqdraft.evaluation.workload import Workload
+
+    libraries = list(dict.fromkeys(peers.lower().replace(",", " ").split())) if peers != "none" else []
+    for unknown in (name for name in libraries if name not in PEERS):
+        raise OptionError(f"Unknown peer {unknown!r}. Use {' or '.join(PEERS)}, both with a comma, or none.")
+    kind = plot_format(plot) if plot else ""
+    _check_outputs([json_file, plot], [source.input, *(references or ())])
+    lines = comparison.lines(source)
+    wanted = [_references(path, source.encoding, lines, whole=not comparison.limit) for path in references or ()]
+    scorer = Scorer(metric, wanted) if wanted else None
+
+    with model.open() as generator, source.numbering(lines):
+        workload = Workload(generator._bundle, [line.text for line in lines], decoding.options())
+        bench = Bench(workload, generator, comparison.drafter or (), model.threads, model.max_cache_bytes)
+    for library in libraries:
+        bench.add_peer(library, comparison.checkpoint)
+    fp32, notes = _full_precision(bench, model.model, comparison.checkpoint)
+    repeats = repeats or (3 if (decoding.batch_size or 1) > 1 else 1)
+    with progress("Timing", len(bench.calls()) * repeats) as advance:
+        bench.run(repeats, lambda: advance(1))
+
+    report = summarise(bench, scorer, fp32, notes)
+    print(render(report), flush=True)
+    if json_file:
+        with _writing(json_file) as staged:
+            staged.write_text(json.dumps(asdict(report), indent=2) + "\n")
+    if plot:
+        with _writing(plot) as staged:
+            draw(report, staged, kind)
+
+
+def _full_precision(bench: "Bench", model: str, moved: str | None) -> "tuple[list[Output] | None, list[str]]":
+    """-> the fp32 output where the bundle has a lower precision, and a note if that cannot be had"""
+    from seqdraft.evaluation.bench import fp32_outputs
+
+    manifest = bench.workload.bundle.manifest
+    if manifest.precision == "fp32":
+        return None, []
+    try:
+        if is_bundle(Path(model).expanduser()) and Bundle.open(model).manifest.precision == "fp32":
+            return fp32_outputs(bench, model), []
+        return fp32_outputs(bench, moved or manifest.origin.model, None if moved else manifest.origin.revision), []
+    except SeqdraftError as error:
+        return None, [f"There is no comparison with fp32. {error} --checkpoint names the fp32 model."]
+
+
+def _references(path: Path, encoding: str | None, lines: Sequence[Line], *, whole: bool) -> list[str]:
+    """The reference on each input's line. `whole` says that the inputs are all of their file."""
+    last = lines[-1].number if lines else 0
+    found = list(islice(read_lines(path, encoding), None if whole else last))
+    if len(found) < last or not all(line.blank for line in found[last:]):
+        raise SeqdraftError(
+            f"{path} has {len(found):,} lines, but the input's text ends at line {last:,}. "
+            "Give one reference for each line."
+        )
+    return [found[line.number - 1].text for line in lines]
+
+
+def _check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
+    """Find out now, and not after the run, that a result cannot be saved."""
+    taken = {path.expanduser().resolve() for path in inputs if path}
+    for path in (path.expanduser() for path in outputs if path):
+        if path.resolve() in taken:
+            raise OptionError(f"{path} is named twice, and would be overwritten. Choose another file.")
+        if (path.exists() and not path.is_file()) or not os.access(path.resolve().parent, os.W_OK):
+            raise SeqdraftError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
+        taken.add(path.resolve())
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        with staged_file(path.expanduser()) as staged:
+            yield staged
+    except OSError as error:
+        raise SeqdraftError(f"Could not write {path}: {error.strerror or error}. Choose another place.") from error

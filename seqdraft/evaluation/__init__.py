@@ -1,0 +1,1 @@
+"""Measuring a bundle's speed (`bench`) and checking its output (`verify`)."""

@@ -1,0 +1,155 @@
+"""Timing seqdraft's drafters and its peers on the same inputs, in turns."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from seqdraft.engines.cpu import available_cores
+from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint, first_line, require
+from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
+from seqdraft.evaluation.peer_transformers import Transformers, transformers_precision
+from seqdraft.evaluation.systems import Machine, Output, Seqdraft, System
+from seqdraft.evaluation.workers import Turn, Worker
+from seqdraft.evaluation.workload import BEAMS, RELAXED, Workload
+from seqdraft.generator import Generator
+from seqdraft.runtime.text import Text
+
+log = logging.getLogger("seqdraft")
+
+PEERS = ("ctranslate2", "transformers")
+WARM_UP = 3  # inputs that each system runs before any is timed, at batch size 1
+
+
+@dataclass
+class Entry:
+    """One row of the results: a system, and what it has done so far."""
+
+    name: str
+    library: str
+    precision: str
+    drafter: str | None = None
+    beams: int = 1
+    lossy: bool = False
+    make: Callable[[], System] | None = None
+    turns: list[Turn] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    error: str | None = None  # why a peer has no figures
+
+    @property
+    def outputs(self) -> list[Output]:
+        """One for each input, and then again for each further repeat."""
+        return [output for turn in self.turns for output in turn.outputs]
+
+
+class Bench:
+    """Building one checks the options and the inputs, before any slow work."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        generator: Generator,
+        drafters: Sequence[str] = (),
+        threads: int | None = None,
+        max_cache_bytes: int | None = None,
+    ) -> None:
+        """`generator` is open on the workload's bundle. Close it before `run`, to free its memory."""
+        workload.allow("bench", BEAMS, RELAXED)
+        self.workload = workload = replace(workload, options={"batch_size": 1, **workload.options})
+        self.machine = Machine(generator.device, threads or available_cores())
+        self.hardware = generator._engine.hardware
+        text = Text(workload.bundle)
+        sources = workload.sources(text)
+        self.beams, self.limit = workload.settings(text).beams.num_beams, workload.limit(text)
+        self.entries: list[Entry] = []
+        shortest = min(zip(map(len, sources), workload.texts, strict=True))[1]
+        for name, options in self._variants(drafters or (*generator.drafters, "auto")):
+            # This also derives whatever a drafter needs on first use, which is no part of its peak memory.
+            lossy = generator.generate(shortest, **options).lossy
+            make = partial(Seqdraft, workload, self.machine, max_cache_bytes, options)
+            beams, drafter = options["num_beams"], options["drafter"]
+            name = name.removesuffix(" relaxed") + " (lossy)" if lossy else name
+            self.entries.append(Entry(name, "seqdraft", generator.precision, drafter, beams, lossy, make))
+
+    def _variants(self, drafters: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        exact, relaxed = self.workload.greedy_options(), self.workload.pick(RELAXED)
+        plain = exact | {"drafter": "none", "block_size": None}
+        yield "greedy", plain
+        drafters = [drafter for drafter in dict.fromkeys(drafters) if drafter != "none"]
+        if relaxed and not drafters:
+            raise OptionError("Relaxed acceptance needs a draft to accept. Name a drafter other than none.")
+        for drafter in drafters:
+            yield drafter, exact | {"drafter": drafter}
+            if relaxed:
+                yield f"{drafter} relaxed", exact | relaxed | {"drafter": drafter}
+        if self.beams > 1:
+            yield f"beam {self.beams}", plain | self.workload.pick(BEAMS)
+
+    def add_peer(self, library: str, moved: str | None = None) -> None:
+        """A peer that cannot run still gets its row, with the reason. `moved` is the checkpoint's new place."""
+        workload, precision = self.workload, self.workload.bundle.manifest.precision
+        own = transformers_precision(precision) if library == "transformers" else precision
+        self.entries.append(entry := Entry(library, library, own, beams=self.beams))
+        with _tolerated(entry):
+            require("bench", "It", library, "transformers", "torch")
+            if (checkpoint := find_checkpoint(workload.bundle.manifest, moved)) is None:
+                raise SeqdraftError(f"It cannot run: {NO_CHECKPOINT}.")
+            if library == "transformers":
+                entry.make = partial(Transformers, workload, self.machine, checkpoint)
+            else:
+                entry.make = partial(CTranslate2, workload, self.machine, converted(workload, checkpoint))
+
+    def calls(self) -> list[list[str]]:
+        """The inputs of each timed call. A batched system gets them all, to sort and schedule as it can."""
+        texts = list(self.workload.texts)
+        return [texts] if self.workload.options["batch_size"] > 1 else [[text] for text in texts]
+
+    def run(self, repeats: int = 1, advance: Callable[[], None] = lambda: None) -> None:
+        """Fill in the entries. `advance` is called after each round, when no system is being timed."""
+        texts, batch_size = list(self.workload.texts), self.workload.options["batch_size"]
+        warm_up = [texts[:batch_size]] if batch_size > 1 else [[text] for text in texts[:WARM_UP]]
+        with ExitStack() as stack:
+            workers: list[tuple[Entry, Worker]] = []
+            for entry in self.entries:
+                if entry.make is not None:
+                    workers.append((entry, Worker(entry.make)))
+                    stack.callback(workers[-1][1].close)
+            for entry, worker in workers:
+                with _tolerated(entry):
+                    entry.notes += worker.ready()
+            # Only now, with every model loaded: `auto` measures the cost of a call while it warms up.
+            for index, call in enumerate(warm_up + self.calls() * repeats):
+                for entry, worker in rotated([pair for pair in workers if pair[0].error is None], index):
+                    with _tolerated(entry):
+                        turn = worker.run(call)
+                        entry.turns += [turn] * (index >= len(warm_up))
+                if index >= len(warm_up):
+                    advance()
+
+
+def rotated(items: list[Any], places: int) -> list[Any]:
+    """Each system takes each place in turn, so that a drift in the machine's speed falls on all alike."""
+    return items[places % len(items) :] + items[: places % len(items)]
+
+
+@contextmanager
+def _tolerated(entry: Entry) -> Iterator[None]:
+    """A peer's failure is recorded, and the others go on. One of ours ends the run."""
+    try:
+        yield
+    except Exception as error:
+        if entry.library == "seqdraft":
+            raise SeqdraftError(f"{entry.name} failed. {first_line(error)}") from error
+        entry.error, entry.turns = first_line(error), []
+        log.warning("%s is left out. %s", entry.name, entry.error)
+
+
+def fp32_outputs(bench: Bench, model: str, revision: str | None = None) -> list[Output]:
+    """The untimed greedy output of an fp32 bundle or a checkpoint, to compare a lower precision with."""
+    workload = bench.workload
+    options = workload.greedy_options() | {"max_new_tokens": bench.limit, "block_size": None, "batch_size": None}
+    with Generator(model, "cpu", "fp32", bench.machine.threads, revision=revision) as generator:
+        return [Output(result.text, result.token_ids) for result in generator.generate(workload.texts, **options)]

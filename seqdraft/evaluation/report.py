@@ -1,0 +1,160 @@
+"""From a benchmark's raw turns to its figures. docs/measuring.md defines each field."""
+
+import os
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import numpy as np
+import psutil
+
+from seqdraft.engines.cpu import processor_name
+from seqdraft.evaluation.bench import Bench, Entry
+from seqdraft.evaluation.quality import Scorer
+from seqdraft.evaluation.systems import Output
+from seqdraft.runtime.text import Text
+
+LIBRARIES = ("seqdraft", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
+PEER_LIBRARIES = {"ctranslate2": ("ctranslate2",), "transformers": ("transformers", "torch")}
+TUNING = ("OMP_", "GOMP_", "KMP_", "MKL_", "CT2_")  # environment variables that change a library's speed
+
+
+@dataclass(kw_only=True)
+class Figures:
+    """One system's. Those that do not apply to it are None, and all are if it has an `error`."""
+
+    name: str
+    library: str
+    drafter: str | None
+    precision: str
+    beams: int
+    lossy: bool
+    error: str | None
+    notes: list[str]
+    seconds: float | None = None
+    latency_ms: dict[str, float] | None = None
+    tokens: int | None = None
+    tokens_per_second: float | None = None
+    tokens_per_step: float | None = None
+    speed_over_greedy: float | None = None
+    speed_over_ctranslate2: float | None = None
+    time_split_seconds: dict[str, float] | None = None
+    peak_memory_bytes: int | None = None
+    identical_to_greedy: float | None = None
+    identical_to_beam: float | None = None
+    identical_to_fp32: float | None = None
+    unchanged: float | None = None
+    quality: dict[str, float] | None = None
+    call_seconds: list[float] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Report:
+    format_version: int = 1
+    model: str
+    precision: str
+    inputs: int
+    repeats: int
+    batch_size: int
+    options: dict[str, Any]
+    machine: dict[str, Any]
+    versions: dict[str, str]
+    fp32_quality: dict[str, float] | None
+    notes: list[str]
+    systems: list[Figures]
+
+
+def summarise(
+    bench: Bench, scorer: Scorer | None = None, fp32: Sequence[Output] | None = None, notes: Sequence[str] = ()
+) -> Report:
+    """`fp32` is the full-precision output, where the bundle has a lower precision."""
+    workload = bench.workload
+    text, count = Text(workload.bundle), len(workload.texts)
+    # A tokenizer normalises what it reads, so an exact copy need not have the source's very characters.
+    copies = [text.decode(text.encode(item, bench.limit, target=True)[0]).split() for item in workload.texts]
+    greedy = bench.entries[0]
+    beam = next((entry for entry in bench.entries if entry.library == "seqdraft" and entry.beams > 1), None)
+    rival = next((entry for entry in bench.entries if entry.library == "ctranslate2" and entry.turns), None)
+    systems = [_own_figures(entry) for entry in bench.entries]
+    for entry, figures in zip(bench.entries, systems, strict=True):
+        if entry.error is not None:
+            continue
+        outputs = entry.outputs[:count]
+        figures.speed_over_greedy = _seconds(greedy) / _seconds(entry)
+        if rival and rival.beams == entry.beams:
+            figures.speed_over_ctranslate2 = _seconds(rival) / _seconds(entry)
+        figures.identical_to_greedy = _identical(entry, greedy.outputs[:count])
+        if beam and entry.beams > 1:
+            figures.identical_to_beam = _identical(entry, beam.outputs[:count])
+        if fp32 and entry.beams == 1:
+            figures.identical_to_fp32 = _identical(entry, fp32)
+        figures.unchanged = sum(out.text.split() == copy for out, copy in zip(outputs, copies, strict=True)) / count
+        figures.quality = scorer([output.text for output in outputs]) if scorer else None
+    return Report(
+        model=workload.bundle.manifest.origin.model,
+        precision=workload.bundle.manifest.precision,
+        inputs=count,
+        repeats=len(greedy.outputs) // count,
+        batch_size=workload.options["batch_size"],
+        options={**workload.options, "max_new_tokens": bench.limit},
+        machine=_machine(bench),
+        versions=_versions(bench.entries),
+        fp32_quality=scorer([output.text for output in fp32]) if scorer and fp32 else None,
+        notes=list(notes),
+        systems=systems,
+    )
+
+
+def _own_figures(entry: Entry) -> Figures:
+    labels = ("name", "library", "drafter", "precision", "beams", "lossy", "error")
+    figures = Figures(**{label: getattr(entry, label) for label in labels}, notes=list(entry.notes))
+    if entry.error is not None:
+        return figures
+    figures.call_seconds = [turn.seconds for turn in entry.turns]
+    figures.seconds = seconds = _seconds(entry)
+    figures.latency_ms = {f"p{rank}": 1000 * float(np.percentile(figures.call_seconds, rank)) for rank in (50, 90, 99)}
+    figures.tokens = tokens = sum(len(output.token_ids) for output in entry.outputs)
+    figures.tokens_per_second = tokens / seconds
+    figures.peak_memory_bytes = max(turn.peak_bytes for turn in entry.turns)
+    if steps := sum(output.steps or 0 for output in entry.outputs):
+        figures.tokens_per_step = tokens / steps
+        split = {part: sum(turn.timings[part] for turn in entry.turns) for part in ("encode", "draft", "verify")}
+        figures.time_split_seconds = split | {"host": seconds - sum(split.values())}  # tokenising included
+    if not all(turn.settled for turn in entry.turns):
+        figures.notes.append("Its threads kept spinning between turns, which slows the others. Unset OMP_WAIT_POLICY.")
+    return figures
+
+
+def _seconds(entry: Entry) -> float:
+    return sum(turn.seconds for turn in entry.turns)
+
+
+def _identical(entry: Entry, expected: Sequence[Output]) -> float:
+    """The share of inputs whose token ids were the expected ones in every repeat."""
+    outputs, count = entry.outputs, len(expected)
+    same = [all(out.token_ids == want.token_ids for out in outputs[i::count]) for i, want in enumerate(expected)]
+    return sum(same) / count
+
+
+def _machine(bench: Bench) -> dict[str, Any]:
+    return {
+        "device": bench.machine.device,
+        "hardware": bench.hardware,
+        "processor": processor_name(),
+        "threads": bench.machine.threads,
+        "memory_bytes": psutil.virtual_memory().total,
+        "system": f"{platform.system()} {platform.machine()}",
+        "environment": {name: value for name, value in sorted(os.environ.items()) if name.startswith(TUNING)},
+    }
+
+
+def _versions(entries: Sequence[Entry]) -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    peers = [name for entry in entries if entry.error is None for name in PEER_LIBRARIES.get(entry.library, ())]
+    for name in (*LIBRARIES, *peers):
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions

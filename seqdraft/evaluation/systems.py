@@ -1,0 +1,79 @@
+"""What `bench` times: text in and text out, through seqdraft or a peer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from seqdraft.evaluation.workload import Workload
+from seqdraft.generator import Generator
+from seqdraft.runtime.options import as_tuple
+from seqdraft.runtime.text import Text
+
+
+class Output(NamedTuple):
+    text: str
+    token_ids: list[int]  # without the start token, with the end token
+    steps: int | None = None  # verifier calls, where the system counts them
+
+
+class Machine(NamedTuple):
+    """What every system may use."""
+
+    device: str  # as seqdraft names it
+    threads: int
+
+    @property
+    def gpu(self) -> int | None:
+        return None if self.device == "cpu" else int(self.device.partition(":")[2] or 0)
+
+
+class System(ABC):
+    notes: Sequence[str] = ()  # where it could not be given what the others were
+
+    @abstractmethod
+    def generate(self, texts: Sequence[str]) -> list[Output]:
+        """Return only when the device has finished."""
+
+    def timings(self) -> dict[str, float]:
+        """Seconds spent so far in each part of the work, where the system counts them."""
+        return {}
+
+
+class Seqdraft(System):
+    def __init__(
+        self, workload: Workload, machine: Machine, max_cache_bytes: int | None, options: Mapping[str, Any]
+    ) -> None:
+        self._options = dict(options)
+        self._generator = Generator(
+            workload.bundle.path, machine.device, threads=machine.threads, max_cache_bytes=max_cache_bytes
+        )
+        if machine.gpu is not None:  # on the CPU this would only load drafters that are not being measured
+            self._generator.warmup(options["batch_size"] * options["num_beams"])
+
+    def generate(self, texts: Sequence[str]) -> list[Output]:
+        results = self._generator.generate(texts, **self._options)
+        self._generator._engine.synchronize()
+        return [Output(result.text, result.token_ids, result.steps) for result in results]
+
+    def timings(self) -> dict[str, float]:
+        return asdict(self._generator.timings)
+
+
+class Peer(System):
+    """Another library. It gets the bundle's tokenizer, so that all systems pay the same for the same ids."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.text = Text(workload.bundle)
+        self.settings = workload.settings(self.text)
+        self.ends = as_tuple(self.settings.constraints.eos_token_id)
+        self.batch_size: int = workload.options["batch_size"]
+        self._reader = workload.reader(self.text)
+
+    @abstractmethod
+    def decode(self, sources: list[list[int]]) -> list[list[int]]:
+        """Each source's output, in order, from batches of similar lengths."""
+
+    def generate(self, texts: Sequence[str]) -> list[Output]:
+        sources = [list(self._reader.source(text, index).ids) for index, text in enumerate(texts)]
+        return [Output(self.text.decode(ids), ids) for ids in self.decode(sources)]

@@ -1,0 +1,109 @@
+"""A benchmark's figures as plain text, 80 columns wide."""
+
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+
+from seqdraft.evaluation.report import Figures, Report
+
+WIDTH = 80
+PARTS = ("encode", "draft", "verify", "host")
+
+Column = tuple[str, str, Callable[[Figures], str]]  # two lines of heading, and a cell
+
+
+def render(report: Report) -> str:
+    systems = [system for system in report.systems if system.error is None]
+    versions = ", ".join(f"{name}\N{NO-BREAK SPACE}{number}" for name, number in report.versions.items())
+    head = [title(report), f"{report.machine['device']}: {report.machine['hardware']}", versions]
+    notes = list(report.notes)
+    if report.batch_size > 1:
+        notes.append(f"A call has all {report.inputs} inputs, so a latency is the time for them all.")
+    if any(system.beams > 1 for system in systems):
+        notes.append("Beam search does not draft. The peers used the same beam, and count as same against ours.")
+    if any(system.lossy for system in systems):
+        notes.append("Lossy rows used relaxed acceptance: their output need not be the model's own.")
+    if report.fp32_quality:
+        scores = ", ".join(f"{name} {score:.1f}" for name, score in report.fp32_quality.items())
+        notes.append(f"Greedy decoding in fp32 scores {scores}.")
+    for system in report.systems:
+        notes += [f"{system.name} did not run. {system.error}"] * (system.error is not None)
+        notes += [f"{system.name}: {note}" for note in system.notes]
+    blocks = [_wrap(head), _table(systems, _speed(systems)), _table(systems, _detail(systems)), _wrap(notes)]
+    return "\n\n".join(block for block in blocks if block)
+
+
+def title(report: Report) -> str:
+    repeats = f", {report.repeats} repeats" if report.repeats > 1 else ""
+    inputs = f"{report.inputs} input{'s' * (report.inputs > 1)}"
+    return f"{report.model}, {report.precision}, {inputs}, batch size {report.batch_size}{repeats}"
+
+
+def _speed(systems: Sequence[Figures]) -> list[Column]:
+    unit, scale = ("s", 1e-3) if any((s.latency_ms or {})["p99"] >= 1e4 for s in systems) else ("ms", 1)
+
+    def latency(rank: str) -> Column:
+        return rank, unit, lambda s: _number((s.latency_ms or {})[rank] * scale)
+
+    return [
+        *map(latency, ("p50", "p90", "p99")),
+        ("tokens", "/s", lambda s: _number(s.tokens_per_second)),
+        ("tokens", "/step", lambda s: _fixed(s.tokens_per_step, 2)),
+        ("times", "greedy", lambda s: _fixed(s.speed_over_greedy, 2)),
+        ("times", "CT2", lambda s: _fixed(s.speed_over_ctranslate2, 2)),
+        ("same", "", lambda s: _share(s.identical_to_greedy if s.beams == 1 else s.identical_to_beam)),
+        ("peak", "MB", lambda s: _fixed((s.peak_memory_bytes or 0) / 1e6, 0)),
+    ]
+
+
+def _detail(systems: Sequence[Figures]) -> list[Column]:
+    def part(name: str) -> Column:
+        return (
+            name,
+            "",
+            lambda s: f"{s.time_split_seconds[name] / s.seconds:.0%}" if s.time_split_seconds and s.seconds else "-",
+        )
+
+    def score(name: str) -> Column:
+        top, _, bottom = name.partition("-")
+        return top, bottom, lambda s: _fixed((s.quality or {})[name], 1)
+
+    return [
+        *map(part, PARTS),
+        ("un-", "changed", lambda s: _share(s.unchanged)),
+        ("same as", "fp32", lambda s: _share(s.identical_to_fp32)),
+        *map(score, systems[0].quality or ()),
+    ]
+
+
+def _table(systems: Sequence[Figures], columns: Sequence[Column]) -> str:
+    cells = [[top, bottom, *map(cell, systems)] for top, bottom, cell in columns]
+    cells = [column for column in cells if set(column[2:]) != {"-"}]
+    names = ["", "", *(system.name for system in systems)]
+    widths, longest = [max(map(len, column)) for column in cells], max(map(len, names))
+    gap = 2 if min(longest, 20) + sum(widths) + 2 * len(widths) <= WIDTH else 1
+    room = min(longest, WIDTH - sum(widths) - gap * len(widths))
+    lines = []
+    for index, name in enumerate(names):
+        name = name if len(name) <= room else "..." + name[3 - room :]  # a path's end says the most
+        figures = "".join(column[index].rjust(width + gap) for column, width in zip(cells, widths, strict=True))
+        lines.append((name.ljust(room) + figures).rstrip())
+    return "\n".join(lines)
+
+
+def _wrap(paragraphs: Sequence[str]) -> str:
+    lines = (textwrap.fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False) for text in paragraphs)
+    return "\n".join(lines).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _fixed(value: float | None, places: int) -> str:
+    return "-" if value is None else f"{value:.{places}f}"
+
+
+def _number(value: float | None) -> str:
+    return _fixed(value, 1 if value and value < 100 else 0)
+
+
+def _share(value: float | None) -> str:
+    """Rounded down, so that 100% means every one."""
+    return "-" if value is None else f"{math.floor(100 * value + 1e-9)}%"

@@ -1,0 +1,107 @@
+"""One system in a process of its own, so that its memory, threads and failures are its own."""
+
+import multiprocessing
+import signal
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from seqdraft.errors import SeqdraftError
+from seqdraft.evaluation.original import first_line
+from seqdraft.evaluation.systems import Output, System
+
+QUIET = 0.02  # seconds without work that count as idle: longer than a tick of any system's CPU clock
+PATIENCE = 1.0  # seconds to wait for that
+
+
+class Turn(NamedTuple):
+    """One timed call."""
+
+    seconds: float
+    outputs: list[Output]
+    timings: dict[str, float]
+    peak_bytes: int  # of the process so far
+    settled: bool  # its threads went idle afterwards
+
+
+class Worker:
+    def __init__(self, make: Callable[[], System]) -> None:
+        """`make` is pickled, and called in the new process."""
+        context = multiprocessing.get_context("spawn")  # a fork would inherit our memory and a GPU context
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(make, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def ready(self) -> list[str]:
+        """Wait for the model to load. -> the system's notes"""
+        return list(self._exchange(None))
+
+    def run(self, texts: Sequence[str]) -> Turn:
+        turn: Turn = self._exchange(texts)
+        return turn
+
+    def close(self) -> None:
+        self._process.kill()  # it holds nothing that must be saved, and may be in the middle of a long call
+        self._process.join()
+        self._pipe.close()
+
+    def _exchange(self, request: Sequence[str] | None) -> Any:
+        try:
+            if request is not None:
+                self._pipe.send(request)
+            reply = self._pipe.recv()
+        except (EOFError, OSError) as error:
+            self._process.join(5)
+            raise SeqdraftError(
+                f"Its process ended with code {self._process.exitcode}. Every system holds its own copy of "
+                "the model, so if memory ran out, choose fewer with --drafter and --peers."
+            ) from error
+        if isinstance(reply, SeqdraftError):
+            raise reply
+        return reply
+
+
+def _serve(make: Callable[[], System], pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends this process
+    try:
+        system, peak = make(), 0
+        pipe.send(list(system.notes))
+        while True:
+            texts, before = pipe.recv(), system.timings()
+            started = time.perf_counter()
+            outputs = system.generate(texts)
+            seconds = time.perf_counter() - started
+            timings = {part: spent - before[part] for part, spent in system.timings().items()}
+            peak = max(peak, _peak_memory())
+            pipe.send(Turn(seconds, outputs, timings, peak, settle()))
+    except (EOFError, ConnectionError):
+        return
+    except Exception as error:
+        pipe.send(SeqdraftError(first_line(error)))
+
+
+def settle() -> bool:
+    """Wait until this process is idle. Thread pools spin for a while, which would slow the next system."""
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        used = time.process_time()
+        time.sleep(QUIET)
+        if time.process_time() - used < QUIET / 10:
+            return True
+    return False
+
+
+def _peak_memory() -> int:
+    """The most resident memory so far, or where the system keeps no record of it, the present amount."""
+    # Not getrusage: on Linux a new process starts with its parent's peak.
+    status = Path("/proc/self/status")
+    for line in status.read_text().splitlines() if status.exists() else ():
+        if line.startswith("VmHWM:"):
+            return int(line.split()[1]) * 1024
+    memory = psutil.Process().memory_info()
+    return int(getattr(memory, "peak_wset", memory.rss))

@@ -1,0 +1,61 @@
+"""The inputs and settings that every system in a measurement is given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from seqdraft.bundle import Bundle
+from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.runtime import options as settings
+from seqdraft.runtime.inputs import Reader
+from seqdraft.runtime.rules import Rules
+from seqdraft.runtime.text import Text
+
+READING = ("prefix", "truncate", "src_lang", "tgt_lang")
+SCHEDULING = ("block_size", "batch_size", "batch_tokens")
+GENERATION = (*settings.Lengths.__struct_fields__, *settings.Constraints.__struct_fields__, *settings.UNSUPPORTED)
+BEAMS = settings.Beams.__struct_fields__
+RELAXED = settings.Acceptance.__struct_fields__
+
+
+@dataclass(frozen=True)
+class Workload:
+    bundle: Bundle
+    texts: Sequence[str]
+    options: Mapping[str, Any]  # of `Generator.generate`
+
+    def pick(self, *groups: Sequence[str]) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if any(name in group for group in groups)}
+
+    def greedy_options(self) -> dict[str, Any]:
+        """For exact greedy decoding, even where the checkpoint asks for beams or sampling."""
+        return self.pick(READING, SCHEDULING, GENERATION) | {"num_beams": 1, "do_sample": False}
+
+    def allow(self, command: str, *groups: Sequence[str]) -> None:
+        """Refuse the options that would make the outputs impossible to compare."""
+        for name in sorted(self.options.keys() - self.pick(READING, SCHEDULING, GENERATION, *groups).keys()):
+            if self.options[name] not in (None, False):
+                flag = name.replace("_", "-")
+                raise OptionError(f"{command} compares outputs token for token and cannot use --{flag}. Leave it out.")
+
+    def settings(self, text: Text) -> settings.Settings:
+        """The checkpoint's settings under the user's, without any relaxed rule."""
+        given = self.pick(GENERATION, BEAMS) | {"do_sample": False}
+        if (language := text.language("tgt_lang", self.options.get("tgt_lang"))) is not None:
+            given[text.format.target_language_setting] = language
+        return settings.resolve(self.bundle.manifest, given)
+
+    def limit(self, text: Text) -> int:
+        """The most tokens in an output."""
+        return Rules(self.settings(text), self.bundle.manifest.capacity.output, ()).limit
+
+    def reader(self, text: Text) -> Reader:
+        manifest, get = self.bundle.manifest, self.options.get
+        return Reader(text, manifest, manifest.capacity.source, get("prefix", ""), get("truncate"), get("src_lang"))
+
+    def sources(self, text: Text) -> list[list[int]]:
+        """Each input's token ids. An `InputError` names the first that cannot be used."""
+        if not self.texts:
+            raise SeqdraftError("The input has no text. Give a file with one item a line.")
+        reader = self.reader(text)
+        return [list(reader.source(item, index).ids) for index, item in enumerate(self.texts)]
