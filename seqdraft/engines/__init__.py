@@ -1,13 +1,62 @@
 """Engines run one graph on bound buffers. They know tensors, and nothing of decoding."""
 
+import logging
+import re
+
 from seqdraft.bundle import Bundle
+from seqdraft.engines import driver, plans
 from seqdraft.engines.base import Engine
-from seqdraft.errors import OptionError
+from seqdraft.errors import OptionError, SeqdraftError
+
+log = logging.getLogger("seqdraft")
 
 
 def open_engine(bundle: Bundle, device: str, threads: int | None) -> Engine:
-    if device not in ("auto", "cpu"):
-        raise OptionError(f"Unknown device {device!r}. Use auto or cpu.")
-    from seqdraft.engines.cpu import CpuEngine
+    """The named device or an error, never another one. `auto` takes the fastest that works, and says which."""
+    named = re.fullmatch(r"auto|cpu|(cuda|tensorrt)(?::([0-9]{1,4}))?", device) if isinstance(device, str) else None
+    if not named:
+        raise OptionError(f"Unknown device {device!r}. Use auto, cpu, cuda or tensorrt, with an index as in cuda:1.")
+    if named[1]:
+        check_gpu_precision(bundle)
+        return _open_gpu(bundle, named[1], int(named[2] or 0))
+    engine = _best_gpu(bundle) if device == "auto" else None
+    if engine is None:
+        from seqdraft.engines.cpu import CpuEngine
 
-    return CpuEngine(bundle, threads)
+        engine = CpuEngine(bundle, threads)
+    if device == "auto":
+        log.info("Running on %s: %s", engine.device, engine.hardware)
+    return engine
+
+
+def check_gpu_precision(bundle: Bundle) -> None:
+    if bundle.manifest.precision == "int8":
+        raise OptionError("int8 bundles run only on the CPU. For a GPU, export in bf16, fp16 or fp32.")
+
+
+def _best_gpu(bundle: Bundle) -> Engine | None:
+    if bundle.manifest.precision == "int8" or not driver.driver_installed():
+        return None
+    said = ""
+    for kind in ("tensorrt", "cuda") if plans.installed_library() else ("cuda",):
+        try:
+            return _open_gpu(bundle, kind, 0)
+        except SeqdraftError as error:
+            if str(error) != said:
+                log.warning("Not using %s. %s", kind, said := str(error))
+    return None
+
+
+def _open_gpu(bundle: Bundle, kind: str, index: int) -> Engine:
+    from seqdraft.engines.cuda import CudaEngine
+    from seqdraft.engines.tensorrt import TensorRTEngine
+    from seqdraft.engines.trial import try_graph
+
+    engine = TensorRTEngine(bundle, index) if kind == "tensorrt" else CudaEngine(bundle, index)
+    try:
+        for name in ("encoder", "verify"):
+            try_graph(engine, bundle.graph(name))
+    except BaseException:
+        engine.close()
+        raise
+    return engine

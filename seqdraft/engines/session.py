@@ -39,6 +39,10 @@ class BoundSession:
                 self._bound[index] = tensor
         self.session.run_with_iobinding(self._binding, options)
 
+    def unbind(self) -> None:
+        """Make the next run bind everything again."""
+        self._bound = [None] * len(self.names)
+
 
 def _element_type(tensor: Tensor) -> int:
     return ELEMENT_TYPES[tensor.dtype.type.__name__]

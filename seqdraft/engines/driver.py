@@ -1,0 +1,151 @@
+"""One GPU through NVIDIA's driver API: its context, a stream, memory and graph capture."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from seqdraft.errors import SeqdraftError
+
+CUDA_MAJOR = 13  # of the libraries that the extras install
+
+
+def driver_installed() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def load_bindings(extra: str) -> Any:
+    if not driver_installed():
+        raise SeqdraftError(
+            "This machine has no NVIDIA driver, so no GPU can be used. Install the driver "
+            "(in Docker, pass --gpus all), or use the device cpu."
+        )
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise SeqdraftError(f'The GPU needs NVIDIA\'s libraries: pip install ".[{extra}]"') from error
+    return driver
+
+
+def out_of_memory(need: str) -> SeqdraftError:
+    return SeqdraftError(
+        f"The GPU ran out of memory for {need}. Lower batch_size, set max_cache_bytes, export in bf16 or "
+        "with a smaller --max-source and --max-output, or stop other programs that use it."
+    )
+
+
+class Gpu:
+    """Every call must be made inside `with gpu:`, which lends the GPU's context to the calling thread."""
+
+    def __init__(self, index: int, extra: str) -> None:
+        self.index = index
+        self._api = api = load_bindings(extra)
+        (status,) = api.cuInit(0)
+        if status == api.CUresult.CUDA_ERROR_NO_DEVICE:
+            raise SeqdraftError("NVIDIA's driver sees no GPU. Check CUDA_VISIBLE_DEVICES, or use the device cpu.")
+        if status != api.CUresult.CUDA_SUCCESS:
+            raise SeqdraftError(f"NVIDIA's driver did not start ({status.name}). Check that nvidia-smi works.")
+        if (version := self._call("cuDriverGetVersion")) < CUDA_MAJOR * 1000:
+            raise SeqdraftError(
+                f"NVIDIA's driver supports CUDA {version // 1000}.{version % 1000 // 10}, but CUDA {CUDA_MAJOR} "
+                "is needed. Upgrade the driver to release 580 or later."
+            )
+        if index >= (count := self._call("cuDeviceGetCount")):
+            raise SeqdraftError(f"There is no GPU {index}: this machine shows {count}, numbered from 0.")
+        self._device = self._call("cuDeviceGet", index)
+        major, minor = (
+            self._call("cuDeviceGetAttribute", attribute, self._device)
+            for attribute in (
+                api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        model = self._call("cuDeviceGetName", 256, self._device).partition(b"\0")[0].decode()
+        self.name = f"{model} (compute capability {major}.{minor})"
+        # The primary context is the one that TensorRT, ONNX Runtime and torch use too.
+        self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
+        with self:
+            self._stream = self._call("cuStreamCreate", int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.stream = int(self._stream)
+
+    def __enter__(self) -> None:
+        self._call("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *_: object) -> None:
+        self._api.cuCtxPopCurrent()  # unchecked: after a fault it would hide the first error
+
+    def allocate(self, size: int) -> int:
+        """Zeroed device memory."""
+        address = int(self._call("cuMemAlloc", size, need=f"{size:,} bytes of buffers"))
+        self._call("cuMemsetD8Async", address, 0, size, self._stream)
+        return address
+
+    def free(self, address: int) -> None:
+        self._call("cuMemFree", address)
+
+    def allocate_pinned(self, size: int) -> int:
+        return int(self._call("cuMemHostAlloc", size, 0, need=f"{size:,} bytes of pinned host memory"))
+
+    def free_pinned(self, address: int) -> None:
+        self._call("cuMemFreeHost", address)
+
+    def copy_in(self, device: int, host: int, size: int) -> None:
+        self._call("cuMemcpyHtoDAsync", device, host, size, self._stream)
+
+    def copy_out(self, host: int, device: int, size: int) -> None:
+        self._call("cuMemcpyDtoHAsync", host, device, size, self._stream)
+
+    def copy_strided(self, source: tuple[int, int], target: tuple[int, int], width: int, height: int) -> None:
+        """Copy `height` runs of `width` bytes on the device. Each side is an address and a stride."""
+        copy = self._api.CUDA_MEMCPY2D()
+        copy.srcMemoryType = copy.dstMemoryType = self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        (copy.srcDevice, copy.srcPitch), (copy.dstDevice, copy.dstPitch) = source, target
+        copy.WidthInBytes, copy.Height = width, height
+        self._call("cuMemcpy2DAsync", copy, self._stream)
+
+    def synchronize(self) -> None:
+        self._call("cuStreamSynchronize", self._stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Any:
+        """Record what `enqueue` puts on the stream, without running it."""
+        # Other threads, perhaps with engines of their own, must stay free to allocate meanwhile.
+        mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        self._call("cuStreamBeginCapture", self._stream, mode)
+        try:
+            enqueue()
+        except BaseException:
+            status, graph = self._api.cuStreamEndCapture(self._stream)
+            if status == self._api.CUresult.CUDA_SUCCESS:
+                self._api.cuGraphDestroy(graph)
+            raise
+        graph = self._call("cuStreamEndCapture", self._stream)
+        try:
+            return self._call("cuGraphInstantiate", graph, 0, need="a CUDA graph")
+        finally:
+            self._api.cuGraphDestroy(graph)
+
+    def replay(self, captured: Any) -> None:
+        self._call("cuGraphLaunch", captured, self._stream)
+
+    def discard(self, captured: Any) -> None:
+        self._call("cuGraphExecDestroy", captured)
+
+    def close(self) -> None:
+        with self:
+            self._api.cuStreamDestroy(self._stream)
+        self._api.cuDevicePrimaryCtxRelease(self._device)
+
+    def _call(self, function: str, *arguments: Any, need: str = "its own work") -> Any:
+        status, *results = getattr(self._api, function)(*arguments)
+        if status == self._api.CUresult.CUDA_SUCCESS:
+            return results[0] if results else None
+        if status == self._api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise out_of_memory(need)
+        raise SeqdraftError(
+            f"GPU {self.index} failed in {function} with {status.name}. CUDA does not recover from a fault, "
+            "so start the program again."
+        )
