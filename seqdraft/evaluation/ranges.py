@@ -23,12 +23,16 @@ class Range(NamedTuple):
     peak: float  # the largest magnitude that it reached
     limit: float
 
+    @property
+    def masked(self) -> bool:
+        """Whether it holds a mask. Hidden positions are -60,000 there, so it always comes near the limit."""
+        return self.name.endswith((" mask", " masked scores"))
+
 
 def check_ranges(bundle: Bundle, sources: list[list[int]], outputs: list[list[int]]) -> list[Range]:
     """Each fp16 tensor's peak while the model reads these sources and outputs, the largest first.
 
-    Outputs have no start token. An fp32 bundle is measured as it would be once exported in fp16. Masks
-    and their sums with the scores always come near the limit, since a hidden position holds -60,000.
+    Outputs have no start token. An fp32 bundle is measured as it would be once exported in fp16.
     """
     bundle = open_bundle(bundle.path, "fp16")
     stack = bundle.manifest.architecture.decoder
@@ -93,7 +97,7 @@ def _add_probes(graph: Any) -> list[str]:
             scale = next(attribute.f for attribute in node.attribute if attribute.name == "scale")
             scores = add("MatMul", query, add("Transpose", key, perm=[0, 1, 3, 2]))
             masked = add("Add", add("Mul", scores, add("Constant", value_float=scale)), mask)
-            probes |= {scores: f"{layer} scores", masked: f"{layer} masked scores"}
+            probes |= {mask: f"{layer} mask", scores: f"{layer} scores", masked: f"{layer} masked scores"}
     flat = add("Constant", value_ints=[1])
     peaks = [add("Reshape", add("ReduceMax", add("Abs", tensor)), flat) for tensor in probes]
     graph.node.append(helper.make_node("Concat", peaks, ["peaks"], axis=0))
@@ -104,7 +108,7 @@ def _add_probes(graph: Any) -> list[str]:
 def _layers(graph: Any) -> list[str]:
     """For each node, the layer whose weights it or the latest node before it read."""
     weights = {tensor.name for tensor in graph.initializer if not tensor.name.startswith("constant.")}
-    layers, layer = [], "mask"
+    layers, layer = [], "input"
     for node in graph.node:
         layer = next((name.removesuffix(".weight") for name in node.input if name in weights), layer)
         layers.append(layer.rpartition(".")[0] if node.op_type == "Attention" else layer)
