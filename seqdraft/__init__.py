@@ -3,8 +3,13 @@
 These names are the whole public interface. Everything else may change between releases.
 """
 
+import os
 from importlib.metadata import version
 
+# ONNX Runtime reports usage to its maker unless this is set before it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+from seqdraft.building import build_engines
 from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.exporting import export_bundle
 from seqdraft.generator import Generator
@@ -22,5 +27,6 @@ __all__ = [
     "Result",
     "Row",
     "SeqdraftError",
+    "build_engines",
     "export_bundle",
 ]
