@@ -1,5 +1,6 @@
 """Beam search, with the results of transformers. Each beam is a row in the ordinary loop, without a draft."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -38,6 +39,9 @@ class BeamSearch(Search):
         count = width * max(2, 1 + len(rules.ends))
         candidates = [new for beam in self._beams for new in self._extend(beam, verdicts[beam.row.slot], count)]
         candidates = sorted(candidates, key=lambda beam: -beam.total)[:count]
+        # With few tokens allowed there are fewer beams. A banned token is taken only if there is no other way on.
+        allowed = [beam for beam in candidates if beam.total > -math.inf]
+        candidates = allowed if allowed or self._finished else candidates[:1]
         for beam in candidates[:width]:
             if rules.finished(beam.output):
                 self._finished.append(Hypothesis(beam.output, beam.logprobs, self._score(beam, len(beam.output))))
@@ -55,14 +59,15 @@ class BeamSearch(Search):
             return [Beam(beam.total, (*beam.output, forced), logprobs, beam.row)]
         known = (*beam.logprobs, *token_logprobs(beam.row, verdict, ()))
         scores = arrays["top_scores"][place, :count]
-        if self._options.renormalize_logits:
+        if self._options.renormalize_logits and arrays["mass"][place] > 0:
             scores = scores - np.log(arrays["mass"][place])
         totals = (scores + np.float32(beam.total)).tolist()  # in float32, as transformers adds them
         options = zip(totals, arrays["top_ids"][place].tolist(), arrays["top_logprobs"][place].tolist(), strict=False)
         return [Beam(total, (*beam.output, token), (*known, logprob), beam.row) for total, token, logprob in options]
 
     def _score(self, beam: Beam, length: int) -> float:
-        return float(beam.total / (length - len(self._rules.prefix)) ** self._options.length_penalty)
+        new = max(1, length - len(self._rules.prefix))  # a forced prefix can be the whole output
+        return float(beam.total / new**self._options.length_penalty)
 
     def _settled(self, best: Beam) -> bool:
         """Whether the best unfinished beam is judged unable to displace a finished one."""

@@ -12,15 +12,12 @@ from seqdraft.runtime import accept, sampling
 from seqdraft.runtime.batch import Batch
 from seqdraft.runtime.beams import BeamSearch
 from seqdraft.runtime.inputs import Item, Reader, one_each
-from seqdraft.runtime.options import as_tuple, resolve
+from seqdraft.runtime.options import READING, as_tuple, resolve
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.row import Needs, Row
 from seqdraft.runtime.rules import Ids, Rules
 from seqdraft.runtime.search import Accept, Hypothesis, Search, SingleSearch
 from seqdraft.runtime.text import Text
-
-# Options about the inputs. The rest are generation settings.
-READING = ("prefix", "truncate", "src_lang", "tgt_lang", "target_prefix", "guess")
 
 
 class Call:
@@ -30,7 +27,9 @@ class Call:
         manifest, self._text, self._options = batch.bundle.manifest, text, options
         given = {name: value for name, value in options.items() if name not in READING}
         if (language := text.language("tgt_lang", options.get("tgt_lang"))) is not None:
-            given[text.format.target_language_setting] = language
+            if given.get(setting := text.format.target_language_setting) not in (None, language):
+                raise OptionError(f"tgt_lang cannot be combined with {setting}, which it sets. Give one of them.")
+            given[setting] = language
         self.settings = resolve(manifest, given)
         self._capacity = manifest.capacity.output
         reading = (options.get("prefix") or "", options.get("truncate"), options.get("src_lang"))
@@ -81,6 +80,13 @@ class Call:
             raise InputError(
                 f"its target has {len(ids):,} tokens, and this bundle holds outputs of at most {self._capacity:,}. "
                 "Shorten it, or export with a larger --max-output.",
+                index,
+            )
+        lengths = self.settings.lengths
+        if self._options.get("max_length") and not lengths.max_new_tokens and len(ids) + 1 >= (lengths.max_length or 0):
+            raise InputError(
+                f"its target_prefix has {len(ids):,} tokens, which leaves no room within max_length. "
+                "Raise that, or use max_new_tokens.",
                 index,
             )
         return ids

@@ -20,11 +20,14 @@ class Source(NamedTuple):
 
 def listed(items: Any, name: str) -> tuple[list[Any], bool]:
     """The items, and whether they were a single one: a string, or a flat sequence of ids."""
+    items = items.tolist() if hasattr(items, "tolist") else items
     if isinstance(items, str):
         return [items], True
+    if isinstance(items, Mapping) and "input_ids" in items:
+        raise OptionError(f"{name} is a tokenizer's whole output. Pass its input_ids, or the texts themselves.")
     if isinstance(items, bytes | bytearray | Mapping) or not isinstance(items, Iterable):
         raise OptionError(f"{name} must be a string, a list of strings or token ids, not {type(items).__name__}.")
-    items = items.tolist() if hasattr(items, "tolist") else list(items)
+    items = list(items)
     single = bool(items) and all(hasattr(item, "__index__") and not hasattr(item, "__len__") for item in items)
     return [items] if single else items, single
 
@@ -32,6 +35,8 @@ def listed(items: Any, name: str) -> tuple[list[Any], bool]:
 def one_each(value: Any, name: str, count: int) -> list[Any]:
     """An option that is one text for every input, or a list with a text or None for each."""
     items, single = ([None], True) if value is None else listed(value, name)
+    if not items and count == 1:  # no ids, for the one input
+        return [None]
     if not single and len(items) != count:
         raise OptionError(f"{name} has {len(items)} entries for {count} inputs. Give one, or one for each.")
     return items * count if single else items
@@ -68,7 +73,7 @@ class Reader:
         elif self._prefix:
             raise InputError("token ids are the whole source, so prefix cannot be added. Leave it out.", index)
         else:
-            ids = _token_ids(item, self._manifest.architecture.encoder.vocab_size, index)
+            ids = self._unpadded(_token_ids(item, self._manifest.architecture.encoder.vocab_size, index))
         if not ids:
             raise InputError("it has no tokens. Give at least one.", index)
         if truncated := self._truncate is not None and len(ids) > self._truncate:
@@ -103,6 +108,15 @@ class Reader:
             ids = self._encode(text, index, target=True)[0][: 2 * self._limit]
         vocabulary = self._manifest.architecture.decoder.vocab_size
         return ids if max(ids, default=0) < vocabulary else tuple(token for token in ids if token < vocabulary)
+
+    def _unpadded(self, ids: Ids) -> Ids:
+        """Drop the padding that a tokenizer puts after the closing tokens. The encoder would read it as text."""
+        pad, end = self._manifest.generation.get("pad_token_id"), len(ids)
+        while end and ids[end - 1] == pad:
+            end -= 1
+        # One closing token is enough: the other may be the code of a language that this call did not name.
+        closed = not self._after or not set(self._after).isdisjoint(ids[:end][-len(self._after) :])
+        return ids[:end] if closed and end else ids
 
     def _encode(self, text: str, index: int, *, target: bool) -> tuple[Ids, bool]:
         try:

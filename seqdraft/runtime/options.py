@@ -1,6 +1,5 @@
 """Generation options under transformers' names: the checkpoint's own, overridden by a call's."""
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
@@ -10,10 +9,11 @@ from msgspec import Meta
 
 from seqdraft.bundle import TOP, Manifest
 from seqdraft.errors import OptionError
+from seqdraft.runtime.unsupported import UNSUPPORTED, check_names, check_supported
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
-Factor = Annotated[float, Meta(gt=0, le=1e30)]
+Factor = Annotated[float, Meta(ge=1e-30, le=1e30)]  # so that scaled scores stay finite
 Tokens = int | tuple[int, ...]
 
 
@@ -51,7 +51,7 @@ class Sampling(Group, frozen=True):
 
 class Beams(Group, frozen=True):
     num_beams: Positive = 1
-    length_penalty: Annotated[float, Meta(ge=-100, le=100)] = 1.0
+    length_penalty: Annotated[float, Meta(ge=-50, le=50)] = 1.0
     early_stopping: bool | Literal["never"] = False
     renormalize_logits: bool = False
 
@@ -77,17 +77,11 @@ class Report(Group, frozen=True):
 
 GROUPS = (Lengths, Constraints, Sampling, Beams, Acceptance, Report)
 FIELDS = {field.name: field for group in GROUPS for field in msgspec.structs.fields(group)}
+# Options about the inputs, which `Call` reads. All others are generation settings.
+READING = ("prefix", "truncate", "src_lang", "tgt_lang", "target_prefix", "guess")
+# For scoring and warming up, which decode nothing and so must not be stopped by the checkpoint's settings.
+NO_DECODING: dict[str, Any] = dict.fromkeys(UNSUPPORTED) | {"do_sample": False, "num_beams": 1}
 GroupType = TypeVar("GroupType", bound=Group)
-
-# Settings that change transformers' output and that we do not implement, each with its harmless value.
-UNSUPPORTED: dict[str, object] = {
-    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "stop_strings", "max_time")),
-    **dict.fromkeys(("force_words_ids", "constraints", "watermarking_config", "forced_decoder_ids")),
-    **{"guidance_scale": 1, "encoder_repetition_penalty": 1, "num_beam_groups": 1, "penalty_alpha": 0},
-    **{"diversity_penalty": 0, "dola_layers": None, "token_healing": False},
-}
-UNSUPPORTED_SAMPLING = {"min_p": 0, "typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
-HARMLESS = ("use_cache", "pad_token_id", "bos_token_id")  # taken so that a transformers call carries over
 
 
 @dataclass(frozen=True)
@@ -102,16 +96,19 @@ class Settings:
 
 def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
     """Merge a call's options over the checkpoint's. An option given as None turns that setting off."""
-    given = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in options.items()}
-    for name in given.keys() - {*FIELDS, *UNSUPPORTED, *UNSUPPORTED_SAMPLING, *HARMLESS}:
-        close = difflib.get_close_matches(name, FIELDS, n=1)
-        hint = f"Did you mean {close[0]}?" if close else "docs/usage.md lists the options."
-        raise OptionError(f"seqdraft has no option {name!r}. {hint}")
+    given = {name: _plain(value) for name, value in options.items()}
+    check_names(given, (*FIELDS, *READING, "pad_token_id", "drafter", "block_size", "batch_size", "batch_tokens"))
     ours = {"num_beams", "num_return_sequences", "seed", "logprobs", "trace", *Acceptance.__struct_fields__}
     for bound in ("max", "min"):
         if given.get(f"{bound}_length") is not None:
             ours.add(f"{bound}_new_tokens")
     inherited = {name: value for name, value in manifest.generation.items() if name not in ours}
+    if not given.get("do_sample", inherited.get("do_sample")):
+        inherited = {name: value for name, value in inherited.items() if name not in Sampling.__struct_fields__}
+        if given.get("temperature") == 0:  # a common way of asking for greedy decoding, which this is
+            del given["temperature"]
+    elif given.get("temperature") == 0:
+        raise OptionError("temperature=0 cannot be combined with do_sample. For greedy decoding, use do_sample=False.")
     merged = {name: value for name, value in (inherited | given).items() if value is not None}
     if given.get("top_k", 0) is None:
         merged["top_k"] = 0
@@ -123,7 +120,7 @@ def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
     settings = Settings(
         group(Lengths), group(Constraints), group(Sampling), group(Beams), group(Acceptance), group(Report)
     )
-    _check_supported(merged, given, settings.sampling.do_sample)
+    check_supported(merged, given, settings.sampling.do_sample)
     _check_tokens(settings.constraints, manifest.architecture.decoder.vocab_size)
     _check_combinations(settings, given)
     for name, size, room in (
@@ -149,6 +146,13 @@ def whole_number(name: str, value: Any, lowest: int = 1) -> int | None:
     return None if value is None else int(value)
 
 
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and their scalars as Python's own values, at any depth."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return [_plain(entry) for entry in value] if isinstance(value, list | tuple | set | range) else value
+
+
 def _convert(name: str, value: object, given: bool) -> Any:
     try:
         return msgspec.convert(value, FIELDS[name].type)
@@ -161,17 +165,6 @@ def _changes(name: str, value: object) -> bool:
     return value is not None and name in FIELDS and value != FIELDS[name].default
 
 
-def _check_supported(merged: Mapping[str, Any], given: Mapping[str, Any], sampling: bool) -> None:
-    for name, harmless in (UNSUPPORTED | UNSUPPORTED_SAMPLING).items():
-        applies = sampling or name in UNSUPPORTED or name in given
-        if applies and merged.get(name) not in (None, harmless, [], {}):
-            whose = "" if name in given else "The checkpoint's setting "
-            fix = "Leave it out." if name in given else f"To generate without it, pass {name}=None."
-            raise OptionError(
-                f"{whose}{name}={merged[name]!r} would change the output, and seqdraft does not implement it. {fix}"
-            )
-
-
 def _check_tokens(constraints: Constraints, vocabulary: int) -> None:
     if constraints.decoder_start_token_id is None:
         raise OptionError("decoder_start_token_id cannot be None: the output has to start with some token.")
@@ -180,6 +173,8 @@ def _check_tokens(constraints: Constraints, vocabulary: int) -> None:
             for token in (token for entry in as_tuple(value) for token in as_tuple(entry)):
                 if not 0 <= token < vocabulary:
                     raise OptionError(f"{name} has the token {token}. Use ids from 0 to {vocabulary - 1}.")
+    if len(set(constraints.suppress_tokens)) == vocabulary:
+        raise OptionError("suppress_tokens has every token, so nothing could be written. Leave some out.")
 
 
 def _check_combinations(settings: Settings, given: Mapping[str, Any]) -> None:
@@ -209,7 +204,9 @@ def _check_combinations(settings: Settings, given: Mapping[str, Any]) -> None:
     relaxed = sorted(changed & set(Acceptance.__struct_fields__))[:1] if settings.acceptance.lossy else []
     exclusive = ["num_beams"] * (beams > 1) + ["do_sample"] * sampling + relaxed
     if len(exclusive) > 1:
-        raise OptionError(f"{exclusive[0]} cannot be combined with {exclusive[1]}. Turn one of them off.")
+        inherited = sampling and "do_sample" not in given
+        fix = "The checkpoint turns sampling on: pass do_sample=False." if inherited else "Turn one of them off."
+        raise OptionError(f"{exclusive[0]} cannot be combined with {exclusive[1]}. {fix}")
     if beams > 1 and settings.report.trace:
         raise OptionError("trace cannot be combined with num_beams: beam search does not draft.")
     most = TOP // max(2, 1 + len(as_tuple(settings.constraints.eos_token_id)))

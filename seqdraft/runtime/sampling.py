@@ -43,7 +43,7 @@ def _candidates(options: Sampling, rules: Rules, output: Ids, logits: np.ndarray
     if 0 < options.top_k < len(scores):
         ids = np.flatnonzero(scores >= np.partition(scores, -options.top_k)[-options.top_k])
     scores = scores[ids] / options.temperature
-    if options.top_p < 1:
+    if options.top_p < 1 and scores.max() > -np.inf:  # the settings can ban every token
         order = np.argsort(-scores, kind="stable")
         mass = np.cumsum(np.exp(scores[order] - scores[order[0]]))
         order = order[: np.searchsorted(mass, options.top_p * mass[-1]) + 1]

@@ -26,19 +26,22 @@ class Turns:
 
     def run(self, job: Job, ready: Callable[[], bool] = lambda: False) -> None:
         """Step, or wait while another thread steps, until the job is over or `ready`."""
-        while self._take(lambda: job.over or ready()):
-            try:
+        self._check_outside()
+        try:
+            while self._take(lambda: job.over or ready()):
                 self._step()
-            finally:
                 self._release()
+        finally:  # outside the loop, so that an interrupt between two steps cannot keep the turn
+            self._release()
         if job.error is not None:
             raise job.error
 
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Finish the work in hand, and keep the loop empty for the length of the block."""
-        self._take(lambda: False)
+        self._check_outside()
         try:
+            self._take(lambda: False)
             while self._loop.jobs:
                 self._step()
             yield
@@ -47,18 +50,20 @@ class Turns:
 
     def close(self, release: Callable[[], object]) -> None:
         """Let the current step end, then call `release`. Calls that are under way fail."""
-        if self._take(lambda: self._closed):
-            try:
-                self._closed = True
-                release()
-            finally:
-                self._release()
+        self._check_outside()
+        with self._changed:
+            self._closed = True  # before waiting, or a busy thread could take turn after turn
+            self._changed.wait_for(lambda: self._holder is None)
+            self._loop.jobs, self._arrivals = [], []
+            release()
+
+    def _check_outside(self) -> None:
+        if self._holder == threading.get_ident():
+            raise SeqdraftError("A drafter cannot call the Generator that it drafts for. Open a second one.")
 
     def _take(self, satisfied: Callable[[], bool]) -> bool:
         """Wait for the turn. Return False, without it, if the caller is satisfied first."""
         with self._changed:
-            if self._holder == threading.get_ident():
-                raise SeqdraftError("A drafter cannot call the Generator that it drafts for. Open a second one.")
             self._changed.wait_for(lambda: self._holder is None or satisfied())
             if satisfied():
                 return False
@@ -70,7 +75,8 @@ class Turns:
 
     def _release(self) -> None:
         with self._changed:
-            self._holder = None
+            if self._holder == threading.get_ident():
+                self._holder = None
             self._changed.notify_all()
 
     def _step(self) -> None:
