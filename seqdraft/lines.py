@@ -47,18 +47,18 @@ def read_lines(path: Path | None, encoding: str | None = None, field: str | None
     try:
         with _opened(path) as binary, _decoded(binary, encoding) as stream:
             for number, text in enumerate(_split(stream, path), 1):
-                if UNDECODABLE in text:
-                    raise line_error(
-                        path,
-                        number,
-                        f"it is not valid {stream.encoding}. Name the file's encoding, as in --encoding cp1252.",
-                    )
                 if encoding is None and "\0" in text:
                     raise line_error(
                         path,
                         number,
                         "it has NUL bytes, so the file may be compressed, binary or UTF-16. "
                         "Give plain text, or name its encoding, as in --encoding utf-16-le.",
+                    )
+                if UNDECODABLE in text:
+                    raise line_error(
+                        path,
+                        number,
+                        f"it is not valid {stream.encoding}. Name the file's encoding, as in --encoding cp1252.",
                     )
                 line = Line(number, text.removeprefix("\ufeff"))  # on any line, since files get concatenated
                 yield line if field is None or line.blank else _parsed(path, line, field)
