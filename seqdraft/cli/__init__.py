@@ -1,5 +1,6 @@
 """Thin commands over the library. Each is the function `command` in the module of its name."""
 
+import io
 import logging
 import os
 import signal
@@ -46,6 +47,8 @@ def application() -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. A user's mistake gets one message; SEQDRAFT_DEBUG=1 shows everything."""
     debug = os.environ.get("SEQDRAFT_DEBUG", "0") not in ("", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # help and tables have characters that some locales lack
+        sys.stdout.reconfigure(errors="replace")
     try:
         with _messages(debug), _unwinding_on_sigterm():
             application()(arguments, prog_name="seqdraft")

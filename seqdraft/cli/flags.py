@@ -102,8 +102,8 @@ class DecodingFlags:
 
     num_beams: Annotated[int | None, beams("Beams. One by default, whatever the checkpoint asks.")] = None
     length_penalty: Annotated[float | None, beams("Higher values favour longer outputs.")] = None
-    early_stopping: Annotated[str | None, beams("When to stop, as in transformers.", metavar="true|false|never")] = None
-    renormalize_logits: Annotated[bool | None, beams("Normalise the scores again after the constraints.")] = None
+    early_stopping: Annotated[str | None, beams("true, false or never, as in transformers.")] = None
+    renormalize_logits: Annotated[bool | None, beams("Normalise after the constraints.", "--renormalize-logits")] = None
 
     accept_top: Annotated[int | None, lossy("Keep a drafted token that is among this many of the best.")] = None
     accept_tolerance: Annotated[float | None, lossy("...and within this log-probability of the best.")] = None

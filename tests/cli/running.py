@@ -37,7 +37,9 @@ def child(*arguments, before="", **streams):
     """`before` is Python code to run first."""
     code = f"{before}\nfrom seqdraft.cli import main\nmain()"
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams
-    return subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)], cwd=Path(__file__).parents[2], **streams)
+    return subprocess.Popen(
+        [sys.executable, "-c", code, *map(str, arguments)], cwd=Path(__file__).parents[2], **streams
+    )
 
 
 def write_lines(path, lines):

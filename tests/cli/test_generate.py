@@ -101,7 +101,9 @@ def test_a_line_break_in_the_text_keeps_one_line():
 
 
 def test_cuts_are_reported_even_when_quiet(generate):
-    ran = generate("-q", "--truncate", 4, "--min-new-tokens", 2, "--max-new-tokens", 2, stdin=b"ban\n" * 6 + b"ban " * 9)
+    ran = generate(
+        "-q", "--truncate", 4, "--min-new-tokens", 2, "--max-new-tokens", 2, stdin=b"ban\n" * 6 + b"ban " * 9
+    )
     assert "Output cut off at the length limit on lines 1, 2, 3, 4, 5 and 2 more." in ran.err
     assert "Source cut by --truncate on line 7." in ran.err
     assert "tokens per step" not in ran.err
