@@ -36,7 +36,9 @@ class Workload:
         for name in sorted(self.options.keys() - self.pick(READING, SCHEDULING, GENERATION, *groups).keys()):
             if self.options[name] not in (None, False):
                 flag = name.replace("_", "-")
-                raise OptionError(f"{command} compares outputs token for token and cannot use --{flag}. Leave it out.")
+                raise OptionError(
+                    f"{command} does not take --{flag}: docs/measuring.md says what it compares. Leave it out."
+                )
 
     def settings(self, text: Text) -> settings.Settings:
         """The checkpoint's settings under the user's, without any relaxed rule."""

@@ -1,0 +1,65 @@
+"""transformers in fp32, one input at a time, with its own tokenizer: what the output should be."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from seqdraft.evaluation.original import generate_options, load_model, load_tokenizer, require
+from seqdraft.evaluation.workload import Workload
+from seqdraft.export.checkpoint import Checkpoint
+
+
+class Oracle:
+    def __init__(self, workload: Workload, checkpoint: Checkpoint, threads: int | None = None) -> None:
+        require("torch", "verify", "torch", "transformers")
+        import torch
+
+        if threads:
+            torch.set_num_threads(threads)
+        self._model, self._tokenizer = load_model(checkpoint), load_tokenizer(checkpoint)
+        get = workload.options.get
+        self._prefix, self._truncate, language = get("prefix", ""), get("truncate"), None
+        if get("src_lang"):
+            self._tokenizer.src_lang = get("src_lang")
+        if (code := get("tgt_lang")) and workload.bundle.manifest.text.target_language_setting == "source":
+            self._prefix = f">>{code}<< {self._prefix}"
+        elif code:
+            language = getattr(self._tokenizer, "get_lang_id", self._tokenizer.convert_tokens_to_ids)(code)
+        self._options = generate_options(workload, self._model, language)
+
+    def encode(self, text: str) -> list[int]:
+        cut = {"truncation": True, "max_length": self._truncate} if self._truncate else {}
+        return list(self._tokenizer(self._prefix + text, **cut).input_ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+
+    def generate(self, source: Sequence[int], **options: Any) -> list[int]:
+        """The greedy output, without the start token."""
+        import torch
+
+        ids = torch.tensor([list(source)])
+        with torch.inference_mode():
+            output = self._model.generate(ids, attention_mask=torch.ones_like(ids), **self._options, **options)
+        return list(output[0, 1:].tolist())
+
+    def scores(self, source: Sequence[int], output: Sequence[int]) -> np.ndarray:
+        """The logits after the settings' rules, when made to write `output`. -> [places, vocabulary]
+
+        There are more places than tokens if transformers would go on, and fewer if it would stop sooner.
+        """
+        import torch
+        import transformers
+
+        rows: list[np.ndarray] = []
+
+        def steer(_: Any, scores: Any) -> Any:  # a caller's processor runs after those of the settings
+            rows.append(scores[0].numpy().copy())
+            if len(rows) <= len(output):
+                scores = torch.full_like(scores, -torch.inf)
+                scores[0, output[len(rows) - 1]] = 0
+            return scores
+
+        self.generate(source, logits_processor=transformers.LogitsProcessorList([steer]))
+        return np.stack(rows)

@@ -1,0 +1,157 @@
+"""Comparing each drafter's output with what it should be, and telling a numerical tie from a fault."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from seqdraft.evaluation.oracle import Oracle
+from seqdraft.evaluation.workload import Workload
+from seqdraft.generator import Generator
+from seqdraft.runtime.result import Result
+from seqdraft.runtime.rules import Ids
+from seqdraft.runtime.text import Text
+
+# Logits this close may change places with the order of a sum. int8 sums are exact, so it has no ties.
+TIE = {"fp32": 1e-3, "fp16": 0.1, "bf16": 0.5, "int8": -math.inf}
+FAR = 5.0  # a lower precision does not explain a token that fp32 finds e^5 = 150 times less likely than its best
+FIXED_BLOCK = 8  # left to itself, a drafter that does not pay is never asked, and so would not be checked
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where one output departs from the expected one: at its first fault, or else at its first difference."""
+
+    kind: Literal["tie", "rounding", "fault"]
+    before: Ids  # the output up to here
+    found: int | None  # None where the output has ended
+    expected: int | None
+    margin: float | None = None  # between the top two logits, after the settings' rules
+    behind: float | None = None  # between the two tokens' logits
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    against: Literal["transformers", "greedy"]
+    tokens_per_step: float
+    differences: dict[int, Difference]  # by the input's index
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The bundle's tokenizer and the checkpoint's disagree, which is always a fault."""
+
+    index: int
+    what: Literal["source ids", "output text"]
+    found: Any
+    expected: Any
+
+
+class Verification:
+    """Building one checks the options and the inputs. Without an oracle, greedy is the only standard."""
+
+    def __init__(self, workload: Workload, generator: Generator, drafters: Sequence[str] = ()) -> None:
+        workload.allow("verify", ["num_beams"] * (workload.options.get("num_beams") == 1))
+        self.workload, self._generator, self._text = workload, generator, Text(workload.bundle)
+        self.sources = workload.sources(self._text)
+        self.runs = dict(self._runs(drafters or (*generator.drafters, "auto")))
+        for options in self.runs.values():
+            generator.generate([], **options)
+        self._oracle: Oracle | None = None
+        self.expected: list[list[int]] = []
+        self._judge = cache(self._against_oracle)  # drafters that go astray mostly do so together
+
+    def _runs(self, drafters: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        options = self.workload.greedy_options()
+        yield "greedy", options | {"drafter": "none", "block_size": None}
+        block = min(FIXED_BLOCK, self.workload.bundle.manifest.capacity.block)
+        for drafter in (drafter for drafter in drafters if drafter != "none"):
+            yield drafter, options | {"drafter": drafter}
+            if options.get("block_size") is None and drafter != "auto":
+                yield f"{drafter}, block {block}", options | {"drafter": drafter, "block_size": block}
+
+    def prepare(self, oracle: Oracle | None, advance: Callable[[], None] = lambda: None) -> list[Mismatch]:
+        """Find the expected outputs. The oracle reads our source ids, so a tokenizer's fault shows only once."""
+        self._oracle, mismatches = oracle, []
+        if oracle is None:
+            self.expected = [result.token_ids for result in self._generate("greedy")]
+            return []
+        for index, (text, source) in enumerate(zip(self.workload.texts, self.sources, strict=True)):
+            self.expected.append(output := oracle.generate(source))
+            if source != (ids := oracle.encode(text)):
+                mismatches.append(Mismatch(index, "source ids", source, ids))
+            if (ours := self._text.decode(output)) != (theirs := oracle.decode(output)):
+                mismatches.append(Mismatch(index, "output text", ours, theirs))
+            advance()
+        return mismatches
+
+    def checks(self) -> Iterator[Check]:
+        """One for each run. Below fp32, only greedy is held to transformers, and the drafters to greedy."""
+        greedy = self.expected
+        for name in self.runs:
+            if name == "greedy" and self._oracle is None:
+                continue
+            results = self._generate(name)
+            outputs = [result.token_ids for result in results]
+            rate = sum(map(len, outputs)) / sum(result.steps for result in results)
+            if name == "greedy":
+                greedy = outputs
+            if self._oracle is not None and (name == "greedy" or self._generator.precision == "fp32"):
+                found = {i: self._judge(i, tuple(ids)) for i, ids in enumerate(outputs) if ids != self.expected[i]}
+                yield Check(name, "transformers", rate, found)
+            else:
+                found = {
+                    i: self._against_greedy(i, ids, greedy[i]) for i, ids in enumerate(outputs) if ids != greedy[i]
+                }
+                yield Check(name, "greedy", rate, found)
+
+    def _generate(self, name: str) -> list[Result]:
+        return self._generator.generate(self.workload.texts, **self.runs[name])
+
+    def _against_oracle(self, index: int, output: Ids) -> Difference:
+        """Every token is judged given the output's own earlier ones, so that a tie cannot hide a later fault."""
+        assert self._oracle is not None
+        scores, exact = self._oracle.scores(self.sources[index], output), self._generator.precision == "fp32"
+        harmless = []
+        for place, (row, token) in enumerate(zip(scores, output, strict=False)):
+            if (best := int(row.argmax())) != token:
+                behind = float(row[best] - row[token])
+                if not behind <= (TIE["fp32"] if exact else FAR):
+                    return Difference("fault", output[:place], token, best, _margin(row), behind)
+                harmless.append(
+                    Difference("tie" if exact else "rounding", output[:place], token, best, _margin(row), behind)
+                )
+        if len(scores) > len(output):
+            return Difference("fault", output, None, int(scores[len(output)].argmax()))
+        if len(scores) < len(output):
+            return Difference("fault", output[: len(scores)], output[len(scores)], None)
+        return harmless[0]
+
+    def _against_greedy(self, index: int, output: Sequence[int], greedy: Sequence[int]) -> Difference:
+        pairs = enumerate(zip([*output, None], [*greedy, None], strict=False))
+        place, (found, expected) = next((place, pair) for place, pair in pairs if pair[0] != pair[1])
+        before, margin = tuple(output[:place]), None
+        if found is None or expected is None:
+            return Difference("fault", before, found, expected)
+        if self._oracle is not None and len(scores := self._oracle.scores(self.sources[index], before)) > place:
+            margin, behind = _margin(scores[place]), abs(float(scores[place, expected] - scores[place, found]))
+        else:
+            behind = abs(self._logprob(index, (*before, expected)) - self._logprob(index, (*before, found)))
+        kind: Any = "tie" if behind <= TIE[self._generator.precision] else "fault"
+        return Difference(kind, before, found, expected, margin, behind)
+
+    def _logprob(self, index: int, output: Ids) -> float:
+        """The bundle's own, of the last token."""
+        options = self.runs["greedy"] | {"target_prefix": output, "logprobs": True, "max_new_tokens": 1}
+        result = self._generator.generate(self.workload.texts[index], **options)
+        return (result.logprobs or [])[len(output) - 1]
+
+
+def _margin(scores: np.ndarray) -> float:
+    """Between the top two of [vocabulary]. Infinite where a token is forced."""
+    second, first = np.partition(scores, -2)[-2:]
+    return float(first - second)

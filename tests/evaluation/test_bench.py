@@ -1,0 +1,189 @@
+"""bench: its figures, the order of its turns, and what it says when something is missing."""
+
+import json
+import os
+import time
+from functools import partial
+
+import pytest
+
+from seqdraft.bundle import Bundle
+from seqdraft.errors import SeqdraftError
+from seqdraft.evaluation import bench, original, workers
+from seqdraft.evaluation.quality import Scorer
+from seqdraft.evaluation.report import summarise
+from seqdraft.evaluation.systems import Output
+from seqdraft.evaluation.table import render
+from seqdraft.evaluation.workers import Turn, Worker
+from seqdraft.evaluation.workload import Workload
+from tests import tiny
+
+TEXTS = tiny.sentences(5)
+SHORT = ("--max-new-tokens", 10, "--drafter", "input")
+
+
+@pytest.fixture
+def turns(monkeypatch):
+    """Run systems in this process, which is much quicker. Lists each call as (the system's number, its texts)."""
+    calls, made = [], []
+
+    class Local:
+        def __init__(self, make):
+            self.make, self.number = make, len(made)
+            made.append(self)
+
+        def ready(self):
+            self.system = self.make()
+            return list(self.system.notes)
+
+        def run(self, texts):
+            calls.append((self.number, texts))
+            return Turn(1.0, self.system.generate(texts), dict.fromkeys(self.system.timings(), 0.25), 1, True)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(bench, "Worker", Local)
+    return calls
+
+
+@pytest.fixture
+def measure(run, inputs, tmp_path):
+    def call(*arguments):
+        out, error = run("bench", *arguments, "-i", inputs, *SHORT, "--json", tmp_path / "out.json")
+        assert error is None
+        assert max(map(len, out.splitlines())) <= 80
+        report = json.loads((tmp_path / "out.json").read_text())
+        return " ".join(out.split()), report, {system["name"]: system for system in report["systems"]}
+
+    return call
+
+
+def test_each_system_is_measured_in_a_process_of_its_own(measure, bundle, checkpoint, tmp_path):
+    expected = tiny.oracle(checkpoint("t5"), TEXTS[:3], max_new_tokens=10)
+    out, report, systems = measure(bundle("t5"), "--limit", 3, "--plot", tmp_path / "plot.png")
+    assert list(systems) == ["greedy", "input", "ctranslate2", "transformers"]
+    for system in systems.values():
+        assert system["identical_to_greedy"] == 1
+        assert system["tokens"] == sum(map(len, expected))
+        assert len(system["call_seconds"]) == 3
+    assert all(seconds > 0 for seconds in systems["input"]["time_split_seconds"].values())
+    # This process holds torch too, and none of that may be counted for the others.
+    assert max(systems[name]["peak_memory_bytes"] for name in ("greedy", "ctranslate2")) < (
+        0.7 * systems["transformers"]["peak_memory_bytes"]
+    )
+    assert report["machine"]["hardware"] in out
+    assert {"seqdraft", "ctranslate2", "torch"} <= report["versions"].keys()
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_systems_alternate_in_rotating_order_after_a_warm_up(measure, turns, bundle):
+    _, _, systems = measure(bundle("t5"), "--peers", "none", "--drafter", "auto", "--repeats", 2)
+    assert [texts for _, texts in turns] == [[text] for text in TEXTS[:3] + TEXTS * 2 for _ in range(3)]
+    assert [number for number, _ in turns[:12]] == [0, 1, 2, 1, 2, 0, 2, 0, 1, 0, 1, 2]
+    assert systems["auto"]["seconds"] == 10
+
+
+def test_a_batched_call_has_every_input_and_peers_use_the_same_beam(measure, turns, bundle):
+    _, _, systems = measure(bundle("t5"), "--batch-size", 2, "--num-beams", 3, "--early-stopping", "true")
+    assert [texts for number, texts in turns if number == 0] == [TEXTS[:2], TEXTS, TEXTS, TEXTS]
+    for name in ("beam 3", "ctranslate2", "transformers"):
+        assert systems[name]["identical_to_beam"] == 1 > systems[name]["identical_to_greedy"]
+    assert systems["beam 3"]["speed_over_ctranslate2"] == 1
+    assert systems["input"]["speed_over_ctranslate2"] is None
+
+
+@pytest.mark.usefixtures("turns")
+def test_a_relaxed_rule_is_shown_beside_exact_with_its_cost(measure, bundle, generator, tmp_path):
+    texts = [result.text for result in generator("t5").generate(TEXTS, max_new_tokens=10)]
+    (references := tmp_path / "references.txt").write_text("\n".join([*texts[:2], "skipped", *texts[2:], ""]))
+    out, _, systems = measure(bundle("t5"), "--peers", "none", "--accept-min-block", 4, "--references", references)
+    exact, lossy = systems["input"], systems["input (lossy)"]
+    assert (exact["lossy"], lossy["lossy"]) == (False, True)
+    assert exact["quality"] == pytest.approx({"BLEU": 100, "chrF": 100})
+    assert lossy["quality"]["BLEU"] < 90
+    assert lossy["tokens_per_step"] > exact["tokens_per_step"]
+    assert "relaxed acceptance" in out
+
+
+@pytest.mark.usefixtures("turns")
+def test_int8_is_compared_with_fp32(measure, bundle, generator):
+    full, low = (tiny.ids(generator("t5", kind).generate(TEXTS, max_new_tokens=10)) for kind in ("fp32", "int8"))
+    _, _, systems = measure(bundle("t5", "int8"))
+    assert systems["input"]["identical_to_fp32"] == sum(a == b for a, b in zip(full, low, strict=True)) / 5
+    assert (systems["transformers"]["precision"], systems["transformers"]["identical_to_fp32"]) == ("fp32", 1)
+    assert systems["ctranslate2"]["precision"] == "int8"
+    assert systems["ctranslate2"]["identical_to_fp32"] is not None
+
+
+@pytest.mark.usefixtures("turns")
+def test_a_missing_or_failing_peer_is_reported(measure, bundle, monkeypatch):
+    monkeypatch.setattr(original, "find_spec", lambda name: None if name == "ctranslate2" else name)
+    monkeypatch.setattr(bench.Transformers, "decode", lambda *_: 1 / 0)
+    out, _, systems = measure(bundle("t5"))
+    assert 'ctranslate2 did not run. It needs ctranslate2, which is not installed. Run: pip install ".[bench]"' in out
+    assert "transformers did not run. ZeroDivisionError" in out
+    assert systems["transformers"]["seconds"] is None
+    assert systems["input"]["seconds"] == 5
+
+
+def test_the_figures_follow_from_the_turns(bundle, generator):
+    workload = Workload(Bundle.open(bundle("t5")), ["ban  bar", "den"], {})
+    measured = bench.Bench(workload, generator("t5"), ["input"])
+    greedy, drafted = measured.entries
+    drafted.name = "/a/long/path/to/a/smaller/model/that/does/not/fit/in/the/table"
+    copy, other, odd = Output("ban bar", [4, 5, 1], 3), Output("dor", [9, 1], 2), Output("dun", [8, 1], 1)
+    parts = {"encode": 0.01, "draft": 0.02, "verify": 0.05}
+    greedy.turns = [Turn(seconds, [out], parts, 5, True) for seconds, out in [(0.2, copy), (0.4, other)] * 2]
+    drafted.turns = [Turn(0.1, [out], parts, peak, False) for peak, out in enumerate([copy, other, copy, odd])]
+    report = summarise(measured, Scorer("rouge", [["ban bar", "kin"], ["sun", "dor kin kar"]]), [other, other])
+    slow, fast = report.systems
+    assert slow.latency_ms == pytest.approx({"p50": 300, "p90": 400, "p99": 400})
+    assert (fast.speed_over_greedy, fast.tokens_per_second, fast.tokens_per_step) == pytest.approx((3, 25, 10 / 9))
+    assert fast.time_split_seconds == pytest.approx({"encode": 0.04, "draft": 0.08, "verify": 0.2, "host": 0.08})
+    assert (fast.identical_to_greedy, fast.identical_to_fp32, slow.identical_to_fp32) == (0.5, 0, 0.5)
+    assert (fast.unchanged, fast.peak_memory_bytes, report.repeats) == (0.5, 3, 2)
+    assert fast.quality == pytest.approx({"ROUGE-1": 75, "ROUGE-2": 50, "ROUGE-L": 75})
+    assert "spinning" in fast.notes[0]
+    assert max(map(len, render(report).splitlines())) <= 80
+
+
+def test_a_turn_ends_only_when_its_threads_are_idle(monkeypatch):
+    spinning = iter([0, 1, 1, 2, 2, 2])  # the CPU clock, before and after each wait
+    monkeypatch.setattr(time, "process_time", lambda: next(spinning))
+    assert workers.settle()
+    assert next(spinning, None) is None
+
+    monkeypatch.setattr(time, "process_time", time.monotonic)
+    monkeypatch.setattr(workers, "PATIENCE", 0.05)
+    assert not workers.settle()
+
+
+@pytest.mark.parametrize(("make", "message"), [(partial(os._exit, 9), "code 9"), (partial(int, "x"), "ValueError")])
+def test_a_worker_that_dies_or_fails_gives_a_message(make, message):
+    worker = Worker(make)
+    with pytest.raises(SeqdraftError, match=message):
+        worker.ready()
+    worker.close()
+
+
+def test_mistakes_are_found_before_anything_is_timed(run, turns, bundle, inputs, tmp_path):
+    (short := tmp_path / "short.txt").write_text("ban\n")
+    (long := tmp_path / "long.txt").write_text("ban\n" * 7)
+    (empty := tmp_path / "empty.txt").write_text("\n")
+    for flags, message in [
+        (["--peers", "onnx"], "Unknown peer"),
+        (["--drafter", "imput"], "no drafter"),
+        (["--do-sample"], "--do-sample"),
+        (["--drafter", "none", "--accept-top", 2], "needs a draft"),
+        (["--references", short], "one reference for each line"),
+        (["--references", long], "one reference for each line"),
+        (["--references", inputs, "--metric", "meteor"], "Unknown metric"),
+        (["--plot", tmp_path / "plot.txt"], ".png"),
+        (["--json", tmp_path / "missing" / "out.json"], "Cannot write"),
+        (["--json", inputs], "overwritten"),
+        (["--prefix", "ban " * 62], "Line 1 of"),
+        (["-i", empty], "no text"),
+    ]:
+        assert message in run("bench", bundle("t5"), "-i", inputs, *flags)[1]
+    assert not turns
