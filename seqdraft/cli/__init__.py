@@ -76,6 +76,7 @@ def _show_version(asked: bool) -> None:
 def _messages(debug: bool) -> Iterator[None]:
     """Show our own log, and hide the libraries' advice to their programmers, which a user cannot act on."""
     log, handler = logging.getLogger("seqdraft"), ConsoleHandler(as_flags)
+    level = log.level
     log.addHandler(handler)
     log.setLevel(logging.DEBUG if debug else logging.INFO)
     try:
@@ -89,6 +90,7 @@ def _messages(debug: bool) -> Iterator[None]:
             yield
     finally:
         log.removeHandler(handler)
+        log.setLevel(level)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from typer import Argument, Option
 from seqdraft.errors import InputError, OptionError
 from seqdraft.generator import Generator
 from seqdraft.lines import Line, line_error, read_lines
+from seqdraft.runtime.options import FIELDS, UNSUPPORTED, UNSUPPORTED_SAMPLING
 
 
 def panel(title: str) -> Callable[..., Any]:
@@ -122,6 +123,8 @@ class DecodingFlags:
         if stopping := self.early_stopping:
             given["early_stopping"] = {"true": True, "false": False}.get(stopping.lower(), stopping)
         for name in (name.replace("-", "_") for name in given.pop("unset", ())):
+            if name not in {*FIELDS, *UNSUPPORTED, *UNSUPPORTED_SAMPLING}:
+                raise OptionError(f"--unset takes a generation setting, such as min-length, not {name!r}.")
             if given.get(name) is not None:
                 raise OptionError(f"{name} is both set and unset. Leave one out.")
             given[name] = None

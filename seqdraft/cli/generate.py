@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -32,7 +33,7 @@ class OutputFlags:
     logprobs: Annotated[bool, writing("Add each token's log-probability. Needs --jsonl.", "--logprobs")] = False
     num_return_sequences: Annotated[int, writing("The best beams, or samples, for each line. Needs --jsonl.")] = 1
     trace: Annotated[bool, writing("Show what each step accepted and rejected.", "--trace")] = False
-    quiet: Annotated[bool, writing("No progress bar or statistics.", "--quiet", "-q")] = False
+    quiet: Annotated[bool, writing("Show only warnings and errors.", "--quiet", "-q")] = False
 
     def options(self) -> dict[str, Any]:
         if not self.jsonl and (self.logprobs or self.num_return_sequences > 1):
@@ -51,6 +52,8 @@ def command(
     target_prefix_field: Annotated[str | None, texts("The JSON field with the start of each output.")] = None,
 ) -> None:
     """Generate one line of output for each line of input."""
+    if sink.quiet:
+        logging.getLogger("seqdraft").setLevel(logging.WARNING)
     options = decoding.options() | sink.options() | {"drafter": drafter}
     fields = {name: field for name, field in (("guess", guess_field), ("target_prefix", target_prefix_field)) if field}
     _check_fields(source, fields, options)

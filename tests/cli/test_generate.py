@@ -146,6 +146,7 @@ def test_a_file_is_checked_before_any_work(generate, tmp_path):
         ("--guess-field a", "--guess-field needs JSON Lines"),
         ("--field a --target-prefix-field b --target-prefix c", "cannot be combined"),
         ("--seed 1 --unset seed", "both set and unset"),
+        ("--unset texts", "--unset takes a generation setting"),
         ("--drafter imput", "imput"),
         ("-i absent.txt", "Could not read absent.txt"),
         ("-o absent/out.txt", "does not exist"),
@@ -154,7 +155,7 @@ def test_a_file_is_checked_before_any_work(generate, tmp_path):
     ],
 )
 def test_mistakes_get_one_message_even_without_input(generate, flags, message):
-    ran = generate(*flags.split(), stdin=b"")
+    ran = generate("-q", *flags.split(), stdin=b"")
     assert (ran.status, ran.out, ran.err.count("\n")) == (1, "", 0)
     assert message in ran.err
 
