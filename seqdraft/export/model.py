@@ -39,7 +39,7 @@ class Model:
     origin: Origin
     architecture: Architecture
     weights: Mapping[str, Loader]  # under the names in docs/bundle.md
-    tokenizers: Mapping[str, str]  # file name in the bundle -> its text
+    tokenizers: Mapping[str, str | bytes]  # file name in the bundle -> its content
     text: TextFormat
     generation: dict[str, Any]
 
@@ -88,7 +88,7 @@ class Renamer:
     def loader(self, shape: tuple[int, ...], *names: str) -> Loader:
         if (name := self.find(*names)) is None:
             raise SeqdraftError(
-                f"{self.checkpoint.name} has no weight {self.root + names[0]}, which its config.json calls "
+                f"{self.checkpoint.name} has no weight {names[0]}, which its config.json calls "
                 "for. Save the whole model again."
             )
 
@@ -105,6 +105,16 @@ class Renamer:
 
     def take(self, ours: str, shape: tuple[int, ...], *names: str) -> None:
         self.weights[ours] = self.loader(shape, *names)
+
+    def embeddings(self, architecture: Architecture, *, shared: bool, tied: bool) -> None:
+        """Take both stacks' embeddings, which may be `shared`, and the head, which may be `tied` to the decoder's."""
+        source, target = (f"{side}.embed_tokens.weight" for side in ("encoder", "decoder"))
+        common = ["shared.weight", source, target] if shared else []
+        head = ["lm_head.weight"] if tied else []
+        rows, columns, width = architecture.encoder.vocab_size, architecture.decoder.vocab_size, architecture.width
+        self.take("encoder.embedding", (rows, width), source, *common, *(head if shared else []))
+        self.take("decoder.embedding", (columns, width), target, *common, *head)
+        self.take("head.weight", (columns, width), "lm_head.weight", *([*common, target] if tied else []))
 
     def module(self, ours: str, shape: tuple[int, ...], *modules: str, bias: bool = False) -> None:
         """Take a norm or a linear layer. Several linear layers on one input are fused into one."""
@@ -125,12 +135,12 @@ def _joined(loaders: list[Loader]) -> Loader:
     return loaders[0] if len(loaders) == 1 else lambda: np.concatenate([load() for load in loaders])
 
 
-def read_generation(checkpoint: Checkpoint, **defaults: object) -> dict[str, Any]:
+def read_generation(checkpoint: Checkpoint) -> dict[str, Any]:
     """The generation settings. Older checkpoints keep them in config.json, among everything else."""
     if checkpoint.find("generation_config.json"):
         settings = checkpoint.json("generation_config.json")
     else:
-        settings = defaults | checkpoint.config
+        settings = checkpoint.config
     settings = {name: value for name, value in settings.items() if value is not None}
     if (start := settings.get("decoder_start_token_id", settings.get("bos_token_id"))) is None:
         raise SeqdraftError(

@@ -4,12 +4,16 @@ from collections.abc import Callable
 
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.checkpoint import Checkpoint
-from seqdraft.export.families import bart, t5
+from seqdraft.export.families import bart, m2m100, marian, mbart, pegasus, t5
 from seqdraft.export.model import Model
 
 FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "bart": bart.read,
+    "m2m_100": m2m100.read,
+    "marian": marian.read,
+    "mbart": mbart.read,
     "mt5": t5.read,
+    "pegasus": pegasus.read,
     "t5": t5.read,
 }
 

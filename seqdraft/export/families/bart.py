@@ -1,13 +1,18 @@
-"""BART."""
+"""BART, and the reader for every family that names its weights as BART does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 
 from seqdraft.bundle import Architecture, Size, Stack
+from seqdraft.errors import SeqdraftError
 from seqdraft.export.checkpoint import Checkpoint, Loader
 from seqdraft.export.model import ACTIVATIONS, Model, Renamer, read_config, read_generation, unsupported
-from seqdraft.export.tokenizer import describe_text, read_tokenizer
+from seqdraft.export.text import read_text
 
-POSITION_OFFSET = 2  # the table's first two rows are never used
+POSITION_OFFSET = 2  # a learned table's first two rows are never used
 
 
 class Config(msgspec.Struct):
@@ -22,29 +27,73 @@ class Config(msgspec.Struct):
     decoder_attention_heads: Size = 16
     activation_function: str = "gelu"
     scale_embedding: bool = False
+    tie_word_embeddings: bool | None = None
+
+    @property
+    def target_vocabulary(self) -> int | None:
+        """The decoder's size, where it does not share the encoder's embedding."""
+        return None
+
+
+Positions = Callable[[Renamer, str, Config], Loader]  # for the module of that name -> [positions, width]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that sets one of these families apart."""
+
+    tokenizer: str
+    positions: Positions
+    norm_first: bool  # and then each stack ends with a norm
+    embedding_norm: bool
+
+
+def learned(names: Renamer, module: str, config: Config) -> Loader:
+    table = names.loader((config.max_position_embeddings + POSITION_OFFSET, config.d_model), f"{module}.weight")
+    return lambda: table()[POSITION_OFFSET:]
+
+
+def sinusoidal(names: Renamer, module: str, config: Config) -> Loader:
+    """All the sines and then all the cosines. Where a checkpoint stores the table, transformers uses that."""
+    rows, width = config.max_position_embeddings, config.d_model
+    if names.find(f"{module}.weight"):
+        return names.loader((rows, width), f"{module}.weight")
+
+    def table() -> np.ndarray:
+        angles = np.arange(rows)[:, None] / 10000 ** (np.arange(0, width, 2) / width)
+        return np.hstack([np.sin(angles), np.cos(angles[:, : width // 2])]).astype(np.float32)
+
+    return table
 
 
 def read(checkpoint: Checkpoint) -> Model:
+    # Old configurations used these fields to turn BART into the other families.
     config = read_config(
-        checkpoint,
-        Config,
-        normalize_before=False,
-        add_final_layer_norm=False,
-        static_position_embeddings=False,
+        checkpoint, Config, normalize_before=False, add_final_layer_norm=False, static_position_embeddings=False
     )
+    return describe(checkpoint, config, Layout("Bart", learned, norm_first=False, embedding_norm=True))
+
+
+def describe(checkpoint: Checkpoint, config: Config, layout: Layout) -> Model:
     if config.activation_function not in ACTIVATIONS:
         raise unsupported(checkpoint, "activation_function")
 
-    def stack(layers: int, heads: int) -> Stack:
-        return Stack(layers, heads, config.d_model // heads, config.vocab_size)
+    def stack(layers: int, heads: int, vocabulary: int) -> Stack:
+        if config.d_model % heads:
+            raise SeqdraftError(
+                f"The config.json of {checkpoint.name} is not valid: {heads} heads do not divide d_model."
+            )
+        return Stack(layers, heads, config.d_model // heads, vocabulary)
 
     architecture = Architecture(
-        family="bart",
+        family=checkpoint.config["model_type"],
         width=config.d_model,
-        encoder=stack(config.encoder_layers, config.encoder_attention_heads),
-        decoder=stack(config.decoder_layers, config.decoder_attention_heads),
+        encoder=stack(config.encoder_layers, config.encoder_attention_heads, config.vocab_size),
+        decoder=stack(
+            config.decoder_layers, config.decoder_attention_heads, config.target_vocabulary or config.vocab_size
+        ),
         norm="layer",
-        norm_first=False,
+        norm_first=layout.norm_first,
         epsilon=1e-5,
         activation=ACTIVATIONS[config.activation_function],
         gated=False,
@@ -52,28 +101,28 @@ def read(checkpoint: Checkpoint) -> Model:
         scale_attention=True,
         embedding_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
     )
-    text = describe_text(checkpoint, read_tokenizer(checkpoint))
-    generation = read_generation(checkpoint, decoder_start_token_id=2, eos_token_id=2, forced_eos_token_id=2)
-    return Model(checkpoint.origin, architecture, _weights(checkpoint, config), *text, generation)
+    text, generation = read_text(checkpoint, layout.tokenizer), read_generation(checkpoint)
+    return Model(checkpoint.origin, architecture, _weights(checkpoint, config, layout, architecture), *text, generation)
 
 
-def _weights(checkpoint: Checkpoint, config: Config) -> dict[str, Loader]:
-    names = Renamer(checkpoint, root="model.")
-    width, table = config.d_model, (config.vocab_size, config.d_model)
-    shared = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
-    names.take("head.weight", table, "lm_head.weight", *shared)
+def _weights(checkpoint: Checkpoint, config: Config, layout: Layout, architecture: Architecture) -> dict[str, Loader]:
+    names, width = Renamer(checkpoint, root="model."), config.d_model
+    names.embeddings(
+        architecture, shared=config.target_vocabulary is None, tied=config.tie_word_embeddings is not False
+    )
     if names.find("final_logits_bias"):
-        names.weights["head.bias"] = _rows(names.loader((1, config.vocab_size), "final_logits_bias"), 0)
+        bias = names.loader((1, architecture.decoder.vocab_size), "final_logits_bias")
+        names.weights["head.bias"] = lambda: bias()[0]
     for side, layers, ffn in (
         ("encoder", config.encoder_layers, config.encoder_ffn_dim),
         ("decoder", config.decoder_layers, config.decoder_ffn_dim),
     ):
-        names.take(f"{side}.embedding", table, f"{side}.embed_tokens.weight", *shared)
-        rows = config.max_position_embeddings + POSITION_OFFSET
-        positions = names.loader((rows, width), f"{side}.embed_positions.weight")
-        names.weights[f"{side}.positions"] = _rows(positions, slice(POSITION_OFFSET, None))
-        names.module(f"{side}.embedding_norm", (width,), f"{side}.layernorm_embedding", bias=True)
-        names.find(f"{side}.version")  # left by fairseq
+        names.weights[f"{side}.positions"] = layout.positions(names, f"{side}.embed_positions", config)
+        if layout.embedding_norm:
+            names.module(f"{side}.embedding_norm", (width,), f"{side}.layernorm_embedding", bias=True)
+        if layout.norm_first:
+            names.module(f"{side}.final_norm", (width,), f"{side}.layer_norm", bias=True)
+        names.find(f"{side}.version", f"{side}.embed_positions._float_tensor")  # left by fairseq
         for layer in range(layers):
             modules = {
                 "self.norm": ((width,), "self_attn_layer_norm"),
@@ -92,7 +141,3 @@ def _weights(checkpoint: Checkpoint, config: Config) -> dict[str, Loader]:
                     parts = [f"{side}.layers.{layer}.{part}" for part in theirs.split()]
                     names.module(f"{side}.{layer}.{ours}", shape, *parts, bias=True)
     return names.finish()
-
-
-def _rows(load: Loader, index: int | slice) -> Loader:
-    return lambda: load()[index]

@@ -1,15 +1,15 @@
-"""T5, T5 v1.1, Flan-T5 and mT5."""
+"""T5, T5 v1.1, Flan-T5, mT5 and ByT5."""
 
 import math
+from typing import Annotated
 
 import msgspec
 import numpy as np
-from tokenizers import models, pre_tokenizers
 
 from seqdraft.bundle import Architecture, Size, Stack
 from seqdraft.export.checkpoint import Checkpoint, Loader
 from seqdraft.export.model import ACTIVATIONS, Model, Renamer, read_config, read_generation, unsupported
-from seqdraft.export.tokenizer import describe_text, read_tokenizer
+from seqdraft.export.text import read_text
 
 
 class Config(msgspec.Struct):
@@ -20,7 +20,7 @@ class Config(msgspec.Struct):
     num_layers: Size = 6
     num_decoder_layers: Size | None = None
     num_heads: Size = 8
-    relative_attention_num_buckets: Size = 32
+    relative_attention_num_buckets: Annotated[int, msgspec.Meta(ge=4, le=1 << 16)] = 32
     relative_attention_max_distance: Size = 128
     layer_norm_epsilon: float = 1e-6
     feed_forward_proj: str = "relu"
@@ -49,6 +49,8 @@ def read(checkpoint: Checkpoint) -> Model:
         raise unsupported(checkpoint, "feed_forward_proj")
     if activation not in ACTIVATIONS:
         raise unsupported(checkpoint, "dense_act_fn")
+    if config.relative_attention_max_distance <= config.relative_attention_num_buckets // 2:
+        raise unsupported(checkpoint, "relative_attention_max_distance")
     # transformers 5 saves every T5 as tied, and records the scaling that tying used to imply.
     scaled = config.scale_decoder_outputs
     if scaled is None:
@@ -68,26 +70,15 @@ def read(checkpoint: Checkpoint) -> Model:
         output_scale=config.d_model**-0.5 if scaled and family != "mt5" else 1.0,
         wide_activations=True,
     )
-    tokenizer = read_tokenizer(checkpoint)
-    if isinstance(tokenizer.model, models.Unigram):
-        # transformers sets this whatever the file says. It decides what repeated and outer spaces become.
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-        )
-    generation = read_generation(
-        checkpoint, eos_token_id=1, **({"decoder_start_token_id": 0} if family == "mt5" else {})
-    )
-    weights = _weights(checkpoint, config, architecture)
-    return Model(checkpoint.origin, architecture, weights, *describe_text(checkpoint, tokenizer), generation)
+    text, generation = read_text(checkpoint, "T5"), read_generation(checkpoint)
+    return Model(checkpoint.origin, architecture, _weights(checkpoint, config, architecture), *text, generation)
 
 
 def _weights(checkpoint: Checkpoint, config: Config, architecture: Architecture) -> dict[str, Loader]:
     names = Renamer(checkpoint)
-    width, inner, table = config.d_model, config.num_heads * config.d_kv, (config.vocab_size, config.d_model)
-    shared = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
-    names.take("head.weight", table, "lm_head.weight", *shared)
+    width, inner = config.d_model, config.num_heads * config.d_kv
+    names.embeddings(architecture, shared=True, tied=config.tie_word_embeddings is not False)
     for side, stack in (("encoder", architecture.encoder), ("decoder", architecture.decoder)):
-        names.take(f"{side}.embedding", table, f"{side}.embed_tokens.weight", *shared)
         buckets = names.loader(
             (config.relative_attention_num_buckets, config.num_heads),
             f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",

@@ -1,0 +1,22 @@
+"""Marian, the architecture of OPUS-MT."""
+
+from seqdraft.bundle import Size
+from seqdraft.export.checkpoint import Checkpoint
+from seqdraft.export.families import bart
+from seqdraft.export.model import Model, read_config
+
+LAYOUT = bart.Layout("Marian", bart.sinusoidal, norm_first=False, embedding_norm=False)
+
+
+class Config(bart.Config):
+    vocab_size: Size = 58101
+    decoder_vocab_size: Size | None = None
+    share_encoder_decoder_embeddings: bool = True
+
+    @property
+    def target_vocabulary(self) -> int | None:
+        return None if self.share_encoder_decoder_embeddings else self.decoder_vocab_size or self.vocab_size
+
+
+def read(checkpoint: Checkpoint) -> Model:
+    return bart.describe(checkpoint, read_config(checkpoint, Config), LAYOUT)

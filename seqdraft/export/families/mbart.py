@@ -1,0 +1,11 @@
+"""mBART and mBART-50, which differ only in their tokenizers."""
+
+from seqdraft.export.checkpoint import Checkpoint
+from seqdraft.export.families import bart
+from seqdraft.export.model import Model, read_config
+
+LAYOUT = bart.Layout("MBart", bart.learned, norm_first=True, embedding_norm=True)
+
+
+def read(checkpoint: Checkpoint) -> Model:
+    return bart.describe(checkpoint, read_config(checkpoint, bart.Config), LAYOUT)
