@@ -1,0 +1,78 @@
+"""A corpus over many workers, on Ray Data."""
+
+import os
+from typing import Any
+
+from seqdraft.errors import InputError, OptionError, SeqdraftError
+from seqdraft.runtime.options import whole_number
+from seqdraft.serving.instance import is_private, require_ray
+from seqdraft.serving.workers import Model, place
+
+LOADING = ("device", "precision", "threads", "revision", "max_cache_bytes")
+
+
+def generate_dataset(
+    dataset: Any,
+    model: str | os.PathLike[str],
+    *,
+    column: str = "text",
+    output_column: str = "output",
+    workers: int = 1,
+    gpus_per_worker: float | None = None,
+    rows_per_task: int = 256,
+    **options: Any,
+) -> Any:
+    """A `ray.data.Dataset` with each row's generated text added, and all its other columns kept.
+
+    Each worker opens the model once. `options` are the arguments of `Generator` and of its `generate`.
+    """
+    require_ray()
+    import ray.data
+
+    if not isinstance(dataset, ray.data.Dataset):
+        raise OptionError(f"dataset must be a ray.data.Dataset, not {type(dataset).__name__}.")
+    whole_number("workers", workers)
+    whole_number("rows_per_task", rows_per_task)
+    if options.get("num_return_sequences") not in (None, 1) or options.get("logprobs") or options.get("trace"):
+        raise OptionError("generate_dataset keeps one text a row. Leave out num_return_sequences, logprobs and trace.")
+    source = Model(os.fspath(model), **{name: options.pop(name) for name in LOADING if name in options})
+    placed, resources = place(source.exported() if is_private() else source, workers, gpus_per_worker)
+    return dataset.map_batches(
+        Generate,
+        fn_constructor_args=(placed, column, output_column, options),
+        compute=ray.data.ActorPoolStrategy(size=workers),
+        batch_size=rows_per_task,
+        batch_format="pyarrow",
+        udf_modifying_row_count=False,
+        **resources,
+    )
+
+
+class Generate:
+    """One worker. Ray Data restarts it if it dies, and runs its unfinished tasks again."""
+
+    def __init__(self, model: Model, column: str, output_column: str, options: dict[str, Any]) -> None:
+        self._generator = model.open()
+        self._column, self._output_column, self._options = column, output_column, options
+
+    def __call__(self, rows: Any) -> Any:
+        """pyarrow.Table -> the same table with one more column"""
+        import pyarrow
+
+        names = rows.column_names
+        if self._column not in names:
+            raise OptionError(f"The dataset has no column {self._column!r}. Set column to one of: {', '.join(names)}.")
+        if self._output_column in names:
+            raise OptionError(f"The dataset already has a column {self._output_column!r}. Set another output_column.")
+        texts = rows[self._column].to_pylist()
+        try:
+            for index, text in enumerate(texts):
+                if not isinstance(text, str | list):  # a column of numbers would pass for one source's token ids
+                    raise InputError(f"its {self._column} is {text!r}. Give a string or a list of token ids.", index)
+            results = self._generator.generate(texts, **self._options)
+        except InputError as error:
+            # An index within a task would mean nothing to the caller.
+            key = "id" if "id" in names else self._column
+            raise SeqdraftError(f"The row with {key} {rows[key][error.index].as_py()!r:.80}: {error.reason}") from None
+        outputs = pyarrow.array([result.text for result in results], pyarrow.string())
+        return rows.append_column(self._output_column, outputs)

@@ -1,0 +1,119 @@
+"""The Ray instance to work on: a private one that only this machine can reach, or an existing cluster."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from unittest.mock import patch
+
+import psutil
+
+from seqdraft.errors import SeqdraftError
+
+PRIVATE = "seqdraft_private"  # a Ray resource that marks an instance as ours alone
+
+ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "ORT_DISABLE_TELEMETRY": "1",
+    # Despite its name this holds on Linux too. Ray then takes loopback as the node's address and listens
+    # there, where otherwise it asks for the route to a public DNS server and listens everywhere.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_SERVE_ENABLE_HA_PROXY": "0",  # these two listen on every interface
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+}
+# Ray's processes share the cores with the model, so they do as little as they can. The user's own values win.
+TUNING = {
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",  # on a busy machine, Ray would kill a proxy that is still loading
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # our handlers never block
+}
+SYSTEM = {
+    "enable_metrics_collection": False,
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    "task_events_report_interval_ms": 0,
+}
+
+
+def require_ray() -> None:
+    for module in ("ray", "starlette", "prometheus_client", "pyarrow"):
+        if find_spec(module) is None:
+            raise SeqdraftError(f'This needs {module}, which the serve extra brings: pip install ".[serve]"')
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """Run a Ray instance for the length of the block. It listens on loopback and contacts nothing else."""
+    require_ray()
+    with patch.dict(os.environ, TUNING | dict(os.environ) | ENVIRONMENT):
+        import ray
+
+        from seqdraft.engines.cpu import available_cores
+
+        if ray.is_initialized():
+            raise SeqdraftError("Ray is already running in this process. Use that instance, or call ray.shutdown().")
+        others = set(psutil.Process().children())
+        with ExitStack() as stack:
+            # Ray reads these two on import, which may have been earlier. With the second, a program under
+            # `uv run` would have its folder copied and its packages fetched again for each worker.
+            for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
+                stack.enter_context(patch(f"ray._private.ray_constants.{name}", False))
+            try:
+                # With the dashboard and usage reports off, Ray still starts the dashboard's process, whose one
+                # task is then to probe three clouds' metadata services. No setting prevents that.
+                with patch("ray._private.node.Node.start_api_server"):
+                    ray.init(
+                        "local",
+                        num_cpus=available_cores(),
+                        resources={PRIVATE: 1, "TPU": 0},  # a TPU would be looked up in a metadata service
+                        include_dashboard=False,
+                        logging_level=logging.WARNING,
+                        _system_config=dict(SYSTEM),
+                    )
+            finally:
+                stack.callback(_stop, set(psutil.Process().children()) - others)
+            yield
+
+
+@contextmanager
+def existing_ray(address: str) -> Iterator[None]:
+    """Join a cluster for the length of the block, and leave it running."""
+    require_ray()
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise SeqdraftError(
+            f"Could not join the Ray cluster at {address}: {error}\nCheck the address, or leave it out."
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def is_private() -> bool:
+    import ray
+
+    return PRIVATE in ray.cluster_resources()
+
+
+def _stop(started: set[psutil.Process]) -> None:
+    """Ray ends the processes that it started, but their own children can outlive it by many seconds."""
+    import ray
+
+    family = list(started)
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
+    try:
+        ray.shutdown()
+    finally:
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(family, timeout=3)

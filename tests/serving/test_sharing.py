@@ -1,0 +1,112 @@
+"""Requests that are under way together."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from scripts.check_serving import load, wait_until
+from tests import tiny
+
+TEXTS = tiny.sentences(40, seed=5)
+LONG = {"min_new_tokens": 40}
+
+
+class Gate:
+    """A drafter that drafts nothing, and holds each step until the test lets it through."""
+
+    def __init__(self):
+        self.batches, self.error = [], None
+        self._permits = threading.Semaphore(0)
+
+    def draft(self, rows, block_size):
+        self.batches.append(len(rows))
+        assert self._permits.acquire(timeout=60)
+        if self.error:
+            raise self.error
+        return [[] for _ in rows]
+
+    def allow(self, steps=100_000):
+        self._permits.release(steps)
+
+
+@pytest.fixture
+def gated(site):
+    gate = Gate()
+    yield gate, lambda **settings: site({"drafter": gate, "block_size": 1, **LONG}, **settings)
+    gate.allow()
+
+
+def held(server):
+    return server.metric("seqdraft_running") + server.metric("seqdraft_queued")
+
+
+def test_sixteen_clients_each_get_the_text_that_they_would_get_alone(site, generator):
+    texts = tiny.sentences(100, seed=6)
+    alone = [result.text for result in generator("t5").generate(texts, batch_size=1, max_new_tokens=12)]
+    assert len(set(alone)) > 50
+    assert load(f"http://127.0.0.1:{site({'max_new_tokens': 12}).port}", texts, 16) == alone
+
+
+def test_requests_share_steps_and_a_full_queue_refuses_only_the_newcomer(gated, generator):
+    gate, start = gated
+    server = start(max_queue=len(TEXTS))
+
+    def streamed(text):
+        return "".join(chunk.choices[0].text for chunk in server.complete(text, stream=True))
+
+    with ThreadPoolExecutor(len(TEXTS)) as pool:
+        answers = [pool.submit(streamed if index % 2 else server.text, text) for index, text in enumerate(TEXTS)]
+        wait_until(lambda: held(server) == len(TEXTS))
+        gate.allow(1)
+        wait_until(lambda: len(gate.batches) == 2)
+        assert (gate.batches[1], server.metric("seqdraft_running"), server.metric("seqdraft_queued")) == (32, 32, 8)
+        with pytest.raises(openai.RateLimitError, match="queue is full") as refused:
+            server.complete("ban")
+        assert refused.value.response.headers["retry-after"] == "1"
+        gate.allow()
+    assert [answer.result() for answer in answers] == [r.text for r in generator("t5").generate(TEXTS, **LONG)]
+    assert server.complete("ban").choices
+
+
+def test_a_stream_sends_text_before_the_output_is_over(gated, generator):
+    gate, start = gated
+    gate.allow(10)
+    with start().complete(TEXTS[0], stream=True) as stream:
+        first = next(stream).choices[0]
+    gate.allow()
+    assert first.text
+    assert first.finish_reason is None
+    assert generator("t5").generate(TEXTS[0], **LONG).text.startswith(first.text)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_frees_its_place_in_the_queue_and_its_slot(gated, generator, stream):
+    gate, start = gated
+    server = start(max_queue=1)
+    leaving = server.send("/v1/completions", {"prompt": TEXTS[0], "stream": stream})
+    gate.allow(5)
+    wait_until(lambda: len(gate.batches) == 6)
+    leaving.close()
+    wait_until(lambda: server.metric("seqdraft_requests_total", status="499") == 1)
+    gate.allow()
+    assert server.text(TEXTS[1]) == (result := generator("t5").generate(TEXTS[1], drafter="none", **LONG)).text
+    assert set(gate.batches) == {1}
+    assert len(gate.batches) <= 6 + result.steps
+
+
+def test_a_failure_is_reported_even_within_a_stream_and_the_server_carries_on(gated):
+    gate, start = gated
+    server = start()
+    gate.allow(10)
+    stream = server.complete(TEXTS[0], stream=True)
+    gate.error = RuntimeError("a detail for the log")
+    gate.allow()
+    with pytest.raises(openai.APIError, match="Generation failed"):
+        list(stream)
+    with pytest.raises(openai.InternalServerError) as failed:
+        server.complete(TEXTS[0])
+    assert "a detail" not in str(failed.value)
+    gate.error = None
+    assert server.text(TEXTS[0])
