@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeGuard
 from seqdraft.bundle import FORMAT_VERSION, GRAPH_VERSION, PRECISIONS, Bundle, Precision, is_bundle
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.export.adapter import open_checkpoint
+from seqdraft.export.fairseq import FairseqCheckpoint, is_fairseq
 from seqdraft.export.families import read_model
 from seqdraft.export.loaded import Loaded
 from seqdraft.files import cache_folder, digest, lock
@@ -30,10 +31,12 @@ Location = str | os.PathLike[str]
 ModelSource = Location | LoadedModel
 
 # Options that only one kind of model takes.
+FAIRSEQ_FILES = ("source_dict", "target_dict", "bpe_codes")
 ONLY_FOR = {
     "revision": "a Hub id",
     "base": "a LoRA adapter's folder or Hub id",
     "tokenizer": "a model in memory",
+    **dict.fromkeys(FAIRSEQ_FILES, "a fairseq .pt file"),
 }
 
 
@@ -49,6 +52,9 @@ def export_bundle(
     drafters: Sequence[Location] = (),
     base: Location | None = None,
     tokenizer: Any = None,
+    source_dict: Location | None = None,
+    target_dict: Location | None = None,
+    bpe_codes: Location | None = None,
 ) -> Path:
     """Export a checkpoint folder, a Hub id or a model in memory as a bundle at `output`, and return its path.
 
@@ -57,7 +63,8 @@ def export_bundle(
     `model` is written again with these options.
 
     A LoRA adapter is merged into the model that it names, or into `base`. A model in memory needs its
-    `tokenizer`.
+    `tokenizer`. `source_dict`, `target_dict` and `bpe_codes` say where a fairseq checkpoint's files are,
+    if not beside it.
     """
     # Imported here because the ONNX libraries take a second to load, and generating does not need them.
     from seqdraft.export import writer
@@ -65,6 +72,7 @@ def export_bundle(
     chosen, output = _precision(precision), Path(output).expanduser()
     trained = [Path(drafter) for drafter in ([drafters] if _is_location(drafters) else drafters)]
     particular = {"revision": revision, "base": base, "tokenizer": tokenizer}
+    particular |= {"source_dict": source_dict, "target_dict": target_dict, "bpe_codes": bpe_codes}
     writer.check_replaceable(output)
     if _is_location(model) and is_bundle(Path(model).expanduser()):
         _only(particular)
@@ -78,7 +86,10 @@ def export_bundle(
         writer.rewrite_bundle(source, output, chosen or source.manifest.precision, capacity, drafters=trained)
         return output
     with TemporaryDirectory(prefix="seqdraft-") as scratch:
-        if _is_location(model):
+        if _is_location(model) and is_fairseq(model):
+            _only(particular, *FAIRSEQ_FILES)
+            described = FairseqCheckpoint(model, None, source_dict, target_dict, bpe_codes).model()
+        elif _is_location(model):
             _only(particular, "revision", "base")
             described = read_model(open_checkpoint(model, revision, base, latest=True))
         else:
@@ -105,6 +116,8 @@ def open_bundle(
         key = digest(manifest, [(str(graph), graph.stat().st_mtime_ns) for graph in bundle.graphs()])
         return _cached(model, key, chosen or manifest.precision, None)
     _only({"tokenizer": tokenizer})
+    if is_fairseq(model):
+        return _cached(model, FairseqCheckpoint(model, revision).identity(), chosen or "fp32", None)
     # What has been downloaded and exported once opens without a request.
     checkpoint = open_checkpoint(model, revision, latest=False)
     if not _cache_path(model, checkpoint.identity(), chosen or "fp32").exists():
