@@ -73,7 +73,7 @@ class Reader:
         elif self._prefix:
             raise InputError("token ids are the whole source, so prefix cannot be added. Leave it out.", index)
         else:
-            ids = self._unpadded(_token_ids(item, self._manifest.architecture.encoder.vocab_size, index))
+            ids = self._unpadded(checked_ids(item, self._manifest.architecture.encoder.vocab_size, index))
         if not ids:
             raise InputError("it has no tokens. Give at least one.", index)
         if truncated := self._truncate is not None and len(ids) > self._truncate:
@@ -94,7 +94,7 @@ class Reader:
         """Output-side ids for a text, without special tokens."""
         vocabulary = self._manifest.architecture.decoder.vocab_size
         if not isinstance(item, str):
-            return _token_ids(item, vocabulary, index)
+            return checked_ids(item, vocabulary, index)
         return _check_range(self._encode(item, index, target=True)[0], vocabulary, index)
 
     def copy_of(self, item: Item, source: Source, index: int) -> Ids:
@@ -127,7 +127,7 @@ class Reader:
             ) from error
 
 
-def _token_ids(item: Any, vocabulary: int, index: int) -> Ids:
+def checked_ids(item: Any, vocabulary: int, index: int) -> Ids:
     try:
         if isinstance(item, bytes | bytearray | Mapping):
             raise TypeError
