@@ -22,6 +22,8 @@ TOKENIZER = "tokenizer.json"
 TARGET_TOKENIZER = "target_tokenizer.json"  # only where the target has a tokenizer of its own
 SOURCE_PIECES, TARGET_PIECES = "source.spm", "target.spm"  # SentencePiece models, for the schemes that use them
 DRAFTERS = "drafters"
+TOKENIZERS = (TOKENIZER, TARGET_TOKENIZER, SOURCE_PIECES, TARGET_PIECES)
+ENGINES = "engines"
 TWIN = "twin.cpu"  # the twin's graph, in fp32 bundles
 TWIN_WEIGHTS = "twin.safetensors"
 
@@ -123,7 +125,8 @@ class Manifest(Record, frozen=True):
     capacity: Capacity
     text: TextFormat
     generation: dict[str, Any]  # the checkpoint's settings, under transformers' names
-    files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*$")], FileRecord]
+    files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,99}\Z")], FileRecord]
+    architecture_sha256: str = ""  # the graphs were written for it, so it cannot be edited
 
 
 @dataclass(frozen=True)
@@ -148,6 +151,8 @@ class Bundle:
             bundle = cls(path, msgspec.convert(fields, Manifest))
         except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise damaged(path, f"{MANIFEST} cannot be read ({error})") from error
+        if bundle.manifest.architecture_sha256 not in ("", checksum(fields["architecture"])):
+            raise damaged(path, f"the architecture in {MANIFEST} does not match its checksum")
         bundle.check_files(weights=False)
         return bundle
 
@@ -181,6 +186,11 @@ def is_bundle(path: Path) -> bool:
 def drafter_folders(path: Path) -> list[Path]:
     """The trained drafters in the bundle at `path`. A hidden folder is one that is still being written."""
     return sorted(folder for folder in path.glob(f"{DRAFTERS}/[!.]*") if folder.is_dir())
+
+
+def checksum(record: object) -> str:
+    """Of a piece of JSON, however it is laid out."""
+    return hashlib.sha256(msgspec.json.encode(msgspec.to_builtins(record), order="sorted")).hexdigest()
 
 
 def describe_file(path: Path) -> FileRecord:

@@ -1,5 +1,6 @@
 """Writing files and folders so that an interruption leaves the old version or the new one."""
 
+import glob
 import hashlib
 import os
 import secrets
@@ -52,12 +53,13 @@ def staged_folder(destination: Path, check: Callable[[Path], None] = lambda _: N
     and again just before the swap.
     """
     destination = destination.resolve()
-    check(destination)
     staged = sibling(destination, "partial")
     try:
-        staged.mkdir(parents=True)
-        yield staged
-        with lock(destination, "swap"):
+        with lock(destination, "write"):
+            _sweep(destination)
+            check(destination)
+            staged.mkdir(parents=True)
+            yield staged
             check(destination)
             _swap(staged, destination)
     except OSError as error:
@@ -72,6 +74,15 @@ def staged_folder(destination: Path, check: Callable[[Path], None] = lambda _: N
 def lock(path: Path, purpose: str) -> FileLock:
     """A lock on `path` between processes, kept in the temporary folder so as not to litter the user's."""
     return FileLock(Path(gettempdir()) / f"seqdraft-{digest(str(path), purpose, str(Path.home()))}.lock")
+
+
+def _sweep(destination: Path) -> None:
+    """Clear up after a writer that was killed outright. The caller holds the lock, so none is at work."""
+    for left in destination.parent.glob(f".{glob.escape(destination.name[:100])}.{'[0-9a-f]' * 8}.*"):
+        if left.suffix == ".old" and not destination.exists():
+            left.rename(destination)
+        elif left.suffix in (".old", ".partial"):
+            shutil.rmtree(left, ignore_errors=True)
 
 
 def _swap(staged: Path, destination: Path) -> None:

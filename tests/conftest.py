@@ -18,10 +18,12 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """`checkpoint("t5")` is the folder of one of `tiny.MODELS`. It is shared, so copy it before changing it."""
-    from tests import tiny
+    """`checkpoint("t5")` is the folder of a tiny model or family. It is shared, so copy it before changing it."""
+    from tests import tiny, tiny_families
 
-    return cache(lambda name: tiny.save(tmp_path_factory.mktemp(name), name))
+    return cache(
+        lambda name: (tiny if name in tiny.MODELS else tiny_families).save(tmp_path_factory.mktemp(name), name)
+    )
 
 
 @pytest.fixture(scope="session")

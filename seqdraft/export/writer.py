@@ -51,7 +51,7 @@ def write_bundle(
             generation=model.generation,
             files={},
         )
-        _finish(folder, manifest, [*_trained_at(destination, fingerprint), *drafters])
+        _finish(folder, destination, manifest, drafters)
 
 
 def rewrite_bundle(
@@ -67,11 +67,10 @@ def rewrite_bundle(
     source.check_files(weights=True)
     with staged_folder(destination, check_replaceable) as folder:
         for name in old.files:
-            derived = name.endswith(".onnx") or name == bundle.TWIN_WEIGHTS
             if name == bundle.WEIGHTS and precision != old.precision:
                 loaders = Weights(source.path / name).loaders()
                 write_weights(folder / name, loaders, storage(old.architecture, precision))
-            elif not derived:
+            elif name in (bundle.WEIGHTS, *bundle.TOKENIZERS):
                 shutil.copyfile(source.path / name, folder / name)
         manifest = msgspec.structs.replace(
             old, graph_version=bundle.GRAPH_VERSION, precision=precision, capacity=capacity
@@ -83,8 +82,9 @@ def rewrite_bundle(
         )
 
 
-def _finish(folder: Path, manifest: Manifest, drafters: Sequence[Path]) -> None:
+def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Sequence[Path]) -> None:
     """Add what is derived from the weights, and the manifest. Of two drafters of a kind, the later stays."""
+    drafters = [*_trained_at(destination, manifest.fingerprint), *drafters]
     weights = Weights(folder / bundle.WEIGHTS)
     for name, build in GRAPHS.items():
         graph = Builder(weights)
@@ -93,12 +93,27 @@ def _finish(folder: Path, manifest: Manifest, drafters: Sequence[Path]) -> None:
     if manifest.precision == "fp32":
         write_twin(folder, manifest.architecture)
     files = {file.name: bundle.describe_file(file) for file in sorted(folder.iterdir())}
-    manifest = msgspec.structs.replace(manifest, files=files)
+    manifest = msgspec.structs.replace(
+        manifest, files=files, architecture_sha256=bundle.checksum(manifest.architecture)
+    )
     (folder / bundle.MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
     for checkpoint in dict.fromkeys(Path(drafter).expanduser().resolve() for drafter in drafters):
         from seqdraft.export.drafters import attach
 
         attach(Bundle(folder, manifest), checkpoint)
+    _keep_users_files(destination, folder)
+
+
+def _keep_users_files(old: Path, new: Path) -> None:
+    """Carry over what someone has put in the bundle that is being replaced, such as notes or a .git folder."""
+    ours = {bundle.DRAFTERS, bundle.ENGINES, bundle.TWIN_WEIGHTS, f"{bundle.TWIN}.onnx", *bundle.TOKENIZERS}
+    for entry in old.iterdir() if old.is_dir() else ():
+        if entry.name in ours or (new / entry.name).exists():
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, new / entry.name, symlinks=True)
+        else:
+            shutil.copy2(entry, new / entry.name, follow_symlinks=False)
 
 
 def _trained_at(destination: Path, fingerprint: str) -> list[Path]:

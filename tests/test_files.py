@@ -1,0 +1,39 @@
+"""Replacing a bundle loses nothing, even after a writer was killed."""
+
+import json
+import shutil
+
+import pytest
+
+from seqdraft import Generator, SeqdraftError, export_bundle
+from seqdraft.files import sibling, staged_folder
+
+
+def test_a_users_own_files_survive_exporting_again(bundle, checkpoint, tmp_path):
+    output = shutil.copytree(bundle("t5"), tmp_path / "bundle")
+    (output / "notes").mkdir()
+    (output / "notes" / "todo.txt").write_text("keep me")
+    export_bundle(checkpoint("t5"), output, precision="int8")
+    assert (output / "notes" / "todo.txt").read_text() == "keep me"
+    assert not list(output.glob("twin*"))
+
+
+def test_what_a_killed_writer_left_is_restored_or_removed(tmp_path):
+    destination = tmp_path / "bundle"
+    for purpose in ("old", "partial"):
+        (left := sibling(destination, purpose)).mkdir()
+        (left / purpose).touch()
+    with pytest.raises(KeyboardInterrupt), staged_folder(destination):
+        raise KeyboardInterrupt
+    assert [path.relative_to(tmp_path).as_posix() for path in sorted(tmp_path.rglob("*"))] == ["bundle", "bundle/old"]
+
+
+def test_an_edited_architecture_is_damage(bundle, tmp_path):
+    manifest = shutil.copytree(bundle("t5"), tmp_path / "bundle") / "manifest.json"
+    fields = json.loads(manifest.read_text())
+    manifest.write_text(json.dumps(fields, sort_keys=True))
+    Generator(manifest.parent).close()
+    fields["architecture"]["decoder"]["layers"] = 1
+    manifest.write_text(json.dumps(fields))
+    with pytest.raises(SeqdraftError, match="damaged: the architecture"):
+        Generator(manifest.parent)
