@@ -36,8 +36,8 @@ LOSSY_BLOCK = 8  # a relaxed rule's output depends on the block, so that is neve
 class Generator:
     """Generates from a bundle, a checkpoint folder or a Hub id. It is safe to share between threads.
 
-    A checkpoint is exported into the user's cache on first use. `max_cache_bytes` caps the attention
-    caches, and with them the batch.
+    A checkpoint is exported into the user's cache on first use. A transformers model in memory needs its
+    `tokenizer`. `max_cache_bytes` caps the attention caches, and with them the batch.
     """
 
     def __init__(
@@ -48,10 +48,11 @@ class Generator:
         threads: int | None = None,
         *,
         revision: str | None = None,
+        tokenizer: Any = None,
         max_cache_bytes: int | None = None,
     ) -> None:
         threads, cap = whole_number("threads", threads), whole_number("max_cache_bytes", max_cache_bytes)
-        self._bundle = open_bundle(model, precision, revision)
+        self._bundle = open_bundle(model, precision, revision, tokenizer)
         self._text = Text(self._bundle)
         self._engine = engine = open_engine(self._bundle, device, threads)
         try:
