@@ -18,9 +18,9 @@ from seqdraft.runtime.batch import Batch
 from seqdraft.runtime.call import Call
 from seqdraft.runtime.drafters.base import Drafter
 from seqdraft.runtime.drafters.choice import KINDS, Choice
-from seqdraft.runtime.inputs import Item, Reader, listed
-from seqdraft.runtime.loop import Job, Loop, Timings
-from seqdraft.runtime.options import as_tuple, whole_number
+from seqdraft.runtime.inputs import Item, Reader, checked_ids, listed
+from seqdraft.runtime.loop import BATCH_SIZE, Job, Loop, Timings
+from seqdraft.runtime.options import NO_DECODING, as_tuple, resolve, whole_number
 from seqdraft.runtime.planner import Planner
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.stream import Stream
@@ -31,6 +31,7 @@ from seqdraft.runtime.warmup import run_shapes
 log = logging.getLogger("seqdraft")
 
 LOSSY_BLOCK = 8  # a relaxed rule's output depends on the block, so that is never left to the clock
+MOST_LOGITS = 1 << 25  # in one call, unless batch_size asks for more: long blocks then come in smaller batches
 
 
 class Generator:
@@ -138,12 +139,14 @@ class Generator:
             raise OptionError(f"score does not take {name}: the output is given, so nothing is decoded.")
         if len(outputs) != len(items):
             raise OptionError(f"There are {len(items)} sources and {len(outputs)} targets. Give one for each.")
-        call = Call(self._loop.batch, self._text, {"do_sample": False})
+        call = Call(
+            self._loop.batch, self._text, NO_DECODING | {name: options.get(name) for name in ("src_lang", "tgt_lang")}
+        )
         if not (ends := as_tuple(call.settings.constraints.eos_token_id)):
             raise OptionError("This model has no end token to score. Use generate with target_prefix and logprobs.")
         whole = [call.reader.target(output, index) for index, output in enumerate(outputs)]
         whole = [ids if ids and ids[-1] in ends else ids + ends[:1] for ids in whole]
-        results = self.generate(items, prefix, "none", target_prefix=whole, logprobs=True, do_sample=False, **options)
+        results = self.generate(items, prefix, "none", target_prefix=whole, logprobs=True, **NO_DECODING, **options)
         return results[0] if single else results
 
     def encode(
@@ -158,11 +161,12 @@ class Generator:
 
     def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
         """The text of an output's token ids."""
-        return self._text.decode(token_ids, special_tokens=special_tokens)
+        ids = checked_ids(token_ids, self._bundle.manifest.architecture.decoder.vocab_size, 0)
+        return self._text.decode(ids, special_tokens=special_tokens)
 
     def warmup(self, batch_size: int = 1) -> None:
         """Load every graph and, on a GPU, capture the shapes of batches up to this size."""
-        settings = Call(self._loop.batch, self._text, {}).settings
+        settings = resolve(self._bundle.manifest, NO_DECODING)
         with self._turns.alone():
             for graph in self._bundle.graphs():
                 self._engine.load(graph)
@@ -206,6 +210,10 @@ class Generator:
         planner = self._planner(call, drafter, block_size, options)
         if call.settings.acceptance.lossy and block_size is None:
             block_size = min(LOSSY_BLOCK, most)
+        if batch_size is None and (block_size or options.get("target_prefix") is not None):
+            each = ((block_size or most) + 1) * self._bundle.manifest.architecture.decoder.vocab_size
+            if MOST_LOGITS // each < BATCH_SIZE:
+                batch_size = max(1, MOST_LOGITS // each)
         limits = whole_number("batch_size", batch_size), whole_number("batch_tokens", batch_tokens)
         searches = call.searches(items, drafting=planner is not None, fixed_block=block_size is not None)
         return call, Job(searches, planner, block_size, *limits)

@@ -97,7 +97,7 @@ class Loop:
     def abort(self, error: BaseException) -> None:
         """A step failed, so the caches cannot be trusted. Jobs that had rows in them fail with it."""
         for job in self.jobs:
-            if job.active:
+            if job.active or job.unfinished != len(job.waiting):
                 job.error, job.active = error, []
         self._leaving.clear()
         self.batch.clear()
