@@ -1,0 +1,61 @@
+"""Drafters with a script, and transformers' results in the forms that ours take."""
+
+import random
+
+import torch
+
+from seqdraft import Draft
+from tests import tiny
+
+STYLES = ("right", "wrong", "spoilt", "end inside", "past the end", "empty", "too long", "overconfident")
+
+
+class Scripted:
+    """Knows each source's true output, and drafts it well or badly in styles picked at random."""
+
+    def __init__(self, generator, texts, outputs, styles=("right",), seed=0):
+        sources = [generator.encode(text) if isinstance(text, str) else text for text in texts]
+        self._outputs = {tuple(source): output for source, output in zip(sources, outputs, strict=True)}
+        self._styles, self._rng = styles, random.Random(seed)
+
+    def draft(self, rows, block_size):
+        return [self._draft(row, block_size) for row in rows]
+
+    def _draft(self, row, block_size):
+        rng, rest = self._rng, self._outputs[row.source][len(row.output) :]
+        noise = rng.choices(range(tiny.VOCABULARY), k=3 * block_size + 70)
+        cut = rng.randint(0, min(len(rest), block_size))
+        return {
+            "right": rest,
+            "wrong": [(token + 1) % tiny.VOCABULARY for token in rest],
+            "spoilt": rest[:cut] + noise[:1] + rest[cut + 1 :],
+            "end inside": [*rest[:cut], row.source[-1], *rest[cut:]],
+            "past the end": rest + rest,
+            "empty": [],
+            "too long": rest[:cut] + noise,
+            "overconfident": Draft(noise[:4], [7.0, float("nan"), float("inf"), -1.0]),
+        }[rng.choice(self._styles)]
+
+
+class Watcher:
+    """Drafts nothing. It records the rows of each step, and then calls `hook` with the step's number."""
+
+    def __init__(self, hook=lambda step: None):
+        self.steps, self._hook = [], hook
+
+    def draft(self, rows, block_size):
+        self.steps.append([row.source for row in rows])
+        self._hook(len(self.steps))
+        return [[] for _ in rows]
+
+
+def teacher_forced(checkpoint, text, output):
+    """transformers' log-probabilities [len(output) + 1, vocabulary]: before each token, and after the last."""
+    model, tokenizer = tiny.load(str(checkpoint))
+    read = torch.tensor([[model.generation_config.decoder_start_token_id, *output]])
+    with torch.no_grad():
+        return model(torch.tensor([tokenizer(text).input_ids]), decoder_input_ids=read).logits[0].log_softmax(-1)
+
+
+def logprobs(checkpoint, text, output):
+    return teacher_forced(checkpoint, text, output)[range(len(output)), output].tolist()

@@ -1,0 +1,76 @@
+"""Slots are refilled, grown and compacted, and no row notices its neighbours."""
+
+import re
+
+import pytest
+
+from seqdraft import Generator, OptionError
+from tests import tiny
+from tests.runtime.support import STYLES, Scripted, Watcher
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_rows_of_very_different_lengths_do_not_affect_each_other(checkpoint, generator, name):
+    texts = [*tiny.sentences(4, seed=5, longest=2), *tiny.sentences(5, seed=6, longest=60), " ".join(tiny.WORDS)]
+    texts += texts[:2]
+    expected = tiny.oracle(checkpoint(name), texts, max_new_tokens=48)
+    for batch_size in (2, 3, 12):
+        for order in (1, -1):
+            drafter = Scripted(generator(name), texts, expected, STYLES, seed=batch_size)
+            results = generator(name).generate(texts[::order], drafter=drafter, block_size=7, batch_size=batch_size)
+            assert tiny.ids(results) == expected[::order]
+
+
+def test_a_finished_rows_slot_is_refilled_at_once(fresh, greedy):
+    watcher = Watcher()
+    results = fresh.generate(list(greedy), drafter=watcher, batch_size=3)
+    assert tiny.ids(results) == list(greedy.values())
+    assert [result.steps for result in results] == [len(output) for output in greedy.values()]
+    sizes = [len(step) for step in watcher.steps]
+    assert sizes == sorted(sizes, reverse=True), "the batch should shrink only when nothing is waiting"
+    assert sizes[0] == 3
+
+
+def test_rows_in_flight_survive_the_pool_growing_and_shrinking(checkpoint, fresh):
+    text, long = "ban", tiny.sentences(9, seed=7, longest=60)
+    stream = fresh.stream(text, drafter="none", min_new_tokens=48)
+    for count in (1, 3, 9, 2):  # each call adds slots or widens the source, and leaves the stream's row behind
+        next(stream)
+        results = fresh.generate(long[:count], max_new_tokens=4)
+        assert tiny.ids(results) == tiny.oracle(checkpoint("t5"), long[:count], max_new_tokens=4)
+    assert list(stream)
+    assert [stream.result.token_ids] == tiny.oracle(checkpoint("t5"), [text], min_new_tokens=48, max_new_tokens=48)
+
+
+def test_a_row_survives_moving_to_a_lower_slot(fresh, greedy):
+    text = max(greedy, key=lambda text: len(greedy[text]))
+    early = [fresh.stream(other, drafter="none", min_new_tokens=48) for other in tiny.sentences(3)]
+    late = fresh.stream(text, drafter="none")
+    for stream in (*early, late):
+        next(stream)
+    for stream in early:
+        stream.close()
+    assert list(late)
+    assert late.result.token_ids == greedy[text]
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 30])
+def test_batch_tokens_bounds_the_padded_sources(fresh, greedy, batch_tokens):
+    watcher = Watcher()
+    assert tiny.ids(fresh.generate(list(greedy), drafter=watcher, batch_tokens=batch_tokens)) == list(greedy.values())
+    shared = [step for step in watcher.steps if len(step) > 1]
+    assert bool(shared) == (batch_tokens > 1)
+    assert all(len(step) * max(map(len, step)) <= batch_tokens for step in shared)
+
+
+def test_max_cache_bytes_bounds_the_batch(bundle, greedy):
+    with pytest.raises(OptionError, match="max_cache_bytes is 1,") as caught:
+        Generator(bundle("t5"), "cpu", max_cache_bytes=1)
+    each = int(re.search(r"take ([\d,]+) bytes", str(caught.value))[1].replace(",", ""))
+    with Generator(bundle("t5"), "cpu", threads=1, max_cache_bytes=4 * each - 1) as ours:
+        watcher = Watcher()
+        assert tiny.ids(ours.generate(list(greedy), drafter=watcher, batch_size=12)) == list(greedy.values())
+        assert max(map(len, watcher.steps)) == 3
+        assert len(ours.generate(list(greedy), num_beams=2, max_new_tokens=5)) == len(greedy)
+        with pytest.raises(OptionError, match="num_beams is 4, but there is room for 3"):
+            ours.generate("ban", num_beams=4)
