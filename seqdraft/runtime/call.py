@@ -26,14 +26,14 @@ class Call:
     def __init__(self, batch: Batch, text: Text, options: Mapping[str, Any]) -> None:
         manifest, self._text, self._options = batch.bundle.manifest, text, options
         given = {name: value for name, value in options.items() if name not in READING}
-        if (language := text.language("tgt_lang", options.get("tgt_lang"))) is not None:
-            if given.get(setting := text.format.target_language_setting) not in (None, language):
+        for setting, language in text.target_settings(options.get("tgt_lang")).items():
+            if given.get(setting) not in (None, language):
                 raise OptionError(f"tgt_lang cannot be combined with {setting}, which it sets. Give one of them.")
             given[setting] = language
         self.settings = resolve(manifest, given)
         self._capacity = manifest.capacity.output
-        reading = (options.get("prefix") or "", options.get("truncate"), options.get("src_lang"))
-        self.reader = Reader(text, manifest, batch.max_source, *reading)
+        reading = [options.get(name) for name in ("truncate", "src_lang", "tgt_lang")]
+        self.reader = Reader(text, manifest, batch.max_source, options.get("prefix") or "", *reading)
         if (beams := self.settings.beams.num_beams) > batch.max_rows:
             raise OptionError(
                 f"num_beams is {beams}, but there is room for {batch.max_rows} rows at a time. "
@@ -48,12 +48,10 @@ class Call:
         settings = self.settings
         prefixes = one_each(self._options.get("target_prefix"), "target_prefix", len(items))
         guesses = one_each(self._options.get("guess"), "guess", len(items))
-        lead, ends = (
-            as_tuple(settings.constraints.forced_bos_token_id),
-            as_tuple(settings.constraints.eos_token_id),
-        )
+        lead, ends = as_tuple(settings.constraints.forced_bos_token_id), as_tuple(settings.constraints.eos_token_id)
         for index, (item, prefix, guess) in enumerate(zip(items, prefixes, guesses, strict=True)):
             source = self.reader.source(item, index)
+            self._text.check_target(source.ids, self._options)
             guide: Ids = ()
             rules = Rules(settings, self._capacity, source.ids, self.forced_prefix(prefix, index))
             if drafting:

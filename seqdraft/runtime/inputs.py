@@ -53,11 +53,12 @@ class Reader:
         prefix: str,
         truncate: int | None,
         src_lang: str | None,
+        tgt_lang: str | None = None,
     ) -> None:
         if not isinstance(prefix, str):
             raise OptionError(f"prefix must be a string, not {type(prefix).__name__}.")
         self._text, self._manifest, self._limit, self._prefix = text, manifest, limit, prefix
-        self._before, self._after = text.template(src_lang)
+        self._before, self._after = text.template(src_lang, tgt_lang)
         self._truncate = whole_number("truncate", truncate, len(self._before) + len(self._after) + 1)
         if self._truncate and self._truncate > limit:
             raise OptionError(

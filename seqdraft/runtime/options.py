@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from seqdraft.bundle import TOP, Manifest
 from seqdraft.errors import OptionError
-from seqdraft.runtime.unsupported import UNSUPPORTED, check_names, check_supported
+from seqdraft.runtime.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING, check_names, check_supported
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
@@ -80,7 +80,7 @@ FIELDS = {field.name: field for group in GROUPS for field in msgspec.structs.fie
 # Options about the inputs, which `Call` reads. All others are generation settings.
 READING = ("prefix", "truncate", "src_lang", "tgt_lang", "target_prefix", "guess")
 # For scoring and warming up, which decode nothing and so must not be stopped by the checkpoint's settings.
-NO_DECODING: dict[str, Any] = dict.fromkeys(UNSUPPORTED) | {"do_sample": False, "num_beams": 1}
+NO_DECODING: dict[str, Any] = dict.fromkeys(UNSUPPORTED | UNSUPPORTED_SAMPLING) | {"do_sample": False, "num_beams": 1}
 GroupType = TypeVar("GroupType", bound=Group)
 
 

@@ -100,6 +100,12 @@ def test_a_bad_argument_is_named(generator, arguments, message):
         generator("t5").generate(**{"texts": "ban"} | arguments)
 
 
+@pytest.mark.parametrize("ids", [[-100], [tiny.VOCABULARY], [[5]], "ban"])
+def test_decode_refuses_what_is_not_an_outputs_ids(generator, ids):
+    with pytest.raises(InputError):
+        generator("t5").decode(ids)
+
+
 def test_a_prefix_is_not_added_to_token_ids(generator):
     with pytest.raises(InputError, match="prefix"):
         generator("t5").generate([5, 1], prefix="ban ")

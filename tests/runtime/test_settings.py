@@ -97,6 +97,13 @@ def test_a_checkpoints_unsupported_setting_is_refused_until_it_is_turned_off(ope
     assert tiny.ids(ours.generate(TEXTS, encoder_repetition_penalty=None, do_sample=False, **LIMIT)) == plain
 
 
+def test_a_checkpoints_settings_do_not_get_in_the_way_of_scoring_or_warming_up(opened, generator, caplog):
+    _, ours = opened(encoder_repetition_penalty=1.5, do_sample=True, num_beams=4, repetition_penalty=2.0)
+    ours.warmup()
+    assert ours.score("ban", "ber ber").logprobs == pytest.approx(generator("t5").score("ban", "ber ber").logprobs)
+    assert not any("beams" in message for message in caplog.messages)
+
+
 @pytest.mark.parametrize("name", ["t5", "bart"])
 @pytest.mark.parametrize("limit", [1, 2, 5, 17, 18, 48])
 def test_a_long_draft_stops_exactly_at_the_limit(checkpoint, generator, name, limit):
