@@ -104,7 +104,8 @@ def t5():
 
 
 def byt5():
-    return "t5", {"vocab_size": 384, "feed_forward_proj": "gated-gelu", "tokenizer_class": "ByT5Tokenizer"}, {}
+    config = {"vocab_size": 384, "feed_forward_proj": "gated-gelu", "tokenizer_class": "ByT5Tokenizer"}
+    return "t5", config, {"special_tokens_map.json": {"eos_token": "</s>"}}
 
 
 # name -> model_type, configuration and tokenizer files

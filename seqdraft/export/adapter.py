@@ -131,17 +131,24 @@ def open_checkpoint(
 def merge(name: str, lora: Lora, base: Mapping[str, Loader], changes: Mapping[str, Loader]) -> dict[str, Loader]:
     """The base's weights with an adapter's applied, so that they compute what the unmerged model does."""
     weights, changes = _by_plain_name(base), _by_plain_name(changes)
-    whole = {key: load for key, load in changes.items() if ".lora_" not in key}
+    # With a resized embedding, PEFT also saves both sides of a wrapper: the original, and the copy once more.
+    whole = {key: load for key, load in changes.items() if ".lora_" not in key and ".modules_to_save." not in key}
     endings = tuple(module.removeprefix("model.") for module in lora.modules_to_save or ())
-    copies = {key for key in whole if any(module.endswith(endings) for module in _parents(key))}
-    # A resized embedding is loaded in place, and so changes what is tied to it. A trained copy does not.
-    if "shared.weight" in whole.keys() - copies:
-        weights |= {f"{table}.weight": whole["shared.weight"] for table in TABLES[:3]}
+    copies = {
+        key: load
+        for key, load in whole.items()
+        if ".original_module." not in key and any(module.endswith(endings) for module in _parents(key))
+    }
+    in_place = {key.replace(".original_module.", "."): load for key, load in whole.items() if key not in copies}
+    # What is loaded in place changes the weights that are tied to it. A trained copy does not.
+    if shared := in_place.get("shared.weight"):
+        weights |= {f"{table}.weight": shared for table in TABLES[:3]}
+    weights |= in_place
     if tied := next((weights[key] for table in TABLES if (key := f"{table}.weight") in weights), None):
         weights = {f"{table}.weight": tied for table in TABLES} | weights
-    weights |= whole
+    weights |= copies
     modules: dict[str, dict[str, Loader]] = {}
-    for key in changes.keys() - whole.keys():
+    for key in (key for key in changes if ".lora_" in key):
         module, _, part = key.partition(".lora_")
         modules.setdefault(module, {})[part.removesuffix(".weight")] = changes[key]
     for module, parts in sorted(modules.items()):

@@ -6,6 +6,7 @@ import transformers
 
 from seqdraft import Generator, InputError, OptionError
 from tests import tiny, tiny_families
+from tests.export.checks import logprobs
 
 TEXTS = tiny.sentences(8, longest=8)
 ONE_LANGUAGE = ["marian", "marian-separate", "pegasus", "t5-spiece", "byt5"]
@@ -100,10 +101,7 @@ def test_log_probabilities_match_to_the_last_position(name, family, translator):
     model, generator = tiny.load(str(family(name)))[0], translator(name)
     rng, end = torch.Generator().manual_seed(0), model.config.eos_token_id
     source, target = ([*torch.randint(5, 50, (size,), generator=rng).tolist(), end] for size in (63, 40))
-    inputs = torch.tensor([[model.generation_config.decoder_start_token_id, *target[:-1]]])
-    with torch.no_grad():
-        logits = model(torch.tensor([source]), decoder_input_ids=inputs).logits[0]
-    expected = logits.log_softmax(-1)[range(len(target)), target].tolist()
+    expected = logprobs(model, source, target)
     assert generator.score(source, target, tgt_lang="auto").logprobs == pytest.approx(expected, abs=2e-4)
 
 

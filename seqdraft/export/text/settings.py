@@ -42,6 +42,9 @@ class Settings:
     def special_tokens(self, **defaults: str | AddedToken) -> list[AddedToken]:
         """Those with a role, for which a class has `defaults`, and then the additional ones."""
         named = [self.get(f"{role}_token", defaults.get(role)) for role in ROLES]
+        # A class's own flags, such as lstrip, also hold for a token that is given by its text alone.
+        flagged = {token.content: token for token in defaults.values() if isinstance(token, AddedToken)}
+        named = [flagged.get(token, token) if isinstance(token, str) else token for token in named]
         more = self.get("extra_special_tokens") or self.get("additional_special_tokens") or ()
         return [special(token) for token in (*named, *(more.values() if isinstance(more, dict) else more)) if token]
 
