@@ -1,1 +1,96 @@
-"""Training drafters."""
+"""Training drafters. Importing this package does not import torch; training does."""
+
+import math
+import os
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+
+from seqdraft.bundle import DRAFTERS, Bundle
+from seqdraft.drafter_format import KINDS
+from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.generator import Generator
+from seqdraft.runtime.options import whole_number
+from seqdraft.training.distil import Distiller
+from seqdraft.training.settings import SIZES, Settings, TrainingResult
+
+__all__ = ["TrainingResult", "train_drafter"]
+
+MINUTES = 10.0
+
+
+def train_drafter(
+    bundle: str | os.PathLike[str],
+    kind: str,
+    sources: Iterable[str],
+    *,
+    prefix: str = "",
+    minutes: float | None = None,
+    steps: int | None = None,
+    size: str = "small",
+    own_encoder: bool = False,
+    fine_tune: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    threads: int | None = None,
+    max_new_tokens: int | None = None,
+    truncate: int | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
+) -> TrainingResult:
+    """Train a drafter of that `kind` on the model's own outputs for `sources`, and add it to `bundle`.
+
+    Training ends at `minutes` or `steps`, and after 10 minutes if neither is given. `fine_tune` names a
+    new folder for a verifier that is tuned along with `blockwise` heads, which changes its output;
+    `bundle` is then left as it is. docs/training.md has the rest.
+    """
+    if kind not in KINDS:
+        raise OptionError(f"There is no kind of drafter {kind!r}. Use one of: {', '.join(KINDS)}.")
+    if size not in SIZES:
+        raise OptionError(f"There is no size {size!r}. Use one of: {', '.join(SIZES)}.")
+    if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
+        raise OptionError(f"minutes must be a number above 0, not {minutes!r}.")
+    if own_encoder and kind == "blockwise":
+        raise OptionError("own_encoder does not apply to blockwise, whose heads read the verifier's own states.")
+    if fine_tune is not None and kind != "blockwise":
+        raise OptionError(f"fine_tune applies only to blockwise. The verifier stays frozen for {kind}.")
+    if str(device).partition(":")[0] not in ("auto", "cpu", "cuda"):
+        raise OptionError(f"Training cannot use the device {device!r}. Use auto, cpu or cuda.")
+    if isinstance(sources, str | bytes | os.PathLike):
+        raise OptionError("sources must be many texts, such as a list or an open file, not one text or a path.")
+    settings = Settings(
+        kind=kind,
+        size=SIZES[size],
+        own_encoder=bool(own_encoder),
+        seed=whole_number("seed", seed, 0) or 0,
+        seconds=60 * (minutes or MINUTES) if minutes or steps is None else None,
+        steps=whole_number("steps", steps),
+        fine_tune=None if fine_tune is None else Path(fine_tune).expanduser().absolute(),
+        device=device,
+        threads=threads,
+    )
+    opened = Bundle.open(bundle)
+    _check_destination(opened, settings.fine_tune)
+    for package in ("torch", "transformers") if settings.fine_tune else ("torch",):
+        if not find_spec(package):
+            raise SeqdraftError(f'Training needs {package}. Install it with `pip install ".[torch]"`.')
+    from seqdraft.training import run
+
+    torch_device = run.torch_device(device)
+    given = {"max_new_tokens": max_new_tokens, "tgt_lang": tgt_lang}
+    options = {name: value for name, value in given.items() if value is not None}
+    with Generator(opened.path, device, threads=threads) as generator:
+        distiller = Distiller(generator, options)
+        reading = {"prefix": prefix, "truncate": truncate, "src_lang": src_lang, "tgt_lang": tgt_lang}
+        shards, start = distiller.shards(distiller.encoded(sources, reading)), distiller.start
+    return run.train(opened, settings, shards, options, start, torch_device)
+
+
+def _check_destination(bundle: Bundle, fine_tune: Path | None) -> None:
+    """Find out now, rather than after the training, that its result cannot be written."""
+    if fine_tune and fine_tune.exists() and not (fine_tune.is_dir() and not any(fine_tune.iterdir())):
+        raise SeqdraftError(f"{fine_tune} exists, so it was left alone. Name a new folder for the tuned model.")
+    destination = fine_tune or bundle.path / DRAFTERS
+    nearest = next(path for path in (destination, *destination.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise SeqdraftError(f"Cannot write in {nearest}. Check its permissions, or work in a folder of your own.")

@@ -4,22 +4,29 @@ The states are copied out of the decoding loop, so training never runs the verif
 cached in shards named by their content, which is how the next kind reuses them and how a rerun resumes.
 """
 
+import json
+import logging
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from seqdraft.errors import SeqdraftError
+from seqdraft.errors import InputError, SeqdraftError
 from seqdraft.files import cache_folder, digest, staged_file
 from seqdraft.generator import Generator
 from seqdraft.runtime.batch import FLOAT, Batch
+from seqdraft.runtime.call import Call
 from seqdraft.runtime.decoder import Decoder, Verdict
 from seqdraft.runtime.pool import Field
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
+
+log = logging.getLogger("seqdraft")
 
 SHARD_VERSION = 1
 SHARD_LINES = 1024
@@ -62,10 +69,42 @@ class Distiller:
 
     def __init__(self, generator: Generator, options: Mapping[str, Any]) -> None:
         self._generator, self._options = generator, options
+        self.start = Call(generator._loop.batch, generator._text, options).settings.constraints.decoder_start_token_id
         self._recorder = generator._loop.verifier = _Recorder(generator._loop.batch)
         manifest = self._recorder.batch.bundle.manifest
         model = (manifest.fingerprint, manifest.precision, manifest.generation, manifest.capacity.output)
         self.folder = cache_folder() / "distilled" / digest(SHARD_VERSION, model, sorted(options.items()))
+
+    def encoded(self, sources: Iterable[str], reading: Mapping[str, Any]) -> Iterator[Ids]:
+        """The ids of each text that is not blank. `reading` has the options of `generate` that shape a source."""
+        reader = Call(self._generator._loop.batch, self._generator._text, reading).reader
+        for index, text in enumerate(sources):
+            if not isinstance(text, str):
+                raise InputError(f"it is {type(text).__name__}, not a text. Give strings.", index)
+            if text.strip():
+                yield reader.source(text.rstrip("\r\n"), index).ids
+
+    def shards(self, sources: Iterable[Ids]) -> list[Path]:
+        """Distil whatever the cache lacks, and return the files that cover these sources."""
+        paths: dict[Path, None] = {}
+        lines = left = tokens = 0
+        # Every source is read first, so that a bad one is found at once and the estimate knows the total.
+        with TemporaryFile("w+") as waiting:
+            for shard in shard_sources(sources):
+                if self.path(shard) not in paths and not self.has(shard):
+                    left, tokens = left + len(shard), tokens + sum(map(len, shard))
+                    print(json.dumps(shard), file=waiting)
+                paths[self.path(shard)], lines = None, lines + len(shard)
+            if lines:
+                log.info("Distilling %s of %s sources into %s.", f"{left:,}", f"{lines:,}", self.folder)
+            waiting.seek(0)
+            started, read = time.monotonic(), 0
+            for line in waiting:
+                self.distil(shard := [tuple(source) for source in json.loads(line)])
+                left, read = left - len(shard), read + sum(map(len, shard))
+                minutes = (time.monotonic() - started) * (tokens - read) / read / 60
+                log.info("Distilled %s of %s, about %.1f min left.", f"{lines - left:,}", f"{lines:,}", minutes)
+        return list(paths)
 
     def path(self, sources: Sequence[Ids]) -> Path:
         return self.folder / f"{digest(sources)}.safetensors"

@@ -1,0 +1,77 @@
+"""Adding a trained drafter to a bundle. Each design turns a checkpoint into a `Plan`."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from safetensors import safe_open
+
+from seqdraft import drafter_format as files
+from seqdraft.bundle import Bundle
+from seqdraft.errors import SeqdraftError
+from seqdraft.export.builder import Builder
+from seqdraft.export.checkpoint import Checkpoint, Loader
+from seqdraft.export.drafters import trained
+from seqdraft.export.drafters.plan import Plan, Shapes
+from seqdraft.export.weights import Weights, storage, write_weights
+from seqdraft.files import staged_folder
+
+DESIGNS: dict[str, Callable[[Bundle, Path], Plan]] = {
+    "ar": trained.plan,
+    "nar": trained.plan,
+    "blockwise": trained.plan,
+}
+
+
+def attach(bundle: Bundle, checkpoint: Path) -> None:
+    """Write the drafter at `checkpoint` into a bundle, in place of any other of its kind."""
+    header = files.read_config(checkpoint, files.Header)
+    if header.design not in DESIGNS:
+        raise SeqdraftError(f"{checkpoint} has the design {header.design!r}, which is unknown. Upgrade seqdraft.")
+    files.check_verifier(checkpoint, header, bundle)
+    if (checkpoint / files.FILES).exists():
+        files.check_files(checkpoint, files.CONFIG, files.CHECKPOINT)
+    plan, manifest = DESIGNS[header.design](bundle, checkpoint), bundle.manifest
+    loaders = _checked_weights(checkpoint, plan.shapes)
+    with staged_folder(files.folder_in(bundle, header.kind)) as folder:
+        shutil.copyfile(checkpoint / files.CONFIG, folder / files.CONFIG)
+        write_weights(stored := folder / files.CHECKPOINT, loaders, storage(manifest.architecture, "fp32"))
+        # Quantising a drafter this small would add more time in nodes than it saves in products.
+        if manifest.precision not in ("fp32", "int8"):
+            stored = folder / files.CONVERTED
+            write_weights(stored, loaders, storage(manifest.architecture, manifest.precision))
+        weights = Weights(stored)
+        for name, build in plan.graphs.items():
+            graph = Builder(weights)
+            build(graph)
+            graph.save(folder / f"{name}.onnx")
+        files.record_files(folder, bundle)
+
+
+def _checked_weights(checkpoint: Path, shapes: Shapes) -> dict[str, Loader]:
+    if not (checkpoint / files.CHECKPOINT).is_file():
+        raise files.damaged(checkpoint, f"{files.CHECKPOINT} is missing")
+    loaders = dict(Checkpoint(checkpoint).tensors)
+    # A file that seqdraft wrote stores equal tensors once, and lists their other names.
+    loaders |= {name: loaders[stored] for name, stored in _aliases(checkpoint).items() if stored in loaders}
+    for name in sorted(loaders.keys() ^ shapes.keys()):
+        problem = "has no weight" if name in shapes else "has an unexpected weight"
+        raise files.damaged(checkpoint, f"{files.CHECKPOINT} {problem} {name}")
+
+    def checked(name: str) -> Loader:
+        def load() -> np.ndarray:
+            if (array := loaders[name]()).shape != shapes[name]:
+                raise files.damaged(checkpoint, f"{name} has shape {array.shape} instead of {shapes[name]}")
+            if not np.isfinite(array).all():
+                raise files.damaged(checkpoint, f"{name} has values that are not finite")
+            return array
+
+        return load
+
+    return {name: checked(name) for name in shapes}
+
+
+def _aliases(checkpoint: Path) -> dict[str, str]:
+    with safe_open(checkpoint / files.CHECKPOINT, "numpy") as file:
+        return file.metadata() or {}

@@ -1,0 +1,13 @@
+"""What a design tells `attach` about one checkpoint."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from seqdraft.export.builder import Builder
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Plan(NamedTuple):
+    shapes: Shapes  # every weight that the checkpoint must have
+    graphs: Mapping[str, Callable[[Builder], None]]  # by file name, without `.onnx`

@@ -1,0 +1,133 @@
+"""What the drafters that `seqdraft train` makes share at run time: their graphs, caches and inputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from seqdraft.bundle import FLOAT_TYPES, attention_names
+from seqdraft.drafter_format import Config, read_config
+from seqdraft.engines.base import Tensor
+from seqdraft.runtime.batch import FLOAT, INT, Encoder
+from seqdraft.runtime.decoder import Decoder
+from seqdraft.runtime.pool import Extent, Field
+from seqdraft.runtime.row import Row
+from seqdraft.runtime.rules import Ids
+
+NOWHERE = 1 << 20  # a place past any block
+
+
+class SmallDrafter:
+    """Its caches lie beside the verifier's, so its graphs run on every slot, whichever rows it is asked about."""
+
+    def __init__(self, verifier: Decoder, folder: Path) -> None:
+        self._verifier, self._batch = verifier, verifier.batch
+        self._config = config = read_config(folder, Config)
+        self._graph, manifest = folder / "draft.onnx", verifier.batch.bundle.manifest
+        self._start = manifest.architecture.decoder.vocab_size  # its own first token; nar's masks follow
+        self._state_width = manifest.architecture.width
+        kind, shape = config.kind, (config.heads, config.width // config.heads, FLOAT_TYPES[manifest.precision])
+        fields = [Field(f"{kind}.source", "source", 1, 1, INT)]
+        if config.copies:
+            fields.append(Field(f"{kind}.pointer", "source", 1, config.width, FLOAT))
+        axes: dict[str, Extent] = {} if kind == "blockwise" else {"cross": "source", "self": "capacity"}
+        for cache, axis in axes.items():
+            fields += [Field(f"{kind}.{name}", axis, *shape) for name in attention_names(cache, config.layers)]
+        self.encoder = Encoder(folder / "source.onnx", tuple(fields))
+
+    def load(self) -> None:
+        for graph in (self.encoder.graph, self._graph):
+            self._batch.engine.load(graph)
+
+    def _length(self, rows: Sequence[Row], block_size: int) -> int:
+        """How many tokens to draft in one pass. Where verifying them is dear, the far ones would go unused."""
+        most = max(1, min(block_size, self._config.block))
+        if rows[0].fixed_block:
+            return most
+        return min(most, max(2, round(1.25 / self._verifier.costs.slope(self._batch.size) ** 0.5)))
+
+    def _put(self, name: str, values: np.ndarray) -> Tensor:
+        return self._batch.scratch.put(f"drafter.{name}", values)
+
+    def _outputs(self, width: int, name: object = "") -> dict[str, Tensor]:
+        get, shape = self._batch.scratch.get, (self._batch.size, width)
+        return {
+            "ids": get(f"drafter.ids{name}", shape, INT),
+            "confidence": get(f"drafter.confidence{name}", shape, FLOAT),
+        }
+
+    def _state(self, rows: Sequence[Row], places: Sequence[int]) -> dict[str, Tensor]:
+        """The verifier's state that chose each row's newest token, and the place in the block that reads it."""
+        batch, hidden = self._batch, self._verifier.hidden
+        state = batch.scratch.get("drafter.state", (batch.size, 1, 1, self._state_width), FLOAT)
+        stated = np.full(batch.size, NOWHERE, INT)
+        if hidden is not None and (moves := [(row.newest_state, row.slot) for row in rows if row.newest_state >= 0]):
+            batch.engine.copy_rows(hidden.view(hidden.shape[0] * hidden.shape[1], *state.shape[1:]), state, moves)
+            for _, slot in moves:
+                stated[slot] = places[slot]
+        return {"state": state, "stated": self._put("stated", stated)}
+
+
+class Cached(NamedTuple):
+    """What a row's cache holds, counting the start token: verified tokens, and then drafted ones."""
+
+    sure: int = 0
+    guessed: Ids = ()
+
+
+class SmallDecoder(SmallDrafter, ABC):
+    """A drafter with a self-attention cache, which may be any number of steps behind."""
+
+    def _unread(self, rows: Sequence[Row], most: int) -> tuple[list[int], list[Ids]]:
+        """By slot: the position to write at, and up to `most` tokens that end with the newest.
+
+        Any earlier ones are read into the cache here. A row that is not among `rows` gets a dummy token,
+        which lands past all that its cache is known to hold.
+        """
+        batch = self._batch
+        starts = [min(self._settle(row), batch.bundle.manifest.capacity.output - 1) for row in batch.rows]
+        unread: list[Ids] = [(0,)] * len(starts)
+        for row in rows:
+            start = starts[row.slot] = min(starts[row.slot], len(row.output))
+            unread[row.slot] = row.output[start - 1 :] if start else (self._start, *row.output)
+        while max(map(len, unread)) > most:
+            early = [tokens[: min(len(tokens) - 1, batch.max_block + 1)] for tokens in unread]
+            self._read(starts, [tokens or (0,) for tokens in early])
+            starts = [start + len(tokens) for start, tokens in zip(starts, early, strict=True)]
+            unread = [tokens[len(read) :] for tokens, read in zip(unread, early, strict=True)]
+        return starts, unread
+
+    def _settle(self, row: Row) -> int:
+        """Keep the guesses in a row's cache that came true, and return how many positions it then holds."""
+        # By graph, not by drafter: `auto` and a call that names this kind each have one, and they share the cache.
+        if (cached := row.state.get(self._graph)) is None:
+            return 0
+        sure: int = cached.sure
+        for guess, actual in zip(cached.guessed, row.output[sure - 1 :], strict=False):
+            if guess != actual:
+                break
+            sure += 1
+        row.state[self._graph] = Cached(sure)
+        return sure
+
+    def _remember(self, row: Row, guessed: Sequence[int] = ()) -> None:
+        row.state[self._graph] = Cached(len(row.output) + 1, tuple(guessed))
+
+    def _inputs(
+        self, rows: Sequence[Row], starts: Sequence[int], blocks: Sequence[Ids], newest: Sequence[int], ahead: int = 0
+    ) -> dict[str, Tensor]:
+        """A call on each slot's block, whose newest real token is at `newest`. The caches get room for `ahead` more."""
+        batch = self._batch
+        width = min(batch.engine.bucket("block", max(map(len, blocks))), batch.max_block + 1)
+        tokens = np.zeros((batch.size, width), INT)
+        for slot, block in enumerate(blocks):
+            tokens[slot, : len(block)] = block
+        end = max(start + max(width, place + 1 + ahead) for start, place in zip(starts, newest, strict=True))
+        given = {"tokens": self._put("tokens", tokens), "positions": self._put("positions", batch.padded(starts))}
+        return batch.tensors(end) | given | self._state(rows, newest)
+
+    @abstractmethod
+    def _read(self, starts: Sequence[int], blocks: Sequence[Ids]) -> None:
+        """Write each slot's block into the cache, and draft nothing."""

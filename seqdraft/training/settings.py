@@ -1,0 +1,76 @@
+"""What a training run is asked for, the drafter that this means, and what the run reports."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from seqdraft.bundle import TARGET_TOKENIZER, Manifest
+from seqdraft.drafter_format import FORMAT_VERSION, Config, Kind
+
+
+class Size(NamedTuple):
+    width: int
+    layers: int
+    ffn: int
+    block: int
+    shortlist: int  # at most
+    coverage: float  # of the target tokens that cannot be copied, past which the shortlist does not grow
+    batch_tokens: int
+
+
+SIZES = {
+    "small": Size(256, 2, 512, 8, 6144, 0.99, 1536),
+    "base": Size(384, 4, 1024, 12, 16384, 0.998, 4096),
+    "paper": Size(512, 6, 2048, 25, 32768, 1.0, 8192),
+}
+
+
+class Settings(NamedTuple):
+    kind: Kind
+    size: Size
+    own_encoder: bool
+    seed: int
+    seconds: float | None
+    steps: int | None
+    fine_tune: Path | None
+    device: str
+    threads: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingResult:
+    bundle: Path  # that has the drafter
+    checkpoint: Path  # the drafter's own folder in it
+    tokens_per_step: float  # on held-out lines, at block_size=8
+    untrained_tokens_per_step: float
+    steps: int
+    minutes: float
+
+
+def configure(settings: Settings, manifest: Manifest, counts: np.ndarray, uncopied: np.ndarray) -> Config:
+    """`counts` [vocabulary] is how often each token is in a target, and `uncopied` how often its source lacks it."""
+    kind, size, verifier = settings.kind, settings.size, manifest.architecture
+    width = min(size.width, -(-verifier.width // 32) * 32)  # a drafter wider than its verifier would not pay
+    copies = TARGET_TOKENIZER not in manifest.files and verifier.encoder.vocab_size <= verifier.decoder.vocab_size
+    needed = uncopied if copies and uncopied.any() else counts
+    order = np.argsort(-needed, kind="stable")
+    enough = int(np.searchsorted(np.cumsum(needed[order]), size.coverage * needed.sum())) + 1
+    # Rows come in multiples of 8 with the one for all other tokens, which suits every matrix kernel.
+    listed = order[: min(size.shortlist, -(-(enough + 1) // 8) * 8) - 1]
+    return Config(
+        format="seqdraft-drafter",
+        format_version=FORMAT_VERSION,
+        kind=kind,
+        design=kind,
+        verifier=manifest.fingerprint,
+        width=width,
+        layers=1 if kind == "blockwise" else size.layers,
+        heads=width // (16 if width < 128 else 64 if width % 64 == 0 else 32),
+        ffn=size.ffn * width // size.width * (2 if kind == "blockwise" else 1),
+        block=size.block,
+        own_encoder=settings.own_encoder,
+        copies=copies,
+        shortlist=tuple(sorted(listed.tolist())),
+    )
