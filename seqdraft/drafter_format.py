@@ -62,6 +62,16 @@ class Config(Header, frozen=True, kw_only=True, forbid_unknown_fields=True):
         )
 
 
+class SpecDecConfig(Header, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The SpecDec authors' `block` model, converted from fairseq. docs/fairseq.md describes it."""
+
+    architecture: Architecture
+    ffn: tuple[Size, Size]  # the encoder's and the decoder's
+    norms: tuple[Literal["encoder.embedding_norm", "encoder.final_norm", "decoder.final_norm"], ...]
+    block: Size  # the masks that it was trained with
+    copies: bool  # a mask's embedding is an attention over the source
+
+
 class Contents(Record, frozen=True):
     """What a drafter's graphs were written for."""
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -69,7 +69,7 @@ class Distiller:
 
     def __init__(self, generator: Generator, options: Mapping[str, Any]) -> None:
         self._generator, self._options = generator, options
-        self.start = Call(generator._loop.batch, generator._text, options).settings.constraints.decoder_start_token_id
+        self.start = cast(int, self._call(options).settings.constraints.decoder_start_token_id)
         self._recorder = generator._loop.verifier = _Recorder(generator._loop.batch)
         manifest = self._recorder.batch.bundle.manifest
         model = (manifest.fingerprint, manifest.precision, manifest.generation, manifest.capacity.output)
@@ -77,7 +77,7 @@ class Distiller:
 
     def encoded(self, sources: Iterable[str], reading: Mapping[str, Any]) -> Iterator[Ids]:
         """The ids of each text that is not blank. `reading` has the options of `generate` that shape a source."""
-        reader = Call(self._generator._loop.batch, self._generator._text, reading).reader
+        reader = self._call(reading).reader
         for index, text in enumerate(sources):
             if not isinstance(text, str):
                 raise InputError(f"it is {type(text).__name__}, not a text. Give strings.", index)
@@ -141,6 +141,9 @@ class Distiller:
                 f"Could not write distilled targets to {self.folder}: {error}. Free some space there, or set "
                 "SEQDRAFT_CACHE to another folder. What has been distilled so far is kept."
             ) from error
+
+    def _call(self, options: Mapping[str, Any]) -> Call:
+        return Call(self._generator._loop.batch, self._generator._text, {**options, "do_sample": False})
 
 
 class _Recorder(Decoder):
