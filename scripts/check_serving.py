@@ -9,7 +9,6 @@ that descend from the ones it started. The throughput check needs an otherwise i
 import asyncio
 import ipaddress
 import socket
-import subprocess
 import sys
 import tempfile
 import threading

@@ -15,7 +15,6 @@ PRIVATE = "seqdraft_private"  # a Ray resource that marks an instance as ours al
 
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "ORT_DISABLE_TELEMETRY": "1",
     # Despite its name this holds on Linux too. Ray then takes loopback as the node's address and listens
     # there, where otherwise it asks for the route to a public DNS server and listens everywhere.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

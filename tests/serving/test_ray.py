@@ -1,0 +1,143 @@
+"""The real command on a real Ray instance. Starting one is slow, so these tests share it, and the last stops it."""
+
+import json
+import os
+import runpy
+import secrets
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from scripts.check_serving import (
+    REPLICA,
+    beyond_loopback,
+    dataset_with_kill,
+    load,
+    load_with_kill,
+    started,
+    titled,
+    wait_until,
+)
+from seqdraft import SeqdraftError
+from seqdraft.serving.instance import ENVIRONMENT, existing_ray
+from tests import tiny
+from tests.serving.clients import Site
+
+KEY = "sesame"
+TEXTS = tiny.sentences(96, seed=7)
+
+
+@pytest.fixture(scope="module")
+def expected(generator):
+    texts = [result.text for result in generator("t5").generate(TEXTS, batch_size=1)]
+    assert len(set(texts)) > len(texts) / 2
+    return texts
+
+
+@pytest.fixture(scope="module")
+def server(bundle):
+    # Ray's socket paths would be too long under pytest's own folder.
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        patch.setenv("RAY_TMPDIR", folder)
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))  # or Ray would keep one in the home folder
+        patch.setenv("SEQDRAFT_API_KEY", KEY)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+        with started(bundle("t5"), "--name", "tiny", "--replicas", "2", "--device", "cpu", "--threads", "1") as server:
+            for name, value in ENVIRONMENT.items():  # for this process, when it joins; the server set its own
+                patch.setenv(name, value)
+            yield server
+
+
+@pytest.fixture(scope="module")
+def address(server):
+    (store,) = [process for process in server.process.children() if process.name() == "gcs_server"]
+    (port,) = {each.laddr.port for each in store.net_connections() if each.status == psutil.CONN_LISTEN}
+    return f"127.0.0.1:{port}"
+
+
+@pytest.fixture
+def client(server):
+    with Site(server.port, KEY) as site:
+        yield site
+
+
+def test_the_openai_client_works_through_the_proxy(client, expected):
+    assert client.text(TEXTS[0]) == expected[0]
+    assert "".join(chunk.choices[0].text for chunk in client.complete(TEXTS[1], stream=True)) == expected[1]
+    assert client.ask("/v1/models", headers={})[0] == 401
+    assert client.ask("/v1/completions", {"prompt": "ban " * 300_000})[0] == 413
+
+
+def test_concurrent_answers_are_right_and_one_scrape_counts_every_replicas(server, client, expected):
+    assert load(server.url, TEXTS, 16, key=KEY) == expected
+    wait_until(lambda: client.metric("seqdraft_requests_total", status="200") >= len(TEXTS))
+    assert {sample.labels["replica"] for sample in client.samples("seqdraft_queued")} == {"0", "1"}
+
+
+def test_a_disconnect_reaches_the_replica(client):
+    leaving = client.send("/v1/completions", {"prompt": TEXTS[0], "n": 256, "temperature": 1})
+    wait_until(lambda: client.metric("seqdraft_queued"))
+    leaving.close()
+    wait_until(lambda: client.metric("seqdraft_requests_total", status="499") == 1)
+    wait_until(lambda: client.metric("seqdraft_queued") + client.metric("seqdraft_running") == 0)
+
+
+def test_every_socket_is_on_loopback_and_the_process_that_probes_clouds_never_starts(server):
+    assert len(titled(server.process, REPLICA)) == 2
+    assert beyond_loopback(server.process) == []
+    assert not [process for process in server.process.children() if "dashboard.py" in " ".join(process.cmdline())]
+
+
+def test_a_killed_replica_comes_back_and_no_request_hangs(server, client, expected):
+    answers = load_with_kill(server, TEXTS, 16, KEY)
+    wrong = [answer for answer, right in zip(answers, expected, strict=True) if answer != right]
+    assert set(wrong) <= {500, 503}
+    assert len(wrong) < len(TEXTS) / 2
+    # Each replica counts from zero, so both have served once a scrape shows work under both labels.
+    wait_until(lambda: min(s.value for s in client.samples("seqdraft_output_tokens_total")) == 0)
+    wait_until(
+        lambda: (
+            load(server.url, TEXTS[:8], 8, key=KEY) == expected[:8]
+            and min(s.value for s in client.samples("seqdraft_output_tokens_total")) > 0
+        )
+    )
+
+
+def test_ray_data_with_a_worker_killed_gives_the_output_of_one_process(server, address, bundle, expected):
+    with existing_ray(address):
+        assert dataset_with_kill(server.process, bundle("t5"), TEXTS, device="cpu") == expected
+
+
+def test_the_ray_data_example_keeps_each_output_with_its_id(address, bundle, expected, tmp_path, monkeypatch):
+    rows = [{"id": f"row-{index}", "text": text} for index, text in enumerate(TEXTS[:8])]
+    (corpus := tmp_path / "corpus.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    arguments = [bundle("t5"), corpus, tmp_path / "out", "--workers", 1, "--address", address]
+    monkeypatch.setattr(sys, "argv", ["ray_data.py", *map(str, arguments)])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ray_data.py"))
+    written = [json.loads(line) for path in (tmp_path / "out").iterdir() for line in path.read_text().splitlines()]
+    assert sorted(written, key=lambda row: row["id"]) == [row | {"output": expected[i]} for i, row in enumerate(rows)]
+
+
+def test_a_cluster_that_cannot_serve_as_asked_is_refused_and_left_alone(server, address, client, bundle, expected):
+    from seqdraft.serving.app import Settings
+    from seqdraft.serving.deployment import deployed
+    from seqdraft.serving.workers import Model
+
+    usual = {"host": "127.0.0.1", "port": server.port, "replicas": 1, "gpus": 0, "timeout": 300}
+    refusals = [({"port": 1}, f"--port {server.port}"), ({}, "already serves"), ({"gpus": 1, "replicas": 99}, "GPUs")]
+    with existing_ray(address):
+        for changes, cause in refusals:
+            attempt = deployed(Model(str(bundle("t5"))), Settings("second", 1, 1), **usual | changes)
+            with pytest.raises(SeqdraftError, match=cause), attempt:
+                pass
+    assert client.text(TEXTS[0]) == expected[0]
+
+
+def test_ctrl_c_leaves_no_process_behind(server):
+    # A terminal signals the whole process group.
+    assert server.stop(lambda: os.killpg(server.process.pid, signal.SIGINT)) == []
+    assert server.process.returncode == 0

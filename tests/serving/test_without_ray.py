@@ -1,0 +1,92 @@
+"""What is settled before Ray starts, and the parts of the adapters that need none."""
+
+import socket
+import subprocess
+import sys
+
+import pyarrow
+import pytest
+from typer.testing import CliRunner
+
+from seqdraft import SeqdraftError
+from seqdraft.cli import application, serve
+from seqdraft.serving import instance
+from seqdraft.serving.data import Generate
+from seqdraft.serving.workers import Model, place
+
+
+class Reached(Exception):
+    """Every check passed, and Ray would now start."""
+
+
+@pytest.fixture
+def run(monkeypatch, bundle):
+    def stop(*_):
+        raise Reached
+
+    monkeypatch.delenv(serve.KEY_VARIABLE, raising=False)
+    monkeypatch.setattr(serve, "private_ray", stop)
+    monkeypatch.setattr(serve, "existing_ray", stop)
+    return lambda *flags: CliRunner().invoke(application(), ["serve", str(bundle("t5")), *flags]).exception
+
+
+def test_wrong_flags_fail_before_ray_starts(run):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        assert "Cannot listen" in str(run("--port", str(taken.getsockname()[1])))
+    assert "CUDA_VISIBLE_DEVICES" in str(run("--device", "cuda:1"))
+    assert "API key" in str(run("--api-key", ""))
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        ([], False),
+        (["--host", "::1"], False),
+        (["--host", "0.0.0.0"], True),
+        (["--host", "::", "--api-key", "k"], False),
+    ],
+)
+def test_listening_beyond_loopback_without_a_key_warns(run, caplog, flags, warns):
+    assert isinstance(run("--address", "unused", *flags), Reached)  # with an address, nothing is bound here
+    assert (serve.KEY_VARIABLE in caplog.text) == warns
+
+
+def test_a_missing_extra_is_named(run, monkeypatch):
+    monkeypatch.setattr(instance, "find_spec", lambda _: None)
+    assert ".[serve]" in str(run())
+
+
+def test_neither_the_library_nor_the_command_line_imports_ray():
+    code = "import sys, seqdraft.cli, seqdraft.serving; seqdraft.cli.application(); sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("cluster", "device", "share", "opened", "reserved"),
+    [
+        ({"CPU": 8, instance.PRIVATE: 1}, "auto", None, ("cpu", 4), (0, 0)),
+        ({"CPU": 8, "GPU": 2, instance.PRIVATE: 1}, "auto", None, ("auto", 4), (0, 1)),
+        ({"CPU": 8, "GPU": 1}, "tensorrt", 0.5, ("tensorrt", 1), (1, 0.5)),
+        ({"CPU": 8, "GPU": 2}, "cpu", None, ("cpu", 1), (1, 0)),
+    ],
+)
+def test_two_workers_share_what_ray_has(monkeypatch, cluster, device, share, opened, reserved):
+    monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"cluster_resources": lambda: cluster}))
+    model, resources = place(Model("team/model", device), 2, share)
+    assert ((model.device, model.threads), (resources["num_cpus"], resources["num_gpus"])) == (opened, reserved)
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"id": ["a", "b"], "text": ["ban", "ban " * 99]}, "row with id 'b': it has 100 tokens"),
+        ({"id": [7, 8], "text": ["ban", None]}, "row with id 8: its text is None"),
+        ({"text": [5, 6]}, "row with text 5"),
+        ({"body": ["ban"]}, "no column 'text'.*body"),
+        ({"text": ["ban"], "output": ["kept"]}, "already has a column 'output'"),
+    ],
+)
+def test_a_worker_names_the_row_or_column_that_it_cannot_use(bundle, columns, cause):
+    worker = Generate(Model(str(bundle("t5")), "cpu", threads=1), "text", "output", {})
+    with pytest.raises(SeqdraftError, match=cause):
+        worker(pyarrow.table(columns))
