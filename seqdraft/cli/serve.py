@@ -26,7 +26,7 @@ http, scale = panel("HTTP"), panel("Ray")
 def command(
     model: ModelFlags,
     decoding: DecodingFlags,
-    drafter: Annotated[str, speed("auto, none, a drafter of the bundle, or a smaller model.")] = "auto",
+    drafter: Annotated[str, speed("The drafter, as for generate.")] = "auto",
     host: Annotated[str, http("The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, http("The port to listen on.", min=1, max=65535)] = 8000,
     name: Annotated[str | None, http("The model's name for clients. By default its Hub id or folder's name.")] = None,

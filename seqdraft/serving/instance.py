@@ -24,6 +24,7 @@ ENVIRONMENT = {
 # Ray's processes share the cores with the model, so they do as little as they can. The user's own values win.
 TUNING = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",  # on a busy machine, Ray would kill a proxy that is still loading
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -34,6 +35,7 @@ SYSTEM = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
     "task_events_report_interval_ms": 0,
+    "worker_niceness": 0,  # by default the model would get only what every other program leaves of the cores
 }
 
 

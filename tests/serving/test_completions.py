@@ -99,7 +99,7 @@ REFUSED = [
     ({"prompt": 3}, 400, "prompt"),
     ({"prompt": ["ban", 3]}, 400, "Prompt 1"),
     ({"prompt": [10**30]}, 400, "ids run from"),
-    ({"prompt": ["ban", "ban " * 99]}, 400, 'Prompt 1: it has 100 tokens.*"truncate": 64'),
+    ({"prompt": ["ban", " ".join(["ban"] * 99)]}, 400, 'Prompt 1: it has 100 tokens.*"truncate": 64'),
     ({"prompt": "ban " * 6000}, 413, "20,000 bytes"),
     ({"prompt": ["ban"] * 65}, 400, "65 outputs"),
     ({"prompt": "ban", "n": 10**12, "temperature": 1}, 400, "outputs"),

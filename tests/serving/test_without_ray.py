@@ -79,7 +79,7 @@ def test_two_workers_share_what_ray_has(monkeypatch, cluster, device, share, ope
 @pytest.mark.parametrize(
     ("columns", "cause"),
     [
-        ({"id": ["a", "b"], "text": ["ban", "ban " * 99]}, "row with id 'b': it has 100 tokens"),
+        ({"id": ["a", "b"], "text": ["ban", " ".join(["ban"] * 99)]}, "row with id 'b': it has 100 tokens"),
         ({"id": [7, 8], "text": ["ban", None]}, "row with id 8: its text is None"),
         ({"text": [5, 6]}, "row with text 5"),
         ({"body": ["ban"]}, "no column 'text'.*body"),
