@@ -16,6 +16,7 @@ from seqdraft.generator import Generator
 from seqdraft.runtime.drafters.base import Draft, Drafter
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.row import Row
+from seqdraft.training import train_drafter
 
 __version__ = version("seqdraft")
 __all__ = [
@@ -29,4 +30,5 @@ __all__ = [
     "SeqdraftError",
     "build_engines",
     "export_bundle",
+    "train_drafter",
 ]

@@ -205,7 +205,7 @@ class Generator:
         if (block_size := whole_number("block_size", block_size, 0)) and block_size > most:
             raise OptionError(
                 f"block_size is {block_size}, but this bundle takes blocks of at most {most} tokens. "
-                "Ask for fewer, or export with a larger --max-block."
+                "Ask for fewer, or export (and build) with a larger --max-block."
             )
         planner = self._planner(call, drafter, block_size, options)
         if call.settings.acceptance.lossy and block_size is None:

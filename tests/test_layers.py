@@ -18,6 +18,7 @@ ORDER = [
     {"exporting"},
     {"export", "runtime"},
     {"engines"},
+    {"drafter_format"},
     {"bundle", "lines"},
     {"files"},
     {"errors"},

@@ -10,6 +10,7 @@ from seqdraft import bundle
 from seqdraft.bundle import Architecture, Bundle, Capacity, Manifest, Precision
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.export.builder import Builder
+from seqdraft.export.drafters import attach
 from seqdraft.export.heads import rules_graph, scores_graph
 from seqdraft.export.model import Model
 from seqdraft.export.transformer import encoder_graph, verify_graph
@@ -98,8 +99,6 @@ def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Seque
     )
     (folder / bundle.MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
     for checkpoint in dict.fromkeys(Path(drafter).expanduser().resolve() for drafter in drafters):
-        from seqdraft.export.drafters import attach
-
         attach(Bundle(folder, manifest), checkpoint)
     _keep_users_files(destination, folder)
 

@@ -15,7 +15,7 @@ def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):
             for length in reversed(engine.buckets("source", batch.max_source)):
                 rows = [Row((0,) * min(length, batch.max_source), (), (), True, rules) for _ in range(count)]
-                batch.seat(set(batch.rows), [rows])
+                batch.seat(set(batch.rows), [[row] for row in rows])
                 for width in reversed(engine.buckets("block", batch.max_block + 1)):
                     for _ in range(2):  # an engine may capture a call only when it comes again
                         decoder.run(batch.rows, [(0,) * (width - 1)] * count)

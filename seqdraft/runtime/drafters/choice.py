@@ -8,7 +8,7 @@ from seqdraft.bundle import Bundle
 from seqdraft.engines.base import Engine
 from seqdraft.errors import OptionError
 from seqdraft.runtime.decoder import Decoder
-from seqdraft.runtime.drafters import twin
+from seqdraft.runtime.drafters import trained, twin
 from seqdraft.runtime.drafters.base import Drafter
 from seqdraft.runtime.drafters.input import InputDrafter
 from seqdraft.runtime.drafters.model import ModelDrafter, check_compatible
@@ -26,6 +26,7 @@ class Kind(NamedTuple):
 # `auto` asks the first at every step, and weighs the others, which are listed best first.
 KINDS: dict[str, Kind] = {
     "input": Kind(lambda _, text: InputDrafter(text.starts_word)),
+    **{name: Kind(*parts) for name, parts in trained.KINDS.items()},
     "twin": Kind(lambda verifier, text: twin.TwinDrafter(verifier, InputDrafter(text.starts_word)), twin.missing),
 }
 
@@ -68,7 +69,10 @@ class Choice:
             )
         if reason := self._missing.get(name):
             raise OptionError(reason)
-        return [KINDS[kind].make(self._verifier, self._text) for kind in self.available if name in ("auto", kind)]
+        # Each trained drafter reads every source that it might draft for, so `auto` takes only the best.
+        lesser = [kind for kind in self.available if kind in trained.KINDS][1:]
+        kinds = [kind for kind in self.available if kind not in lesser] if name == "auto" else [name]
+        return [KINDS[kind].make(self._verifier, self._text) for kind in kinds]
 
     def _model(self, bundle: Bundle) -> Drafter:
         check_compatible(bundle, self._verifier.batch, self._text)
