@@ -48,7 +48,7 @@ def compile_plans(plans: Sequence[Plan], gpu: int, starting: Callable[[Plan], No
             for plan in plans:
                 starting(plan)
                 _await(child, plan)
-                _install(folder / plan.path.name, plan)
+                install_plan(folder / plan.path.name, plan)
     except OSError as error:
         raise SeqdraftError(
             f"Could not write engines to {plans[0].path.parent}: {error.strerror or error}. "
@@ -72,7 +72,7 @@ def _await(child: "subprocess.Popen[str]", plan: Plan) -> None:
     )
 
 
-def _install(built: Path, plan: Plan) -> None:
+def install_plan(built: Path, plan: Plan) -> None:
     receipt = msgspec.json.encode(Receipt(plan.recipe, describe_file(built)))
     built.replace(plan.path)
     with staged_file(plan.receipt) as staged:

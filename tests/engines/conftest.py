@@ -1,0 +1,88 @@
+import shutil
+import sys
+from functools import cache
+from types import SimpleNamespace
+
+import onnxruntime as ort
+import pytest
+
+from seqdraft import Generator, SeqdraftError
+from seqdraft.bundle import Bundle
+from seqdraft.engines import compiler, driver, plans
+
+
+@pytest.fixture
+def rtx(monkeypatch):
+    """TensorRT-RTX, even where `tensorrt` is installed too: only it builds without a GPU."""
+    monkeypatch.setattr(plans, "installed_library", lambda: plans.RTX)
+    return pytest.importorskip(plans.RTX)
+
+
+@pytest.fixture(scope="session")
+def compiled(tmp_path_factory):
+    """`compiled(path)` is a shared copy of a bundle with real plans. To save time they are built in this process."""
+    library = pytest.importorskip(plans.RTX)
+
+    @cache
+    def build(path):
+        copy = Bundle.open(shutil.copytree(path, tmp_path_factory.mktemp("compiled") / "bundle"))
+        (copy.path / plans.ENGINES).mkdir()
+        for graph in copy.graphs():
+            plan = plans.plan_for(copy, graph, plans.choose_profile(copy.manifest.capacity), library, "")
+            (staged := copy.path / "staged").write_bytes(memoryview(compiler.compile_graph(graph, plan.recipe)))
+            compiler.install_plan(staged, plan)
+        return copy.path
+
+    return build
+
+
+@pytest.fixture
+def simulated(rtx, monkeypatch):
+    """The vendors' libraries replaced by doubles. A test fails if it leaves anything on the device."""
+    bindings = pytest.importorskip("cuda.bindings")
+    from tests.engines.double.driver import Device, Driver
+    from tests.engines.double.provider import PROVIDER, Provider
+    from tests.engines.double.tensorrt import Library
+
+    device = Device()
+    library, provider = Library(device, []), Provider(device)
+    monkeypatch.setattr(driver, "driver_installed", lambda: True)
+    monkeypatch.setattr(bindings, "driver", Driver(device))
+    monkeypatch.setitem(sys.modules, plans.RTX, library)
+    monkeypatch.setattr(ort, "InferenceSession", provider)
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [PROVIDER, "CPUExecutionProvider"])
+    monkeypatch.setattr(ort, "preload_dlls", lambda: None)
+
+    def open_generator(path, name, **options):
+        library.bundles.append(Bundle.open(path))
+        return Generator(path, name, **options)
+
+    yield SimpleNamespace(device=device, library=library, provider=provider, open=open_generator)
+    assert device.leaks() == []
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((kind, real), marks=getattr(pytest.mark, mark), id=f"{mark}-{kind}")
+        for real, mark in ((False, "simulated_gpu"), (True, "gpu"))
+        for kind in ("tensorrt", "cuda")
+    ]
+)
+def on_gpu(request):
+    """`on_gpu(path)` opens a Generator on each GPU engine: against the doubles, and on a real GPU if there is one."""
+    kind, real = request.param
+    if real:
+        try:
+            driver.Gpu(0, kind).close()
+            if kind == "tensorrt":
+                plans.load_library()
+        except SeqdraftError as error:
+            pytest.skip(str(error))
+        return lambda path, **options: Generator(path, kind, **options)
+    prepare = request.getfixturevalue("compiled") if kind == "tensorrt" else lambda path: path
+
+    def open_generator(path, **options):
+        prepared = prepare(path)  # with the real builder, so before the doubles go in
+        return request.getfixturevalue("simulated").open(prepared, kind, **options)
+
+    return open_generator
