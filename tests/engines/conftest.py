@@ -1,5 +1,6 @@
 import shutil
 import sys
+import warnings
 from functools import cache
 from types import SimpleNamespace
 
@@ -29,7 +30,8 @@ def compiled(tmp_path_factory):
         (copy.path / plans.ENGINES).mkdir()
         for graph in copy.graphs():
             plan = plans.plan_for(copy, graph, plans.choose_profile(copy.manifest.capacity), library, "")
-            (staged := copy.path / "staged").write_bytes(memoryview(compiler.compile_graph(graph, plan.recipe)))
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # RTX's, of timing caches
+                (staged := copy.path / "staged").write_bytes(memoryview(compiler.compile_graph(graph, plan.recipe)))
             compiler.install_plan(staged, plan)
         return copy.path
 
