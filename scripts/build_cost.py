@@ -4,29 +4,29 @@ python scripts/build_cost.py google/flan-t5-base --precision fp16
 """
 
 import os
-import resource
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import typer
 
-from seqdraft import export_bundle
-from seqdraft.building import build_engines
-from seqdraft.engines.plans import load_library
+SEQDRAFT = [sys.executable, "-m", "seqdraft"]
 
 
 def main(model: str, precision: str = "fp32") -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SEQDRAFT_CACHE"] = folder  # so that the timing cache starts empty
-        bundle = export_bundle(model, Path(folder) / "bundle", precision=precision)
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        size = sum(engine.stat().st_size for engine in build_engines(bundle))
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)  # the builder runs in a child process
-    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    library = load_library()
+        bundle = Path(folder) / "bundle"
+        # Not in this process, because a child inherits its parent's peak memory.
+        subprocess.run([*SEQDRAFT, "export", model, "-o", str(bundle), "--precision", precision], check=True)
+        _, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, [*SEQDRAFT, "build", str(bundle)]), 0)
+        if status:
+            raise typer.Exit(1)
+        size = sum(engine.stat().st_size for engine in bundle.glob("engines/*.engine"))
     print(
-        f"{model} {precision}, {library.__name__} {library.__version__}: {seconds:.0f} CPU seconds, "
-        f"{after.ru_maxrss * 1024 / 1e9:.1f} GB peak memory, {size / 1e9:.2f} GB of engines"
+        f"{model} {precision}: {usage.ru_utime + usage.ru_stime:.0f} CPU seconds, "
+        f"{usage.ru_maxrss * 1024 / 1e9:.1f} GB peak memory, {size / 1e9:.2f} GB of engines"
     )
 
 

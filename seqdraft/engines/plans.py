@@ -150,7 +150,7 @@ def built_profile(bundle: Bundle) -> Profile:
 
 
 def installed_library() -> str | None:
-    """`tensorrt` comes first: it runs on every GPU that TensorRT-RTX does, and on data-centre cards."""
+    """`tensorrt` comes first: TensorRT-RTX does not run on data-centre cards."""
     return next((name for name in _OLDEST if find_spec(name)), None)
 
 

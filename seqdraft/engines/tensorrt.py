@@ -101,8 +101,10 @@ class TensorRTProgram(Program):
         self._engine = self._runtime = None
 
     def _new_context(self) -> Any:
-        """It starts on the plan's only profile."""
-        return self._check(self._engine.create_execution_context(self._config), "prepare")
+        context = self._check(self._engine.create_execution_context(self._config), "prepare")
+        self._check(context.set_optimization_profile_async(0, self._gpu.stream), "select the profile of")
+        self._gpu.synchronize()
+        return context
 
     def _bind(self, context: Any, tensors: Sequence[Tensor]) -> None:
         for name, is_input, tensor in zip(self.names, self._inputs, tensors, strict=True):

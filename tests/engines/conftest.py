@@ -10,6 +10,7 @@ import pytest
 from seqdraft import Generator, SeqdraftError
 from seqdraft.bundle import Bundle
 from seqdraft.engines import compiler, driver, plans
+from seqdraft.exporting import open_bundle
 
 
 @pytest.fixture
@@ -36,6 +37,16 @@ def compiled(tmp_path_factory):
         return copy.path
 
     return build
+
+
+@pytest.fixture(scope="session")
+def with_drafters(bundle, tmp_path_factory):
+    """`with_drafters("fp16")` is a T5 bundle with a trained drafter of each kind."""
+    from tests import drafters
+
+    path = drafters.with_drafters(bundle("t5"), tmp_path_factory.mktemp("drafters"), ("ar", "blockwise"), steps=20)
+    drafters.train(path, "nar", steps=20, own_encoder=True)
+    return cache(lambda precision="fp32": open_bundle(path, precision).path)
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ def test_the_command_builds_a_profile_that_the_loop_keeps_within(bundle, generat
         assert tiny.ids(gpu.generate(TEXTS, batch_size=8)) == tiny.ids(generator("t5").generate(TEXTS))
         simulated.device.calls.clear()
         with pytest.raises(InputError, match=r"31 tokens.* 20"):
-            gpu.generate("ban " * 30)
+            gpu.generate([5] * 31)
         with pytest.raises(OptionError, match="at most 6"):
             gpu.generate("ban", block_size=7)
         assert not simulated.device.calls

@@ -39,6 +39,13 @@ def test_other_families(name, compiled, tmp_path):
         check(compiled(export_bundle(folder, tmp_path / precision, precision=precision)))
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_trained_drafters_keep_the_rules(precision, with_drafters):
+    graphs = [graph for graph in Bundle.open(with_drafters(precision)).graphs() if "drafters" in graph.parts]
+    assert len(graphs) == 6
+    assert [f"{graph}: {breach}" for graph in graphs for breach in breaches(load(graph))] == []
+
+
 @pytest.mark.real
 def test_t5_small(rtx, tmp_path):
     path = export_bundle("google-t5/t5-small", tmp_path / "bundle", precision="fp16")

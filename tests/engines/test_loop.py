@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from seqdraft import Generator
 from tests import tiny
 
 TEXTS = tiny.sentences(7, seed=3) + tiny.sentences(4, seed=5, longest=55)  # in two buckets of source length
@@ -59,6 +60,17 @@ def test_logprobs(bundle, generator, on_gpu):
     with on_gpu(bundle("t5")) as gpu:
         for ours, cpu in zip(gpu.generate(TEXTS, **options), generator("t5").generate(TEXTS, **options), strict=True):
             assert ours.logprobs == pytest.approx(cpu.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["blockwise", "nar", "ar"])
+def test_trained_drafters_draft_as_on_the_cpu(kind, with_drafters, on_gpu):
+    options = {"drafter": kind, "block_size": 3, "batch_size": 5, "max_new_tokens": 16}
+    with Generator(with_drafters(), "cpu", threads=1) as cpu, on_gpu(with_drafters()) as gpu:
+        expected, results = cpu.generate(TEXTS, **options), gpu.generate(TEXTS, **options)
+        assert tiny.ids(results) == tiny.ids(gpu.generate(TEXTS, max_new_tokens=16)) == tiny.ids(expected)
+    # Bad drafts would leave the tokens right, and show only in the steps.
+    assert [result.steps for result in results] == [result.steps for result in expected]
+    assert sum(result.steps for result in results) < sum(map(len, tiny.ids(results)))
 
 
 def test_a_smaller_model_drafts_on_the_same_gpu(bundle, generator, on_gpu):

@@ -62,6 +62,15 @@ def test_after_warmup_nothing_is_captured_and_only_the_encoder_is_enqueued(kind,
         assert calls["cuGraphLaunch"] > 3
 
 
+def test_an_autoregressive_draft_waits_once_however_long_it_is(with_drafters, simulated):
+    with simulated.open(with_drafters(), "cuda") as generator:
+        for _ in range(2):
+            simulated.device.calls.clear()
+            steps = generator.generate(TEXTS[0], drafter="ar", block_size=6, max_new_tokens=20).steps
+    assert simulated.device.calls["cuGraphLaunch"] > 3 * steps
+    assert simulated.device.calls["waits"] <= 2 * steps + 1  # a draft and its verification, and the encoder
+
+
 @each_engine
 def test_captures_are_bounded(kind, t5, simulated, generator, monkeypatch):
     monkeypatch.setattr(gpu_module, "MAX_CAPTURES", 3)

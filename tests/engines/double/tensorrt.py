@@ -95,9 +95,17 @@ class Context:
     def __init__(self, engine):
         self._engine, self._device = engine, engine._device
         self._shapes, self._addresses, self._workspace = {}, {}, None
+        self._profile = None
         self._enqueued = None  # the shapes of the latest call outside a capture
 
+    def set_optimization_profile_async(self, index, stream):
+        require(index == 0, "there is no such profile")
+        self._device.enqueue(stream, lambda: None)
+        self._profile = index
+        return True
+
     def set_input_shape(self, name, shape):
+        require(self._profile is not None, "a shape before a profile")
         least, _, most = self._engine._ranges[name]
         inside = all(low <= size <= high for low, size, high in zip(least, shape, most, strict=True))
         require(inside, f"{name} has the shape {shape}, outside the profile")
