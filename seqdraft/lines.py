@@ -52,7 +52,7 @@ def read_lines(path: Path | None, encoding: str | None = None, field: str | None
                         path,
                         number,
                         "it has NUL bytes, so the file may be compressed, binary or UTF-16. "
-                        "Give plain text, or name its encoding, as in --encoding utf-16-le.",
+                        "Name its encoding, as in --encoding utf-16-le, or keep the NULs with --encoding utf-8.",
                     )
                 if UNDECODABLE in text:
                     raise line_error(

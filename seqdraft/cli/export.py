@@ -12,17 +12,22 @@ from seqdraft.cli.flags import panel
 from seqdraft.exporting import export_bundle
 
 source, capacity = panel("Checkpoint"), panel("Capacity")
+fairseq = panel("fairseq (by default, the files beside the .pt)")
 
 
 def command(
-    model: Annotated[str, Argument(help="A checkpoint, a Hub id, or a bundle to write again.", show_default=False)],
+    model: Annotated[str, Argument(help="A checkpoint folder, a Hub id, a fairseq .pt file or a bundle.")],
     output: Annotated[Path, Option("--output", "-o", help="The bundle's folder. Only a bundle is ever replaced.")],
     precision: Annotated[str | None, Option(help="fp32, fp16, bf16 or int8. By default fp32, or the bundle's.")] = None,
-    drafter: Annotated[list[Path] | None, Option(help="A trained drafter's checkpoint to include. Repeatable.")] = None,
+    drafter: Annotated[list[Path] | None, Option(help="A trained drafter's folder or .pt file. Repeatable.")] = None,
     revision: Annotated[str | None, source("A branch, tag or commit of a Hub model.")] = None,
+    base: Annotated[str | None, source("A LoRA adapter's base model, in place of the one that it names.")] = None,
     max_source: Annotated[int | None, capacity("The most tokens in a source.")] = None,
     max_output: Annotated[int | None, capacity("The most tokens in an output.")] = None,
     max_block: Annotated[int | None, capacity("The most tokens in one draft.")] = None,
+    source_dict: Annotated[Path | None, fairseq("The source dictionary, such as dict.en.txt.")] = None,
+    target_dict: Annotated[Path | None, fairseq("The target dictionary, such as dict.de.txt.")] = None,
+    bpe_codes: Annotated[str | None, fairseq("The file of BPE codes, or none if the text is already split.")] = None,
 ) -> None:
     """Write a checkpoint as a bundle: a folder that runs without it, on any machine."""
     path = export_bundle(
@@ -34,6 +39,10 @@ def command(
         max_block=max_block,
         revision=revision,
         drafters=drafter or (),
+        base=base,
+        source_dict=source_dict,
+        target_dict=target_dict,
+        bpe_codes=bpe_codes,
     )
     manifest = Bundle.open(path).manifest
     size, most = sum(file.stat().st_size for file in path.rglob("*") if file.is_file()), manifest.capacity

@@ -139,7 +139,15 @@ def flag(name: str) -> str:
 def as_flags(message: str) -> str:
     """The library names options as Python does. Name them as the command line does."""
     names = [field.name for group in (ModelFlags, DecodingFlags) for field in fields(group) if "_" in field.name]
-    names += ["max_source", "max_output", "max_block", "num_return_sequences"]
+    names += [
+        "max_source",
+        "max_output",
+        "max_block",
+        "num_return_sequences",
+        "source_dict",
+        "target_dict",
+        "bpe_codes",
+    ]
     message = re.sub(r"\bpass (\w+)=None\b", lambda match: f"pass --unset {match[1].replace('_', '-')}", message)
     return re.sub(rf"(?<![\w/\\'.-])({'|'.join(names)})(=True)?(?![\w/\\'-])", lambda match: flag(match[1]), message)
 

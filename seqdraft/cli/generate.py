@@ -149,7 +149,8 @@ def _check_sources(generator: Generator, source: InputFlags, decoding: DecodingF
 def _identity(generator: Generator) -> list[Any]:
     """What makes two bundles write the same text, wherever they are kept."""
     manifest = generator._bundle.manifest
-    tokenizers = {name: file.sha256 for name, file in manifest.files.items() if "tokenizer" in name}
+    files = manifest.files.items()
+    tokenizers = {name: file.sha256 for name, file in files if not name.endswith((".onnx", ".safetensors"))}
     return [manifest.fingerprint, manifest.precision, manifest.capacity.output, manifest.generation, tokenizers]
 
 

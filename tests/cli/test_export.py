@@ -43,6 +43,13 @@ def test_flags_reach_the_manifest(checkpoint, tmp_path):
     assert (manifest.capacity.source, manifest.capacity.output, manifest.capacity.block) == (20, 10, 5)
 
 
+@pytest.mark.parametrize("flag", ["--base", "--revision", "--source-dict", "--target-dict", "--bpe-codes", "--drafter"])
+def test_a_flag_that_cannot_apply_is_refused(copy, tmp_path, flag):
+    ran = run("export", copy, "-o", tmp_path / "new", flag, "absent")
+    assert (ran.status, os.listdir(tmp_path)) == (1, ["bundle"])
+    assert ("absent" if flag == "--drafter" else flag[2:]) in ran.err
+
+
 def test_a_bundle_is_written_again_in_place(copy, monkeypatch):
     before = generate(copy).out
     monkeypatch.chdir(copy)

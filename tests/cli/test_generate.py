@@ -4,6 +4,7 @@ import time
 from dataclasses import fields
 
 import pytest
+from rich.console import Console
 
 import seqdraft
 from seqdraft import Result
@@ -11,8 +12,7 @@ from seqdraft.cli.flags import DecodingFlags, as_flags
 from seqdraft.cli.results import json_line, plain_line
 from seqdraft.cli.windows import windows
 from seqdraft.lines import Line
-from seqdraft.runtime.call import READING
-from seqdraft.runtime.options import FIELDS
+from seqdraft.runtime.options import FIELDS, READING
 from tests import tiny
 from tests.cli.running import FAST, run, write_lines
 
@@ -116,6 +116,18 @@ def test_the_trace_spells_the_output_and_shows_rejections(generate):
     for shown, text in zip(re.split(r"Line \d+: .*\n", ran.err)[1:], ran.out.splitlines(), strict=True):
         rows = "".join(re.findall(r"^ +\d+  (.*)$", shown, re.MULTILINE))
         assert re.sub(r"\[-.*?-]|\{\+|\+}|<.*?>", "", rows).split() == text.split()
+
+
+def test_a_terminal_gets_colours_and_a_bar(generate, tmp_path, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    terminal = Console(stderr=True, force_terminal=True, color_system="standard", markup=False, width=200)
+    for module in ("console", "results"):
+        monkeypatch.setattr(f"seqdraft.cli.{module}.console", terminal)
+    ran = generate("--trace", "-i", write_lines(tmp_path / "in", TEXTS))
+    assert all(part in ran.err for part in ("\x1b[9;31m", "\x1b[1;34m", "Generating", "6/6"))
+    assert "[-" not in ran.err
+    assert ran.out == generate().out
 
 
 def test_a_stream_is_answered_up_to_its_bad_line(generate):
