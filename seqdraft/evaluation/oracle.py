@@ -8,6 +8,7 @@ import numpy as np
 from seqdraft.evaluation.original import generate_options, load_model, load_tokenizer, require
 from seqdraft.evaluation.workload import Workload
 from seqdraft.export.checkpoint import Checkpoint
+from seqdraft.runtime.text import OWN_CHOICE
 
 
 class Oracle:
@@ -17,15 +18,16 @@ class Oracle:
 
         if threads:
             torch.set_num_threads(threads)
-        self._model, self._tokenizer = load_model(checkpoint), load_tokenizer(checkpoint)
-        get = workload.options.get
-        self._prefix, self._truncate, language = get("prefix", ""), get("truncate"), None
+        self._model, self._tokenizer = load_model(checkpoint, merge=False), load_tokenizer(checkpoint)
+        get, setting = workload.options.get, workload.bundle.manifest.text.target_language_setting
+        self._prefix, self._truncate, language = get("prefix", ""), get("truncate"), {}
         if get("src_lang"):
             self._tokenizer.src_lang = get("src_lang")
-        if (code := get("tgt_lang")) and workload.bundle.manifest.text.target_language_setting == "source":
-            self._prefix = f">>{code}<< {self._prefix}"
-        elif code:
-            language = getattr(self._tokenizer, "get_lang_id", self._tokenizer.convert_tokens_to_ids)(code)
+        if (code := get("tgt_lang")) not in (None, OWN_CHOICE):
+            if setting == "source":
+                self._prefix = f">>{code}<< {self._prefix}"
+            else:
+                language[setting] = getattr(self._tokenizer, "get_lang_id", self._tokenizer.convert_tokens_to_ids)(code)
         self._options = generate_options(workload, self._model, language)
 
     def encode(self, text: str) -> list[int]:

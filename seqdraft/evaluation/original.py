@@ -1,11 +1,13 @@
 """The checkpoint that a bundle came from, as transformers runs it."""
 
+from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
 from seqdraft.bundle import Manifest
 from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.workload import BEAMS, GENERATION, Workload
+from seqdraft.export.adapter import Adapted, open_checkpoint
 from seqdraft.export.checkpoint import Checkpoint
 
 TORCH_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -21,47 +23,51 @@ def require(extra: str, purpose: str, *modules: str) -> None:
 def find_checkpoint(manifest: Manifest, moved: str | None) -> Checkpoint | None:
     """`moved` is where the user says that it is now. None for a model that transformers cannot run."""
     if moved is not None:
-        return Checkpoint(moved)
+        return open_checkpoint(moved, None, latest=True)
     if manifest.architecture.family == "fairseq":
         return None
     try:
-        return Checkpoint(manifest.origin.model, manifest.origin.revision)
+        return open_checkpoint(manifest.origin.model, manifest.origin.revision, latest=False)
     except SeqdraftError as error:
         raise SeqdraftError(
-            f"The bundle was exported from {manifest.origin.model}, which cannot be found now. "
-            "Give its folder or Hub id with --checkpoint."
+            f"The bundle was exported from {manifest.origin.model}, which cannot be opened now. "
+            "Give the checkpoint's folder or Hub id with --checkpoint."
         ) from error
 
 
-def load_model(checkpoint: Checkpoint, precision: str = "fp32") -> Any:
+def load_model(checkpoint: Checkpoint, precision: str = "fp32", *, merge: bool = True) -> Any:
+    """`merge` folds a LoRA adapter into its base, as one would to deploy it."""
     import torch
     import transformers
 
-    dtype = getattr(torch, TORCH_TYPES[precision])
-    if checkpoint.find("adapter_config.json"):
-        require("dev", "Loading a LoRA adapter in transformers", "peft")
-        import peft
+    if not isinstance(checkpoint, Adapted):
+        return _load(transformers.AutoModelForSeq2SeqLM, checkpoint, dtype=getattr(torch, TORCH_TYPES[precision]))
+    if find_spec("peft") is None:
+        raise SeqdraftError("transformers needs peft to run a LoRA adapter. Run: pip install peft")
+    from peft import PeftModel
 
-        return _load(peft.AutoPeftModelForSeq2SeqLM, checkpoint, dtype=dtype).merge_and_unload().eval()
-    return _load(transformers.AutoModelForSeq2SeqLM, checkpoint, dtype=dtype).eval()
+    model = load_model(checkpoint._base, precision)
+    if (rows := checkpoint.config.get("vocab_size")) not in (None, model.config.vocab_size):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    if checkpoint._base is not checkpoint._adapter:  # in one folder, transformers has applied it already
+        model = PeftModel.from_pretrained(model, checkpoint.origin.model, revision=checkpoint.origin.revision)
+        model = model.merge_and_unload() if merge else model.get_base_model()
+    return model.eval()
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     import transformers
 
-    if not checkpoint.find("tokenizer_config.json") and checkpoint.find("adapter_config.json"):
-        checkpoint = Checkpoint(checkpoint.json("adapter_config.json")["base_model_name_or_path"])
-    return _load(transformers.AutoTokenizer, checkpoint)
+    holder = checkpoint._holder("tokenizer.json") if isinstance(checkpoint, Adapted) else checkpoint
+    return _load(transformers.AutoTokenizer, holder)
 
 
-def generate_options(workload: Workload, model: Any, language: int | None) -> dict[str, Any]:
-    """What to pass to `model.generate`. `language` is the token of `tgt_lang`.
+def generate_options(workload: Workload, model: Any, language: Mapping[str, int]) -> dict[str, Any]:
+    """What to pass to `model.generate`. `language` is the setting that `tgt_lang` stands for, if any.
 
     The checkpoint's own settings are left for transformers to read, so that a misreading of ours shows.
     """
-    options, manifest = workload.pick(GENERATION, BEAMS), workload.bundle.manifest
-    if language is not None:
-        options[manifest.text.target_language_setting] = language
+    options, manifest = {**workload.pick(GENERATION, BEAMS), **language}, workload.bundle.manifest
     for bound in ("max", "min"):
         if f"{bound}_length" in options:
             options.setdefault(f"{bound}_new_tokens", None)

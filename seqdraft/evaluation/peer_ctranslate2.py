@@ -34,7 +34,7 @@ def converted(workload: Workload, checkpoint: Checkpoint) -> Path:
             log.info("Converting %s for CTranslate2 to %s", checkpoint.name, path)
             with staged_folder(path) as staged:
                 _convert(checkpoint, manifest, staged)
-                _set_start(staged, start)
+                _set_tokens(staged, start)
             gc.collect()
     return path
 
@@ -59,11 +59,14 @@ def _convert(checkpoint: Checkpoint, manifest: Manifest, output: Path) -> None:
         Converter(folder).convert(str(output), quantization=COMPUTE_TYPES[manifest.precision], force=True)
 
 
-def _set_start(folder: Path, start: int) -> None:
+def _set_tokens(folder: Path, start: int) -> None:
     """The converter guesses the start token from config.json, where generation settings may say otherwise."""
     config, tokens = json.loads((folder / "config.json").read_bytes()), _vocabulary(folder, "target")
     if start < len(tokens):  # Marian's is left out of the vocabulary, and stands for a zero embedding
-        (folder / "config.json").write_text(json.dumps(config | {"decoder_start_token": tokens[start]}))
+        config["decoder_start_token"] = tokens[start]
+    if config.get("bos_token") is None:  # mBART-50 has none. It is never used, but null would not load
+        config["bos_token"] = config["eos_token"]
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def _vocabulary(folder: Path, side: str) -> list[str]:

@@ -24,7 +24,7 @@ class Transformers(Peer):
         if transformers_precision(precision) != precision:
             self.notes = [f"It has no {precision} of its own, so it ran in fp32."]
         self._model = load_model(checkpoint, transformers_precision(precision)).to(self._device)
-        language = self.text.language("tgt_lang", workload.options.get("tgt_lang"))
+        language = self.text.target_settings(workload.options.get("tgt_lang"))
         self._options = generate_options(workload, self._model, language)
 
     def decode(self, sources: list[list[int]]) -> list[list[int]]:

@@ -42,9 +42,7 @@ class Workload:
 
     def settings(self, text: Text) -> settings.Settings:
         """The checkpoint's settings under the user's, without any relaxed rule."""
-        given = self.pick(GENERATION, BEAMS) | {"do_sample": False}
-        if (language := text.language("tgt_lang", self.options.get("tgt_lang"))) is not None:
-            given[text.format.target_language_setting] = language
+        given = self.pick(GENERATION, BEAMS) | text.target_settings(self.options.get("tgt_lang")) | {"do_sample": False}
         return settings.resolve(self.bundle.manifest, given)
 
     def limit(self, text: Text) -> int:
@@ -52,12 +50,15 @@ class Workload:
         return Rules(self.settings(text), self.bundle.manifest.capacity.output, ()).limit
 
     def reader(self, text: Text) -> Reader:
-        manifest, get = self.bundle.manifest, self.options.get
-        return Reader(text, manifest, manifest.capacity.source, get("prefix", ""), get("truncate"), get("src_lang"))
+        manifest, reading = self.bundle.manifest, map(self.options.get, ("truncate", "src_lang", "tgt_lang"))
+        return Reader(text, manifest, manifest.capacity.source, self.options.get("prefix", ""), *reading)
 
     def sources(self, text: Text) -> list[list[int]]:
         """Each input's token ids. An `InputError` names the first that cannot be used."""
         if not self.texts:
             raise SeqdraftError("The input has no text. Give a file with one item a line.")
         reader = self.reader(text)
-        return [list(reader.source(item, index).ids) for index, item in enumerate(self.texts)]
+        sources = [reader.source(item, index).ids for index, item in enumerate(self.texts)]
+        for source in sources:
+            text.check_target(source, self.options)
+        return [list(source) for source in sources]
