@@ -41,7 +41,7 @@ def command(model: ModelFlags, source: InputFlags, comparison: ComparisonFlags, 
         workload = Workload(generator._bundle, [line.text for line in lines], decoding.options())
         verification = Verification(workload, generator, comparison.drafter or ())
         checkpoint = find_checkpoint(workload.bundle.manifest, comparison.checkpoint)
-        oracle = checkpoint and Oracle(workload, checkpoint, model.threads)
+        oracle = Oracle(workload, checkpoint, model.threads) if checkpoint else None
         what = f"{len(lines):,} {'' if source.input else 'sample '}line{'s' * (len(lines) > 1)}"
         print(f"{model.model}, {generator.precision} on {generator.device}, {what}")
         if oracle is None:
