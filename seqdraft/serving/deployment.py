@@ -47,8 +47,8 @@ class Replica:
         try:  # a flag that would fail every request should stop the start
             Work(generator, ["a"], settings.options)
         except OptionError as error:
-            if "Name the source's language" not in str(error):  # each request may name its own
-                raise
+            if not any(name in str(error) for name in {"src_lang", "tgt_lang"} - settings.options.keys()):
+                raise  # only the languages may be left for each request to name
         self._board = board
         self._application = Application(generator, settings, self._everyone if board else None)
 

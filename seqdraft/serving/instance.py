@@ -74,6 +74,11 @@ def private_ray() -> Iterator[None]:
                         logging_level=logging.WARNING,
                         _system_config=dict(SYSTEM),
                     )
+            except Exception as error:  # Ray raises the bare class
+                raise SeqdraftError(
+                    f"Ray could not start: {error}\nIts logs are in {os.environ.get('RAY_TMPDIR', '/tmp')}/ray. "
+                    "If the machine is overloaded, try again."
+                ) from error
             finally:
                 stack.callback(_stop, set(psutil.Process().children()) - others)
             yield

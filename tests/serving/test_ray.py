@@ -27,6 +27,8 @@ from seqdraft.serving.instance import ENVIRONMENT, existing_ray
 from tests import tiny
 from tests.serving.clients import Site
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+
 KEY = "sesame"
 TEXTS = tiny.sentences(96, seed=7)
 

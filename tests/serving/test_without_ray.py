@@ -90,3 +90,14 @@ def test_a_worker_names_the_row_or_column_that_it_cannot_use(bundle, columns, ca
     worker = Generate(Model(str(bundle("t5")), "cpu", threads=1), "text", "output", {})
     with pytest.raises(SeqdraftError, match=cause):
         worker(pyarrow.table(columns))
+
+
+def test_a_ray_that_cannot_start_is_one_message(monkeypatch):
+    def fail(*_, **__):
+        raise Exception("The current node timed out during startup.")
+
+    with monkeypatch.context() as patch:
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray reads it on import, and later tests join one
+        patch.setattr("ray.init", fail)
+        with pytest.raises(SeqdraftError, match="could not start: The current node"), instance.private_ray():
+            pass
