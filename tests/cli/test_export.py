@@ -97,16 +97,15 @@ def test_a_full_disk_leaves_the_old_bundle(checkpoint, copy, tmp_path, room):
     assert "free space" in ran.err
 
 
-def test_two_exports_at_once_leave_one_whole_bundle(checkpoint, copy, tmp_path, monkeypatch):
-    save, together, sources = Builder.save, threading.Barrier(2, timeout=60), [checkpoint("t5"), checkpoint("bart")]
+def test_two_exports_at_once_leave_one_whole_bundle(checkpoint, copy, tmp_path):
+    together, sources = threading.Barrier(2, timeout=60), [checkpoint("t5"), checkpoint("bart")]
 
-    def in_step(*arguments):
+    def export(source):
         together.wait()
-        save(*arguments)
+        export_bundle(source, copy, max_block=5)
 
-    monkeypatch.setattr(Builder, "save", in_step)
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda source: export_bundle(source, copy, max_block=5), sources))
+        list(pool.map(export, sources))
     (whole := Bundle.open(copy)).check_files(weights=True)
     assert (whole.manifest.capacity.block, os.listdir(tmp_path), generate(copy).status) == (5, ["bundle"], 0)
 
