@@ -76,11 +76,7 @@ def rewrite_bundle(
         manifest = msgspec.structs.replace(
             old, graph_version=bundle.GRAPH_VERSION, precision=precision, capacity=capacity
         )
-        _finish(
-            folder,
-            manifest,
-            [*_trained_at(destination, old.fingerprint), *bundle.drafter_folders(source.path), *drafters],
-        )
+        _finish(folder, destination, manifest, [*bundle.drafter_folders(source.path), *drafters])
 
 
 def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Sequence[Path]) -> None:
