@@ -25,7 +25,7 @@ MARKS = {
 # A decoder fails a whole buffer at once. Marking the place instead, with a character that valid text
 # never has, gives the error its line number and lets the lines before it through.
 UNDECODABLE = "\udfff"
-codecs.register_error("seqdraft.mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("seqdraft.mark", lambda error: (UNDECODABLE, error.end))
 
 
 class Line(NamedTuple):
