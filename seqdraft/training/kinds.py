@@ -21,8 +21,7 @@ class Autoregressive(Network):
         losses = self.surprise(self.shares(hidden, source, self.head()), batch.source, batch.target)
         return _mean(losses + self.state_error(hidden, batch.states), batch.valid)
 
-    def propose(self, batch: Batch, newest: Tensor, count: int) -> Tensor:
-        source = self.read(batch)
+    def propose(self, batch: Batch, source: Source, newest: Tensor, count: int) -> Tensor:
         hidden = self._hidden(batch, source, newest)  # reading the target is reading the draft, while that is right
         places = (_last(newest)[:, None] + torch.arange(count, device=self.device)).clamp(max=newest.shape[1] - 1)
         return self.shares(_take(hidden, places), source, self.head())
@@ -63,8 +62,8 @@ class NonAutoregressive(Network):
         losses = losses + self.state_error(hidden, torch.cat([batch.states, _take(batch.states, places)], 1))
         return _mean(losses, torch.cat([batch.valid, inside * (FADE ** (ahead - 1)).repeat(starts.shape[1])], 1))
 
-    def propose(self, batch: Batch, newest: Tensor, count: int) -> Tensor:
-        source, starts, length = self.read(batch), _last(newest)[:, None], newest.shape[1]
+    def propose(self, batch: Batch, source: Source, newest: Tensor, count: int) -> Tensor:
+        starts, length = _last(newest)[:, None], newest.shape[1]
         hidden = self._hidden(batch, source, newest, starts, min(count, self.config.block) - 1)
         return self.shares(torch.cat([_take(hidden, starts), hidden[:, length:]], 1), source, self.head())
 
@@ -98,17 +97,17 @@ class Blockwise(Network):
             count, end = max(1, round(rows * 0.55**ahead)), length - ahead
             part = batch.rows(slice(count))
             hidden = self._normed(functional.linear(inner[:count, :end], weight) + residual[:count, :end])
-            shares = self.shares(hidden, Source(part.source, source.mask[:count], source.keys[:count], []), head)
+            shares = self.shares(hidden, source.rows(slice(count)), head)
             losses = self.surprise(shares, part.source, part.target[:, ahead:])
             losses = losses + self.state_error(hidden, part.states[:, ahead:].detach())
             total = total + (losses * part.valid[:, ahead:]).sum()
         return total / batch.valid.sum() / 2
 
-    def propose(self, batch: Batch, newest: Tensor, count: int) -> Tensor:
+    def propose(self, batch: Batch, source: Source, newest: Tensor, count: int) -> Tensor:
         starts = _last(newest)[:, None]
         inner, residual = (_take(part, starts) for part in self._inner(batch, newest))
         x = self.layers.linear(inner, "heads.out").view(len(inner), self.config.block, -1)[:, :count]
-        return self.shares(self._normed(x + residual), self.read(batch), self.head())
+        return self.shares(self._normed(x + residual), source, self.head())
 
     def _inner(self, batch: Batch, where: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's activations and its residual, each [batch, target, ...]."""
@@ -128,10 +127,11 @@ def count_steps(network: Network, batch: Batch, block_size: int) -> Tensor:
     """The verifier calls [batch] that the loop would make for these targets with exact acceptance."""
     lengths, newest = batch.valid.sum(1), torch.zeros_like(batch.valid)
     done, steps = torch.zeros_like(lengths), torch.zeros_like(lengths)
+    source = network.read(batch)
     while len(going := (done < lengths).nonzero()[:, 0]):
         newest[going, done[going]] = True
         part = batch.rows(going)
-        drafts, _ = network.choose(network.propose(part, newest[going], block_size), part.source)
+        drafts, _ = network.choose(network.propose(part, source.rows(going), newest[going], block_size), part.source)
         places = done[going, None] + torch.arange(drafts.shape[1], device=done.device)
         right = drafts == part.target.gather(1, places.clamp(max=newest.shape[1] - 1))
         done[going] += 1 + right.long().cumprod(1).sum(1)

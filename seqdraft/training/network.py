@@ -26,10 +26,12 @@ STATE_LOSS = 2.0  # the weight of predicting the verifier's next state, which sa
 class Source(NamedTuple):
     """A batch's sources, as the drafter has read them."""
 
-    tokens: Tensor  # [batch, source]
     mask: Tensor  # [batch, 1, source], additive
     keys: Tensor  # [batch, source, width], to point at
     projected: list[Tensor]  # for each layer, [batch, source, 2 * width]
+
+    def rows(self, index: Tensor | slice) -> "Source":
+        return Source(self.mask[index], self.keys[index], [layer[index] for layer in self.projected])
 
 
 class Network(ABC):
@@ -61,7 +63,7 @@ class Network(ABC):
         """`progress` runs from 0 to 1 over the training."""
 
     @abstractmethod
-    def propose(self, batch: Batch, newest: Tensor, count: int) -> Tensor:
+    def propose(self, batch: Batch, source: Source, newest: Tensor, count: int) -> Tensor:
         """The probabilities [batch, count, outputs] of each row's next tokens, as `shares` gives them.
 
         `newest` [batch, target] marks the lengths that the output has had at the start of a step. The draft
@@ -82,7 +84,6 @@ class Network(ABC):
         x = layers.norm(x, "memory.norm")
         count = 0 if self.config.kind == "blockwise" else self.config.layers
         return Source(
-            batch.source,
             torch.where(batch.inside, 0.0, -1e30)[:, None],
             layers.linear(x, "pointer") * self.config.width**-0.5 if self.config.copies else x,
             [layers.linear(x, f"decoder.{layer}.cross.kv") for layer in range(count)],

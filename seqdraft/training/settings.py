@@ -67,7 +67,7 @@ def configure(settings: Settings, manifest: Manifest, counts: np.ndarray, uncopi
         verifier=manifest.fingerprint,
         width=width,
         layers=1 if kind == "blockwise" else size.layers,
-        heads=width // (16 if width < 128 else 64 if width % 64 == 0 else 32),
+        heads=width // (16 if width < 128 else 64 if width == 512 else 32),
         ffn=size.ffn * width // size.width * (2 if kind == "blockwise" else 1),
         block=size.block,
         own_encoder=settings.own_encoder,

@@ -52,7 +52,8 @@ def test_every_draft_is_the_torch_networks(trained, monkeypatch, name, kind, own
         newest[index, [len(row.output) for row in rows]] = True
         part = batch.rows(torch.tensor(index))
         with torch.no_grad():
-            tokens, confidence = network.choose(network.propose(part, newest[index], block_size), part.source)
+            shares = network.propose(part, network.read(part), newest[index], block_size)
+            tokens, confidence = network.choose(shares, part.source)
         for place, (row, ours) in enumerate(zip(rows, drafts, strict=True)):
             wanted = part.target[place, len(row.output) :][part.valid[place, len(row.output) :]].tolist()
             for ahead, (token, actual) in enumerate(zip(ours.tokens, wanted, strict=False)):
