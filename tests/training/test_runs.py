@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 import torch
 
-from seqdraft import Generator, InputError, OptionError, SeqdraftError
+from seqdraft import Generator, InputError, OptionError, SeqdraftError, export_bundle
 from seqdraft.training import corpus, distil, fit, kinds, train_drafter
 from seqdraft.training.corpus import Corpus
 from seqdraft.training.distil import Distiller, read_shard
 from seqdraft.training.optimiser import Optimiser
-from tests import drafters, tiny
+from tests import drafters, tiny, tiny_families
 from tests.cli.running import run, write_lines
 
 FEW = tiny.sentences(40, seed=3)
@@ -209,3 +209,21 @@ def test_the_command(bundle, copy, tmp_path):
     ran = run("train", folder, *flags, "-i", file, "--field", "en", "--truncate", 20, "--max-new-tokens", 6)
     assert (ran.status, ran.out) == (0, "")
     assert all(part in ran.err for part in ("min left", "Before training", f"Wrote {folder / 'drafters' / 'ar'}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "options"),
+    [
+        ("marian-separate", "blockwise", {}),  # no token can be copied from the source
+        ("marian-separate", "nar", {"own_encoder": True}),
+        ("m2m100", "ar", {"src_lang": "en", "tgt_lang": "de"}),
+    ],
+)
+def test_translation_models(tmp_path, name, kind, options):
+    (tmp_path / "checkpoint").mkdir()
+    checkpoint = tiny_families.save(tmp_path / "checkpoint", name, target=False)
+    folder = export_bundle(checkpoint, tmp_path / "bundle", max_output=48, max_block=16)
+    sources = tiny.sentences(100, seed=5, longest=5)
+    result = drafters.train(folder, kind, sources=sources, steps=10, max_new_tokens=10, **options)
+    assert result.tokens_per_step > result.untrained_tokens_per_step
+    assert json.loads((result.checkpoint / "config.json").read_text())["copies"] == (name == "m2m100")
