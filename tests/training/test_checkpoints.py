@@ -94,8 +94,9 @@ def test_a_missing_kind_says_how_to_train_it(generator):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_the_graphs_compile_with_tensorrt(full, tmp_path, precision):
+def test_the_graphs_compile_with_tensorrt(full, checkpoint, tmp_path, precision):
     pytest.importorskip("tensorrt_rtx")
-    engines = build_engines(export_bundle(full, tmp_path / "bundle", precision=precision))
+    folders = [full / "drafters" / kind for kind in KINDS]
+    engines = build_engines(export_bundle(checkpoint("t5"), tmp_path / "bundle", precision=precision, drafters=folders))
     expected = {f"drafters.{kind}.{graph}.engine" for kind in KINDS for graph in ("source", "draft")}
     assert expected < {engine.name for engine in engines if engine.stat().st_size}
