@@ -19,7 +19,7 @@ from seqdraft.runtime.call import Call
 from seqdraft.runtime.drafters.base import Drafter
 from seqdraft.runtime.drafters.choice import KINDS, Choice
 from seqdraft.runtime.inputs import Item, Reader, checked_ids, listed
-from seqdraft.runtime.loop import BATCH_SIZE, Job, Loop, Timings
+from seqdraft.runtime.loop import BATCH_SIZE, BATCH_TOKENS, Job, Loop, Timings
 from seqdraft.runtime.options import NO_DECODING, as_tuple, resolve, whole_number
 from seqdraft.runtime.planner import Planner
 from seqdraft.runtime.result import Result
@@ -213,7 +213,7 @@ class Generator:
         if batch_size is None and (block_size or options.get("target_prefix") is not None):
             each = ((block_size or most) + 1) * self._bundle.manifest.architecture.decoder.vocab_size
             if MOST_LOGITS // each < BATCH_SIZE:
-                batch_size = max(1, MOST_LOGITS // each)
+                batch_size, batch_tokens = max(1, MOST_LOGITS // each), batch_tokens or BATCH_TOKENS
         limits = whole_number("batch_size", batch_size), whole_number("batch_tokens", batch_tokens)
         searches = call.searches(items, drafting=planner is not None, fixed_block=block_size is not None)
         return call, Job(searches, planner, block_size, *limits)

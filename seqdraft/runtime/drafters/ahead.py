@@ -44,6 +44,8 @@ def run_ahead(
                 sure[row].append(value)
                 chances[row] *= value
             row.extend(tokens)
+            # A full output stays seated while others go on, and the cache has no room for a block after it.
+            row.cached = min(row.cached, decoder.batch.bundle.manifest.capacity.output - 1)
         planner.learn()
         going = [
             row

@@ -1,0 +1,137 @@
+"""Run the workloads of docs/benchmarks.md beside CTranslate2, and print that page's tables.
+
+python scripts/benchmark.py DATA RESULTS [--captions-bundle BUNDLE] [--only news] [--plot speed.png]
+
+DATA holds the files that docs/benchmarks.md lists. A run whose JSON is already in RESULTS is not repeated.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import floor
+
+TRANSLATE = "translate English to German: "
+
+
+class Workload(NamedTuple):
+    model: str
+    prefix: str
+    file: str
+    lines: int
+    lines_in_batches: int
+
+
+WORKLOADS = {
+    "edit": Workload(
+        "google/flan-t5-base", "Rewrite this sentence in correct English: ", "edit/jfleg-dev.src.txt", 100, 100
+    ),
+    "news": Workload("google-t5/t5-small", TRANSLATE, "translate/news-dev.en.txt", 100, 100),
+    "summary": Workload("facebook/bart-large-cnn", "", "summarize/cnndm-dev.txt", 10, 40),
+    "captions": Workload("google-t5/t5-small", TRANSLATE, "translate/captions-dev.en.txt", 100, 100),
+}
+SETTINGS = {"fp32, batch 1": ("fp32", 1), "int8, batch 1": ("int8", 1), "int8, batch 32": ("int8", 32)}
+
+Report = dict[str, Any]
+
+
+def bench(name: str, setting: str, arguments: argparse.Namespace) -> Report:
+    workload, (precision, batch) = WORKLOADS[name], SETTINGS[setting]
+    result = arguments.results / f"{name}-{precision}-{batch}.json"
+    if not result.exists():
+        trained = arguments.captions_bundle if name == "captions" else None
+        flags = {
+            "--input": arguments.data / workload.file,
+            "--limit": workload.lines if batch == 1 else workload.lines_in_batches,
+            "--prefix": workload.prefix,
+            "--precision": precision,
+            "--batch-size": batch,
+            "--repeats": 3 if batch > 1 and workload.model.endswith("small") else 1,
+            "--max-new-tokens": 128,
+            "--truncate": 512,
+            "--threads": arguments.threads,
+            "--device": "cpu",
+            "--peers": "ctranslate2",
+            "--json": result,
+        }
+        command = [
+            sys.executable,
+            "-m",
+            "seqdraft",
+            "bench",
+            trained or workload.model,
+            *(p for f in flags.items() for p in f),
+        ]
+        subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+    return json.loads(result.read_bytes())
+
+
+def system(report: Report, name: str) -> Report:
+    return next(figures for figures in report["systems"] if figures["name"] == name)
+
+
+def milliseconds(report: Report, name: str) -> float:
+    return 1000 * system(report, name)["seconds"] / report["inputs"] / report["repeats"]
+
+
+def print_tables(reports: dict[tuple[str, str], Report], arguments: argparse.Namespace) -> None:
+    rates = floor.measure(arguments.threads)
+    print(rates, end="\n\n")
+    print("| Workload | Setting | `auto` | Our greedy | CTranslate2 | Ratio | Tokens per step | Floor | Greedy floor |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
+    for (name, setting), report in reports.items():
+        workload, (precision, batch), auto = WORKLOADS[name], SETTINGS[setting], system(report, "auto")
+        texts = (arguments.data / workload.file).read_text("utf-8").split("\n")[: report["inputs"]]
+        tokens = auto["tokens"] / report["inputs"] / report["repeats"]
+        floors = floor.floors(
+            workload.model, [workload.prefix + text for text in texts], tokens, precision, batch, rates
+        )
+        times = [milliseconds(report, name) for name in ("auto", "greedy", "ctranslate2")]
+        cells = [name, setting, *(f"{time:,.0f}" for time in times), f"**{auto['speed_over_ctranslate2']:.2f}x**"]
+        cells += [f"{auto['tokens_per_step']:.1f}", *(f"{1000 * seconds:,.0f}" for seconds in floors)]
+        print(f"| {' | '.join(cells)} |")
+
+
+def draw(reports: dict[tuple[str, str], Report], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = list(dict.fromkeys(name for name, _ in reports))
+    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for index, (setting, colour) in enumerate(zip(SETTINGS, ("#1f5fa8", "#5b9bd5", "#b4cfea"), strict=True)):
+        ratios = [system(reports[name, setting], "auto")["speed_over_ctranslate2"] for name in names]
+        bars = axes.bar(
+            [place + 0.27 * (index - 1) for place in range(len(names))], ratios, 0.26, label=setting, color=colour
+        )
+        axes.bar_label(bars, fmt="%.1fx")
+    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="CTranslate2")
+    axes.set_xticks(range(len(names)), [f"{name}\n{WORKLOADS[name].model.split('/')[1]}" for name in names])
+    axes.set_ylabel("Speed over CTranslate2")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, ncols=2)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--captions-bundle", help="t5-small's bundle with a drafter trained on captions")
+    parser.add_argument("--only", action="append", choices=WORKLOADS)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    reports = {
+        (name, setting): bench(name, setting, arguments) for name in arguments.only or WORKLOADS for setting in SETTINGS
+    }
+    print_tables(reports, arguments)
+    if arguments.plot:
+        draw(reports, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
