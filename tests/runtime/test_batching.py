@@ -54,6 +54,16 @@ def test_a_row_survives_moving_to_a_lower_slot(fresh, greedy):
     assert late.result.token_ids == greedy[text]
 
 
+def test_a_draft_reaches_the_capacity_beside_a_row_that_reads_a_whole_block(fresh):
+    """The cache has to hold the furthest row's position plus the widest row's block."""
+    options = {"min_new_tokens": 48, "suppress_tokens": [0, 2, 3]}  # so that every step brings a piece of text
+    far, near = (fresh.stream(text, drafter="twin", block_size=16, **options) for text in ("ban", "ber"))
+    next(far), next(near)
+    fresh.generate("din", target_prefix=[7] * 40, drafter="none")
+    assert list(far)
+    assert far.result.token_ids == fresh.generate("ban", drafter="none", **options).token_ids
+
+
 @pytest.mark.parametrize("batch_tokens", [1, 30])
 def test_batch_tokens_bounds_the_padded_sources(fresh, greedy, batch_tokens):
     watcher = Watcher()

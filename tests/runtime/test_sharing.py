@@ -34,7 +34,7 @@ def test_threads_with_different_options_get_what_they_would_alone(fresh, greedy)
         {"block_size": 16, "no_repeat_ngram_size": 2, "logprobs": True},
         {"num_beams": 3, "repetition_penalty": 1.5, "max_new_tokens": 12},
         {"do_sample": True, "seed": 4, "suppress_tokens": [9, 10]},
-        {"accept_top": 3, "repetition_penalty": 1.2, "target_prefix": [7] * 20},
+        {"drafter": "input", "accept_top": 3, "repetition_penalty": 1.2, "target_prefix": [7] * 20},
     ]
     alone = [tiny.ids(fresh.generate(texts, **options)) for options in calls]
     assert alone[0] == list(greedy.values())
