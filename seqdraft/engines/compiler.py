@@ -62,7 +62,9 @@ def _await(child: "subprocess.Popen[str]", plan: Plan) -> None:
     for line in child.stdout:
         if line.rstrip().endswith(_BUILT):
             return
-        said += [line.strip()] if line.strip() else []
+        # TensorRT-RTX complains of a missing driver and then builds without one, so that is never the cause.
+        if line.strip() and not (plan.recipe.library.startswith(RTX) and "cudaError 35" in line):
+            said.append(line.strip())
     code = child.wait()
     how = f"crashed ({signal.strsignal(-code)})" if code < 0 else "failed"
     raise SeqdraftError(

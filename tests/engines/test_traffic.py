@@ -58,7 +58,7 @@ def test_after_warmup_nothing_is_captured_and_only_the_encoder_is_enqueued(kind,
         assert calls["cuGraphInstantiate"] == 3 * 2 * 4  # batches of 1, 2, 4; sources of 32, 64; blocks of 1, 5, 9, 17
         calls.clear()
         generator.generate(TEXTS, drafter="input", batch_size=4, max_new_tokens=20)
-        assert (calls["cuGraphInstantiate"], calls["enqueues"]) == (0, 1)
+        assert (calls["cuGraphInstantiate"], calls["cuMemAlloc"], calls["enqueues"]) == (0, 0, 1)
         assert calls["cuGraphLaunch"] > 3
 
 
