@@ -12,7 +12,7 @@ from seqdraft.bundle import Bundle
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.builder import Builder
 from seqdraft.export.checkpoint import Checkpoint, Loader
-from seqdraft.export.drafters import trained
+from seqdraft.export.drafters import specdec, trained
 from seqdraft.export.drafters.plan import Plan, Shapes
 from seqdraft.export.weights import Weights, storage, write_weights
 from seqdraft.files import staged_folder
@@ -21,11 +21,15 @@ DESIGNS: dict[str, Callable[[Bundle, Path], Plan]] = {
     "ar": trained.plan,
     "nar": trained.plan,
     "blockwise": trained.plan,
+    "specdec": specdec.plan,
 }
 
 
 def attach(bundle: Bundle, checkpoint: Path) -> None:
     """Write the drafter at `checkpoint` into a bundle, in place of any other of its kind."""
+    if specdec.claims(checkpoint):
+        with specdec.converted(bundle, checkpoint) as folder:
+            return attach(bundle, folder)
     header = files.read_config(checkpoint, files.Header)
     if header.design not in DESIGNS:
         raise SeqdraftError(f"{checkpoint} has the design {header.design!r}, which is unknown. Upgrade seqdraft.")

@@ -13,6 +13,7 @@ from seqdraft.runtime.drafters.ar import ArDrafter
 from seqdraft.runtime.drafters.base import Drafter
 from seqdraft.runtime.drafters.blockwise import BlockwiseDrafter
 from seqdraft.runtime.drafters.nar import NarDrafter
+from seqdraft.runtime.drafters.specdec import SpecDecDrafter
 from seqdraft.runtime.text import Text
 
 # Each is given the verifier and its own folder in the bundle.
@@ -20,6 +21,7 @@ DESIGNS: dict[str, Callable[[Decoder, Path], Drafter]] = {
     "ar": ArDrafter,
     "nar": NarDrafter,
     "blockwise": BlockwiseDrafter,
+    "specdec": SpecDecDrafter,
 }
 
 
