@@ -93,7 +93,10 @@ def deployed(
         try:
             serve.run(deployment.bind(model, settings, board, is_private()), name=NAME)
         except RuntimeError as error:
-            ours = re.findall(r"seqdraft\.errors\.\w+: (.+)", str(error))
+            # A constructor's error reaches us only as a traceback's text, in the deployment's status.
+            status = serve.status().applications.get(NAME)
+            report = "\n".join(each.message for each in status.deployments.values()) if status else ""
+            ours = re.findall(r"seqdraft\.errors\.\w+: (.+)", report)
             raise SeqdraftError(ours[-1] if ours else f"The replicas could not start. {error}") from error
         yield
 
