@@ -1,8 +1,36 @@
 """Integer forms of a linear layer's weights, for ONNX Runtime's CPU kernels."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from seqdraft.bundle import Architecture
+from seqdraft.export.checkpoint import Loader
+
 LINEAR = (".qkv.weight", ".q.weight", ".kv.weight", ".in.weight", ".out.weight", "head.weight")
+
+
+def balanced_head(
+    weights: Mapping[str, Loader], architecture: Architecture, head: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The head in a form that quantises well: `x @ head.T == (x * smoothing) @ (rest + shift).T`.
+
+    -> rest [vocabulary, width], shift [1, width], smoothing [width]
+
+    A few of the decoder's output channels are far larger than the others, and would take the whole of
+    a row's scale. Half of that imbalance is moved into the weights. What all tokens share is taken
+    out as `shift`, since its rounding error then moves every score alike.
+    """
+    last = f"decoder.{architecture.decoder.layers - 1}.ffn.norm"
+    norm = "decoder.final_norm" if "decoder.final_norm.weight" in weights else last
+    outputs = np.sqrt(sum(weights[name]() ** 2 for name in (f"{norm}.weight", f"{norm}.bias") if name in weights))
+    shift = head.mean(axis=0, keepdims=True, dtype=np.float64).astype(np.float32)
+    rest = head - shift
+    columns = np.sqrt(np.einsum("ij,ij->j", rest, rest))
+    outputs, columns = (np.maximum(size / max(size.mean(), 1e-30), 0.05) for size in (outputs, columns))
+    smoothing = np.sqrt(columns / outputs).astype(np.float32)
+    rest /= smoothing
+    return rest, shift / smoothing, smoothing
 
 
 def by_output(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:

@@ -21,10 +21,22 @@ def encoder_graph(g: Builder, architecture: Architecture) -> None:
 def verify_graph(g: Builder, architecture: Architecture) -> None:
     """A block of tokens at each row's position -> the id that the model would choose after each."""
     layers, hidden = decoder_states(g, architecture)
-    vocabulary = architecture.decoder.vocab_size
-    logits = g.op("Reshape", g.cast(layers.linear(hidden, "head"), FLOAT), g.shape(layers.tokens, 2, vocabulary))
-    g.output("logits", logits, FLOAT, ["batch", "block", vocabulary])
+    logits = head(layers, hidden)
+    g.output("logits", logits, FLOAT, ["batch", "block", architecture.decoder.vocab_size])
     g.output("ids", choose(g, logits), INT, ["batch", "block"])
+
+
+def head(layers: Layers, hidden: Value) -> Value:
+    """[batch * block, width] -> [batch, block, vocabulary]"""
+    g = layers.graph
+
+    def project(x: Value, name: str, outputs: int = layers.stack.vocab_size) -> Value:
+        return g.op("Reshape", g.cast(layers.linear(x, name), FLOAT), g.shape(layers.tokens, 2, outputs))
+
+    if "head.smoothing" not in g.weights:
+        return project(hidden, "head")
+    smoothed = g.op("Mul", hidden, g.weight("head.smoothing"))  # see quantize.balanced_head
+    return g.op("Add", project(smoothed, "head"), project(smoothed, "head.shift", 1))
 
 
 def decoder_states(g: Builder, architecture: Architecture) -> tuple[Layers, Value]:

@@ -9,8 +9,8 @@ from seqdraft import bundle
 from seqdraft.bundle import Architecture
 from seqdraft.export.builder import FLOAT, INT, Builder
 from seqdraft.export.heads import POSITIONS
-from seqdraft.export.quantize import LINEAR, by_block
-from seqdraft.export.transformer import decoder_states
+from seqdraft.export.quantize import LINEAR, balanced_head, by_block
+from seqdraft.export.transformer import decoder_states, head
 from seqdraft.export.weights import Weights, write_weights
 
 SHORTLIST = 6  # ids that the 4-bit head passes on to be scored with the real one
@@ -18,14 +18,18 @@ SHORTLIST = 6  # ids that the 4-bit head passes on to be scored with the real on
 
 def write_twin(folder: Path, architecture: Architecture) -> None:
     full = Weights(folder / bundle.WEIGHTS)
+    loaders = full.loaders()
     used = {
         name: load
-        for name, load in full.loaders().items()
+        for name, load in loaders.items()
         if name.endswith(LINEAR) and not name.startswith("encoder.") and ".cross.kv." not in name
     }
 
     def store(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
-        return by_block(name.removesuffix(".weight"), weight, 4 if name == "head.weight" else 8)
+        if name != "head.weight":
+            return by_block(name.removesuffix(".weight"), weight, 8)
+        rest, shift, smoothing = balanced_head(loaders, architecture, weight)
+        return by_block("head", rest, 4) | {"head.shift.weight": shift, "head.smoothing": smoothing}
 
     write_weights(folder / bundle.TWIN_WEIGHTS, used, store)
     graph = Builder(ChainMap(dict(Weights(folder / bundle.TWIN_WEIGHTS)), dict(full)))
@@ -36,17 +40,14 @@ def write_twin(folder: Path, architecture: Architecture) -> None:
 def _twin_graph(g: Builder, architecture: Architecture) -> None:
     """The verify graph's inputs and outputs, and `margin`: how far the best score is ahead of the next."""
     layers, hidden = decoder_states(g, architecture)
-    vocabulary = architecture.decoder.vocab_size
-    rough = layers.linear(hidden, "head")
-    _, shortlist = g.ops("TopK", 2, rough, [min(SHORTLIST, vocabulary)], axis=1, sorted=0)
-    rows = g.op("Gather", g.weight("head.weight"), shortlist)  # [batch * block, shortlist, width]
-    scores = g.op("Squeeze", g.op("MatMul", rows, g.op("Unsqueeze", hidden, [2])), [2])
+    vocabulary, rough = architecture.decoder.vocab_size, head(layers, hidden)
+    _, shortlist = g.ops("TopK", 2, rough, [min(SHORTLIST, vocabulary)], axis=2, sorted=0)
+    rows = g.op("Gather", g.weight("head.weight"), shortlist)  # [batch, block, shortlist, width]
+    states = g.op("Reshape", hidden, g.shape(layers.tokens, 2, architecture.width, 1))
+    scores = g.op("Squeeze", g.op("MatMul", rows, states), [3])
     if "head.bias" in g.weights:
         scores = g.op("Add", scores, g.op("Gather", g.weight("head.bias"), shortlist))
-    logits = g.op("ScatterElements", rough, shortlist, scores, axis=1)
-    g.output("logits", g.op("Reshape", logits, g.shape(layers.tokens, 2, vocabulary)), FLOAT, [*POSITIONS, vocabulary])
-    best, places = g.ops("TopK", 2, scores, [2], axis=1)
-    block = g.op("Shape", layers.tokens)
-    ids = g.op("Gather", g.op("GatherElements", shortlist, places, axis=1), 0, axis=1)
-    g.output("ids", g.op("Reshape", ids, block), INT, POSITIONS)
-    g.output("margin", g.op("Reshape", g.op("MatMul", best, [1.0, -1.0]), block), FLOAT, POSITIONS)
+    g.output("logits", g.op("ScatterElements", rough, shortlist, scores, axis=2), FLOAT, [*POSITIONS, vocabulary])
+    best, places = g.ops("TopK", 2, scores, [2], axis=2)
+    g.output("ids", g.op("Gather", g.op("GatherElements", shortlist, places, axis=2), 0, axis=2), INT, POSITIONS)
+    g.output("margin", g.op("MatMul", best, [1.0, -1.0]), FLOAT, POSITIONS)

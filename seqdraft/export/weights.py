@@ -13,7 +13,7 @@ import onnx_ir as ir
 from seqdraft.bundle import FLOAT_TYPES, Architecture, Precision
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.checkpoint import Loader
-from seqdraft.export.quantize import LINEAR, by_output
+from seqdraft.export.quantize import LINEAR, balanced_head, by_output
 
 _CODES = {
     "F32": FLOAT_TYPES["fp32"],
@@ -28,10 +28,16 @@ _HEADER_BYTES_PER_WEIGHT = 320  # beside four times its name
 Storage = Callable[[str, np.ndarray], dict[str, np.ndarray]]
 
 
-def storage(architecture: Architecture, precision: Precision) -> Storage:
-    """How each weight is stored. A layer computes in its weight's type, so this is the precision policy."""
+def storage(architecture: Architecture, precision: Precision, weights: Mapping[str, Loader] | None = None) -> Storage:
+    """How each weight is stored. A layer computes in its weight's type, so this is the precision policy.
+
+    int8 needs the model's `weights`, to balance its head.
+    """
 
     def store(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+        if precision == "int8" and name == "head.weight":
+            rest, shift, smoothing = balanced_head(weights or {}, architecture, weight)
+            return by_output("head", rest) | by_output("head.shift", shift) | {"head.smoothing": smoothing}
         if precision == "int8" and name.endswith(LINEAR):
             return by_output(name.removesuffix(".weight"), weight)
         overflows = precision == "fp16" and architecture.wide_activations and ".ffn.out." in name
@@ -64,7 +70,8 @@ def write_weights(path: Path, weights: Mapping[str, Loader], store: Storage) -> 
             array = np.ascontiguousarray(weights[source]())
             hashes[source] = hashlib.sha256(array.data).hexdigest()
             for name, stored in store(source, array).items():
-                content = (hashes[source], array.shape, stored.shape, stored.dtype)
+                part = "" if name == source else name.removeprefix(source.removesuffix("weight"))
+                content = (hashes[source], part, stored.shape, stored.dtype)
                 if content in seen:
                     aliases[name] = seen[content]
                     continue

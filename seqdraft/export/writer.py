@@ -36,7 +36,9 @@ def write_bundle(
 ) -> None:
     """`drafters` are trained drafters' checkpoints to add."""
     with staged_folder(destination, check_replaceable) as folder:
-        fingerprint = write_weights(folder / bundle.WEIGHTS, model.weights, storage(model.architecture, precision))
+        fingerprint = write_weights(
+            folder / bundle.WEIGHTS, model.weights, storage(model.architecture, precision, model.weights)
+        )
         for name, text in model.tokenizers.items():
             (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
         manifest = Manifest(
@@ -70,7 +72,7 @@ def rewrite_bundle(
         for name in old.files:
             if name == bundle.WEIGHTS and precision != old.precision:
                 loaders = Weights(source.path / name).loaders()
-                write_weights(folder / name, loaders, storage(old.architecture, precision))
+                write_weights(folder / name, loaders, storage(old.architecture, precision, loaders))
             elif name in (bundle.WEIGHTS, *bundle.TOKENIZERS):
                 shutil.copyfile(source.path / name, folder / name)
         manifest = msgspec.structs.replace(
