@@ -18,7 +18,7 @@ from typing import Annotated
 
 import typer
 
-ROOT = Path(__file__).resolve().parent.parent
+TESTS = Path(__file__).resolve().parent.parent / "tests" / "engines"
 PACKAGES = ("seqdraft", "onnxruntime", "tensorrt", "polygraphy", "cuda-", "nvidia-", "torch", "transformers")
 
 
@@ -64,7 +64,7 @@ def main(
     with tempfile.TemporaryDirectory() as work:
         commands = [("GPU", ["nvidia-smi"])] if shutil.which("nvidia-smi") else []
         if tests:
-            commands.append(("pytest -m gpu", [sys.executable, "-m", "pytest", "-q", "-m", "gpu", str(ROOT / "tests")]))
+            commands.append(("pytest -m gpu", [sys.executable, "-m", "pytest", "-q", "-m", "gpu", str(TESTS)]))
         for title, arguments in steps(
             model, inputs, devices.split(","), precisions.split(","), sizes, Path(work), output
         ):

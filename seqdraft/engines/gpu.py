@@ -180,7 +180,7 @@ class GpuEngine(Engine):
                 self._unpin()
                 size = _power_of_two(need, PINNED_BYTES)
                 memory = (ctypes.c_uint8 * size).from_address(self.gpu.allocate_pinned(size))
-                self._pinned = np.frombuffer(memory, np.uint8)
+                self._pinned = np.ctypeslib.as_array(memory)
         arrays: list[np.ndarray] = []
         for tensor, size in zip(tensors, sizes, strict=True):
             arrays.append(np.ndarray(tensor.shape, tensor.dtype, self._pinned.data, self._staged))
