@@ -150,14 +150,18 @@ class Generator:
         return results[0] if single else results
 
     def encode(
-        self, text: str, prefix: str = "", truncate: int | None = None, *, src_lang: str | None = None
+        self,
+        text: str,
+        prefix: str = "",
+        truncate: int | None = None,
+        *,
+        src_lang: str | None = None,
+        tgt_lang: str | None = None,
     ) -> list[int]:
         """The token ids that the encoder would read for this text."""
-        return list(
-            Reader(self._text, self._bundle.manifest, self._loop.batch.max_source, prefix, truncate, src_lang)
-            .source(text, 0)
-            .ids
-        )
+        limit = self._loop.batch.max_source
+        reader = Reader(self._text, self._bundle.manifest, limit, prefix, truncate, src_lang, tgt_lang)
+        return list(reader.source(text, 0).ids)
 
     def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
         """The text of an output's token ids."""

@@ -142,7 +142,7 @@ def _check_sources(generator: Generator, source: InputFlags, decoding: DecodingF
         for line in source.lines():
             if not line.blank:
                 with source.numbering([line]):
-                    generator.encode(line.text, prefix, src_lang=decoding.src_lang)
+                    generator.encode(line.text, prefix, src_lang=decoding.src_lang, tgt_lang=decoding.tgt_lang)
             advance(1)
 
 
