@@ -178,7 +178,7 @@ class _Machine:
     def run(self, data: Any) -> Any:
         stack: list[Any] = []
         marks: list[int] = []
-        memo: dict[int, Any] = {}
+        memo: dict[Any, Any] = {}
         for opcode, argument, _ in pickletools.genops(data):
             name, taken = opcode.name, opcode.stack_before
             if pickletools.markobject in taken:

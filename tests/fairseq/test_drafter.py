@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import onnx
 import pytest
 import torch
 
@@ -8,6 +9,7 @@ from seqdraft import Generator, SeqdraftError, export_bundle
 from seqdraft.building import build_engines
 from seqdraft.runtime.drafters.specdec import SpecDecDrafter
 from tests import tiny
+from tests.engines.rules import breaches
 from tests.fairseq import block, saving
 
 TEXTS, LIMIT = tiny.sentences(6, seed=3), 16
@@ -23,14 +25,13 @@ def export(folder, state, **options):
     return export_bundle(saving.save(folder), folder / "bundle", drafters=[drafter], **SIZES | options)
 
 
-@pytest.fixture(scope="module")
-def taught():
+def taught_weights():
     return block.teach(block.weights(), map(saving.source_ids, TEXTS), expected())
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory, taught):
-    return export(tmp_path_factory.mktemp("pair"), taught)
+def pair(tmp_path_factory):
+    return export(tmp_path_factory.mktemp("pair"), taught_weights())
 
 
 @pytest.mark.parametrize(("copies", "block_size"), [(True, 8), (False, 3)])
@@ -63,8 +64,8 @@ def test_right_drafts_save_steps_and_wrong_ones_change_nothing(pair, precision):
     assert tokens / 7 + len(TEXTS) < steps < tokens - 2 * len(TEXTS)
 
 
-def test_outputs_may_pass_the_drafters_positions_and_fill_the_cache(tmp_path, taught):
-    with Generator(export(tmp_path, taught, max_output=48, max_block=2), "cpu", threads=1) as generator:
+def test_outputs_may_pass_the_drafters_positions_and_fill_the_cache(tmp_path):
+    with Generator(export(tmp_path, taught_weights(), max_output=48, max_block=2), "cpu", threads=1) as generator:
         plain, drafted = (generator.generate(TEXTS[0], drafter=name, min_new_tokens=48) for name in ("none", "nar"))
     assert drafted.token_ids == plain.token_ids
     assert len(plain.token_ids) == 48
@@ -101,6 +102,8 @@ def test_a_config_for_another_model_is_refused(tmp_path, pair):
 def test_the_graphs_compile_with_tensorrt(tmp_path, pair):
     pytest.importorskip("tensorrt_rtx")
     bundle = export_bundle(pair, tmp_path / "bundle", precision="fp16")
+    graphs = [onnx.load(graph, load_external_data=False) for graph in bundle.glob("drafters/nar/*.onnx")]
+    assert [list(breaches(graph)) for graph in graphs] == [[], []]
     engines = build_engines(bundle, max_batch=2)
     assert sum("nar" in str(engine.relative_to(bundle)) for engine in engines) == 2
     assert all(engine.stat().st_size for engine in engines)

@@ -84,7 +84,7 @@ class Network:
         width = self._shape("encoder.embed_tokens.weight", 2)[1]
 
         def stack(side: str) -> Stack:
-            heads = saved.get(f"{side}_attention_heads", Size)
+            heads: int = saved.get(f"{side}_attention_heads", Size)
             if width % heads or width < 4:
                 raise saved.unsupported(f"{side}_attention_heads", f" at a width of {width}")
             size = self._shape(f"{side}.embed_tokens.weight", 2)[0]
