@@ -2,6 +2,10 @@
 
 import math
 
+# However large the batch, a row's caches are read once for its whole block. A fit that noise had pushed
+# to 1 would also end all drafting, and with it the calls that could correct the fit.
+STEEPEST = 0.7
+
 
 def batch_class(batch: int) -> int:
     """Batches within a factor of two of each other share their statistics."""
@@ -26,7 +30,7 @@ class Costs:
     def slope(self, batch: int) -> float:
         if fit := self._fits.get(batch_class(batch)):
             return fit[0]
-        return self._token_cost * batch / (1 + self._token_cost * (batch - 1))
+        return min(STEEPEST, self._token_cost * batch / (1 + self._token_cost * (1.5 * batch - 1.5)))
 
     def observe(self, batch: int, block: int, seconds: float) -> None:
         slope, (old_batch, old_block, old_seconds) = self.slope(batch), self._previous
@@ -39,6 +43,6 @@ class Costs:
         before = 1 + slope * (old_block - 1)
         error = max(-0.3, min(0.3, math.log(seconds / old_seconds * before / self.latest)))
         gradient = 1 / before - 1 / self.latest
-        evidence = min(self._fits.get(batch_class(batch), (slope, 0.1))[1], 2.0) + gradient**2
+        evidence = min(self._fits.get(batch_class(batch), (slope, 0.25))[1], 2.0) + gradient**2
         slope *= math.exp(gradient * error / evidence)
-        self._fits[batch_class(batch)] = (max(1e-3, min(1.0, slope)), evidence)
+        self._fits[batch_class(batch)] = (max(1e-3, min(STEEPEST, slope)), evidence)
