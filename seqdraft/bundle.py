@@ -24,10 +24,12 @@ SOURCE_PIECES, TARGET_PIECES = "source.spm", "target.spm"  # SentencePiece model
 DRAFTERS = "drafters"
 TOKENIZERS = (TOKENIZER, TARGET_TOKENIZER, SOURCE_PIECES, TARGET_PIECES)
 ENGINES = "engines"
-TWIN = "twin.cpu"  # the twin's graph, in fp32 bundles
-TWIN_WEIGHTS = "twin.safetensors"
+# The graphs that an fp32 bundle holds for the CPU alone, and their quantised weights.
+CPU_GRAPHS = BODY, SHORTLIST, HEAD, TWIN = "verify.cpu", "shortlist.cpu", "head.cpu", "twin.cpu"
+CPU_WEIGHTS = "cpu.safetensors"
 
 TOP = 32  # candidates that the `scores` graph returns for each position
+UNDECIDED = -2  # the id that the shortlist gives where it cannot prove which is best
 LANGUAGE = -1  # stands for the language's token in a `TextFormat` template
 
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
@@ -163,7 +165,7 @@ class Bundle:
                 raise damaged(self.path, f"{name} is missing")
             if (size := file.stat().st_size) != record.size:
                 raise damaged(self.path, f"{name} has {size:,} bytes instead of {record.size:,}")
-            if (weights or name not in (WEIGHTS, TWIN_WEIGHTS)) and describe_file(file) != record:
+            if (weights or not name.endswith(".safetensors")) and describe_file(file) != record:
                 raise damaged(self.path, f"{name} does not match its checksum")
 
     def graph(self, name: str) -> Path:

@@ -58,8 +58,8 @@ class Generator:
         self._engine = engine = open_engine(self._bundle, device, threads)
         try:
             self._loop = Loop(Batch(engine, self._bundle, cap))
-            for name in ("encoder", "verify"):
-                engine.load(self._bundle.graph(name))
+            self._loop.verifier.load()
+            engine.load(self._bundle.graph("encoder"))
             opener = partial(open_engine, device=engine.device, threads=threads)
             self._choice = Choice(self._loop.verifier, self._text, opener)
         except BaseException:
@@ -173,7 +173,8 @@ class Generator:
         settings = resolve(self._bundle.manifest, NO_DECODING)
         with self._turns.alone():
             for graph in self._bundle.graphs():
-                self._engine.load(graph)
+                if graph != self._bundle.graph("verify"):  # the verifier is loaded, perhaps in another form
+                    self._engine.load(graph)
             for drafter in (stage.drafter for stage in self._auto().stages):
                 getattr(drafter, "load", lambda: None)()
             run_shapes(self._loop.verifier, settings, whole_number("batch_size", batch_size) or 1)

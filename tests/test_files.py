@@ -15,7 +15,7 @@ def test_a_users_own_files_survive_exporting_again(bundle, checkpoint, tmp_path)
     (output / "notes" / "todo.txt").write_text("keep me")
     export_bundle(checkpoint("t5"), output, precision="int8")
     assert (output / "notes" / "todo.txt").read_text() == "keep me"
-    assert not list(output.glob("twin*"))
+    assert not list(output.glob("*cpu*"))
 
 
 def test_what_a_killed_writer_left_is_restored_or_removed(tmp_path):

@@ -47,7 +47,12 @@ def decoder_states(g: Builder, architecture: Architecture) -> tuple[Layers, Valu
     layers, width = Layers(g, architecture, architecture.decoder, "decoder", tokens), architecture.width
     hidden = decode(layers, starts, lengths)
     g.output("hidden", g.op("Reshape", hidden, g.shape(tokens, 2, width)), FLOAT, ["batch", "block", width])
-    return layers, hidden if architecture.output_scale == 1 else g.op("Mul", hidden, architecture.output_scale)
+    return layers, scaled(layers, hidden)
+
+
+def scaled(layers: Layers, hidden: Value) -> Value:
+    scale = layers.architecture.output_scale
+    return hidden if scale == 1 else layers.graph.op("Mul", hidden, scale)
 
 
 def encode(layers: Layers, lengths: Value) -> Value:

@@ -10,11 +10,11 @@ from seqdraft import bundle
 from seqdraft.bundle import Architecture, Bundle, Capacity, Manifest, Precision
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.export.builder import Builder
+from seqdraft.export.cpu import write_cpu_graphs
 from seqdraft.export.drafters import attach
 from seqdraft.export.heads import rules_graph, scores_graph
 from seqdraft.export.model import Model
 from seqdraft.export.transformer import encoder_graph, verify_graph
-from seqdraft.export.twin import write_twin
 from seqdraft.export.weights import Weights, storage, write_weights
 from seqdraft.files import staged_folder
 
@@ -90,7 +90,7 @@ def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Seque
         build(graph, manifest.architecture)
         graph.save(folder / f"{name}.onnx")
     if manifest.precision == "fp32":
-        write_twin(folder, manifest.architecture)
+        write_cpu_graphs(folder, manifest.architecture)
     files = {file.name: bundle.describe_file(file) for file in sorted(folder.iterdir())}
     manifest = msgspec.structs.replace(
         manifest, files=files, architecture_sha256=bundle.checksum(manifest.architecture)
@@ -103,7 +103,8 @@ def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Seque
 
 def _keep_users_files(old: Path, new: Path) -> None:
     """Carry over what someone has put in the bundle that is being replaced, such as notes or a .git folder."""
-    ours = {bundle.DRAFTERS, bundle.ENGINES, bundle.TWIN_WEIGHTS, f"{bundle.TWIN}.onnx", *bundle.TOKENIZERS}
+    ours = {bundle.DRAFTERS, bundle.ENGINES, bundle.CPU_WEIGHTS, *bundle.TOKENIZERS}
+    ours |= {f"{name}.onnx" for name in bundle.CPU_GRAPHS}
     for entry in old.iterdir() if old.is_dir() else ():
         if entry.name in ours or (new / entry.name).exists():
             continue

@@ -39,6 +39,9 @@ class Decoder:
         self._heads = {name: batch.bundle.graph(name) for name in ("rules", "scores")}
         self._hidden_name = f"{graph.name}.hidden"
 
+    def load(self) -> None:
+        self.batch.engine.load(self.graph)
+
     def run(self, rows: Sequence[Row], drafts: Sequence[Ids]) -> list[Verdict]:
         """`rows` are the batch's, or stand-ins for them, in slot order."""
         batch, scratch, architecture = self.batch, self.batch.scratch, self._architecture
@@ -60,12 +63,16 @@ class Decoder:
         heads, wanted = self._prepare_heads(rows, drafts, blocks, tensors)
 
         started = time.perf_counter()
-        for graph in (self.graph, *heads):
-            batch.engine.run(graph, tensors)
-        arrays = dict(zip(wanted, batch.engine.download(*[tensors[name] for name in wanted]), strict=True))
+        arrays = self._call(heads, tensors, wanted)
         self.seconds = time.perf_counter() - started
         self.costs.observe(*shape, self.seconds)
         return self._verdicts(rows, blocks, arrays)
+
+    def _call(self, heads: list[Path], tensors: dict[str, Tensor], wanted: list[str]) -> dict[str, np.ndarray]:
+        engine = self.batch.engine
+        for graph in (self.graph, *heads):
+            engine.run(graph, tensors)
+        return dict(zip(wanted, engine.download(*[tensors[name] for name in wanted]), strict=True))
 
     def _prepare_heads(
         self, rows: Sequence[Row], drafts: Sequence[Ids], blocks: Sequence[Ids], tensors: dict[str, Tensor]

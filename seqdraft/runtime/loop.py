@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from seqdraft.runtime.batch import Batch, Encoder
-from seqdraft.runtime.decoder import Decoder
 from seqdraft.runtime.planner import Planner
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
 from seqdraft.runtime.search import Search
+from seqdraft.runtime.verifier import open_verifier
 
 BATCH_SIZE = 32  # inputs at a time unless a call says otherwise, and rows shared between calls
 BATCH_TOKENS = 8192  # padded source tokens at a time, unless a call sets either limit
@@ -66,7 +66,7 @@ class Loop:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.verifier = Decoder(batch, batch.bundle.graph("verify"))
+        self.verifier = open_verifier(batch)
         self.timings = Timings()
         self.jobs: list[Job] = []
         self._leaving: set[Row] = set()

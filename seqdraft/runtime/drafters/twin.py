@@ -36,7 +36,7 @@ class TwinDrafter:
         self._planner = Planner(self._decoder, helper)
 
     def load(self) -> None:
-        self._batch.engine.load(self._decoder.graph)
+        self._decoder.load()
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
         seated = [replace(row, needs="ids") for row in self._batch.rows]

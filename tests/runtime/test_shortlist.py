@@ -1,0 +1,60 @@
+"""The CPU's shortlisted head gives the exact head's choice, or says that it cannot tell."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+import torch
+
+from seqdraft import Generator, export_bundle
+from seqdraft.bundle import UNDECIDED
+from tests import tiny
+
+
+@pytest.fixture(scope="module", params=["t5", "bart"])
+def crowded(request, tmp_path_factory):
+    """A checkpoint and its bundle, in which 40 ids differ from each other by less than int8 can show."""
+    model, tokenizer = tiny.build(request.param, vocab_size=256)
+    with torch.no_grad():
+        head = model.get_output_embeddings().weight
+        head[100:140] = 2.2 * head[100] + 0.002 * torch.randn(40, 32, generator=torch.Generator().manual_seed(0))
+        if request.param == "bart":
+            model.final_logits_bias[0, :100] = torch.linspace(-2, 2, 100)
+    folder = tmp_path_factory.mktemp("crowded")
+    model.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    return folder / "model", export_bundle(folder / "model", folder / "bundle")
+
+
+def run(bundle, graph, hidden, output="ids"):
+    session = ort.InferenceSession(bundle / f"{graph}.cpu.onnx", providers=["CPUExecutionProvider"])
+    return session.run([output], {"hidden": hidden})[0]
+
+
+@pytest.mark.parametrize("outlier", [1, 30])
+def test_a_decided_id_is_the_exact_one(crowded, outlier):
+    hidden = np.random.default_rng(0).standard_normal((50, 100, 32), np.float32)
+    hidden[..., 3] *= outlier
+    quick, logits = run(crowded[1], "shortlist", hidden), run(crowded[1], "head", hidden, "logits")
+    exact, decided = logits.argmax(axis=2), quick != UNDECIDED
+    chosen = np.take_along_axis(logits[decided], quick[decided][:, None], axis=1)[:, 0]
+    assert chosen == pytest.approx(logits[decided].max(axis=1), rel=1e-6)  # two ids can tie to within rounding
+    assert decided.mean() > 0.5
+    in_crowd = (exact >= 100) & (exact < 140)
+    assert in_crowd.sum() > 20
+    assert not decided[in_crowd].any()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_scores_that_are_not_finite_are_never_decided(crowded, value):
+    hidden = np.ones((1, 1, 32), np.float32)
+    hidden[..., 5] = value
+    assert run(crowded[1], "shortlist", hidden).item() == UNDECIDED
+
+
+def test_undecided_positions_get_the_exact_head(crowded):
+    texts = tiny.sentences(40)
+    expected = tiny.oracle(crowded[0], texts, max_new_tokens=12)
+    assert sum(100 <= token < 140 for ids in expected for token in ids) > 2
+    with Generator(crowded[1], "cpu", threads=1) as generator:
+        for drafter in ("none", "twin"):
+            assert tiny.ids(generator.generate(texts, drafter=drafter, max_new_tokens=12)) == expected
