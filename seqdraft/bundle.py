@@ -22,6 +22,8 @@ TOKENIZER = "tokenizer.json"
 TARGET_TOKENIZER = "target_tokenizer.json"  # only where the target has a tokenizer of its own
 SOURCE_PIECES, TARGET_PIECES = "source.spm", "target.spm"  # SentencePiece models, for the schemes that use them
 DRAFTERS = "drafters"
+DrafterKind = Literal["ar", "nar", "blockwise"]
+DRAFTER_KINDS: tuple[DrafterKind, ...] = get_args(DrafterKind)  # best first
 TOKENIZERS = (TOKENIZER, TARGET_TOKENIZER, SOURCE_PIECES, TARGET_PIECES)
 ENGINES = "engines"
 # The graphs that an fp32 bundle holds for the CPU alone, and their quantised weights.
@@ -173,7 +175,9 @@ class Bundle:
 
     def graphs(self) -> list[Path]:
         """Every ONNX graph that all engines can run, the trained drafters' included."""
-        found = sorted(self.path.glob("*.onnx")) + sorted(self.path.glob(f"{DRAFTERS}/[!.]*/*.onnx"))
+        found = [
+            graph for folder in (self.path, *drafter_folders(self.path)) for graph in sorted(folder.glob("*.onnx"))
+        ]
         return [graph for graph in found if not graph.name.endswith(".cpu.onnx")]
 
 
@@ -186,8 +190,8 @@ def is_bundle(path: Path) -> bool:
 
 
 def drafter_folders(path: Path) -> list[Path]:
-    """The trained drafters in the bundle at `path`. A hidden folder is one that is still being written."""
-    return sorted(folder for folder in path.glob(f"{DRAFTERS}/[!.]*") if folder.is_dir())
+    """The trained drafters in the bundle at `path`. Any other folder there, such as a backup, is the user's."""
+    return [folder for kind in sorted(DRAFTER_KINDS) if (folder := path / DRAFTERS / kind).is_dir()]
 
 
 def checksum(record: object) -> str:

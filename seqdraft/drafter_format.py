@@ -1,11 +1,23 @@
 """A trained drafter's files: all that training, export and runtime share. docs/training.md describes them."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar, get_args
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from seqdraft.bundle import DRAFTERS, Architecture, Bundle, FileRecord, Precision, Record, Size, Stack, describe_file
+from seqdraft.bundle import (
+    DRAFTER_KINDS,
+    DRAFTERS,
+    Architecture,
+    Bundle,
+    DrafterKind,
+    FileRecord,
+    Precision,
+    Record,
+    Size,
+    Stack,
+    describe_file,
+)
 from seqdraft.errors import SeqdraftError
 
 FORMAT_VERSION = 1
@@ -15,8 +27,8 @@ CHECKPOINT = "model.safetensors"  # float32
 CONVERTED = "weights.safetensors"  # the same at the bundle's precision, where that is another
 FILES = "files.json"  # in a bundle: each file's size and checksum
 
-Kind = Literal["ar", "nar", "blockwise"]
-KINDS: tuple[Kind, ...] = get_args(Kind)  # best first
+Kind = DrafterKind
+KINDS = DRAFTER_KINDS
 
 POSITIONS = 256  # rows of a drafter's position tables; later tokens share the last
 REACH = 16  # of its relative position bias

@@ -11,10 +11,12 @@ from seqdraft.files import sibling, staged_folder
 
 def test_a_users_own_files_survive_exporting_again(bundle, checkpoint, tmp_path):
     output = shutil.copytree(bundle("t5"), tmp_path / "bundle")
-    (output / "notes").mkdir()
-    (output / "notes" / "todo.txt").write_text("keep me")
+    kept = [output / "notes" / "todo.txt", output / "drafters" / "ar-backup" / "config.json"]
+    for file in kept:
+        file.parent.mkdir(parents=True)
+        file.write_text("keep me")
     export_bundle(checkpoint("t5"), output, precision="int8")
-    assert (output / "notes" / "todo.txt").read_text() == "keep me"
+    assert [file.read_text() for file in kept] == ["keep me"] * 2
     assert not list(output.glob("*cpu*"))
 
 

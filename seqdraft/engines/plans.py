@@ -12,11 +12,10 @@ from typing import Any
 
 import msgspec
 
-from seqdraft.bundle import WEIGHTS, Bundle, Capacity, FileRecord, Record, Size, describe_file
+from seqdraft.bundle import ENGINES, WEIGHTS, Bundle, Capacity, FileRecord, Record, Size, describe_file
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.files import cache_folder, digest
 
-ENGINES = "engines"
 RTX = "tensorrt_rtx"
 ANY_GPU = "any RTX GPU"  # TensorRT-RTX finishes compiling on the GPU that loads the plan
 RECIPE_VERSION = 1  # of how compiler.py builds: raising it makes every older plan stale

@@ -98,16 +98,17 @@ def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Seque
     (folder / bundle.MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
     for checkpoint in dict.fromkeys(Path(drafter).expanduser().resolve() for drafter in drafters):
         attach(Bundle(folder, manifest), checkpoint)
-    _keep_users_files(destination, folder)
-
-
-def _keep_users_files(old: Path, new: Path) -> None:
-    """Carry over what someone has put in the bundle that is being replaced, such as notes or a .git folder."""
     ours = {bundle.DRAFTERS, bundle.ENGINES, bundle.CPU_WEIGHTS, *bundle.TOKENIZERS}
-    ours |= {f"{name}.onnx" for name in bundle.CPU_GRAPHS}
+    _keep_users_files(destination, folder, ours | {f"{name}.onnx" for name in bundle.CPU_GRAPHS})
+    _keep_users_files(destination / bundle.DRAFTERS, folder / bundle.DRAFTERS, set())
+
+
+def _keep_users_files(old: Path, new: Path, ours: set[str]) -> None:
+    """Carry over what someone has put in the bundle that is being replaced, such as notes or a .git folder."""
     for entry in old.iterdir() if old.is_dir() else ():
         if entry.name in ours or (new / entry.name).exists():
             continue
+        new.mkdir(exist_ok=True)
         if entry.is_dir() and not entry.is_symlink():
             shutil.copytree(entry, new / entry.name, symlinks=True)
         else:
