@@ -8,6 +8,7 @@ that descend from the ones it started. The throughput check needs an otherwise i
 
 import asyncio
 import ipaddress
+import signal
 import socket
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -54,7 +56,9 @@ def started(model: str | Path, *flags: str) -> Iterator[Server]:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "seqdraft", "serve", str(model), "--port", str(port), *flags]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
-        server = Server(psutil.Popen(command, stdout=output, stderr=output, start_new_session=True), port, log)
+        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it as ignored
+        process = psutil.Popen(command, stdout=output, stderr=output, start_new_session=True, preexec_fn=heed)
+        server = Server(process, port, log)
         try:
             wait_until(lambda: "Serving " in log.read_text() or server.process.poll() is not None)
             if server.process.poll() is not None:

@@ -168,15 +168,18 @@ class Generator:
         ids = checked_ids(token_ids, self._bundle.manifest.architecture.decoder.vocab_size, 0)
         return self._text.decode(ids, special_tokens=special_tokens)
 
-    def warmup(self, batch_size: int = 1) -> None:
-        """Load every graph and, on a GPU, capture the shapes of batches up to this size."""
+    def warmup(self, batch_size: int = 1, drafter: str | os.PathLike[str] | Drafter = "auto") -> None:
+        """Load the model's graphs and a drafter's. On a GPU, capture the verifier for batches up to this size."""
         settings = resolve(self._bundle.manifest, NO_DECODING)
+        planner = self._choice.planner(self._resolve(drafter))
         with self._turns.alone():
-            for graph in self._bundle.graphs():
-                if graph != self._bundle.graph("verify"):  # the verifier is loaded, perhaps in another form
-                    self._engine.load(graph)
-            for drafter in (stage.drafter for stage in self._auto().stages):
-                getattr(drafter, "load", lambda: None)()
+            for name in ("rules", "scores"):
+                self._engine.load(self._bundle.graph(name))
+            if planner and not planner.foreign:
+                for stage in planner.stages:
+                    getattr(stage.drafter, "load", lambda: None)()
+                for encoder in planner.encoders:
+                    self._engine.load(encoder.graph)
             run_shapes(self._loop.verifier, settings, whole_number("batch_size", batch_size) or 1)
 
     def close(self) -> None:
@@ -188,11 +191,6 @@ class Generator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _auto(self) -> Planner:
-        planner = self._choice.planner("auto")
-        assert planner is not None
-        return planner
 
     def _prepare(
         self,

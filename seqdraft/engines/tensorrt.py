@@ -46,6 +46,7 @@ class TensorRTEngine(GpuEngine):
                         bundled,
                         problem,
                     )
+                    self._bundle.check_files(weights=True)  # the plan is filed under their checksum
                     compile_plans([plan], self.gpu.index)
         return TensorRTProgram(self, plan)
 

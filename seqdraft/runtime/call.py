@@ -31,7 +31,7 @@ class Call:
                 raise OptionError(f"tgt_lang cannot be combined with {setting}, which it sets. Give one of them.")
             given[setting] = language
         self.settings = resolve(manifest, given)
-        self._capacity = manifest.capacity.output
+        self._capacity, self._most_edits = manifest.capacity.output, batch.engine.limit("edits")
         reading = [options.get(name) for name in ("truncate", "src_lang", "tgt_lang")]
         self.reader = Reader(text, manifest, batch.max_source, options.get("prefix") or "", *reading)
         if (beams := self.settings.beams.num_beams) > batch.max_rows:
@@ -54,6 +54,11 @@ class Call:
             self._text.check_target(source.ids, self._options)
             guide: Ids = ()
             rules = Rules(settings, self._capacity, source.ids, self.forced_prefix(prefix, index))
+            if self._most_edits and not settings.sampling.do_sample and rules.most_edits() > self._most_edits:
+                raise OptionError(
+                    f"The settings can ban or penalise {rules.most_edits()} tokens at one position, but this engine "
+                    f"was built for {self._most_edits}. Ban fewer, or build it again with a larger --max-edits."
+                )
             if drafting:
                 copied = self.reader.copy_of(item, source, index) if guess is None else self.reader.target(guess, index)
                 guide = (*_led(lead, copied), *ends[:1])

@@ -108,7 +108,7 @@ class Loop:
             if job.over:
                 self._leaving.update(row for search in job.active for row in search.rows)
         self.jobs = [job for job in self.jobs if not job.over]
-        asked = [job.batch_size * len(job.waiting[0].rows) for job in self.jobs if job.waiting]
+        asked = [min(job.batch_size, job.unfinished) * len(job.waiting[0].rows) for job in self.jobs if job.waiting]
         free = min(max([BATCH_SIZE, *asked]), self.batch.max_rows) - len(self.batch.rows) + len(self._leaving)
         joining: list[list[Row]] = []
         encoders: set[Encoder] = set()

@@ -46,6 +46,12 @@ class Rules:
         """Whether the scores may need changing at this place in the output, or at any later one."""
         return self._always_edits or index < self._minimum
 
+    def most_edits(self) -> int:
+        """No position has more tokens banned or penalised than this."""
+        after = max(map(len, self._after.values()), default=0) * len(self._contexts)
+        repeated = self.limit if self._ngram or self.penalty != 1 else 0
+        return len(self._always) + len(self._at_begin) + len(self.ends) + after + repeated
+
     def banned(self, output: Ids) -> set[int]:
         """The tokens that may not follow `output`."""
         banned, sequence = set(self._always), (self.start, *output)

@@ -146,6 +146,7 @@ class Application:
         if work.job.cancelled:
             raise ClientDisconnect
         results = work.results()
+        head |= {"lossy": True} if results[0].lossy else {}
         self.metrics.completed(work.prompt_tokens, results, time.perf_counter() - reply.arrived)
         choices = [choice(result.text[sent:], result.finish_reason, index) for index, result in enumerate(results)]
         answer, counts = head | {"choices": choices}, {"usage": usage(work.prompt_tokens, results)}

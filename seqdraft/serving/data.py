@@ -1,5 +1,6 @@
 """A corpus over many workers, on Ray Data."""
 
+import logging
 import os
 from typing import Any
 
@@ -35,6 +36,10 @@ def generate_dataset(
     whole_number("rows_per_task", rows_per_task)
     if options.get("num_return_sequences") not in (None, 1) or options.get("logprobs") or options.get("trace"):
         raise OptionError("generate_dataset keeps one text a row. Leave out num_return_sequences, logprobs and trace.")
+    if not isinstance(model, str | os.PathLike):
+        raise OptionError("Workers open the model themselves, so give a path or a Hub id. Export it first.")
+    if any(name.startswith("accept_") for name in options):
+        logging.getLogger("seqdraft").warning("Relaxed acceptance is lossy: outputs may differ from the model's own.")
     source = Model(os.fspath(model), **{name: options.pop(name) for name in LOADING if name in options})
     placed, resources = place(source.exported() if is_private() else source, workers, gpus_per_worker)
     return dataset.map_batches(

@@ -43,7 +43,10 @@ class Replica:
         if private:
             _listen_on_loopback()
         generator = model.open()
-        generator.warmup()
+        if rows := settings.options.get("batch_size"):  # each request is a call of its own, so cap them together
+            batch = generator._loop.batch
+            batch.max_rows = min(batch.max_rows, max(rows, settings.options.get("num_beams") or 1))
+        generator.warmup(drafter=settings.options.get("drafter", "auto"))
         try:  # a flag that would fail every request should stop the start
             Work(generator, ["a"], settings.options)
         except OptionError as error:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from seqdraft import Generator, OptionError, export_bundle
+from seqdraft.runtime.inputs import Reader
 from tests import tiny
 
 
@@ -76,3 +77,14 @@ def test_another_vocabulary_is_refused(fresh, checkpoint, tmp_path):
     for other in (renamed, checkpoint("bart")):
         with pytest.raises(OptionError, match="vocabularies differ"):
             fresh.generate("ber", drafter=other)
+
+
+def test_a_copied_draft_longer_than_its_own_block_is_cut(fresh, bundle, tmp_path):
+    small = export_bundle(bundle("t5"), tmp_path / "small", max_block=2)
+    source = fresh.encode(tiny.sentences(1, seed=4)[0])
+    expected = fresh.generate(source, drafter="none", min_new_tokens=20, max_new_tokens=20).token_ids
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Reader, "copy_of", lambda *_: tuple(expected))  # as if the model copied its source
+        result = fresh.generate(source, drafter=small, block_size=16, min_new_tokens=20, max_new_tokens=20)
+    assert result.token_ids == expected
+    assert result.steps == 2

@@ -42,6 +42,11 @@ def held(server):
     return server.metric("seqdraft_running") + server.metric("seqdraft_queued")
 
 
+def test_relaxed_acceptance_is_marked_in_the_answer(site):
+    assert site({"accept_top": 3}).complete(TEXTS[0]).lossy is True
+    assert not hasattr(site().complete(TEXTS[0]), "lossy")
+
+
 def test_sixteen_clients_each_get_the_text_that_they_would_get_alone(site, generator):
     texts = tiny.sentences(100, seed=6)
     alone = [result.text for result in generator("t5").generate(texts, batch_size=1, max_new_tokens=12)]

@@ -31,7 +31,7 @@ def run_ahead(
     while going:
         drafts: list[Ids] = [()] * len(seated)
         # With a fixed block the helper's drafts are fixed too, so that nothing depends on timing.
-        size = block_size if going[0].fixed_block else None
+        size = min(block_size, decoder.batch.max_block) if going[0].fixed_block else None
         for row, draft in zip(going, planner.draft(going, size), strict=True):
             drafts[row.slot] = draft[: block_size - len(sure[row]) - 1]
         verdicts = decoder.run(seated, drafts)
