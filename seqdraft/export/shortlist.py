@@ -62,7 +62,8 @@ def shortlist_graph(g: Builder, architecture: Architecture) -> None:
     norm, peak = g.op("ReduceL2", x, [1]), g.op("ReduceMax", g.op("Abs", x), [1])
     sizes = g.op("Pad", g.op("Concat", norm, peak, axis=1), [0, 0, 0, 1], 1.0)
     upper = g.op("Gemm", sizes, g.weight("shortlist.bound"), rough)  # no exact score, less the shift, is above this
-    leading, shortlist = g.ops("TopK", 2, upper, [min(SHORTLIST, architecture.decoder.vocab_size)], axis=1, sorted=0)
+    # Sorted, so that of ids with the very same weights the lowest wins, as it does in the full head.
+    leading, shortlist = g.ops("TopK", 2, upper, [min(SHORTLIST, architecture.decoder.vocab_size)], axis=1)
     best, place = g.ops("TopK", 2, exact_scores(g, hidden, shortlist), [1], axis=1)
     ceiling = g.op("Add", g.op("ReduceMin", leading, [1]), layers.linear(x, "head.shift"))  # on every other id
     ids = g.op("Where", g.op("Greater", best, ceiling), g.op("GatherElements", shortlist, place, axis=1), UNDECIDED)

@@ -9,7 +9,7 @@ import numpy as np
 
 from seqdraft.bundle import TOP
 from seqdraft.engines.base import Tensor
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.batch import FLOAT, INT, Batch
 from seqdraft.runtime.costs import Costs
 from seqdraft.runtime.row import Row
@@ -69,8 +69,11 @@ class Decoder:
         return self._verdicts(rows, blocks, arrays)
 
     def _call(self, heads: list[Path], tensors: dict[str, Tensor], wanted: list[str]) -> dict[str, np.ndarray]:
+        return self._fetch([self.graph, *heads], tensors, wanted)
+
+    def _fetch(self, graphs: list[Path], tensors: dict[str, Tensor], wanted: list[str]) -> dict[str, np.ndarray]:
         engine = self.batch.engine
-        for graph in (self.graph, *heads):
+        for graph in graphs:
             engine.run(graph, tensors)
         return dict(zip(wanted, engine.download(*[tensors[name] for name in wanted]), strict=True))
 
@@ -111,11 +114,6 @@ class Decoder:
     def _put_edits(self, edits: "Edits", rows: Sequence[Row], tensors: dict[str, Tensor]) -> None:
         engine = self.batch.engine
         longest = max((len(banned) + len(penalised) for banned, penalised in edits.values()), default=1)
-        if longest > (engine.limit("edits") or longest):
-            raise OptionError(
-                f"The settings ban or penalise {longest} tokens at one position, but this engine was built "
-                f"for {engine.limit('edits')}. Ban fewer, or build it again with a larger --max-edits."
-            )
         shape = (*tensors["ids"].shape, engine.bucket("edits", longest))
         ids, penalties, biases = np.zeros(shape, INT), np.ones(shape, FLOAT), np.zeros(shape, FLOAT)
         for place, (banned, penalised) in edits.items():

@@ -28,9 +28,17 @@ class Shortlisted(Decoder):
             self.batch.engine.load(graph)
 
     def _call(self, heads: list[Path], tensors: dict[str, Tensor], wanted: list[str]) -> dict[str, np.ndarray]:
-        if heads or "logits" in wanted:
+        if "logits" in wanted or "top_ids" in wanted:
             return super()._call([self._head, *heads], tensors, wanted)
-        arrays = super()._call([self._shortlist], tensors, wanted)
+        arrays = super()._call([self._shortlist], tensors, ["ids"])
+        if heads:
+            # Bans and penalties only lower scores, so a best id that is not among them is still the best.
+            ids, (edited, penalties) = (
+                arrays["ids"],
+                self.batch.engine.download(tensors["edit_ids"], tensors["edit_penalties"]),
+            )
+            if (ids == UNDECIDED).any() or (edited == ids[..., None]).any() or penalties.min() < 1:
+                return self._fetch([self._head, *heads], tensors, wanted)
         if (undecided := arrays["ids"] == UNDECIDED).any():
             engine, scratch = self.batch.engine, self.batch.scratch
             states = engine.download(tensors["hidden"])[0][undecided][None]

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from seqdraft import Generator, export_bundle
+from seqdraft.bundle import checksum
 from seqdraft.runtime import accept
 from seqdraft.runtime.rules import Rules
 from tests import tiny
@@ -164,8 +165,13 @@ def test_fp16_gets_the_range_check(gain, run, inputs, tmp_path):
 
 def test_a_bundle_without_a_transformers_checkpoint_is_held_to_its_own_greedy(run, bundle, inputs, tmp_path, request):
     path = shutil.copytree(bundle("bart"), tmp_path / "bundle")
-    architecture = json.loads((path / "manifest.json").read_text())["architecture"]
-    edit_json(path / "manifest.json", architecture=architecture | {"family": "fairseq"}, origin={"model": "model.pt"})
+    architecture = json.loads((path / "manifest.json").read_text())["architecture"] | {"family": "fairseq"}
+    edit_json(
+        path / "manifest.json",
+        architecture=architecture,
+        architecture_sha256=checksum(architecture),
+        origin={"model": "model.pt"},
+    )
     out, error = run("verify", path, "-i", inputs, *SHORT)
     assert error is None
     assert "no transformers checkpoint" in out

@@ -7,6 +7,7 @@ import torch
 
 from seqdraft import Generator, export_bundle
 from seqdraft.bundle import UNDECIDED
+from seqdraft.export.shortlist import shortlist_weights
 from tests import tiny
 
 
@@ -42,6 +43,16 @@ def test_a_decided_id_is_the_exact_one(crowded, outlier):
     in_crowd = (exact >= 100) & (exact < 140)
     assert in_crowd.sum() > 20
     assert not decided[in_crowd].any()
+
+
+def test_the_bound_is_what_the_worst_inputs_need():
+    rest = np.random.default_rng(0).standard_normal((64, 32), np.float32)
+    integers, scale, bound = shortlist_weights(rest, np.zeros((1, 32), np.float32), np.zeros(1)).values()
+    rounded = integers.T * scale[:, None].astype(float)
+    # An input along an id's rounding error, and one whose every channel is rounded the wrong way.
+    worst = np.array([np.linalg.norm(rest - rounded, axis=1), np.abs(rounded).sum(axis=1) / 254])
+    assert np.all(worst <= bound[:2])
+    assert np.all(bound[:2] < 1.05 * worst)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
