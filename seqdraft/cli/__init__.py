@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -39,8 +38,7 @@ def application() -> typer.Typer:
         """Faster generation for encoder-decoder Transformers, with the same output."""
 
     for name in COMMANDS:
-        if find_spec(f"seqdraft.cli.{name}"):
-            app.command(name)(flatten(import_module(f"seqdraft.cli.{name}").command))
+        app.command(name)(flatten(import_module(f"seqdraft.cli.{name}").command))
     return app
 
 

@@ -147,6 +147,8 @@ def as_flags(message: str) -> str:
         "source_dict",
         "target_dict",
         "bpe_codes",
+        "fine_tune",
+        "own_encoder",
     ]
     message = re.sub(r"\bpass (\w+)=None\b", lambda match: f"pass --unset {match[1].replace('_', '-')}", message)
     return re.sub(rf"(?<![\w/\\'.-])({'|'.join(names)})(=True)?(?![\w/\\'-])", lambda match: flag(match[1]), message)

@@ -32,6 +32,7 @@ def command(
     truncate: Annotated[int | None, targets("Cut longer sources to this many tokens.")] = None,
     src_lang: Annotated[str | None, targets("The source's language code, for a multilingual model.")] = None,
     tgt_lang: Annotated[str | None, targets("The output's language code, for a multilingual model.")] = None,
+    unset: Annotated[list[str] | None, targets("A setting of the checkpoint to turn off. Repeatable.")] = None,
     device: Annotated[str, loading("auto, cpu or cuda, with an index as in cuda:1.")] = "auto",
     threads: Annotated[int | None, loading("CPU threads. By default one for each core.")] = None,
 ) -> None:
@@ -54,6 +55,7 @@ def command(
             truncate=truncate,
             src_lang=src_lang,
             tgt_lang=tgt_lang,
+            unset=unset or (),
         )
     except InputError as error:
         raise line_error(inputs.input, error.index + 1, error.reason) from error

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from seqdraft.bundle import DRAFTERS, Bundle
 from seqdraft.drafter_format import KINDS
@@ -37,6 +38,7 @@ def train_drafter(
     truncate: int | None = None,
     src_lang: str | None = None,
     tgt_lang: str | None = None,
+    unset: Iterable[str] = (),
 ) -> TrainingResult:
     """Train a drafter of that `kind` on the model's own outputs for `sources`, and add it to `bundle`.
 
@@ -71,6 +73,8 @@ def train_drafter(
     )
     opened = Bundle.open(bundle)
     _check_destination(opened, settings.fine_tune)
+    if settings.fine_tune:
+        _check_whole_checkpoint(opened)
     for package in ("torch", "transformers") if settings.fine_tune else ("torch",):
         if not find_spec(package):
             raise SeqdraftError(f'Training needs {package}. Install it with `pip install ".[torch]"`.')
@@ -78,7 +82,8 @@ def train_drafter(
 
     torch_device = run.torch_device(device)
     given = {"max_new_tokens": max_new_tokens, "tgt_lang": tgt_lang}
-    options = {name: value for name, value in given.items() if value is not None}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    options |= dict.fromkeys(name.replace("-", "_") for name in ([unset] if isinstance(unset, str) else unset))
     with Generator(opened.path, device, threads=threads) as generator:
         distiller = Distiller(generator, options)
         reading = {"prefix": prefix, "truncate": truncate, "src_lang": src_lang, "tgt_lang": tgt_lang}
@@ -89,8 +94,28 @@ def train_drafter(
 def _check_destination(bundle: Bundle, fine_tune: Path | None) -> None:
     """Find out now, rather than after the training, that its result cannot be written."""
     if fine_tune and fine_tune.exists() and not (fine_tune.is_dir() and not any(fine_tune.iterdir())):
-        raise SeqdraftError(f"{fine_tune} exists, so it was left alone. Name a new folder for the tuned model.")
+        raise SeqdraftError(
+            f"{fine_tune} exists, so it was left alone. Name a new folder for the tuned model, or delete this one "
+            "if an interrupted run left it: that run's training is kept."
+        )
     destination = fine_tune or bundle.path / DRAFTERS
     nearest = next(path for path in (destination, *destination.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise SeqdraftError(f"Cannot write in {nearest}. Check its permissions, or work in a folder of your own.")
+
+
+def _check_whole_checkpoint(bundle: Bundle) -> None:
+    """transformers would save only an adapter's own weights, and the tuned decoder would be lost."""
+    from seqdraft.export.adapter import Adapted, open_checkpoint
+
+    origin = bundle.manifest.origin
+    problem = (
+        f"Fine-tuning needs the checkpoint that the bundle came from, whole, and {origin.model} is not one here. "
+        "Save the model with transformers (an adapter after merge_and_unload), and export that folder."
+    )
+    try:
+        checkpoint = open_checkpoint(origin.model, origin.revision, latest=False)
+    except SeqdraftError as error:
+        raise SeqdraftError(problem) from error
+    if isinstance(checkpoint, Adapted):
+        raise SeqdraftError(problem)

@@ -77,7 +77,7 @@ class Distiller:
 
     def encoded(self, sources: Iterable[str], reading: Mapping[str, Any]) -> Iterator[Ids]:
         """The ids of each text that is not blank. `reading` has the options of `generate` that shape a source."""
-        reader = self._call(reading).reader
+        reader = self._call({**self._options, **reading}).reader
         for index, text in enumerate(sources):
             if not isinstance(text, str):
                 raise InputError(f"it is {type(text).__name__}, not a text. Give strings.", index)

@@ -80,7 +80,7 @@ class Fit:
                     self._save()
             if losses:
                 self._report(statistics.fmean(losses))
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):
             self._save()
             log.info("Interrupted after %d steps. The same command resumes from there.", progress.steps)
             raise

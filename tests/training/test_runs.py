@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from seqdraft import Generator, InputError, OptionError, SeqdraftError, export_bundle
 from seqdraft.training import corpus, distil, fit, kinds, train_drafter
@@ -162,6 +163,24 @@ def test_fine_tuning_writes_a_new_verifier(bundle, checkpoint, tmp_path, name):
     with Generator(result.bundle, "cpu", threads=1) as generator:
         results = generator.generate(FEW[:3], drafter="blockwise", max_new_tokens=12)
     assert tiny.ids(results) == tiny.oracle(tmp_path / "tuned/checkpoint", FEW[:3], max_new_tokens=12)
+
+
+def test_fine_tuning_an_adapter_is_refused_before_any_work(checkpoint, tmp_path):
+    import peft
+
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(checkpoint("t5"))
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q"])).save_pretrained(tmp_path / "adapter")
+    adapted = export_bundle(tmp_path / "adapter", tmp_path / "bundle")
+    with pytest.raises(SeqdraftError, match="merge_and_unload"):
+        train_drafter(adapted, "blockwise", FEW, fine_tune=tmp_path / "tuned")
+
+
+def test_a_setting_that_is_not_implemented_can_be_unset(tmp_path):
+    model = tiny.save(tmp_path / "model", "t5", generation={"encoder_repetition_penalty": 1.3})
+    path = export_bundle(model, tmp_path / "bundle", max_output=48)
+    with pytest.raises(OptionError, match="encoder_repetition_penalty"):
+        drafters.train(path, "blockwise", steps=2)
+    assert drafters.train(path, "blockwise", steps=2, unset=["encoder-repetition-penalty"]).steps == 2
 
 
 def test_an_int8_bundle_can_be_trained_on(bundle, copy):
