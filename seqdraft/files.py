@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import gettempdir
 
@@ -72,8 +72,12 @@ def staged_folder(destination: Path, check: Callable[[Path], None] = lambda _: N
 
 
 def lock(path: Path, purpose: str) -> FileLock:
-    """A lock on `path` between processes, kept in the temporary folder so as not to litter the user's."""
-    return FileLock(Path(gettempdir()) / f"seqdraft-{digest(str(path), purpose, str(Path.home()))}.lock")
+    """A lock on `path` between the processes that share a cache. It is kept there so as not to litter."""
+    folder = cache_folder() / "locks"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    folder = folder if os.access(folder, os.W_OK) else Path(gettempdir())
+    return FileLock(folder / f"seqdraft-{digest(str(path), purpose, str(Path.home()))}.lock")
 
 
 def _sweep(destination: Path) -> None:
@@ -82,7 +86,9 @@ def _sweep(destination: Path) -> None:
         if left.suffix == ".old" and not destination.exists():
             left.rename(destination)
         elif left.suffix in (".old", ".partial"):
-            shutil.rmtree(left, ignore_errors=True)
+            # Renamed first: should another user be writing it after all, their export fails and publishes nothing.
+            with suppress(OSError):
+                shutil.rmtree(left.rename(sibling(destination, "partial")), ignore_errors=True)
 
 
 def _swap(staged: Path, destination: Path) -> None:
