@@ -20,7 +20,8 @@ class Oracle:
             torch.set_num_threads(threads)
         self._model, self._tokenizer = load_model(checkpoint, merge=False), load_tokenizer(checkpoint)
         get, setting = workload.options.get, workload.bundle.manifest.text.target_language_setting
-        self._prefix, self._truncate, language = get("prefix", ""), get("truncate"), {}
+        self._prefix, self._truncate = get("prefix", ""), get("truncate")
+        language: dict[str, int] = {}
         if get("src_lang"):
             self._tokenizer.src_lang = get("src_lang")
         if (code := get("tgt_lang")) not in (None, OWN_CHOICE):

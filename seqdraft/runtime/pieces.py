@@ -44,7 +44,8 @@ class Pieces(ABC):
             piece for place, part in enumerate(parts) if part for piece in ([part] if place % 2 else self.split(part))
         )
         unknown = self._id(self._unknown)
-        return Encoding([unknown if (token := self._id(piece)) is None else token for piece in pieces])
+        assert unknown is not None  # export adds it to the vocabulary
+        return Encoding([unknown if (found := self._id(piece)) is None else found for piece in pieces])
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         pieces = [self.id_to_token(token) for token in ids]

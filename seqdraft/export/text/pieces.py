@@ -27,7 +27,7 @@ def marian(settings: Settings) -> Text:
     tokens = source.get_vocab().items()
     codes = {token[2:-2]: index for token, index in sorted(tokens) if token.startswith(">>") and token.endswith("<<")}
     return files, TextFormat(
-        after=(source.token_to_id(settings.token("eos", "</s>")),),
+        after=(settings.token_id(source, "eos", "</s>"),),
         clean_up_spaces=settings.clean_up,
         languages=codes,
         target_language_setting="source",
@@ -46,7 +46,7 @@ def m2m100(settings: Settings) -> Text:
     model = settings.sentencepiece("sentencepiece.bpe.model").SerializeToString()
     return {TOKENIZER: tokenizer.to_str(), SOURCE_PIECES: model}, TextFormat(
         before=(LANGUAGE,),
-        after=(tokenizer.token_to_id(settings.token("eos", "</s>")),),
+        after=(settings.token_id(tokenizer, "eos", "</s>"),),
         clean_up_spaces=settings.clean_up,
         languages=codes,
         source_language=settings.get("src_lang") or "en",

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
 
 from seqdraft.bundle import TextFormat
 from seqdraft.errors import SeqdraftError
@@ -38,6 +38,13 @@ class Settings:
     def token(self, role: str, default: str) -> str:
         """The text of a special token, such as `eos`."""
         return special(self.get(f"{role}_token") or default).content
+
+    def token_id(self, tokenizer: Tokenizer, role: str, default: str) -> int:
+        if (found := tokenizer.token_to_id(token := self.token(role, default))) is None:
+            raise SeqdraftError(
+                f"The tokenizer of {self.checkpoint.name} lacks its {role} token {token}. Save it again."
+            )
+        return found
 
     def special_tokens(self, **defaults: str | AddedToken) -> list[AddedToken]:
         """Those with a role, for which a class has `defaults`, and then the additional ones."""

@@ -34,7 +34,7 @@ class Source:
         if not checkpoint.find(TOKENIZER):
             checkpoint.first((TOKENIZER, original), "Save the model and its tokenizer in one folder.")
         self.saved = checkpoint.json(TOKENIZER)
-        self.proto = settings.sentencepiece(original) if not self.saved and original.endswith(".model") else None
+        self.proto: Any = settings.sentencepiece(original) if not self.saved and original.endswith(".model") else None
 
     def is_not(self, kind: str) -> bool:
         """Whether tokenizer.json holds another kind of model than the class's, which is then taken as it is."""
@@ -74,8 +74,8 @@ class Source:
         for token in specials:
             tokens.setdefault(token.content, token)
         for role in defaults:
-            if token := tokens.get(self.settings.token(role, str(defaults[role]))):
-                token.special = True
+            if named := tokens.get(self.settings.token(role, str(defaults[role]))):
+                named.special = True
         tokenizer.add_tokens(list(tokens.values()))
         return tokenizer
 
@@ -141,7 +141,7 @@ def bart(settings: Settings) -> Text:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     tokenizer.decoder = decoders.ByteLevel()
     source.finish(tokenizer, **BART)
-    start, end = (tokenizer.token_to_id(settings.token(role, BART[role])) for role in ("cls", "sep"))
+    start, end = (settings.token_id(tokenizer, role, BART[role]) for role in ("cls", "sep"))
     return _text(settings, tokenizer, [start], [end])
 
 
@@ -170,7 +170,7 @@ def nllb(settings: Settings) -> Text:
         model = _built(models.BPE, {token: index for index, token in enumerate(tokens)}, merges, **options)
     steps = source.character_map()
     tokenizer = _spaced(model, [*steps, _single_spaces()] if steps else [])
-    source.finish(tokenizer, **BART | {"mask": AddedToken("<mask>", normalized=True, lstrip=True, special=True)})
+    source.finish(tokenizer, (), **BART | {"mask": AddedToken("<mask>", normalized=True, lstrip=True, special=True)})
     last = bool(settings.get("legacy_behaviour"))
     return _multilingual(settings, tokenizer, code, "eng_Latn", "forced_bos_token_id", last=last)
 
@@ -199,7 +199,7 @@ def _single_spaces(replacement: str = " ") -> normalizers.Normalizer:
 
 
 def _end(settings: Settings, tokenizer: Tokenizer) -> int:
-    return int(tokenizer.token_to_id(settings.token("eos", "</s>")))
+    return settings.token_id(tokenizer, "eos", "</s>")
 
 
 def _text(settings: Settings, tokenizer: Tokenizer, before: Sequence[int], after: Sequence[int]) -> Text:
