@@ -1,0 +1,40 @@
+"""Bundles that a release wrote must open in every later one. Never write these fixtures again; add new ones.
+
+They hold tiny random models, and a drafter trained for one of them.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from seqdraft import Generator, bundle, export_bundle, exporting
+from tests import tiny
+
+FIXTURES = sorted(manifest.parent for manifest in Path(__file__).parent.glob("fixtures/format-*/*/manifest.json"))
+
+
+def check(path, fixture):
+    expected = json.loads((fixture.parent / "expected.json").read_text())[fixture.name]
+    with Generator(path, "cpu", threads=1) as generator:
+        assert {folder.name for folder in fixture.glob("drafters/*")} <= set(generator.drafters)
+        for drafter in ("none", *generator.drafters):
+            results = generator.generate(list(expected), drafter=drafter, block_size=4, max_new_tokens=12)
+            assert tiny.ids(results) == list(expected.values()), drafter
+        return generator._bundle
+
+
+def test_every_format_has_a_fixture():
+    assert {path.parent.name for path in FIXTURES} == {f"format-{n + 1}" for n in range(bundle.FORMAT_VERSION)}
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_it_opens_as_it_is_and_with_newer_graphs(fixture, tmp_path, monkeypatch):
+    before = {file: file.stat().st_mtime_ns for file in fixture.rglob("*")}
+    check(fixture, fixture)
+    check(export_bundle(fixture, tmp_path / "again"), fixture)
+    newer = bundle.GRAPH_VERSION + 1
+    for module in (bundle, exporting):
+        monkeypatch.setattr(module, "GRAPH_VERSION", newer)
+    assert check(fixture, fixture).manifest.graph_version == newer
+    assert {file: file.stat().st_mtime_ns for file in fixture.rglob("*")} == before
