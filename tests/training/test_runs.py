@@ -246,3 +246,12 @@ def test_translation_models(tmp_path, name, kind, options):
     result = drafters.train(folder, kind, sources=sources, steps=10, max_new_tokens=10, **options)
     assert result.tokens_per_step > result.untrained_tokens_per_step
     assert json.loads((result.checkpoint / "config.json").read_text())["copies"] == (name == "m2m100")
+
+
+def test_the_papers_size_drafts_a_longer_block_than_the_bundle_takes(bundle, copy, generator):
+    options = {"sources": FEW, "steps": 1, "max_new_tokens": 6}
+    result = drafters.train(copy(bundle("t5")), "nar", size="paper", own_encoder=True, **options)
+    config = json.loads((result.checkpoint / "config.json").read_text())
+    assert (config["layers"], config["block"]) == (6, 25)
+    with Generator(result.bundle, "cpu", threads=1) as drafted:
+        assert drafted.generate(FEW[0], "", "nar", 16).text == generator("t5").generate(FEW[0], drafter="none").text
