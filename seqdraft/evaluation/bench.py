@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from seqdraft.engines.cpu import available_cores
@@ -22,6 +23,7 @@ log = logging.getLogger("seqdraft")
 
 PEERS = ("ctranslate2", "transformers")
 WARM_UP = 3  # inputs that each system runs before any is timed, at batch size 1
+WARM_UP_CHARACTERS = 16_000  # in a batch; a whole batch of long articles would take as long as the run
 
 
 @dataclass
@@ -110,7 +112,8 @@ class Bench:
     def run(self, repeats: int = 1, advance: Callable[[], None] = lambda: None) -> None:
         """Fill in the entries. `advance` is called after each round, when no system is being timed."""
         texts, batch_size = list(self.workload.texts), self.workload.options["batch_size"]
-        warm_up = [texts[:batch_size]] if batch_size > 1 else [[text] for text in texts[:WARM_UP]]
+        fitting = max(WARM_UP, sum(total <= WARM_UP_CHARACTERS for total in accumulate(map(len, texts))))
+        warm_up = [texts[: min(batch_size, fitting)]] if batch_size > 1 else [[text] for text in texts[:WARM_UP]]
         with ExitStack() as stack:
             workers: list[tuple[Entry, Worker]] = []
             for entry in self.entries:
