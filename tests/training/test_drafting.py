@@ -167,3 +167,19 @@ def test_a_bundle_with_the_smallest_block(full, generator, tmp_path):
     with Generator(tmp_path / "narrow", "cpu", threads=1) as narrow:
         for kind in KINDS:
             assert tiny.ids(narrow.generate(TEXTS[:4], drafter=kind)) == expected
+
+
+def test_a_wide_ar_drafter_has_an_8_bit_copy_that_drafts_alike(tmp_path, monkeypatch):
+    path = export_bundle(tiny.save(tmp_path / "model", "t5", d_model=128), tmp_path / "bundle", max_output=48)
+    drafters.train(path, "ar")
+    with Generator(path, "cpu", threads=1) as generator:
+        ran, run = set(), generator._engine.run
+        monkeypatch.setattr(generator._engine, "run", lambda graph, *a, **k: (ran.add(graph.name), run(graph, *a, **k)))
+        together = generator.generate(TEXTS, drafter="ar", block_size=4, batch_size=len(TEXTS), **LIMIT)
+        assert "draft.onnx" in ran
+        ran.clear()
+        alone = generator.generate(TEXTS, drafter="ar", block_size=4, batch_size=1, **LIMIT)
+    assert "draft.cpu.onnx" in ran
+    assert tiny.ids(alone) == tiny.ids(together)
+    assert rate(alone) > 1.3
+    assert rate(alone) == pytest.approx(rate(together), rel=0.1)

@@ -8,12 +8,13 @@ import numpy as np
 from safetensors import safe_open
 
 from seqdraft import drafter_format as files
-from seqdraft.bundle import Bundle
+from seqdraft.bundle import CPU_WEIGHTS, Bundle
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.builder import Builder
 from seqdraft.export.checkpoint import Checkpoint, Loader
 from seqdraft.export.drafters import specdec, trained
 from seqdraft.export.drafters.plan import Plan, Shapes
+from seqdraft.export.quantize import by_block
 from seqdraft.export.weights import Weights, storage, write_weights
 from seqdraft.files import staged_folder
 
@@ -41,7 +42,6 @@ def attach(bundle: Bundle, checkpoint: Path) -> None:
     with staged_folder(files.folder_in(bundle, header.kind)) as folder:
         shutil.copyfile(checkpoint / files.CONFIG, folder / files.CONFIG)
         write_weights(stored := folder / files.CHECKPOINT, loaders, storage(manifest.architecture, "fp32"))
-        # Quantising a drafter this small would add more time in nodes than it saves in products.
         if manifest.precision not in ("fp32", "int8"):
             stored = folder / files.CONVERTED
             write_weights(stored, loaders, storage(manifest.architecture, manifest.precision))
@@ -50,6 +50,14 @@ def attach(bundle: Bundle, checkpoint: Path) -> None:
             graph = Builder(weights)
             build(graph)
             graph.save(folder / f"{name}.onnx")
+        if plan.quantised and manifest.precision in ("fp32", "int8"):
+            linear = {f"{name}.weight": loaders[f"{name}.weight"] for name in plan.quantised}
+            write_weights(
+                folder / CPU_WEIGHTS, linear, lambda name, weight: by_block(name.removesuffix(".weight"), weight, 8)
+            )
+            graph = Builder({**weights, **Weights(folder / CPU_WEIGHTS)})
+            plan.graphs["draft"](graph)
+            graph.save(folder / "draft.cpu.onnx")
         files.record_files(folder, bundle)
 
 

@@ -22,7 +22,16 @@ def plan(bundle: Bundle, checkpoint: Path) -> Plan:
     return Plan(
         decoder_shapes(config, verifier) | (encoder_shapes(bundle) if config.own_encoder else {}),
         {name: partial(build, config=config, verifier=verifier) for name, build in builders.items()},
+        _quantised(config),
     )
+
+
+def _quantised(config: Config) -> tuple[str, ...]:
+    """`ar` reads its weights once for every token, so on a CPU their size is most of its time."""
+    if config.kind != "ar" or config.width < 128:
+        return ()
+    parts = ("self.qkv", "self.out", "cross.q", "cross.out", "ffn.in", "ffn.out")
+    return ("head", "state", *(f"decoder.{layer}.{part}" for layer in range(config.layers) for part in parts))
 
 
 def encoder_shapes(bundle: Bundle) -> Shapes:

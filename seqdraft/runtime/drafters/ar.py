@@ -1,18 +1,30 @@
 """A tiny autoregressive decoder. Each call's output is the next one's input, so no token need leave the device."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from seqdraft.engines.base import Tensor
 from seqdraft.runtime.batch import INT
+from seqdraft.runtime.decoder import Decoder
 from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.drafters.small import NOWHERE, SmallDecoder
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
 
 LONGEST = 24  # tokens in a draft that stops when it is unsure
+FEW = 4  # rows up to which 8-bit weights are the faster
 
 
 class ArDrafter(SmallDecoder):
+    def __init__(self, verifier: Decoder, folder: Path) -> None:
+        super().__init__(verifier, folder)
+        quantised = folder / "draft.cpu.onnx"
+        self._for_few = quantised if verifier.batch.engine.device == "cpu" and quantised.exists() else self._graph
+
+    def load(self) -> None:
+        super().load()
+        self._batch.engine.load(self._for_few)
+
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
         batch, engine = self._batch, self._batch.engine
         # Looking at each token is free on the CPU. On a GPU it would mean a wait, so the length is set beforehand.
@@ -34,7 +46,7 @@ class ArDrafter(SmallDecoder):
             if step:
                 tensors["tokens"], tensors["positions"] = tensors["ids"], tensors["next_positions"]
                 tensors |= self._step_outputs(step)
-            engine.run(self._graph, tensors)
+            engine.run(self._for_few if batch.size <= FEW else self._graph, tensors)
             outputs += [tensors["ids"], tensors["confidence"]]
             if watching or step == count - 1:
                 arrays, outputs = [array.tolist() for array in engine.download(*outputs)], []
