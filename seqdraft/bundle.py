@@ -130,7 +130,7 @@ class Manifest(Record, frozen=True):
     text: TextFormat
     generation: dict[str, Any]  # the checkpoint's settings, under transformers' names
     files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,99}\Z")], FileRecord]
-    architecture_sha256: str = ""  # the graphs were written for it, so it cannot be edited
+    architecture_sha256: str  # the graphs were written for it, so it cannot be edited
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class Bundle:
             bundle = cls(path, msgspec.convert(fields, Manifest))
         except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise damaged(path, f"{MANIFEST} cannot be read ({error})") from error
-        if bundle.manifest.architecture_sha256 not in ("", checksum(fields["architecture"])):
+        if bundle.manifest.architecture_sha256 != checksum(fields["architecture"]):
             raise damaged(path, f"the architecture in {MANIFEST} does not match its checksum")
         bundle.check_files(weights=False)
         return bundle
@@ -192,6 +192,14 @@ def is_bundle(path: Path) -> bool:
 def drafter_folders(path: Path) -> list[Path]:
     """The trained drafters in the bundle at `path`. Any other folder there, such as a backup, is the user's."""
     return [folder for kind in sorted(DRAFTER_KINDS) if (folder := path / DRAFTERS / kind).is_dir()]
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], dict[str, str], int]:
+    """A safetensors file's entries, the other names of tensors that are stored once, and where the data starts."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(min(length, 1 << 27)))
+    return entries, entries.pop("__metadata__", {}), 8 + length
 
 
 def checksum(record: object) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime as ort
 import psutil
 
-from seqdraft.bundle import Bundle
+from seqdraft.bundle import BODY, SHORTLIST, TWIN, WEIGHTS, Bundle, damaged, read_header
 from seqdraft.engines.base import Axis, Engine, Tensor
 from seqdraft.engines.session import BoundSession
 from seqdraft.errors import SeqdraftError
@@ -31,6 +31,9 @@ class CpuEngine(Engine):
         self.token_cost = 0.12 if self._int8 else 0.06
         self.threads = threads or available_cores()
         self.hardware = f"{processor_name()}, {self.threads} thread{'s' * (self.threads > 1)}"
+        # Each session would map the embeddings anew, and every mapping counts as memory in use.
+        self._tables = _lookup_tables(bundle) if bundle.manifest.precision == "fp32" else {}
+        self._lookups = {bundle.graph(name) for name in ("encoder", BODY, SHORTLIST, TWIN)}
         self._sessions: dict[Path, BoundSession] = {}
         self._memory: dict[int, np.ndarray] = {}
         self._addresses: list[int] = []
@@ -77,6 +80,8 @@ class CpuEngine(Engine):
         options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen
         # Each session has its own threads, and an idle session's spinning would take the others' cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        for name, table in self._tables.items() if graph in self._lookups else ():
+            options.add_initializer(name, table)
         self._sessions[graph] = BoundSession(graph, options, ["CPUExecutionProvider"])
 
     def run(self, graph: Path, tensors: Mapping[str, Tensor], *, recurring: bool = True) -> None:
@@ -95,10 +100,24 @@ class CpuEngine(Engine):
 
     def close(self) -> None:
         self._sessions.clear()
+        self._tables.clear()
         self._memory.clear()
         self._addresses.clear()
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)  # glibc would keep the freed weights for itself
+
+
+def _lookup_tables(bundle: Bundle) -> dict[str, ort.OrtValue]:
+    """The weights of which graphs read only a few rows at a time, mapped from their file."""
+    path, tables = bundle.path / WEIGHTS, {}
+    try:
+        entries, _, start = read_header(path)
+        for name in entries.keys() & {"encoder.embedding", "decoder.embedding", "head.weight"}:
+            offset, shape = start + entries[name]["data_offsets"][0], tuple(entries[name]["shape"])
+            tables[name] = ort.OrtValue.ortvalue_from_numpy(np.memmap(path, np.float32, "r", offset, shape))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(bundle.path, f"{WEIGHTS} cannot be read ({error})") from error
+    return tables
 
 
 def available_cores() -> int:

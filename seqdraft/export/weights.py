@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from seqdraft.bundle import FLOAT_TYPES, Architecture, Precision
+from seqdraft.bundle import FLOAT_TYPES, Architecture, Precision, read_header
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.checkpoint import Loader
 from seqdraft.export.quantize import LINEAR, balanced_head, by_output
@@ -89,14 +89,11 @@ class Weights(Mapping[str, ir.ExternalTensor]):
     """A weights file's tensors as references into it. Tied weights give the same reference."""
 
     def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            header = json.loads(file.read(length))
-        aliases = header.pop("__metadata__", {})
+        header, aliases, start = read_header(path)
         self._tensors = {
             name: ir.ExternalTensor(
                 path.name,
-                8 + length + entry["data_offsets"][0],
+                start + entry["data_offsets"][0],
                 entry["data_offsets"][1] - entry["data_offsets"][0],
                 ir.DataType.from_numpy(_CODES[entry["dtype"]]),
                 shape=ir.Shape(entry["shape"]),

@@ -53,6 +53,7 @@ def write_bundle(
             text=model.text,
             generation=model.generation,
             files={},
+            architecture_sha256="",  # like `files`, filled in last
         )
         _finish(folder, destination, manifest, drafters)
 
