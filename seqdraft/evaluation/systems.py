@@ -48,8 +48,7 @@ class Seqdraft(System):
         self._generator = Generator(
             workload.bundle.path, machine.device, threads=machine.threads, max_cache_bytes=max_cache_bytes
         )
-        if machine.gpu is not None:  # on the CPU this would only load drafters that are not being measured
-            self._generator.warmup(options["batch_size"] * options["num_beams"])
+        self._generator.warmup(options["batch_size"] * options["num_beams"], options["drafter"])
 
     def generate(self, texts: Sequence[str]) -> list[Output]:
         results = self._generator.generate(texts, **self._options)

@@ -5,6 +5,7 @@ is the price of time: a drafted position is verified when its chance of being ke
 the time that it adds. The same sum decides whether a drafter that takes time itself is asked at all.
 """
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,8 @@ from seqdraft.runtime.drafters.base import Draft, Drafter, checked_drafts
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
 
-TRIALS = 4  # steps that a costly drafter gets before it is judged
+TRIAL = 16  # units of time that a costly drafter gets before it is judged
+STEEP = 0.55  # where one more token costs this share of a step, only a free draft can pay
 PATIENCE = 150  # a drafter that lost is tried again after this many times what the last try cost
 
 
@@ -88,7 +90,7 @@ class Planner:
             return
         cost = costs.latest + seconds / max(costs.unit, 1e-9)
         record = stage.records.setdefault(batch, Record())
-        if record.steps >= TRIALS:
+        if record.steps >= 2:
             cost = min(cost, 4 * record.cost + 4)  # a stall is not the drafter's fault
         self._clock += cost
         self._overall[batch].add(tokens, cost, 48)
@@ -112,7 +114,7 @@ class Planner:
         rate = max(1.0, overall.tokens / overall.cost)
         stage, offers = self.stages[0], self._offer(self.stages[0], rows, rate * slope)
         size, gain = _best_size(offers, rate * slope)
-        if other := self._worth_asking(kind, rate, 1 + gain - rate):
+        if slope < STEEP and (other := self._worth_asking(kind, rate, 1 + gain - rate)):
             stage, theirs = other, self._offer(other, rows, rate * slope)
             offers = [max(pair, key=lambda offer: sum(offer.chances)) for pair in zip(theirs, offers, strict=True)]
             size, _ = _best_size(offers, rate * slope)
@@ -125,8 +127,13 @@ class Planner:
         best = None
         for stage in self.stages[1:]:
             record = stage.records.setdefault(kind, Record())
-            # A good draft in hand is no fair occasion for a trial.
-            if profit <= 0.5 and (record.steps < TRIALS or self._clock >= record.due):
+            # A good draft in hand is no fair occasion for a trial, and a fast loop has no need of a slow drafter.
+            untried = record.steps < 2 or record.steps * record.cost < TRIAL
+            if (
+                profit <= 0.5
+                and rate < getattr(stage.drafter, "best_rate", math.inf)
+                and (untried or self._clock >= record.due)
+            ):
                 return stage
             if record.steps and record.tokens - rate * record.cost > profit:
                 best, profit = stage, record.tokens - rate * record.cost

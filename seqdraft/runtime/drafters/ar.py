@@ -33,7 +33,7 @@ class ArDrafter(SmallDecoder):
         if not (count := min(count, max(row.room(count) for row in rows))):
             return [Draft((), ())] * len(rows)
         # A further token costs a call of the drafter and a place in the verifier's block.
-        least = 0.0 if fixed else min(0.75, 0.2 + 2.5 * self._verifier.costs.slope(batch.size))
+        least = 0.0 if fixed else min(0.75, 0.3 + 2.5 * self._verifier.costs.slope(batch.size))
         tensors = self._first(rows, *self._unread(rows, batch.max_block + 1), ahead=count - 1)
         outputs: list[Tensor] = []
         tokens: list[list[int]] = [[] for _ in rows]

@@ -28,6 +28,8 @@ def missing(bundle: Bundle, engine: Engine) -> str | None:
 class TwinDrafter:
     """Reads the verifier's caches and writes past their ends, where verifying then overwrites it."""
 
+    best_rate = 2.0  # about the most tokens that it brings in the time of one plain step
+
     def __init__(self, verifier: Decoder, helper: Drafter) -> None:
         """`helper` drafts for the twin in turn."""
         self._batch = batch = verifier.batch
