@@ -65,6 +65,7 @@ def bench(name: str, setting: str, arguments: argparse.Namespace) -> Report:
             trained or workload.model,
             *(p for f in flags.items() for p in f),
         ]
+        command += ["--drafter", "auto"] * (precision == "int8" and not trained)  # it has only `input` to choose from
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
     return json.loads(result.read_bytes())
 
