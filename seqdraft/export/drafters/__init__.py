@@ -5,10 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from safetensors import safe_open
 
 from seqdraft import drafter_format as files
-from seqdraft.bundle import CPU_WEIGHTS, Bundle
+from seqdraft.bundle import CPU_WEIGHTS, Bundle, read_header
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.builder import Builder
 from seqdraft.export.checkpoint import Checkpoint, Loader
@@ -66,7 +65,8 @@ def _checked_weights(checkpoint: Path, shapes: Shapes) -> dict[str, Loader]:
         raise files.damaged(checkpoint, f"{files.CHECKPOINT} is missing")
     loaders = dict(Checkpoint(checkpoint).tensors)
     # A file that seqdraft wrote stores equal tensors once, and lists their other names.
-    loaders |= {name: loaders[stored] for name, stored in _aliases(checkpoint).items() if stored in loaders}
+    aliases = read_header(checkpoint / files.CHECKPOINT)[1] or {}
+    loaders |= {name: loaders[stored] for name, stored in aliases.items() if stored in loaders}
     for name in sorted(loaders.keys() ^ shapes.keys()):
         problem = "has no weight" if name in shapes else "has an unexpected weight"
         raise files.damaged(checkpoint, f"{files.CHECKPOINT} {problem} {name}")
@@ -82,8 +82,3 @@ def _checked_weights(checkpoint: Path, shapes: Shapes) -> dict[str, Loader]:
         return load
 
     return {name: checked(name) for name in shapes}
-
-
-def _aliases(checkpoint: Path) -> dict[str, str]:
-    with safe_open(checkpoint / files.CHECKPOINT, "numpy") as file:
-        return file.metadata() or {}
