@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from seqdraft.bundle import Bundle, is_bundle
 from seqdraft.cli.console import progress
@@ -42,10 +42,16 @@ def command(
     source: InputFlags,
     comparison: ComparisonFlags,
     decoding: DecodingFlags,
+    variant: Annotated[
+        list[str] | None,
+        comparing("One more row, as drafter=ar,block-size=4,accept-top=3. Repeatable.", metavar="OPTIONS"),
+    ] = None,
     peers: Annotated[str, comparing("Other libraries to time, or none.")] = "ctranslate2,transformers",
     repeats: Annotated[int | None, comparing("Passes over the input. By default 1, or 3 in batches.", min=1)] = None,
     references: Annotated[list[Path] | None, comparing("Correct outputs, line for line. Repeatable.")] = None,
-    metric: Annotated[str, comparing("For --references: bleu (with chrF) or rouge.")] = "bleu",
+    metric: Annotated[
+        str | None, comparing("bleu (with chrF; the default) or rouge. Without --references, against greedy's output.")
+    ] = None,
     json_file: Annotated[Path | None, comparing("Write every figure to this file.", "--json")] = None,
     plot: Annotated[Path | None, comparing("Draw the results in this .png, .svg or .pdf file.")] = None,
 ) -> None:
@@ -60,15 +66,16 @@ def command(
     libraries = list(dict.fromkeys(peers.lower().replace(",", " ").split())) if peers != "none" else []
     for unknown in (name for name in libraries if name not in PEERS):
         raise OptionError(f"Unknown peer {unknown!r}. Use {' or '.join(PEERS)}, both with a comma, or none.")
+    variants = [_variant(text) for text in variant or ()]
     kind = plot_format(plot) if plot else ""
     _check_outputs([json_file, plot], [source.input, *(references or ())])
     lines = comparison.lines(source)
     wanted = [_references(path, source.encoding, lines, whole=not comparison.limit) for path in references or ()]
-    scorer = Scorer(metric, wanted) if wanted else None
+    scorer = Scorer("bleu" if metric is None else metric, wanted) if wanted or metric else None
 
     with model.open() as generator, source.numbering(lines):
         workload = Workload(generator._bundle, [line.text for line in lines], decoding.options())
-        bench = Bench(workload, generator, comparison.drafter or (), model.threads, model.max_cache_bytes)
+        bench = Bench(workload, generator, comparison.drafter or (), model.threads, model.max_cache_bytes, variants)
     for library in libraries:
         bench.add_peer(library, comparison.checkpoint)
     fp32, notes = _full_precision(bench, model.model, comparison.checkpoint)
@@ -84,6 +91,26 @@ def command(
     if plot:
         with _writing(plot) as staged:
             draw(report, staged, kind)
+
+
+def _variant(text: str) -> dict[str, Any]:
+    """The options of `generate` that one --variant names. `generate` checks their ranges."""
+    from seqdraft.evaluation.workload import VARIABLE
+
+    kinds = {"drafter": str} | dict.fromkeys(VARIABLE, int) | {"accept_tolerance": float}
+    options: dict[str, Any] = {}
+    for part in text.split(","):
+        name, _, value = (word.strip() for word in part.partition("="))
+        name = name.replace("-", "_")
+        if name not in kinds or name in options or not value:
+            names = ", ".join(kinds).replace("_", "-")
+            raise OptionError(f"--variant cannot use {part!r}. Join NAME=VALUE with commas, each once, from: {names}.")
+        try:
+            options[name] = kinds[name](value)
+        except ValueError as error:
+            needed = "a whole number" if kinds[name] is int else "a number"
+            raise OptionError(f"In --variant, {name} must be {needed}, not {value!r}.") from error
+    return options
 
 
 def _full_precision(bench: "Bench", model: str, moved: str | None) -> "tuple[list[Output] | None, list[str]]":

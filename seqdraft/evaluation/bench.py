@@ -1,8 +1,8 @@
 """Timing seqdraft's drafters and its peers on the same inputs, in turns."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
@@ -36,7 +36,8 @@ class Entry:
     drafter: str | None = None
     beams: int = 1
     lossy: bool = False
-    make: Callable[[], System] | None = None
+    make: Callable[[], System] | None = None  # entries that have the same one share a process
+    options: Mapping[str, Any] = field(default_factory=dict)  # of `Generator.generate`; a peer has none
     turns: list[Turn] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: str | None = None  # why a peer has no figures
@@ -57,8 +58,12 @@ class Bench:
         drafters: Sequence[str] = (),
         threads: int | None = None,
         max_cache_bytes: int | None = None,
+        variants: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        """`generator` is open on the workload's bundle. Close it before `run`, to free its memory."""
+        """`generator` is open on the workload's bundle. Close it before `run`, to free its memory.
+
+        Each of `variants` adds a row, with those options in place of the exact ones.
+        """
         workload.allow("bench", BEAMS, RELAXED)
         self.workload = workload = replace(workload, options={"batch_size": 1, **workload.options})
         self.machine = Machine(generator.device, threads or available_cores())
@@ -68,15 +73,21 @@ class Bench:
         self.beams, self.limit = workload.settings(text).beams.num_beams, workload.limit(text)
         self.entries: list[Entry] = []
         shortest = min(zip(map(len, sources), workload.texts, strict=True))[1]
-        for name, options in self._variants(drafters or (*generator.drafters, "auto")):
+        make = partial(Seqdraft, workload, self.machine, max_cache_bytes)
+        usual = self._usual(drafters or (*generator.drafters, "auto"))
+        rows = [(name, options, partial(make, options)) for name, options in usual]
+        # A sweep has dozens of rows, and a copy of the model for each would not fit in memory.
+        varied = [workload.greedy_options() | {"drafter": "auto", **variant} for variant in variants]
+        shared = partial(make, *varied)
+        rows += [(f"{options['drafter']} #{number}", options, shared) for number, options in enumerate(varied, 1)]
+        for name, options, system in rows:
             # This also derives whatever a drafter needs on first use, which is no part of its peak memory.
             lossy = generator.generate(shortest, **options).lossy
-            make = partial(Seqdraft, workload, self.machine, max_cache_bytes, options)
             beams, drafter = options["num_beams"], options["drafter"]
             name = name.removesuffix(" relaxed") + " (lossy)" if lossy else name
-            self.entries.append(Entry(name, "seqdraft", generator.precision, drafter, beams, lossy, make))
+            self.entries.append(Entry(name, "seqdraft", generator.precision, drafter, beams, lossy, system, options))
 
-    def _variants(self, drafters: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _usual(self, drafters: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         exact, relaxed = self.workload.greedy_options(), self.workload.pick(RELAXED)
         plain = exact | {"drafter": "none", "block_size": None}
         yield "greedy", plain
@@ -115,19 +126,17 @@ class Bench:
         fitting = max(WARM_UP, sum(total <= WARM_UP_CHARACTERS for total in accumulate(map(len, texts))))
         warm_up = [texts[: min(batch_size, fitting)]] if batch_size > 1 else [[text] for text in texts[:WARM_UP]]
         with ExitStack() as stack:
-            workers: list[tuple[Entry, Worker]] = []
-            for entry in self.entries:
-                if entry.make is not None:
-                    workers.append((entry, Worker(entry.make)))
-                    stack.callback(workers[-1][1].close)
-            for entry, worker in workers:
+            owners = {entry.make: entry for entry in self.entries if entry.make is not None}
+            processes = {make: stack.enter_context(closing(Worker(make))) for make in owners}
+            for make, entry in owners.items():
                 with _tolerated(entry):
-                    entry.notes += worker.ready()
+                    entry.notes += processes[make].ready()
+            workers = [(entry, processes[entry.make]) for entry in self.entries if entry.make is not None]
             # Only now, with every model loaded: `auto` measures the cost of a call while it warms up.
             for index, call in enumerate(warm_up + self.calls() * repeats):
                 for entry, worker in rotated([pair for pair in workers if pair[0].error is None], index):
                     with _tolerated(entry):
-                        turn = worker.run(call)
+                        turn = worker.run(call, **entry.options)
                         entry.turns += [turn] * (index >= len(warm_up))
                 if index >= len(warm_up):
                     advance()

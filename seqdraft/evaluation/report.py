@@ -15,11 +15,22 @@ from seqdraft.engines.cpu import processor_name
 from seqdraft.evaluation.bench import Bench, Entry
 from seqdraft.evaluation.quality import Scorer
 from seqdraft.evaluation.systems import Output
+from seqdraft.evaluation.workload import VARIABLE
 from seqdraft.runtime.text import Text
 
 LIBRARIES = ("seqdraft", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
 PEER_LIBRARIES = {"ctranslate2": ("ctranslate2",), "transformers": ("transformers", "torch")}
 TUNING = ("OMP_", "GOMP_", "KMP_", "MKL_", "CT2_")  # environment variables that change a library's speed
+
+
+@dataclass
+class Item:
+    """What a system wrote for one input."""
+
+    text: str
+    tokens: int
+    steps: int | None
+    unchanged: bool
 
 
 @dataclass(kw_only=True)
@@ -32,6 +43,7 @@ class Figures:
     precision: str
     beams: int
     lossy: bool
+    options: dict[str, Any]
     error: str | None
     notes: list[str]
     seconds: float | None = None
@@ -49,6 +61,7 @@ class Figures:
     unchanged: float | None = None
     quality: dict[str, float] | None = None
     call_seconds: list[float] = field(default_factory=list)
+    outputs: list[Item] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -62,6 +75,7 @@ class Report:
     options: dict[str, Any]
     machine: dict[str, Any]
     versions: dict[str, str]
+    scored_against: str | None
     fp32_quality: dict[str, float] | None
     notes: list[str]
     systems: list[Figures]
@@ -76,6 +90,7 @@ def summarise(
     # A tokenizer normalises what it reads, so an exact copy need not have the source's very characters.
     copies = [text.decode(text.encode(item, bench.limit, target=True)[0]).split() for item in workload.texts]
     greedy = bench.entries[0]
+    plain = [output.text for output in greedy.outputs[:count]]
     beam = next((entry for entry in bench.entries if entry.library == "seqdraft" and entry.beams > 1), None)
     rival = next((entry for entry in bench.entries if entry.library == "ctranslate2" and entry.turns), None)
     systems = [_own_figures(entry) for entry in bench.entries]
@@ -91,8 +106,10 @@ def summarise(
             figures.identical_to_beam = _identical(entry, beam.outputs[:count])
         if fp32 and entry.beams == 1:
             figures.identical_to_fp32 = _identical(entry, fp32)
-        figures.unchanged = sum(out.text.split() == copy for out, copy in zip(outputs, copies, strict=True)) / count
-        figures.quality = scorer([output.text for output in outputs]) if scorer else None
+        for output, copy in zip(outputs, copies, strict=True):
+            figures.outputs.append(Item(output.text, len(output.token_ids), output.steps, output.text.split() == copy))
+        figures.unchanged = sum(item.unchanged for item in figures.outputs) / count
+        figures.quality = scorer([output.text for output in outputs], plain) if scorer else None
     return Report(
         model=workload.bundle.manifest.origin.model,
         precision=workload.bundle.manifest.precision,
@@ -102,7 +119,8 @@ def summarise(
         options={**workload.options, "max_new_tokens": bench.limit},
         machine=_machine(bench),
         versions=_versions(bench.entries),
-        fp32_quality=scorer([output.text for output in fp32]) if scorer and fp32 else None,
+        scored_against=("references" if scorer.references else "greedy") if scorer else None,
+        fp32_quality=scorer([output.text for output in fp32], plain) if scorer and fp32 else None,
         notes=list(notes),
         systems=systems,
     )
@@ -110,7 +128,8 @@ def summarise(
 
 def _own_figures(entry: Entry) -> Figures:
     labels = ("name", "library", "drafter", "precision", "beams", "lossy", "error")
-    figures = Figures(**{label: getattr(entry, label) for label in labels}, notes=list(entry.notes))
+    options = {name: entry.options[name] for name in VARIABLE if entry.options.get(name) is not None}
+    figures = Figures(**{label: getattr(entry, label) for label in labels}, options=options, notes=list(entry.notes))
     if entry.error is not None:
         return figures
     figures.call_seconds = [turn.seconds for turn in entry.turns]

@@ -42,16 +42,17 @@ class System(ABC):
 
 class Seqdraft(System):
     def __init__(
-        self, workload: Workload, machine: Machine, max_cache_bytes: int | None, options: Mapping[str, Any]
+        self, workload: Workload, machine: Machine, max_cache_bytes: int | None, *rows: Mapping[str, Any]
     ) -> None:
-        self._options = dict(options)
+        """`rows` has the options of each row of the results that it will run."""
         self._generator = Generator(
             workload.bundle.path, machine.device, threads=machine.threads, max_cache_bytes=max_cache_bytes
         )
-        self._generator.warmup(options["batch_size"] * options["num_beams"], options["drafter"])
+        for size, drafter in dict.fromkeys((row["batch_size"] * row["num_beams"], row["drafter"]) for row in rows):
+            self._generator.warmup(size, drafter)
 
-    def generate(self, texts: Sequence[str]) -> list[Output]:
-        results = self._generator.generate(texts, **self._options)
+    def generate(self, texts: Sequence[str], **options: Any) -> list[Output]:
+        results = self._generator.generate(texts, **options)
         self._generator._engine.synchronize()
         return [Output(result.text, result.token_ids, result.steps) for result in results]
 

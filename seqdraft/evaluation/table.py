@@ -23,10 +23,15 @@ def render(report: Report) -> str:
         notes.append("Beam search does not draft. The peers used the same beam, and count as same against ours.")
     if any(system.lossy for system in systems):
         notes.append("Lossy rows used relaxed acceptance: their output need not be the model's own.")
+    if report.scored_against == "greedy":
+        notes.append("Scores are against our greedy output: they show how far a row departs from it, not its quality.")
     if report.fp32_quality:
         scores = ", ".join(f"{name} {score:.1f}" for name, score in report.fp32_quality.items())
         notes.append(f"Greedy decoding in fp32 scores {scores}.")
     for system in report.systems:
+        if system.options:
+            given = (f"{name.replace('_', '-')}={value}" for name, value in system.options.items())
+            notes.append(f"{system.name}: {', '.join(given)}")
         notes += [f"{system.name} did not run. {system.error}"] * (system.error is not None)
         notes += [f"{system.name}: {note}" for note in system.notes]
     blocks = [_wrap(head), _table(systems, _speed(systems)), _table(systems, _detail(systems)), _wrap(notes)]

@@ -41,8 +41,8 @@ class Worker:
         """Wait for the model to load. -> the system's notes"""
         return list(self._exchange(None))
 
-    def run(self, texts: Sequence[str]) -> Turn:
-        turn: Turn = self._exchange(texts)
+    def run(self, texts: Sequence[str], **options: Any) -> Turn:
+        turn: Turn = self._exchange((texts, options))
         return turn
 
     def close(self) -> None:
@@ -50,7 +50,7 @@ class Worker:
         self._process.join()
         self._pipe.close()
 
-    def _exchange(self, request: Sequence[str] | None) -> Any:
+    def _exchange(self, request: object) -> Any:
         try:
             if request is not None:
                 self._pipe.send(request)
@@ -72,9 +72,9 @@ def _serve(make: Callable[[], System], pipe: Connection) -> None:
         system, peak = make(), 0
         pipe.send(list(system.notes))
         while True:
-            texts, before = pipe.recv(), system.timings()
+            (texts, options), before = pipe.recv(), system.timings()
             started = time.perf_counter()
-            outputs = system.generate(texts)
+            outputs = system.generate(texts, **options)
             seconds = time.perf_counter() - started
             timings = {part: spent - before[part] for part, spent in system.timings().items()}
             peak = max(peak, _peak_memory())

@@ -16,6 +16,7 @@ SCHEDULING = ("block_size", "batch_size", "batch_tokens")
 GENERATION = (*settings.Lengths.__struct_fields__, *settings.Constraints.__struct_fields__, *settings.UNSUPPORTED)
 BEAMS = settings.Beams.__struct_fields__
 RELAXED = settings.Acceptance.__struct_fields__
+VARIABLE = ("block_size", *RELAXED)  # what a variant may set, beside its drafter
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,10 @@ def turns(monkeypatch):
             self.system = self.make()
             return list(self.system.notes)
 
-        def run(self, texts):
+        def run(self, texts, **options):
             calls.append((self.number, texts))
-            return Turn(1.0, self.system.generate(texts), dict.fromkeys(self.system.timings(), 0.25), 1, True)
+            outputs = self.system.generate(texts, **options)
+            return Turn(1.0, outputs, dict.fromkeys(self.system.timings(), 0.25), 1, True)
 
         def close(self):
             pass
@@ -106,6 +107,22 @@ def test_a_relaxed_rule_is_shown_beside_exact_with_its_cost(measure, bundle, gen
     assert "relaxed acceptance" in out
 
 
+def test_variants_take_turns_in_one_process_and_are_scored_against_greedy(measure, turns, bundle, generator):
+    variants = ("--variant", "block-size=2", "--variant", "drafter=input, block_size=3,accept-min-block=3")
+    out, report, systems = measure(bundle("t5"), "--peers", "none", "--metric", "rouge", *variants)
+    assert list(systems) == ["greedy", "input", "auto #1", "input #2 (lossy)"]
+    assert [number for number, _ in turns[:8]] == [0, 1, 2, 2, 1, 2, 2, 0]
+    exact, lossy, options = systems["auto #1"], systems["input #2 (lossy)"], {"block_size": 3, "accept_min_block": 3}
+    assert (systems["input"]["options"], exact["options"], lossy["options"]) == ({}, {"block_size": 2}, options)
+    assert "input #2 (lossy): block-size=3, accept-min-block=3" in out
+    assert [(item["text"], item["tokens"], item["steps"]) for item in lossy["outputs"]] == [
+        (result.text, len(result.token_ids), result.steps)
+        for result in generator("t5").generate(TEXTS, drafter="input", max_new_tokens=10, **options)
+    ]
+    assert report["scored_against"] == "greedy"
+    assert exact["quality"]["ROUGE-1"] == systems["greedy"]["quality"]["ROUGE-1"] > lossy["quality"]["ROUGE-1"]
+
+
 @pytest.mark.usefixtures("turns")
 def test_int8_is_compared_with_fp32(measure, bundle, generator):
     full, low = (tiny.ids(generator("t5", kind).generate(TEXTS, max_new_tokens=10)) for kind in ("fp32", "int8"))
@@ -143,6 +160,7 @@ def test_the_figures_follow_from_the_turns(bundle, generator):
     assert fast.time_split_seconds == pytest.approx({"encode": 0.04, "draft": 0.08, "verify": 0.2, "host": 0.08})
     assert (fast.identical_to_greedy, fast.identical_to_fp32, slow.identical_to_fp32) == (0.5, 0, 0.5)
     assert (fast.unchanged, fast.peak_memory_bytes, report.repeats) == (0.5, 3, 2)
+    assert [item.unchanged for item in fast.outputs] == [True, False]
     assert fast.quality == pytest.approx({"ROUGE-1": 75, "ROUGE-2": 50, "ROUGE-L": 75})
     assert "spinning" in fast.notes[0]
     assert max(map(len, render(report).splitlines())) <= 80
@@ -174,6 +192,12 @@ def test_mistakes_are_found_before_anything_is_timed(run, turns, bundle, inputs,
     for flags, message in [
         (["--peers", "onnx"], "Unknown peer"),
         (["--drafter", "imput"], "no drafter"),
+        (["--variant", "num-beams=2"], "cannot use 'num-beams=2'"),
+        (["--variant", "block-size=2,block-size=3"], "each once"),
+        (["--variant", "block-size=2.5"], "--block-size must be a whole number"),
+        (["--variant", "accept-top=99"], "--accept-top"),
+        (["--variant", "drafter=imput"], "no drafter"),
+        (["--variant", "drafter=none,accept-top=2"], "draft"),
         (["--do-sample"], "--do-sample"),
         (["--drafter", "none", "--accept-top", 2], "needs a draft"),
         (["--references", short], "one reference for each line"),
