@@ -1,6 +1,8 @@
 import pytest
 
 from seqdraft.cli import main
+from seqdraft.evaluation import bench
+from seqdraft.evaluation.workers import Turn
 from tests import tiny
 
 
@@ -23,3 +25,29 @@ def run(capsys):
         return capsys.readouterr().out, ended.value.code or None
 
     return call
+
+
+@pytest.fixture
+def turns(monkeypatch):
+    """Run systems in this process, which is much quicker. Lists each call as (the system's number, its texts)."""
+    calls, made = [], []
+
+    class Local:
+        def __init__(self, make):
+            self.make, self.number = make, len(made)
+            made.append(self)
+
+        def ready(self):
+            self.system = self.make()
+            return list(self.system.notes)
+
+        def run(self, texts, **options):
+            calls.append((self.number, texts))
+            outputs = self.system.generate(texts, **options)
+            return Turn(1.0, outputs, dict.fromkeys(self.system.timings(), 0.25), 1, True)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(bench, "Worker", Local)
+    return calls
