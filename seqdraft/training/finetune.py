@@ -13,6 +13,8 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.training.corpus import Batch, Corpus
 from seqdraft.training.kinds import Blockwise
 
+TEMPERATURE = 0.25  # below 1, since it is the best token that greedy decoding needs kept
+
 
 class FineTuned(Blockwise):
     """The encoder, the embeddings and the output rows stay frozen, so what the heads took from them stays true."""
@@ -20,6 +22,8 @@ class FineTuned(Blockwise):
     def __init__(self, config: Config, bundle: Bundle, corpus: Corpus, generator: torch.Generator, start: int) -> None:
         """`start` is the verifier's start token."""
         super().__init__(config, bundle, corpus, generator)
+        # The usual rate suits a width of 512. A narrower layer needs larger steps to change its output as much.
+        self.pretrained_rate *= min(5.0, 512 / self.verifier.width)
         origin, self._first = bundle.manifest.origin, start
         source = {"revision": origin.revision, "trust_remote_code": False}
         try:
@@ -51,10 +55,19 @@ class FineTuned(Blockwise):
         return batch._replace(states=decoded.last_hidden_state)
 
     def loss(self, batch: Batch, progress: float) -> Tensor:
-        batch = self.refreshed(batch)
-        logits = self._model.get_output_embeddings()(batch.states[batch.valid] * self.verifier.output_scale)
-        logits = logits + getattr(self._model, "final_logits_bias", 0)
-        return functional.cross_entropy(logits, batch.target[batch.valid]) + super().loss(batch, progress)
+        """The decoder is held to the original's distributions, so that only the heads give it a reason to change.
+
+        With the original's tokens as labels, it learns to lean on the tokens before, and its own output drifts.
+        """
+        tuned = self.refreshed(batch)
+        scores, original = (self._scores(states[batch.valid]) for states in (tuned.states, batch.states))
+        drift = functional.kl_div(scores, original, reduction="batchmean", log_target=True)
+        return drift + self.heads_loss(tuned, batch.states)
+
+    def _scores(self, states: Tensor) -> Tensor:
+        """[tokens, width] -> sharpened log-probabilities [tokens, vocabulary]"""
+        logits = self._model.get_output_embeddings()(states * self.verifier.output_scale)
+        return torch.log_softmax((logits + getattr(self._model, "final_logits_bias", 0)) / TEMPERATURE, 1)
 
     def save_verifier(self, folder: Path) -> None:
         self._model.save_pretrained(folder)

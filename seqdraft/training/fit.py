@@ -40,7 +40,7 @@ class Fit:
         self._network, self._corpus, self._saved = network, corpus, saved
         self._batch_tokens, self._seed = batch_tokens, seed
         self._trained = {name: weight for name, weight in network.weights.items() if weight.requires_grad}
-        self._optimiser = Optimiser(network.weights)
+        self._optimiser = Optimiser(network.weights, network.pretrained_rate)
         self._best = self._snapshot()
         self.progress = Progress()
         if saved.exists():

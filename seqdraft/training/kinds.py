@@ -88,6 +88,10 @@ class Blockwise(Network):
     """One feed-forward layer on the verifier's state and the token that it chose, with an output for each place."""
 
     def loss(self, batch: Batch, progress: float) -> Tensor:
+        return self.heads_loss(batch, batch.states)
+
+    def heads_loss(self, batch: Batch, states: Tensor) -> Tensor:
+        """The heads read the batch's states, and learn to foretell its tokens and `states` [batch, target, width]."""
         source, head, (rows, length) = self.read(batch), self.head(), batch.target.shape
         inner, residual = self._inner(batch, batch.valid)
         total = residual.new_zeros(())
@@ -99,13 +103,16 @@ class Blockwise(Network):
             hidden = self._normed(functional.linear(inner[:count, :end], weight) + residual[:count, :end])
             shares = self.shares(hidden, source.rows(slice(count)), head)
             losses = self.surprise(shares, part.source, part.target[:, ahead:])
-            losses = losses + self.state_error(hidden, part.states[:, ahead:].detach())
+            losses = losses + self.state_error(hidden, states[:count, ahead:])
             total = total + (losses * part.valid[:, ahead:]).sum()
         return total / batch.valid.sum() / 2
 
     def propose(self, batch: Batch, source: Source, newest: Tensor, count: int) -> Tensor:
+        # The heads see only the newest token and its state, so the rest of a long target is left out.
         starts = _last(newest)[:, None]
-        inner, residual = (_take(part, starts) for part in self._inner(batch, newest))
+        pair = (starts - 1).clamp(min=0).expand(-1, 2)
+        near = batch._replace(target=batch.target.gather(1, pair), states=_take(batch.states, pair))
+        inner, residual = (_take(part, starts.clamp(max=1)) for part in self._inner(near, torch.ones_like(pair) > 0))
         x = self.layers.linear(inner, "heads.out").view(len(inner), self.config.block, -1)[:, :count]
         return self.shares(self._normed(x + residual), source, self.head())
 

@@ -19,6 +19,7 @@ from seqdraft.export.drafters.trained import decoder_shapes, encoder_shapes
 from seqdraft.export.weights import Weights
 from seqdraft.training.corpus import Batch, Corpus
 from seqdraft.training.layers import Layers
+from seqdraft.training.optimiser import PRETRAINED_RATE
 
 STATE_LOSS = 2.0  # the weight of predicting the verifier's next state, which says far more than its token does
 
@@ -35,6 +36,8 @@ class Source(NamedTuple):
 
 
 class Network(ABC):
+    pretrained_rate = PRETRAINED_RATE  # for weights that start from the verifier's
+
     def __init__(self, config: Config, bundle: Bundle, corpus: Corpus, generator: torch.Generator) -> None:
         """`generator` is on the CPU, so that a seed means the same on every device."""
         self.config, self.verifier, self.generator = config, bundle.manifest.architecture, generator

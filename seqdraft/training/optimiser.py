@@ -22,7 +22,7 @@ POLYNOMIALS = ((4.08, -6.89, 2.93), (3.74, -5.59, 2.30), (3.18, -3.97, 1.52), (2
 
 
 class Optimiser:
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], pretrained_rate: float = PRETRAINED_RATE) -> None:
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
         pretrained = [trained.pop(name) for name in list(trained) if name.startswith(PRETRAINED)]
         self._matrices = [
@@ -32,7 +32,7 @@ class Optimiser:
         self._momenta = [torch.zeros_like(matrix) for matrix in self._matrices]
         groups = [
             {"params": list(trained.values()), "peak": TABLE_RATE},
-            {"params": pretrained, "peak": PRETRAINED_RATE},
+            {"params": pretrained, "peak": pretrained_rate},
         ]
         self._adam = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
 

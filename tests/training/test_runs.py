@@ -165,6 +165,21 @@ def test_fine_tuning_writes_a_new_verifier(bundle, checkpoint, tmp_path, name):
     assert tiny.ids(results) == tiny.oracle(tmp_path / "tuned/checkpoint", FEW[:3], max_new_tokens=12)
 
 
+def test_only_the_heads_draw_a_tuned_decoder_away_from_the_original(bundle, tmp_path, monkeypatch):
+    from seqdraft.training.finetune import FineTuned
+
+    drifts, loss = [], FineTuned.loss
+
+    def watched(network, batch, progress):
+        whole = loss(network, batch, progress)
+        drifts.append((whole - network.heads_loss(network.refreshed(batch), batch.states)).item())
+        return whole
+
+    monkeypatch.setattr(FineTuned, "loss", watched)
+    drafters.train(bundle("t5"), "blockwise", fine_tune=tmp_path / "tuned", steps=3)
+    assert abs(drifts[0]) < 1e-3 < drifts[-1]
+
+
 def test_fine_tuning_an_adapter_is_refused_before_any_work(checkpoint, tmp_path):
     import peft
 
