@@ -11,6 +11,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from seqdraft.building import build_engines
 from seqdraft.errors import InputError, OptionError, SeqdraftError
+from seqdraft.export.text.numbers import id_tokenizer
 from seqdraft.exporting import export_bundle
 from seqdraft.generator import Generator
 from seqdraft.runtime.drafters.base import Draft, Drafter
@@ -30,5 +31,6 @@ __all__ = [
     "SeqdraftError",
     "build_engines",
     "export_bundle",
+    "id_tokenizer",
     "train_drafter",
 ]

@@ -23,7 +23,10 @@ class Loaded(Checkpoint):
                 f"The model must be a path, a Hub id or a transformers seq2seq model, not {type(model).__name__}."
             )
         if not hasattr(tokenizer, "save_pretrained"):
-            raise OptionError("A model in memory needs its tokenizer. Pass transformers' own as tokenizer=.")
+            raise OptionError(
+                "A model in memory needs its tokenizer. Pass transformers' own as tokenizer=, or "
+                "seqdraft.id_tokenizer(size) if its tokens are not text."
+            )
         super().__init__(scratch)
         self._model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
         inner = self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model

@@ -21,7 +21,8 @@ def relaxed(rule: Acceptance, row: Row, draft: Ids, verdict: Verdict) -> Ids:
         token, best = draft[place], verdict.ids[place]
         if token == best or place < rule.accept_min_block - 1:
             return True
-        if abs(token - best) <= rule.accept_distance and best not in row.rules.ends:
+        # An end token is not on the scale, whichever ids it lies beside.
+        if abs(token - best) <= rule.accept_distance and row.rules.ends.isdisjoint((token, best)):
             return True
         if rule.accept_top == 1:
             return False

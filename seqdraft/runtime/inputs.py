@@ -126,6 +126,13 @@ class Reader:
             raise InputError(
                 "it is not valid Unicode: it has half a surrogate pair. Decode it again.", index
             ) from error
+        except Exception as error:  # tokenizers raises the bare class
+            if "Missing [UNK]" not in str(error):
+                raise
+            words = ", ".join(repr(self._text.decode([token])) for token in range(3))
+            raise InputError(
+                f"it has a word that the tokenizer lacks. Use only the model's own, such as {words}.", index
+            ) from error
 
 
 def checked_ids(item: Any, vocabulary: int, index: int) -> Ids:

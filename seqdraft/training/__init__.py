@@ -11,6 +11,7 @@ from seqdraft.bundle import DRAFTERS, Bundle
 from seqdraft.drafter_format import KINDS
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.generator import Generator
+from seqdraft.runtime.inputs import Item
 from seqdraft.runtime.options import whole_number
 from seqdraft.training.distil import Distiller
 from seqdraft.training.settings import SIZES, Settings, TrainingResult
@@ -23,7 +24,7 @@ MINUTES = 10.0
 def train_drafter(
     bundle: str | os.PathLike[str],
     kind: str,
-    sources: Iterable[str],
+    sources: Iterable[Item],
     *,
     prefix: str = "",
     minutes: float | None = None,
@@ -42,9 +43,9 @@ def train_drafter(
 ) -> TrainingResult:
     """Train a drafter of that `kind` on the model's own outputs for `sources`, and add it to `bundle`.
 
-    Training ends at `minutes` or `steps`, and after 10 minutes if neither is given. `fine_tune` names a
-    new folder for a verifier that is tuned along with `blockwise` heads, which changes its output;
-    `bundle` is then left as it is. docs/training.md has the rest.
+    Each source is a text or its token ids. Training ends at `minutes` or `steps`, and after 10 minutes if
+    neither is given. `fine_tune` names a new folder for a verifier that is tuned along with `blockwise` heads,
+    which changes its output; `bundle` is then left as it is. docs/training.md has the rest.
     """
     if kind not in KINDS:
         raise OptionError(f"There is no kind of drafter {kind!r}. Use one of: {', '.join(KINDS)}.")

@@ -16,12 +16,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from seqdraft.errors import InputError, SeqdraftError
+from seqdraft.errors import SeqdraftError
 from seqdraft.files import cache_folder, digest, staged_file
 from seqdraft.generator import Generator
 from seqdraft.runtime.batch import FLOAT, Batch
 from seqdraft.runtime.call import Call
 from seqdraft.runtime.decoder import Decoder, Verdict
+from seqdraft.runtime.inputs import Item
 from seqdraft.runtime.pool import Field
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
@@ -75,14 +76,14 @@ class Distiller:
         model = (manifest.fingerprint, manifest.precision, manifest.generation, manifest.capacity.output)
         self.folder = cache_folder() / "distilled" / digest(SHARD_VERSION, model, sorted(options.items()))
 
-    def encoded(self, sources: Iterable[str], reading: Mapping[str, Any]) -> Iterator[Ids]:
-        """The ids of each text that is not blank. `reading` has the options of `generate` that shape a source."""
+    def encoded(self, sources: Iterable[Item], reading: Mapping[str, Any]) -> Iterator[Ids]:
+        """The ids of each source that is not blank. `reading` has the options of `generate` that shape a source."""
         reader = self._call({**self._options, **reading}).reader
-        for index, text in enumerate(sources):
-            if not isinstance(text, str):
-                raise InputError(f"it is {type(text).__name__}, not a text. Give strings.", index)
-            if text.strip():
-                yield reader.source(text.rstrip("\r\n"), index).ids
+        for index, item in enumerate(sources):
+            if not isinstance(item, str):
+                yield reader.source(item.tolist() if hasattr(item, "tolist") else item, index).ids
+            elif item.strip():
+                yield reader.source(item.rstrip("\r\n"), index).ids
 
     def shards(self, sources: Iterable[Ids]) -> list[Path]:
         """Distil whatever the cache lacks, and return the files that cover these sources."""

@@ -32,7 +32,8 @@ class Source:
     def __init__(self, settings: Settings, original: str) -> None:
         self.settings, checkpoint = settings, settings.checkpoint
         if not checkpoint.find(TOKENIZER):
-            checkpoint.first((TOKENIZER, original), "Save the model and its tokenizer in one folder.")
+            advice = "Save its tokenizer there too, or seqdraft.id_tokenizer(size) if its tokens are not text."
+            checkpoint.first((TOKENIZER, original), advice)
         self.saved = checkpoint.json(TOKENIZER)
         self.proto: Any = settings.sentencepiece(original) if not self.saved and original.endswith(".model") else None
 
@@ -93,10 +94,13 @@ def as_saved(settings: Settings) -> Text:
     tokenizer.add_tokens(list(settings.added_tokens().values()))
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_tokens([token for token in settings.special_tokens() if token.content not in known])
-    marked = _built(tokenizer.encode, "a")
+    # Any text shows the template, but a list of words may have no token for those that it lacks.
+    words = tokenizer.get_vocab(with_added_tokens=False) if isinstance(tokenizer.model, models.WordLevel) else {}
+    probe = max(words, key=words.__getitem__) if words and tokenizer.model.unk_token not in words else "a"
+    marked = _built(tokenizer.encode, probe)
     own = [index for index, sequence in enumerate(marked.sequence_ids) if sequence is not None]
     if not own:
-        raise unreadable(path, "it gives no token for the letter a")
+        raise unreadable(path, f"it gives no token for {probe!r}")
     return _text(settings, tokenizer, marked.ids[: own[0]], marked.ids[own[-1] + 1 :])
 
 

@@ -1,0 +1,26 @@
+"""A tokenizer for models whose tokens are not text, such as pixel values or audio codes."""
+
+from typing import Any
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from seqdraft.errors import OptionError, SeqdraftError
+
+MOST = 1 << 22  # tokens in a bundle's vocabulary
+
+
+def id_tokenizer(size: int) -> Any:
+    """A transformers tokenizer whose text is the ids themselves, from 0 to `size - 1`, as in "12 0 255".
+
+    It adds no special tokens. Save it beside a model that has no tokenizer, or pass it as `tokenizer`.
+    """
+    if isinstance(size, bool) or not hasattr(size, "__index__") or not 1 <= size <= MOST:
+        raise OptionError(f"size must be a whole number from 1 to {MOST:,}, not {size!r}. Give the model's vocab_size.")
+    try:
+        from transformers import PreTrainedTokenizerFast
+    except ImportError as error:
+        raise SeqdraftError('id_tokenizer needs transformers. Install it with `pip install ".[torch]"`.') from error
+    # With no token for unknown words, one that is not an id is an error.
+    tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(size)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
