@@ -20,8 +20,8 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "t5-small": Model("google-t5/t5-small", "summarize: ", 24),
-    "bart-large-cnn": Model("facebook/bart-large-cnn", "", 10),
+    "t5-small": Model("google-t5/t5-small", "summarize: ", 20),
+    "bart-large-cnn": Model("facebook/bart-large-cnn", "", 8),
 }
 LENGTHS = {"truncate": 512, "max_new_tokens": 128}
 # Only copied drafts are relaxed: the twin's are nearly always the model's own choice already.

@@ -19,7 +19,7 @@ from seqdraft import Generator, export_bundle, train_drafter
 PREFIX = "translate English to German: "
 STEPS = {"ar": 1200, "nar": 400, "blockwise": 540}
 # Block size, beta and tau. A beta of 1 is exact, and no tau is no limit.
-GRID = [(2, 1, None), (4, 1, None), (8, 1, None), (8, 3, 1), (4, 5, 3), (8, 5, 3), (8, 10, 5)]
+GRID = [(2, 1, None), (4, 1, None), (8, 1, None), (4, 3, 1), (8, 3, 1), (4, 5, 3), (8, 5, 3), (4, 10, 5)]
 BEAMS = 5
 RESAMPLES = 1000
 
@@ -82,7 +82,7 @@ def draw(report: common.Report, path: Path) -> None:
     axes = figure.subplots()
     colours = dict(zip(STEPS, ("#1f5fa8", "#e08a2e", "#3a9a5c"), strict=True))
     rules = dict.fromkeys(rule(system) for system in report["systems"] if system["options"])
-    shapes = dict(zip(rules, "os^DvP", strict=False))
+    shapes = dict(zip(rules, "osDpXh", strict=False))
     axes.axhline(report["systems"][0]["quality"]["BLEU"], color="#bbbbbb", linewidth=0.8, linestyle="--")
     for system in report["systems"]:
         point, block = (system["speed_over_greedy"], system["quality"]["BLEU"]), system["options"].get("block_size")
@@ -110,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--model", default="google-t5/t5-small")
     model.add_argument("--bundle", type=Path, help="use this bundle's drafters, and add those that it lacks")
-    parser.add_argument("--lines", type=common.positive, default=200, help="captions to measure on")
+    parser.add_argument("--lines", type=common.positive, default=150, help="captions to measure on")
     parser.add_argument("--max-new-tokens", type=common.positive, default=128)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--train-only", action="store_true", help="leave the measuring for a later run")
@@ -119,6 +119,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     rows = common.read_lines(*(arguments.data / f"translate/captions-dev.{side}.txt" for side in ("en", "de")))
     sources, references = zip(*rows[: arguments.lines], strict=True)
+    if arguments.plot and (arguments.plot.suffix not in (".png", ".svg", ".pdf") or not arguments.plot.parent.is_dir()):
+        parser.error("--plot takes a .png, .svg or .pdf file in a folder that exists")
     bundle = train(arguments)
     if arguments.train_only:
         return
