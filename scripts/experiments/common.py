@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import io
 import json
 import logging
 import shutil
@@ -36,6 +37,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def run(main: Callable[[], None]) -> None:
     """Send progress to standard error, and end with one message where the user can put things right."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the tables have Greek letters, which some locales lack
+        sys.stdout.reconfigure(encoding="utf-8")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("seqdraft").setLevel(logging.INFO)
     try:

@@ -45,7 +45,7 @@ def resampled_bleu(outputs: Sequence[str], references: Sequence[str]) -> np.ndar
     scores = (metric.sentence_score(output, [wanted]) for output, wanted in zip(outputs, references, strict=True))
     counts = np.array([[*score.counts, *score.totals, score.sys_len, score.ref_len] for score in scores])
     totals = counts[np.random.default_rng(0).integers(len(counts), size=(RESAMPLES, len(counts)))].sum(1).tolist()
-    return np.array([BLEU.compute_bleu(row[:4], row[4:8], *row[8:], smooth_method="exp").score for row in totals])
+    return np.array([BLEU.compute_bleu(row[:4], row[4:8], row[8], row[9], "exp").score for row in totals])
 
 
 def rule(system: common.Report) -> str:
