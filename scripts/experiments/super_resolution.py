@@ -38,7 +38,8 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         ("--threads", 1, "CPU threads"),
         ("--model-steps", 2500, "updates of the model"),
         ("--sources", 3640, "tiles that the heads are trained on"),
-        ("--head-steps", 4000, "updates of the heads, frozen and fine-tuned alike"),
+        ("--frozen-steps", 4000, "updates of the heads on the frozen model"),
+        ("--tuned-steps", 2500, "updates of the heads and the decoder together"),
         ("--rounds", 2, "times that each tile is timed"),
     ):
         parser.add_argument(flag, type=common.positive, default=default, help=f"{meaning} (default {default})")
@@ -66,21 +67,21 @@ def train_model(images: Sequence[np.ndarray], args: argparse.Namespace) -> Path:
 
 def train_heads(checkpoint: Path, images: Sequence[np.ndarray], args: argparse.Namespace) -> dict[str, Path]:
     """-> the frozen model's bundle and the fine-tuned model's, each with its heads"""
-    settings = checkpoint.name, args.sources, args.head_steps
+    settings = checkpoint.name, args.sources, args.frozen_steps
     # train_drafter resumes from its cache, and would take up a run that had another budget.
     os.environ["SEQDRAFT_CACHE"] = str(common.stage_path(args.work, "cache", settings).absolute())
     rng = np.random.default_rng([args.seed, args.model_steps])  # as for the batch after the model's last
     sources, _ = pixel_images.Tiles(images).draw(args.sources, rng)
-    options = {"steps": args.head_steps, "seed": args.seed, "device": "cpu", "threads": args.threads}
+    options = {"seed": args.seed, "device": "cpu", "threads": args.threads}
 
     frozen = common.stage(args.work, "frozen", settings, lambda folder: export_bundle(checkpoint, folder))
     if not (frozen / HEADS).exists():
-        train_drafter(frozen, "blockwise", sources, **options)
+        train_drafter(frozen, "blockwise", sources, steps=args.frozen_steps, **options)
 
-    tuned = common.stage_path(args.work, "tuned", settings)
+    tuned = common.stage_path(args.work, "tuned", (checkpoint.name, args.sources, args.tuned_steps))
     if not (tuned / "bundle" / HEADS).exists():
         shutil.rmtree(tuned, ignore_errors=True)
-        train_drafter(frozen, "blockwise", sources, fine_tune=tuned, **options)
+        train_drafter(frozen, "blockwise", sources, steps=args.tuned_steps, fine_tune=tuned, **options)
     return {"frozen": frozen, "fine-tuned": tuned / "bundle"}
 
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from seqdraft import SeqdraftError
 from tests import tiny
 
-TINY = "--model-steps 6 --sources 10 --head-steps 2 --rounds 1 --across 1 --block-sizes 4"
+TINY = "--model-steps 6 --sources 10 --frozen-steps 2 --tuned-steps 2 --rounds 1 --across 1 --block-sizes 4"
 
 
 @pytest.fixture
