@@ -31,12 +31,12 @@ class BoundSession:
 
     def run(self, tensors: Mapping[str, Tensor], options: Any = None) -> None:
         """Rebind only what has moved or changed shape since the last call, and run."""
-        for index, name in enumerate(self.names):
-            tensor = tensors[name]
-            if tensor != self._bound[index]:
-                bind = self._binding.bind_input if index < self._inputs else self._binding.bind_output
-                bind(name, *self._memory, _element_type(tensor), tensor.shape, tensor.address)
-                self._bound[index] = tensor
+        if (wanted := list(map(tensors.__getitem__, self.names))) != self._bound:
+            for index, (name, tensor) in enumerate(zip(self.names, wanted, strict=True)):
+                if tensor != self._bound[index]:
+                    bind = self._binding.bind_input if index < self._inputs else self._binding.bind_output
+                    bind(name, *self._memory, _element_type(tensor), tensor.shape, tensor.address)
+                    self._bound[index] = tensor
         self.session.run_with_iobinding(self._binding, options)
 
     def unbind(self) -> None:
