@@ -2,9 +2,9 @@
 
 import math
 
-# However large the batch, a row's caches are read once for its whole block. A fit that noise had pushed
-# to 1 would also end all drafting, and with it the calls that could correct the fit.
-STEEPEST = 0.7
+# Drafting stops at a steep fit, and with it the calls that could correct one that noise had pushed there.
+# So each call that brings no evidence takes such a fit this much of the way back to the first guess.
+DOUBT = 0.005
 
 
 def batch_class(batch: int) -> int:
@@ -30,7 +30,7 @@ class Costs:
     def slope(self, batch: int) -> float:
         if fit := self._fits.get(batch_class(batch)):
             return fit[0]
-        return min(STEEPEST, self._token_cost * batch / (1 + self._token_cost * (1.5 * batch - 1.5)))
+        return self._guess(batch)
 
     def observe(self, batch: int, block: int, seconds: float) -> None:
         slope, (old_batch, old_block, old_seconds) = self.slope(batch), self._previous
@@ -38,6 +38,8 @@ class Costs:
         self.latest = 1 + slope * (block - 1)
         self.unit = seconds / self.latest
         if batch != old_batch or block == old_block or min(seconds, old_seconds) <= 0:
+            if (fit := self._fits.get(batch_class(batch))) and slope > self._guess(batch):
+                self._fits[batch_class(batch)] = (slope + DOUBT * (self._guess(batch) - slope), fit[1])
             return
         # One step of recursive least squares on log(slope). Clipping keeps a stall from counting for much.
         before = 1 + slope * (old_block - 1)
@@ -45,4 +47,8 @@ class Costs:
         gradient = 1 / before - 1 / self.latest
         evidence = min(self._fits.get(batch_class(batch), (slope, 0.25))[1], 2.0) + gradient**2
         slope *= math.exp(gradient * error / evidence)
-        self._fits[batch_class(batch)] = (max(1e-3, min(STEEPEST, slope)), evidence)
+        self._fits[batch_class(batch)] = (max(1e-3, min(0.99, slope)), evidence)
+
+    def _guess(self, batch: int) -> float:
+        """It stays below 1, since however large the batch, a row's caches are read once for its whole block."""
+        return self._token_cost * batch / (1 + 1.3 * self._token_cost * (batch - 1))
