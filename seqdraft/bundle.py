@@ -14,7 +14,7 @@ import numpy as np
 from seqdraft.errors import SeqdraftError
 
 FORMAT_VERSION = 1  # of the lasting part: the manifest, the weights and the tokenizers
-GRAPH_VERSION = 1  # of the graphs, which are written again from the lasting part when it differs
+GRAPH_VERSION = 2  # of the graphs, which are written again from the lasting part when it differs
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
@@ -27,10 +27,12 @@ DRAFTER_KINDS: tuple[DrafterKind, ...] = get_args(DrafterKind)  # best first
 TOKENIZERS = (TOKENIZER, TARGET_TOKENIZER, SOURCE_PIECES, TARGET_PIECES)
 ENGINES = "engines"
 # The graphs that an fp32 bundle holds for the CPU alone, and their quantised weights.
-CPU_GRAPHS = BODY, SHORTLIST, HEAD, TWIN = "verify.cpu", "shortlist.cpu", "head.cpu", "twin.cpu"
+ENCODER, BODY, SHORTLIST, HEAD, TWIN = "encoder.cpu", "verify.cpu", "shortlist.cpu", "head.cpu", "twin.cpu"
+CPU_GRAPHS = ENCODER, BODY, SHORTLIST, HEAD, TWIN
 CPU_WEIGHTS = "cpu.safetensors"
 
 TOP = 32  # candidates that the `scores` graph returns for each position
+RANKED = 4  # ids that the shortlist puts in order, so that a ban on the best few needs no second look
 UNDECIDED = -2  # the id that the shortlist gives where it cannot prove which is best
 LANGUAGE = -1  # stands for the language's token in a `TextFormat` template
 

@@ -59,7 +59,7 @@ class Generator:
         try:
             self._loop = Loop(Batch(engine, self._bundle, cap))
             self._loop.verifier.load()
-            engine.load(self._bundle.graph("encoder"))
+            engine.load(self._loop.batch.encoder.graph)
             opener = partial(open_engine, device=engine.device, threads=threads)
             self._choice = Choice(self._loop.verifier, self._text, opener)
         except BaseException:
@@ -175,11 +175,8 @@ class Generator:
         with self._turns.alone():
             for name in ("rules", "scores"):
                 self._engine.load(self._bundle.graph(name))
-            if planner and not planner.foreign:
-                for stage in planner.stages:
-                    getattr(stage.drafter, "load", lambda: None)()
-                for encoder in planner.encoders:
-                    self._engine.load(encoder.graph)
+            if planner:
+                planner.load()
             run_shapes(self._loop.verifier, settings, whole_number("batch_size", batch_size) or 1)
 
     def close(self) -> None:

@@ -16,6 +16,16 @@ def _private_cache(tmp_path_factory):
     os.environ["SEQDRAFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _shortlist_tiny_heads():
+    """Tiny models stand in for real ones, so they take the path that those do."""
+    from seqdraft.runtime import verifier
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(verifier, "SMALL_HEAD", 0)
+        yield
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """`checkpoint("t5")` is the folder of a tiny model or family. It is shared, so copy it before changing it."""

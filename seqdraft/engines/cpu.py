@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime as ort
 import psutil
 
-from seqdraft.bundle import BODY, SHORTLIST, TWIN, WEIGHTS, Bundle, damaged, read_header
+from seqdraft.bundle import BODY, ENCODER, SHORTLIST, TWIN, WEIGHTS, Bundle, damaged, read_header
 from seqdraft.engines.base import Axis, Engine, Tensor
 from seqdraft.engines.session import BoundSession
 from seqdraft.errors import SeqdraftError
@@ -33,7 +33,7 @@ class CpuEngine(Engine):
         self.hardware = f"{processor_name()}, {self.threads} thread{'s' * (self.threads > 1)}"
         # Each session would map the embeddings anew, and every mapping counts as memory in use.
         self._tables = _lookup_tables(bundle) if bundle.manifest.precision == "fp32" else {}
-        self._lookups = {bundle.graph(name) for name in ("encoder", BODY, SHORTLIST, TWIN)}
+        self._lookups = {bundle.graph(name) for name in (ENCODER, BODY, SHORTLIST, TWIN)}
         self._sessions: dict[Path, BoundSession] = {}
         self._memory: dict[int, np.ndarray] = {}
         self._addresses: list[int] = []
@@ -77,7 +77,8 @@ class CpuEngine(Engine):
             return
         options = ort.SessionOptions()
         options.intra_op_num_threads = self.threads
-        options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen
+        # Planned memory saves an allocation for every node. An encoder's shapes seldom come again.
+        options.enable_mem_pattern = not graph.name.startswith(("encoder", "source"))
         # Each session has its own threads, and an idle session's spinning would take the others' cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         for name, table in self._tables.items() if graph in self._lookups else ():

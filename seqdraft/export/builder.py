@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 OPSET = 24
 IR_VERSION = 11
@@ -18,10 +19,11 @@ Dims = Sequence[int | str]
 
 
 class Builder:
-    """One graph in the making. An operand that is not a `Value` becomes an int64 or float32 constant."""
+    """One graph in the making. A plain operand becomes an int64 or float32 constant, and None is left out."""
 
-    def __init__(self, weights: Mapping[str, ir.TensorProtocol] | None = None) -> None:
-        self.weights = weights or {}
+    def __init__(self, weights: Mapping[str, ir.TensorProtocol] | None = None, *, cpu: bool = False) -> None:
+        """`cpu` allows the forms that are faster there, and that TensorRT may not take."""
+        self.weights, self.cpu = weights or {}, cpu
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="seqdraft")
         self._constants: dict[object, Value] = {}
         self._types: dict[Value, ir.DataType | None] = {}
@@ -38,6 +40,15 @@ class Builder:
     def weight(self, name: str) -> Value:
         return self._initializer(self.weights[name])
 
+    def weight_part(self, name: str, index: int, count: int) -> Value:
+        """One of `count` equal runs of a stored weight's rows. It refers to the same bytes."""
+        whole = self.weights[name]
+        assert isinstance(whole, ir.ExternalTensor)
+        (rows, *rest), size = whole.shape.numpy(), whole.nbytes // count
+        place = whole.location, (whole.offset or 0) + index * size, size, whole.dtype
+        shape, name = ir.Shape([rows // count, *rest]), f"{whole.name}.{index}"
+        return self._initializer(ir.ExternalTensor(*place, shape=shape, name=name, base_dir=whole.base_dir))
+
     def constant(self, values: Any, dtype: ir.DataType | None = None) -> Value:
         array = np.asarray(values)
         array = array.astype((dtype or (FLOAT if array.dtype.kind == "f" else INT)).numpy())
@@ -51,11 +62,12 @@ class Builder:
 
     def ops(self, kind: str, count: int, *operands: Any, **attributes: Any) -> Sequence[Value]:
         """An operator with `count` outputs. They are taken to have the first operand's type."""
-        inputs = [operand if isinstance(operand, Value) else self.constant(operand) for operand in operands]
+        inputs = [given if isinstance(given, Value | None) else self.constant(given) for given in operands]
         domain, _, kind = kind.rpartition(".")  # an operator outside the standard makes a graph CPU-only
         self._graph.opset_imports.setdefault(domain, 1)
         node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=count)
         self._graph.append(node)
+        assert inputs[0] is not None
         for output in node.outputs:
             self._types[output] = self.type_of(inputs[0])
         return node.outputs
@@ -96,6 +108,7 @@ class Builder:
 
     def save(self, path: Path) -> None:
         model = ir.Model(self._graph, ir_version=IR_VERSION, producer_name="seqdraft")
+        RemoveUnusedNodesPass()(model)  # ONNX Runtime would run them
         path.write_bytes(ir.to_proto(model).SerializeToString())
 
     def _initializer(self, tensor: ir.TensorProtocol) -> Value:

@@ -1,4 +1,4 @@
-"""What an fp32 bundle holds for the CPU alone: the twin, and the verifier with a shortlisted head."""
+"""What an fp32 bundle holds for the CPU alone: the twin, a shortlisted head, and leaner forms of the rest."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from seqdraft.bundle import Architecture
 from seqdraft.export import shortlist
 from seqdraft.export.builder import Builder
 from seqdraft.export.quantize import LINEAR, balanced_head, by_block
+from seqdraft.export.transformer import encoder_graph
 from seqdraft.export.twin import twin_graph
 from seqdraft.export.weights import Weights, write_weights
 
@@ -34,11 +35,12 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> None:
         write_weights(folder / bundle.CPU_WEIGHTS, in_a_step, store)
     both = {**full, **Weights(folder / bundle.CPU_WEIGHTS)}
     for name, build, weights in (
+        (bundle.ENCODER, encoder_graph, full),
         (bundle.BODY, shortlist.body_graph, full),
         (bundle.HEAD, shortlist.head_graph, full),
         (bundle.SHORTLIST, shortlist.shortlist_graph, both),
         (bundle.TWIN, twin_graph, both),
     ):
-        graph = Builder(weights)
+        graph = Builder(weights, cpu=True)
         build(graph, architecture)
         graph.save(folder / f"{name}.onnx")

@@ -4,8 +4,9 @@ Activations are [batch * length, width], so that each projection is one Gemm. A 
 type of its weights; the residual stream and the norms are always float32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -14,6 +15,12 @@ from seqdraft.export.builder import FLOAT, Builder, Value
 from seqdraft.export.products import block_product, int8_product
 
 KeysValues = tuple[Value, Value]  # each [batch, heads, length, head_dim]
+
+
+class Cache(NamedTuple):
+    keys_values: KeysValues
+    starts: Value  # [batch], where each row's block is written
+    capacity: Value  # a scalar
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,10 @@ class Layers:
         return self.compute_type(f"{self.side}.0.self.qkv")
 
     @property
+    def attention_scale(self) -> float:
+        return self.stack.head_dim**-0.5 if self.architecture.scale_attention else 1.0
+
+    @property
     def quantised(self) -> bool:
         return f"{self.side}.0.self.qkv.scale" in self.graph.weights
 
@@ -40,18 +51,34 @@ class Layers:
         stored = self.graph.weights[f"{name}.weight"].dtype
         return FLOAT if stored == ir.DataType.INT8 else stored
 
-    def linear(self, x: Value, name: str, *, positive: bool = False) -> Value:
-        """`positive` promises that `x` has no negative value, which leaves an int8 layer one more bit."""
+    def linear(self, x: Value, name: str, *, rectify: bool = False) -> Value:
+        """`rectify` applies ReLU to `x` first, which an int8 layer does by rounding, and with one more bit."""
         g = self.graph
         bias = [g.weight(f"{name}.bias")] if f"{name}.bias" in g.weights else []
         x = g.cast(x, self.compute_type(name))
+        if rectify and f"{name}.scale" not in g.weights:
+            x = g.op("Relu", x)
         if f"{name}.scales" in g.weights:
             x = block_product(g, x, name)
         elif f"{name}.scale" in g.weights:
-            x = int8_product(g, x, name, self.tokens, positive)
+            x = int8_product(g, x, name, self.tokens, rectify)
         else:
             return g.op("Gemm", x, g.weight(f"{name}.weight"), *bias, transB=1)
         return g.op("Add", x, *bias) if bias else x
+
+    def linears(self, x: Value, name: str, count: int) -> list[Value]:
+        """A layer of `count` fused projections, as that many results."""
+        g = self.graph
+        if not self._apart(name):
+            return list(g.ops("Split", count, self.linear(x, name), axis=1, num_outputs=count))
+        stored = [weight for weight in (f"{name}.weight", f"{name}.bias") if weight in g.weights]
+        parts = [[g.weight_part(weight, index, count) for weight in stored] for index in range(count)]
+        return [g.op("Gemm", x, *part, transB=1) for part in parts]
+
+    def _apart(self, name: str) -> bool:
+        """On the CPU, several float products take less time than one whose result is then copied apart."""
+        weights = self.graph.weights
+        return self.graph.cpu and f"{name}.scale" not in weights and f"{name}.scales" not in weights
 
     def norm(self, x: Value, name: str) -> Value:
         """Apply a norm, if the model has one of that name."""
@@ -82,13 +109,19 @@ class Layers:
         g = self.graph
         hidden = -60000.0 if self.attention_type == ir.DataType.FLOAT16 else -1e30
         mask = g.op("Unsqueeze", g.op("Where", visible, 0.0, hidden), [1])
-        if offsets is not None and (name := f"{self.side}.position_bias") in g.weights:
-            reach = g.weights[name].shape.numpy()[1] // 2
-            index = g.op("Add", g.op("Min", g.op("Max", offsets, -reach), reach), reach)
-            bias = g.op("Transpose", g.op("Gather", g.weight(name), index, axis=1), perm=[1, 0, 2, 3])
+        if offsets is not None and (bias := self.position_bias(offsets)) is not None:
             mask = g.op("Add", mask, bias)
         mask.dtype = FLOAT
         return g.cast(mask, self.attention_type)
+
+    def position_bias(self, offsets: Value) -> Value | None:
+        """[batch or 1, heads, length, keys], if the model has one."""
+        g, name = self.graph, f"{self.side}.position_bias"
+        if name not in g.weights:
+            return None
+        reach = g.weights[name].shape.numpy()[1] // 2
+        index = g.op("Add", g.op("Min", g.op("Max", offsets, -reach), reach), reach)
+        return g.op("Transpose", g.op("Gather", g.weight(name), index, axis=1), perm=[1, 0, 2, 3])
 
     def unpadded(self, keys: Value, lengths: Value) -> Value:
         """[batch, length, keys]: which of the positions `keys` are inside each row's `lengths`."""
@@ -103,17 +136,32 @@ class Layers:
         x = g.op("Transpose", x, perm=[0, 2, 1, 3])
         return [x] if count == 1 else list(g.ops("Split", count, x, axis=1, num_outputs=count))
 
-    def attend(self, query: Value, keys_values: KeysValues, mask: Value, name: str) -> Value:
-        g, stack = self.graph, self.stack
-        scale = stack.head_dim**-0.5 if self.architecture.scale_attention else 1.0
-        if self.quantised and self.side == "decoder":
-            x = self._attend_singly(query, keys_values, mask, scale)
-        else:
-            x = g.op("Attention", query, *keys_values, mask, scale=scale)
-        x = g.op("Transpose", x, perm=[0, 2, 1, 3])
-        return self.linear(g.op("Reshape", x, [-1, stack.heads * stack.head_dim]), f"{name}.out")
+    def source_heads(self, memory: Value, layer: int) -> list[Value]:
+        """A layer's cross-attention keys and values for `memory` [batch * source, width]."""
+        name = f"{self.side}.{layer}.cross.kv"
+        if self._apart(name):
+            return [self.heads(part, 1)[0] for part in self.linears(memory, name, 2)]
+        return self.heads(self.linear(memory, name), 2)
 
-    def _attend_singly(self, query: Value, keys_values: KeysValues, mask: Value, scale: float) -> Value:
+    def attend(self, query: Value, keys_values: KeysValues, mask: Value) -> Value:
+        """-> [batch, length, heads, head_dim]"""
+        if self.quantised:
+            x = self._attend_singly(query, keys_values, mask)
+        else:
+            x = self.graph.op("Attention", query, *keys_values, mask, scale=self.attention_scale)
+        return self.graph.op("Transpose", x, perm=[0, 2, 1, 3])
+
+    def attend_to_self(self, x: Value, name: str, mask: Value, cache: Cache | None) -> Value:
+        """-> [batch, length, ...], with the heads side by side"""
+        g, heads = self.graph, self.stack.heads
+        if g.cpu and cache is None:  # the CPU's kernel can read the heads where they lie
+            shape = g.shape(self.tokens, 2, heads * self.stack.head_dim)
+            parts = [g.op("Reshape", part, shape) for part in self.linears(x, name, 3)]
+            return g.op("Attention", *parts, mask, scale=self.attention_scale, q_num_heads=heads, kv_num_heads=heads)
+        query, key, value = self.heads(self.linear(x, name), 3)
+        return self.attend(query, self.cache_write(cache, (key, value)) if cache else (key, value), mask)
+
+    def _attend_singly(self, query: Value, keys_values: KeysValues, mask: Value) -> Value:
         """Attention in which every query is a head of its own, sharing its real head's keys.
 
         The CPU rounds differently for one query than for several, and quantising would magnify that.
@@ -125,7 +173,7 @@ class Layers:
             shape = g.op("Concat", [0, -1, 1], g.op("Shape", mask, start=3), axis=0)
             self._spread[mask] = g.op("Reshape", spread, shape)
         single = g.op("Reshape", query, [0, -1, 1, stack.head_dim])
-        x = g.op("Attention", single, *keys_values, self._spread[mask], scale=scale)
+        x = g.op("Attention", single, *keys_values, self._spread[mask], scale=self.attention_scale)
         return g.op("Reshape", x, [0, stack.heads, -1, stack.head_dim])
 
     def residual(self, x: Value, name: str, branch: Callable[[Value], Value]) -> Value:
@@ -133,36 +181,32 @@ class Layers:
         x = g.op("Add", x, g.cast(branch(self.norm(x, f"{name}.norm") if first else x), FLOAT))
         return x if first else self.norm(x, f"{name}.norm")
 
-    def self_attention(
-        self, x: Value, layer: int, mask: Value, remember: Callable[[KeysValues], KeysValues] | None = None
-    ) -> Value:
-        """`remember` adds the block's keys and values to a cache and returns the whole of it."""
+    def self_attention(self, x: Value, layer: int, mask: Value, cache: Cache | None = None) -> Value:
         name = f"{self.side}.{layer}.self"
-
-        def branch(x: Value) -> Value:
-            query, key, value = self.heads(self.linear(x, f"{name}.qkv"), 3)
-            return self.attend(query, remember((key, value)) if remember else (key, value), mask, name)
-
-        return self.residual(x, name, branch)
+        return self.residual(x, name, lambda x: self._merge(self.attend_to_self(x, f"{name}.qkv", mask, cache), name))
 
     def cross_attention(self, x: Value, layer: int, mask: Value, source: KeysValues) -> Value:
         name = f"{self.side}.{layer}.cross"
 
         def branch(x: Value) -> Value:
-            return self.attend(self.heads(self.linear(x, f"{name}.q"), 1)[0], source, mask, name)
+            return self._merge(self.attend(self.heads(self.linear(x, f"{name}.q"), 1)[0], source, mask), name)
 
         return self.residual(x, name, branch)
+
+    def _merge(self, x: Value, name: str) -> Value:
+        return self.linear(self.graph.op("Reshape", x, [-1, self.stack.heads * self.stack.head_dim]), f"{name}.out")
 
     def feed_forward(self, x: Value, layer: int) -> Value:
         g, name = self.graph, f"{self.side}.{layer}.ffn"
 
         def branch(x: Value) -> Value:
             # The gate's product can overflow too, so it is taken in the type of the layer that follows.
-            x = g.cast(self.linear(x, f"{name}.in"), self.compute_type(f"{name}.out"))
+            wide, relu = self.compute_type(f"{name}.out"), self.architecture.activation == "relu"
             if self.architecture.gated:
-                gate, x = g.ops("Split", 2, x, axis=1, num_outputs=2)
+                gate, x = (g.cast(part, wide) for part in self.linears(x, f"{name}.in", 2))
                 return self.linear(g.op("Mul", self.activation(gate), x), f"{name}.out")
-            return self.linear(self.activation(x), f"{name}.out", positive=self.architecture.activation == "relu")
+            x = g.cast(self.linear(x, f"{name}.in"), wide)
+            return self.linear(x if relu else self.activation(x), f"{name}.out", rectify=relu)
 
         return self.residual(x, name, branch)
 
@@ -186,10 +230,16 @@ class Layers:
         )
         return key, value
 
-    def cache_write(self, caches: KeysValues, starts: Value, block: KeysValues) -> KeysValues:
-        """Write a block at each row's own position. The results are outputs, bound over the inputs."""
-        written = []
-        for cache, new in zip(caches, block, strict=True):
-            written.append(self.graph.op("TensorScatter", cache, new, starts, axis=-2, mode="linear"))
-            self.graph.output(updated(str(cache.name)), written[-1], self.attention_type, self.cache_dims("capacity"))
-        return written[0], written[1]
+    def cache_write(self, cache: Cache, block: KeysValues) -> KeysValues:
+        """Write a block at each row's own position, and return the whole cache."""
+        key, value = (
+            self.graph.op("TensorScatter", old, new, cache.starts, axis=-2, mode="linear")
+            for old, new in zip(cache.keys_values, block, strict=True)
+        )
+        self.cache_output(cache, (key, value))
+        return key, value
+
+    def cache_output(self, cache: Cache, written: Sequence[Value]) -> None:
+        """The outputs that the runtime binds over the cache's inputs."""
+        for old, new in zip(cache.keys_values, written, strict=True):
+            self.graph.output(updated(str(old.name)), new, self.attention_type, self.cache_dims("capacity"))

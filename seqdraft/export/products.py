@@ -7,14 +7,15 @@ from seqdraft.export.builder import FLOAT, Builder, Value
 BYTE = ir.DataType.UINT8
 
 
-def int8_product(g: Builder, x: Value, name: str, tokens: Value, positive: bool) -> Value:
-    """[rows, inputs] -> [rows, outputs], with a row for each of `tokens`.
+def int8_product(g: Builder, x: Value, name: str, tokens: Value, rectify: bool) -> Value:
+    """[rows, inputs] -> [rows, outputs], with a row for each of `tokens`. `rectify` applies ReLU to `x`.
 
     Each row has its own scale and the sums are exact, so a row's result depends on nothing beside it.
     """
     inputs = g.weights[f"{name}.weight"].shape.numpy()[0]
-    zero, steps = (0, 255) if positive else (128, 127)
-    peak = g.op("ReduceMax", x if positive else g.op("Abs", x), [1])
+    zero, steps = (0, 255) if rectify else (128, 127)
+    # With a zero point of 0, rounding takes every negative value to 0.
+    peak = g.op("Relu", g.op("ReduceMax", x, [1])) if rectify else g.op("ReduceMax", g.op("Abs", x), [1])
     scale = g.op("Mul", peak, 1 / steps)
     integers = g.op("QuantizeLinear", x, scale, g.column(tokens, zero, BYTE), axis=1, block_size=inputs)
     weights = g.weight(f"{name}.weight"), scale, g.weight(f"{name}.scale")

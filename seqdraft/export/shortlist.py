@@ -7,7 +7,7 @@ runtime asks `head`, which scores every id exactly.
 
 import numpy as np
 
-from seqdraft.bundle import UNDECIDED, Architecture
+from seqdraft.bundle import RANKED, UNDECIDED, Architecture
 from seqdraft.export.builder import FLOAT, INT, Builder, Value
 from seqdraft.export.heads import POSITIONS, choose
 from seqdraft.export.layers import Layers
@@ -55,19 +55,22 @@ def head_graph(g: Builder, architecture: Architecture) -> None:
 
 
 def shortlist_graph(g: Builder, architecture: Architecture) -> None:
-    """`hidden` -> `ids`, each the exact head's choice or UNDECIDED. A score that is not finite is UNDECIDED."""
+    """`hidden` -> `ranked`: the exact head's best few ids in order, with UNDECIDED from where that is not proved.
+
+    A score that is not finite proves nothing.
+    """
     layers, hidden = _states(g, architecture)
     x = g.op("Mul", hidden, g.weight("head.smoothing"))
-    rough = int8_product(g, x, "shortlist", g.op("Slice", x, [0], [1], [1]), positive=False)
+    rough = int8_product(g, x, "shortlist", g.op("Slice", x, [0], [1], [1]), rectify=False)
     norm, peak = g.op("ReduceL2", x, [1]), g.op("ReduceMax", g.op("Abs", x), [1])
     sizes = g.op("Pad", g.op("Concat", norm, peak, axis=1), [0, 0, 0, 1], 1.0)
     upper = g.op("Gemm", sizes, g.weight("shortlist.bound"), rough)  # no exact score, less the shift, is above this
     # Sorted, so that of ids with the very same weights the lowest wins, as it does in the full head.
     leading, shortlist = g.ops("TopK", 2, upper, [min(SHORTLIST, architecture.decoder.vocab_size)], axis=1)
-    best, place = g.ops("TopK", 2, exact_scores(g, hidden, shortlist), [1], axis=1)
+    best, place = g.ops("TopK", 2, exact_scores(g, hidden, shortlist), [RANKED], axis=1)
     ceiling = g.op("Add", g.op("ReduceMin", leading, [1]), layers.linear(x, "head.shift"))  # on every other id
     ids = g.op("Where", g.op("Greater", best, ceiling), g.op("GatherElements", shortlist, place, axis=1), UNDECIDED)
-    g.output("ids", g.op("Reshape", ids, g.op("Shape", layers.tokens, end=2)), INT, POSITIONS)
+    g.output("ranked", g.op("Reshape", ids, g.shape(layers.tokens, 2, RANKED)), INT, [*POSITIONS, RANKED])
 
 
 def exact_scores(g: Builder, hidden: Value, ids: Value) -> Value:

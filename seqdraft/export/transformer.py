@@ -1,11 +1,9 @@
 """The encoder and verify graphs. docs/bundle.md lists their inputs and outputs."""
 
-from functools import partial
-
 from seqdraft.bundle import Architecture
 from seqdraft.export.builder import FLOAT, INT, Builder, Value
 from seqdraft.export.heads import choose
-from seqdraft.export.layers import Layers
+from seqdraft.export.layers import Cache, Layers
 
 
 def encoder_graph(g: Builder, architecture: Architecture) -> None:
@@ -39,12 +37,12 @@ def head(layers: Layers, hidden: Value) -> Value:
     return g.op("Add", project(smoothed, "head"), project(smoothed, "head.shift", 1))
 
 
-def decoder_states(g: Builder, architecture: Architecture) -> tuple[Layers, Value]:
+def decoder_states(g: Builder, architecture: Architecture, kind: type[Layers] = Layers) -> tuple[Layers, Value]:
     """The verify graph short of its head. Returns what the head reads: [batch * block, width]."""
     tokens = g.input("tokens", INT, ["batch", "block"])
     starts = g.input("positions", INT, ["batch"])
     lengths = g.input("source_lengths", INT, ["batch"])
-    layers, width = Layers(g, architecture, architecture.decoder, "decoder", tokens), architecture.width
+    layers, width = kind(g, architecture, architecture.decoder, "decoder", tokens), architecture.width
     hidden = decode(layers, starts, lengths)
     g.output("hidden", g.op("Reshape", hidden, g.shape(tokens, 2, width)), FLOAT, ["batch", "block", width])
     return layers, scaled(layers, hidden)
@@ -70,7 +68,7 @@ def encode(layers: Layers, lengths: Value) -> Value:
 def project_memory(layers: Layers, memory: Value, prefix: str = "") -> None:
     """Output each layer's `cross.N.key` and `cross.N.value` for `memory` [batch * source, width]."""
     for layer in range(layers.stack.layers):
-        projected = layers.heads(layers.linear(memory, f"{layers.side}.{layer}.cross.kv"), 2)
+        projected = layers.source_heads(memory, layer)
         for part, value in zip(("key", "value"), projected, strict=True):
             name = f"{prefix}cross.{layer}.{part}"
             layers.graph.output(name, value, layers.attention_type, layers.cache_dims("source"))
@@ -85,8 +83,8 @@ def decode(layers: Layers, starts: Value, lengths: Value, prefix: str = "") -> V
     offsets = g.op("Sub", g.range(caches[0][0], 2), g.op("Unsqueeze", positions, [2]))
     causal = layers.mask(g.op("Less", offsets, 1), offsets)
     unpadded = layers.mask(layers.unpadded(g.range(sources[0][0], 2), lengths))
-    x = layers.embed(positions)
+    x, capacity = layers.embed(positions), g.op("Gather", g.op("Shape", caches[0][0]), 2)
     for layer in range(count):
-        x = layers.self_attention(x, layer, causal, partial(layers.cache_write, caches[layer], starts))
+        x = layers.self_attention(x, layer, causal, Cache(caches[layer], starts, capacity))
         x = layers.feed_forward(layers.cross_attention(x, layer, unpadded, sources[layer]), layer)
     return layers.norm(x, f"{layers.side}.final_norm")

@@ -87,7 +87,7 @@ def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Seque
     drafters = [*_trained_at(destination, manifest.fingerprint), *drafters]
     weights = Weights(folder / bundle.WEIGHTS)
     for name, build in GRAPHS.items():
-        graph = Builder(weights)
+        graph = Builder(weights, cpu=manifest.precision == "int8")
         build(graph, manifest.architecture)
         graph.save(folder / f"{name}.onnx")
     if manifest.precision == "fp32":

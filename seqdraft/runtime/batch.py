@@ -1,30 +1,15 @@
 """The rows that are being decoded together, and the slots that hold their caches."""
 
-from collections.abc import Collection, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from seqdraft.bundle import FLOAT_TYPES, Bundle, attention_names
+from seqdraft.bundle import ENCODER, FLOAT_TYPES, Bundle, attention_names
 from seqdraft.engines.base import Engine, Tensor
 from seqdraft.errors import OptionError
-from seqdraft.runtime.pool import Extent, Field, Pool, Scratch
+from seqdraft.runtime.pool import INT, Extent, Field, Pool, Scratch
 from seqdraft.runtime.row import Row
-
-FLOAT = np.dtype(np.float32)
-INT = np.dtype(np.int64)
-
-
-class Encoder(NamedTuple):
-    """A graph that runs once for each source, with the caches that its decoder uses.
-
-    It may read `source`, `source_lengths` and the main encoder's `memory`. It writes each field that
-    lies along the source.
-    """
-
-    graph: Path
-    fields: tuple[Field, ...]
+from seqdraft.runtime.sources import Encoder, Sources
 
 
 class Batch:
@@ -45,17 +30,31 @@ class Batch:
             for kind, axis in axes.items()
             for name in attention_names(kind, stack.layers)
         ]
-        self.encoder = Encoder(bundle.graph("encoder"), tuple(fields))
+        self.encoder = Encoder(bundle.graph(ENCODER if self.runs_on_cpu(ENCODER) else "encoder"), tuple(fields))
         self.max_rows = self._max_rows(max_cache_bytes)
         self._shared: dict[str, Tensor] = {}
+        self._sources = Sources(engine, self.scratch, self.pool, manifest.architecture.width)
 
     @property
     def size(self) -> int:
         """The batch dimension of a call: the rows, padded to the engine's bucket."""
         return self.engine.bucket("batch", len(self.rows))
 
-    def seat(self, leaving: Collection[Row], joining: Sequence[Sequence[Row]], extra: Sequence[Encoder] = ()) -> None:
-        """Free some rows' slots and give others theirs. Rows that join as one group share a source."""
+    def runs_on_cpu(self, graph: str) -> bool:
+        """Whether this is the CPU, and the bundle has that graph for it."""
+        return self.engine.device == "cpu" and f"{graph}.onnx" in self.bundle.manifest.files
+
+    def seat(
+        self,
+        leaving: Collection[Row],
+        joining: Sequence[Sequence[Row]],
+        extra: Sequence[Encoder] = (),
+        upcoming: Iterable[Sequence[Row]] = (),
+    ) -> None:
+        """Free some rows' slots and give others theirs. Rows that join as one group share a source.
+
+        `upcoming` are the groups that will join next, longest first. A few may be encoded ahead.
+        """
         staying = [row for row in self.rows if row not in leaving]
         new = [row for group in joining for row in group]
         count = len(staying) + len(new)
@@ -70,7 +69,7 @@ class Batch:
         self.rows = sorted(staying + new, key=lambda row: row.slot)
         if new:
             self._make_room(staying, [field for encoder in (self.encoder, *extra) for field in encoder.fields])
-            self._encode(joining, extra)
+            self._sources.fill(joining, (self.encoder, *extra), upcoming)
         if self.rows:
             lengths = self.padded([len(row.source) for row in self.rows], 1)
             self._shared = {"source_lengths": self.scratch.put("source_lengths", lengths)}
@@ -88,6 +87,7 @@ class Batch:
     def clear(self) -> None:
         """Forget every row and buffer. After a failure a cache may hold NaN, which a mask does not hide."""
         self.rows = []
+        self._sources.forget()
         self.pool.clear()
         self.scratch.clear()
 
@@ -116,31 +116,3 @@ class Batch:
         for axis, need in needs.items():
             if not live or not 0.75 * self.pool.extents[axis] < need <= self.pool.extents[axis]:
                 self.pool.resize(axis, need, live)
-
-    def _encode(self, joining: Sequence[Sequence[Row]], extra: Sequence[Encoder]) -> None:
-        """Encode sources in chunks of similar length, and copy the results to their rows' slots."""
-        groups = sorted(joining, key=lambda group: -len(group[0].source))
-        while groups:
-            longest = len(groups[0][0].source)
-            width = min(self.engine.bucket("source", longest), self.max_source)
-            chunk = groups[: max(1, self.engine.encoder_tokens // width)]
-            chunk = [group for group in chunk if self.engine.bucket("source", len(group[0].source)) >= 0.8 * width]
-            groups = groups[len(chunk) :]
-            count = self.engine.bucket("batch", len(chunk))
-            source, lengths = np.zeros((count, width), INT), np.ones(count, INT)
-            for index, (row, *_) in enumerate(chunk):
-                source[index, : len(row.source)], lengths[index] = row.source, len(row.source)
-            memory = (count, 1, width, self.bundle.manifest.architecture.width)
-            tensors = {
-                "source": self.scratch.put("source", source),
-                "source_lengths": self.scratch.put("source.lengths", lengths),
-                "memory": self.scratch.get("source.memory", memory, FLOAT),
-            }
-            moves = [(index, row.slot) for index, group in enumerate(chunk) for row in group]
-            for encoder in (self.encoder, *extra):
-                fields = [field for field in encoder.fields if field.axis == "source"]
-                for name, _, heads, dim, dtype in fields:
-                    tensors[name] = self.scratch.get(f"source.{name}", (count, heads, width, dim), dtype)
-                self.engine.run(encoder.graph, tensors, recurring=False)
-                for field in fields:
-                    self.engine.copy_rows(tensors[field.name], self.pool.view(field), moves)

@@ -10,8 +10,9 @@ import numpy as np
 from seqdraft.bundle import TOP
 from seqdraft.engines.base import Tensor
 from seqdraft.errors import SeqdraftError
-from seqdraft.runtime.batch import FLOAT, INT, Batch
+from seqdraft.runtime.batch import Batch
 from seqdraft.runtime.costs import Costs
+from seqdraft.runtime.pool import FLOAT, INT
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
 
@@ -22,7 +23,13 @@ class Verdict(NamedTuple):
     ids: list[int]  # its choice after the newest token, then after each drafted one
     read: int  # positions before those, spent on forced tokens; the whole block if `ids` is empty
     arrays: dict[str, np.ndarray]  # the other outputs that the row needs, each [block, ...]
-    state: int  # the row of `Decoder.hidden` that made the first choice
+    hidden: Tensor  # [batch, block, width], until the decoder's next call
+    state: int  # the place in `hidden`, counted across rows, that made the first choice
+
+    def extend(self, row: Row, tokens: Ids) -> None:
+        """Add the tokens that were kept."""
+        row.extend(tokens)
+        row.newest_state = (self.hidden, self.state + len(tokens) - 1)
 
 
 class Decoder:
@@ -32,12 +39,16 @@ class Decoder:
         """`reports` names further outputs of the graph to return, each float32 [batch, block]."""
         self.batch, self.graph = batch, graph
         self.costs = Costs(token_cost or batch.engine.token_cost)
-        self.hidden: Tensor | None = None  # [batch, block, width], from the latest call
         self.seconds = 0.0  # that the latest call spent in the engine
         self._reports = reports
         self._architecture = batch.bundle.manifest.architecture
         self._heads = {name: batch.bundle.graph(name) for name in ("rules", "scores")}
         self._hidden_name = f"{graph.name}.hidden"
+
+    @property
+    def max_block(self) -> int:
+        """The most tokens that a call takes after a row's first."""
+        return self.batch.max_block
 
     def load(self) -> None:
         self.batch.engine.load(self.graph)
@@ -45,8 +56,9 @@ class Decoder:
     def run(self, rows: Sequence[Row], drafts: Sequence[Ids]) -> list[Verdict]:
         """`rows` are the batch's, or stand-ins for them, in slot order."""
         batch, scratch, architecture = self.batch, self.batch.scratch, self._architecture
-        blocks = [(row.unread() + draft)[: batch.max_block + 1] for row, draft in zip(rows, drafts, strict=True)]
-        width = min(batch.engine.bucket("block", max(map(len, blocks))), batch.max_block + 1)
+        most = self.max_block + 1
+        blocks = [(row.unread() + draft)[:most] for row, draft in zip(rows, drafts, strict=True)]
+        width = min(batch.engine.bucket("block", max(map(len, blocks))), most)
         shape = (batch.size, width)
         tokens = np.zeros(shape, INT)
         for index, block in enumerate(blocks):
@@ -55,7 +67,7 @@ class Decoder:
         tensors = batch.tensors(max(positions) + width)
         tensors["tokens"] = scratch.put("tokens", tokens)
         tensors["positions"] = scratch.put("positions", batch.padded(positions))
-        tensors["hidden"] = self.hidden = scratch.get(self._hidden_name, (*shape, architecture.width), FLOAT)
+        tensors["hidden"] = scratch.get(self._hidden_name, (*shape, architecture.width), FLOAT)
         tensors["logits"] = scratch.get("logits", (*shape, architecture.decoder.vocab_size), FLOAT)
         tensors["ids"] = scratch.get("ids", shape, INT)
         for name in self._reports:
@@ -66,7 +78,7 @@ class Decoder:
         arrays = self._call(heads, tensors, wanted)
         self.seconds = time.perf_counter() - started
         self.costs.observe(*shape, self.seconds)
-        return self._verdicts(rows, blocks, arrays)
+        return self._verdicts(rows, blocks, arrays, tensors["hidden"])
 
     def _call(self, heads: list[Path], tensors: dict[str, Tensor], wanted: list[str]) -> dict[str, np.ndarray]:
         return self._fetch([self.graph, *heads], tensors, wanted)
@@ -127,7 +139,9 @@ class Decoder:
         for name, array in (("edit_ids", ids), ("edit_penalties", penalties), ("edit_biases", biases)):
             tensors[name] = self.batch.scratch.put(name, array)
 
-    def _verdicts(self, rows: Sequence[Row], blocks: Sequence[Ids], arrays: dict[str, np.ndarray]) -> list[Verdict]:
+    def _verdicts(
+        self, rows: Sequence[Row], blocks: Sequence[Ids], arrays: dict[str, np.ndarray], hidden: Tensor
+    ) -> list[Verdict]:
         plain = arrays.pop("ids").tolist()
         chosen = arrays.pop("ruled_ids").tolist() if "ruled_ids" in arrays else plain
         verdicts = []
@@ -144,7 +158,7 @@ class Decoder:
             if forced := row.rules.forced:
                 ids = [forced.get(done + place, token) for place, token in enumerate(ids)]
             own = {name: array[index] for name, array in arrays.items()}
-            verdicts.append(Verdict(ids, read, own, index * len(plain[0]) + read))
+            verdicts.append(Verdict(ids, read, own, hidden, index * len(plain[0]) + read))
         return verdicts
 
 

@@ -4,12 +4,14 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
-from seqdraft.runtime.batch import Batch, Encoder
+from seqdraft.runtime.batch import Batch
 from seqdraft.runtime.planner import Planner
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
 from seqdraft.runtime.search import Search
+from seqdraft.runtime.sources import Encoder
 from seqdraft.runtime.verifier import open_verifier
 
 BATCH_SIZE = 32  # inputs at a time unless a call says otherwise, and rows shared between calls
@@ -120,8 +122,16 @@ class Loop:
             joining.append(job.active[-1].rows)
             encoders.update(job.planner.encoders if job.planner else ())
         if joining or self._leaving:
-            self.batch.seat(self._leaving, joining, sorted(encoders))
+            self.batch.seat(self._leaving, joining, sorted(encoders), self._upcoming(len(joining)))
             self._leaving = set()
+
+    def _upcoming(self, joined: int) -> Iterable[list[Row]]:
+        """The inputs that will be admitted next, if that is certain, up to a batch with those that have just joined."""
+        waiting = [job for job in self.jobs if job.waiting]
+        if len(waiting) != 1:
+            return ()
+        room = min(waiting[0].batch_size, self.batch.max_rows) - joined
+        return (search.rows for search in islice(waiting[0].waiting, max(0, room)))
 
     def _draft(self) -> tuple[list[Ids], list[Planner]]:
         """A draft for each slot. Jobs that draft alike are drafted together."""

@@ -5,7 +5,6 @@ is the price of time: a drafted position is verified when its chance of being ke
 the time that it adds. The same sum decides whether a drafter that takes time itself is asked at all.
 """
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,9 +17,12 @@ from seqdraft.runtime.decoder import Decoder
 from seqdraft.runtime.drafters.base import Draft, Drafter, checked_drafts
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
+from seqdraft.runtime.sources import Encoder
 
 TRIAL = 16  # units of time that a costly drafter gets before it is judged
-STEEP = 0.55  # where one more token costs this share of a step, only a free draft can pay
+PROMISE = 1.1  # it gets none unless, if always right, it would speed the loop up by this much
+WASTE = 0.007  # the share of the time that may go on asking for drafts that are not worth verifying
+LONGEST_REST = 8  # steps without asking
 PATIENCE = 150  # a drafter that lost is tried again after this many times what the last try cost
 
 
@@ -58,21 +60,31 @@ class Planner:
     def __init__(
         self, decoder: Decoder, first: Drafter, others: Sequence[Drafter] = (), *, foreign: bool = False
     ) -> None:
-        """`first` is asked at every step, and at most one of `others` when that promises to pay.
+        """`first` is asked whenever the planner drafts, and at most one of `others` when that promises to pay.
 
         `foreign` marks a user's drafter, whose answers are checked.
         """
         self.foreign = foreign
-        self.encoders = [] if foreign else [d.encoder for d in (first, *others) if hasattr(d, "encoder")]
+        self._own = [] if foreign else [first, *others]
+        self.encoders: list[Encoder] = [found for drafter in self._own for found in getattr(drafter, "encoders", ())]
         self.stages = [Stage(drafter) for drafter in (first, *others)]
         self._decoder = decoder
         self._overall: dict[int, Record] = {}
         self._clock = 0.0  # units of time spent
         self._offers: list[tuple[Row, int, Offer]] = []
         self._asked: tuple[Stage, int, int, float] | None = None
+        self._in_vain = 0  # asks in a row that brought nothing worth verifying
+        self._rest = 0  # steps until the next ask
+
+    def load(self) -> None:
+        for drafter in self._own:
+            getattr(drafter, "load", lambda: None)()
 
     def draft(self, rows: Sequence[Row], block_size: int | None) -> list[Ids]:
         """A draft for each row: within its limits, free of banned tokens and short of any end token."""
+        if block_size is None and self._rest:
+            self._rest, self._clock = self._rest - 1, self._clock + 1
+            return [()] * len(rows)
         drafts = self._fixed(rows, block_size) if block_size is not None else self._adaptive(rows)
         return [row.rules.allowed(row.output, tokens) for row, tokens in zip(rows, drafts, strict=True)]
 
@@ -114,26 +126,25 @@ class Planner:
         rate = max(1.0, overall.tokens / overall.cost)
         stage, offers = self.stages[0], self._offer(self.stages[0], rows, rate * slope)
         size, gain = _best_size(offers, rate * slope)
-        if slope < STEEP and (other := self._worth_asking(kind, rate, 1 + gain - rate)):
+        if other := self._worth_asking(kind, slope, rate, 1 + gain - rate):
             stage, theirs = other, self._offer(other, rows, rate * slope)
             offers = [max(pair, key=lambda offer: sum(offer.chances)) for pair in zip(theirs, offers, strict=True)]
             size, _ = _best_size(offers, rate * slope)
         size = batch.engine.bucket("block", size + 1) - 1  # padding would cost the same
-        self._asked = (stage, kind, len(rows), time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        self._asked = (stage, kind, len(rows), seconds)
+        self._in_vain = 0 if size or stage is not self.stages[0] or self.foreign else self._in_vain + 1
+        self._rest = min(self._in_vain // 2, int(seconds / max(self._decoder.costs.unit, 1e-9) / WASTE), LONGEST_REST)
         return [tuple(offer.draft.tokens[:size]) for offer in offers]
 
-    def _worth_asking(self, kind: int, rate: float, profit: float) -> Stage | None:
+    def _worth_asking(self, kind: int, slope: float, rate: float, profit: float) -> Stage | None:
         """The costly drafter whose steps have brought more than `profit` tokens over their price."""
         best = None
         for stage in self.stages[1:]:
             record = stage.records.setdefault(kind, Record())
-            # A good draft in hand is no fair occasion for a trial, and a fast loop has no need of a slow drafter.
+            # A good draft in hand is no fair occasion for a trial.
             untried = record.steps < 2 or record.steps * record.cost < TRIAL
-            if (
-                profit <= 0.5
-                and rate < getattr(stage.drafter, "best_rate", math.inf)
-                and (untried or self._clock >= record.due)
-            ):
+            if profit <= 0.5 and (untried or self._clock >= record.due) and _promising(stage.drafter, slope, rate):
                 return stage
             if record.steps and record.tokens - rate * record.cost > profit:
                 best, profit = stage, record.tokens - rate * record.cost
@@ -156,6 +167,13 @@ class Planner:
                 tokens = tokens[: tokens.index(end)] if end in tokens else tokens
             drafts.append(Draft(tokens, draft.confidence))
         return drafts
+
+
+def _promising(drafter: Drafter, slope: float, rate: float) -> bool:
+    """Whether drafting a token and verifying it could take less time than the loop now spends on one."""
+    # A trained drafter is a small fraction of the verifier, but its operators are less efficient.
+    drafting = drafter.token_cost(slope) if hasattr(drafter, "token_cost") else 0.4 * slope
+    return PROMISE * rate * (slope + drafting) < 1
 
 
 def _best_size(offers: Sequence[Offer], price: float) -> tuple[int, float]:

@@ -8,6 +8,9 @@ import numpy as np
 from seqdraft.bundle import updated
 from seqdraft.engines.base import Engine, Tensor
 
+FLOAT = np.dtype(np.float32)
+INT = np.dtype(np.int64)
+
 Extent = Literal["source", "capacity"]
 
 
@@ -27,17 +30,22 @@ class Scratch:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._buffers: dict[tuple[str, np.dtype], Tensor] = {}
+        self._latest: dict[str, Tensor] = {}  # most steps have the shapes of the one before
 
     def get(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+        if (latest := self._latest.get(name)) and latest.shape == shape and latest.dtype is dtype:
+            return latest
         size, buffer = 1, self._buffers.get((name, dtype))
         for length in shape:
             size *= length
         if buffer is None or buffer.shape[0] < size:
             if buffer is not None:
+                self._latest.pop(name, None)
                 self._engine.free(self._buffers.pop((name, dtype)))
             buffer = self._engine.allocate((1 << (size - 1).bit_length(),), dtype)
             self._buffers[name, dtype] = buffer
-        return Tensor(buffer.address, shape, dtype)
+        self._latest[name] = Tensor(buffer.address, shape, dtype)
+        return self._latest[name]
 
     def put(self, name: str, array: np.ndarray) -> Tensor:
         tensor = self.get(name, array.shape, array.dtype)
@@ -45,6 +53,7 @@ class Scratch:
         return tensor
 
     def clear(self) -> None:
+        self._latest.clear()
         while self._buffers:
             self._engine.free(self._buffers.popitem()[1])
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from seqdraft.engines.base import Tensor
 from seqdraft.runtime.rules import Ids, Rules
 
 # What a row needs back from the verifier beside the chosen ids.
@@ -23,7 +24,7 @@ class Row:
     needs: Needs = "ids"
     slot: int = -1  # its place in the pool
     cached: int = 0  # positions in the cache; len(output) unless forced tokens still wait to be read
-    newest_state: int = -1  # the row of `Decoder.hidden` that chose the newest token; -1 before any
+    newest_state: tuple[Tensor, int] | None = None  # a decoder's states, and the one that chose the newest token
 
     def unread(self) -> Ids:
         """The tokens that the decoder has yet to read. Usually just the newest."""

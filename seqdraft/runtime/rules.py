@@ -5,6 +5,14 @@ from seqdraft.runtime.options import Settings, as_tuple
 Ids = tuple[int, ...]
 
 
+def shared_length(first: Ids, second: Ids) -> int:
+    """How many tokens two sequences start with in common. Quickest where they part near the end."""
+    same = min(len(first), len(second))
+    while first[:same] != second[:same]:
+        same -= 1
+    return same
+
+
 class Rules:
     """transformers' logits processors, as facts that the host can work out before a block is verified."""
 

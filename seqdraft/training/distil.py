@@ -19,11 +19,11 @@ from safetensors.numpy import save_file
 from seqdraft.errors import SeqdraftError
 from seqdraft.files import cache_folder, digest, staged_file
 from seqdraft.generator import Generator
-from seqdraft.runtime.batch import FLOAT, Batch
+from seqdraft.runtime.batch import Batch
 from seqdraft.runtime.call import Call
 from seqdraft.runtime.decoder import Decoder, Verdict
 from seqdraft.runtime.inputs import Item
-from seqdraft.runtime.pool import Field
+from seqdraft.runtime.pool import FLOAT, Field
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
 
@@ -163,9 +163,8 @@ class _Recorder(Decoder):
 
     def run(self, rows: Sequence[Row], drafts: Sequence[Ids]) -> list[Verdict]:
         verdicts = super().run(rows, drafts)
-        assert self.hidden is not None
         new, pooled = [row for row in rows if row.source not in self._memories], self.batch.pool.view(self._memory)
-        hidden, *memories = self.batch.engine.download(self.hidden, *(pooled.rows(row.slot, 1) for row in new))
+        hidden, *memories = self.batch.engine.download(verdicts[0].hidden, *(pooled.rows(row.slot, 1) for row in new))
         for row, memory in zip(new, memories, strict=True):
             self._memories[row.source], self._states[row.source] = _halved(memory[0, 0, : len(row.source)]), []
         for row, states in zip(rows, _halved(hidden), strict=False):

@@ -59,3 +59,15 @@ def teacher_forced(checkpoint, text, output):
 
 def logprobs(checkpoint, text, output):
     return teacher_forced(checkpoint, text, output)[range(len(output)), output].tolist()
+
+
+def record_runs(generator, monkeypatch):
+    """A list that gets each graph's name, less `.onnx`, and its tensors as the engine runs it."""
+    runs, run = [], generator._engine.run
+
+    def recorded(graph, tensors, **options):
+        runs.append((graph.stem, dict(tensors)))
+        run(graph, tensors, **options)
+
+    monkeypatch.setattr(generator._engine, "run", recorded)
+    return runs

@@ -6,7 +6,7 @@ import pytest
 
 from seqdraft import Generator, OptionError
 from tests import tiny
-from tests.runtime.support import STYLES, Scripted, Watcher
+from tests.runtime.support import STYLES, Scripted, Watcher, record_runs
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
@@ -29,6 +29,18 @@ def test_a_finished_rows_slot_is_refilled_at_once(fresh, greedy):
     sizes = [len(step) for step in watcher.steps]
     assert sizes == sorted(sizes, reverse=True), "the batch should shrink only when nothing is waiting"
     assert sizes[0] == 3
+
+
+@pytest.mark.parametrize("batch_size", [1, 6])
+def test_waiting_sources_are_encoded_once_and_ahead_within_the_batch(fresh, monkeypatch, batch_size):
+    texts = [text for text in tiny.sentences(150, seed=8) if len(text.split()) > 11]
+    expected = [fresh.generate(text, drafter="none").token_ids for text in texts]
+    runs = record_runs(fresh, monkeypatch)
+    assert tiny.ids(fresh.generate(texts, drafter="none", batch_size=batch_size)) == expected
+    chunks = [tensors["source"].shape[0] for name, tensors in runs if name == "encoder.cpu"]
+    assert sum(chunks) == len(texts) > 24
+    assert max(chunks) == batch_size
+    assert len(chunks) <= len(texts) / batch_size + 2
 
 
 def test_rows_in_flight_survive_the_pool_growing_and_shrinking(checkpoint, fresh):

@@ -4,10 +4,12 @@ import random
 
 import pytest
 
-from seqdraft import Generator
+from seqdraft import Draft, Generator
 from seqdraft.runtime import decoder, planner
 from seqdraft.runtime.costs import Costs
+from seqdraft.runtime.drafters.input import InputDrafter
 from tests import tiny
+from tests.runtime.support import record_runs
 
 TEXTS = tiny.sentences(16, seed=3)
 LONG = {"min_new_tokens": 40, "max_new_tokens": 40, "batch_size": 1, "trace": True}
@@ -98,3 +100,36 @@ def test_auto_takes_the_twin_only_where_it_pays(machine, twin, most):
         spent[drafter] = clock.now - started
     assert spent["auto"] <= most * spent["none"]
     assert spent["auto"] <= 1.03 * min(spent.values())
+
+
+def test_a_fit_that_noise_made_steep_does_not_end_drafting_for_good():
+    costs = Costs(0.06)
+    for block in [1, 2] * 20:
+        costs.observe(32, block, block)
+    assert costs.slope(32) > 0.9
+    for _ in range(500):
+        costs.observe(32, 1, 1)
+    assert costs.slope(32) < 0.65
+
+
+@pytest.mark.parametrize(("seconds", "least", "most"), [(0.001, 1, 1), (0.05, 0.1, 0.25)], ids=["free", "slow"])
+def test_a_drafter_that_brings_nothing_is_asked_only_as_often_as_is_cheap(machine, monkeypatch, seconds, least, most):
+    (generator, clock), asked = machine(0.05), []
+
+    def nothing(self, rows, block_size):
+        clock.now += seconds
+        asked.append(rows)
+        return [Draft((), ())] * len(rows)
+
+    generator.generate(TEXTS[0], drafter="none")
+    monkeypatch.setattr(InputDrafter, "draft", nothing)
+    steps = sum(result.steps for result in generator.generate(TEXTS[:4], drafter="input", **LONG))
+    assert least <= len(asked) / steps <= most
+
+
+def test_the_twin_is_not_even_tried_where_tokens_are_dear(machine, monkeypatch):
+    generator, _ = machine(0.3, twin=0.9)
+    runs = record_runs(generator, monkeypatch)
+    generator.generate(TEXTS * 2, **LONG | {"batch_size": 32})
+    assert all(tensors["tokens"].shape[0] < 32 for name, tensors in runs if name == "twin.cpu")
+    assert sum(tensors["tokens"].shape[0] == 32 for name, tensors in runs if name == "verify.cpu") > 20

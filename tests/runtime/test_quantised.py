@@ -1,6 +1,4 @@
-"""int8 bundles and the twin."""
-
-from pathlib import Path
+"""int8 bundles."""
 
 import numpy as np
 import pytest
@@ -54,30 +52,3 @@ def test_an_int8_bundle_is_written_again_without_quantising_twice(bundle, genera
         )
     with pytest.raises(OptionError, match="holds int8 weights"):
         Generator(bundle("bart", "int8"), precision="fp32")
-
-
-@pytest.mark.parametrize("name", tiny.MODELS)
-def test_the_twin_is_mostly_right(name, generator):
-    results = generator(name).generate(TEXTS, drafter="twin", block_size=8, min_new_tokens=36, max_new_tokens=36)
-    assert 36 * len(TEXTS) / sum(result.steps for result in results) > 5
-
-
-def test_a_wrong_twin_changes_nothing(bundle, generator, monkeypatch):
-    """It writes into the verifier's own caches, so here it writes rubbish."""
-    with Generator(bundle("t5"), threads=1) as spoiled:
-        engine, run = spoiled._engine, spoiled._engine.run
-
-        def misread(graph, tensors, **options):
-            if "twin" in Path(graph).name:
-                engine.array(tensors["tokens"])[:, 0] //= 2
-            run(graph, tensors, **options)
-
-        monkeypatch.setattr(engine, "run", misread)
-        results = spoiled.generate(TEXTS, drafter="twin", block_size=6, batch_size=5, trace=True)
-    assert sum(bool(step.rejected) for result in results for step in result.trace) > 20
-    assert tiny.ids(results) == tiny.ids(generator("t5").generate(TEXTS, drafter="none"))
-
-
-def test_the_twin_is_refused_by_name_at_other_precisions(generator):
-    with pytest.raises(OptionError, match="twin drafts only for fp32 on the CPU"):
-        generator("t5", "int8").generate(TEXTS, drafter="twin")

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from seqdraft import Generator, export_bundle
-from seqdraft.bundle import UNDECIDED
+from seqdraft.bundle import RANKED, UNDECIDED
 from seqdraft.export.shortlist import shortlist_weights
+from seqdraft.runtime import verifier
 from tests import tiny
+from tests.runtime.support import record_runs
 
 
 @pytest.fixture(scope="module", params=["t5", "bart"])
@@ -26,7 +28,7 @@ def crowded(request, tmp_path_factory):
     return folder / "model", export_bundle(folder / "model", folder / "bundle")
 
 
-def run(bundle, graph, hidden, output="ids"):
+def run(bundle, graph, hidden, output="ranked"):
     session = ort.InferenceSession(bundle / f"{graph}.cpu.onnx", providers=["CPUExecutionProvider"])
     return session.run([output], {"hidden": hidden})[0]
 
@@ -35,11 +37,11 @@ def run(bundle, graph, hidden, output="ids"):
 def test_a_decided_id_is_the_exact_one(crowded, outlier):
     hidden = np.random.default_rng(0).standard_normal((50, 100, 32), np.float32)
     hidden[..., 3] *= outlier
-    quick, logits = run(crowded[1], "shortlist", hidden), run(crowded[1], "head", hidden, "logits")
-    exact, decided = logits.argmax(axis=2), quick != UNDECIDED
-    chosen = np.take_along_axis(logits[decided], quick[decided][:, None], axis=1)[:, 0]
-    assert chosen == pytest.approx(logits[decided].max(axis=1), rel=1e-6)  # two ids can tie to within rounding
-    assert decided.mean() > 0.5
+    ranked, logits = run(crowded[1], "shortlist", hidden), run(crowded[1], "head", hidden, "logits")
+    exact, decided = logits.argmax(axis=2), ranked != UNDECIDED
+    chosen, best = np.take_along_axis(logits, ranked, axis=2), -np.sort(-logits, axis=2)[..., :RANKED]
+    assert chosen[decided] == pytest.approx(best[decided], rel=1e-5)  # two ids can tie to within rounding
+    assert decided.mean(axis=(0, 1)).min() > 0.5
     in_crowd = (exact >= 100) & (exact < 140)
     assert in_crowd.sum() > 20
     assert not decided[in_crowd].any()
@@ -59,13 +61,30 @@ def test_the_bound_is_what_the_worst_inputs_need():
 def test_scores_that_are_not_finite_are_never_decided(crowded, value):
     hidden = np.ones((1, 1, 32), np.float32)
     hidden[..., 5] = value
-    assert run(crowded[1], "shortlist", hidden).item() == UNDECIDED
+    assert (run(crowded[1], "shortlist", hidden) == UNDECIDED).all()
 
 
-def test_undecided_positions_get_the_exact_head(crowded):
+@pytest.mark.parametrize("rules", [{}, {"no_repeat_ngram_size": 1}, {"repetition_penalty": 1.2}], ids=str)
+def test_undecided_positions_get_the_exact_head(crowded, rules):
     texts = tiny.sentences(40)
-    expected = tiny.oracle(crowded[0], texts, max_new_tokens=12)
+    expected = tiny.oracle(crowded[0], texts, max_new_tokens=12, **rules)
     assert sum(100 <= token < 140 for ids in expected for token in ids) > 2
     with Generator(crowded[1], "cpu", threads=1) as generator:
         for drafter in ("none", "twin"):
-            assert tiny.ids(generator.generate(texts, drafter=drafter, max_new_tokens=12)) == expected
+            assert tiny.ids(generator.generate(texts, drafter=drafter, max_new_tokens=12, **rules)) == expected
+
+
+def test_a_ban_on_the_best_id_needs_no_exact_head(fresh, checkpoint, monkeypatch):
+    texts = tiny.sentences(6)
+    first = {result.token_ids[0] for result in fresh.generate(texts, max_new_tokens=1)}
+    options, runs = {"suppress_tokens": sorted(first)[:2], "max_new_tokens": 4}, record_runs(fresh, monkeypatch)
+    assert tiny.ids(fresh.generate(texts, drafter="none", **options)) == tiny.oracle(checkpoint("t5"), texts, **options)
+    assert {name for name, _ in runs} == {"encoder.cpu", "verify.cpu", "shortlist.cpu"}
+
+
+def test_a_small_head_is_read_whole(bundle, greedy, monkeypatch):
+    monkeypatch.setattr(verifier, "SMALL_HEAD", tiny.VOCABULARY * 32)
+    with Generator(bundle("t5"), "cpu", threads=1) as generator:
+        runs = record_runs(generator, monkeypatch)
+        assert tiny.ids(generator.generate(list(greedy), drafter="input")) == list(greedy.values())
+    assert {name for name, _ in runs} == {"encoder.cpu", "verify"}

@@ -1,6 +1,8 @@
 """Trained drafters in the loop: they learn, they compute what torch does, and they never change the output."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,11 +10,13 @@ import torch
 
 from seqdraft import Draft, Generator, export_bundle
 from seqdraft.drafter_format import KINDS
+from seqdraft.runtime.decoder import Verdict
 from seqdraft.runtime.drafters import trained as registry
 from seqdraft.training.corpus import Corpus
 from seqdraft.training.distil import Distiller
 from seqdraft.training.kinds import count_steps
 from tests import drafters, tiny
+from tests.runtime.support import record_runs
 
 TEXTS = tiny.sentences(12, seed=99)
 LIMIT = {"max_new_tokens": drafters.LIMIT}
@@ -173,13 +177,46 @@ def test_a_wide_ar_drafter_has_an_8_bit_copy_that_drafts_alike(tmp_path, monkeyp
     path = export_bundle(tiny.save(tmp_path / "model", "t5", d_model=128), tmp_path / "bundle", max_output=48)
     drafters.train(path, "ar")
     with Generator(path, "cpu", threads=1) as generator:
-        ran, run = set(), generator._engine.run
-        monkeypatch.setattr(generator._engine, "run", lambda graph, *a, **k: (ran.add(graph.name), run(graph, *a, **k)))
+        ran = record_runs(generator, monkeypatch)
         together = generator.generate(TEXTS, drafter="ar", block_size=4, batch_size=len(TEXTS), **LIMIT)
-        assert "draft.onnx" in ran
+        assert "draft" in dict(ran)
         ran.clear()
         alone = generator.generate(TEXTS, drafter="ar", block_size=4, batch_size=1, **LIMIT)
-    assert "draft.cpu.onnx" in ran
+    assert "draft.cpu" in dict(ran)
     assert tiny.ids(alone) == tiny.ids(together)
     assert rate(alone) > 1.3
     assert rate(alone) == pytest.approx(rate(together), rel=0.1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_trained_drafter_saves_the_twin_calls(full, generator, copy, monkeypatch, kind):
+    path = copy(full)
+    for other in set(KINDS) - {kind}:
+        shutil.rmtree(path / "drafters" / other)
+    calls, outputs = [], []
+    with Generator(path, "cpu", threads=1) as helped:
+        for one in (generator("t5"), helped):
+            runs = record_runs(one, monkeypatch)
+            outputs.append(tiny.ids(one.generate(TEXTS, "", "twin", 8, 1, **LIMIT)))
+            calls.append(sum(name == "twin.cpu" for name, _ in runs))
+    assert outputs[0] == outputs[1]
+    assert calls[1] < 0.9 * calls[0]
+
+
+def test_a_drafter_follows_an_output_that_goes_back(full, monkeypatch):
+    """The verifier may reject what the twin wrote, after the twin's own drafter has read it."""
+
+    def misled(draft, rows, block_size):
+        for row in rows:
+            stray = replace(row, output=(*row.output[:-2], 9, 9, 9))
+            stray.state = row.state
+            draft([stray], block_size)
+        return draft(rows, block_size)
+
+    with Generator(full, "cpu", threads=1) as generator:
+        # Without the verifier's states, a draft depends on the tokens alone.
+        monkeypatch.setattr(Verdict, "extend", lambda self, row, tokens: row.extend(tokens))
+        expected = generator.generate(TEXTS, "", "ar", 4, trace=True, **LIMIT)
+        spy(monkeypatch, "ar", misled)
+        results = generator.generate(TEXTS, "", "ar", 4, trace=True, **LIMIT)
+    assert [result.trace for result in results] == [result.trace for result in expected]

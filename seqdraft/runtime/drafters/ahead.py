@@ -16,13 +16,14 @@ def run_ahead(
     seated: Sequence[Row],
     runners: Sequence[Row],
     block_size: int,
-    confidence: Callable[[Verdict], Sequence[float]],
+    confidence: Callable[[Row, Verdict, int], Sequence[float]],
     least: float,
 ) -> list[Draft]:
     """Extend each of `runners` by up to `block_size` tokens, and return those as drafts.
 
-    `seated` has a row for every slot of the decoder's batch, the runners among them. A runner stops
-    once the chance that its whole draft is right falls below `least`.
+    `seated` has a row for every slot of the decoder's batch, the runners among them. `confidence` rates
+    the first so many choices of a verdict, and a runner stops once the chance that its whole draft is right
+    falls below `least`.
     """
     starts = {row: len(row.output) for row in runners}
     sure: dict[Row, list[float]] = {row: [] for row in runners}
@@ -30,20 +31,21 @@ def run_ahead(
     going = list(runners)
     while going:
         drafts: list[Ids] = [()] * len(seated)
-        # With a fixed block the helper's drafts are fixed too, so that nothing depends on timing.
-        size = min(block_size, decoder.batch.max_block) if going[0].fixed_block else None
-        for row, draft in zip(going, planner.draft(going, size), strict=True):
-            drafts[row.slot] = draft[: block_size - len(sure[row]) - 1]
+        if decoder.max_block:
+            # With a fixed block the helper's drafts are fixed too, so that nothing depends on timing.
+            size = min(block_size, decoder.max_block) if going[0].fixed_block else None
+            for row, draft in zip(going, planner.draft(going, size), strict=True):
+                drafts[row.slot] = draft[: block_size - len(sure[row]) - 1]
         verdicts = decoder.run(seated, drafts)
         for row in going:
             if not (verdict := verdicts[row.slot]).ids:
                 row.cached += verdict.read
                 continue
             tokens = accept.exact(row, drafts[row.slot], verdict)
-            for value in confidence(verdict)[: len(tokens)]:
+            for value in confidence(row, verdict, len(tokens)):
                 sure[row].append(value)
                 chances[row] *= value
-            row.extend(tokens)
+            verdict.extend(row, tokens)
             # A full output stays seated while others go on, and the cache has no room for a block after it.
             row.cached = min(row.cached, decoder.batch.bundle.manifest.capacity.output - 1)
         planner.learn()

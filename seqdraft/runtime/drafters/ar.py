@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seqdraft.engines.base import Tensor
-from seqdraft.runtime.batch import INT
 from seqdraft.runtime.decoder import Decoder
 from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.drafters.small import NOWHERE, SmallDecoder
+from seqdraft.runtime.pool import INT
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from seqdraft.runtime.batch import INT
 from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.drafters.small import SmallDrafter
+from seqdraft.runtime.pool import INT
 from seqdraft.runtime.row import Row
 
 
@@ -15,7 +15,9 @@ class BlockwiseDrafter(SmallDrafter):
         batch, count = self._batch, self._length(rows, block_size)
         width = min(batch.engine.bucket("block", count), batch.max_block + 1)
         heads = np.broadcast_to(np.arange(width, dtype=INT).clip(max=count - 1), (batch.size, width))
-        newest = batch.padded([row.output[-1] if row.output else self._start for row in batch.rows])
+        newest = np.zeros(batch.size, INT)
+        for row in rows:
+            newest[row.slot] = row.output[-1] if row.output else self._start
         tensors = batch.tensors() | self._state(rows, [0] * batch.size) | self._outputs(width)
         tensors |= {"tokens": self._put("tokens", newest[:, None]), "heads": self._put("heads", heads.copy())}
         batch.engine.run(self._graph, tensors)

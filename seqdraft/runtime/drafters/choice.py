@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from seqdraft.bundle import Bundle
@@ -23,11 +24,17 @@ class Kind(NamedTuple):
     missing: Callable[[Bundle, Engine], str | None] = lambda *_: None  # why it cannot be used, and the fix
 
 
-# `auto` asks the first at every step, and weighs the others, which are listed best first.
+def _for_twin(text: Text, decoder: Decoder) -> list[Drafter]:
+    bundle, engine = decoder.batch.bundle, decoder.batch.engine
+    kinds = [name for name in ("input", *trained.KINDS) if not KINDS[name].missing(bundle, engine)]
+    return [KINDS[name].make(decoder, text) for name in kinds[:2]]
+
+
+# `auto` asks the first whenever it drafts, and weighs the others, which are listed best first.
 KINDS: dict[str, Kind] = {
     "input": Kind(lambda _, text: InputDrafter(text.starts_word)),
     **{name: Kind(*parts) for name, parts in trained.KINDS.items()},
-    "twin": Kind(lambda verifier, text: twin.TwinDrafter(verifier, InputDrafter(text.starts_word)), twin.missing),
+    "twin": Kind(lambda verifier, text: twin.TwinDrafter(verifier, partial(_for_twin, text)), twin.missing),
 }
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Ids
+from seqdraft.runtime.rules import Ids, shared_length
 
 LONGEST_MATCH = 8
 FAR = 1.75  # tokens of match that the greatest distance from the anchor cancels
@@ -34,9 +34,7 @@ class Alignment:
 
     def follow(self, output: Ids) -> Cursor:
         """`output` may have gone back on tokens seen before, when a second drafter runs ahead."""
-        same = min(len(output), len(self._output))
-        while output[:same] != self._output[:same]:
-            same -= 1
+        same = shared_length(output, self._output)
         del self._cursors[same + 1 :]
         for end in range(same + 1, len(output) + 1):
             self._cursors.append(self._advance(self._cursors[-1], output, end))

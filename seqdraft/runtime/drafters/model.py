@@ -15,6 +15,7 @@ from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.drafters.input import InputDrafter
 from seqdraft.runtime.planner import Planner
 from seqdraft.runtime.row import Row
+from seqdraft.runtime.rules import shared_length
 from seqdraft.runtime.text import Text
 
 
@@ -54,9 +55,7 @@ class ModelDrafter:
         old = self._stand_ins
         self._stand_ins = {row: old.get(row) or replace(row, needs="scores", cached=0, slot=-1) for row in able}
         for row, stand_in in self._stand_ins.items():
-            same = min(stand_in.cached, len(row.output))
-            while stand_in.output[: max(0, same - 1)] != row.output[: max(0, same - 1)]:
-                same -= 1
+            same = min(stand_in.cached, len(row.output), shared_length(stand_in.output, row.output) + 1)
             stand_in.output, stand_in.cached = row.output, same
         runners = list(self._stand_ins.values())
         if old.keys() != self._stand_ins.keys():
@@ -67,5 +66,5 @@ class ModelDrafter:
         return [found.get(row, Draft((), ())) for row in rows]
 
 
-def _probabilities(verdict: Verdict) -> list[float]:
-    return list(np.exp(verdict.arrays["top_scores"][verdict.read :, 0]).tolist())
+def _probabilities(row: Row, verdict: Verdict, count: int) -> list[float]:
+    return list(np.exp(verdict.arrays["top_scores"][verdict.read : verdict.read + count, 0]).tolist())

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from seqdraft.engines.base import Tensor
-from seqdraft.runtime.batch import INT
 from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.drafters.small import SmallDecoder
+from seqdraft.runtime.pool import INT
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.rules import Ids
 

@@ -3,18 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from seqdraft.bundle import FLOAT_TYPES, attention_names
 from seqdraft.drafter_format import Config, read_config
 from seqdraft.engines.base import Tensor
-from seqdraft.runtime.batch import FLOAT, INT, Encoder
 from seqdraft.runtime.decoder import Decoder
-from seqdraft.runtime.pool import Extent, Field
+from seqdraft.runtime.pool import FLOAT, INT, Extent, Field
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Ids
+from seqdraft.runtime.rules import Ids, shared_length
+from seqdraft.runtime.sources import Encoder
 
 NOWHERE = 1 << 20  # a place past any block
 
@@ -23,6 +22,7 @@ class SmallDrafter:
     """Its caches lie beside the verifier's, so its graphs run on every slot, whichever rows it is asked about."""
 
     def __init__(self, verifier: Decoder, folder: Path) -> None:
+        """`verifier` is the decoder that it drafts for, which may be the twin."""
         self._verifier, self._batch = verifier, verifier.batch
         self._config = config = read_config(folder, Config)
         self._graph, manifest = folder / "draft.onnx", verifier.batch.bundle.manifest
@@ -35,10 +35,10 @@ class SmallDrafter:
         axes: dict[str, Extent] = {} if kind == "blockwise" else {"cross": "source", "self": "capacity"}
         for cache, axis in axes.items():
             fields += [Field(f"{kind}.{name}", axis, *shape) for name in attention_names(cache, config.layers)]
-        self.encoder = Encoder(folder / "source.onnx", tuple(fields))
+        self.encoders = [Encoder(folder / "source.onnx", tuple(fields))]
 
     def load(self) -> None:
-        for graph in (self.encoder.graph, self._graph):
+        for graph in (self.encoders[0].graph, self._graph):
             self._batch.engine.load(graph)
 
     def _length(self, rows: Sequence[Row], block_size: int) -> int:
@@ -60,21 +60,18 @@ class SmallDrafter:
 
     def _state(self, rows: Sequence[Row], places: Sequence[int]) -> dict[str, Tensor]:
         """The verifier's state that chose each row's newest token, and the place in the block that reads it."""
-        batch, hidden = self._batch, self._verifier.hidden
+        batch = self._batch
         state = batch.scratch.get("drafter.state", (batch.size, 1, 1, self._state_width), FLOAT)
         stated = np.full(batch.size, NOWHERE, INT)
-        if hidden is not None and (moves := [(row.newest_state, row.slot) for row in rows if row.newest_state >= 0]):
-            batch.engine.copy_rows(hidden.view(hidden.shape[0] * hidden.shape[1], *state.shape[1:]), state, moves)
-            for _, slot in moves:
-                stated[slot] = places[slot]
+        moves: dict[Tensor, list[tuple[int, int]]] = {}
+        for row in rows:
+            if row.newest_state:
+                hidden, place = row.newest_state
+                moves.setdefault(hidden, []).append((place, row.slot))
+                stated[row.slot] = places[row.slot]
+        for hidden, listed in moves.items():
+            batch.engine.copy_rows(hidden.view(hidden.shape[0] * hidden.shape[1], *state.shape[1:]), state, listed)
         return {"state": state, "stated": self._put("stated", stated)}
-
-
-class Cached(NamedTuple):
-    """What a row's cache holds, counting the start token: verified tokens, and then drafted ones."""
-
-    sure: int = 0
-    guessed: Ids = ()
 
 
 class SmallDecoder(SmallDrafter, ABC):
@@ -87,11 +84,12 @@ class SmallDecoder(SmallDrafter, ABC):
         which lands past all that its cache is known to hold.
         """
         batch = self._batch
-        starts = [min(self._settle(row), batch.bundle.manifest.capacity.output - 1) for row in batch.rows]
+        starts = [min(len(self._held(row)), batch.bundle.manifest.capacity.output - 1) for row in batch.rows]
         unread: list[Ids] = [(0,)] * len(starts)
         for row in rows:
-            start = starts[row.slot] = min(starts[row.slot], len(row.output))
-            unread[row.slot] = row.output[start - 1 :] if start else (self._start, *row.output)
+            tokens = (self._start, *row.output)
+            start = starts[row.slot] = min(starts[row.slot], shared_length(self._held(row), tokens[:-1]))
+            unread[row.slot] = tokens[start:]
         while max(map(len, unread)) > most:
             early = [tokens[: min(len(tokens) - 1, batch.max_block + 1)] for tokens in unread]
             self._read(starts, [tokens or (0,) for tokens in early])
@@ -99,21 +97,14 @@ class SmallDecoder(SmallDrafter, ABC):
             unread = [tokens[len(read) :] for tokens, read in zip(unread, early, strict=True)]
         return starts, unread
 
-    def _settle(self, row: Row) -> int:
-        """Keep the guesses in a row's cache that came true, and return how many positions it then holds."""
-        # By graph, not by drafter: `auto` and a call that names this kind each have one, and they share the cache.
-        if (cached := row.state.get(self._graph)) is None:
-            return 0
-        sure: int = cached.sure
-        for guess, actual in zip(cached.guessed, row.output[sure - 1 :], strict=False):
-            if guess != actual:
-                break
-            sure += 1
-        row.state[self._graph] = Cached(sure)
-        return sure
+    def _held(self, row: Row) -> Ids:
+        """The tokens in a row's cache. Any of them may since have been rejected, the twin's too."""
+        # By graph, not by drafter: `auto`, the twin and a call that names this kind each have one, with one cache.
+        held: Ids = row.state.get(self._graph, ())
+        return held
 
     def _remember(self, row: Row, guessed: Sequence[int] = ()) -> None:
-        row.state[self._graph] = Cached(len(row.output) + 1, tuple(guessed))
+        row.state[self._graph] = (self._start, *row.output, *guessed)
 
     def _inputs(
         self, rows: Sequence[Row], starts: Sequence[int], blocks: Sequence[Ids], newest: Sequence[int], ahead: int = 0

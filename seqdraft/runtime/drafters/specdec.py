@@ -7,11 +7,11 @@ import numpy as np
 
 from seqdraft.bundle import FLOAT_TYPES, attention_names
 from seqdraft.drafter_format import SpecDecConfig, read_config
-from seqdraft.runtime.batch import FLOAT, INT, Encoder
 from seqdraft.runtime.decoder import Decoder
 from seqdraft.runtime.drafters.base import Draft
-from seqdraft.runtime.pool import Field
+from seqdraft.runtime.pool import FLOAT, INT, Field
 from seqdraft.runtime.row import Row
+from seqdraft.runtime.sources import Encoder
 
 MASK = 3  # fairseq's <unk>
 
@@ -24,11 +24,11 @@ class SpecDecDrafter:
         fields = [Field(name, "source", stack.heads, stack.head_dim, dtype) for name in names]
         if config.copies:
             fields.append(Field("nar.embedded", "source", 1, config.architecture.width, FLOAT))
-        self.encoder = Encoder(folder / "source.onnx", tuple(fields))
+        self.encoders = [Encoder(folder / "source.onnx", tuple(fields))]
         self._graph, self._masks = folder / "draft.onnx", config.block
 
     def load(self) -> None:
-        for graph in (self.encoder.graph, self._graph):
+        for graph in (self.encoders[0].graph, self._graph):
             self._batch.engine.load(graph)
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:

@@ -1,19 +1,21 @@
 """The twin: the verifier's own decoder with quantised weights, which a CPU reads several times faster."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from seqdraft.bundle import TWIN, Bundle
 from seqdraft.engines.base import Engine
+from seqdraft.runtime.batch import Batch
 from seqdraft.runtime.decoder import Decoder, Verdict
 from seqdraft.runtime.drafters.ahead import run_ahead
 from seqdraft.runtime.drafters.base import Draft, Drafter
+from seqdraft.runtime.drafters.noise import Noise
 from seqdraft.runtime.planner import Planner
 from seqdraft.runtime.row import Row
 
-NOISE = 0.05  # about how far quantising moves the gap between two scores
-LEAST = 0.7  # stop once the draft is less likely than this to be right as a whole
+# Stop once the draft is less likely than this to be right as a whole. Stopping costs a verifier call,
+# and running on past a wrong token costs about twenty of the twin's.
+LEAST = 0.83
 
 
 def missing(bundle: Bundle, engine: Engine) -> str | None:
@@ -25,29 +27,54 @@ def missing(bundle: Bundle, engine: Engine) -> str | None:
     )
 
 
+class Twin(Decoder):
+    def __init__(self, batch: Batch) -> None:
+        # Its weights are read in a quarter of the time, so a further token costs that much more in proportion.
+        super().__init__(batch, batch.bundle.graph(TWIN), ["margin"], token_cost=0.45)
+
+    @property
+    def max_block(self) -> int:
+        """Its attention takes a block only for one row. With more, its time is all arithmetic, so little is lost."""
+        return self.batch.max_block if self.batch.size == 1 else 0
+
+
 class TwinDrafter:
     """Reads the verifier's caches and writes past their ends, where verifying then overwrites it."""
 
-    best_rate = 2.0  # about the most tokens that it brings in the time of one plain step
-
-    def __init__(self, verifier: Decoder, helper: Drafter) -> None:
-        """`helper` drafts for the twin in turn."""
-        self._batch = batch = verifier.batch
-        # Its weights are read in a quarter of the time, so a further token costs that much more in proportion.
-        self._decoder = Decoder(batch, batch.bundle.graph(TWIN), ["margin"], token_cost=0.45)
-        self._planner = Planner(self._decoder, helper)
+    def __init__(self, verifier: Decoder, helpers: Callable[[Decoder], Sequence[Drafter]]) -> None:
+        """`helpers` makes the drafters that draft for the twin in turn, cheapest first."""
+        self._batch, self._decoder = verifier.batch, Twin(verifier.batch)
+        first, *others = helpers(self._decoder)
+        self._planner = Planner(self._decoder, first, others)
+        self.encoders = self._planner.encoders
+        self._noise = Noise()
+        self._guessed: list[tuple[Row, int, Sequence[int], list[float]]] = []  # row, start, tokens, margins
 
     def load(self) -> None:
         self._decoder.load()
+        self._planner.load()
+
+    def token_cost(self, slope: float) -> float:
+        """It does all the verifier's arithmetic again, and reads about a third as much."""
+        return slope + 0.3 * (1 - slope)
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
+        for row, start, tokens, margins in self._guessed:
+            self._noise.learn(margins, tokens, row.output[start:])
         seated = [replace(row, needs="ids") for row in self._batch.rows]
         for row in rows:
             seated[row.slot].state = row.state
-        runners = [seated[row.slot] for row in rows]
-        return run_ahead(self._decoder, self._planner, seated, runners, block_size, _confidence, LEAST)
+        seen: dict[Row, list[float]] = {seated[row.slot]: [] for row in rows}
 
+        def confidence(runner: Row, verdict: Verdict, count: int) -> list[float]:
+            margins = verdict.arrays["margin"][verdict.read : verdict.read + count].tolist()
+            seen[runner] += margins
+            return [self._noise.confidence(margin) for margin in margins]
 
-def _confidence(verdict: Verdict) -> list[float]:
-    margins = verdict.arrays["margin"][verdict.read :].tolist()
-    return [0.998 - 0.5 * math.exp(-margin / NOISE) for margin in margins]
+        drafts = run_ahead(self._decoder, self._planner, seated, list(seen), block_size, confidence, LEAST)
+        self._guessed = [
+            (row, len(row.output), draft.tokens, margins)
+            for row, draft, margins in zip(rows, drafts, seen.values(), strict=True)
+            if row.needs != "logits" and not row.fixed_block  # neither sampled nor under a relaxed rule
+        ]
+        return drafts

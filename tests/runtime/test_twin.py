@@ -1,0 +1,68 @@
+"""The twin drafts well, knows when it may be wrong, and cannot change the output."""
+
+import math
+import random
+from pathlib import Path
+
+import pytest
+
+from seqdraft import Generator, OptionError
+from seqdraft.runtime.drafters.noise import Noise
+from tests import tiny
+
+TEXTS = tiny.sentences(12, seed=5, longest=40)
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("batch_size", [1, 5])
+def test_the_twin_is_mostly_right(name, batch_size, generator):
+    results = generator(name).generate(TEXTS, "", "twin", 8, batch_size, min_new_tokens=36, max_new_tokens=36)
+    assert 36 * len(TEXTS) / sum(result.steps for result in results) > 5
+
+
+def test_a_wrong_twin_changes_nothing(bundle, generator, monkeypatch):
+    """It writes into the verifier's own caches, so here it writes rubbish."""
+    with Generator(bundle("t5"), threads=1) as spoiled:
+        engine, run = spoiled._engine, spoiled._engine.run
+
+        def misread(graph, tensors, **options):
+            if "twin" in Path(graph).name:
+                engine.array(tensors["tokens"])[:, 0] //= 2
+            run(graph, tensors, **options)
+
+        monkeypatch.setattr(engine, "run", misread)
+        results = spoiled.generate(TEXTS, drafter="twin", block_size=6, batch_size=5, trace=True)
+    assert sum(bool(step.rejected) for result in results for step in result.trace) > 20
+    assert tiny.ids(results) == tiny.ids(generator("t5").generate(TEXTS, drafter="none"))
+
+
+def test_the_twin_is_refused_by_name_at_other_precisions(generator):
+    with pytest.raises(OptionError, match="twin drafts only for fp32 on the CPU"):
+        generator("t5", "int8").generate(TEXTS, drafter="twin")
+
+
+def test_heads_too_narrow_for_the_fused_operator(tmp_path):
+    checkpoint, options = tiny.save(tmp_path, "t5", d_kv=12), {"min_new_tokens": 20, "max_new_tokens": 20}
+    with Generator(checkpoint, "cpu", threads=1) as generator:
+        results = generator.generate(TEXTS[:4], "", "twin", 8, 1, **options)
+    assert tiny.ids(results) == tiny.oracle(checkpoint, TEXTS[:4], **options)
+    assert sum(result.steps for result in results) < 20
+
+
+@pytest.mark.parametrize("scale", [0.02, 0.2])
+def test_the_noise_is_learnt(scale):
+    rng, noise = random.Random(0), Noise()
+    for _ in range(600):
+        margin = rng.expovariate(2)
+        noise.learn([margin], [0], [rng.random() < 0.5 * math.exp(-margin / scale)])
+    assert 1 - noise.confidence(scale) == pytest.approx(0.5 / math.e, rel=0.5)
+    assert noise.confidence(10 * scale) > 0.97
+
+
+def test_the_twin_learns_its_noise_from_what_is_kept(fresh):
+    noise = fresh._choice.planner("twin").stages[0].drafter._noise
+    before = noise.confidence(0.1)
+    fresh.generate(TEXTS, drafter="twin", do_sample=True, seed=0)
+    assert noise.confidence(0.1) == before, "a sampled token says nothing about it"
+    fresh.generate(TEXTS * 3, drafter="twin", batch_size=1, min_new_tokens=40)
+    assert noise.confidence(0.1) > before + 0.03
