@@ -14,10 +14,12 @@ import numpy as np
 import onnxruntime as ort
 import psutil
 
-from seqdraft.bundle import BODY, ENCODER, SHORTLIST, TWIN, WEIGHTS, Bundle, damaged, read_header
+from seqdraft.bundle import BODY, CPU_WEIGHTS, ENCODER, SHORTLIST, TWIN, WEIGHTS, Bundle, damaged, read_header
 from seqdraft.engines.base import Axis, Engine, Tensor
 from seqdraft.engines.session import BoundSession
 from seqdraft.errors import SeqdraftError
+
+SLIGHT = 4 << 20  # bytes of weights that one thread reads in less time than it takes to share them out
 
 
 class CpuEngine(Engine):
@@ -76,7 +78,7 @@ class CpuEngine(Engine):
         if graph in self._sessions:
             return
         options = ort.SessionOptions()
-        options.intra_op_num_threads = self.threads
+        options.intra_op_num_threads = 1 if _is_slight(graph) else self.threads
         # Planned memory saves an allocation for every node. An encoder's shapes seldom come again.
         options.enable_mem_pattern = not graph.name.startswith(("encoder", "source"))
         # Each session has its own threads, and an idle session's spinning would take the others' cores.
@@ -106,6 +108,12 @@ class CpuEngine(Engine):
         self._addresses.clear()
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)  # glibc would keep the freed weights for itself
+
+
+def _is_slight(graph: Path) -> bool:
+    """Whether this is a small drafter's 8-bit graph, which only ever runs on a few tokens."""
+    weights = graph.with_name(CPU_WEIGHTS)
+    return graph.name == "draft.cpu.onnx" and weights.exists() and weights.stat().st_size < SLIGHT
 
 
 def _lookup_tables(bundle: Bundle) -> dict[str, ort.OrtValue]:
