@@ -23,17 +23,19 @@ class Workload(NamedTuple):
     file: str
     lines: int
     lines_in_batches: int
+    repeats_in_batches: int  # a batched pass is a single turn, so only repeats share the noise out
 
 
 WORKLOADS = {
     "edit": Workload(
-        "google/flan-t5-base", "Rewrite this sentence in correct English: ", "edit/jfleg-dev.src.txt", 100, 100
+        "google/flan-t5-base", "Rewrite this sentence in correct English: ", "edit/jfleg-dev.src.txt", 100, 100, 4
     ),
-    "news": Workload("google-t5/t5-small", TRANSLATE, "translate/news-dev.en.txt", 100, 100),
-    "summary": Workload("facebook/bart-large-cnn", "", "summarize/cnndm-dev.txt", 10, 40),
-    "captions": Workload("google-t5/t5-small", TRANSLATE, "translate/captions-dev.en.txt", 100, 100),
+    "news": Workload("google-t5/t5-small", TRANSLATE, "translate/news-dev.en.txt", 100, 100, 8),
+    "summary": Workload("facebook/bart-large-cnn", "", "summarize/cnndm-dev.txt", 10, 40, 1),
+    "captions": Workload("google-t5/t5-small", TRANSLATE, "translate/captions-dev.en.txt", 100, 100, 8),
 }
 SETTINGS = {"fp32, batch 1": ("fp32", 1), "int8, batch 1": ("int8", 1), "int8, batch 32": ("int8", 32)}
+DRAFTERS = ("input", "twin", "blockwise", "nar", "ar", "auto")
 
 Report = dict[str, Any]
 
@@ -49,7 +51,7 @@ def bench(name: str, setting: str, arguments: argparse.Namespace) -> Report:
             "--prefix": workload.prefix,
             "--precision": precision,
             "--batch-size": batch,
-            "--repeats": 3 if batch > 1 and workload.model.endswith("small") else 1,
+            "--repeats": workload.repeats_in_batches if batch > 1 else 1,
             "--max-new-tokens": 128,
             "--truncate": 512,
             "--threads": arguments.threads,
@@ -94,6 +96,10 @@ def print_tables(reports: dict[tuple[str, str], Report], arguments: argparse.Nam
         cells = [name, setting, *(f"{time:,.0f}" for time in times), f"**{auto['speed_over_ctranslate2']:.2f}x**"]
         cells += [f"{auto['tokens_per_step']:.1f}", *(f"{1000 * seconds:,.0f}" for seconds in floors)]
         print(f"| {' | '.join(cells)} |")
+    print(f"\n| Workload | Setting | `{'` | `'.join(DRAFTERS)}` |\n|---|---|{'--:|' * len(DRAFTERS)}")
+    for (name, setting), report in reports.items():
+        speeds = {figures["name"]: f"{figures['speed_over_greedy']:.2f}" for figures in report["systems"]}
+        print(f"| {name} | {setting} | {' | '.join(speeds.get(drafter, '') for drafter in DRAFTERS)} |")
 
 
 def draw(reports: dict[tuple[str, str], Report], path: Path) -> None:
