@@ -40,7 +40,7 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         ("--sources", 3640, "tiles that the heads are trained on"),
         ("--frozen-steps", 4000, "updates of the heads on the frozen model"),
         ("--tuned-steps", 2500, "updates of the heads and the decoder together"),
-        ("--rounds", 2, "times that each tile is timed"),
+        ("--rounds", 1, "times that each tile is timed"),
     ):
         parser.add_argument(flag, type=common.positive, default=default, help=f"{meaning} (default {default})")
     parser.add_argument("--across", type=int, choices=range(1, 8), default=4, help="tiles each way in a test square")
