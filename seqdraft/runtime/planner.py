@@ -22,7 +22,7 @@ from seqdraft.runtime.sources import Encoder
 TRIAL = 16  # units of time that a costly drafter gets before it is judged
 PROMISE = 1.1  # it gets none unless, if always right, it would speed the loop up by this much
 WASTE = 0.007  # the share of the time that may go on asking for drafts that are not worth verifying
-LONGEST_REST = 8  # steps without asking
+LONGEST_REST = 32  # steps without asking
 PATIENCE = 150  # a drafter that lost is tried again after this many times what the last try cost
 
 
@@ -82,7 +82,7 @@ class Planner:
 
     def draft(self, rows: Sequence[Row], block_size: int | None) -> list[Ids]:
         """A draft for each row: within its limits, free of banned tokens and short of any end token."""
-        if block_size is None and self._rest:
+        if block_size is None and self._rest and any(row.cached for row in rows):  # a fresh start may draft well
             self._rest, self._clock = self._rest - 1, self._clock + 1
             return [()] * len(rows)
         drafts = self._fixed(rows, block_size) if block_size is not None else self._adaptive(rows)
@@ -133,8 +133,11 @@ class Planner:
         size = batch.engine.bucket("block", size + 1) - 1  # padding would cost the same
         seconds = time.perf_counter() - started
         self._asked = (stage, kind, len(rows), seconds)
-        self._in_vain = 0 if size or stage is not self.stages[0] or self.foreign else self._in_vain + 1
-        self._rest = min(self._in_vain // 2, int(seconds / max(self._decoder.costs.unit, 1e-9) / WASTE), LONGEST_REST)
+        self._rest = 0
+        if stage is self.stages[0] and not self.foreign:
+            self._in_vain = 0 if size else self._in_vain + 1
+            share = seconds / max(self._decoder.costs.unit, 1e-9)
+            self._rest = min(self._in_vain // 2, int(share / WASTE), LONGEST_REST)
         return [tuple(offer.draft.tokens[:size]) for offer in offers]
 
     def _worth_asking(self, kind: int, slope: float, rate: float, profit: float) -> Stage | None:

@@ -9,6 +9,7 @@ import pytest
 from seqdraft import Generator, OptionError
 from seqdraft.runtime.drafters.noise import Noise
 from tests import tiny
+from tests.runtime.support import record_runs
 
 TEXTS = tiny.sentences(12, seed=5, longest=40)
 
@@ -66,3 +67,10 @@ def test_the_twin_learns_its_noise_from_what_is_kept(fresh):
     assert noise.confidence(0.1) == before, "a sampled token says nothing about it"
     fresh.generate(TEXTS * 3, drafter="twin", batch_size=1, min_new_tokens=40)
     assert noise.confidence(0.1) > before + 0.03
+
+
+def test_the_twin_does_not_read_a_long_forced_prefix_at_every_step(fresh, monkeypatch):
+    options = {"target_prefix": [[7] * 40] * 2, "min_new_tokens": 4, "max_new_tokens": 4}
+    expected, runs = tiny.ids(fresh.generate(TEXTS[:2], drafter="none", **options)), record_runs(fresh, monkeypatch)
+    assert tiny.ids(fresh.generate(TEXTS[:2], drafter="twin", **options)) == expected
+    assert 0 < sum(name == "twin.cpu" for name, _ in runs) < 20

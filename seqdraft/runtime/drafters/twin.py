@@ -61,6 +61,8 @@ class TwinDrafter:
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
         for row, start, tokens, margins in self._guessed:
             self._noise.learn(margins, tokens, row.output[start:])
+        # A row that is still reading a forced prefix has no room, and the twin would read it all again at every step.
+        asked, rows = rows, [row for row in rows if row.room(block_size)]
         seated = [replace(row, needs="ids") for row in self._batch.rows]
         for row in rows:
             seated[row.slot].state = row.state
@@ -77,4 +79,5 @@ class TwinDrafter:
             for row, draft, margins in zip(rows, drafts, seen.values(), strict=True)
             if row.needs != "logits" and not row.fixed_block  # neither sampled nor under a relaxed rule
         ]
-        return drafts
+        found = dict(zip(rows, drafts, strict=True))
+        return [found.get(row, Draft((), ())) for row in asked]
