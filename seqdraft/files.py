@@ -63,9 +63,10 @@ def staged_folder(destination: Path, check: Callable[[Path], None] = lambda _: N
             check(destination)
             _swap(staged, destination)
     except OSError as error:
+        cached = destination.is_relative_to(cache_folder().resolve())
         raise SeqdraftError(
             f"Could not write {destination}: {error.strerror or error}. Nothing was changed. "
-            "Check the free space and the permissions there, or choose another place."
+            f"Check the free space and the permissions there, or choose another place{' with SEQDRAFT_CACHE' * cached}."
         ) from error
     finally:
         shutil.rmtree(staged, ignore_errors=True)
