@@ -64,6 +64,12 @@ def read_lines(*paths: Path) -> list[tuple[str, ...]]:
     return [row for row in zip(*columns, strict=True) if row[0]]
 
 
+def identity(model: str) -> object:
+    """Stands for a model in a stage's settings. A folder's changes whenever one of its files does."""
+    files = sorted(file for file in Path(model).glob("*") if file.is_file())
+    return [model, [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]] if files else model
+
+
 def stage_path(work: Path, name: str, settings: object) -> Path:
     """The name holds a digest of `settings` (plain values), so a result made with other settings is never found."""
     stem, dot, suffix = name.partition(".")

@@ -23,7 +23,7 @@ def grams(text: str, order: int) -> Grams:
 
 def edited_share(source: str, output: str) -> float:
     """Word-level Levenshtein distance over the longer text's length, with punctuation as words: 0 to 1."""
-    from nltk import edit_distance  # rouge-score depends on it
+    from nltk import edit_distance
 
     before, after = tokenize(source).split(), tokenize(output).split()
     return float(edit_distance(before, after) / max(len(before), len(after), 1))

@@ -54,7 +54,7 @@ def train(name: str, rows: Rows, arguments: argparse.Namespace) -> Path:
     if not texts:
         raise SeqdraftError(f"No reference in {task.files} differs from its source, so there is nothing to learn.")
     budget = {"epochs": task.epochs, "seed": arguments.seed}
-    settings = [arguments.model, texts, budget]
+    settings = [common.identity(arguments.model), texts, budget]
     state = common.stage_path(arguments.work, f"{name}-training.pt", settings)
 
     def make(output: Path) -> None:
@@ -76,7 +76,8 @@ def measure(name: str, checkpoint: Path, rows: Rows, arguments: argparse.Namespa
             results = generator.generate(sources, drafter="none", **options)
         output.write_text(json.dumps([result.text for result in results]))
 
-    stock = common.stage(work, f"{name}-stock.json", [arguments.model, sources, options], generate_stock)
+    settings = [common.identity(arguments.model), sources, options]
+    stock = common.stage(work, f"{name}-stock.json", settings, generate_stock)
     bundle = export_bundle(checkpoint.resolve(), work / f"{name}-bundle")
     flags = {"drafter": ["input", "auto"], "peers": "ctranslate2", "threads": arguments.threads}
     report = common.bench(work, name, bundle, sources, **flags, **options)

@@ -63,6 +63,8 @@ def fine_tune(
     head, vocabulary = model.lm_head, torch.cat([text for row in ids for text in row]).unique()
     model.lm_head = torch.nn.Linear(head.in_features, len(vocabulary), bias=False)
     model.lm_head.weight.data = head.weight.data[vocabulary]
+    if (bias := getattr(model, "final_logits_bias", None)) is not None:
+        model.final_logits_bias = bias[:, vocabulary]
     for frozen in (model.lm_head, model.get_encoder().embed_tokens, model.get_decoder().embed_tokens):
         frozen.requires_grad_(False)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -87,5 +89,7 @@ def fine_tune(
             log.info("Update %d of %d: loss %.3f", step, len(updates), sum(losses[-SAVE_EVERY:]) / SAVE_EVERY)
 
     model.lm_head = head
+    if bias is not None:
+        model.final_logits_bias = bias
     model.save_pretrained(output)
     tokenizer.save_pretrained(output)

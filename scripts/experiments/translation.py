@@ -28,7 +28,7 @@ def train(arguments: argparse.Namespace) -> Path:
     """-> a bundle with every kind. `train_drafter` resumes by itself, and adds a drafter only when it is whole."""
     sources = [source for (source,) in common.read_lines(arguments.data / "translate/captions-train.en.txt")]
     options = {"prefix": PREFIX, "max_new_tokens": arguments.max_new_tokens, "seed": arguments.seed}
-    settings = [arguments.model, sources, options, STEPS]
+    settings = [common.identity(arguments.model), sources, options, STEPS]
     bundle: Path = arguments.bundle or common.stage(
         arguments.work, "translation-bundle", settings, lambda output: export_bundle(arguments.model, output)
     )

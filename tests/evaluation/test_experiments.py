@@ -79,7 +79,8 @@ def test_editing_learns_from_other_sentences_than_it_measures(script, folders, c
     assert (capsys.readouterr().out, turns) == (out, [])
 
 
-def test_interrupted_fine_tuning_ends_with_the_same_weights(script, checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_interrupted_fine_tuning_ends_with_the_same_weights(script, checkpoint, tmp_path, monkeypatch, family):
     finetune, steps = script("finetune"), []
     texts, loss = list(zip(*(tiny.sentences(12, seed) for seed in range(3)), strict=True)), finetune.loss
 
@@ -90,7 +91,7 @@ def test_interrupted_fine_tuning_ends_with_the_same_weights(script, checkpoint, 
         return loss(*arguments)
 
     def tune(name):
-        base, output = str(checkpoint("t5")), tmp_path / name
+        base, output = str(checkpoint(family)), tmp_path / name
         finetune.fine_tune(base, texts, output, tmp_path / f"{name}.pt", epochs=2, seed=0, threads=1)
         return tiny.load(str(output))[0].state_dict()
 
