@@ -26,9 +26,10 @@ class Verdict(NamedTuple):
     hidden: Tensor  # [batch, block, width], until the decoder's next call
     state: int  # the place in `hidden`, counted across rows, that made the first choice
 
-    def extend(self, row: Row, tokens: Ids) -> None:
-        """Add the tokens that were kept."""
+    def extend(self, row: Row, draft: Ids, tokens: Ids) -> None:
+        """Add the tokens that were kept, and note what drafters can use of the rest."""
         row.extend(tokens)
+        row.overruled = (draft[len(tokens) - 1 :], tuple(self.ids[len(tokens) - 1 :]))
         row.newest_state = (self.hidden, self.state + len(tokens) - 1)
 
 

@@ -25,6 +25,7 @@ class Row:
     slot: int = -1  # its place in the pool
     cached: int = 0  # positions in the cache; len(output) unless forced tokens still wait to be read
     newest_state: tuple[Tensor, int] | None = None  # a decoder's states, and the one that chose the newest token
+    overruled: tuple[Ids, Ids] = ((), ())  # the latest draft's rejected tokens, and the decoder's choice for each place
 
     def unread(self) -> Ids:
         """The tokens that the decoder has yet to read. Usually just the newest."""

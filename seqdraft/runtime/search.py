@@ -65,7 +65,7 @@ class SingleSearch(Search):
         if self._report.trace:
             forced = () if self.trace else row.output
             self.trace.append(Step(forced + tokens[:-1], draft[len(tokens) - 1 :], tokens[-1]))
-        verdict.extend(row, tokens)
+        verdict.extend(row, draft, tokens)
         if row.rules.finished(row.output):
             self.hypotheses = [Hypothesis(row.output, tuple(self._logprobs))]
         return []

@@ -1,8 +1,13 @@
 """The cursor finds its place again after each kind of edit."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from seqdraft.runtime.drafters.input import Alignment
+from seqdraft.runtime import accept
+from seqdraft.runtime.decoder import Verdict
+from seqdraft.runtime.drafters.input import Alignment, InputDrafter
+from seqdraft.runtime.row import Row
 from tests import tiny
 
 
@@ -39,6 +44,20 @@ def test_going_back_gives_what_starting_again_would():
     used, fresh = Alignment(guide, bool), Alignment(guide, bool)
     used.follow((1, 2, 3, 4, 2, 5))
     assert used.follow((1, 9, 3)) == fresh.follow((1, 9, 3))
+
+
+def test_edits_that_a_rejected_block_showed_are_in_the_next_draft():
+    guide, changes = tuple(range(1, 16)), {2: 22, 7: 27, 12: 32}
+    row, drafter = Row(guide, guide, (), True, SimpleNamespace(prefix=(), forced={})), InputDrafter(bool)
+    (first,) = drafter.draft([row], 20)
+    verdict = Verdict([*(changes.get(token, token) for token in first.tokens), 0], 0, {}, None, 0)
+    verdict.extend(row, first.tokens, accept.exact(row, first.tokens, verdict))
+    assert row.output == (1, 22)
+    (second,) = drafter.draft([row], 20)
+    assert row.output + second.tokens == tuple(changes.get(token, token) for token in guide)
+    sure = dict(zip(second.tokens, second.confidence, strict=True))
+    assert sure[6] > first.confidence[5] > sure[27]
+    assert drafter.draft([row], 5)[0].tokens == second.tokens[:5]
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])

@@ -215,7 +215,7 @@ def test_a_drafter_follows_an_output_that_goes_back(full, monkeypatch):
 
     with Generator(full, "cpu", threads=1) as generator:
         # Without the verifier's states, a draft depends on the tokens alone.
-        monkeypatch.setattr(Verdict, "extend", lambda self, row, tokens: row.extend(tokens))
+        monkeypatch.setattr(Verdict, "extend", lambda self, row, draft, tokens: row.extend(tokens))
         expected = generator.generate(TEXTS, "", "ar", 4, trace=True, **LIMIT)
         spy(monkeypatch, "ar", misled)
         results = generator.generate(TEXTS, "", "ar", 4, trace=True, **LIMIT)

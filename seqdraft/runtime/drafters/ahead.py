@@ -45,7 +45,7 @@ def run_ahead(
             for value in confidence(row, verdict, len(tokens)):
                 sure[row].append(value)
                 chances[row] *= value
-            verdict.extend(row, tokens)
+            verdict.extend(row, drafts[row.slot], tokens)
             # A full output stays seated while others go on, and the cache has no room for a block after it.
             row.cached = min(row.cached, decoder.batch.bundle.manifest.capacity.output - 1)
         planner.learn()

@@ -13,6 +13,10 @@ CONVINCING = 0.3  # the merit at which a match moves the anchor
 # The chance that the next token is right, by how many have just matched. The planner corrects these.
 CONFIDENCE = (0.2, 0.5, 0.7, 0.8, 0.85, 0.93, 0.93, 0.93, 0.96)
 AT_START = 0.9
+# The same where the model has already been shown this part of the guide, and kept the token or chose another.
+CONFIRMED = 0.98
+AMENDED = 0.6
+CONTEXT = 2  # tokens before a place by which it is known again
 
 
 class Cursor(NamedTuple):
@@ -31,6 +35,12 @@ class Alignment:
             self._places.setdefault(token, []).append(place)
         self._output: Ids = ()
         self._cursors = [Cursor(0, 0, 0)]
+        self.foreseen: dict[Ids, int] = {}  # a few rejected tokens -> what the model chose in place of the last
+
+    def note(self, rejected: Ids, choices: Ids) -> None:
+        """A block is scored past its first wrong token, and so shows most of the edits still to come."""
+        for place in range(CONTEXT, min(len(rejected), len(choices))):
+            self.foreseen[rejected[place - CONTEXT : place + 1]] = choices[place]
 
     def follow(self, output: Ids) -> Cursor:
         """`output` may have gone back on tokens seen before, when a second drafter runs ahead."""
@@ -70,14 +80,43 @@ class InputDrafter:
         self._starts_word = starts_word
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        drafts = []
-        for row in rows:
-            if self not in row.state:
-                row.state[self] = Alignment(row.guide, self._starts_word)
-            cursor = row.state[self].follow(row.output)
-            tokens = row.guide[cursor.next : cursor.next + block_size]
-            confidence = CONFIDENCE[cursor.matched :] + CONFIDENCE[-1:] * len(tokens)
-            if len(row.output) <= len(row.rules.prefix) + (0 in row.rules.forced) and cursor.matched == len(row.output):
-                confidence = (AT_START, *CONFIDENCE[-2:-1] * 3, *CONFIDENCE[-1:] * len(tokens))
-            drafts.append(Draft(tokens, confidence[: len(tokens)]))
-        return drafts
+        return [self._draft(row, block_size) for row in rows]
+
+    def _draft(self, row: Row, block_size: int) -> Draft:
+        if self not in row.state:
+            row.state[self] = Alignment(row.guide, self._starts_word)
+        alignment: Alignment = row.state[self]
+        alignment.note(*row.overruled)
+        tokens: Ids = ()
+        confidence: list[float] = []
+        while len(tokens) < block_size:
+            output = row.output + tokens
+            cursor = alignment.follow(output)
+            copied = row.guide[cursor.next : cursor.next + block_size - len(tokens)]
+            sure = list(_confidence(row, output, cursor, len(copied)))
+            amended = _amend(alignment.foreseen, output, copied, sure)
+            tokens += copied if amended is None else amended
+            confidence += sure[: len(tokens) - len(confidence)]
+            if amended is None:
+                break
+        return Draft(tokens, confidence)
+
+
+def _confidence(row: Row, output: Ids, cursor: Cursor, count: int) -> tuple[float, ...]:
+    starting = len(output) <= len(row.rules.prefix) + (0 in row.rules.forced) and cursor.matched == len(output)
+    first = (AT_START, *CONFIDENCE[-2:-1] * 3) if starting else CONFIDENCE[cursor.matched :]
+    return (first + CONFIDENCE[-1:] * count)[:count]
+
+
+def _amend(foreseen: dict[Ids, int], output: Ids, copied: Ids, confidence: list[float]) -> Ids | None:
+    """`copied` as far as the first token that the model is known to change, with that change. Updates `confidence`."""
+    text = output[-CONTEXT:] + copied
+    before = len(text) - len(copied)
+    for place in range(max(0, CONTEXT - before), len(copied)) if foreseen else ():
+        end = before + place + 1
+        if (choice := foreseen.get(text[end - CONTEXT - 1 : end])) == copied[place]:
+            confidence[place] = CONFIRMED
+        elif choice is not None:
+            confidence[place] = AMENDED
+            return (*copied[:place], choice)
+    return None
