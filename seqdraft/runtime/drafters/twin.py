@@ -55,8 +55,8 @@ class TwinDrafter:
         self._planner.load()
 
     def token_cost(self, slope: float) -> float:
-        """It does all the verifier's arithmetic again, and reads about a third as much."""
-        return slope + 0.3 * (1 - slope)
+        """In the verifier's plain steps. It reads a fraction as much, but its kernel's arithmetic is the slower."""
+        return 0.2 + 1.8 * slope
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
         for row, start, tokens, margins in self._guessed:
