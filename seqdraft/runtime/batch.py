@@ -11,6 +11,8 @@ from seqdraft.runtime.pool import INT, Extent, Field, Pool, Scratch
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.sources import Encoder, Sources
 
+SETTLED = 12  # calls between one copy of the caches and another that only narrows them: about what it takes to pay
+
 
 class Batch:
     """Rows fill the first slots of the pool without gaps, so a graph runs on the start of each buffer."""
@@ -33,6 +35,7 @@ class Batch:
         self.encoder = Encoder(bundle.graph(ENCODER if self.runs_on_cpu(ENCODER) else "encoder"), tuple(fields))
         self.max_rows = self._max_rows(max_cache_bytes)
         self._shared: dict[str, Tensor] = {}
+        self._calls = 0  # since the caches were last laid out
         self._sources = Sources(engine, self.scratch, self.pool, manifest.architecture.width)
 
     @property
@@ -76,8 +79,9 @@ class Batch:
 
     def tensors(self, positions: int = 0) -> dict[str, Tensor]:
         """The caches, with room for that many positions, and `source_lengths`. The caller owns the dict."""
+        self._calls += 1
         if positions > self.pool.extents["capacity"]:
-            self.pool.resize("capacity", positions, range(len(self.rows)))
+            self._resize("capacity", positions, range(len(self.rows)))
         return self.pool.tensors(self.size) | self._shared
 
     def padded(self, values: Sequence[int], filler: int = 0) -> np.ndarray:
@@ -113,6 +117,13 @@ class Batch:
         # An output is usually about as long as its source. A wrong guess only costs a copy.
         positions = max(min(longest, 48), *(row.cached + 1 for row in self.rows))
         needs: dict[Extent, int] = {"source": longest, "capacity": positions}
+        slack = 0.75 if self._calls >= SETTLED else 0
         for axis, need in needs.items():
-            if not live or not 0.75 * self.pool.extents[axis] < need <= self.pool.extents[axis]:
-                self.pool.resize(axis, need, live)
+            if not live or not slack * self.pool.extents[axis] < need <= self.pool.extents[axis]:
+                self._resize(axis, need, live)
+
+    def _resize(self, axis: Extent, size: int, live: Sequence[int]) -> None:
+        before = self.pool.extents[axis]
+        self.pool.resize(axis, size, live)
+        if self.pool.extents[axis] != before:
+            self._calls = 0
