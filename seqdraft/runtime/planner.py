@@ -16,14 +16,14 @@ from seqdraft.runtime.costs import batch_class
 from seqdraft.runtime.decoder import Decoder
 from seqdraft.runtime.drafters.base import Draft, Drafter, checked_drafts
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Ids
+from seqdraft.runtime.rules import Ids, shared_length
 from seqdraft.runtime.sources import Encoder
 
 TRIAL = 16  # units of time that a costly drafter gets before it is judged
 PROMISE = 1.1  # it gets none unless, if always right, it would speed the loop up by this much
 WASTE = 0.007  # the share of the time that may go on asking for drafts that are not worth verifying
 LONGEST_REST = 32  # steps without asking
-PATIENCE = 150  # a drafter that lost is tried again after this many times what the last try cost
+PATIENCE = 150  # a drafter that lost is tried again after this many times the time that a try loses
 
 
 class Offer(NamedTuple):
@@ -39,13 +39,17 @@ class Record:
     tokens: float = 1.0
     cost: float = 1.0
     steps: int = 0
-    due: float = 0.0  # the clock's reading at which to try again
+    asked: float = 0.0  # the clock's reading at the latest of them
 
     def add(self, tokens: float, cost: float, memory: int) -> None:
         self.steps += 1
         weight = 1 / min(self.steps, memory)
         self.tokens += weight * (tokens - self.tokens)
         self.cost += weight * (cost - self.cost)
+
+    def due(self, rate: float) -> float:
+        """When to try again. A drafter that lost narrowly may only have been unlucky, and costs little to try."""
+        return self.asked + PATIENCE * max(self.cost - self.tokens / rate, 0.1 * self.cost)
 
 
 @dataclass
@@ -106,8 +110,8 @@ class Planner:
             cost = min(cost, 4 * record.cost + 4)  # a stall is not the drafter's fault
         self._clock += cost
         self._overall[batch].add(tokens, cost, 48)
-        record.add(tokens, cost, 24)
-        record.due = self._clock + PATIENCE * cost
+        record.add(tokens, cost, 96)  # one hard input can take twenty steps
+        record.asked = self._clock
 
     def _fixed(self, rows: Sequence[Row], block_size: int) -> list[Ids]:
         """Nothing measured is used here, so that every run verifies the same blocks."""
@@ -128,7 +132,7 @@ class Planner:
         size, gain = _best_size(offers, rate * slope)
         if other := self._worth_asking(kind, slope, rate, 1 + gain - rate):
             stage, theirs = other, self._offer(other, rows, rate * slope)
-            offers = [max(pair, key=lambda offer: sum(offer.chances)) for pair in zip(theirs, offers, strict=True)]
+            offers = [_better(*pair) for pair in zip(theirs, offers, strict=True)]
             size, _ = _best_size(offers, rate * slope)
         size = batch.engine.bucket("block", size + 1) - 1  # padding would cost the same
         seconds = time.perf_counter() - started
@@ -146,8 +150,8 @@ class Planner:
         for stage in self.stages[1:]:
             record = stage.records.setdefault(kind, Record())
             # A good draft in hand is no fair occasion for a trial.
-            untried = record.steps < 2 or record.steps * record.cost < TRIAL
-            if profit <= 0.5 and (untried or self._clock >= record.due) and _promising(stage.drafter, slope, rate):
+            due = record.steps < 2 or record.steps * record.cost < TRIAL or self._clock >= record.due(rate)
+            if profit <= 0.5 and due and _promising(stage.drafter, slope, rate):
                 return stage
             if record.steps and record.tokens - rate * record.cost > profit:
                 best, profit = stage, record.tokens - rate * record.cost
@@ -170,6 +174,14 @@ class Planner:
                 tokens = tokens[: tokens.index(end)] if end in tokens else tokens
             drafts.append(Draft(tokens, draft.confidence))
         return drafts
+
+
+def _better(first: Offer, second: Offer) -> Offer:
+    """Where two drafts part, the surer one wins however short it is, since at most one can be right."""
+    place = shared_length(tuple(first.draft.tokens), tuple(second.draft.tokens))
+    if place < min(len(first.chances), len(second.chances)):
+        return max(first, second, key=lambda offer: offer.chances[place])
+    return max(first, second, key=lambda offer: sum(offer.chances))
 
 
 def _promising(drafter: Drafter, slope: float, rate: float) -> bool:

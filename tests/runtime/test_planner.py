@@ -133,3 +133,37 @@ def test_the_twin_is_not_even_tried_where_tokens_are_dear(machine, monkeypatch):
     generator.generate(TEXTS * 2, **LONG | {"batch_size": 32})
     assert all(tensors["tokens"].shape[0] < 32 for name, tensors in runs if name == "twin.cpu")
     assert sum(tensors["tokens"].shape[0] == 32 for name, tensors in runs if name == "verify.cpu") > 20
+
+
+def test_the_best_drafter_is_not_lost_after_one_hard_input(machine):
+    generator, clock = machine(0.05)
+    truth = Noisy(generator, 1)
+
+    class Timed:
+        def __init__(self, tokens, seconds):
+            self.tokens, self.seconds, self.right, self.drafted = tokens, seconds, True, 0
+
+        def draft(self, rows, block_size):
+            clock.now += self.seconds
+            (tokens,) = truth.draft(rows, block_size)
+            tokens = tokens[: self.tokens * self.right]
+            self.drafted += len(tokens)
+            return [Draft(tokens, [0.999] * len(tokens))]
+
+    quick, slow = Timed(4, 0.6), Timed(9, 2.7)  # 2.8 and 2.4 tokens in the time of a plain step
+    generator._choice._planners["auto"] = planner.Planner(generator._loop.verifier, Timed(0, 0), [quick, slow])
+    generator.generate(TEXTS, **LONG)
+    quick.right = False
+    generator.generate(TEXTS[0], **LONG)
+    quick.right, quick.drafted, slow.drafted = True, 0, 0
+    generator.generate(TEXTS, **LONG)
+    assert quick.drafted > 4 * slow.drafted
+
+
+def test_of_two_drafts_that_part_the_surer_is_verified():
+    def offer(tokens, chance):
+        return planner.Offer(Draft(tokens, ()), None, [chance**place for place in range(1, len(tokens) + 1)])
+
+    short, agreeing, parting = offer([1, 2], 0.99), offer([1, 2, 3, 4, 5], 0.9), offer([1, 7, 3, 4, 5], 0.9)
+    assert planner._better(short, agreeing) is agreeing
+    assert planner._better(short, parting) is planner._better(parting, short) is short
