@@ -39,7 +39,7 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         ("--model-steps", 2500, "updates of the model"),
         ("--sources", 3640, "tiles that the heads are trained on"),
         ("--frozen-steps", 4000, "updates of the heads on the frozen model"),
-        ("--tuned-steps", 2500, "updates of the heads and the decoder together"),
+        ("--tuned-steps", 8000, "updates of the heads and the decoder together"),
         ("--rounds", 1, "times that each tile is timed"),
     ):
         parser.add_argument(flag, type=common.positive, default=default, help=f"{meaning} (default {default})")
