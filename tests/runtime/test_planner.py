@@ -135,29 +135,28 @@ def test_the_twin_is_not_even_tried_where_tokens_are_dear(machine, monkeypatch):
     assert sum(tensors["tokens"].shape[0] == 32 for name, tensors in runs if name == "verify.cpu") > 20
 
 
-def test_the_best_drafter_is_not_lost_after_one_hard_input(machine):
+def test_a_drafter_that_lost_narrowly_is_tried_again_sooner(machine):
     generator, clock = machine(0.05)
     truth = Noisy(generator, 1)
 
     class Timed:
         def __init__(self, tokens, seconds):
-            self.tokens, self.seconds, self.right, self.drafted = tokens, seconds, True, 0
+            self.tokens, self.seconds, self.asked = tokens, seconds, 0
 
         def draft(self, rows, block_size):
-            clock.now += self.seconds
-            (tokens,) = truth.draft(rows, block_size)
-            tokens = tokens[: self.tokens * self.right]
-            self.drafted += len(tokens)
-            return [Draft(tokens, [0.999] * len(tokens))]
+            clock.now, self.asked = clock.now + self.seconds, self.asked + 1
+            return [Draft(tokens[: self.tokens], [0.999] * self.tokens) for tokens in truth.draft(rows, block_size)]
 
-    quick, slow = Timed(4, 0.6), Timed(9, 2.7)  # 2.8 and 2.4 tokens in the time of a plain step
-    generator._choice._planners["auto"] = planner.Planner(generator._loop.verifier, Timed(0, 0), [quick, slow])
-    generator.generate(TEXTS, **LONG)
-    quick.right = False
-    generator.generate(TEXTS[0], **LONG)
-    quick.right, quick.drafted, slow.drafted = True, 0, 0
-    generator.generate(TEXTS, **LONG)
-    assert quick.drafted > 4 * slow.drafted
+    def spent(*rivals):
+        drafters = [Timed(4, 0.6), *rivals]
+        generator._choice._planners["auto"] = planner.Planner(generator._loop.verifier, Timed(0, 0), drafters)
+        started = clock.now
+        generator.generate(TEXTS * 4, **LONG)
+        return clock.now - started
+
+    alone, narrow, wide = spent(), Timed(4, 0.8), Timed(4, 3)
+    assert max(spent(narrow), spent(wide)) < 1.03 * alone
+    assert narrow.asked > 3 * wide.asked
 
 
 def test_of_two_drafts_that_part_the_surer_is_verified():
