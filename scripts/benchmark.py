@@ -93,7 +93,7 @@ def print_tables(reports: dict[tuple[str, str], Report], arguments: argparse.Nam
             workload.model, [workload.prefix + text for text in texts], tokens, precision, batch, rates
         )
         times = [milliseconds(report, name) for name in ("auto", "greedy", "ctranslate2")]
-        cells = [name, setting, *(f"{time:,.0f}" for time in times), f"**{auto['speed_over_ctranslate2']:.2f}x**"]
+        cells = [name, setting, *(f"{time:,.0f}" for time in times), f"{auto['speed_over_ctranslate2']:.2f}x"]
         cells += [f"{auto['tokens_per_step']:.1f}", *(f"{1000 * seconds:,.0f}" for seconds in floors)]
         print(f"| {' | '.join(cells)} |")
     print(f"\n| Workload | Setting | `{'` | `'.join(DRAFTERS)}` |\n|---|---|{'--:|' * len(DRAFTERS)}")
