@@ -7,6 +7,8 @@ import secrets
 import signal
 import sys
 import tempfile
+import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -81,10 +83,13 @@ def test_concurrent_answers_are_right_and_one_scrape_counts_every_replicas(serve
 
 
 def test_a_disconnect_reaches_the_replica(client):
-    leaving = client.send("/v1/completions", {"prompt": TEXTS[0], "n": 256, "temperature": 1})
-    wait_until(lambda: client.metric("seqdraft_queued"))
-    leaving.close()
-    wait_until(lambda: client.metric("seqdraft_requests_total", status="499") == 1)
+    def leave():
+        """The tiny model may finish before a scrape sees it at work, so this is repeated until one is counted."""
+        with closing(client.send("/v1/completions", {"prompt": TEXTS[0], "n": 256, "temperature": 1})):
+            time.sleep(0.05)
+        return client.metric("seqdraft_requests_total", status="499")
+
+    wait_until(leave)
     wait_until(lambda: client.metric("seqdraft_queued") + client.metric("seqdraft_running") == 0)
 
 
