@@ -10,10 +10,10 @@ import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
 from seqdraft import Generator
-from seqdraft.bundle import WEIGHTS
+from seqdraft.bundle.folder import WEIGHTS
+from seqdraft.export.entry import open_bundle
 from seqdraft.export.quantize import LINEAR
 from seqdraft.export.weights import Weights
-from seqdraft.exporting import open_bundle
 
 
 @dataclass(frozen=True)

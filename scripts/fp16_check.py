@@ -10,7 +10,7 @@ import typer
 
 from seqdraft import Generator
 from seqdraft.evaluation.ranges import check_ranges
-from seqdraft.exporting import open_bundle
+from seqdraft.export.entry import open_bundle
 from seqdraft.lines import read_lines
 
 

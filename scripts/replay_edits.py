@@ -7,11 +7,11 @@ import argparse
 from itertools import islice
 from pathlib import Path
 
-from seqdraft.exporting import open_bundle
+from seqdraft.export.entry import open_bundle
 from seqdraft.lines import read_lines
 from seqdraft.runtime.drafters.input import Alignment
-from seqdraft.runtime.rules import Ids
-from seqdraft.runtime.text import Text
+from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.search.rules import Ids
 
 
 def steps(alignment: Alignment, source: Ids, target: Ids) -> int:

@@ -11,7 +11,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from seqdraft import Generator
-from seqdraft.exporting import open_bundle
+from seqdraft.export.entry import open_bundle
 from seqdraft.lines import read_lines
 
 

@@ -9,10 +9,10 @@ from importlib.metadata import version
 # ONNX Runtime reports usage to its maker unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-from seqdraft.building import build_engines
+from seqdraft.engines.tensorrt.build import build_engines
 from seqdraft.errors import InputError, OptionError, SeqdraftError
-from seqdraft.export.text.numbers import id_tokenizer
-from seqdraft.exporting import export_bundle
+from seqdraft.export.entry import export_bundle
+from seqdraft.export.tokenizers.numbers import id_tokenizer
 from seqdraft.generator import Generator
 from seqdraft.runtime.drafters.base import Draft, Drafter
 from seqdraft.runtime.result import Result

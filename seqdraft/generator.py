@@ -9,24 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, overload
 
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.engines import open_engine
-from seqdraft.engines.base import Engine
 from seqdraft.errors import OptionError
-from seqdraft.exporting import ModelSource, open_bundle
-from seqdraft.runtime.batch import Batch
-from seqdraft.runtime.call import Call
+from seqdraft.export.entry import ModelSource, open_bundle
 from seqdraft.runtime.drafters.base import Drafter
-from seqdraft.runtime.drafters.choice import KINDS, Choice
-from seqdraft.runtime.inputs import Item, Reader, checked_ids, listed
-from seqdraft.runtime.loop import BATCH_SIZE, BATCH_TOKENS, Job, Loop, Timings
-from seqdraft.runtime.options import NO_DECODING, as_tuple, resolve, whole_number
-from seqdraft.runtime.planner import Planner
+from seqdraft.runtime.drafters.choice import KINDS
+from seqdraft.runtime.loop import BATCH_SIZE, BATCH_TOKENS, Job, Timings
+from seqdraft.runtime.planning.planner import Planner
+from seqdraft.runtime.request.inputs import Item, Reader, checked_ids, listed
+from seqdraft.runtime.request.options import NO_DECODING, as_tuple, whole_number
+from seqdraft.runtime.request.request import Call
+from seqdraft.runtime.request.stream import Stream
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.stream import Stream
-from seqdraft.runtime.text import Text
-from seqdraft.runtime.turns import Turns
-from seqdraft.runtime.warmup import run_shapes
+from seqdraft.runtime.session import Session
 
 log = logging.getLogger("seqdraft")
 
@@ -53,41 +49,34 @@ class Generator:
         max_cache_bytes: int | None = None,
     ) -> None:
         threads, cap = whole_number("threads", threads), whole_number("max_cache_bytes", max_cache_bytes)
-        self._bundle = open_bundle(model, precision, revision, tokenizer)
-        self._text = Text(self._bundle)
-        self._engine = engine = open_engine(self._bundle, device, threads)
-        try:
-            self._loop = Loop(Batch(engine, self._bundle, cap))
-            self._loop.verifier.load()
-            engine.load(self._loop.batch.encoder.graph)
-            opener = partial(open_engine, device=engine.device, threads=threads)
-            self._choice = Choice(self._loop.verifier, self._text, opener)
-        except BaseException:
-            engine.close()
-            raise
-        self._turns = Turns(self._loop)
-        self._release = weakref.finalize(self, _release, engine, self._choice)
+        self._session = session = Session(
+            open_bundle(model, precision, revision, tokenizer),
+            partial(open_engine, device=device, threads=threads),
+            lambda small, engine: open_engine(small, engine.device, threads),
+            cap,
+        )
+        self._release = weakref.finalize(self, session.release)
         self._smaller: dict[str, Bundle] = {}
         self._said: set[str] = set()
 
     @property
     def device(self) -> str:
         """The device in use, such as `cpu` or `tensorrt:0`. Never `auto`."""
-        return self._engine.device
+        return self._session.engine.device
 
     @property
     def precision(self) -> str:
-        return self._bundle.manifest.precision
+        return self._session.bundle.manifest.precision
 
     @property
     def drafters(self) -> tuple[str, ...]:
         """The named drafters that this bundle has on this device, beside `auto` and `none`."""
-        return self._choice.available
+        return self._session.drafters.available
 
     @property
     def timings(self) -> Timings:
         """Seconds spent so far in `encode`, `draft`, `verify` and `host`."""
-        return replace(self._loop.timings)
+        return replace(self._session.loop.timings)
 
     @overload
     def generate(self, texts: str | Sequence[int], *args: Any, **options: Any) -> Result: ...
@@ -112,9 +101,9 @@ class Generator:
         items, single = listed(texts, "texts")
         options |= {"prefix": prefix, "truncate": truncate, "max_new_tokens": max_new_tokens}
         call, job = self._prepare(items, drafter=drafter, block_size=block_size, batch_size=batch_size, **options)
-        self._turns.submit(job)
+        self._session.turns.submit(job)
         try:
-            self._turns.run(job)
+            self._session.turns.run(job)
         finally:
             job.cancelled = True
         return call.results()[0] if single else call.results()
@@ -125,7 +114,7 @@ class Generator:
         if not single:
             raise OptionError("stream takes one text, not a list. Call it once for each, or use generate.")
         call, job = self._prepare(items, prefix=prefix, **options)
-        return Stream(self._turns, self._text, call, job, owner=self)
+        return Stream(self._session.turns, self._session.text, call, job, owner=self)
 
     def score(
         self, sources: Item | Iterable[Item], targets: Item | Iterable[Item], prefix: str = "", **options: Any
@@ -140,7 +129,9 @@ class Generator:
         if len(outputs) != len(items):
             raise OptionError(f"There are {len(items)} sources and {len(outputs)} targets. Give one for each.")
         call = Call(
-            self._loop.batch, self._text, NO_DECODING | {name: options.get(name) for name in ("src_lang", "tgt_lang")}
+            self._session.batch,
+            self._session.text,
+            NO_DECODING | {name: options.get(name) for name in ("src_lang", "tgt_lang")},
         )
         if not (ends := as_tuple(call.settings.constraints.eos_token_id)):
             raise OptionError("This model has no end token to score. Use generate with target_prefix and logprobs.")
@@ -159,29 +150,23 @@ class Generator:
         tgt_lang: str | None = None,
     ) -> list[int]:
         """The token ids that the encoder would read for this text."""
-        limit = self._loop.batch.max_source
-        reader = Reader(self._text, self._bundle.manifest, limit, prefix, truncate, src_lang, tgt_lang)
+        limit = self._session.batch.max_source
+        reader = Reader(self._session.text, self._session.bundle.manifest, limit, prefix, truncate, src_lang, tgt_lang)
         return list(reader.source(text, 0).ids)
 
     def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
         """The text of an output's token ids."""
-        ids = checked_ids(token_ids, self._bundle.manifest.architecture.decoder.vocab_size, 0)
-        return self._text.decode(ids, special_tokens=special_tokens)
+        ids = checked_ids(token_ids, self._session.bundle.manifest.architecture.decoder.vocab_size, 0)
+        return self._session.text.decode(ids, special_tokens=special_tokens)
 
     def warmup(self, batch_size: int = 1, drafter: str | os.PathLike[str] | Drafter = "auto") -> None:
         """Load the model's graphs and a drafter's. On a GPU, capture the verifier for batches up to this size."""
-        settings = resolve(self._bundle.manifest, NO_DECODING)
-        planner = self._choice.planner(self._resolve(drafter))
-        with self._turns.alone():
-            for name in ("rules", "scores"):
-                self._engine.load(self._bundle.graph(name))
-            if planner:
-                planner.load()
-            run_shapes(self._loop.verifier, settings, whole_number("batch_size", batch_size) or 1)
+        planner = self._session.drafters.planner(self._resolve(drafter))
+        self._session.warm_up(whole_number("batch_size", batch_size) or 1, planner)
 
     def close(self) -> None:
         """Free the model's memory. Closing again does nothing."""
-        self._turns.close(self._release)
+        self._session.turns.close(self._release)
 
     def __enter__(self) -> Self:
         return self
@@ -198,10 +183,10 @@ class Generator:
         batch_tokens: int | None = None,
         **options: Any,
     ) -> tuple[Call, Job]:
-        self._turns.check_open()
+        self._session.turns.check_open()
         if options.get("max_new_tokens") is None:
             options.pop("max_new_tokens", None)  # not given, so the checkpoint's own stands
-        call, most = Call(self._loop.batch, self._text, options), self._loop.batch.max_block
+        call, most = Call(self._session.batch, self._session.text, options), self._session.batch.max_block
         if (block_size := whole_number("block_size", block_size, 0)) and block_size > most:
             raise OptionError(
                 f"block_size is {block_size}, but this bundle takes blocks of at most {most} tokens. "
@@ -211,7 +196,7 @@ class Generator:
         if call.settings.acceptance.lossy and block_size is None:
             block_size = min(LOSSY_BLOCK, most)
         if batch_size is None and (block_size or options.get("target_prefix") is not None):
-            each = ((block_size or most) + 1) * self._bundle.manifest.architecture.decoder.vocab_size
+            each = ((block_size or most) + 1) * self._session.bundle.manifest.architecture.decoder.vocab_size
             if MOST_LOGITS // each < BATCH_SIZE:
                 batch_size, batch_tokens = max(1, MOST_LOGITS // each), batch_tokens or BATCH_TOKENS
         limits = whole_number("batch_size", batch_size), whole_number("batch_tokens", batch_tokens)
@@ -231,18 +216,18 @@ class Generator:
             if name == "auto":
                 self._say_once("Beam search does not draft, so it runs one token a step.")
             return None
-        if "num_beams" not in options and (beams := self._bundle.manifest.generation.get("num_beams", 1)) != 1:
+        if "num_beams" not in options and (beams := self._session.bundle.manifest.generation.get("num_beams", 1)) != 1:
             self._say_once(f"The checkpoint asks for {beams} beams, but seqdraft uses one unless you set num_beams.")
         if options.get("guess") is not None and name not in ("auto", "input"):
             raise OptionError(f"guess cannot be combined with drafter={drafter!r}. Use auto or input.")
         if name == "none" and call.settings.acceptance.lossy:
             raise OptionError("Relaxed acceptance cannot be combined with drafter='none': there is no draft to accept.")
-        return self._choice.planner(self._resolve(drafter)) if block_size != 0 else None
+        return self._session.drafters.planner(self._resolve(drafter)) if block_size != 0 else None
 
     def _resolve(self, drafter: Any) -> Any:
         """Open the bundle of a smaller model, where `drafter` names one."""
         if isinstance(drafter, Generator):
-            return drafter._bundle
+            return drafter._session.bundle
         if not isinstance(drafter, str | os.PathLike) or drafter in ("auto", "none", *KINDS):
             return drafter
         if isinstance(drafter, str) and "/" not in drafter and not Path(drafter).exists():
@@ -257,6 +242,6 @@ class Generator:
             log.warning(message)
 
 
-def _release(engine: Engine, choice: Choice) -> None:
-    choice.close()
-    engine.close()
+def session_of(generator: Generator) -> Session:
+    """For the package's own commands, server and training. It is not part of the public interface."""
+    return generator._session

@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and tests run side by side
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a test may import onnxruntime before seqdraft
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -19,7 +20,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _shortlist_tiny_heads():
     """Tiny models stand in for real ones, so they take the path that those do."""
-    from seqdraft.runtime import verifier
+    from seqdraft.runtime.model import shortlist as verifier
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(verifier, "SMALL_HEAD", 0)

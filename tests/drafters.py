@@ -2,7 +2,7 @@
 
 import shutil
 
-from seqdraft.drafter_format import KINDS
+from seqdraft.bundle.drafters import KINDS
 from seqdraft.training import train_drafter
 from tests import tiny
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from seqdraft import Generator, SeqdraftError, export_bundle
-from seqdraft.files import sibling, staged_folder
+from seqdraft.bundle.staging import sibling, staged_folder
 
 
 def test_a_users_own_files_survive_exporting_again(bundle, checkpoint, tmp_path):

@@ -14,7 +14,7 @@ from torch.nn import functional
 from transformers import GenerationConfig, MBartConfig, MBartForConditionalGeneration
 
 from seqdraft import id_tokenizer
-from seqdraft.files import staged_file
+from seqdraft.bundle.staging import staged_file
 from seqdraft.training.optimiser import Optimiser
 
 log = logging.getLogger("seqdraft.experiments")

@@ -23,7 +23,7 @@ import pixel_images
 import pixel_results
 
 from seqdraft import SeqdraftError, export_bundle, train_drafter
-from seqdraft.files import digest
+from seqdraft.bundle.staging import digest
 
 HEADS = "drafters/blockwise"  # in a bundle, where it appears only when it is whole
 

@@ -9,11 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from seqdraft.bundle import Bundle, is_bundle
+from seqdraft.bundle.folder import Bundle, is_bundle
+from seqdraft.bundle.staging import staged_file
 from seqdraft.cli.console import progress
 from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags, panel
 from seqdraft.errors import OptionError, SeqdraftError
-from seqdraft.files import staged_file
+from seqdraft.generator import session_of
 from seqdraft.lines import Line, read_lines
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def command(
     scorer = Scorer("bleu" if metric is None else metric, wanted) if wanted or metric else None
 
     with model.open() as generator, source.numbering(lines):
-        workload = Workload(generator._bundle, [line.text for line in lines], decoding.options())
+        workload = Workload(session_of(generator).bundle, [line.text for line in lines], decoding.options())
         bench = Bench(workload, generator, comparison.drafter or (), model.threads, model.max_cache_bytes, variants)
     for library in libraries:
         bench.add_peer(library, comparison.checkpoint)

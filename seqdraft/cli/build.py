@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from seqdraft.building import build_engines
+from seqdraft.engines.tensorrt.build import build_engines
 
 
 def command(

@@ -6,10 +6,10 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Argument, Option
 
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.cli.console import console
 from seqdraft.cli.flags import panel
-from seqdraft.exporting import export_bundle
+from seqdraft.export.entry import export_bundle
 
 source, capacity = panel("Checkpoint"), panel("Capacity")
 fairseq = panel("fairseq (by default, the files beside the .pt)")

@@ -14,8 +14,8 @@ from typer import Argument, Option
 from seqdraft.errors import InputError, OptionError
 from seqdraft.generator import Generator
 from seqdraft.lines import Line, line_error, read_lines
-from seqdraft.runtime.options import FIELDS
-from seqdraft.runtime.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING
+from seqdraft.runtime.request.options import FIELDS
+from seqdraft.runtime.request.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING
 
 
 def panel(title: str) -> Callable[..., Any]:

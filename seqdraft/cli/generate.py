@@ -17,7 +17,7 @@ from seqdraft.cli.output import file_status, is_stream, open_output
 from seqdraft.cli.results import BLANK, Statistics, json_line, plain_line, show_trace
 from seqdraft.cli.windows import windows, with_pauses
 from seqdraft.errors import InputError, OptionError
-from seqdraft.generator import Generator
+from seqdraft.generator import Generator, session_of
 from seqdraft.lines import Line, line_error, text_field
 from seqdraft.runtime.loop import BATCH_SIZE
 from seqdraft.runtime.result import Result
@@ -148,7 +148,7 @@ def _check_sources(generator: Generator, source: InputFlags, decoding: DecodingF
 
 def _identity(generator: Generator) -> list[Any]:
     """What makes two bundles write the same text, wherever they are kept."""
-    manifest = generator._bundle.manifest
+    manifest = session_of(generator).bundle.manifest
     files = manifest.files.items()
     tokenizers = {name: file.sha256 for name, file in files if not name.endswith((".onnx", ".safetensors"))}
     return [manifest.fingerprint, manifest.precision, manifest.capacity.output, manifest.generation, tokenizers]

@@ -14,10 +14,11 @@ from typing import IO, Any
 import msgspec
 from filelock import Timeout
 
-from seqdraft.bundle import FileRecord, describe_file
+from seqdraft.bundle.folder import describe_file
+from seqdraft.bundle.manifest import FileRecord
+from seqdraft.bundle.staging import cache_folder, digest, lock, staged_file
 from seqdraft.cli.console import console, counted
 from seqdraft.errors import OptionError, SeqdraftError
-from seqdraft.files import cache_folder, digest, lock, staged_file
 
 
 def is_stream(path: Path | None) -> bool:

@@ -10,7 +10,7 @@ from seqdraft.cli.bench import ComparisonFlags
 from seqdraft.cli.console import progress
 from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags
 from seqdraft.errors import SeqdraftError
-from seqdraft.generator import Generator
+from seqdraft.generator import Generator, session_of
 from seqdraft.lines import Line
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def command(model: ModelFlags, source: InputFlags, comparison: ComparisonFlags, 
     samples = [Line(number, text) for number, text in enumerate(SAMPLES, 1)][: comparison.limit]
     lines = comparison.lines(source) if source.input else samples
     with model.open() as generator, source.numbering(lines):
-        workload = Workload(generator._bundle, [line.text for line in lines], decoding.options())
+        workload = Workload(session_of(generator).bundle, [line.text for line in lines], decoding.options())
         verification = Verification(workload, generator, comparison.drafter or ())
         checkpoint = find_checkpoint(workload.bundle.manifest, comparison.checkpoint)
         oracle = Oracle(workload, checkpoint, model.threads) if checkpoint else None

@@ -3,9 +3,10 @@
 import logging
 import re
 
-from seqdraft.bundle import Bundle
-from seqdraft.engines import driver, plans
+from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.base import Engine
+from seqdraft.engines.gpu import driver
+from seqdraft.engines.tensorrt import plans
 from seqdraft.errors import OptionError, SeqdraftError
 
 log = logging.getLogger("seqdraft")
@@ -21,7 +22,7 @@ def open_engine(bundle: Bundle, device: str, threads: int | None) -> Engine:
         return _open_gpu(bundle, named[1], int(named[2] or 0))
     engine = _best_gpu(bundle) if device == "auto" else None
     if engine is None:
-        from seqdraft.engines.cpu import CpuEngine
+        from seqdraft.engines.ort.cpu import CpuEngine
 
         engine = CpuEngine(bundle, threads)
     if device == "auto":
@@ -48,9 +49,9 @@ def _best_gpu(bundle: Bundle) -> Engine | None:
 
 
 def _open_gpu(bundle: Bundle, kind: str, index: int) -> Engine:
-    from seqdraft.engines.cuda import CudaEngine
-    from seqdraft.engines.tensorrt import TensorRTEngine
-    from seqdraft.engines.trial import try_graph
+    from seqdraft.engines.gpu.self_test import try_graph
+    from seqdraft.engines.ort.cuda import CudaEngine
+    from seqdraft.engines.tensorrt.engine import TensorRTEngine
 
     engine = TensorRTEngine(bundle, index) if kind == "tensorrt" else CudaEngine(bundle, index)
     try:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from seqdraft.engines.cpu import available_cores
+from seqdraft.engines.ort.cpu import available_cores
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint, first_line, require
 from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
@@ -16,8 +16,8 @@ from seqdraft.evaluation.peer_transformers import Transformers, transformers_pre
 from seqdraft.evaluation.systems import Machine, Output, Seqdraft, System
 from seqdraft.evaluation.workers import Turn, Worker
 from seqdraft.evaluation.workload import BEAMS, RELAXED, Workload
-from seqdraft.generator import Generator
-from seqdraft.runtime.text import Text
+from seqdraft.generator import Generator, session_of
+from seqdraft.runtime.request.tokenizer import Text
 
 log = logging.getLogger("seqdraft")
 
@@ -67,7 +67,7 @@ class Bench:
         workload.allow("bench", BEAMS, RELAXED)
         self.workload = workload = replace(workload, options={"batch_size": 1, **workload.options})
         self.machine = Machine(generator.device, threads or available_cores())
-        self.hardware = generator._engine.hardware
+        self.hardware = session_of(generator).engine.hardware
         text = Text(workload.bundle)
         sources = workload.sources(text)
         self.beams, self.limit = workload.settings(text).beams.num_beams, workload.limit(text)

@@ -7,8 +7,8 @@ import numpy as np
 
 from seqdraft.evaluation.original import generate_options, load_model, load_tokenizer, require
 from seqdraft.evaluation.workload import Workload
-from seqdraft.export.checkpoint import Checkpoint
-from seqdraft.runtime.text import OWN_CHOICE
+from seqdraft.export.readers.folder import Checkpoint
+from seqdraft.runtime.request.tokenizer import OWN_CHOICE
 
 
 class Oracle:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from seqdraft.bundle import Manifest
+from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.workload import BEAMS, GENERATION, Workload
-from seqdraft.export.adapter import Adapted, open_checkpoint
-from seqdraft.export.checkpoint import Checkpoint
+from seqdraft.export.readers.folder import Checkpoint
+from seqdraft.export.readers.lora import Adapted, open_checkpoint
 
 TORCH_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 NO_CHECKPOINT = "this bundle comes from fairseq, so it has no transformers checkpoint"

@@ -8,14 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from seqdraft.bundle import Manifest
+from seqdraft.bundle.manifest import Manifest
+from seqdraft.bundle.staging import cache_folder, digest, lock, staged_folder
 from seqdraft.evaluation.original import load_model, load_tokenizer
 from seqdraft.evaluation.systems import Machine, Peer
 from seqdraft.evaluation.workload import Workload
-from seqdraft.export.checkpoint import Checkpoint
-from seqdraft.files import cache_folder, digest, lock, staged_folder
-from seqdraft.runtime.options import as_tuple
-from seqdraft.runtime.text import Text
+from seqdraft.export.readers.folder import Checkpoint
+from seqdraft.runtime.request.options import as_tuple
+from seqdraft.runtime.request.tokenizer import Text
 
 log = logging.getLogger("seqdraft")
 

@@ -4,7 +4,7 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.original import TORCH_TYPES, generate_options, load_model
 from seqdraft.evaluation.systems import Machine, Peer
 from seqdraft.evaluation.workload import Workload
-from seqdraft.export.checkpoint import Checkpoint
+from seqdraft.export.readers.folder import Checkpoint
 
 
 def transformers_precision(precision: str) -> str:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqdraft.bundle import Bundle, attention_names
-from seqdraft.exporting import open_bundle
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import attention_names
+from seqdraft.export.entry import open_bundle
 
 FP16_MAX = float(np.finfo(np.float16).max)
 _FLOAT, _FLOAT16 = 1, 10  # onnx.TensorProto's numbers

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import psutil
 
-from seqdraft.engines.cpu import processor_name
+from seqdraft.engines.ort.cpu import processor_name
 from seqdraft.evaluation.bench import Bench, Entry
 from seqdraft.evaluation.quality import Scorer
 from seqdraft.evaluation.systems import Output
 from seqdraft.evaluation.workload import VARIABLE
-from seqdraft.runtime.text import Text
+from seqdraft.runtime.request.tokenizer import Text
 
 LIBRARIES = ("seqdraft", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
 PEER_LIBRARIES = {"ctranslate2": ("ctranslate2",), "transformers": ("transformers", "torch")}

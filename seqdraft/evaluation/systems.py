@@ -6,9 +6,9 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from seqdraft.evaluation.workload import Workload
-from seqdraft.generator import Generator
-from seqdraft.runtime.options import as_tuple
-from seqdraft.runtime.text import Text
+from seqdraft.generator import Generator, session_of
+from seqdraft.runtime.request.options import as_tuple
+from seqdraft.runtime.request.tokenizer import Text
 
 
 class Output(NamedTuple):
@@ -53,7 +53,7 @@ class Seqdraft(System):
 
     def generate(self, texts: Sequence[str], **options: Any) -> list[Output]:
         results = self._generator.generate(texts, **options)
-        self._generator._engine.synchronize()
+        session_of(self._generator).engine.synchronize()
         return [Output(result.text, result.token_ids, result.steps) for result in results]
 
     def timings(self) -> dict[str, float]:

@@ -11,9 +11,9 @@ import numpy as np
 from seqdraft.evaluation.oracle import Oracle
 from seqdraft.evaluation.workload import Workload
 from seqdraft.generator import Generator
+from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.rules import Ids
-from seqdraft.runtime.text import Text
+from seqdraft.runtime.search.rules import Ids
 
 # Logits this close may change places with the order of a sum. int8 sums are exact, so it has no ties.
 TIE = {"fp32": 1e-3, "fp16": 0.1, "bf16": 0.5, "int8": -math.inf}

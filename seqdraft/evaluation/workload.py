@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import OptionError, SeqdraftError
-from seqdraft.runtime import options as settings
-from seqdraft.runtime.inputs import Reader
-from seqdraft.runtime.rules import Rules
-from seqdraft.runtime.text import Text
+from seqdraft.runtime.request import options as settings
+from seqdraft.runtime.request.inputs import Reader
+from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.search.rules import Rules
 
 READING = ("prefix", "truncate", "src_lang", "tgt_lang")
 SCHEDULING = ("block_size", "batch_size", "batch_tokens")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from seqdraft.bundle import Architecture
-from seqdraft.export.checkpoint import Loader
+from seqdraft.bundle.manifest import Architecture
+from seqdraft.export.readers.folder import Loader
 
 LINEAR = (".qkv.weight", ".q.weight", ".kv.weight", ".in.weight", ".out.weight", "head.weight")
 

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from seqdraft.bundle import FLOAT_TYPES, Architecture, Precision, read_header
+from seqdraft.bundle.folder import read_header
+from seqdraft.bundle.manifest import FLOAT_TYPES, Architecture, Precision
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.checkpoint import Loader
 from seqdraft.export.quantize import LINEAR, balanced_head, by_output
+from seqdraft.export.readers.folder import Loader
 
 _CODES = {
     "F32": FLOAT_TYPES["fp32"],

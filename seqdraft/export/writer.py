@@ -6,17 +6,29 @@ from pathlib import Path
 
 import msgspec
 
-from seqdraft import bundle
-from seqdraft.bundle import Architecture, Bundle, Capacity, Manifest, Precision
+from seqdraft.bundle.folder import (
+    DRAFTERS,
+    ENGINES,
+    MANIFEST,
+    TOKENIZERS,
+    WEIGHTS,
+    Bundle,
+    checksum,
+    describe_file,
+    drafter_folders,
+    is_bundle,
+)
+from seqdraft.bundle.graphs import CPU_GRAPHS, CPU_WEIGHTS, GRAPH_VERSION
+from seqdraft.bundle.manifest import FORMAT_VERSION, Architecture, Capacity, Manifest, Precision
+from seqdraft.bundle.staging import staged_folder
 from seqdraft.errors import OptionError, SeqdraftError
-from seqdraft.export.builder import Builder
-from seqdraft.export.cpu import write_cpu_graphs
 from seqdraft.export.drafters import attach
-from seqdraft.export.heads import rules_graph, scores_graph
-from seqdraft.export.model import Model
-from seqdraft.export.transformer import encoder_graph, verify_graph
+from seqdraft.export.families.description import Model
+from seqdraft.export.graphs.builder import Builder
+from seqdraft.export.graphs.cpu.lowering import write_cpu_graphs
+from seqdraft.export.graphs.heads import rules_graph, scores_graph
+from seqdraft.export.graphs.transformer import encoder_graph, verify_graph
 from seqdraft.export.weights import Weights, storage, write_weights
-from seqdraft.files import staged_folder
 
 GRAPHS = {"encoder": encoder_graph, "verify": verify_graph, "rules": rules_graph, "scores": scores_graph}
 
@@ -37,14 +49,14 @@ def write_bundle(
     """`drafters` are trained drafters' checkpoints to add."""
     with staged_folder(destination, check_replaceable) as folder:
         fingerprint = write_weights(
-            folder / bundle.WEIGHTS, model.weights, storage(model.architecture, precision, model.weights)
+            folder / WEIGHTS, model.weights, storage(model.architecture, precision, model.weights)
         )
         for name, text in model.tokenizers.items():
             (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
         manifest = Manifest(
             format="seqdraft",
-            format_version=bundle.FORMAT_VERSION,
-            graph_version=bundle.GRAPH_VERSION,
+            format_version=FORMAT_VERSION,
+            graph_version=GRAPH_VERSION,
             origin=model.origin,
             fingerprint=fingerprint,
             precision=precision,
@@ -71,37 +83,33 @@ def rewrite_bundle(
     source.check_files(weights=True)
     with staged_folder(destination, check_replaceable) as folder:
         for name in old.files:
-            if name == bundle.WEIGHTS and precision != old.precision:
+            if name == WEIGHTS and precision != old.precision:
                 loaders = Weights(source.path / name).loaders()
                 write_weights(folder / name, loaders, storage(old.architecture, precision, loaders))
-            elif name in (bundle.WEIGHTS, *bundle.TOKENIZERS):
+            elif name in (WEIGHTS, *TOKENIZERS):
                 shutil.copyfile(source.path / name, folder / name)
-        manifest = msgspec.structs.replace(
-            old, graph_version=bundle.GRAPH_VERSION, precision=precision, capacity=capacity
-        )
-        _finish(folder, destination, manifest, [*bundle.drafter_folders(source.path), *drafters])
+        manifest = msgspec.structs.replace(old, graph_version=GRAPH_VERSION, precision=precision, capacity=capacity)
+        _finish(folder, destination, manifest, [*drafter_folders(source.path), *drafters])
 
 
 def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Sequence[Path]) -> None:
     """Add what is derived from the weights, and the manifest. Of two drafters of a kind, the later stays."""
     drafters = [*_trained_at(destination, manifest.fingerprint), *drafters]
-    weights = Weights(folder / bundle.WEIGHTS)
+    weights = Weights(folder / WEIGHTS)
     for name, build in GRAPHS.items():
         graph = Builder(weights, cpu=manifest.precision == "int8")
         build(graph, manifest.architecture)
         graph.save(folder / f"{name}.onnx")
     if manifest.precision == "fp32":
         write_cpu_graphs(folder, manifest.architecture)
-    files = {file.name: bundle.describe_file(file) for file in sorted(folder.iterdir())}
-    manifest = msgspec.structs.replace(
-        manifest, files=files, architecture_sha256=bundle.checksum(manifest.architecture)
-    )
-    (folder / bundle.MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    files = {file.name: describe_file(file) for file in sorted(folder.iterdir())}
+    manifest = msgspec.structs.replace(manifest, files=files, architecture_sha256=checksum(manifest.architecture))
+    (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
     for checkpoint in dict.fromkeys(Path(drafter).expanduser().resolve() for drafter in drafters):
         attach(Bundle(folder, manifest), checkpoint)
-    ours = {bundle.DRAFTERS, bundle.ENGINES, bundle.CPU_WEIGHTS, *bundle.TOKENIZERS}
-    _keep_users_files(destination, folder, ours | {f"{name}.onnx" for name in bundle.CPU_GRAPHS})
-    _keep_users_files(destination / bundle.DRAFTERS, folder / bundle.DRAFTERS, set())
+    ours = {DRAFTERS, ENGINES, CPU_WEIGHTS, *TOKENIZERS}
+    _keep_users_files(destination, folder, ours | {f"{name}.onnx" for name in CPU_GRAPHS})
+    _keep_users_files(destination / DRAFTERS, folder / DRAFTERS, set())
 
 
 def _keep_users_files(old: Path, new: Path, ours: set[str]) -> None:
@@ -118,7 +126,7 @@ def _keep_users_files(old: Path, new: Path, ours: set[str]) -> None:
 
 def _trained_at(destination: Path, fingerprint: str) -> list[Path]:
     """The drafters in a bundle that is about to be replaced. They took time to train, so none is lost."""
-    trained = bundle.drafter_folders(destination)
+    trained = drafter_folders(destination)
     try:
         same = not trained or Bundle.open(destination).manifest.fingerprint == fingerprint
     except SeqdraftError:
@@ -126,11 +134,11 @@ def _trained_at(destination: Path, fingerprint: str) -> list[Path]:
     if not same:
         raise SeqdraftError(
             f"{destination} holds drafters that were trained for another model, so it was left alone. "
-            f"Choose another output path, or move {destination / bundle.DRAFTERS} away."
+            f"Choose another output path, or move {destination / DRAFTERS} away."
         )
     return trained
 
 
 def check_replaceable(path: Path) -> None:
-    if path.exists() and not (path.is_dir() and (bundle.is_bundle(path) or not any(path.iterdir()))):
+    if path.exists() and not (path.is_dir() and (is_bundle(path) or not any(path.iterdir()))):
         raise SeqdraftError(f"{path} exists and is not a bundle, so it was left alone. Choose another output path.")

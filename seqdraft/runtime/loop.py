@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 
-from seqdraft.runtime.batch import Batch
-from seqdraft.runtime.planner import Planner
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.encoder import Encoder
+from seqdraft.runtime.model.shortlist import open_verifier
+from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Ids
-from seqdraft.runtime.search import Search
-from seqdraft.runtime.sources import Encoder
-from seqdraft.runtime.verifier import open_verifier
+from seqdraft.runtime.search.base import Search
+from seqdraft.runtime.search.rules import Ids
 
 BATCH_SIZE = 32  # inputs at a time unless a call says otherwise, and rows shared between calls
 BATCH_TOKENS = 8192  # padded source tokens at a time, unless a call sets either limit

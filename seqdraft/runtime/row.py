@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from seqdraft.engines.base import Tensor
-from seqdraft.runtime.rules import Ids, Rules
+from seqdraft.runtime.search.rules import Ids, Rules
 
 # What a row needs back from the verifier beside the chosen ids.
 Needs = Literal["ids", "scores", "beam scores", "logits"]

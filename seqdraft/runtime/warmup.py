@@ -1,9 +1,9 @@
 """Running each shape once ahead of time, so that no request pays for loading, allocating or capturing."""
 
-from seqdraft.runtime.decoder import Decoder
-from seqdraft.runtime.options import Settings
+from seqdraft.runtime.model.decoder import Decoder
+from seqdraft.runtime.request.options import Settings
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Rules
+from seqdraft.runtime.search.rules import Rules
 
 
 def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from seqdraft.errors import InputError, OptionError, SeqdraftError
-from seqdraft.runtime.options import whole_number
+from seqdraft.runtime.request.options import whole_number
 from seqdraft.serving.instance import is_private, require_ray
 from seqdraft.serving.workers import Model, place
 

@@ -13,6 +13,7 @@ from ray import serve
 from ray.serve.config import BackpressureConfig
 
 from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.generator import session_of
 from seqdraft.serving.app import Application, Settings
 from seqdraft.serving.instance import is_private
 from seqdraft.serving.metrics import Snapshot
@@ -44,8 +45,7 @@ class Replica:
             _listen_on_loopback()
         generator = model.open()
         if rows := settings.options.get("batch_size"):  # each request is a call of its own, so cap them together
-            batch = generator._loop.batch
-            batch.max_rows = min(batch.max_rows, max(rows, settings.options.get("num_beams") or 1))
+            session_of(generator).limit_rows(max(rows, settings.options.get("num_beams") or 1))
         generator.warmup(drafter=settings.options.get("drafter", "auto"))
         try:  # a flag that would fail every request should stop the start
             Work(generator, ["a"], settings.options)

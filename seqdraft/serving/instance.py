@@ -53,7 +53,7 @@ def private_ray() -> Iterator[None]:
     with patch.dict(os.environ, TUNING | dict(os.environ) | ENVIRONMENT):
         import ray
 
-        from seqdraft.engines.cpu import available_cores
+        from seqdraft.engines.ort.cpu import available_cores
 
         if ray.is_initialized():
             raise SeqdraftError("Ray is already running in this process. Use that instance, or call ray.shutdown().")

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from seqdraft.errors import InputError, OptionError
-from seqdraft.runtime.inputs import Item, listed
+from seqdraft.runtime.request.inputs import Item, listed
 from seqdraft.runtime.result import Result
 
 Positive = Annotated[int, Meta(ge=1)]

@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from seqdraft.errors import OptionError
-from seqdraft.generator import Generator
-from seqdraft.runtime.inputs import Item
+from seqdraft.generator import Generator, session_of
+from seqdraft.runtime.request.inputs import Item
 from seqdraft.runtime.result import Result
 
 
@@ -23,7 +23,7 @@ class Work:
         self, generator: Generator, prompts: Sequence[Item], options: Mapping[str, Any], streamed: bool = False
     ) -> None:
         self._call, self.job = generator._prepare(prompts, **options)
-        self._text = generator._text
+        self._text = session_of(generator).text
         searches = self.job.waiting
         if streamed and (len(searches) > 1 or self._call.settings.beams.num_beams > 1):
             raise OptionError("stream takes one prompt, and cannot be combined with n or num_beams.")
@@ -70,7 +70,7 @@ class Stepper:
     """The thread that runs the Generator's loop. Which rows go into each step is still the loop's choice."""
 
     def __init__(self, generator: Generator) -> None:
-        self._turns = generator._turns
+        self._turns = session_of(generator).turns
         self._thread = ThreadPoolExecutor(1, "seqdraft-step")
         self.works: tuple[Work, ...] = ()  # only the event loop replaces it, so the thread reads it without a lock
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from seqdraft.errors import OptionError
-from seqdraft.exporting import open_bundle
+from seqdraft.export.entry import open_bundle
 from seqdraft.generator import Generator
-from seqdraft.runtime.options import whole_number
+from seqdraft.runtime.request.options import whole_number
 from seqdraft.serving.instance import is_private
 
 log = logging.getLogger("seqdraft")

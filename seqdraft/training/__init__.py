@@ -7,12 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from seqdraft.bundle import DRAFTERS, Bundle
-from seqdraft.drafter_format import KINDS
+from seqdraft.bundle.drafters import KINDS
+from seqdraft.bundle.folder import DRAFTERS, Bundle
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.generator import Generator
-from seqdraft.runtime.inputs import Item
-from seqdraft.runtime.options import whole_number
+from seqdraft.runtime.request.inputs import Item
+from seqdraft.runtime.request.options import whole_number
 from seqdraft.training.distil import Distiller
 from seqdraft.training.settings import SIZES, Settings, TrainingResult
 
@@ -107,7 +107,7 @@ def _check_destination(bundle: Bundle, fine_tune: Path | None) -> None:
 
 def _check_whole_checkpoint(bundle: Bundle) -> None:
     """transformers would save only an adapter's own weights, and the tuned decoder would be lost."""
-    from seqdraft.export.adapter import Adapted, open_checkpoint
+    from seqdraft.export.readers.lora import Adapted, open_checkpoint
 
     origin = bundle.manifest.origin
     problem = (

@@ -16,16 +16,16 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from seqdraft.bundle.staging import cache_folder, digest, staged_file
 from seqdraft.errors import SeqdraftError
-from seqdraft.files import cache_folder, digest, staged_file
-from seqdraft.generator import Generator
-from seqdraft.runtime.batch import Batch
-from seqdraft.runtime.call import Call
-from seqdraft.runtime.decoder import Decoder, Verdict
-from seqdraft.runtime.inputs import Item
-from seqdraft.runtime.pool import FLOAT, Field
+from seqdraft.generator import Generator, session_of
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.caches import FLOAT, Field
+from seqdraft.runtime.model.decoder import Decoder, Verdict
+from seqdraft.runtime.request.inputs import Item
+from seqdraft.runtime.request.request import Call
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Ids
+from seqdraft.runtime.search.rules import Ids
 
 log = logging.getLogger("seqdraft")
 
@@ -71,7 +71,7 @@ class Distiller:
     def __init__(self, generator: Generator, options: Mapping[str, Any]) -> None:
         self._generator, self._options = generator, options
         self.start = cast(int, self._call(options).settings.constraints.decoder_start_token_id)
-        self._recorder = generator._loop.verifier = _Recorder(generator._loop.batch)
+        self._recorder = session_of(generator).loop.verifier = _Recorder(session_of(generator).batch)
         manifest = self._recorder.batch.bundle.manifest
         model = (manifest.fingerprint, manifest.precision, manifest.generation, manifest.capacity.output)
         self.folder = cache_folder() / "distilled" / digest(SHARD_VERSION, model, sorted(options.items()))
@@ -144,7 +144,9 @@ class Distiller:
             ) from error
 
     def _call(self, options: Mapping[str, Any]) -> Call:
-        return Call(self._generator._loop.batch, self._generator._text, {**options, "do_sample": False})
+        return Call(
+            session_of(self._generator).batch, session_of(self._generator).text, {**options, "do_sample": False}
+        )
 
 
 class _Recorder(Decoder):

@@ -7,8 +7,8 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from seqdraft.bundle import Bundle
-from seqdraft.drafter_format import Config
+from seqdraft.bundle.drafters import Config
+from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import SeqdraftError
 from seqdraft.training.corpus import Batch, Corpus
 from seqdraft.training.kinds import Blockwise

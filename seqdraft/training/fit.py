@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
+from seqdraft.bundle.staging import staged_file
 from seqdraft.errors import SeqdraftError
-from seqdraft.files import staged_file
 from seqdraft.training.corpus import Corpus
 from seqdraft.training.kinds import count_steps
 from seqdraft.training.network import Network

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqdraft.bundle import Architecture, Stack
+from seqdraft.bundle.manifest import Architecture, Stack
 
 
 @dataclass(frozen=True)

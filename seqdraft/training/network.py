@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqdraft.bundle import WEIGHTS, Bundle
-from seqdraft.drafter_format import POSITIONS, REACH, Config
+from seqdraft.bundle.drafters import POSITIONS, REACH, Config
+from seqdraft.bundle.folder import WEIGHTS, Bundle
 from seqdraft.export.drafters.trained import decoder_shapes, encoder_shapes
 from seqdraft.export.weights import Weights
 from seqdraft.training.corpus import Batch, Corpus

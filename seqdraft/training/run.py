@@ -10,12 +10,12 @@ import msgspec
 import torch
 from safetensors.numpy import save_file
 
-from seqdraft.bundle import Bundle
-from seqdraft.drafter_format import CHECKPOINT, folder_in, write_config
+from seqdraft.bundle.drafters import CHECKPOINT, folder_in, write_config
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.staging import cache_folder, digest, staged_folder
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.export.drafters import attach
-from seqdraft.exporting import export_bundle
-from seqdraft.files import cache_folder, digest, staged_folder
+from seqdraft.export.entry import export_bundle
 from seqdraft.generator import Generator
 from seqdraft.training.corpus import Corpus
 from seqdraft.training.fit import BLOCK_SIZE, Fit

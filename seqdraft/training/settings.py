@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.bundle import TARGET_TOKENIZER, Manifest
-from seqdraft.drafter_format import FORMAT_VERSION, Config, Kind
+from seqdraft.bundle.drafters import FORMAT_VERSION, Config, Kind
+from seqdraft.bundle.folder import TARGET_TOKENIZER
+from seqdraft.bundle.manifest import Manifest
 
 
 class Size(NamedTuple):

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from typer.main import get_command
 
 from seqdraft import export_bundle
-from seqdraft.bundle import Bundle, describe_file
+from seqdraft.bundle.folder import Bundle, describe_file
 from seqdraft.cli import application
-from seqdraft.export.builder import Builder
+from seqdraft.export.graphs.builder import Builder
 from tests.cli.running import FAST, full_disk, run
 
 RECIPES = sorted(Path(__file__).parents[2].glob("scripts/export_*.sh"))

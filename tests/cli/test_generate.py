@@ -12,7 +12,7 @@ from seqdraft.cli.flags import DecodingFlags, as_flags
 from seqdraft.cli.results import json_line, plain_line
 from seqdraft.cli.windows import windows
 from seqdraft.lines import Line
-from seqdraft.runtime.options import FIELDS, READING
+from seqdraft.runtime.request.options import FIELDS, READING
 from tests import tiny
 from tests.cli.running import FAST, run, write_lines
 

@@ -8,9 +8,11 @@ import onnxruntime as ort
 import pytest
 
 from seqdraft import Generator, SeqdraftError
-from seqdraft.bundle import Bundle
-from seqdraft.engines import compiler, driver, plans
-from seqdraft.exporting import open_bundle
+from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.gpu import driver
+from seqdraft.engines.tensorrt import child_process as compiler
+from seqdraft.engines.tensorrt import plans
+from seqdraft.export.entry import open_bundle
 
 
 @pytest.fixture

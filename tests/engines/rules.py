@@ -3,7 +3,7 @@
 import onnx
 from onnx import TensorProto
 
-from seqdraft.bundle import updated
+from seqdraft.bundle.graphs import updated
 
 DIMENSIONS = {"batch", "block", "source", "capacity", "edits"}
 # Control flow and shapes that depend on data cannot be captured in a CUDA graph.

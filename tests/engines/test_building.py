@@ -9,11 +9,12 @@ import pytest
 from typer.testing import CliRunner
 
 from seqdraft import InputError, OptionError, SeqdraftError, export_bundle
-from seqdraft.building import build_engines
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.staging import cache_folder
 from seqdraft.cli import application
-from seqdraft.engines import compiler, plans
-from seqdraft.files import cache_folder
+from seqdraft.engines.tensorrt import child_process as compiler
+from seqdraft.engines.tensorrt import plans
+from seqdraft.engines.tensorrt.build import build_engines
 from tests import tiny
 
 TEXTS = tiny.sentences(5, seed=3)

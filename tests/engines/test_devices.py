@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 
 from seqdraft import Generator, OptionError, SeqdraftError
-from seqdraft.engines import driver
+from seqdraft.engines.gpu import driver
 from tests import tiny
 
 TEXTS = tiny.sentences(4, seed=3)

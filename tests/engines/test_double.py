@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from seqdraft.bundle import Bundle, updated
-from seqdraft.engines.tensorrt import TensorRTEngine
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import updated
+from seqdraft.engines.tensorrt.engine import TensorRTEngine
 from tests.engines.double.driver import Breach, imitates
 from tests.engines.double.kernel import kernel
 

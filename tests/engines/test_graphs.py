@@ -4,8 +4,8 @@ import onnx
 import pytest
 
 from seqdraft import export_bundle
-from seqdraft.building import build_engines
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.tensorrt.build import build_engines
 from tests import tiny, tiny_families
 from tests.engines.rules import breaches
 

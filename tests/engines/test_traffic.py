@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from seqdraft.bundle import Bundle
-from seqdraft.engines import gpu as gpu_module
-from seqdraft.engines.cuda import CudaEngine
+from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.gpu import engine as gpu_module
+from seqdraft.engines.ort.cuda import CudaEngine
+from seqdraft.generator import session_of
 from tests import tiny
 
 pytestmark = pytest.mark.simulated_gpu
@@ -92,7 +93,9 @@ def test_the_pool_keeps_within_its_cap(t5, simulated):
     row = 2 * 2 * 2 * (64 + 64) * 16 * 4  # layers, keys and values, heads, positions, head size, bytes
     with simulated.open(t5, "tensorrt", max_cache_bytes=3 * row) as generator:
         generator.generate(TEXTS, batch_size=4, max_new_tokens=4)
-        caches = [simulated.device.memory[cache.address] for cache in generator._loop.batch.pool._buffers.values()]
+        caches = [
+            simulated.device.memory[cache.address] for cache in session_of(generator).batch.pool._buffers.values()
+        ]
         assert sum(cache.size for cache in caches) == 2 * row  # three rows would pad to four
 
 

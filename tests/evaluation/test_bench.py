@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation import bench, original, workers
 from seqdraft.evaluation.quality import Scorer

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from seqdraft import Generator, export_bundle
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.evaluation.original import find_checkpoint
 from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
 from seqdraft.evaluation.peer_transformers import Transformers

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from seqdraft import export_bundle
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.evaluation.ranges import check_ranges
 from tests import tiny
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from seqdraft import Generator, export_bundle
-from seqdraft.bundle import checksum
-from seqdraft.runtime import accept
-from seqdraft.runtime.rules import Rules
+from seqdraft.bundle.folder import checksum
+from seqdraft.runtime.search import acceptance as accept
+from seqdraft.runtime.search.rules import Rules
 from tests import tiny
 
 TEXTS = tiny.sentences(5)

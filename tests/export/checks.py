@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seqdraft import Generator
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
 from tests import tiny
 
 TEXTS = tiny.sentences(4, longest=8)

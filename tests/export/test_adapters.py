@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from seqdraft import SeqdraftError, export_bundle
-from seqdraft.exporting import open_bundle
+from seqdraft.export.entry import open_bundle
 from tests import tiny
 from tests.export.checks import assert_logprobs_match, change_json, fingerprint
 

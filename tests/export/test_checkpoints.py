@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seqdraft import Generator, OptionError, SeqdraftError, export_bundle
-from seqdraft.bundle import WEIGHTS, Bundle
-from seqdraft.exporting import open_bundle
+from seqdraft.bundle.folder import WEIGHTS, Bundle
+from seqdraft.export.entry import open_bundle
 from tests import tiny
 from tests.export.checks import TEXTS, assert_logprobs_match, assert_matches, change_json, fingerprint
 

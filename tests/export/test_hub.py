@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from seqdraft import SeqdraftError, export_bundle
-from seqdraft.exporting import open_bundle
+from seqdraft.export.entry import open_bundle
 from tests import tiny
 from tests.export.checks import fingerprint
 

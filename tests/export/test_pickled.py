@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.pickled import Inert, StoredTensor, read_pickle
+from seqdraft.export.readers.pickled import Inert, StoredTensor, read_pickle
 
 formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 

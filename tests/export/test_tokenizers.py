@@ -11,9 +11,9 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from seqdraft import SeqdraftError
-from seqdraft.export.checkpoint import Checkpoint
-from seqdraft.export.text import read_text
-from seqdraft.runtime.text import Text
+from seqdraft.export.readers.folder import Checkpoint
+from seqdraft.export.tokenizers import read_text
+from seqdraft.runtime.request.tokenizer import Text
 from tests import tiny, tiny_families
 
 USUAL = {"t5": "T5", "bart": "Bart", "marian": "Marian", "mbart": "MBart", "m2m_100": "M2M100", "pegasus": "Pegasus"}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seqdraft import Generator, SeqdraftError, export_bundle
-from seqdraft.building import build_engines
+from seqdraft.engines.tensorrt.build import build_engines
 from seqdraft.runtime.drafters.specdec import SpecDecDrafter
 from tests import tiny
 from tests.engines.rules import breaches

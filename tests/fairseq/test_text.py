@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.fairseq.tokenizer import make_tokenizer
-from seqdraft.export.fairseq.vocabulary import SPECIALS, read_codes, read_dictionary
+from seqdraft.export.readers.fairseq.tokenizer import make_tokenizer
+from seqdraft.export.readers.fairseq.vocabulary import SPECIALS, read_codes, read_dictionary
 from tests.export.test_pickled import mutate
 
 RNG = random.Random(0)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from seqdraft import Generator, SeqdraftError, export_bundle
-from seqdraft.export.fairseq import FairseqCheckpoint
+from seqdraft.export.readers.fairseq import FairseqCheckpoint
 from tests import tiny
 from tests.fairseq import saving
 

@@ -5,6 +5,7 @@ import random
 import torch
 
 from seqdraft import Draft
+from seqdraft.generator import session_of
 from tests import tiny
 
 STYLES = ("right", "wrong", "spoilt", "end inside", "past the end", "empty", "too long", "overconfident")
@@ -63,11 +64,11 @@ def logprobs(checkpoint, text, output):
 
 def record_runs(generator, monkeypatch):
     """A list that gets each graph's name, less `.onnx`, and its tensors as the engine runs it."""
-    runs, run = [], generator._engine.run
+    runs, run = [], session_of(generator).engine.run
 
     def recorded(graph, tensors, **options):
         runs.append((graph.stem, dict(tensors)))
         run(graph, tensors, **options)
 
-    monkeypatch.setattr(generator._engine, "run", recorded)
+    monkeypatch.setattr(session_of(generator).engine, "run", recorded)
     return runs

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from seqdraft.runtime import accept
-from seqdraft.runtime.decoder import Verdict
 from seqdraft.runtime.drafters.input import Alignment, InputDrafter
+from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.runtime.row import Row
+from seqdraft.runtime.search import acceptance as accept
 from tests import tiny
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from seqdraft import Generator, OptionError, export_bundle
-from seqdraft.runtime.inputs import Reader
+from seqdraft.runtime.request.inputs import Reader
 from tests import tiny
 
 

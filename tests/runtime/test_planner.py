@@ -5,9 +5,11 @@ import random
 import pytest
 
 from seqdraft import Draft, Generator
-from seqdraft.runtime import decoder, planner
-from seqdraft.runtime.costs import Costs
+from seqdraft.generator import session_of
 from seqdraft.runtime.drafters.input import InputDrafter
+from seqdraft.runtime.model import decoder
+from seqdraft.runtime.planning import planner
+from seqdraft.runtime.planning.costs import Costs
 from tests import tiny
 from tests.runtime.support import record_runs
 
@@ -38,7 +40,7 @@ def machine(bundle, monkeypatch):
 
     def start(slope, twin=10.0):
         clock, generator = Clock(), Generator(bundle("t5"), "cpu", threads=1)
-        run = generator._engine.run
+        run = session_of(generator).engine.run
 
         def timed(graph, tensors, **options):
             if graph.name.startswith(("verify", "twin")):
@@ -46,7 +48,7 @@ def machine(bundle, monkeypatch):
                 clock.now += (twin if "twin" in graph.name else 1) * (1 + slope * (batch * block - 1))
             run(graph, tensors, **options)
 
-        monkeypatch.setattr(generator._engine, "run", timed)
+        monkeypatch.setattr(session_of(generator).engine, "run", timed)
         for module in (decoder, planner):
             monkeypatch.setattr(module, "time", clock)
         return generator, clock
@@ -149,7 +151,9 @@ def test_a_drafter_that_lost_narrowly_is_tried_again_sooner(machine):
 
     def spent(*rivals):
         drafters = [Timed(4, 0.6), *rivals]
-        generator._choice._planners["auto"] = planner.Planner(generator._loop.verifier, Timed(0, 0), drafters)
+        session_of(generator).drafters._planners["auto"] = planner.Planner(
+            session_of(generator).loop.verifier, Timed(0, 0), drafters
+        )
         started = clock.now
         generator.generate(TEXTS * 4, **LONG)
         return clock.now - started

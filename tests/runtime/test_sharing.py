@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from seqdraft import Generator, SeqdraftError, export_bundle
-from seqdraft.engines.cpu import CpuEngine
+from seqdraft.engines.ort.cpu import CpuEngine
 from tests import tiny
 from tests.runtime.support import STYLES, Scripted, Watcher
 

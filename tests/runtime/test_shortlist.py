@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from seqdraft import Generator, export_bundle
-from seqdraft.bundle import RANKED, UNDECIDED
-from seqdraft.export.shortlist import shortlist_weights
-from seqdraft.runtime import verifier
+from seqdraft.bundle.graphs import RANKED, UNDECIDED
+from seqdraft.export.graphs.cpu.shortlist import shortlist_weights
+from seqdraft.runtime.model import shortlist as verifier
 from tests import tiny
 from tests.runtime.support import record_runs
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from seqdraft import Generator, OptionError
+from seqdraft.generator import session_of
 from seqdraft.runtime.drafters.noise import Noise
 from tests import tiny
 from tests.runtime.support import record_runs
@@ -24,7 +25,7 @@ def test_the_twin_is_mostly_right(name, batch_size, generator):
 def test_a_wrong_twin_changes_nothing(bundle, generator, monkeypatch):
     """It writes into the verifier's own caches, so here it writes rubbish."""
     with Generator(bundle("t5"), threads=1) as spoiled:
-        engine, run = spoiled._engine, spoiled._engine.run
+        engine, run = session_of(spoiled).engine, session_of(spoiled).engine.run
 
         def misread(graph, tensors, **options):
             if "twin" in Path(graph).name:
@@ -61,7 +62,7 @@ def test_the_noise_is_learnt(scale):
 
 
 def test_the_twin_learns_its_noise_from_what_is_kept(fresh):
-    noise = fresh._choice.planner("twin").stages[0].drafter._noise
+    noise = session_of(fresh).drafters.planner("twin").stages[0].drafter._noise
     before = noise.confidence(0.1)
     fresh.generate(TEXTS, drafter="twin", do_sample=True, seed=0)
     assert noise.confidence(0.1) == before, "a sampled token says nothing about it"

@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from seqdraft import Generator, OptionError, SeqdraftError, export_bundle
-from seqdraft.building import build_engines
-from seqdraft.bundle import Bundle
-from seqdraft.drafter_format import KINDS
+from seqdraft.bundle.drafters import KINDS
+from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.tensorrt.build import build_engines
 from seqdraft.export.drafters import attach
 
 

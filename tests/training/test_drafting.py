@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from seqdraft import Draft, Generator, export_bundle
-from seqdraft.drafter_format import KINDS
-from seqdraft.runtime.decoder import Verdict
+from seqdraft.bundle.drafters import KINDS
+from seqdraft.generator import session_of
 from seqdraft.runtime.drafters import trained as registry
+from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.training.corpus import Corpus
 from seqdraft.training.distil import Distiller
 from seqdraft.training.kinds import count_steps
@@ -146,7 +147,7 @@ def test_ar_stops_when_unsure_unless_the_block_is_fixed(full, monkeypatch):
 def test_off_the_cpu_ar_waits_once_for_a_draft(full, monkeypatch):
     with Generator(full, "cpu", threads=1) as generator:
         expected = generator.generate(TEXTS, "", "ar", 6, **LIMIT)
-        engine, waits, steps = generator._engine, [], []
+        engine, waits, steps = session_of(generator).engine, [], []
         download = engine.download
         monkeypatch.setattr(engine, "device", "cuda:0")
         monkeypatch.setattr(engine, "download", lambda *tensors: waits.append(1) or download(*tensors))

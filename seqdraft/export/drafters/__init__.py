@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from seqdraft import drafter_format as files
-from seqdraft.bundle import CPU_WEIGHTS, Bundle, read_header
+from seqdraft.bundle import drafters as files
+from seqdraft.bundle.folder import Bundle, read_header
+from seqdraft.bundle.graphs import CPU_WEIGHTS
+from seqdraft.bundle.staging import staged_folder
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.builder import Builder
-from seqdraft.export.checkpoint import Checkpoint, Loader
 from seqdraft.export.drafters import specdec, trained
 from seqdraft.export.drafters.plan import Plan, Shapes
+from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.quantize import by_block
+from seqdraft.export.readers.folder import Checkpoint, Loader
 from seqdraft.export.weights import Weights, storage, write_weights
-from seqdraft.files import staged_folder
 
 DESIGNS: dict[str, Callable[[Bundle, Path], Plan]] = {
     "ar": trained.plan,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from seqdraft.export.builder import Builder
+from seqdraft.export.graphs.builder import Builder
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -7,15 +7,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from seqdraft import drafter_format as files
-from seqdraft.bundle import Architecture, Bundle, Size
-from seqdraft.drafter_format import SpecDecConfig
+from seqdraft.bundle import drafters as files
+from seqdraft.bundle.drafters import SpecDecConfig
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.manifest import Architecture, Size
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.drafters.plan import Plan, Shapes
-from seqdraft.export.fairseq import is_fairseq
-from seqdraft.export.fairseq.graphs import draft_graph, source_graph
-from seqdraft.export.fairseq.network import SIDES, Network
-from seqdraft.export.fairseq.saved import Saved
+from seqdraft.export.graphs.specdec import draft_graph, source_graph
+from seqdraft.export.readers.fairseq import is_fairseq
+from seqdraft.export.readers.fairseq.network import SIDES, Network
+from seqdraft.export.readers.fairseq.saved import Saved
 from seqdraft.export.weights import storage, write_weights
 
 RELEASED_BLOCK = 25  # for a file that does not record its own

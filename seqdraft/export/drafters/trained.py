@@ -3,10 +3,11 @@
 from functools import partial
 from pathlib import Path
 
-from seqdraft.bundle import WEIGHTS, Architecture, Bundle
-from seqdraft.drafter_format import POSITIONS, REACH, Config, damaged, read_config
-from seqdraft.export.drafters import graphs
+from seqdraft.bundle.drafters import POSITIONS, REACH, Config, damaged, read_config
+from seqdraft.bundle.folder import WEIGHTS, Bundle
+from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.drafters.plan import Plan, Shapes
+from seqdraft.export.graphs import drafters as graphs
 from seqdraft.export.weights import Weights
 
 DRAFT_GRAPHS = {"ar": graphs.ar_graph, "nar": graphs.nar_graph, "blockwise": graphs.blockwise_graph}

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.checkpoint import Checkpoint
 from seqdraft.export.families import bart, m2m100, marian, mbart, pegasus, t5
-from seqdraft.export.model import Model
+from seqdraft.export.families.description import Model
+from seqdraft.export.readers.folder import Checkpoint
 
 FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "bart": bart.read,

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from seqdraft.bundle import Architecture, Size, Stack
+from seqdraft.bundle.manifest import Architecture, Size, Stack
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.checkpoint import Checkpoint, Loader
-from seqdraft.export.model import ACTIVATIONS, Model, Renamer, read_config, read_generation, unsupported
-from seqdraft.export.text import read_text
+from seqdraft.export.families.description import ACTIVATIONS, Model, Renamer, read_config, read_generation, unsupported
+from seqdraft.export.readers.folder import Checkpoint, Loader
+from seqdraft.export.tokenizers import read_text
 
 POSITION_OFFSET = 2  # a learned table's first two rows are never used
 

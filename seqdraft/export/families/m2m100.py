@@ -6,10 +6,10 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from seqdraft.bundle import Size
-from seqdraft.export.checkpoint import Checkpoint, Loader
+from seqdraft.bundle.manifest import Size
 from seqdraft.export.families import bart
-from seqdraft.export.model import Model, Renamer, read_config
+from seqdraft.export.families.description import Model, Renamer, read_config
+from seqdraft.export.readers.folder import Checkpoint, Loader
 
 
 class Config(bart.Config):

@@ -1,9 +1,9 @@
 """Marian, the architecture of OPUS-MT."""
 
-from seqdraft.bundle import Size
-from seqdraft.export.checkpoint import Checkpoint
+from seqdraft.bundle.manifest import Size
 from seqdraft.export.families import bart
-from seqdraft.export.model import Model, read_config
+from seqdraft.export.families.description import Model, read_config
+from seqdraft.export.readers.folder import Checkpoint
 
 LAYOUT = bart.Layout("Marian", bart.sinusoidal, norm_first=False, embedding_norm=False)
 

@@ -1,8 +1,8 @@
 """mBART and mBART-50, which differ only in their tokenizers."""
 
-from seqdraft.export.checkpoint import Checkpoint
 from seqdraft.export.families import bart
-from seqdraft.export.model import Model, read_config
+from seqdraft.export.families.description import Model, read_config
+from seqdraft.export.readers.folder import Checkpoint
 
 LAYOUT = bart.Layout("MBart", bart.learned, norm_first=True, embedding_norm=True)
 

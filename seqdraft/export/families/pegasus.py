@@ -1,8 +1,8 @@
 """Pegasus."""
 
-from seqdraft.export.checkpoint import Checkpoint
 from seqdraft.export.families import bart
-from seqdraft.export.model import Model, read_config
+from seqdraft.export.families.description import Model, read_config
+from seqdraft.export.readers.folder import Checkpoint
 
 LAYOUT = bart.Layout("Pegasus", bart.sinusoidal, norm_first=True, embedding_norm=False)
 

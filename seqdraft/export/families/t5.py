@@ -6,10 +6,10 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from seqdraft.bundle import Architecture, Size, Stack
-from seqdraft.export.checkpoint import Checkpoint, Loader
-from seqdraft.export.model import ACTIVATIONS, Model, Renamer, read_config, read_generation, unsupported
-from seqdraft.export.text import read_text
+from seqdraft.bundle.manifest import Architecture, Size, Stack
+from seqdraft.export.families.description import ACTIVATIONS, Model, Renamer, read_config, read_generation, unsupported
+from seqdraft.export.readers.folder import Checkpoint, Loader
+from seqdraft.export.tokenizers import read_text
 
 
 class Config(msgspec.Struct):

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from seqdraft.runtime import accept
-from seqdraft.runtime.decoder import Decoder, Verdict
 from seqdraft.runtime.drafters.base import Draft
-from seqdraft.runtime.planner import Planner
+from seqdraft.runtime.model.decoder import Decoder, Verdict
+from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Ids
+from seqdraft.runtime.search import acceptance as accept
+from seqdraft.runtime.search.rules import Ids
 
 
 def run_ahead(

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seqdraft.engines.base import Tensor
-from seqdraft.runtime.decoder import Decoder
 from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.drafters.small import NOWHERE, SmallDecoder
-from seqdraft.runtime.pool import INT
+from seqdraft.runtime.model.caches import INT
+from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Ids
+from seqdraft.runtime.search.rules import Ids
 
 LONGEST = 24  # tokens in a draft that stops when it is unsure
 FEW = 4  # rows up to which 8-bit weights are the faster

@@ -6,7 +6,7 @@ import numpy as np
 
 from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.drafters.small import SmallDrafter
-from seqdraft.runtime.pool import INT
+from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.row import Row
 
 

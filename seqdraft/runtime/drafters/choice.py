@@ -5,16 +5,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.base import Engine
 from seqdraft.errors import OptionError
-from seqdraft.runtime.decoder import Decoder
 from seqdraft.runtime.drafters import trained, twin
 from seqdraft.runtime.drafters.base import Drafter
 from seqdraft.runtime.drafters.input import InputDrafter
 from seqdraft.runtime.drafters.model import ModelDrafter, check_compatible
-from seqdraft.runtime.planner import Planner
-from seqdraft.runtime.text import Text
+from seqdraft.runtime.model.decoder import Decoder
+from seqdraft.runtime.planning.planner import Planner
+from seqdraft.runtime.request.tokenizer import Text
 
 REMEMBERED = 8  # users' drafters whose record of acceptance is kept between calls
 

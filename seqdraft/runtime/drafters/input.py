@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Ids, shared_length
+from seqdraft.runtime.search.rules import Ids, shared_length
 
 LONGEST_MATCH = 8
 FAR = 1.75  # tokens of match that the greatest distance from the anchor cancels

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from seqdraft.bundle import Bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.base import Engine
 from seqdraft.errors import OptionError
-from seqdraft.runtime.batch import Batch
-from seqdraft.runtime.decoder import Decoder, Verdict
 from seqdraft.runtime.drafters.ahead import run_ahead
 from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.drafters.input import InputDrafter
-from seqdraft.runtime.planner import Planner
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.decoder import Decoder, Verdict
+from seqdraft.runtime.planning.planner import Planner
+from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import shared_length
-from seqdraft.runtime.text import Text
+from seqdraft.runtime.search.rules import shared_length
 
 
 def check_compatible(small: Bundle, verifier: Batch, text: Text) -> None:

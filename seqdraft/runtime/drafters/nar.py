@@ -7,9 +7,9 @@ import numpy as np
 from seqdraft.engines.base import Tensor
 from seqdraft.runtime.drafters.base import Draft
 from seqdraft.runtime.drafters.small import SmallDecoder
-from seqdraft.runtime.pool import INT
+from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Ids
+from seqdraft.runtime.search.rules import Ids
 
 
 class NarDrafter(SmallDecoder):

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from seqdraft.bundle import FLOAT_TYPES, attention_names
-from seqdraft.drafter_format import Config, read_config
+from seqdraft.bundle.drafters import Config, read_config
+from seqdraft.bundle.graphs import attention_names
+from seqdraft.bundle.manifest import FLOAT_TYPES
 from seqdraft.engines.base import Tensor
-from seqdraft.runtime.decoder import Decoder
-from seqdraft.runtime.pool import FLOAT, INT, Extent, Field
+from seqdraft.runtime.model.caches import FLOAT, INT, Extent, Field
+from seqdraft.runtime.model.decoder import Decoder
+from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules import Ids, shared_length
-from seqdraft.runtime.sources import Encoder
+from seqdraft.runtime.search.rules import Ids, shared_length
 
 NOWHERE = 1 << 20  # a place past any block
 

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from seqdraft.bundle import FLOAT_TYPES, attention_names
-from seqdraft.drafter_format import SpecDecConfig, read_config
-from seqdraft.runtime.decoder import Decoder
+from seqdraft.bundle.drafters import SpecDecConfig, read_config
+from seqdraft.bundle.graphs import attention_names
+from seqdraft.bundle.manifest import FLOAT_TYPES
 from seqdraft.runtime.drafters.base import Draft
-from seqdraft.runtime.pool import FLOAT, INT, Field
+from seqdraft.runtime.model.caches import FLOAT, INT, Field
+from seqdraft.runtime.model.decoder import Decoder
+from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.sources import Encoder
 
 MASK = 3  # fairseq's <unk>
 

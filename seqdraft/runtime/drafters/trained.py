@@ -4,17 +4,17 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from seqdraft import drafter_format
-from seqdraft.bundle import Bundle
+from seqdraft.bundle import drafters as drafter_format
+from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.base import Engine
 from seqdraft.errors import SeqdraftError
-from seqdraft.runtime.decoder import Decoder
 from seqdraft.runtime.drafters.ar import ArDrafter
 from seqdraft.runtime.drafters.base import Drafter
 from seqdraft.runtime.drafters.blockwise import BlockwiseDrafter
 from seqdraft.runtime.drafters.nar import NarDrafter
 from seqdraft.runtime.drafters.specdec import SpecDecDrafter
-from seqdraft.runtime.text import Text
+from seqdraft.runtime.model.decoder import Decoder
+from seqdraft.runtime.request.tokenizer import Text
 
 # Each is given the verifier and its own folder in the bundle.
 DESIGNS: dict[str, Callable[[Decoder, Path], Drafter]] = {

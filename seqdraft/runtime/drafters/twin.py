@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from seqdraft.bundle import TWIN, Bundle
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import TWIN
 from seqdraft.engines.base import Engine
-from seqdraft.runtime.batch import Batch
-from seqdraft.runtime.decoder import Decoder, Verdict
 from seqdraft.runtime.drafters.ahead import run_ahead
 from seqdraft.runtime.drafters.base import Draft, Drafter
 from seqdraft.runtime.drafters.noise import Noise
-from seqdraft.runtime.planner import Planner
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.decoder import Decoder, Verdict
+from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.row import Row
 
 # Stop once the draft is less likely than this to be right as a whole. Stopping costs a verifier call,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as real
 
-from seqdraft.engines.driver import driver_installed
+from seqdraft.engines.gpu.driver import driver_installed
 
 OK = real.CUresult.CUDA_SUCCESS
 POISON = 0xFF  # NaN as a float and -1 as an id

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnxruntime as ort
 from onnxruntime import InferenceSession
 
-from seqdraft.engines.cuda import PROVIDER
+from seqdraft.engines.ort.cuda import PROVIDER
 from tests.engines.double.driver import imitates, require
 from tests.engines.double.kernel import kernel
 

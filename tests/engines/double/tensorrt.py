@@ -6,9 +6,9 @@ import weakref
 
 import tensorrt_rtx as real
 
-from seqdraft.engines import plans
-from seqdraft.engines.compiler import input_ranges, static_model
-from seqdraft.files import cache_folder
+from seqdraft.bundle.staging import cache_folder
+from seqdraft.engines.tensorrt import plans
+from seqdraft.engines.tensorrt.child_process import input_ranges, static_model
 from tests.engines.double.driver import imitates, require
 from tests.engines.double.kernel import kernel
 

@@ -1,0 +1,150 @@
+"""A trained drafter's files: all that training, export and runtime share. docs/training.md describes them."""
+
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+
+from seqdraft.bundle.folder import DRAFTER_KINDS, DRAFTERS, Bundle, DrafterKind, describe_file
+from seqdraft.bundle.manifest import Architecture, FileRecord, Precision, Record, Size, Stack
+from seqdraft.errors import SeqdraftError
+
+FORMAT_VERSION = 1
+
+CONFIG = "config.json"
+CHECKPOINT = "model.safetensors"  # float32
+CONVERTED = "weights.safetensors"  # the same at the bundle's precision, where that is another
+FILES = "files.json"  # in a bundle: each file's size and checksum
+
+Kind = DrafterKind
+KINDS = DRAFTER_KINDS
+
+POSITIONS = 256  # rows of a drafter's position tables; later tokens share the last
+REACH = 16  # of its relative position bias
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    """What the config of every design starts with."""
+
+    format: Literal["seqdraft-drafter"]
+    format_version: int
+    kind: Kind
+    design: str  # names the graphs that export writes and the code that runs them
+    verifier: str  # the fingerprint in its bundle's manifest
+
+
+class Config(Header, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A drafter that `seqdraft train` made. Its design has the name of its kind."""
+
+    width: Size
+    layers: Annotated[int, msgspec.Meta(ge=1, le=64)]
+    heads: Size
+    ffn: Size
+    block: Annotated[int, msgspec.Meta(ge=1, le=256)]  # the most tokens that it learnt to draft in one pass
+    own_encoder: bool
+    copies: bool  # it can point at the source's tokens
+    shortlist: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(min_length=1)]
+
+    def architecture(self, verifier: Architecture) -> Architecture:
+        """Its decoder, in the terms of the graph builder."""
+        stack = Stack(self.layers, self.heads, self.width // self.heads, verifier.decoder.vocab_size)
+        return Architecture(
+            family=self.design,
+            width=self.width,
+            encoder=stack,
+            decoder=stack,
+            norm="rms",
+            norm_first=True,
+            epsilon=1e-6,
+            activation="silu",
+            gated=True,
+            max_positions=None if self.kind == "blockwise" else POSITIONS,
+            scale_attention=True,
+        )
+
+
+class SpecDecConfig(Header, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The SpecDec authors' `block` model, converted from fairseq. docs/fairseq.md describes it."""
+
+    architecture: Architecture
+    ffn: tuple[Size, Size]  # the encoder's and the decoder's
+    norms: tuple[Literal["encoder.embedding_norm", "encoder.final_norm", "decoder.final_norm"], ...]
+    block: Size  # the masks that it was trained with
+    copies: bool  # a mask's embedding is an attention over the source
+
+
+class Contents(Record, frozen=True):
+    """What a drafter's graphs were written for."""
+
+    precision: Precision
+    graph_version: int
+    files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*$")], FileRecord]
+
+
+HeaderType = TypeVar("HeaderType", bound=Header)
+
+
+def read_config(folder: Path, kind: type[HeaderType]) -> HeaderType:
+    if not (folder / CONFIG).is_file():
+        raise SeqdraftError(
+            f"{folder} is not a drafter's checkpoint: it has no {CONFIG}. "
+            f"Give a folder that `seqdraft train` wrote, such as BUNDLE/{DRAFTERS}/ar."
+        )
+    try:
+        fields = msgspec.json.decode((folder / CONFIG).read_bytes(), type=dict)
+        if fields.get("format") != "seqdraft-drafter":
+            raise SeqdraftError(
+                f"{folder} is not a drafter's checkpoint: its {CONFIG} describes something else. "
+                f"Give a folder that `seqdraft train` wrote, such as BUNDLE/{DRAFTERS}/ar."
+            )
+        if isinstance(version := fields.get("format_version"), int) and version > FORMAT_VERSION:
+            raise SeqdraftError(
+                f"{folder} has drafter format {version}, newer than the {FORMAT_VERSION} that this seqdraft "
+                "reads. Upgrade seqdraft."
+            )
+        return msgspec.convert(fields, kind)
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise damaged(folder, f"{CONFIG} cannot be read ({error})") from error
+
+
+def write_config(folder: Path, config: Header) -> None:
+    """One field a line, so that a long shortlist does not bury the rest."""
+    fields = msgspec.to_builtins(config).items()
+    lines = [f'  "{name}": {msgspec.json.encode(value).decode()}' for name, value in fields]
+    (folder / CONFIG).write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+
+
+def folder_in(bundle: Bundle, kind: str) -> Path:
+    return bundle.path / DRAFTERS / kind
+
+
+def check_verifier(folder: Path, header: Header, bundle: Bundle) -> None:
+    if header.verifier != bundle.manifest.fingerprint:
+        raise SeqdraftError(
+            f"The drafter {folder} was trained for another verifier, not for these weights of "
+            f"{bundle.manifest.origin.model}. Train one for this model with `seqdraft train`."
+        )
+
+
+def record_files(folder: Path, bundle: Bundle) -> None:
+    records = {file.name: describe_file(file) for file in sorted(folder.iterdir())}
+    contents = Contents(bundle.manifest.precision, bundle.manifest.graph_version, records)
+    (folder / FILES).write_bytes(msgspec.json.format(msgspec.json.encode(contents)) + b"\n")
+
+
+def check_files(folder: Path, *names: str) -> Contents:
+    """Check the named files of a drafter in a bundle, or all of them."""
+    try:
+        contents = msgspec.json.decode((folder / FILES).read_bytes(), type=Contents)
+        for name in names or (CONFIG, *contents.files):
+            if not (file := folder / name).is_file():
+                raise damaged(folder, f"{name} is missing")
+            if describe_file(file) != contents.files.get(name):
+                raise damaged(folder, f"{name} does not match its checksum")
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise damaged(folder, f"{FILES} cannot be read ({error})") from error
+    return contents
+
+
+def damaged(folder: Path, problem: str) -> SeqdraftError:
+    return SeqdraftError(f"The drafter {folder} is damaged: {problem}. Copy or train it again, or remove that folder.")

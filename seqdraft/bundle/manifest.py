@@ -1,0 +1,120 @@
+"""A bundle's description of itself, as manifest.json holds it."""
+
+from typing import Annotated, Any, Literal, get_args
+
+import ml_dtypes
+import msgspec
+import numpy as np
+
+FORMAT_VERSION = 2  # of the lasting part: the manifest, the weights and the tokenizers
+
+
+LANGUAGE = -1  # stands for the language's token in a `TextFormat` template
+
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+FLOAT_TYPES: dict[str, np.dtype] = {  # of attention and its caches
+    "fp32": np.dtype(np.float32),
+    "fp16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "int8": np.dtype(np.float32),
+}
+
+Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A piece of JSON whose types and ranges are checked as it is read."""
+
+
+class Stack(Record, frozen=True):
+    """The encoder's or the decoder's sizes."""
+
+    layers: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+    heads: Size
+    head_dim: Size
+    vocab_size: Size
+
+
+class Architecture(Record, frozen=True):
+    """What the graph builder needs beside the weights. Biases and outer norms exist if their weights do."""
+
+    family: str
+    width: Size
+    encoder: Stack
+    decoder: Stack
+    norm: Literal["rms", "layer"]
+    norm_first: bool
+    epsilon: float
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu"]
+    gated: bool
+    max_positions: Size | None  # rows of the position table; None for a relative position bias
+    scale_attention: bool
+    embedding_scale: float = 1.0
+    output_scale: float = 1.0
+    wide_activations: bool = False  # the feed-forward output can leave fp16's range
+
+
+class Capacity(Record, frozen=True):
+    """The most tokens in a source, in an output and in one draft."""
+
+    source: Size
+    output: Size
+    block: Size
+
+    @property
+    def cache(self) -> int:
+        """Positions in a full self-attention cache: a whole block fits after the last token."""
+        return self.output + self.block
+
+
+class TextFormat(Record, frozen=True):
+    """The ids that surround a tokenised source, and how decoded text is tidied."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    clean_up_spaces: bool = False
+    unknown: int | None = None  # replaces a tokenizer's ids that lie past the model's vocabulary
+    languages: dict[str, int] = {}  # code -> token, for multilingual models
+    source_language: str | None = None
+    # Who takes the token of `tgt_lang`: a generation setting, or the start of the source.
+    target_language_setting: Literal["forced_bos_token_id", "decoder_start_token_id", "source"] = "forced_bos_token_id"
+    # Any scheme but the first takes only the vocabulary from tokenizer.json, and splits text in its own way.
+    scheme: Literal["tokenizers", "marian", "m2m100", "bytes"] = "tokenizers"
+
+
+class Origin(Record, frozen=True):
+    """The checkpoint that the bundle came from. Only `verify` and `bench` go back to it."""
+
+    model: str
+    revision: str | None = None
+
+
+class FileRecord(Record, frozen=True):
+    size: int
+    sha256: str
+
+
+class GraphRecord(Record, frozen=True):
+    """What an ONNX file is for."""
+
+    role: str
+    target: Literal["portable", "cpu", "cuda"]  # every engine runs the portable form
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Manifest(Record, frozen=True):
+    format: Literal["seqdraft"]
+    format_version: int
+    graph_version: int
+    origin: Origin
+    fingerprint: str  # of the checkpoint's weights: the same at every precision
+    precision: Precision
+    architecture: Architecture
+    capacity: Capacity
+    text: TextFormat
+    generation: dict[str, Any]  # the checkpoint's settings, under transformers' names
+    files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,99}\Z")], FileRecord]
+    architecture_sha256: str  # the graphs were written for it, so it cannot be edited
+    graphs: dict[str, GraphRecord] = {}  # by file

@@ -1,0 +1,1 @@
+"""What the GPU engines share: the driver, device buffers and captured calls."""

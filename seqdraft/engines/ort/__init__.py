@@ -1,0 +1,1 @@
+"""ONNX Runtime, on the CPU and on its CUDA provider."""

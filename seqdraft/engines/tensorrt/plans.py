@@ -1,0 +1,168 @@
+"""TensorRT's compiled graphs ("plans", the *.engine files): what each was built from, and where it is kept."""
+
+import hashlib
+import platform
+import re
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from seqdraft.bundle.folder import ENGINES, WEIGHTS, Bundle, describe_file
+from seqdraft.bundle.manifest import Capacity, FileRecord, Record, Size
+from seqdraft.bundle.staging import cache_folder, digest
+from seqdraft.errors import OptionError, SeqdraftError
+
+RTX = "tensorrt_rtx"
+ANY_GPU = "any RTX GPU"  # TensorRT-RTX finishes compiling on the GPU that loads the plan
+RECIPE_VERSION = 1  # of how compiler.py builds: raising it makes every older plan stale
+_OLDEST = {"tensorrt": (10, 15), RTX: (1, 7)}
+
+
+class Profile(Record, frozen=True):
+    """A plan takes sizes from 1 to each `max`, and is tuned for each `opt`. Blocks count drafted tokens."""
+
+    max_batch: Size
+    max_source: Size
+    max_block: Size
+    max_edits: Size
+    opt_batch: Size
+    opt_source: Size
+    opt_block: Size
+
+    def ranges(self) -> dict[str, tuple[int, int, int]]:
+        """A dynamic dimension's name -> its smallest, usual and largest size."""
+        return {
+            "batch": (1, self.opt_batch, self.max_batch),
+            "source": (1, self.opt_source, self.max_source),
+            "block": (1, self.opt_block + 1, self.max_block + 1),
+            "edits": (1, min(16, self.max_edits), self.max_edits),
+        }
+
+
+def choose_profile(capacity: Capacity, **given: int | None) -> Profile:
+    """Fill in the fields that are not given, and check the rest."""
+    sizes = {"max_batch": 32, "max_source": capacity.source, "max_block": capacity.block, "max_edits": 1024}
+    bundled = {name: sizes[name] for name in ("max_source", "max_block")}
+    for name, size in given.items():
+        if size is None:
+            continue
+        if type(size) is not int or not 1 <= size <= 1 << 20:
+            raise OptionError(f"{name} must be a whole number from 1 to {1 << 20:,}, not {size!r}.")
+        if size > bundled.get(name, size):
+            raise OptionError(
+                f"{name} is {size}, but the bundle takes at most {bundled[name]}. Ask for less, or export "
+                f"it again with a larger --{name.replace('_', '-')}."
+            )
+        sizes[name] = size
+    for axis, usual in (("batch", 4), ("source", 128), ("block", 8)):
+        most = sizes[f"max_{axis}"]
+        if (size := sizes.setdefault(f"opt_{axis}", min(usual, most))) > most:
+            raise OptionError(f"opt_{axis} is {size}, above the max_{axis} of {most}. Lower it, or raise that.")
+    return Profile(**sizes)
+
+
+class Recipe(Record, frozen=True):
+    """All that decides a plan. A plan is run only where every field is the same."""
+
+    version: int
+    graph: str  # a checksum of the graph and its weights
+    capacity: int
+    library: str  # such as "tensorrt 11.1.0"
+    gpu: str
+    platform: str
+    profile: Profile
+
+
+class Receipt(Record, frozen=True):
+    """The JSON file beside a plan. It is written last and holds the plan's checksum, so the two cannot disagree."""
+
+    recipe: Recipe
+    plan: FileRecord
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Path
+    path: Path
+    recipe: Recipe
+
+    @property
+    def receipt(self) -> Path:
+        return self.path.with_suffix(".json")
+
+    def problem(self) -> str | None:
+        """Why the file at `path` must not be run."""
+        if not self.path.is_file():
+            return "it has not been built"
+        if (receipt := read_receipt(self.receipt)) is None:
+            return "it has no readable record"
+        for field in Recipe.__struct_fields__:
+            old, new = getattr(receipt.recipe, field), getattr(self.recipe, field)
+            if old != new and field in ("library", "gpu", "platform"):
+                return f"it was built for {old}, not {new}"
+            if old != new:
+                return f"its {field} has changed"
+        return None if describe_file(self.path) == receipt.plan else "it does not match its checksum"
+
+    def in_cache(self) -> "Plan":
+        return Plan(self.graph, cache_folder() / ENGINES / digest(self.recipe) / self.path.name, self.recipe)
+
+
+def plan_for(bundle: Bundle, graph: Path, profile: Profile, library: Any, gpu: str) -> Plan:
+    """The graph's plan in the bundle, which need not exist."""
+    parts = [bundle.manifest.files[WEIGHTS].sha256, describe_file(graph).sha256]
+    if graph.parent != bundle.path:  # a drafter, whose own weights lie beside it
+        parts += [describe_file(file).sha256 for file in sorted(graph.parent.iterdir()) if file.is_file()]
+    recipe = Recipe(
+        RECIPE_VERSION,
+        hashlib.sha256("".join(parts).encode()).hexdigest(),
+        bundle.manifest.capacity.cache,
+        f"{library.__name__} {library.__version__}",
+        ANY_GPU if library.__name__ == RTX else gpu,
+        f"{sys.platform} {platform.machine()}",
+        profile,
+    )
+    name = ".".join(graph.relative_to(bundle.path).with_suffix(".engine").parts)
+    return Plan(graph, bundle.path / ENGINES / name, recipe)
+
+
+def read_receipt(path: Path) -> Receipt | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Receipt)
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
+        return None
+
+
+def built_profile(bundle: Bundle) -> Profile:
+    """The profile that the user last built with. It stands even where those plans have gone stale."""
+    receipt = read_receipt(bundle.path / ENGINES / "verify.json")
+    try:
+        return choose_profile(
+            bundle.manifest.capacity, **(msgspec.to_builtins(receipt.recipe.profile) if receipt else {})
+        )
+    except OptionError:  # the record is from another bundle
+        return choose_profile(bundle.manifest.capacity)
+
+
+def installed_library() -> str | None:
+    """`tensorrt` comes first: TensorRT-RTX does not run on data-centre cards."""
+    return next((name for name in _OLDEST if find_spec(name)), None)
+
+
+def load_library() -> Any:
+    if (name := installed_library()) is None:
+        raise SeqdraftError('TensorRT is not installed: pip install ".[tensorrt]", or ".[tensorrt-rtx]" for RTX cards.')
+    extra = name.replace("_", "-")
+    try:
+        library = import_module(name)
+    except (ImportError, OSError) as error:
+        raise SeqdraftError(f'{name} does not load ({error}). Install it again: pip install ".[{extra}]"') from error
+    if tuple(map(int, re.findall(r"\d+", library.__version__)[:2])) < _OLDEST[name]:
+        oldest = ".".join(map(str, _OLDEST[name]))
+        raise SeqdraftError(f'{name} {library.__version__} is older than {oldest}. Upgrade: pip install ".[{extra}]"')
+    return library

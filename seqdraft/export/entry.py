@@ -1,0 +1,178 @@
+"""From whatever the user names to a bundle: exported on request, or on first use into the cache."""
+
+import logging
+import os
+import re
+import shutil
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any, Protocol, TypeGuard
+
+from seqdraft.bundle.folder import Bundle, is_bundle
+from seqdraft.bundle.graphs import GRAPH_VERSION
+from seqdraft.bundle.manifest import FORMAT_VERSION, PRECISIONS, Precision
+from seqdraft.bundle.staging import cache_folder, digest, lock
+from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.export.families import read_model
+from seqdraft.export.readers.fairseq import FairseqCheckpoint, is_fairseq
+from seqdraft.export.readers.in_memory import Loaded
+from seqdraft.export.readers.lora import open_checkpoint
+
+log = logging.getLogger("seqdraft")
+
+
+class LoadedModel(Protocol):
+    """A transformers or PEFT model."""
+
+    def state_dict(self) -> Any: ...
+
+
+Location = str | os.PathLike[str]
+ModelSource = Location | LoadedModel
+
+# Options that only one kind of model takes.
+FAIRSEQ_FILES = ("source_dict", "target_dict", "bpe_codes")
+ONLY_FOR = {
+    "revision": "a Hub id",
+    "base": "a LoRA adapter's folder or Hub id",
+    "tokenizer": "a model in memory",
+    **dict.fromkeys(FAIRSEQ_FILES, "a fairseq .pt file"),
+}
+
+
+def export_bundle(
+    model: ModelSource,
+    output: Location,
+    *,
+    precision: str | None = None,
+    max_source: int | None = None,
+    max_output: int | None = None,
+    max_block: int | None = None,
+    revision: str | None = None,
+    drafters: Sequence[Location] = (),
+    base: Location | None = None,
+    tokenizer: Any = None,
+    source_dict: Location | None = None,
+    target_dict: Location | None = None,
+    bpe_codes: Location | None = None,
+) -> Path:
+    """Export a checkpoint folder, a Hub id or a model in memory as a bundle at `output`, and return its path.
+
+    `max_source` and `max_output` are the most tokens in a source and in an output, and `max_block` the
+    most in one draft. `drafters` are the checkpoints of trained drafters to include. A bundle given as
+    `model` is written again with these options.
+
+    A LoRA adapter is merged into the model that it names, or into `base`. A model in memory needs its
+    `tokenizer`. `source_dict`, `target_dict` and `bpe_codes` say where a fairseq checkpoint's files are,
+    if not beside it.
+    """
+    # Imported here because the ONNX libraries take a second to load, and generating does not need them.
+    from seqdraft.export import writer
+
+    chosen, output = _precision(precision), Path(output).expanduser()
+    trained = [Path(drafter) for drafter in ([drafters] if _is_location(drafters) else drafters)]
+    particular = {"revision": revision, "base": base, "tokenizer": tokenizer}
+    particular |= {"source_dict": source_dict, "target_dict": target_dict, "bpe_codes": bpe_codes}
+    writer.check_replaceable(output)
+    if _is_location(model) and is_bundle(Path(model).expanduser()):
+        _only(particular)
+        source = Bundle.open(model)
+        old = source.manifest.capacity
+        sizes = [
+            new if new is not None else kept
+            for new, kept in zip((max_source, max_output, max_block), (old.source, old.output, old.block), strict=True)
+        ]
+        capacity = writer.choose_capacity(source.manifest.architecture, *sizes)
+        writer.rewrite_bundle(source, output, chosen or source.manifest.precision, capacity, drafters=trained)
+        return output
+    with TemporaryDirectory(prefix="seqdraft-") as scratch:
+        if _is_location(model) and is_fairseq(model):
+            _only(particular, *FAIRSEQ_FILES)
+            described = FairseqCheckpoint(model, None, source_dict, target_dict, bpe_codes).model()
+        elif _is_location(model):
+            _only(particular, "revision", "base")
+            described = read_model(open_checkpoint(model, revision, base, latest=True))
+        else:
+            _only(particular, "tokenizer")
+            described = read_model(Loaded(model, tokenizer, Path(scratch)))
+        capacity = writer.choose_capacity(described.architecture, max_source, max_output, max_block)
+        writer.write_bundle(described, output, chosen or "fp32", capacity, drafters=trained)
+    return output
+
+
+def open_bundle(
+    model: ModelSource, precision: str | None = None, revision: str | None = None, tokenizer: Any = None
+) -> Bundle:
+    """The bundle that runs `model` at `precision`. Anything that must be derived goes to the cache."""
+    chosen = _precision(precision)
+    if not _is_location(model):
+        return _temporary(model, precision=chosen, revision=revision, tokenizer=tokenizer)
+    if is_bundle(Path(model).expanduser()):
+        _only({"revision": revision, "tokenizer": tokenizer})
+        bundle = Bundle.open(model)
+        manifest = bundle.manifest
+        if chosen in (None, manifest.precision) and manifest.graph_version == GRAPH_VERSION:
+            return bundle
+        key = digest(manifest, [(str(graph), graph.stat().st_mtime_ns) for graph in bundle.graphs()])
+        return _cached(model, key, chosen or manifest.precision, None)
+    _only({"tokenizer": tokenizer})
+    if is_fairseq(model):
+        return _cached(model, FairseqCheckpoint(model, revision).identity(), chosen or "fp32", None)
+    # What has been downloaded and exported once opens without a request.
+    checkpoint = open_checkpoint(model, revision, latest=False)
+    if not _cache_path(model, checkpoint.identity(), chosen or "fp32").exists():
+        checkpoint = open_checkpoint(model, revision, latest=True)
+    return _cached(model, checkpoint.identity(), chosen or "fp32", checkpoint.origin.revision)
+
+
+def _cache_path(model: Location, identity: str, precision: Precision) -> Path:
+    name = re.sub(r"[^\w.-]", "-", Path(model).name)[:60].lstrip(".")
+    return cache_folder() / "bundles" / f"{name}-{precision}-{digest(identity, FORMAT_VERSION, GRAPH_VERSION)}"
+
+
+def _cached(model: Location, identity: str, precision: Precision, revision: str | None) -> Bundle:
+    path = _cache_path(model, identity, precision)
+    with lock(path, "export"):  # a second process waits for the first one's work and does not repeat it
+        if path.exists():
+            try:
+                return Bundle.open(path)
+            except SeqdraftError:
+                shutil.rmtree(path, ignore_errors=True)
+        log.info("Exporting %s to %s", model, path)
+        export_bundle(model, path, precision=precision, revision=revision)
+        return Bundle.open(path)
+
+
+def _temporary(model: ModelSource, **options: Any) -> Bundle:
+    """A bundle that lasts as long as its object. A model in training would fill the cache with its versions."""
+    folder = Path(mkdtemp(prefix="seqdraft-"))
+    try:
+        bundle = Bundle.open(export_bundle(model, folder / "bundle", **options))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(bundle, _remove, folder, os.getpid())
+    return bundle
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # not in a forked worker, whose parent still needs it
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_location(model: object) -> TypeGuard[Location]:
+    return isinstance(model, str | os.PathLike)
+
+
+def _only(options: dict[str, Any], *usable: str) -> None:
+    for name in (name for name, value in options.items() if value is not None and name not in usable):
+        raise OptionError(f"{name} applies only to {ONLY_FOR[name]}. Leave it out.")
+
+
+def _precision(name: str | None) -> Precision | None:
+    for known in (None, *PRECISIONS):
+        if name == known:
+            return known
+    raise OptionError(f"Unknown precision {name!r}. Use one of: {', '.join(PRECISIONS)}.")

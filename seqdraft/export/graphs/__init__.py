@@ -1,0 +1,1 @@
+"""One builder for every graph, and a lowering for each target that gains from one."""

@@ -1,0 +1,1 @@
+"""The forms that are faster on ONNX Runtime's CPU provider."""

@@ -1,0 +1,35 @@
+"""A linear layer's product with quantised weights (see quantize.py). These operators run only on the CPU."""
+
+import onnx_ir as ir
+
+from seqdraft.export.graphs.builder import FLOAT, Builder, Value
+
+BYTE = ir.DataType.UINT8
+
+
+def int8_product(g: Builder, x: Value, name: str, tokens: Value, rectify: bool) -> Value:
+    """[rows, inputs] -> [rows, outputs], with a row for each of `tokens`. `rectify` applies ReLU to `x`.
+
+    Each row has its own scale and the sums are exact, so a row's result depends on nothing beside it.
+    """
+    inputs = g.weights[f"{name}.weight"].shape.numpy()[0]
+    zero, steps = (0, 255) if rectify else (128, 127)
+    # With a zero point of 0, rounding takes every negative value to 0.
+    peak = g.op("Relu", g.op("ReduceMax", x, [1])) if rectify else g.op("ReduceMax", g.op("Abs", x), [1])
+    scale = g.op("Mul", peak, 1 / steps)
+    integers = g.op("QuantizeLinear", x, scale, g.column(tokens, zero, BYTE), axis=1, block_size=inputs)
+    weights = g.weight(f"{name}.weight"), scale, g.weight(f"{name}.scale")
+    product = g.op("com.microsoft.MatMulIntegerToFloat", integers, *weights, g.constant(zero, BYTE))
+    product.dtype = FLOAT
+    return product
+
+
+def block_product(g: Builder, x: Value, name: str) -> Value:
+    """[rows, inputs] -> [rows, outputs]"""
+    bits = 8 if f"{name}.blocks8" in g.weights else 4
+    outputs, inputs = g.weights[f"{name}.weight"].shape.numpy()
+    size = g.weights[f"{name}.blocks{bits}"].shape.numpy()[2] * 8 // bits
+    weights = g.weight(f"{name}.blocks{bits}"), g.weight(f"{name}.scales")
+    return g.op(
+        "com.microsoft.MatMulNBits", x, *weights, K=inputs, N=outputs, bits=bits, block_size=size, accuracy_level=4
+    )

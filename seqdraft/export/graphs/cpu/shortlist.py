@@ -1,0 +1,87 @@
+"""The fp32 verifier as the CPU runs it: a body, and two heads of which a call needs one.
+
+The head is up to 40% of the weights that a step reads. `shortlist` reads an int8 copy, scores only the
+best few ids exactly, and proves that no other id can win. Where it cannot, it answers UNDECIDED and the
+runtime asks `head`, which scores every id exactly.
+"""
+
+import numpy as np
+
+from seqdraft.bundle.graphs import RANKED, UNDECIDED
+from seqdraft.bundle.manifest import Architecture
+from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
+from seqdraft.export.graphs.cpu.products import int8_product
+from seqdraft.export.graphs.heads import POSITIONS, choose
+from seqdraft.export.graphs.layers import Layers
+from seqdraft.export.graphs.transformer import decoder_states, head, scaled
+from seqdraft.export.quantize import by_output
+
+SHORTLIST = 16
+
+
+def shortlist_weights(rest: np.ndarray, shift: np.ndarray, bias: np.ndarray) -> dict[str, np.ndarray]:
+    """The int8 copy of a balanced head (see quantize.py), and the constants of its error bound.
+
+    With x the head's input, q its rounding to steps of max|x| / 127, w an id's weights and v theirs,
+
+        |x.w - q.v| <= |x.(w - v)| + |(x - q).v| <= norm2(x) * norm2(w - v) + max|x| / 254 * norm1(v)
+
+    `bound` [3, vocabulary] holds each id's two factors and its bias, widened to cover float32's own rounding.
+    """
+    stored = by_output("shortlist", rest)
+    integers, scale = stored.values()
+    # A float32 dot product of n terms is within n * 2**-24 * norm2(x) * norm2(w), and a few are compared.
+    rounding = 4 * (rest.shape[1] + 16) * 2.0**-24
+    bound = np.empty((3, len(rest)), np.float32)
+    for start in range(0, len(rest), 1024):
+        part = slice(start, start + 1024)
+        rounded = integers.T[part] * scale[part, None].astype(np.float64)
+        error, size = np.linalg.norm(rest[part] - rounded, axis=1), np.linalg.norm(rounded, axis=1)
+        bound[0, part] = 1.001 * (error + rounding * (size + error + np.linalg.norm(shift)))
+        bound[1, part] = 1.001 * np.abs(rounded).sum(axis=1) / 254
+    bound[2] = bias + 2.0**-20 * np.abs(bias)
+    return stored | {"shortlist.bound": bound}
+
+
+def body_graph(g: Builder, architecture: Architecture) -> None:
+    """The verify graph, as far as `hidden`."""
+    decoder_states(g, architecture)
+
+
+def head_graph(g: Builder, architecture: Architecture) -> None:
+    """`hidden` -> the verify graph's `logits` and `ids`."""
+    logits = head(*_states(g, architecture))
+    g.output("logits", logits, FLOAT, [*POSITIONS, architecture.decoder.vocab_size])
+    g.output("ids", choose(g, logits), INT, POSITIONS)
+
+
+def shortlist_graph(g: Builder, architecture: Architecture) -> None:
+    """`hidden` -> `ranked`: the exact head's best few ids in order, with UNDECIDED from where that is not proved.
+
+    A score that is not finite proves nothing.
+    """
+    layers, hidden = _states(g, architecture)
+    x = g.op("Mul", hidden, g.weight("head.smoothing"))
+    rough = int8_product(g, x, "shortlist", g.op("Slice", x, [0], [1], [1]), rectify=False)
+    norm, peak = g.op("ReduceL2", x, [1]), g.op("ReduceMax", g.op("Abs", x), [1])
+    sizes = g.op("Pad", g.op("Concat", norm, peak, axis=1), [0, 0, 0, 1], 1.0)
+    upper = g.op("Gemm", sizes, g.weight("shortlist.bound"), rough)  # no exact score, less the shift, is above this
+    # Sorted, so that of ids with the very same weights the lowest wins, as it does in the full head.
+    leading, shortlist = g.ops("TopK", 2, upper, [min(SHORTLIST, architecture.decoder.vocab_size)], axis=1)
+    best, place = g.ops("TopK", 2, exact_scores(g, hidden, shortlist), [RANKED], axis=1)
+    ceiling = g.op("Add", g.op("ReduceMin", leading, [1]), layers.linear(x, "head.shift"))  # on every other id
+    ids = g.op("Where", g.op("Greater", best, ceiling), g.op("GatherElements", shortlist, place, axis=1), UNDECIDED)
+    g.output("ranked", g.op("Reshape", ids, g.shape(layers.tokens, 2, RANKED)), INT, [*POSITIONS, RANKED])
+
+
+def exact_scores(g: Builder, hidden: Value, ids: Value) -> Value:
+    """The fp32 head's scores for a few ids. [rows, width] and [rows, count] -> [rows, count]"""
+    rows = g.op("Gather", g.weight("head.weight"), ids)
+    scores = g.op("Squeeze", g.op("MatMul", rows, g.op("Unsqueeze", hidden, [2])), [2])
+    return g.op("Add", scores, g.op("Gather", g.weight("head.bias"), ids)) if "head.bias" in g.weights else scores
+
+
+def _states(g: Builder, architecture: Architecture) -> tuple[Layers, Value]:
+    hidden = g.input("hidden", FLOAT, [*POSITIONS, architecture.width])
+    layers = Layers(g, architecture, architecture.decoder, "decoder", hidden)  # which reads only its first two sizes
+    return layers, scaled(layers, g.op("Reshape", hidden, [-1, architecture.width]))

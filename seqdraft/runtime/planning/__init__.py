@@ -1,0 +1,1 @@
+"""Which drafter to ask, and how much of its draft to verify."""

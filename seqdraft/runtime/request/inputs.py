@@ -1,0 +1,154 @@
+"""From what a caller passes to the token ids that a row starts with."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from seqdraft.bundle.manifest import Manifest
+from seqdraft.errors import InputError, OptionError
+from seqdraft.runtime.request.options import whole_number
+from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.search.rules import Ids
+
+Item = str | Sequence[int]  # a text, or its token ids
+
+
+class Source(NamedTuple):
+    ids: Ids
+    truncated: bool
+
+
+def listed(items: Any, name: str) -> tuple[list[Any], bool]:
+    """The items, and whether they were a single one: a string, or a flat sequence of ids."""
+    items = items.tolist() if hasattr(items, "tolist") else items
+    if isinstance(items, str):
+        return [items], True
+    if isinstance(items, Mapping) and "input_ids" in items:
+        raise OptionError(f"{name} is a tokenizer's whole output. Pass its input_ids, or the texts themselves.")
+    if isinstance(items, bytes | bytearray | Mapping) or not isinstance(items, Iterable):
+        raise OptionError(f"{name} must be a string, a list of strings or token ids, not {type(items).__name__}.")
+    items = list(items)
+    single = bool(items) and all(hasattr(item, "__index__") and not hasattr(item, "__len__") for item in items)
+    return [items] if single else items, single
+
+
+def one_each(value: Any, name: str, count: int) -> list[Any]:
+    """An option that is one text for every input, or a list with a text or None for each."""
+    items, single = ([None], True) if value is None else listed(value, name)
+    if not items and count == 1:  # no ids, for the one input
+        return [None]
+    if not single and len(items) != count:
+        raise OptionError(f"{name} has {len(items)} entries for {count} inputs. Give one, or one for each.")
+    return items * count if single else items
+
+
+class Reader:
+    """Tokenises one call's inputs and checks them against the model's limits."""
+
+    def __init__(
+        self,
+        text: Text,
+        manifest: Manifest,
+        limit: int,
+        prefix: str,
+        truncate: int | None,
+        src_lang: str | None,
+        tgt_lang: str | None = None,
+    ) -> None:
+        if not isinstance(prefix, str):
+            raise OptionError(f"prefix must be a string, not {type(prefix).__name__}.")
+        self._text, self._manifest, self._limit, self._prefix = text, manifest, limit, prefix
+        self._before, self._after = text.template(src_lang, tgt_lang)
+        self._truncate = whole_number("truncate", truncate, len(self._before) + len(self._after) + 1)
+        if self._truncate and self._truncate > limit:
+            raise OptionError(
+                f"truncate is {truncate}, but the limit for a source is {limit} tokens. Ask for {limit} or "
+                "fewer, or export with a larger --max-source."
+            )
+
+    def source(self, item: Item, index: int) -> Source:
+        complete = True
+        if isinstance(item, str):
+            body, complete = self._encode(self._prefix + item, index, target=False)
+            ids = self._before + body + self._after
+        elif self._prefix:
+            raise InputError("token ids are the whole source, so prefix cannot be added. Leave it out.", index)
+        else:
+            ids = self._unpadded(checked_ids(item, self._manifest.architecture.encoder.vocab_size, index))
+        if not ids:
+            raise InputError("it has no tokens. Give at least one.", index)
+        if truncated := self._truncate is not None and len(ids) > self._truncate:
+            ending = self._after if self._after and ids[-len(self._after) :] == self._after else ()
+            ids = ids[: (self._truncate or 0) - len(ending)] + ending
+        if len(ids) > self._limit:
+            length = f"{len(ids):,} tokens" if complete else f"{len(item):,} characters and over {len(ids):,} tokens"
+            raise InputError(
+                f"it has {length}, and the limit is {self._limit:,} tokens. Split it, or cut it with "
+                f"--truncate {self._limit} (truncate={self._limit} in Python).",
+                index,
+            )
+        if isinstance(item, str):  # a tokenizer can have tokens that the model was never resized for
+            _check_range(ids, self._manifest.architecture.encoder.vocab_size, index)
+        return Source(ids, truncated)
+
+    def target(self, item: Item, index: int) -> Ids:
+        """Output-side ids for a text, without special tokens."""
+        vocabulary = self._manifest.architecture.decoder.vocab_size
+        if not isinstance(item, str):
+            return checked_ids(item, vocabulary, index)
+        return _check_range(self._encode(item, index, target=True)[0], vocabulary, index)
+
+    def copy_of(self, item: Item, source: Source, index: int) -> Ids:
+        """The source as the output would spell it, without the task prefix and the special tokens."""
+        if self._text.shared and not self._prefix:
+            start = len(self._before) if source.ids[: len(self._before)] == self._before else 0
+            end = len(source.ids) - (len(self._after) if source.ids[-len(self._after) :] == self._after else 0)
+            ids = source.ids[start:end]
+        else:
+            text = item if isinstance(item, str) else self._text.decode_source(source.ids)
+            ids = self._encode(text, index, target=True)[0][: 2 * self._limit]
+        vocabulary = self._manifest.architecture.decoder.vocab_size
+        return ids if max(ids, default=0) < vocabulary else tuple(token for token in ids if token < vocabulary)
+
+    def _unpadded(self, ids: Ids) -> Ids:
+        """Drop the padding that a tokenizer puts after the closing tokens. The encoder would read it as text."""
+        pad, end = self._manifest.generation.get("pad_token_id"), len(ids)
+        while end and ids[end - 1] == pad:
+            end -= 1
+        # One closing token is enough: the other may be the code of a language that this call did not name.
+        closed = not self._after or not set(self._after).isdisjoint(ids[:end][-len(self._after) :])
+        return ids[:end] if closed and end else ids
+
+    def _encode(self, text: str, index: int, *, target: bool) -> tuple[Ids, bool]:
+        try:
+            return self._text.encode(text, max(self._limit, self._manifest.capacity.output), target=target)
+        except (TypeError, UnicodeError) as error:
+            raise InputError(
+                "it is not valid Unicode: it has half a surrogate pair. Decode it again.", index
+            ) from error
+        except Exception as error:  # tokenizers raises the bare class
+            if "Missing [UNK]" not in str(error):
+                raise
+            words = ", ".join(repr(self._text.decode([token])) for token in range(3))
+            raise InputError(
+                f"it has a word that the tokenizer lacks. Use only the model's own, such as {words}.", index
+            ) from error
+
+
+def checked_ids(item: Any, vocabulary: int, index: int) -> Ids:
+    try:
+        if isinstance(item, bytes | bytearray | Mapping):
+            raise TypeError
+        ids = tuple(operator.index(token) for token in item)
+    except TypeError as error:
+        raise InputError(f"it is a {type(item).__name__}. Give a string or a list of token ids.", index) from error
+    return _check_range(ids, vocabulary, index)
+
+
+def _check_range(ids: Ids, vocabulary: int, index: int) -> Ids:
+    if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
+        token = min(ids) if min(ids) < 0 else max(ids)
+        raise InputError(
+            f"it has the token {token}, but the model's ids run from 0 to {vocabulary - 1}. Remove it.", index
+        )
+    return ids
