@@ -15,6 +15,7 @@ from seqdraft.export.entry import export_bundle
 from seqdraft.export.tokenizers.numbers import id_tokenizer
 from seqdraft.generator import Generator
 from seqdraft.runtime.drafters.base import Draft, Drafter
+from seqdraft.runtime.request.edits import Edit
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.row import Row
 from seqdraft.training import train_drafter
@@ -23,6 +24,7 @@ __version__ = version("seqdraft")
 __all__ = [
     "Draft",
     "Drafter",
+    "Edit",
     "Generator",
     "InputError",
     "OptionError",
