@@ -34,6 +34,8 @@ class Stack(Record, frozen=True):
     heads: Size
     head_dim: Size
     vocab_size: Size
+    kv_heads: Size | None = None  # where groups of query heads share keys and values
+    windows: tuple[int, ...] = ()  # by layer: a query sees the keys whose distance is less than this; 0 is all
 
 
 class Architecture(Record, frozen=True):
@@ -48,11 +50,17 @@ class Architecture(Record, frozen=True):
     epsilon: float
     activation: Literal["relu", "gelu", "gelu_tanh", "silu"]
     gated: bool
-    max_positions: Size | None  # rows of the position table; None for a relative position bias
+    max_positions: Size | None  # rows of the position table; None for a relative bias or rotary positions
     scale_attention: bool
     embedding_scale: float = 1.0
     output_scale: float = 1.0
     wide_activations: bool = False  # the feed-forward output can leave fp16's range
+    encoder_width: Size | None = None  # where it is not the decoder's `width`
+    encoder_embedding_scale: float | None = None  # where it is not the decoder's `embedding_scale`
+    rope_theta: float | None = None  # the base of rotate-half rotary positions in self-attention
+    attention_scale: float | None = None  # multiplies attention scores, in place of `scale_attention`'s rule
+    attention_cap: float | None = None  # scores become cap * tanh(scores / cap), before the mask
+    logit_cap: float | None = None  # the same, for the head's scores
 
 
 class Capacity(Record, frozen=True):
@@ -75,6 +83,7 @@ class TextFormat(Record, frozen=True):
     after: tuple[int, ...] = ()
     clean_up_spaces: bool = False
     unknown: int | None = None  # replaces a tokenizer's ids that lie past the model's vocabulary
+    unknown_token: str = "<unk>"  # for a tokenizer whose own model names none
     languages: dict[str, int] = {}  # code -> token, for multilingual models
     source_language: str | None = None
     # Who takes the token of `tgt_lang`: a generation setting, or the start of the source.
@@ -88,6 +97,7 @@ class Origin(Record, frozen=True):
 
     model: str
     revision: str | None = None
+    licence: str | None = None  # as the checkpoint's model card names it
 
 
 class FileRecord(Record, frozen=True):
@@ -118,3 +128,4 @@ class Manifest(Record, frozen=True):
     files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,99}\Z")], FileRecord]
     architecture_sha256: str  # the graphs were written for it, so it cannot be edited
     graphs: dict[str, GraphRecord] = {}  # by file
+    prefix: str = ""  # goes before each text, unless a call gives its own

@@ -20,6 +20,7 @@ def command(
     output: Annotated[Path, Option("--output", "-o", help="The bundle's folder. Only a bundle is ever replaced.")],
     precision: Annotated[str | None, Option(help="fp32, fp16, bf16 or int8. By default fp32, or the bundle's.")] = None,
     drafter: Annotated[list[Path] | None, Option(help="A trained drafter's folder or .pt file. Repeatable.")] = None,
+    prefix: Annotated[str | None, Option(help="Text to put before each input, unless a call gives its own.")] = None,
     revision: Annotated[str | None, source("A branch, tag or commit of a Hub model.")] = None,
     base: Annotated[str | None, source("A LoRA adapter's base model, in place of the one that it names.")] = None,
     max_source: Annotated[int | None, capacity("The most tokens in a source.")] = None,
@@ -43,6 +44,7 @@ def command(
         source_dict=source_dict,
         target_dict=target_dict,
         bpe_codes=bpe_codes,
+        prefix=prefix,
     )
     manifest = Bundle.open(path).manifest
     size, most = sum(file.stat().st_size for file in path.rglob("*") if file.is_file()), manifest.capacity

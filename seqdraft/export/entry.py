@@ -6,15 +6,18 @@ import re
 import shutil
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, Protocol, TypeGuard
+
+import msgspec
 
 from seqdraft.bundle.folder import Bundle, is_bundle
 from seqdraft.bundle.graphs import GRAPH_VERSION
 from seqdraft.bundle.manifest import FORMAT_VERSION, PRECISIONS, Precision
 from seqdraft.bundle.staging import cache_folder, digest, lock
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.families import read_model
 from seqdraft.export.readers.fairseq import FairseqCheckpoint, is_fairseq
 from seqdraft.export.readers.in_memory import Loaded
@@ -57,12 +60,13 @@ def export_bundle(
     source_dict: Location | None = None,
     target_dict: Location | None = None,
     bpe_codes: Location | None = None,
+    prefix: str | None = None,
 ) -> Path:
     """Export a checkpoint folder, a Hub id or a model in memory as a bundle at `output`, and return its path.
 
     `max_source` and `max_output` are the most tokens in a source and in an output, and `max_block` the
     most in one draft. `drafters` are the checkpoints of trained drafters to include. A bundle given as
-    `model` is written again with these options.
+    `model` is written again with these options. `prefix` goes before each text, unless a call gives its own.
 
     A LoRA adapter is merged into the model that it names, or into `base`. A model in memory needs its
     `tokenizer`. `source_dict`, `target_dict` and `bpe_codes` say where a fairseq checkpoint's files are,
@@ -75,10 +79,14 @@ def export_bundle(
     trained = [Path(drafter) for drafter in ([drafters] if _is_location(drafters) else drafters)]
     particular = {"revision": revision, "base": base, "tokenizer": tokenizer}
     particular |= {"source_dict": source_dict, "target_dict": target_dict, "bpe_codes": bpe_codes}
+    if prefix is not None and (not isinstance(prefix, str) or re.search("[\ud800-\udfff]", prefix)):
+        raise OptionError(Option("prefix"), f" must be text in valid Unicode, not {prefix!r}.")
     writer.check_replaceable(output)
     if _is_location(model) and is_bundle(Path(model).expanduser()):
         _only(particular)
         source = Bundle.open(model)
+        if prefix is not None:
+            source = Bundle(source.path, msgspec.structs.replace(source.manifest, prefix=prefix))
         old = source.manifest.capacity
         sizes = [
             new if new is not None else kept
@@ -98,7 +106,9 @@ def export_bundle(
             _only(particular, "tokenizer")
             described = read_model(Loaded(model, tokenizer, Path(scratch)))
         capacity = writer.choose_capacity(described.architecture, max_source, max_output, max_block)
-        writer.write_bundle(described, output, chosen or "fp32", capacity, drafters=trained)
+        writer.write_bundle(
+            replace(described, prefix=prefix or ""), output, chosen or "fp32", capacity, drafters=trained
+        )
     return output
 
 

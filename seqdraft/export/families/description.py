@@ -42,6 +42,7 @@ class Model:
     tokenizers: Mapping[str, str | bytes]  # file name in the bundle -> its content
     text: TextFormat
     generation: dict[str, Any]
+    prefix: str = ""
 
 
 def read_config(checkpoint: Checkpoint, kind: type[ConfigType], **neutral: object) -> ConfigType:

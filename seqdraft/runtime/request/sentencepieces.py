@@ -21,6 +21,7 @@ class Pieces(ABC):
 
     def __init__(self, vocabulary: Tokenizer) -> None:
         self.get_vocab, self.id_to_token = vocabulary.get_vocab, vocabulary.id_to_token
+        self.model = vocabulary.model
         self._id = vocabulary.token_to_id
         self._unknown: str = vocabulary.model.unk_token
         self._added = {token.content: token for token in vocabulary.get_added_tokens_decoder().values()}

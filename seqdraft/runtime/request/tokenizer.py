@@ -108,6 +108,12 @@ class Text:
                 return tuple(ids), size >= len(text)
             size *= 8
 
+    def count_unknown(self, ids: Sequence[int], *, target: bool) -> int:
+        """How many ids stand for no text: the unknown token, and any that lie past the tokenizer's vocabulary."""
+        tokenizer = self._target if target else self._source
+        unknown = None, getattr(tokenizer.model, "unk_token", None) or self.format.unknown_token
+        return sum(tokenizer.id_to_token(token) in unknown for token in ids)
+
     def decode_source(self, ids: Sequence[int]) -> str:
         return str(self._source.decode(list(ids)))
 
