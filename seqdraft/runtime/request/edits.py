@@ -1,7 +1,7 @@
 """What changed between a source and its output."""
 
 from difflib import SequenceMatcher
-from os.path import commonprefix
+from itertools import takewhile
 from typing import NamedTuple
 
 import regex
@@ -42,8 +42,8 @@ def _trimmed(start: int, old: str, new: str) -> Edit:
     """Without the spaces that both texts start or end with."""
 
     def shared(one: str, other: str) -> int:
-        common = commonprefix([one, other])
-        return len(common) - len(common.lstrip())
+        pairs = zip(one, other, strict=False)
+        return len(list(takewhile(lambda pair: pair[0] == pair[1] and pair[0].isspace(), pairs)))
 
     lead = shared(old, new)
     old, new = old[lead:], new[lead:]

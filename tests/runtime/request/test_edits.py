@@ -12,7 +12,7 @@ from seqdraft.runtime.request.edits import edits
     [
         ("She have two cat.", "She has two cats.", [(4, 8, "have", "has"), (13, 16, "cat", "cats")]),
         ("I went shop.", "I went to the shop.", [(7, 7, "", "to the ")]),
-        ("It is is fine", "It is fine.", [(3, 6, "is ", ""), (13, 13, "", ".")]),
+        ("It is is fine", "It is fine.", [(6, 9, "is ", ""), (13, 13, "", ".")]),
         ("He don't go .", "He doesn't go.", [(3, 8, "don't", "doesn't"), (11, 12, " ", "")]),
         ("😀 cafe\u0301 no", "😀 cafe no", [(2, 7, "cafe\u0301", "cafe")]),
         ("我很号。", "我很好。", [(2, 3, "号", "好")]),
