@@ -28,6 +28,7 @@ from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu.lowering import write_cpu_graphs
 from seqdraft.export.graphs.heads import rules_graph, scores_graph
 from seqdraft.export.graphs.transformer import encoder_graph, verify_graph
+from seqdraft.export.model_card import write_card
 from seqdraft.export.weights import Weights, storage, write_weights
 
 GRAPHS = {"encoder": encoder_graph, "verify": verify_graph, "rules": rules_graph, "scores": scores_graph}
@@ -64,6 +65,7 @@ def write_bundle(
             capacity=capacity,
             text=model.text,
             generation=model.generation,
+            prefix=model.prefix,
             files={},
             architecture_sha256="",  # like `files`, filled in last
         )
@@ -88,7 +90,9 @@ def rewrite_bundle(
                 write_weights(folder / name, loaders, storage(old.architecture, precision, loaders))
             elif name in (WEIGHTS, *TOKENIZERS):
                 shutil.copyfile(source.path / name, folder / name)
-        manifest = msgspec.structs.replace(old, graph_version=GRAPH_VERSION, precision=precision, capacity=capacity)
+        manifest = msgspec.structs.replace(
+            old, format_version=FORMAT_VERSION, graph_version=GRAPH_VERSION, precision=precision, capacity=capacity
+        )
         _finish(folder, destination, manifest, [*drafter_folders(source.path), *drafters])
 
 
@@ -107,6 +111,7 @@ def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Seque
     (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
     for checkpoint in dict.fromkeys(Path(drafter).expanduser().resolve() for drafter in drafters):
         attach(Bundle(folder, manifest), checkpoint)
+    write_card(folder, destination, manifest)
     ours = {DRAFTERS, ENGINES, CPU_WEIGHTS, *TOKENIZERS}
     _keep_users_files(destination, folder, ours | {f"{name}.onnx" for name in CPU_GRAPHS})
     _keep_users_files(destination / DRAFTERS, folder / DRAFTERS, set())
