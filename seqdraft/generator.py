@@ -1,37 +1,40 @@
 """The public `Generator`."""
 
+import asyncio
 import logging
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
-from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.folder import Bundle, checksum
 from seqdraft.engines import open_engine
-from seqdraft.errors import OptionError
+from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.entry import ModelSource, open_bundle
 from seqdraft.runtime.drafters.base import Drafter
 from seqdraft.runtime.drafters.choice import KINDS
-from seqdraft.runtime.loop import BATCH_SIZE, BATCH_TOKENS, Job, Timings
+from seqdraft.runtime.loop import Timings
 from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.request.inputs import Item, Reader, checked_ids, listed
-from seqdraft.runtime.request.options import NO_DECODING, as_tuple, whole_number
-from seqdraft.runtime.request.request import Call
-from seqdraft.runtime.request.stream import Stream
+from seqdraft.runtime.processes import Sessions
+from seqdraft.runtime.request.checks import Notice
+from seqdraft.runtime.request.inputs import Item, Reader, checked_ids, listed, sources_of
+from seqdraft.runtime.request.notices import lost_text, warn_once
+from seqdraft.runtime.request.options import whole_number
+from seqdraft.runtime.request.request import Request
+from seqdraft.runtime.request.scheduling import schedule, scoring
+from seqdraft.runtime.request.stream import AsyncStream, Collect, Stream, finish, finished
 from seqdraft.runtime.result import Result
+from seqdraft.runtime.search.callbacks import Observer
 from seqdraft.runtime.session import Session
 
 log = logging.getLogger("seqdraft")
 
-LOSSY_BLOCK = 8  # a relaxed rule's output depends on the block, so that is never left to the clock
-MOST_LOGITS = 1 << 25  # in one call, unless batch_size asks for more: long blocks then come in smaller batches
-
 
 class Generator:
-    """Generates from a bundle, a checkpoint folder or a Hub id. It is safe to share between threads.
+    """Generates from a bundle, a checkpoint folder or a Hub id. It is safe to share between threads and tasks.
 
     A checkpoint is exported into the user's cache on first use. A transformers model in memory needs its
     `tokenizer`. `max_cache_bytes` caps the attention caches, and with them the batch.
@@ -49,15 +52,23 @@ class Generator:
         max_cache_bytes: int | None = None,
     ) -> None:
         threads, cap = whole_number("threads", threads), whole_number("max_cache_bytes", max_cache_bytes)
-        self._session = session = Session(
-            open_bundle(model, precision, revision, tokenizer),
-            partial(open_engine, device=device, threads=threads),
-            lambda small, engine: open_engine(small, engine.device, threads),
-            cap,
-        )
-        self._release = weakref.finalize(self, session.release)
+        bundle = open_bundle(model, precision, revision, tokenizer)
+        self.__setstate__(Reference(str(bundle.path), _identity(bundle), device, threads, cap), bundle)
+        self._sessions.current()
+
+    def __getstate__(self) -> "Reference":
+        return self._reference
+
+    def __setstate__(self, reference: "Reference", bundle: Bundle | None = None) -> None:
+        # A copy opens on first use: an error while unpickling would hang a multiprocessing pool.
+        self._reference, self._sessions = reference, Sessions(partial(_open, reference, bundle))
+        self._release = weakref.finalize(self, self._sessions.release)
         self._smaller: dict[str, Bundle] = {}
-        self._said: set[str] = set()
+        self._said: set[Notice] = set()
+
+    @property
+    def _session(self) -> Session:
+        return self._sessions.current()
 
     @property
     def device(self) -> str:
@@ -81,11 +92,11 @@ class Generator:
     @overload
     def generate(self, texts: str | Sequence[int], *args: Any, **options: Any) -> Result: ...
     @overload
-    def generate(self, texts: Iterable[Item], *args: Any, **options: Any) -> list[Result]: ...
+    def generate(self, texts: Iterable[Item] | None = None, *args: Any, **options: Any) -> list[Result]: ...
     def generate(
         self,
-        texts: Item | Iterable[Item],
-        prefix: str = "",
+        texts: Item | Iterable[Item] | None = None,
+        prefix: str | None = None,
         drafter: str | os.PathLike[str] | Drafter = "auto",
         block_size: int | None = None,
         batch_size: int | None = None,
@@ -98,52 +109,51 @@ class Generator:
         `block_size` fixes how many tokens are drafted in a step, and `truncate` cuts sources to that many
         tokens. Further options have transformers' names; docs/usage.md lists them.
         """
-        items, single = listed(texts, "texts")
-        options |= {"prefix": prefix, "truncate": truncate, "max_new_tokens": max_new_tokens}
-        call, job = self._prepare(items, drafter=drafter, block_size=block_size, batch_size=batch_size, **options)
-        self._session.turns.submit(job)
-        try:
-            self._session.turns.run(job)
-        finally:
-            job.cancelled = True
-        return call.results()[0] if single else call.results()
+        options |= {"prefix": prefix, "drafter": drafter, "block_size": block_size, "batch_size": batch_size}
+        options |= {"max_new_tokens": max_new_tokens, "truncate": truncate}
+        items, single = sources_of(texts, "texts", options)
+        request, collect = self._prepare(items, options)
+        finish(self._session.turns, request.job)
+        return collect()[0] if single else collect()
 
-    def stream(self, text: Item, prefix: str = "", **options: Any) -> Stream:
+    async def agenerate(
+        self, texts: Item | Iterable[Item] | None = None, prefix: str | None = None, **options: Any
+    ) -> Any:
+        """`generate` for asyncio. Calls that overlap share batches, and cancelling one frees its rows."""
+        items, single = sources_of(texts, "texts", options)
+        request, collect = await asyncio.to_thread(self._prepare, items, options | {"prefix": prefix})
+        await finished(self._session.turns, request.job)
+        return collect()[0] if single else await asyncio.to_thread(collect)
+
+    def stream(self, text: Item | None = None, prefix: str | None = None, **options: Any) -> Stream:
         """Yield one text's output piece by piece, with the options of `generate`. Stop whenever you like."""
-        items, single = listed(text, "text")
-        if not single:
-            raise OptionError("stream takes one text, not a list. Call it once for each, or use generate.")
-        call, job = self._prepare(items, prefix=prefix, **options)
-        return Stream(self._session.turns, self._session.text, call, job, owner=self)
+        return Stream(self._session.turns, *self._prepare_one(text, options | {"prefix": prefix}))
+
+    def astream(self, text: Item | None = None, prefix: str | None = None, **options: Any) -> AsyncStream:
+        """`stream` for `async for`."""
+        return AsyncStream(self._session.turns, *self._prepare_one(text, options | {"prefix": prefix}))
 
     def score(
-        self, sources: Item | Iterable[Item], targets: Item | Iterable[Item], prefix: str = "", **options: Any
+        self,
+        sources: Item | Iterable[Item],
+        targets: Item | Iterable[Item],
+        prefix: str | None = None,
+        **options: Any,
     ) -> Any:
         """The model's log-probabilities of given outputs: results whose `logprobs` cover the end token too.
 
         It takes `truncate`, `src_lang`, `tgt_lang` and the batch limits of `generate`.
         """
         (items, single), (outputs, _) = listed(sources, "sources"), listed(targets, "targets")
-        for name in options.keys() - {"truncate", "src_lang", "tgt_lang", "batch_size", "batch_tokens"}:
-            raise OptionError(f"score does not take {name}: the output is given, so nothing is decoded.")
         if len(outputs) != len(items):
             raise OptionError(f"There are {len(items)} sources and {len(outputs)} targets. Give one for each.")
-        call = Call(
-            self._session.batch,
-            self._session.text,
-            NO_DECODING | {name: options.get(name) for name in ("src_lang", "tgt_lang")},
-        )
-        if not (ends := as_tuple(call.settings.constraints.eos_token_id)):
-            raise OptionError("This model has no end token to score. Use generate with target_prefix and logprobs.")
-        whole = [call.reader.target(output, index) for index, output in enumerate(outputs)]
-        whole = [ids if ids and ids[-1] in ends else ids + ends[:1] for ids in whole]
-        results = self.generate(items, prefix, "none", target_prefix=whole, logprobs=True, **NO_DECODING, **options)
+        results = self.generate(items, prefix, **scoring(self._session, outputs, options))
         return results[0] if single else results
 
     def encode(
         self,
         text: str,
-        prefix: str = "",
+        prefix: str | None = None,
         truncate: int | None = None,
         *,
         src_lang: str | None = None,
@@ -161,12 +171,11 @@ class Generator:
 
     def warmup(self, batch_size: int = 1, drafter: str | os.PathLike[str] | Drafter = "auto") -> None:
         """Load the model's graphs and a drafter's. On a GPU, capture the verifier for batches up to this size."""
-        planner = self._session.drafters.planner(self._resolve(drafter))
-        self._session.warm_up(whole_number("batch_size", batch_size) or 1, planner)
+        self._session.warm_up(whole_number("batch_size", batch_size) or 1, self._planner(drafter))
 
     def close(self) -> None:
         """Free the model's memory. Closing again does nothing."""
-        self._session.turns.close(self._release)
+        self._sessions.close(self._release)
 
     def __enter__(self) -> Self:
         return self
@@ -174,55 +183,24 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepare(
-        self,
-        items: Sequence[Item],
-        drafter: Any = "auto",
-        block_size: int | None = None,
-        batch_size: int | None = None,
-        batch_tokens: int | None = None,
-        **options: Any,
-    ) -> tuple[Call, Job]:
-        self._session.turns.check_open()
-        if options.get("max_new_tokens") is None:
-            options.pop("max_new_tokens", None)  # not given, so the checkpoint's own stands
-        call, most = Call(self._session.batch, self._session.text, options), self._session.batch.max_block
-        if (block_size := whole_number("block_size", block_size, 0)) and block_size > most:
-            raise OptionError(
-                f"block_size is {block_size}, but this bundle takes blocks of at most {most} tokens. "
-                "Ask for fewer, or export (and build) with a larger --max-block."
-            )
-        planner = self._planner(call, drafter, block_size, options)
-        if call.settings.acceptance.lossy and block_size is None:
-            block_size = min(LOSSY_BLOCK, most)
-        if batch_size is None and (block_size or options.get("target_prefix") is not None):
-            each = ((block_size or most) + 1) * self._session.bundle.manifest.architecture.decoder.vocab_size
-            if MOST_LOGITS // each < BATCH_SIZE:
-                batch_size, batch_tokens = max(1, MOST_LOGITS // each), batch_tokens or BATCH_TOKENS
-        limits = whole_number("batch_size", batch_size), whole_number("batch_tokens", batch_tokens)
-        searches = call.searches(items, drafting=planner is not None, fixed_block=block_size is not None)
-        return call, Job(searches, planner, block_size, *limits)
+    def _prepare(self, items: Sequence[Item], options: Mapping[str, Any]) -> tuple[Request, Collect]:
+        request = request_of(self, items, options)
+        return request, partial(self._collect, request, options.get("warn_unknown", True))
 
-    def _planner(self, call: Call, drafter: Any, block_size: int | None, options: dict[str, Any]) -> Planner | None:
-        name = drafter if isinstance(drafter, str) else "a drafter"
-        if call.settings.beams.num_beams > 1:
-            drafting = {
-                "drafter": name not in ("auto", "none"),
-                "block_size": block_size,
-                "guess": options.get("guess") is not None,
-            }
-            for option in (option for option, given in drafting.items() if given):
-                raise OptionError(f"{option} cannot be combined with num_beams: beam search does not draft.")
-            if name == "auto":
-                self._say_once("Beam search does not draft, so it runs one token a step.")
-            return None
-        if "num_beams" not in options and (beams := self._session.bundle.manifest.generation.get("num_beams", 1)) != 1:
-            self._say_once(f"The checkpoint asks for {beams} beams, but seqdraft uses one unless you set num_beams.")
-        if options.get("guess") is not None and name not in ("auto", "input"):
-            raise OptionError(f"guess cannot be combined with drafter={drafter!r}. Use auto or input.")
-        if name == "none" and call.settings.acceptance.lossy:
-            raise OptionError("Relaxed acceptance cannot be combined with drafter='none': there is no draft to accept.")
-        return self._session.drafters.planner(self._resolve(drafter)) if block_size != 0 else None
+    def _prepare_one(self, text: Item | None, options: dict[str, Any]) -> tuple[Request, Collect]:
+        items, _ = sources_of(text, "text", options)
+        if len(items) != 1:
+            raise OptionError("stream takes one ", Option("text"), ", not several. Call it once for each.")
+        return self._prepare(items, options)
+
+    def _collect(self, request: Request, warn_unknown: bool) -> list[Result]:
+        results = request.results()
+        for message in lost_text(results) if warn_unknown else ():
+            log.warning(message)
+        return results
+
+    def _planner(self, drafter: Any) -> Planner | None:
+        return self._session.drafters.planner(self._resolve(drafter))
 
     def _resolve(self, drafter: Any) -> Any:
         """Open the bundle of a smaller model, where `drafter` names one."""
@@ -236,12 +214,44 @@ class Generator:
             self._smaller[key] = open_bundle(drafter)
         return self._smaller[key]
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.warning(message)
+
+class Reference(NamedTuple):
+    """All that is pickled of a Generator. It is the same in every run, so that caches can be keyed by it."""
+
+    bundle: str
+    identity: str
+    device: str
+    threads: int | None
+    max_cache_bytes: int | None
 
 
+def _identity(bundle: Bundle) -> str:
+    """Of all that decides a bundle's outputs."""
+    names = ("fingerprint", "precision", "capacity", "text", "generation", "prefix")
+    return checksum([getattr(bundle.manifest, name) for name in names])
+
+
+def _open(reference: Reference, bundle: Bundle | None) -> Session:
+    path, identity, device, threads, cap = reference
+    if _identity(bundle := bundle or open_bundle(path)) != identity:
+        raise SeqdraftError(f"The bundle {path} has changed since this Generator was pickled. Open a new one.")
+    return Session(
+        bundle,
+        partial(open_engine, device=device, threads=threads),
+        lambda small, engine: open_engine(small, engine.device, threads),
+        cap,
+    )
+
+
+# For the package's own commands, server and training. These two are not part of the public interface.
 def session_of(generator: Generator) -> Session:
-    """For the package's own commands, server and training. It is not part of the public interface."""
     return generator._session
+
+
+def request_of(
+    generator: Generator, items: Sequence[Item], options: Mapping[str, Any], observer: Observer | None = None
+) -> Request:
+    """A call to `generate`, checked and tokenised but not yet started."""
+    request = schedule(generator._session, items, options, generator._planner, observer)
+    warn_once(request.settings.notices, generator._said)
+    return request

@@ -1,6 +1,6 @@
 """What generating returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from seqdraft.runtime.search import Step
 
@@ -12,10 +12,13 @@ class Result:
     text: str
     token_ids: list[int]  # without the start token, with the end token
     steps: int  # verifier calls that this input took part in
-    finish_reason: str  # "stop" at an end token, "length" at the limit
+    finish_reason: str  # "stop" at an end token or a stop string, "length" at a limit
     truncated: bool = False  # the source was cut to `truncate` tokens
     lossy: bool = False  # a relaxed acceptance rule was on, so this may not be the model's own output
     logprobs: list[float] | None = None  # of each token under the model, with logprobs=True
     score: float | None = None  # beam search's, after the length penalty
     hypotheses: "tuple[Result, ...]" = ()  # all of them, this one first, with num_return_sequences above 1
     trace: tuple[Step, ...] = ()  # with trace=True
+    source: str | None = field(default=None, repr=False, compare=False)  # the input's text, without the prefix
+    unknown_source: int = 0  # tokens that stand for characters which the tokenizer lacks
+    unknown_output: int = 0

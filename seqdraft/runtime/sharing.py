@@ -1,11 +1,14 @@
-"""Sharing one loop between threads. There is no background thread: whoever is waiting does the stepping."""
+"""Sharing one loop between threads. Whoever is waiting does the stepping, and one thread does it for asyncio."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.loop import Job, Loop
+
+CLOSED = "This Generator is closed. Open a new one."
 
 
 class Turns:
@@ -14,15 +17,24 @@ class Turns:
         self._changed = threading.Condition()
         self._holder: int | None = None
         self._arrivals: list[Job] = []
-        self._closed = False
+        self._watched: dict[Job, Callable[[], None]] = {}
+        self._closed = self._background = False
+        self._process = os.getpid()
 
     def check_open(self) -> None:
         if self._closed:
-            raise SeqdraftError("This Generator is closed. Open a new one.")
+            raise SeqdraftError(CLOSED)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, tell: Callable[[], None] | None = None) -> None:
+        """With `tell`, the job runs in the background, and that is called between steps until it is over."""
+        self._check_outside()
         with self._changed:
             self._arrivals.append(job)
+            if tell is not None:
+                self._watched[job] = tell
+                if not self._background:
+                    threading.Thread(target=self._run_watched, name="seqdraft-step").start()
+                    self._background = True
 
     def run(self, job: Job, ready: Callable[[], bool] = lambda: False) -> None:
         """Step, or wait while another thread steps, until the job is over or `ready`."""
@@ -58,8 +70,27 @@ class Turns:
             release()
 
     def _check_outside(self) -> None:
+        if self._process != os.getpid():
+            raise SeqdraftError("This call began before the process forked, so it cannot go on here. Make it again.")
         if self._holder == threading.get_ident():
-            raise SeqdraftError("A drafter cannot call the Generator that it drafts for. Open a second one.")
+            raise SeqdraftError(
+                "A drafter cannot call the Generator that it works for, nor can a logits processor. Open a second one."
+            )
+
+    def _run_watched(self) -> None:
+        while True:
+            try:
+                if self._take(lambda: not self._watched):
+                    self._step()
+            except BaseException as error:  # no caller is on this thread to get it
+                with self._changed:
+                    for job in self._watched:
+                        job.error = job.error or (None if job.over else error)
+            self._release()
+            with self._changed:
+                if not self._watched:
+                    self._background = False
+                    return
 
     def _take(self, satisfied: Callable[[], bool]) -> bool:
         """Wait for the turn. Return False, without it, if the caller is satisfied first."""
@@ -77,6 +108,11 @@ class Turns:
         with self._changed:
             if self._holder == threading.get_ident():
                 self._holder = None
+            if self._holder is None:  # so the jobs hold still
+                for job, tell in list(self._watched.items()):
+                    if job.over:
+                        del self._watched[job]
+                    tell()
             self._changed.notify_all()
 
     def _step(self) -> None:

@@ -1,16 +1,18 @@
 """From what a caller passes to the token ids that a row starts with."""
 
 import operator
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from seqdraft.bundle.manifest import Manifest
-from seqdraft.errors import InputError, OptionError
+from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.request.options import whole_number
 from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.search.rules import Ids
 
 Item = str | Sequence[int]  # a text, or its token ids
+INVISIBLE = re.compile(r"[\s\u200b-\u200f\u2060\ufeff]*")
 
 
 class Source(NamedTuple):
@@ -24,12 +26,42 @@ def listed(items: Any, name: str) -> tuple[list[Any], bool]:
     if isinstance(items, str):
         return [items], True
     if isinstance(items, Mapping) and "input_ids" in items:
-        raise OptionError(f"{name} is a tokenizer's whole output. Pass its input_ids, or the texts themselves.")
+        return _unmasked(items["input_ids"], items.get("attention_mask"))
+    if items is None:
+        raise OptionError(Option(name), " must be a string, a list of strings or token ids, but it is None.")
     if isinstance(items, bytes | bytearray | Mapping) or not isinstance(items, Iterable):
-        raise OptionError(f"{name} must be a string, a list of strings or token ids, not {type(items).__name__}.")
+        raise OptionError(Option(name), f" must be a string, a list of strings or token ids, not {type(items).__name__}.")
     items = list(items)
     single = bool(items) and all(hasattr(item, "__index__") and not hasattr(item, "__len__") for item in items)
     return [items] if single else items, single
+
+
+def sources_of(texts: Any, name: str, options: dict[str, Any]) -> tuple[list[Any], bool]:
+    """As `listed`, where a tokenizer's output may have been unpacked into `options`. It is taken out of them."""
+    ids, mask = options.pop("input_ids", None), options.pop("attention_mask", None)
+    if ids is not None and texts is not None:
+        raise OptionError(Option("input_ids"), " cannot be combined with ", Option(name), ". Give one of them.")
+    return listed(texts, name) if ids is None and mask is None else _unmasked(texts if ids is None else ids, mask)
+
+
+def is_blank(item: Any) -> bool:
+    return isinstance(item, str) and INVISIBLE.fullmatch(item) is not None
+
+
+def _unmasked(ids: Any, mask: Any) -> tuple[list[Any], bool]:
+    rows, single = listed(ids, "input_ids")
+    if mask is None:
+        return rows, single
+    masks = listed(mask, "attention_mask")[0]
+    try:
+        if any(isinstance(row, str) for row in rows):
+            raise TypeError
+        return [
+            [token for token, kept in zip(row, flags, strict=True) if kept]
+            for row, flags in zip(rows, masks, strict=True)
+        ], single
+    except (TypeError, ValueError) as error:
+        raise OptionError(Option("attention_mask"), " needs token ids of its own shape. Pass both, or neither.") from error
 
 
 def one_each(value: Any, name: str, count: int) -> list[Any]:
@@ -38,7 +70,7 @@ def one_each(value: Any, name: str, count: int) -> list[Any]:
     if not items and count == 1:  # no ids, for the one input
         return [None]
     if not single and len(items) != count:
-        raise OptionError(f"{name} has {len(items)} entries for {count} inputs. Give one, or one for each.")
+        raise OptionError(Option(name), f" has {len(items)} entries for {count} inputs. Give one, or one for each.")
     return items * count if single else items
 
 
@@ -50,31 +82,36 @@ class Reader:
         text: Text,
         manifest: Manifest,
         limit: int,
-        prefix: str,
+        prefix: str | None,
         truncate: int | None,
         src_lang: str | None,
         tgt_lang: str | None = None,
     ) -> None:
-        if not isinstance(prefix, str):
-            raise OptionError(f"prefix must be a string, not {type(prefix).__name__}.")
-        self._text, self._manifest, self._limit, self._prefix = text, manifest, limit, prefix
+        """With no `prefix`, texts take the bundle's."""
+        if not isinstance(prefix, str | None):
+            raise OptionError(Option("prefix"), f" must be a string, not {type(prefix).__name__}.")
+        self._text, self._manifest, self._limit, self._asked = text, manifest, limit, bool(prefix)
+        self.prefix = (manifest.prefix or "") if prefix is None else prefix
         self._before, self._after = text.template(src_lang, tgt_lang)
         self._truncate = whole_number("truncate", truncate, len(self._before) + len(self._after) + 1)
         if self._truncate and self._truncate > limit:
             raise OptionError(
-                f"truncate is {truncate}, but the limit for a source is {limit} tokens. Ask for {limit} or "
-                "fewer, or export with a larger --max-source."
+                Option("truncate"),
+                f" is {truncate}, but the limit for a source is {limit} tokens. Ask for {limit} or "
+                "fewer, or export with a larger --max-source.",
+                limit=limit,
             )
 
     def source(self, item: Item, index: int) -> Source:
         complete = True
         if isinstance(item, str):
-            body, complete = self._encode(self._prefix + item, index, target=False)
+            body, complete = self._encode(self.prefix + item, index, target=False)
             ids = self._before + body + self._after
-        elif self._prefix:
-            raise InputError("token ids are the whole source, so prefix cannot be added. Leave it out.", index)
         else:
             ids = self._unpadded(checked_ids(item, self._manifest.architecture.encoder.vocab_size, index))
+            if self._asked:
+                reason = ("token ids are the whole source, so ", Option("prefix"), " cannot be added. Leave it out.")
+                raise InputError(reason, index)
         if not ids:
             raise InputError("it has no tokens. Give at least one.", index)
         if truncated := self._truncate is not None and len(ids) > self._truncate:
@@ -82,11 +119,8 @@ class Reader:
             ids = ids[: (self._truncate or 0) - len(ending)] + ending
         if len(ids) > self._limit:
             length = f"{len(ids):,} tokens" if complete else f"{len(item):,} characters and over {len(ids):,} tokens"
-            raise InputError(
-                f"it has {length}, and the limit is {self._limit:,} tokens. Split it, or cut it with "
-                f"--truncate {self._limit} (truncate={self._limit} in Python).",
-                index,
-            )
+            problem = f"it has {length}, and the limit is {self._limit:,} tokens. Split it, or cut it with "
+            raise InputError((problem, Option("truncate", self._limit), "."), index, limit=self._limit)
         if isinstance(item, str):  # a tokenizer can have tokens that the model was never resized for
             _check_range(ids, self._manifest.architecture.encoder.vocab_size, index)
         return Source(ids, truncated)
@@ -100,7 +134,7 @@ class Reader:
 
     def copy_of(self, item: Item, source: Source, index: int) -> Ids:
         """The source as the output would spell it, without the task prefix and the special tokens."""
-        if self._text.shared and not self._prefix:
+        if self._text.shared and not (self.prefix and isinstance(item, str)):
             start = len(self._before) if source.ids[: len(self._before)] == self._before else 0
             end = len(source.ids) - (len(self._after) if source.ids[-len(self._after) :] == self._after else 0)
             ids = source.ids[start:end]
@@ -136,6 +170,8 @@ class Reader:
 
 
 def checked_ids(item: Any, vocabulary: int, index: int) -> Ids:
+    if item is None:
+        raise InputError("it is None. Give a string, which may be empty, or a list of token ids.", index)
     try:
         if isinstance(item, bytes | bytearray | Mapping):
             raise TypeError

@@ -1,16 +1,18 @@
 """One call to generate: its options and inputs turned into searches, and those into results."""
 
 import secrets
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from seqdraft.errors import InputError, OptionError
+from seqdraft.errors import InputError, Option, OptionError
+from seqdraft.runtime.loop import Job
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.request.inputs import Item, Reader, one_each
-from seqdraft.runtime.request.options import READING, as_tuple, resolve
+from seqdraft.runtime.request.inputs import Item, Reader, Source, is_blank, one_each
+from seqdraft.runtime.request.options import CALLBACKS, READING, as_tuple, resolve
 from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.row import Needs, Row
@@ -18,32 +20,56 @@ from seqdraft.runtime.search import acceptance as accept
 from seqdraft.runtime.search import sampling
 from seqdraft.runtime.search.base import Accept, Hypothesis, Search, SingleSearch
 from seqdraft.runtime.search.beams import BeamSearch
-from seqdraft.runtime.search.rules import Ids, Rules
+from seqdraft.runtime.search.callbacks import Callbacks, Observer
+from seqdraft.runtime.search.rules import Ids, Rules, Shared
+from seqdraft.runtime.search.stops import StopStrings
+from seqdraft.runtime.search.tables import Tables
 
 
-class Call:
+class Input(NamedTuple):
+    text: str | None  # None where token ids were given
+    source: Source
+    searches: list[Search]  # none for a blank text
+
+
+class Request:
     """Everything is checked here, before the loop does any work for the call."""
 
-    def __init__(self, batch: Batch, text: Text, options: Mapping[str, Any]) -> None:
-        manifest, self._text, self._options = batch.bundle.manifest, text, options
-        given = {name: value for name, value in options.items() if name not in READING}
+    job: Job  # set once the searches have been scheduled
+
+    def __init__(self, batch: Batch, text: Text, options: Mapping[str, Any], observer: Observer | None = None) -> None:
+        manifest, self.text, self._options, started = batch.bundle.manifest, text, options, time.monotonic()
+        callbacks = Callbacks(options, self._fail, observer)
+        given = {name: value for name, value in options.items() if name not in READING + CALLBACKS}
+        given |= callbacks.replaced()
         for setting, language in text.target_settings(options.get("tgt_lang")).items():
             if given.get(setting) not in (None, language):
-                raise OptionError(f"tgt_lang cannot be combined with {setting}, which it sets. Give one of them.")
+                problem = (" cannot be combined with ", Option(setting), ", which it sets. Give one of them.")
+                raise OptionError(Option("tgt_lang"), *problem)
             given[setting] = language
-        self.settings = resolve(manifest, given)
-        self._capacity, self._most_edits = manifest.capacity.output, batch.engine.limit("edits")
-        reading = [options.get(name) for name in ("truncate", "src_lang", "tgt_lang")]
-        self.reader = Reader(text, manifest, batch.max_source, options.get("prefix") or "", *reading)
-        if (beams := self.settings.beams.num_beams) > batch.max_rows:
+        self.settings = settings = resolve(manifest, given)
+        self._capacity = manifest.capacity.output
+        reading = [options.get(name) for name in ("prefix", "truncate", "src_lang", "tgt_lang")]
+        self.reader = Reader(text, manifest, batch.max_source, *reading)
+        if (beams := settings.beams.num_beams) > batch.max_rows:
             raise OptionError(
-                f"num_beams is {beams}, but there is room for {batch.max_rows} rows at a time. "
-                "Ask for fewer, or raise max_cache_bytes or the engine's largest batch."
+                Option("num_beams"),
+                f" is {beams}, but there is room for {batch.max_rows} rows at a time. Ask for fewer, or raise ",
+                Option("max_cache_bytes"),
+                " or the engine's largest batch.",
+                limit=batch.max_rows,
             )
-        self._inputs: list[tuple[list[Search], bool]] = []
+        strings, seconds = settings.stopping.stop_strings, settings.stopping.max_time
+        self._shared = Shared(
+            Tables(settings.constraints),
+            StopStrings([strings] if isinstance(strings, str) else strings, text.spelt) if strings else None,
+            None if seconds is None else started + seconds,
+            callbacks or None,
+            batch.engine.limit("edits"),
+        )
+        self.inputs: list[Input] = []
         self._repeats: Counter[Ids] = Counter()
-        seed = self.settings.sampling.seed
-        self._seed = secrets.randbits(64) if seed is None else seed
+        self._seed = secrets.randbits(64) if settings.sampling.seed is None else settings.sampling.seed
 
     def searches(self, items: Sequence[Item], *, drafting: bool, fixed_block: bool) -> list[Search]:
         settings = self.settings
@@ -51,26 +77,24 @@ class Call:
         guesses = one_each(self._options.get("guess"), "guess", len(items))
         lead, ends = as_tuple(settings.constraints.forced_bos_token_id), as_tuple(settings.constraints.eos_token_id)
         for index, (item, prefix, guess) in enumerate(zip(items, prefixes, guesses, strict=True)):
+            text, forced = str(item) if isinstance(item, str) else None, self.forced_prefix(prefix, index)
+            if is_blank(item) and not (forced and forced[-1] in ends):  # a whole output is still scored
+                self.inputs.append(Input(text, Source((), False), []))
+                continue
             source = self.reader.source(item, index)
-            self._text.check_target(source.ids, self._options)
+            self.text.check_target(source.ids, self._options)
             guide: Ids = ()
-            rules = Rules(settings, self._capacity, source.ids, self.forced_prefix(prefix, index))
-            if self._most_edits and not settings.sampling.do_sample and rules.most_edits() > self._most_edits:
-                raise OptionError(
-                    f"The settings can ban or penalise {rules.most_edits()} tokens at one position, but this engine "
-                    f"was built for {self._most_edits}. Ban fewer, or build it again with a larger --max-edits."
-                )
             if drafting:
                 copied = self.reader.copy_of(item, source, index) if guess is None else self.reader.target(guess, index)
                 guide = (*_led(lead, copied), *ends[:1])
-            row = Row(source.ids, guide, rules.opening(drafting), fixed_block, rules, self._needs())
-            if settings.beams.num_beams > 1:
-                searches: list[Search] = [BeamSearch(row, settings.beams)]
-            else:
-                rows = [replace(row) for _ in range(settings.report.num_return_sequences)]
-                searches = [SingleSearch(row, self._accept(row), settings.report) for row in rows]
-            self._inputs.append((searches, source.truncated))
-        return [search for searches, _ in self._inputs for search in searches]
+            searches: list[Search] = []
+            for _ in range(1 if settings.beams.num_beams > 1 else settings.report.num_return_sequences):
+                rules = Rules(settings, self._capacity, source.ids, forced, self._shared, index)
+                searches.append(
+                    self._search(Row(source.ids, guide, rules.opening(drafting), fixed_block, rules, self._needs(rules)))
+                )
+            self.inputs.append(Input(text, source, searches))
+        return [search for each in self.inputs for search in each.searches]
 
     def forced_prefix(self, prefix: Item | None, index: int) -> Ids:
         """A `target_prefix` as ids, after the model's forced first token."""
@@ -85,44 +109,67 @@ class Call:
                 f"its target has {len(ids):,} tokens, and this bundle holds outputs of at most {self._capacity:,}. "
                 "Shorten it, or export with a larger --max-output.",
                 index,
+                limit=self._capacity,
             )
         lengths = self.settings.lengths
         if self._options.get("max_length") and not lengths.max_new_tokens and len(ids) + 1 >= (lengths.max_length or 0):
-            raise InputError(
-                f"its target_prefix has {len(ids):,} tokens, which leaves no room within max_length. "
-                "Raise that, or use max_new_tokens.",
-                index,
-            )
+            problem = ("its ", Option("target_prefix"), f" has {len(ids):,} tokens, which leaves no room within ")
+            fix = (". Raise that, or use ", Option("max_new_tokens"), ".")
+            raise InputError((*problem, Option("max_length"), *fix), index)
         return ids
 
     def results(self) -> list[Result]:
         count, results = self.settings.report.num_return_sequences, []
-        for searches, truncated in self._inputs:
-            found = [(search, hypothesis) for search in searches for hypothesis in search.hypotheses][:count]
-            ranked = [self._result(search, hypothesis, truncated) for search, hypothesis in found]
+        for each in self.inputs:
+            found = [(search, hypothesis) for search in each.searches for hypothesis in search.hypotheses][:count]
+            ranked = [self._result(each, *pair) for pair in found] or [self._blank(each) for _ in range(count)]
             results.append(replace(ranked[0], hypotheses=tuple(ranked)) if count > 1 else ranked[0])
         return results
 
-    def _result(self, search: Search, hypothesis: Hypothesis, truncated: bool) -> Result:
+    def _result(self, given: Input, search: Search, hypothesis: Hypothesis) -> Result:
         return Result(
-            text=self._text.decode(hypothesis.output),
+            text=self.text.decode(hypothesis.output),
             token_ids=list(hypothesis.output),
             steps=search.steps,
             finish_reason=search.rows[0].rules.finish_reason(hypothesis.output),
-            truncated=truncated,
+            truncated=given.source.truncated,
             lossy=self.settings.acceptance.lossy,
             logprobs=list(hypothesis.logprobs) if self.settings.report.logprobs else None,
             score=hypothesis.score,
             trace=tuple(search.trace),
+            source=given.text,
+            unknown_source=self.text.count_unknown(given.source.ids, target=False),
+            unknown_output=self.text.count_unknown(hypothesis.output, target=True),
         )
 
-    def _needs(self) -> Needs:
+    def _blank(self, given: Input) -> Result:
+        """The model would invent a sentence."""
+        return Result(
+            text="",
+            token_ids=[],
+            steps=0,
+            finish_reason="stop",
+            lossy=self.settings.acceptance.lossy,
+            logprobs=[] if self.settings.report.logprobs else None,
+            score=0.0 if self.settings.beams.num_beams > 1 else None,
+            source=given.text,
+        )
+
+    def _fail(self, error: Exception) -> None:
+        self.job.error = self.job.error or error
+
+    def _needs(self, rules: Rules) -> Needs:
         settings = self.settings
-        if settings.sampling.do_sample:
+        if settings.sampling.do_sample or rules.on_host:
             return "logits"
         if settings.beams.num_beams > 1:
             return "beam scores"
         return "scores" if settings.report.logprobs or settings.acceptance.accept_top > 1 else "ids"
+
+    def _search(self, row: Row) -> Search:
+        if self.settings.beams.num_beams > 1:
+            return BeamSearch(row, self.settings.beams)
+        return SingleSearch(row, self._accept(row), self.settings.report)
 
     def _accept(self, row: Row) -> Accept:
         if self.settings.sampling.do_sample:
@@ -130,6 +177,9 @@ class Call:
             self._repeats[row.source] += 1
             return partial(sampling.sampled, self.settings.sampling, key)
         return partial(accept.relaxed, self.settings.acceptance) if self.settings.acceptance.lossy else accept.exact
+
+
+Call = Request
 
 
 def _led(lead: Ids, ids: Ids) -> Ids:

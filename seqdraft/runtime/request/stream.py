@@ -1,54 +1,148 @@
-"""One output as it is written."""
+"""Waiting for a request, from a thread or from asyncio: for all of it, or for one output as it is written."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from typing import Self
 
-from seqdraft.errors import OptionError
+from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.loop import Job
-from seqdraft.runtime.request.request import Call
-from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.result import Result
+from seqdraft.runtime.search.base import SingleSearch
 from seqdraft.runtime.sharing import Turns
 
+Collect = Callable[[], list[Result]]  # a finished request's results
 
-class Stream(Iterator[str]):
+
+class Piece(str):
+    """Some of an output's text. With `logprobs=True`, it has the tokens written since the piece before."""
+
+    token_ids: list[int] | None = None
+    logprobs: list[float] | None = None
+
+
+class Pieces:
     """Pieces of text that join to the whole output. `result` is set once the last has been read.
 
     Closing a stream, or dropping it, frees its slot. `close` may be called from any thread.
     """
 
-    def __init__(self, turns: Turns, text: Text, call: Call, job: Job, owner: object) -> None:
-        self._job, self._turns, self._text, self._call = job, turns, text, call
-        self._owner = owner  # the Generator, which closes itself when it is dropped
+    def __init__(self, turns: Turns, request: Request, collect: Collect) -> None:
+        # `collect` also holds the Generator, which closes itself when it is dropped.
+        self._job, self._turns, self._request, self._collect = request.job, turns, request, collect
+        settings = request.settings
         for name, count in (
-            ("num_beams", call.settings.beams.num_beams),
-            ("num_return_sequences", call.settings.report.num_return_sequences),
+            ("num_beams", settings.beams.num_beams),
+            ("num_return_sequences", settings.report.num_return_sequences),
         ):
             if count > 1:
-                raise OptionError(f"stream cannot be combined with {name}. Use generate.")
+                raise OptionError("stream cannot be combined with ", Option(name), ", which ranks whole outputs.")
         self.result: Result | None = None
-        self._row = job.waiting[0].rows[0]
-        self._seen, self._sent, self._submitted = len(self._row.output), 0, False
-
-    def __next__(self) -> str:
-        job, row = self._job, self._row
-        if not self._submitted:
-            self._submitted = True
-            self._turns.submit(job)
-        while self.result is None and not job.cancelled:
-            self._turns.run(job, lambda: len(row.output) > self._seen)
-            if job.unfinished:
-                self._seen = len(output := row.output)
-                text = self._text.settled(output)
-            else:
-                (self.result,) = self._call.results()
-                text = self.result.text
-            if piece := text[self._sent :]:
-                self._sent = len(text)
-                return piece
-        raise StopIteration
+        self._search = next(iter(self._job.waiting), None)  # a blank text has none
+        self._seen = len(self._search.rows[0].output) if self._search else 0
+        self._characters = self._tokens = 0  # sent so far
+        self._started = False
 
     def close(self) -> None:
         self._job.cancelled = True
 
     def __del__(self) -> None:
         self.close()
+
+    def _open(self) -> bool:
+        return self.result is None and not self._job.cancelled
+
+    def _piece(self) -> Piece | None:
+        """What has been written since the last piece, if it is worth sending."""
+        if self._job.cancelled:
+            return None
+        detailed = self._request.settings.report.logprobs
+        if self._job.unfinished:
+            assert isinstance(self._search, SingleSearch)
+            self._seen = len(output := self._search.rows[0].output)
+            text, ids, logprobs = self._request.text.settled(output), list(output), self._search._logprobs
+        else:
+            (self.result,) = self._collect()
+            text, ids, logprobs = self.result.text, self.result.token_ids, self.result.logprobs or []
+        piece = Piece(text[self._characters :])
+        if not piece and not (detailed and self.result and ids[self._tokens :]):  # the end token has no text
+            return None
+        if detailed:
+            piece.token_ids, piece.logprobs = ids[self._tokens :], logprobs[self._tokens : len(ids)]
+        self._characters, self._tokens = self._characters + len(piece), len(ids)
+        return piece
+
+
+class Stream(Pieces, Iterator[Piece]):
+    """The reader's thread does the work, so the output runs no further ahead than other calls take it."""
+
+    def __next__(self) -> Piece:
+        if not self._started:
+            self._started = True
+            self._turns.submit(self._job)
+        while self._open():
+            self._turns.run(self._job, lambda: bool(self._search and len(self._search.rows[0].output) > self._seen))
+            if (piece := self._piece()) is not None:
+                return piece
+        raise StopIteration
+
+
+class AsyncStream(Pieces, AsyncIterator[Piece]):
+    """The output is written in the background, so a slow reader gets longer pieces."""
+
+    async def __anext__(self) -> Piece:
+        if not self._started:
+            self._started = True
+            self._news = _watch(self._turns, self._job, every_step=True)
+        try:
+            while self._open():
+                await self._news.wait()
+                self._news.clear()
+                if self._job.error is not None:
+                    raise self._job.error
+                if (piece := self._piece()) is not None:
+                    return piece
+        except BaseException:  # cancelling the reader cancels the output
+            self.close()
+            raise
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+
+def finish(turns: Turns, job: Job) -> None:
+    try:
+        turns.submit(job)
+        turns.run(job)
+    finally:
+        job.cancelled = True
+
+
+async def finished(turns: Turns, job: Job) -> None:
+    try:
+        await _watch(turns, job, every_step=False).wait()
+        if job.error is not None:
+            raise job.error
+    finally:
+        job.cancelled = True
+
+
+def _watch(turns: Turns, job: Job, every_step: bool) -> asyncio.Event:
+    """Start a job in the background. The event is set when it is over, and after each of its steps if asked."""
+    news, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def tell() -> None:
+        if job.over or (every_step and job.active and not news.is_set()):
+            with suppress(RuntimeError):  # the event loop has closed, so nobody is waiting
+                loop.call_soon_threadsafe(news.set)
+
+    turns.submit(job, tell)
+    return news

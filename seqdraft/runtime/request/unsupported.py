@@ -4,24 +4,23 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from seqdraft.errors import OptionError
+from seqdraft.errors import Option, OptionError
 
 # Settings that change transformers' output and that we do not implement, each with its harmless value.
 UNSUPPORTED: dict[str, object] = {
-    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "stop_strings", "max_time")),
-    **dict.fromkeys(("force_words_ids", "constraints", "watermarking_config", "forced_decoder_ids")),
-    **{"guidance_scale": 1, "encoder_repetition_penalty": 1, "num_beam_groups": 1, "penalty_alpha": 0},
+    **dict.fromkeys(("force_words_ids", "constraints", "watermarking_config")),
+    **{"guidance_scale": 1, "num_beam_groups": 1, "penalty_alpha": 0},
     **{"diversity_penalty": 0, "dola_layers": None, "token_healing": False},
 }
-UNSUPPORTED_SAMPLING = {"min_p": 0, "typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
+UNSUPPORTED_SAMPLING = {"top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
 # These cannot change an output. They are taken so that a call, or a saved generation config, carries over.
-HARMLESS = ("use_cache", "cache_implementation", "bos_token_id", "transformers_version", "_from_model_config")
+HARMLESS: tuple[str, ...] = ("use_cache", "cache_implementation", "bos_token_id", "transformers_version", "_from_model_config")
+HARMLESS += ("tokenizer", "token_type_ids")  # transformers needs the first for stop strings, and tokenizers give the other
 
 # Arguments that are refused unless they are None or False.
 ADVICE = {
     name: advice
     for names, advice in (
-        ("attention_mask", "Leave it out: padding after a source's end token is removed."),
         ("decoder_input_ids", "Use target_prefix, without the start token."),
         ("generation_config", "Pass its settings instead: **generation_config.to_diff_dict()."),
         ("output_scores output_logits", "Use logprobs=True for the log-probabilities of the output's tokens."),
@@ -33,8 +32,7 @@ ADVICE = {
         ("num_assistant_tokens", "Use block_size."),
         ("remove_invalid_values", "Leave it out: scores that are not finite are always an error."),
         ("truncation", "Use truncate, with the source's length in tokens."),
-        ("stopping_criteria", "Use eos_token_id, or read from Generator.stream and stop when you like."),
-        ("logits_processor prefix_allowed_tokens_fn", "To ban tokens, use suppress_tokens or bad_words_ids."),
+        ("stopping_criteria", "Use stop_strings, max_time or eos_token_id, or read from Generator.stream and stop when you like."),
     )
     for name in names.split()
 }
@@ -51,10 +49,8 @@ def check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
 
 def check_supported(merged: Mapping[str, Any], given: Mapping[str, Any], sampling: bool) -> None:
     for name, harmless in (UNSUPPORTED | UNSUPPORTED_SAMPLING).items():
-        applies = sampling or name in UNSUPPORTED or name in given
-        if applies and merged.get(name) not in (None, harmless, [], {}):
+        if (sampling or name in UNSUPPORTED) and merged.get(name) not in (None, harmless, [], {}):
             whose = "" if name in given else "The checkpoint's setting "
-            fix = "Leave it out." if name in given else f"To generate without it, pass {name}=None."
-            raise OptionError(
-                f"{whose}{name}={merged[name]!r} would change the output, and seqdraft does not implement it. {fix}"
-            )
+            fix = ("Leave it out.",) if name in given else ("To generate without it, pass ", Option(name, None), ".")
+            problem = f"={merged[name]!r} would change the output, and seqdraft does not implement it. "
+            raise OptionError(whose, Option(name), problem, *fix)

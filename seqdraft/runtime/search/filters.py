@@ -14,9 +14,28 @@ def candidates(options: Sampling, ids: np.ndarray, scores: np.ndarray) -> tuple[
         kept = np.flatnonzero(scores >= np.partition(scores, -options.top_k)[-options.top_k])
         ids, scores = ids[kept], scores[kept]
     scores = scores / options.temperature
-    if options.top_p < 1 and scores.max() > -np.inf:  # the settings can ban every token
+    if (best := scores.max()) == -np.inf:  # the settings can ban every token
+        return ids, scores
+    if options.top_p < 1:
         order = np.argsort(-scores, kind="stable")
-        mass = np.cumsum(np.exp(scores[order] - scores[order[0]]))
+        mass = np.cumsum(np.exp(scores[order] - best))
         order = order[: np.searchsorted(mass, options.top_p * mass[-1]) + 1]
         ids, scores = ids[order], scores[order]
+    if options.min_p > 0:
+        kept = np.flatnonzero(np.exp(scores - best) >= options.min_p)
+        ids, scores = ids[kept], scores[kept]
+    if options.typical_p < 1:
+        kept = np.flatnonzero(scores > -np.inf)
+        kept = kept[_typical(scores[kept] - best, options.typical_p)]
+        ids, scores = ids[kept], scores[kept]
     return ids, scores
+
+
+def _typical(scores: np.ndarray, mass: float) -> np.ndarray:
+    """Finite scores [n] -> bool [n]: the tokens whose surprise is nearest the entropy, up to this much probability."""
+    logprobs = scores - np.log(np.exp(scores).sum())
+    chances = np.exp(logprobs)
+    distance = np.abs(logprobs - chances @ logprobs)
+    order = np.argsort(distance)
+    last = min(int(np.searchsorted(np.cumsum(chances[order]), mass)), len(order) - 1)
+    return distance <= distance[order[last]]

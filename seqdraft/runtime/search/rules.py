@@ -1,13 +1,20 @@
 """What the generation settings say about each position of one output: forced, banned or penalised."""
 
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from seqdraft.runtime.request.options import Settings, as_tuple
+from seqdraft.runtime.search.callbacks import Callbacks
+from seqdraft.runtime.search.history import History, Ids
+from seqdraft.runtime.search.stops import Deadline, StopStrings
+from seqdraft.runtime.search.tables import Tables, followers
 
-Ids = tuple[int, ...]
+__all__ = ["Edits", "Ids", "Rules", "Shared", "shared_length"]
+
+CHEAP_EDITS = 2048  # at one position: listing more for every token of a block is slower than fetching the scores
 
 
 def shared_length(first: Ids, second: Ids) -> int:
@@ -25,18 +32,37 @@ class Edits(NamedTuple):
     changed: Mapping[int, tuple[float, float]]  # id -> its bias and its penalty; none is banned
 
 
+class Shared(NamedTuple):
+    """What all the outputs of one call have in common."""
+
+    tables: Tables
+    stops: StopStrings | None = None
+    deadline: float | None = None  # on the monotonic clock
+    callbacks: Callbacks | None = None
+    most_edits: int | None = None  # that the engine takes at one position
+
+
 class Rules:
     """transformers' logits processors, as facts that the host can work out before a block is verified."""
 
-    def __init__(self, settings: Settings, capacity: int, source: Ids, prefix: Ids = ()) -> None:
-        """`prefix` is the forced start of the output. New tokens are counted from its end."""
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: int,
+        source: Ids,
+        prefix: Ids = (),
+        shared: Shared | None = None,
+        index: int = 0,
+    ) -> None:
+        """`prefix` is the forced start of the output, from whose end new tokens count. `index` is the input's."""
         lengths, constraints = settings.lengths, settings.constraints
         assert constraints.decoder_start_token_id is not None
-        self.start = constraints.decoder_start_token_id
-        self.ends = frozenset(as_tuple(constraints.eos_token_id))
+        self._tables, self._stops, deadline, self._callbacks, most = shared or Shared(Tables(constraints))
+        self._constraints, self._source, self._index = constraints, source, index
+        self.start, self.ends, self.prefix = constraints.decoder_start_token_id, self._tables.ends, prefix
         self.penalty = constraints.repetition_penalty
-        self.prefix = prefix
-        self.on_host = False  # some rule needs every score, so `edits_after` cannot say it all
+        self._deadline = None if deadline is None else Deadline(deadline, len(prefix))
+        self._beams = settings.beams.num_beams > 1
         if lengths.max_new_tokens:
             self.limit = min(capacity, len(prefix) + lengths.max_new_tokens)
         else:
@@ -45,23 +71,32 @@ class Rules:
         self._minimum = lengths.min_length - 1 if stated is None else len(prefix) + stated
 
         # By place in the output. Later entries win, in the order of transformers' processors.
-        self.forced: dict[int, int] = dict(enumerate(as_tuple(constraints.forced_bos_token_id)))
-        self._begin = len(prefix) or len(self.forced)
+        self._forcing = dict(enumerate(as_tuple(constraints.forced_bos_token_id)))
+        listed = {place - 1: token for place, token in constraints.forced_decoder_ids}
+        self._begin = max(len(prefix) or len(self._forcing), max(listed, default=-1) + 1)
         if last := as_tuple(constraints.forced_eos_token_id):
-            self.forced[self.limit - 1] = min(last)
-        self.forced.update(enumerate(prefix))
+            self._forcing[self.limit - 1] = min(last)
+        self._forcing |= {place: token for place, token in listed.items() if token is not None}
+        # A caller's processor comes last, and so may overrule any token but those of the prefix.
+        overruled = self._callbacks is not None and self._callbacks.processors
+        self.forced: dict[int, int] = ({} if overruled else self._forcing) | dict(enumerate(prefix))
 
-        words = [word for word in constraints.bad_words_ids if len(word) > 1 or word[0] not in self.ends]
-        self._always = {*constraints.suppress_tokens, *(word[0] for word in words if len(word) == 1)}
-        self._at_begin = constraints.begin_suppress_tokens
-        self._ngram = constraints.no_repeat_ngram_size
-        if size := constraints.encoder_no_repeat_ngram_size:
-            words += [source[index : index + size] for index in range(len(source) - size + 1)]
-        self._after: dict[Ids, list[int]] = {}
-        for word in words:
-            self._after.setdefault(word[:-1], []).append(word[-1])
-        self._contexts = {len(context) for context in self._after}
-        self._always_edits = bool(self._always or self._at_begin or self._ngram or words or self.penalty != 1)
+        self._history = History(self.start, constraints.no_repeat_ngram_size)
+        self._penalises = self.penalty != 1 or constraints.encoder_repetition_penalty != 1
+        self._always_edits = bool(
+            self._tables.most_edits
+            or self._penalises
+            or constraints.begin_suppress_tokens
+            or constraints.no_repeat_ngram_size
+            or constraints.encoder_no_repeat_ngram_size
+        )
+        # Some rule needs every score, so `edits_after` cannot say it all, or not cheaply.
+        self.on_host = bool(
+            self._callbacks
+            or constraints.exponential_decay_length_penalty
+            or self._tables.most_edits > CHEAP_EDITS
+            or (most and self.most_edits() > most)
+        )
 
     def edits(self, index: int) -> bool:
         """Whether the scores may need changing at this place in the output, or at any later one."""
@@ -69,61 +104,73 @@ class Rules:
 
     def most_edits(self) -> int:
         """No position has more tokens banned or penalised than this."""
-        after = max(map(len, self._after.values()), default=0) * len(self._contexts)
-        repeated = self.limit if self._ngram or self.penalty != 1 else 0
-        return len(self._always) + len(self._at_begin) + len(self.ends) + after + repeated
+        constraints = self._constraints
+        copied = max(map(len, self._copies.values()), default=0) + len(self._favoured)
+        repeated = self.limit if constraints.no_repeat_ngram_size or self.penalty != 1 else 0
+        return self._tables.most_edits + len(constraints.begin_suppress_tokens) + len(self.ends) + copied + repeated
 
     def banned(self, output: Ids) -> set[int]:
         """The tokens that may not follow `output`."""
-        banned, sequence = set(self._always), (self.start, *output)
-        if len(output) < self._minimum:
-            banned |= self.ends
-        if len(output) == self._begin:
-            banned.update(self._at_begin)
-        for size in self._contexts:
-            if size <= len(sequence):
-                banned.update(self._after.get(sequence[len(sequence) - size :], ()))
-        if self._ngram == 1:
-            banned.update(sequence)
-        elif (size := self._ngram - 1) > 0:
-            context, last = sequence[-size:], sequence[-1]
-            ends = (end for end in range(size, len(sequence)) if sequence[end - 1] == last)
-            banned.update(sequence[end] for end in ends if sequence[end - size : end] == context)
-        return banned
+        return self._ruled_out(output).union(self._tables.always, self._at_begin(output))
 
     def penalised(self, output: Ids) -> set[int]:
-        return {self.start, *output} if self.penalty != 1 else set()
+        return self._history.tokens(output) if self.penalty != 1 else set()
 
     def edits_after(self, output: Ids) -> Edits | None:
         if not self.edits(len(output)):
             return None
-        banned = self.banned(output)
-        changed = dict.fromkeys(self.penalised(output) - banned, (0.0, self.penalty))
+        banned, changed = self.banned(output), self._changes(output)
+        for token, bias in self._tables.bias.items():
+            extra, penalty = changed.get(token, (0.0, 1.0))
+            changed[token] = (bias + extra, penalty)
+        for token in changed.keys() & banned if changed else ():
+            del changed[token]
         return Edits(banned, changed) if banned or changed else None
 
     def process(self, output: Ids, scores: np.ndarray) -> np.ndarray:
-        """Every rule but the forced tokens, applied on the host to a copy of `scores` [vocabulary]."""
+        """Every rule, in transformers' order, applied on the host to a copy of `scores` [vocabulary]."""
+        callbacks = self._callbacks
+        if callbacks and callbacks.observer:
+            callbacks.observer(self._index, output, scores)
         scores = scores.copy()
-        if seen := list(self.penalised(output)):
-            scores[seen] *= np.where(scores[seen] < 0, self.penalty, 1 / self.penalty)
-        scores[list(self.banned(output))] = -np.inf
-        return scores
+        bad, suppressed, biased, biases = self._tables.arrays
+        if self.edits(len(output)):
+            scores[biased] += biases
+            if changed := self._changes(output):
+                extra, penalties = np.array(list(changed.values()), scores.dtype).T
+                shifted = scores[ids := list(changed)] + extra
+                scores[ids] = np.where(shifted < 0, shifted * penalties, shifted / penalties)
+            scores[bad] = scores[list(self._ruled_out(output))] = -np.inf
+        if callbacks and callbacks.allow is not None:
+            scores += (mask := callbacks.mask(self._index, (self.start, *output), len(scores)))
+            if not self._beams and scores.max() == -np.inf:  # the function then wins; a beam gives way to another
+                scores[:] = mask
+        if (forced := self._forcing.get(len(output))) is not None:
+            scores[:], scores[forced] = -np.inf, 0
+        self._decay(len(output), scores)
+        scores[suppressed] = scores[list(self._at_begin(output))] = -np.inf
+        return callbacks.process((self.start, *output), scores) if callbacks and callbacks.processors else scores
 
     def until_stop(self, output: Ids, tokens: Ids) -> Ids:
         """`tokens`, as far as the first that finishes the output."""
-        return next((tokens[: end + 1] for end, token in enumerate(tokens) if token in self.ends), tokens)
+        early = self._stops or self._deadline
+        for count, token in enumerate(tokens, 1):
+            if token in self.ends or (early and self.finished(output + tokens[:count])):
+                return tokens[:count]
+        return tokens
 
     def allowed(self, output: Ids, draft: Ids) -> Ids:
         """A draft up to its first token that the settings rule out, since nothing after it can be kept."""
         if not self.forced and not self.edits(len(output)):
             return draft
         for offset, token in enumerate(draft):
-            index = len(output) + offset
-            if index in self.forced:
+            if (index := len(output) + offset) in self.forced:
                 if token != self.forced[index]:
                     return draft[:offset]
-            elif self.edits(index) and token in self.banned(output + draft[:offset]):
-                return draft[:offset]
+            elif self.edits(index):
+                before = output + draft[:offset]
+                if token in self._tables.always or token in self._ruled_out(before) or token in self._at_begin(before):
+                    return draft[:offset]
         return draft
 
     def opening(self, drafting: bool) -> Ids:
@@ -131,18 +178,75 @@ class Rules:
 
         Plain greedy decoding takes a step for the forced first token, as it does for every other.
         """
+        ahead = drafting and not self._stops and not self._deadline
         tokens: list[int] = []
         while len(tokens) in self.forced and len(tokens) < (self.limit - 1):
-            if self.forced[len(tokens)] in self.ends or (not drafting and len(tokens) >= len(self.prefix)):
+            if self.forced[len(tokens)] in self.ends or (not ahead and len(tokens) >= len(self.prefix)):
                 break
             tokens.append(self.forced[len(tokens)])
         return tuple(tokens)
 
     def finished(self, output: Ids) -> bool:
-        return len(output) >= self.limit or (bool(output) and output[-1] in self.ends)
+        if len(output) >= self.limit or (output and output[-1] in self.ends) or self._stopped(output):
+            return True
+        return self._deadline is not None and self._deadline.reached(len(output))
 
     def finish_reason(self, output: Ids) -> str:
         """An end token that the limit forced still means that the output was cut off."""
         index = len(output) - 1
-        cut = index == self.limit - 1 and index in self.forced and index >= len(self.prefix)
-        return "stop" if output[-1] in self.ends and not cut else "length"
+        if output[-1] not in self.ends:
+            return "stop" if self._stopped(output) else "length"
+        return "length" if index == self.limit - 1 and index in self._forcing and index >= len(self.prefix) else "stop"
+
+    @cached_property
+    def _copies(self) -> dict[Ids, list[int]]:
+        """The source's n-grams, which the output may not repeat."""
+        source, size = self._source, self._constraints.encoder_no_repeat_ngram_size
+        return followers(source[at : at + size] for at in range(len(source) - size + 1)) if size else {}
+
+    @cached_property
+    def _favoured(self) -> dict[int, tuple[float, float]]:
+        """The source's tokens, whose penalty is a reward."""
+        reward = self._constraints.encoder_repetition_penalty
+        return dict.fromkeys(self._source, (0.0, 1 / reward)) if reward != 1 else {}
+
+    def _ruled_out(self, output: Ids) -> set[int]:
+        """The bans that depend on the output so far."""
+        constraints, history = self._constraints, self._history
+        banned = history.repeats(output) if constraints.no_repeat_ngram_size else set()
+        if len(output) < self._minimum:
+            banned |= self.ends
+        if size := constraints.encoder_no_repeat_ngram_size:
+            banned.update(self._copies.get(history.last(output, size - 1), ()))
+        for size in self._tables.contexts:
+            banned.update(self._tables.bans.get(history.last(output, size), ()))
+        return banned
+
+    def _at_begin(self, output: Ids) -> Ids:
+        return self._constraints.begin_suppress_tokens if len(output) == self._begin else ()
+
+    def _changes(self, output: Ids) -> dict[int, tuple[float, float]]:
+        """The biases that depend on the output so far, and the penalties. Two penalties are their product."""
+        changed = self._favoured.copy()
+        if self.penalty != 1:
+            seen = self._history.tokens(output)
+            both = {token: (0.0, changed[token][1] * self.penalty) for token in seen.intersection(changed)}
+            changed |= dict.fromkeys(seen, (0.0, self.penalty)) | both
+        for size in self._tables.contexts if self._tables.biases else ():
+            if size <= len(output) + 1:
+                for token, bias in self._tables.biases.get(self._history.last(output, size), {}).items():
+                    before, penalty = changed.get(token, (0.0, 1.0))
+                    changed[token] = (before + bias, penalty)
+        return changed
+
+    def _decay(self, length: int, scores: np.ndarray) -> None:
+        start, factor = self._constraints.exponential_decay_length_penalty or (length, 1)
+        if (late := length - len(self.prefix) - start) > 0:
+            ends = [end for end in self.ends if np.isfinite(scores[end])]
+            with np.errstate(over="ignore"):  # the cap keeps a long overrun finite
+                growth = min(np.float64(factor) ** late, 1e30) - 1
+            scores[ends] += np.abs(scores[ends]) * growth
+
+    def _stopped(self, output: Ids) -> bool:
+        stops = self._stops
+        return bool(stops and len(output) > len(self.prefix) and stops.reached(self._history.last(output, stops.window)))

@@ -1,0 +1,34 @@
+"""Warnings about a call that goes ahead all the same."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+
+from seqdraft.runtime.request.checks import Notice
+from seqdraft.runtime.result import Result
+
+log = logging.getLogger("seqdraft")
+
+NAMED = 5  # inputs listed in one warning
+
+
+def warn_once(notices: Iterable[Notice], said: set[Notice]) -> None:
+    for notice in notices:
+        if notice not in said:
+            said.add(notice)
+            log.warning("%s" * len(notice), *notice)
+
+
+def lost_text(results: Sequence[Result], noun: str = "input") -> Iterator[str]:
+    """Name the results that unknown tokens took text from."""
+    for field, message in (
+        ("unknown_source", "The model could not read some characters of {}: its tokenizer lacks them."),
+        ("unknown_output", "The model wrote unknown tokens for {}, so the text lacks something there."),
+    ):
+        places = [
+            index
+            for index, result in enumerate(results)
+            if any(getattr(each, field) for each in result.hypotheses or (result,))
+        ]
+        if places:
+            more = f" and {len(places) - NAMED:,} more" if len(places) > NAMED else ""
+            yield message.format(f"{noun}{'s' * (len(places) > 1)} {', '.join(map(str, places[:NAMED]))}{more}")

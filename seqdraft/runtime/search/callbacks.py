@@ -1,0 +1,91 @@
+"""The caller's own code in a search: `logits_processor` and `prefix_allowed_tokens_fn`."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from seqdraft.errors import Option, OptionError
+from seqdraft.runtime.search.history import Ids
+
+# Sees the model's own scores [vocabulary] after an output of the input with this index.
+Observer = Callable[[int, Ids, np.ndarray], None]
+
+# In transformers, a processor of its own that the caller passes takes the place of the one that these would make.
+REPLACES = {
+    "RepetitionPenaltyLogitsProcessor": "repetition_penalty",
+    "EncoderRepetitionPenaltyLogitsProcessor": "encoder_repetition_penalty",
+    "NoRepeatNGramLogitsProcessor": "no_repeat_ngram_size",
+    "EncoderNoRepeatNGramLogitsProcessor": "encoder_no_repeat_ngram_size",
+    "NoBadWordsLogitsProcessor": "bad_words_ids",
+    "SequenceBiasLogitsProcessor": "sequence_bias",
+    "MinLengthLogitsProcessor": "min_length",
+    "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
+    "ForcedBOSTokenLogitsProcessor": "forced_bos_token_id",
+    "ForcedEOSTokenLogitsProcessor": "forced_eos_token_id",
+    "ExponentialDecayLengthPenalty": "exponential_decay_length_penalty",
+    "SuppressTokensLogitsProcessor": "suppress_tokens",
+    "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
+}
+
+
+class Callbacks:
+    """One call's. An exception in them goes to `fail`, since raising it would fail every call in the step."""
+
+    def __init__(
+        self, options: Mapping[str, Any], fail: Callable[[Exception], None], observer: Observer | None = None
+    ) -> None:
+        given, self.allow = options.get("logits_processor"), options.get("prefix_allowed_tokens_fn")
+        self.processors = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+        for name, functions in (("logits_processor", self.processors), ("prefix_allowed_tokens_fn", [self.allow])):
+            for wrong in (each for each in functions if each is not None and not callable(each)):
+                raise OptionError(Option(name), f" takes a function, not {type(wrong).__name__}.")
+        self.observer, self._fail = observer, fail
+
+    def __bool__(self) -> bool:
+        return bool(self.processors) or self.allow is not None or self.observer is not None
+
+    def replaced(self) -> dict[str, None]:
+        """The settings to turn off."""
+        names = (type(each).__name__ for each in self.processors if _wants_tensors(each))
+        return {REPLACES[name]: None for name in names if name in REPLACES}
+
+    def mask(self, index: int, read: Ids, size: int) -> np.ndarray:
+        """-> [size]: 0 for the tokens that may follow those `read`, and -inf for the rest"""
+        mask = np.full(size, -np.inf, np.float32)
+        try:
+            assert self.allow is not None
+            ids = np.fromiter(self.allow(index, np.array(read, np.int64)), np.intp)
+            if not len(ids) or ids.min() < 0 or ids.max() >= size:
+                raise OptionError(
+                    Option("prefix_allowed_tokens_fn"),
+                    f" must return at least one token, from 0 to {size - 1}. For input {index} it did not.",
+                )
+        except Exception as error:
+            self._fail(error)
+            return np.zeros_like(mask)
+        mask[ids] = 0
+        return mask
+
+    def process(self, read: Ids, scores: np.ndarray) -> np.ndarray:
+        """`scores` [vocabulary] after each processor, which is given input_ids [1, read] and scores [1, vocabulary]."""
+        ids, changed = np.array([read], np.int64), scores.astype(np.float32)[None]
+        try:
+            for processor in self.processors:
+                wrap = sys.modules["torch"].from_numpy if _wants_tensors(processor) else np.asarray
+                changed = np.asarray(processor(wrap(ids), wrap(changed)), np.float32)
+                if changed.shape != (1, len(scores)) or np.isnan(changed).any():
+                    raise OptionError(
+                        Option("logits_processor"), f" must return scores of the shape (1, {len(scores)}), with no NaN."
+                    )
+        except Exception as error:
+            self._fail(error)
+            return scores
+        return np.minimum(changed[0], np.finfo(np.float32).max).astype(scores.dtype)
+
+
+def _wants_tensors(processor: object) -> bool:
+    """Whoever has one of transformers' processors has imported it, and torch with it."""
+    module = sys.modules.get("transformers.generation.logits_process")
+    return module is not None and isinstance(processor, module.LogitsProcessor | module.LogitsProcessorList)

@@ -1,0 +1,58 @@
+"""What an output already contains, at a cost that does not grow with it."""
+
+import math
+
+Ids = tuple[int, ...]
+
+
+class History:
+    """The tokens and n-grams of outputs that branch and go back, as drafts and beams do.
+
+    They agree on all but their last few tokens. That trunk is indexed once, and only the rest is scanned.
+    """
+
+    def __init__(self, start: int, ngram: int) -> None:
+        self._start, self._context, self._lag = start, max(0, ngram - 1), 8
+        self._forget()
+
+    def last(self, output: Ids, count: int) -> Ids:
+        """The last `count` tokens that the decoder read, the start token included. Fewer if there are fewer."""
+        return output[len(output) - count :] if count <= len(output) else (self._start, *output)
+
+    def tokens(self, output: Ids) -> set[int]:
+        known = self._follow(output)
+        return self._tokens.union(output[known:])
+
+    def repeats(self, output: Ids) -> set[int]:
+        """The tokens that would complete an n-gram for the second time."""
+        if not (size := self._context):
+            return self.tokens(output)
+        rest = self.last(output, len(output) - self._follow(output) + size)
+        context, newest = rest[-size:], rest[-1]
+        found, end = set(self._followers.get(context, ())), 0
+        for _ in range(rest.count(newest) - 1):
+            end = rest.index(newest, end) + 1
+            if end >= size and rest[end - size : end] == context:
+                found.add(rest[end])
+        return found
+
+    def _follow(self, output: Ids) -> int:
+        """Make the trunk a start of `output` that is not far behind it, and return its length."""
+        if not self._trunk <= output < self._beyond:  # a test for a prefix that copies nothing
+            self._lag *= 2  # branches part further back than was allowed for, so this happens only a few times
+            self._forget()
+        if len(output) - (known := len(self._trunk)) > 2 * self._lag:
+            self._trunk = trunk = output[: -self._lag]
+            self._beyond = (*trunk, math.inf)
+            self._tokens.update(trunk[known:])
+            if size := self._context:
+                new = self.last(trunk, len(trunk) - known + size)
+                for end in range(size, len(new)):
+                    self._followers.setdefault(new[end - size : end], set()).add(new[end])
+        return len(self._trunk)
+
+    def _forget(self) -> None:
+        self._trunk: Ids = ()
+        self._beyond: tuple[float, ...] = (math.inf,)
+        self._tokens = {self._start}
+        self._followers: dict[Ids, set[int]] = {}

@@ -1,0 +1,40 @@
+"""Ending an output before its end token: at a stop string, or when time is up."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from os.path import commonprefix
+
+from seqdraft.runtime.search.history import Ids
+
+
+class StopStrings:
+    """transformers' rule: a stop string that ends within the newest token, special tokens spelt out."""
+
+    def __init__(self, strings: Sequence[str], spell: Callable[[Ids], str]) -> None:
+        self._strings, self._spell = strings, spell
+        # A token has at least one byte. The rest is for the first in a window, which loses its leading space.
+        self.window = max(len(string.encode()) for string in strings) + 4
+
+    def reached(self, window: Ids) -> bool:
+        text = self._spell(window)
+        if not any(string in text for string in self._strings):
+            return False
+        old = len(commonprefix([text, self._spell(window[:-1])]))
+        return any(string in text[max(0, old + 1 - len(string)) :] for string in self._strings)
+
+
+class Deadline:
+    """Turns `max_time` into a length, so that the answer for an output never changes once it has been given."""
+
+    def __init__(self, when: float, start: int) -> None:
+        self._when, self._longest = when, start
+        self._limit = math.inf
+
+    def reached(self, length: int) -> bool:
+        if self._longest < length < self._limit:
+            if time.monotonic() >= self._when:
+                self._limit = self._longest + 1
+            else:
+                self._longest = length
+        return length >= self._limit
