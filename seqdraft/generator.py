@@ -196,7 +196,7 @@ class Generator:
     def _collect(self, request: Request, warn_unknown: bool) -> list[Result]:
         results = request.results()
         for message in lost_text(results) if warn_unknown else ():
-            log.warning(message)
+            log.warning(message, extra={"topic": "unknown"})
         return results
 
     def _planner(self, drafter: Any) -> Planner | None:

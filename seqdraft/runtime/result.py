@@ -1,7 +1,9 @@
 """What generating returns."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from seqdraft.runtime.request.edits import Edit, edits
 from seqdraft.runtime.search import Step
 
 
@@ -22,3 +24,8 @@ class Result:
     source: str | None = field(default=None, repr=False, compare=False)  # the input's text, without the prefix
     unknown_source: int = 0  # tokens that stand for characters which the tokenizer lacks
     unknown_output: int = 0
+
+    @cached_property
+    def edits(self) -> tuple[Edit, ...] | None:
+        """What changed between `source` and `text`. None for a result that was saved without its source."""
+        return None if self.source is None else edits(self.source, self.text)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from seqdraft.errors import OptionError
-from seqdraft.generator import Generator, session_of
+from seqdraft.generator import Generator, request_of, session_of
 from seqdraft.runtime.request.inputs import Item
 from seqdraft.runtime.result import Result
 
@@ -22,7 +22,8 @@ class Work:
     def __init__(
         self, generator: Generator, prompts: Sequence[Item], options: Mapping[str, Any], streamed: bool = False
     ) -> None:
-        self._call, self.job = generator._prepare(prompts, **options)
+        self._call = request_of(generator, prompts, options)
+        self.job = self._call.job
         self._text = session_of(generator).text
         searches = self.job.waiting
         if streamed and (len(searches) > 1 or self._call.settings.beams.num_beams > 1):

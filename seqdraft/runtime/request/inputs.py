@@ -30,7 +30,9 @@ def listed(items: Any, name: str) -> tuple[list[Any], bool]:
     if items is None:
         raise OptionError(Option(name), " must be a string, a list of strings or token ids, but it is None.")
     if isinstance(items, bytes | bytearray | Mapping) or not isinstance(items, Iterable):
-        raise OptionError(Option(name), f" must be a string, a list of strings or token ids, not {type(items).__name__}.")
+        raise OptionError(
+            Option(name), f" must be a string, a list of strings or token ids, not {type(items).__name__}."
+        )
     items = list(items)
     single = bool(items) and all(hasattr(item, "__index__") and not hasattr(item, "__len__") for item in items)
     return [items] if single else items, single
@@ -61,7 +63,9 @@ def _unmasked(ids: Any, mask: Any) -> tuple[list[Any], bool]:
             for row, flags in zip(rows, masks, strict=True)
         ], single
     except (TypeError, ValueError) as error:
-        raise OptionError(Option("attention_mask"), " needs token ids of its own shape. Pass both, or neither.") from error
+        raise OptionError(
+            Option("attention_mask"), " needs token ids of its own shape. Pass both, or neither."
+        ) from error
 
 
 def one_each(value: Any, name: str, count: int) -> list[Any]:
@@ -91,7 +95,7 @@ class Reader:
         if not isinstance(prefix, str | None):
             raise OptionError(Option("prefix"), f" must be a string, not {type(prefix).__name__}.")
         self._text, self._manifest, self._limit, self._asked = text, manifest, limit, bool(prefix)
-        self.prefix = (manifest.prefix or "") if prefix is None else prefix
+        self.prefix = manifest.prefix if prefix is None else prefix
         self._before, self._after = text.template(src_lang, tgt_lang)
         self._truncate = whole_number("truncate", truncate, len(self._before) + len(self._after) + 1)
         if self._truncate and self._truncate > limit:

@@ -19,7 +19,7 @@ Factor = Annotated[float, Meta(ge=1e-30, le=1e30)]  # so that scaled scores stay
 Share = Annotated[float, Meta(ge=0, le=1)]
 Tokens = int | tuple[int, ...]
 Word = Annotated[tuple[int, ...], Meta(min_length=1)]
-Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+Stop = Annotated[str, Meta(min_length=1, max_length=1024, pattern="^[^\ud800-\udfff]*$")]
 
 
 class Group(msgspec.Struct, frozen=True):

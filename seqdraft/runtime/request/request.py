@@ -91,7 +91,9 @@ class Request:
             for _ in range(1 if settings.beams.num_beams > 1 else settings.report.num_return_sequences):
                 rules = Rules(settings, self._capacity, source.ids, forced, self._shared, index)
                 searches.append(
-                    self._search(Row(source.ids, guide, rules.opening(drafting), fixed_block, rules, self._needs(rules)))
+                    self._search(
+                        Row(source.ids, guide, rules.opening(drafting), fixed_block, rules, self._needs(rules))
+                    )
                 )
             self.inputs.append(Input(text, source, searches))
         return [search for each in self.inputs for search in each.searches]
@@ -137,7 +139,7 @@ class Request:
             logprobs=list(hypothesis.logprobs) if self.settings.report.logprobs else None,
             score=hypothesis.score,
             trace=tuple(search.trace),
-            source=given.text,
+            source=self.text.decode_source(given.source.ids) if given.text is None else given.text,
             unknown_source=self.text.count_unknown(given.source.ids, target=False),
             unknown_output=self.text.count_unknown(hypothesis.output, target=True),
         )

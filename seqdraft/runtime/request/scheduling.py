@@ -66,7 +66,9 @@ def scoring(session: Session, targets: Sequence[Item], options: Mapping[str, Any
 def _check_drafter(request: Request, drafter: Any, options: Mapping[str, Any]) -> None:
     name = drafter if isinstance(drafter, str) else "a drafter"
     if options.get("guess") is not None and name not in ("auto", "input"):
-        raise OptionError(Option("guess"), " cannot be combined with ", Option("drafter", drafter), ". Use auto or input.")
+        raise OptionError(
+            Option("guess"), " cannot be combined with ", Option("drafter", drafter), ". Use auto or input."
+        )
     if name == "none" and request.settings.acceptance.lossy:
         none = Option("drafter", "none")
         raise OptionError("Relaxed acceptance cannot be combined with ", none, ": there is no draft to accept.")

@@ -14,8 +14,17 @@ UNSUPPORTED: dict[str, object] = {
 }
 UNSUPPORTED_SAMPLING = {"top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
 # These cannot change an output. They are taken so that a call, or a saved generation config, carries over.
-HARMLESS: tuple[str, ...] = ("use_cache", "cache_implementation", "bos_token_id", "transformers_version", "_from_model_config")
-HARMLESS += ("tokenizer", "token_type_ids")  # transformers needs the first for stop strings, and tokenizers give the other
+HARMLESS: tuple[str, ...] = (
+    "use_cache",
+    "cache_implementation",
+    "bos_token_id",
+    "transformers_version",
+    "_from_model_config",
+)
+HARMLESS += (
+    "tokenizer",
+    "token_type_ids",
+)  # transformers needs the first for stop strings, and tokenizers give the other
 
 # Arguments that are refused unless they are None or False.
 ADVICE = {
@@ -32,7 +41,10 @@ ADVICE = {
         ("num_assistant_tokens", "Use block_size."),
         ("remove_invalid_values", "Leave it out: scores that are not finite are always an error."),
         ("truncation", "Use truncate, with the source's length in tokens."),
-        ("stopping_criteria", "Use stop_strings, max_time or eos_token_id, or read from Generator.stream and stop when you like."),
+        (
+            "stopping_criteria",
+            "Use stop_strings, max_time or eos_token_id, or read from Generator.stream and stop when you like.",
+        ),
     )
     for name in names.split()
 }

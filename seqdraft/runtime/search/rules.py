@@ -249,4 +249,6 @@ class Rules:
 
     def _stopped(self, output: Ids) -> bool:
         stops = self._stops
-        return bool(stops and len(output) > len(self.prefix) and stops.reached(self._history.last(output, stops.window)))
+        return bool(
+            stops and len(output) > len(self.prefix) and stops.reached(self._history.last(output, stops.window))
+        )

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from os.path import commonprefix
 
 from seqdraft.runtime.search.history import Ids
 
@@ -20,7 +19,10 @@ class StopStrings:
         text = self._spell(window)
         if not any(string in text for string in self._strings):
             return False
-        old = len(commonprefix([text, self._spell(window[:-1])]))
+        before = self._spell(window[:-1])
+        while not text.startswith(before):  # the newest token completed a character
+            before = before[:-1]
+        old = len(before)
         return any(string in text[max(0, old + 1 - len(string)) :] for string in self._strings)
 
 

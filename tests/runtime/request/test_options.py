@@ -80,25 +80,36 @@ def test_a_saved_generation_config_carries_over(checkpoint, generator):
 
 
 def test_a_checkpoints_beams_are_not_used_and_that_is_said_once(opened, plain, caplog):
-    _, ours = opened(num_beams=4, length_penalty=2.0, early_stopping=True)
+    folder, ours = opened(num_beams=4, length_penalty=2.0, early_stopping=True)
     with caplog.at_level(logging.WARNING, "seqdraft"):
         assert [tiny.ids(ours.generate(TEXTS, **LIMIT)) for _ in range(2)] == [plain, plain]
     assert sum("4 beams" in message for message in caplog.messages) == 1
+    expected = tiny.oracle(folder, TEXTS, num_beams=4, **LIMIT)
+    assert tiny.ids(ours.generate(TEXTS, num_beams="checkpoint", **LIMIT)) == expected != plain
+
+
+def test_settings_that_transformers_ignores_are_said_once(fresh, plain, caplog):
+    idle = {"early_stopping": True, "length_penalty": 2.0, "temperature": 0.7, "top_k": 4, "min_p": 0.1, "top_h": 0.4}
+    for _ in range(2):
+        assert tiny.ids(fresh.generate(TEXTS, num_beams="checkpoint", **idle, **LIMIT)) == plain
+    assert sorted(message.split()[0] for message in caplog.messages if "is ignored" in message) == sorted(idle)
 
 
 def test_a_checkpoints_unsupported_setting_is_refused_until_it_is_turned_off(opened, plain):
-    _, ours = opened(encoder_repetition_penalty=1.5, do_sample=True, typical_p=0.5)
-    with pytest.raises(OptionError, match=r"checkpoint's .*pass encoder_repetition_penalty=None"):
+    _, ours = opened(guidance_scale=1.5, do_sample=True, eta_cutoff=0.5)
+    with pytest.raises(OptionError, match=r"checkpoint's .*pass guidance_scale=None"):
         ours.generate(TEXTS)
-    with pytest.raises(OptionError, match="typical_p"):
-        ours.generate(TEXTS, encoder_repetition_penalty=None)
+    with pytest.raises(OptionError, match="eta_cutoff"):
+        ours.generate(TEXTS, guidance_scale=None)
     with pytest.raises(OptionError, match="pass do_sample=False"):
-        ours.generate(TEXTS, encoder_repetition_penalty=None, typical_p=None, num_beams=2)
-    assert tiny.ids(ours.generate(TEXTS, encoder_repetition_penalty=None, do_sample=False, **LIMIT)) == plain
+        ours.generate(TEXTS, guidance_scale=None, eta_cutoff=None, num_beams=2)
+    assert tiny.ids(ours.generate(TEXTS, guidance_scale=None, do_sample=False, **LIMIT)) == plain
 
 
 def test_a_checkpoints_settings_do_not_get_in_the_way_of_scoring_or_warming_up(opened, generator, caplog):
-    _, ours = opened(encoder_repetition_penalty=1.5, do_sample=True, num_beams=4, repetition_penalty=2.0)
+    _, ours = opened(
+        guidance_scale=1.5, max_time=0.0, stop_strings="ber", do_sample=True, num_beams=4, repetition_penalty=2.0
+    )
     ours.warmup()
     assert ours.score("ban", "ber ber").logprobs == pytest.approx(generator("t5").score("ban", "ber ber").logprobs)
     assert not any("beams" in message for message in caplog.messages)
@@ -144,15 +155,19 @@ def test_options_that_change_nothing_are_taken(generator, plain):
     [
         ({"max_tokens": 5}, "no option 'max_tokens'. Did you mean max_new_tokens"),
         ({"blocksize": 5}, "Did you mean block_size"),
-        ({"attention_mask": torch.ones(1, 2)}, "attention_mask.*padding"),
+        ({"attention_mask": torch.ones(1, 2)}, "attention_mask needs token ids"),
+        ({"input_ids": [5]}, "input_ids cannot be combined with texts"),
+        ({"sequence_bias": {(64,): 1.0}}, "sequence_bias has the token 64"),
+        ({"sequence_bias": [[[5], float("nan")]]}, "sequence_bias has a bias that is not a number"),
+        ({"forced_decoder_ids": [[0, 5]]}, "forced_decoder_ids"),
+        ({"stop_strings": [""]}, "stop_strings"),
+        ({"stop_strings": "\ud83d"}, "stop_strings"),
+        ({"do_sample": True, "top_h": 0.4}, "top_h.*does not implement"),
         ({"decoder_input_ids": [[0]]}, "decoder_input_ids.*target_prefix"),
         ({"output_scores": True}, "output_scores.*logprobs"),
         ({"logits_processor": [object()]}, "logits_processor"),
-        ({"sequence_bias": {(5,): 1.0}}, "sequence_bias.*does not implement"),
-        ({"stop_strings": ["ban"]}, "stop_strings.*does not implement"),
         ({"penalty_alpha": 0.6, "top_k": 4}, "penalty_alpha.*does not implement"),
         ({"num_beams": 4, "num_beam_groups": 2}, "num_beam_groups.*does not implement"),
-        ({"do_sample": True, "min_p": 0.1}, "min_p.*does not implement"),
         ({"max_new_tokens": 0}, "max_new_tokens=0"),
         ({"max_new_tokens": "9"}, "max_new_tokens='9'"),
         ({"max_new_tokens": 49}, "max_new_tokens is 49.* at most 48"),
@@ -168,16 +183,12 @@ def test_options_that_change_nothing_are_taken(generator, plain):
         ({"batch_size": 0}, "batch_size"),
         ({"batch_tokens": 1.5}, "batch_tokens"),
         ({"tgt_lang": "de"}, "tgt_lang"),
-        ({"temperature": 0.7}, "temperature needs do_sample"),
         ({"do_sample": True, "temperature": 0}, "temperature=0.*do_sample=False"),
         ({"do_sample": True, "top_p": 1.1}, "top_p=1.1"),
-        ({"length_penalty": 2.0}, "length_penalty needs num_beams"),
         ({"num_beams": 2, "num_return_sequences": 3}, "num_return_sequences needs"),
         ({"num_beams": 17}, "at most 16 beams"),
         ({"num_beams": 2, "do_sample": True}, "num_beams cannot be combined with do_sample"),
         ({"num_beams": 2, "accept_top": 2}, "num_beams cannot be combined with accept_top"),
-        ({"num_beams": 2, "drafter": "input"}, "drafter cannot be combined with num_beams"),
-        ({"num_beams": 2, "guess": "ban"}, "guess cannot be combined with num_beams"),
         ({"num_beams": 2, "trace": True}, "trace cannot be combined with num_beams"),
         ({"do_sample": True, "accept_distance": 2}, "do_sample cannot be combined with accept_distance"),
         ({"accept_tolerance": 1.0}, "accept_tolerance needs accept_top"),

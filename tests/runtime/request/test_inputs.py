@@ -1,12 +1,13 @@
 """Texts and token ids as callers have them, and the results that they get back."""
 
 import copy
+import dataclasses
 import pickle
 
 import numpy as np
 import pytest
 
-from seqdraft import InputError, OptionError
+from seqdraft import Generator, InputError, OptionError, export_bundle
 from tests import tiny
 
 TEXTS = tiny.sentences(5, seed=3)
@@ -25,8 +26,10 @@ def test_token_ids_in_any_container_stand_for_the_text(checkpoint, generator, na
     for single in (TEXTS[0], np.array(TEXTS[0]), ids[0], np.array(ids[0], np.int32), padded[0]):
         result = ours.generate(single, **LIMIT)
         assert (result.token_ids, result.text) == (expected[0], tokenizer.decode(expected[0], skip_special_tokens=True))
-    with pytest.raises(OptionError, match="input_ids"):
-        ours.generate(tokenizer(TEXTS))
+    for how in ({}, {"padding": True, "return_tensors": "pt"}, {"padding": True, "padding_side": "left"}):
+        encoded = tokenizer(TEXTS, return_token_type_ids=True, **how)
+        assert tiny.ids(ours.generate(**encoded, **LIMIT)) == tiny.ids(ours.generate(encoded, **LIMIT)) == expected
+    assert ours.generate(**tokenizer(TEXTS[0]), **LIMIT).token_ids == expected[0]
 
 
 def test_a_pad_token_that_is_not_padding_is_read(checkpoint, generator):
@@ -34,11 +37,52 @@ def test_a_pad_token_that_is_not_padding_is_read(checkpoint, generator):
     assert tiny.ids(generator("t5").generate(sources, **LIMIT)) == tiny.oracle(checkpoint("t5"), sources, **LIMIT)
 
 
-def test_no_texts_an_empty_text_and_a_prefix(checkpoint, generator):
-    assert generator("t5").generate([]) == []
-    for prefix in ("", "ban ber "):
-        expected = tiny.oracle(checkpoint("t5"), ["", TEXTS[0]], prefix, **LIMIT)
-        assert tiny.ids(generator("t5").generate(["", TEXTS[0]], prefix, **LIMIT)) == expected
+@pytest.mark.parametrize("prefix", ["", "ban ber "])
+def test_a_blank_text_gives_a_blank_result(checkpoint, generator, prefix):
+    ours = generator("t5")
+    assert ours.generate([]) == []
+    results = ours.generate(["", TEXTS[0], " \n\u00a0\ufeff"], prefix, **LIMIT)
+    assert tiny.ids(results) == [[], *tiny.oracle(checkpoint("t5"), TEXTS[:1], prefix, **LIMIT), []]
+    assert (results[0].text, results[0].steps, results[0].finish_reason) == ("", 0, "stop")
+    assert [each.text for each in ours.generate("", prefix, num_beams=2, num_return_sequences=2).hypotheses] == ["", ""]
+    stream = ours.stream(" ", prefix)
+    assert (list(stream), stream.result.text) == ([], "")
+    assert len(ours.score("", "ban", prefix).logprobs) == 2
+
+
+def test_the_bundles_prefix_goes_before_texts_unless_the_call_has_one(checkpoint, generator, tmp_path):
+    plain = generator("t5")
+    with Generator(export_bundle(checkpoint("t5"), tmp_path / "bundle", prefix="ban ber "), "cpu", threads=1) as ours:
+        for given, used in ((None, "ban ber "), ("", ""), ("kin ", "kin ")):
+            assert tiny.ids(ours.generate(TEXTS, given, **LIMIT)) == tiny.ids(plain.generate(TEXTS, used, **LIMIT))
+            assert ours.encode("dan", given) == plain.encode("dan", used)
+        assert ours.generate([9, 1], **LIMIT).token_ids == plain.generate([9, 1], **LIMIT).token_ids
+
+
+def test_unknown_tokens_are_counted_and_their_inputs_named(generator, caplog):
+    ours, texts = generator("t5"), ["ban", "晶 ban 酣", "ber", "Łódź"]
+    clean = {"suppress_tokens": [2], **LIMIT}
+    assert [result.unknown_source for result in ours.generate(texts, **clean)] == [0, 2, 0, 1]
+    assert ["inputs 1, 3" in message for message in caplog.messages] == [True]
+    caplog.clear()
+    written = ours.generate(texts[::2], target_prefix=[None, [2, 9, 2]], **clean)
+    assert [result.unknown_output for result in written] == [0, 2]
+    assert ["wrote unknown tokens for input 1" in message for message in caplog.messages] == [True]
+
+
+def test_edits_lead_from_the_source_without_its_prefix_to_the_text(generator):
+    ours = generator("t5")
+    whole = {"target_prefix": ours.encode("ban kin dan")}
+    for result in (ours.generate("ban ber dan", "sun ", **whole), ours.generate(ours.encode("ban ber dan"), **whole)):
+        assert result.edits == ((4, 7, "ber", "kin"),)
+
+
+def test_a_result_that_was_pickled_before_it_had_a_source_has_every_field(generator):
+    result = generator("t5").generate("ban")
+    for name in ("source", "unknown_source", "unknown_output"):
+        del vars(result)[name]
+    old = pickle.loads(pickle.dumps(result))
+    assert (old.source, old.edits, old.unknown_source, dataclasses.replace(old)) == (None, None, 0, result)
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
@@ -70,7 +114,7 @@ def test_a_huge_text_is_refused_or_cut(generator):
         ([5, 64], "the token 64"),
         ([-100, 5], "the token -100"),
         ([1.0], "token ids"),
-        (None, "NoneType"),
+        (None, "it is None"),
         (b"ban", "bytes"),
         ("ban \ud83d", "surrogate"),
     ],
@@ -87,7 +131,7 @@ def test_a_bad_input_is_named_before_any_work(generator, item, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"texts": None}, "texts must be"),
+        ({"texts": None}, "texts must be.*it is None"),
         ({"texts": b"ban"}, "texts must be"),
         ({"prefix": 50}, "prefix must be a string"),
         ({"truncate": True}, "truncate must be a whole number"),
