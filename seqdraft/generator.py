@@ -196,7 +196,7 @@ class Generator:
     def _collect(self, request: Request, warn_unknown: bool) -> list[Result]:
         results = request.results()
         for message in lost_text(results) if warn_unknown else ():
-            log.warning(message, extra={"topic": "unknown"})
+            log.warning(message)
         return results
 
     def _planner(self, drafter: Any) -> Planner | None:
@@ -253,5 +253,5 @@ def request_of(
 ) -> Request:
     """A call to `generate`, checked and tokenised but not yet started."""
     request = schedule(generator._session, items, options, generator._planner, observer)
-    warn_once(request.settings.notices, generator._said)
+    warn_once(request.settings.ignored + request.settings.unapplied, generator._said)
     return request

@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import math
 import os
 import signal
 import socket
@@ -14,7 +15,7 @@ from typing import Annotated
 
 from seqdraft.cli.flags import DecodingFlags, ModelFlags, panel, speed
 from seqdraft.errors import OptionError, SeqdraftError
-from seqdraft.serving.instance import existing_ray, private_ray, require_ray
+from seqdraft.serving.instance import environment, existing_ray, private_ray, require_ray
 from seqdraft.serving.workers import Model
 
 log = logging.getLogger("seqdraft")
@@ -38,7 +39,7 @@ def command(
     replicas: Annotated[int, scale("Copies of the model, each in its own process.", min=1)] = 1,
     gpus_per_replica: Annotated[float | None, scale("A replica's share of a GPU. By default 1.", min=0, max=1)] = None,
 ) -> None:
-    """Serve a model over OpenAI's completions API. The decoding flags are each request's defaults."""
+    """Serve a model over OpenAI's completions and chat APIs. The decoding flags are each request's defaults."""
     require_ray()
     source, options = Model(**asdict(model)), decoding.options()
     options["drafter"] = (
@@ -48,19 +49,25 @@ def command(
     key = read_key(api_key)
     if address is None:  # on a cluster, the port and the model are on other machines
         host = free_address(host, port)
-        source = source.exported()
+        source = source.checked()
     if key is None and not is_loopback(host):
         log.warning("Warning: anyone who can reach %s may use this model. Set %s to ask for a key.", host, KEY_VARIABLE)
 
-    with suppress(KeyboardInterrupt), private_ray() if address is None else existing_ray(address), _interruptible():
+    from seqdraft.serving import proxy
+    from seqdraft.serving.app import ServerConfig
+
+    config, interrupt = ServerConfig(name, max_queue, max_body_bytes, key, options, timeout), Interrupt()
+    with (
+        suppress(KeyboardInterrupt),
+        _handling_stops(interrupt),
+        environment(proxy.environment(max_body_bytes)),
+        private_ray() if address is None else existing_ray(address),
+        _handling_stops(interrupt),  # again, since joining a cluster installs Ray's own handler
+    ):
         # Imported late, since Ray reads its settings from the environment on import.
-        from seqdraft.serving.app import Settings
         from seqdraft.serving.deployment import deployed
 
-        settings = Settings(name, max_queue, max_body_bytes, key, options)
-        with deployed(
-            source, settings, host=host, port=port, replicas=replicas, gpus=gpus_per_replica, timeout=timeout
-        ):
+        with deployed(source, config, host=host, port=port, replicas=replicas, gpus=gpus_per_replica):
             log.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
             while True:
                 time.sleep(1)
@@ -91,12 +98,22 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+class Interrupt:
+    """Stops in good order on Ctrl-C, SIGTERM or a hang-up. A second one skips the wait for requests under way."""
+
+    last = -math.inf
+
+    def __call__(self, *_: object) -> None:
+        if time.monotonic() - self.last > 1:  # `timeout` signals the command, and at once its whole group
+            self.last = time.monotonic()
+            raise KeyboardInterrupt
+
+
 @contextmanager
-def _interruptible() -> Iterator[None]:
-    """Stop in good order on Ctrl-C, SIGTERM or a hang-up. A second one skips the wait for requests under way."""
+def _handling_stops(handle: Interrupt) -> Iterator[None]:
     numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     wanted = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
-    before = {number: signal.signal(number, signal.default_int_handler) for number in wanted}
+    before = {number: signal.signal(number, handle) for number in wanted}
     try:
         yield
     finally:

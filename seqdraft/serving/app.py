@@ -4,42 +4,49 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from seqdraft.errors import InputError, OptionError, SeqdraftError
-from seqdraft.generator import Generator
+from seqdraft.generator import Generator, request_of
+from seqdraft.runtime.request.request import Request
+from seqdraft.runtime.request.stream import AsyncStream, finished
+from seqdraft.serving.answers import Answer, outputs
+from seqdraft.serving.logprobs import Logprobs
 from seqdraft.serving.metrics import Metrics, Page, Snapshot
-from seqdraft.serving.protocol import Completion, Refusal, choice, envelope, read_request, refusal_for, usage
-from seqdraft.serving.work import Stepper, Work
+from seqdraft.serving.protocol import Question, Refusal
+from seqdraft.serving.service import Service, stopping
 
 log = logging.getLogger("seqdraft")
 
 DISCONNECTED = 499  # never sent: the usual way to count a client that left
-HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerConfig:
     name: str  # what clients call the model
     max_queue: int
     max_body_bytes: int
     api_key: str | None = field(default=None, repr=False)
     options: Mapping[str, Any] = field(default_factory=dict)  # for `generate`, unless a request says otherwise
+    timeout: float = 0  # seconds for a request, or 0 for no limit
 
 
 class Reply:
     """One request's response: JSON, or server-sent events once the first has gone out."""
 
-    def __init__(self, request: Request, send: Send) -> None:
+    def __init__(self, request: HttpRequest, send: Send) -> None:
         self.request, self._send = request, send
         self.arrived = time.perf_counter()
         self.streaming = False
@@ -66,45 +73,45 @@ class Application:
     def __init__(
         self,
         generator: Generator,
-        settings: Settings,
+        config: ServerConfig,
         replicas: Callable[[], Awaitable[Mapping[int, Snapshot]]] | None = None,
     ) -> None:
-        self._generator, self._settings, self._replicas = generator, settings, replicas
-        self._stepper = Stepper(generator)
-        self._held = 0  # outputs of all the requests that were let in and are not yet answered
-        self._card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "seqdraft"}
+        self._config, self._replicas = config, replicas
+        self.service = service = Service(generator, config.options, config.max_queue)
+        self._card = {"id": config.name, "object": "model", "created": int(time.time()), "owned_by": "seqdraft"}
         self.metrics = Metrics(
-            running=lambda: sum(len(work.job.active) for work in self._stepper.works),
-            queued=lambda: sum(len(work.job.waiting) for work in self._stepper.works),
+            running=lambda: sum(len(job.active) for job in service.jobs),
+            queued=lambda: sum(len(job.waiting) for job in service.jobs),
         )
-        self._routes = {
-            "/v1/completions": ("POST", self._complete),
+        self._routes: dict[str, tuple[str, Callable[[Reply], Awaitable[None]]]] = {
+            COMPLETIONS: ("POST", partial(self._complete, chat=False)),
+            CHAT: ("POST", partial(self._complete, chat=True)),
             "/v1/models": ("GET", lambda reply: reply.json({"object": "list", "data": [self._card]})),
-            f"/v1/models/{settings.name}": ("GET", lambda reply: reply.json(self._card)),
-            "/health": ("GET", lambda reply: reply.json({"status": "ok"})),
+            f"/v1/models/{config.name}": ("GET", lambda reply: reply.json(self._card)),
+            "/health": ("GET", self._health),
             "/metrics": ("GET", self._report),
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        reply, status = Reply(Request(scope, receive), send), DISCONNECTED
+        reply, status = Reply(HttpRequest(scope, receive), send), DISCONNECTED
         try:
             await self._route(reply.request)(reply)
             status = 200
         except ClientDisconnect:
             pass
         except Exception as error:
-            refusal = _refusal(error)
+            refusal = error if isinstance(error, Refusal) else self._failure(error)
             status = refusal.status
             await (reply.events(refusal.body, last=True) if reply.streaming else reply.json(refusal.body, status))
         finally:
-            if scope["path"] == "/v1/completions":
+            if scope["path"] in (COMPLETIONS, CHAT):
                 self.metrics.requests.labels(status).inc()
 
-    def _route(self, request: Request) -> Callable[[Reply], Awaitable[None]]:
+    def _route(self, request: HttpRequest) -> Callable[[Reply], Awaitable[None]]:
         path = request.scope["path"]
-        if (key := self._settings.api_key) is not None and path != "/health":
+        if (key := self._config.api_key) is not None and path != "/health":
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
                 raise Refusal(401, "invalid_api_key", "The API key is missing or wrong. Send it as a Bearer token.")
@@ -119,72 +126,76 @@ class Application:
         snapshots = await self._replicas() if self._replicas else {0: self.metrics.snapshot()}
         await reply.whole(Page(snapshots).render(), CONTENT_TYPE_LATEST)
 
-    async def _complete(self, reply: Reply) -> None:
-        asked, name = read_request(await self._body(reply.request)), self._settings.name
-        if asked.model not in (None, name):
-            raise Refusal(404, "model_not_found", f"The model here is {name!r}, not {asked.model!r:.100}.", "model")
-        prompts, options = asked.prompts(), asked.options(self._settings.options)
-        with self._place_for(len(prompts) * (asked.n or 1)):
-            work = await asyncio.to_thread(Work, self._generator, prompts, options, bool(asked.stream))
-            self._stepper.start(work)
+    async def _health(self, reply: Reply) -> None:
+        if self.service.stopping:
+            raise stopping()
+        if not await self.service.works():
+            raise Refusal(503, "model_failed", "The model has stopped working. The server's log has the cause.")
+        await reply.json({"status": "ok"})
+
+    async def _complete(self, reply: Reply, chat: bool) -> None:
+        question, name = Question(await self._body(reply.request), chat), self._config.name
+        if question.model not in (None, name):
+            raise Refusal(404, "model_not_found", f"The model here is {name!r}, not {question.model!r:.100}.", "model")
+        with self.service.place_for(question.outputs):
             # The body has been read, so the only message still to come is that the client has left.
-            left = asyncio.ensure_future(reply.request.receive())
-            left.add_done_callback(lambda _: work.cancel())
+            rivals = self._answer(question, reply), reply.request.receive(), self.service.out_of_time.wait()
+            answered, left, stopped = tasks = [asyncio.ensure_future(each) for each in rivals]
             try:
-                await self._answer(asked, work, reply)
+                # Ray's proxy has the same limit, but a header of the client's can turn that off.
+                await asyncio.wait(tasks, timeout=self._config.timeout or None, return_when=asyncio.FIRST_COMPLETED)
+                if answered.done():
+                    return answered.result()
+                late = Refusal(408, "timeout", f"The request took over {self._config.timeout:g} seconds. Ask for less.")
+                raise ClientDisconnect() if left.done() else stopping() if stopped.done() else late
             finally:
-                left.cancel()
-                self._stepper.drop(work)
+                for task in tasks:
+                    task.cancel()
 
-    async def _answer(self, asked: Completion, work: Work, reply: Reply) -> None:
-        head, sent = envelope(self._settings.name), 0
-        async for piece in work.pieces():
-            if not sent:
-                self.metrics.first_piece.observe(time.perf_counter() - reply.arrived)
-            sent += len(piece)
-            await reply.events(head | {"choices": [choice(piece, None)]})
-        if work.job.cancelled:
-            raise ClientDisconnect
-        results = work.results()
-        head |= {"lossy": True} if results[0].lossy else {}
-        self.metrics.completed(work.prompt_tokens, results, time.perf_counter() - reply.arrived)
-        choices = [choice(result.text[sent:], result.finish_reason, index) for index, result in enumerate(results)]
-        answer, counts = head | {"choices": choices}, {"usage": usage(work.prompt_tokens, results)}
-        if not asked.stream:
-            await reply.json(answer | counts)
-        elif asked.stream_options and asked.stream_options.include_usage:
-            await reply.events(answer, head | {"choices": []} | counts, last=True)
-        else:
-            await reply.events(answer, last=True)
+    async def _answer(self, question: Question, reply: Reply) -> None:
+        session, wanted = self.service.session, question.alternatives
+        options = question.options(self._config.options, session.bundle.manifest.prefix)
+        logprobs = None if wanted is None else Logprobs(session.text, wanted, question.chat)
+        observer = logprobs.observe if logprobs and wanted else None
+        try:
+            request = await asyncio.to_thread(request_of, self.service.generator, question.prompts, options, observer)
+            stream = AsyncStream(session.turns, request, request.results) if question.stream else None
+        except (InputError, OptionError) as error:
+            raise question.refusal(error) from error
+        answer = Answer(self._config.name, question, request, logprobs)
+        self.service.jobs.add(request.job)
+        try:
+            await (self._stream(stream, answer, reply) if stream else self._whole(request, answer, reply))
+        finally:
+            request.job.cancelled = True
+            self.service.jobs.remove(request.job)
 
-    async def _body(self, request: Request) -> bytes:
-        body, most = bytearray(), self._settings.max_body_bytes
+    async def _whole(self, request: Request, answer: Answer, reply: Reply) -> None:
+        await finished(self.service.session.turns, request.job)
+        results = request.results()
+        self.metrics.completed(answer.prompt_tokens, outputs(results), time.perf_counter() - reply.arrived)
+        await reply.json(answer.whole(results))
+
+    async def _stream(self, stream: AsyncStream, answer: Answer, reply: Reply) -> None:
+        async for piece in stream:
+            if chunk := answer.chunk(piece):
+                if not reply.streaming:
+                    self.metrics.first_piece.observe(time.perf_counter() - reply.arrived)
+                await reply.events(chunk)
+        assert stream.result is not None
+        self.metrics.completed(answer.prompt_tokens, [stream.result], time.perf_counter() - reply.arrived)
+        await reply.events(*answer.last_chunks(stream.result), last=True)
+
+    async def _body(self, request: HttpRequest) -> bytes:
+        body, most = bytearray(), self._config.max_body_bytes
         async for chunk in request.stream():
             body += chunk
             if len(body) > most:
                 raise Refusal(413, "body_too_large", f"The body is over {most:,} bytes. Send less in one request.")
         return bytes(body)
 
-    @contextmanager
-    def _place_for(self, outputs: int) -> Iterator[None]:
-        most = self._settings.max_queue
-        if outputs > most:
-            message = f"This request asks for {outputs:,} outputs, and the queue holds {most:,}. Split it."
-            raise Refusal(400, "too_many_outputs", message, "prompt")
-        if self._held + outputs > most:
-            raise Refusal(429, "queue_full", f"The queue is full: it holds {most:,} outputs. Try again shortly.")
-        self._held += outputs
-        try:
-            yield
-        finally:
-            self._held -= outputs
-
-
-def _refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, InputError | OptionError):
-        return refusal_for(error)
-    log.error("A request failed", exc_info=error)
-    cause = str(error) if isinstance(error, SeqdraftError) else "The server's log has the cause."
-    return Refusal(500, "generation_failed", f"Generation failed. {cause}")
+    def _failure(self, error: Exception) -> Refusal:
+        log.error("A request failed", exc_info=error)
+        self.service.suspect = True
+        cause = str(error) if isinstance(error, SeqdraftError) else "The server's log has the cause."
+        return Refusal(500, "generation_failed", f"Generation failed. {cause}")

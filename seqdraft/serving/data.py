@@ -5,11 +5,15 @@ import os
 from typing import Any
 
 from seqdraft.errors import InputError, OptionError, SeqdraftError
+from seqdraft.runtime.request.notices import lost_text
 from seqdraft.runtime.request.options import whole_number
 from seqdraft.serving.instance import is_private, require_ray
 from seqdraft.serving.workers import Model, place
 
+log = logging.getLogger("seqdraft")
+
 LOADING = ("device", "precision", "threads", "revision", "max_cache_bytes")
+RETRIES = 3  # of a task whose worker died. By default Ray would try for ever a batch that kills its worker.
 
 
 def generate_dataset(
@@ -39,9 +43,11 @@ def generate_dataset(
     if not isinstance(model, str | os.PathLike):
         raise OptionError("Workers open the model themselves, so give a path or a Hub id. Export it first.")
     if any(name.startswith("accept_") for name in options):
-        logging.getLogger("seqdraft").warning("Relaxed acceptance is lossy: outputs may differ from the model's own.")
+        log.warning("Relaxed acceptance is lossy: outputs may differ from the model's own.")
     source = Model(os.fspath(model), **{name: options.pop(name) for name in LOADING if name in options})
     placed, resources = place(source.exported() if is_private() else source, workers, gpus_per_worker)
+    if workers > 1:  # a block goes to one worker, however large it is
+        dataset = dataset.repartition(target_num_rows_per_block=rows_per_task)
     return dataset.map_batches(
         Generate,
         fn_constructor_args=(placed, column, output_column, options),
@@ -49,6 +55,7 @@ def generate_dataset(
         batch_size=rows_per_task,
         batch_format="pyarrow",
         udf_modifying_row_count=False,
+        max_task_retries=RETRIES,
         **resources,
     )
 
@@ -70,14 +77,15 @@ class Generate:
         if self._output_column in names:
             raise OptionError(f"The dataset already has a column {self._output_column!r}. Set another output_column.")
         texts = rows[self._column].to_pylist()
+        key = "id" if "id" in names else self._column  # an index within a task would mean nothing to the caller
         try:
             for index, text in enumerate(texts):
                 if not isinstance(text, str | list):  # a column of numbers would pass for one source's token ids
                     raise InputError(f"its {self._column} is {text!r}. Give a string or a list of token ids.", index)
-            results = self._generator.generate(texts, **self._options)
+            results = self._generator.generate(texts, **self._options | {"warn_unknown": False})
         except InputError as error:
-            # An index within a task would mean nothing to the caller.
-            key = "id" if "id" in names else self._column
             raise SeqdraftError(f"The row with {key} {rows[key][error.index].as_py()!r:.80}: {error.reason}") from None
+        for message in lost_text(results, "row", lambda index: f"{rows[key][index].as_py()!r:.80}"):
+            log.warning(message)
         outputs = pyarrow.array([result.text for result in results], pyarrow.string())
         return rows.append_column(self._output_column, outputs)

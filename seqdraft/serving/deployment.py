@@ -1,80 +1,32 @@
 """The application on Ray Serve, which runs the replicas, routes requests to them and replaces those that die."""
 
-import asyncio
 import logging
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig
+from ray.serve.exceptions import RayServeException
 
-from seqdraft.errors import OptionError, SeqdraftError
-from seqdraft.generator import session_of
-from seqdraft.serving.app import Application, Settings
+from seqdraft.errors import SeqdraftError
+from seqdraft.serving.app import ServerConfig
 from seqdraft.serving.instance import is_private
-from seqdraft.serving.metrics import Snapshot
-from seqdraft.serving.work import Work
+from seqdraft.serving.ray_internals import serve_client
+from seqdraft.serving.replica import DRAIN_SECONDS, Board, Replica
 from seqdraft.serving.workers import Model, place
 
 NAME = "seqdraft"
 SPARE = 64  # requests past the queue's bound that a replica takes: refusals, health checks and scrapes
-DRAIN_SECONDS = 8  # for requests under way at a stop; Docker kills a container after ten
+FLUSH_SECONDS = 0.3  # for the last answers to pass from the replicas through the proxy
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
-
-
-class Board:
-    """Each replica's latest metrics. A scrape reaches one replica, and has to report them all."""
-
-    def __init__(self) -> None:
-        self._snapshots: dict[int, Snapshot] = {}
-
-    def post(self, replica: int, snapshot: Snapshot) -> None:
-        self._snapshots[replica] = snapshot
-
-    def read(self) -> dict[int, Snapshot]:
-        return self._snapshots
-
-
-class Replica:
-    def __init__(self, model: Model, settings: Settings, board: Any, private: bool) -> None:
-        if private:
-            _listen_on_loopback()
-        generator = model.open()
-        if rows := settings.options.get("batch_size"):  # each request is a call of its own, so cap them together
-            session_of(generator).limit_rows(max(rows, settings.options.get("num_beams") or 1))
-        generator.warmup(drafter=settings.options.get("drafter", "auto"))
-        try:  # a flag that would fail every request should stop the start
-            Work(generator, ["a"], settings.options)
-        except OptionError as error:
-            if not any(name in str(error) for name in {"src_lang", "tgt_lang"} - settings.options.keys()):
-                raise  # only the languages may be left for each request to name
-        self._board = board
-        self._application = Application(generator, settings, self._everyone if board else None)
-
-    def __serve_build_asgi_app__(self) -> Application:
-        return self._application
-
-    async def check_health(self) -> None:
-        """Ray calls this every second, which is also how often the other replicas need our metrics."""
-        if self._board:
-            self._post()
-
-    def _post(self) -> None:
-        # A replica that replaces a dead one takes over its rank, so the labels stay few.
-        self._board.post.remote(serve.get_replica_context().rank.rank, self._application.metrics.snapshot())
-
-    async def _everyone(self) -> Mapping[int, Snapshot]:
-        self._post()
-        return await asyncio.wait_for(self._board.read.remote(), 10)
 
 
 @contextmanager
 def deployed(
-    model: Model, settings: Settings, *, host: str, port: int, replicas: int, gpus: float | None, timeout: float
+    model: Model, config: ServerConfig, *, host: str, port: int, replicas: int, gpus: float | None
 ) -> Iterator[None]:
     """Serve on the Ray instance that this process has joined, for the length of the block."""
     model, resources = place(model, replicas, gpus)
@@ -82,8 +34,9 @@ def deployed(
         serve.ingress()(Replica),
         num_replicas=replicas,
         ray_actor_options=resources,
-        max_ongoing_requests=settings.max_queue + SPARE,
-        max_queued_requests=settings.max_queue,  # at the proxy, where requests wait while no replica is up
+        max_ongoing_requests=config.max_queue + SPARE,
+        # At the proxy, for all replicas together. Every request counts there until it has been handed over.
+        max_queued_requests=config.max_queue * replicas + SPARE,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),
         health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.2,
@@ -91,24 +44,42 @@ def deployed(
         max_constructor_retry_count=1,
         logging_config=LOGGING,
     )
-    board = ray.remote(num_cpus=0, max_restarts=-1)(Board).remote() if replicas > 1 else None
-    with _proxy({"host": host, "port": port, "request_timeout_s": timeout or None}):
+    board = ray.remote(num_cpus=0, max_restarts=-1)(Board).remote()
+    with _proxy({"host": host, "port": port, "request_timeout_s": config.timeout or None}):
+        _start(deployment.bind(model, config, board, is_private(), replicas > 1), board, replicas)
         try:
-            serve.run(deployment.bind(model, settings, board, is_private()), name=NAME)
-        except RuntimeError as error:
-            # A constructor's error reaches us only as a traceback's text, in the deployment's status.
-            status = serve.status().applications.get(NAME)
-            report = "\n".join(each.message for each in status.deployments.values()) if status else ""
-            ours = re.findall(r"seqdraft\.errors\.\w+: (.+)", report)
-            raise SeqdraftError(ours[-1] if ours else f"The replicas could not start. {error}") from error
-        yield
+            yield
+        finally:
+            # Ray would remove the route first, and clients do not retry a 404 as they do the replicas' 503.
+            with suppress(ray.exceptions.RayError):
+                ray.get(board.stop.remote(), timeout=DRAIN_SECONDS + FLUSH_SECONDS)
+                time.sleep(FLUSH_SECONDS)
+
+
+def _start(application: Any, board: Any, replicas: int) -> None:
+    """Once one replica runs, Ray retries the others for ever. So we wait for them ourselves."""
+    try:
+        serve.run_many([serve.RunTarget(application, NAME)], wait_for_applications_running=False)
+    except RayServeException as error:
+        raise SeqdraftError(f"Ray Serve refused: {error}\nseqdraft needs the route /, so free that first.") from error
+    while (state := serve.status().applications.get(NAME)) is None or state.status != "RUNNING":
+        starts, failure = ray.get(board.progress.remote())
+        if failure:
+            raise SeqdraftError(*failure)
+        if starts > replicas:
+            raise SeqdraftError("A replica died while it loaded the model, probably for lack of memory. Use fewer.")
+        if state is None or state.status == "DEPLOY_FAILED":
+            causes = " ".join(each.message for each in state.deployments.values()) if state else "They were deleted."
+            raise SeqdraftError(f"The replicas could not start. {causes}")
+        time.sleep(0.2)
+    serve_client().wait_for_proxies_serving()
 
 
 @contextmanager
 def _proxy(http: dict[str, Any]) -> Iterator[None]:
     """Start Serve, or join the one that a cluster has. Afterwards remove only what was ours."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    running = serve.context._get_global_client(raise_if_no_controller_running=False)
+    running, private = serve_client(), is_private()
     if running is None:
         try:
             serve.start("HeadOnly", http, logging_config=LOGGING)
@@ -126,15 +97,7 @@ def _proxy(http: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        serve.delete(NAME)
-        if running is None and not is_private() and not serve.status().applications:
-            serve.shutdown()
-
-
-def _listen_on_loopback() -> None:
-    """After its constructor, a replica opens a gRPC port on every interface. Ray has no setting for the address."""
-    from ray.serve._private.replica import add_port_to_grpc_server as add_port
-
-    patch(
-        "ray.serve._private.replica.add_port_to_grpc_server", lambda server, _: add_port(server, "127.0.0.1:0")
-    ).start()
+        if running is not None or not private:  # our own instance goes all at once, so it never answers 404
+            serve.delete(NAME)
+            if running is None and not serve.status().applications:
+                serve.shutdown()

@@ -2,14 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import signal
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
-from unittest.mock import patch
 
 import psutil
 
 from seqdraft.errors import SeqdraftError
+from seqdraft.serving.ray_internals import kept_private
 
 PRIVATE = "seqdraft_private"  # a Ray resource that marks an instance as ours alone
 
@@ -50,7 +52,10 @@ def require_ray() -> None:
 def private_ray() -> Iterator[None]:
     """Run a Ray instance for the length of the block. It listens on loopback and contacts nothing else."""
     require_ray()
-    with patch.dict(os.environ, TUNING | dict(os.environ) | ENVIRONMENT):
+    # gRPC would send Ray's traffic to a company's http_proxy. It reads no_proxy only if this is not set.
+    exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    direct = {"no_grpc_proxy": ",".join(filter(None, ("127.0.0.1,localhost,::1", exempt)))}
+    with environment(TUNING | dict(os.environ) | ENVIRONMENT | direct), ExitStack() as stack:
         import ray
 
         from seqdraft.engines.ort.cpu import available_cores
@@ -58,23 +63,17 @@ def private_ray() -> Iterator[None]:
         if ray.is_initialized():
             raise SeqdraftError("Ray is already running in this process. Use that instance, or call ray.shutdown().")
         others = set(psutil.Process().children())
-        with ExitStack() as stack:
-            # Ray reads these two on import, which may have been earlier. With the second, a program under
-            # `uv run` would have its folder copied and its packages fetched again for each worker.
-            for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
-                stack.enter_context(patch(f"ray._private.ray_constants.{name}", False))
+        stack.enter_context(kept_private())
+        with _children_deaf_to_stops():
             try:
-                # With the dashboard and usage reports off, Ray still starts the dashboard's process, whose one
-                # task is then to probe three clouds' metadata services. No setting prevents that.
-                with patch("ray._private.node.Node.start_api_server"):
-                    ray.init(
-                        "local",
-                        num_cpus=available_cores(),
-                        resources={PRIVATE: 1, "TPU": 0},  # a TPU would be looked up in a metadata service
-                        include_dashboard=False,
-                        logging_level=logging.WARNING,
-                        _system_config=dict(SYSTEM),
-                    )
+                ray.init(
+                    "local",
+                    num_cpus=available_cores(),
+                    resources={PRIVATE: 1, "TPU": 0},  # a TPU would be looked up in a metadata service
+                    include_dashboard=False,
+                    logging_level=logging.WARNING,
+                    _system_config=dict(SYSTEM),
+                )
             except Exception as error:  # Ray raises the bare class
                 raise SeqdraftError(
                     f"Ray could not start: {error}\nIts logs are in {os.environ.get('RAY_TMPDIR', '/tmp')}/ray. "
@@ -82,7 +81,36 @@ def private_ray() -> Iterator[None]:
                 ) from error
             finally:
                 stack.callback(_stop, set(psutil.Process().children()) - others)
-            yield
+        yield
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for the length of the block."""
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _children_deaf_to_stops() -> Iterator[None]:
+    """systemd and `timeout` signal every process at once. Those started here inherit a mask, and wait for us."""
+    if sys.platform == "win32":
+        yield
+        return
+    handler = signal.getsignal(signal.SIGTERM)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+    try:
+        yield
+    finally:
+        if callable(handler) and signal.getsignal(signal.SIGTERM) is not handler:  # Ray installs one of its own
+            signal.signal(signal.SIGTERM, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from seqdraft.errors import OptionError
+from seqdraft.bundle.folder import is_bundle
+from seqdraft.engines.gpu.driver import driver_installed
+from seqdraft.errors import Option, OptionError
 from seqdraft.export.entry import open_bundle
 from seqdraft.generator import Generator
 from seqdraft.runtime.request.options import whole_number
@@ -30,14 +32,29 @@ class Model:
         whole_number("threads", self.threads)
         if ":" in self.device:
             raise OptionError(
-                f"Ray gives each worker its GPU, so the device cannot be {self.device}. "
-                f"Use {self.device.partition(':')[0]}, and choose among GPUs with CUDA_VISIBLE_DEVICES."
+                "Ray gives each worker its GPU, so ",
+                Option("device"),
+                f" cannot be {self.device}. "
+                f"Use {self.device.partition(':')[0]}, and choose among GPUs with CUDA_VISIBLE_DEVICES.",
             )
 
     def exported(self) -> Self:
         """For workers on this machine: export once, here, where a wrong path or checkpoint fails at once."""
         bundle = open_bundle(self.model, self.precision, self.revision)
         return replace(self, model=str(bundle.path.resolve()), revision=None)
+
+    def checked(self) -> Self:
+        """As `exported`, and read the weights through: a server would give a damaged file's text for weeks."""
+        exported = self.exported()
+        open_bundle(exported.model).check_files(weights=True)
+        return exported
+
+    def suits_gpu(self) -> bool:
+        """On this machine. Ray also counts Apple's, AMD's and Intel's GPUs, which no engine of ours runs on."""
+        if not driver_installed():
+            return False
+        bundle = open_bundle(self.model) if is_bundle(Path(self.model)) else None
+        return (self.precision or (bundle and bundle.manifest.precision)) != "int8"
 
     def open(self) -> Generator:
         return Generator(**asdict(self))
@@ -50,8 +67,12 @@ def place(model: Model, workers: int, gpus: float | None) -> tuple[Model, dict[s
     if gpus is not None and not (0 <= gpus <= 1):
         raise OptionError(f"A worker uses at most one GPU, so its share must be from 0 to 1, not {gpus}.")
     have, private = ray.cluster_resources(), is_private()
-    if gpus is None:
-        gpus = int(model.device != "cpu" and (model.device != "auto" or "GPU" in have))
+    path = Path(model.model).expanduser()
+    model = replace(model, model=str(path.resolve())) if path.exists() else model  # workers have another folder
+    if gpus is None and model.device == "auto":
+        gpus = int("GPU" in have and (model.suits_gpu() if private else _suits_cluster(model)))
+    elif gpus is None:
+        gpus = int(model.device != "cpu")
     if gpus and workers > have.get("GPU", 0) * math.floor(1 / gpus):
         lack = f"Ray has {have.get('GPU', 0):g} GPUs, too few to give {gpus:g} to each of {workers} workers."
         if private:
@@ -59,12 +80,20 @@ def place(model: Model, workers: int, gpus: float | None) -> tuple[Model, dict[s
         log.warning("%s Waiting for the cluster to grow.", lack)
     # On a private instance the workers divide the cores. Elsewhere they take only what was asked for.
     threads = model.threads or (max(1, int(have["CPU"]) // workers) if private else 1)
-    path = Path(model.model).expanduser()
     placed = replace(
         model,
-        model=str(path.resolve()) if path.exists() else model.model,  # workers have another working folder
         device="cpu" if model.device == "auto" and not gpus else model.device,  # keep off GPUs that are not ours
         threads=threads,
     )
     # Nobody competes for a private instance, and reserving all of it would leave Ray Data no core to read with.
     return placed, {"num_cpus": 0 if private else threads, "num_gpus": gpus}
+
+
+def _suits_cluster(model: Model) -> bool:
+    """Ask a node that has a GPU, without waiting for that to be free."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    node = next(node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU"))
+    there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
+    return bool(ray.get(ray.remote(num_cpus=0, scheduling_strategy=there)(Model.suits_gpu).remote(model)))

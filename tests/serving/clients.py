@@ -28,6 +28,10 @@ class Site:
     def complete(self, prompt, **parameters):
         return self.client.completions.create(**{"model": "tiny", "prompt": prompt} | parameters)
 
+    def chat(self, *messages, **parameters):
+        messages = [{"role": "user", "content": each} if isinstance(each, str) else each for each in messages]
+        return self.client.chat.completions.create(model="tiny", messages=messages, **parameters)
+
     def text(self, prompt, **parameters):
         return self.complete(prompt, **parameters).choices[0].text
 

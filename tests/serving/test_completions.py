@@ -5,6 +5,7 @@ import openai
 import pytest
 
 from tests import tiny
+from tests.runtime.support import teacher_forced
 
 TEXTS = tiny.sentences(8, seed=3)
 
@@ -32,7 +33,23 @@ def test_a_bare_request_is_decoded_as_the_library_would(site, generator):
             {"do_sample": True, "temperature": 3.0, "top_p": 0.8, "top_k": 5, "seed": 1},
         ),
         ({"extra_body": {"num_beams": 3, "truncate": 4}}, {"num_beams": 3, "truncate": 4}),
-        ({"n": 1, "best_of": 1, "echo": False, "stop": [], "frequency_penalty": 0.0, "logprobs": None}, {}),
+        ({"logit_bias": {"9": 4, "1": -100}}, {"sequence_bias": {(9,): 4.0, (1,): -100.0}}),
+        (
+            {"extra_body": {"prefix": "ban ", "no_repeat_ngram_size": 2, "min_length": 9, "target_prefix": "kin"}},
+            {"prefix": "ban ", "no_repeat_ngram_size": 2, "min_length": 9, "target_prefix": "kin"},
+        ),
+        (
+            {
+                "n": 1,
+                "logit_bias": {},
+                "best_of": 1,
+                "echo": False,
+                "stop": [],
+                "frequency_penalty": 0.0,
+                "logprobs": None,
+            },
+            {},
+        ),
     ],
 )
 def test_parameters_reach_the_library(site, generator, parameters, options):
@@ -84,7 +101,7 @@ def test_the_model_is_listed_under_its_name(site):
     assert server.client.models.retrieve("team/tiny").id == "team/tiny"
     with pytest.raises(openai.NotFoundError, match="team/tiny"):
         server.complete("ban", model="other")
-    assert server.ask("/v1/chat/completions", {})[0] == 404
+    assert server.ask("/v1/embeddings", {})[0] == 404
     assert server.ask("/v1/completions")[0] == 405
 
 
@@ -107,9 +124,18 @@ REFUSED = [
     ({"prompt": "ban", "max_tokens": 0}, 400, "max_tokens"),
     ({"prompt": "ban", "max_tokens": 49}, 400, "^max_tokens is 49"),
     ({"prompt": "ban", "temperature": "hot"}, 400, "temperature"),
-    ({"prompt": "ban", "top_p": 0.5}, 400, "top_p needs a temperature"),
-    ({"prompt": "ban", "stop": ["\n"]}, 400, "stop is not supported"),
-    ({"prompt": "ban", "logprobs": 0}, 400, "logprobs is not supported"),
+    ({"prompt": "ban", "echo": True}, 400, "echo is not supported"),
+    ({"prompt": "ban", "stop": [""]}, 400, "^stop="),
+    ({"prompt": "ban", "logprobs": 21}, 400, "^logprobs is not valid"),
+    ({"prompt": "ban", "logit_bias": {"ban": 1}}, 400, "^logit_bias is not valid"),
+    ({"prompt": "ban", "logit_bias": {"64": 1}}, 400, "^logit_bias has the token 64"),
+    ({"prompt": "ban", "max_new_tokens": 49}, 400, "^max_new_tokens is 49"),
+    ({"prompt": "ban", "max_new_tokens": 4, "max_tokens": 5}, 400, "two names"),
+    ({"prompt": "ban", "accept_top": 3}, 400, "no parameter 'accept_top'"),
+    ({"prompt": "ban", "target_prefix": 5}, 400, "target_prefix"),
+    ({"prompt": "ban", "src_lang": []}, 400, "src_lang"),
+    ({"prompt": "ban", "tgt_lang": {}}, 400, "tgt_lang"),
+    ({"prompt": "ban", "truncate": "x"}, 400, "truncate"),
     ({"prompt": "ban", "drafter": "some/model"}, 400, "no parameter 'drafter'"),
     ({"prompt": "ban", "tgt_lang": "de"}, 400, "multilingual"),
     ({"prompt": ["ban", "ben"], "stream": True}, 400, "one prompt"),
@@ -145,3 +171,68 @@ def test_metrics_count_what_was_generated(site, generator):
     assert server.metric("seqdraft_output_tokens_total") == sum(len(result.token_ids) for result in results)
     per_step = sum(len(result.token_ids) / result.steps for result in results)
     assert server.metric("seqdraft_tokens_per_step_sum") == pytest.approx(per_step)
+
+
+def test_chat_reads_the_last_message_after_the_instructions(site, generator):
+    server, expected = site({"prefix": "ban "}), generator("t5").generate(TEXTS[0], "ban ")
+    answer = server.chat(TEXTS[0])
+    assert (answer.object, answer.choices[0].message.role) == ("chat.completion", "assistant")
+    assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (
+        expected.text,
+        expected.finish_reason,
+    )
+    deltas = [chunk.choices[0].delta for chunk in server.chat(TEXTS[0], stream=True)]
+    assert (deltas[0].role, "".join(delta.content for delta in deltas)) == ("assistant", expected.text)
+    system, reply = (
+        {"role": "system", "content": [{"type": "text", "text": "kin"}]},
+        {"role": "assistant", "content": "x"},
+    )
+    answer = server.chat(system, "dan", reply, TEXTS[0], max_completion_tokens=9)
+    assert answer.choices[0].message.content == generator("t5").generate(TEXTS[0], "kin ban ", max_new_tokens=9).text
+    assert "Earlier turns" in answer.warnings[0]
+    for messages in (["dan", reply], [{"role": "user", "content": [{"type": "image_url"}]}], []):
+        with pytest.raises(openai.BadRequestError, match="message"):
+            server.chat(*messages)
+
+
+def test_the_text_ends_before_a_stop_string_and_a_stream_never_sends_part_of_one(site, generator):
+    server = site({"drafter": "none"})
+    text, whole = max(zip(TEXTS, generator("t5").generate(TEXTS), strict=True), key=lambda pair: len(pair[1].text))
+    for stop in (whole.text[9:19], [whole.text[5:8] + "?", whole.text[14:16]]):
+        expected = whole.text[: whole.text.index(stop if isinstance(stop, str) else stop[1])]
+        answer = server.complete(text, stop=stop)
+        assert (answer.choices[0].text, answer.choices[0].finish_reason) == (expected, "stop")
+        assert answer.usage.completion_tokens < len(whole.token_ids)
+        assert "".join(chunk.choices[0].text for chunk in server.complete(text, stop=stop, stream=True)) == expected
+    almost = server.complete(text, stop=whole.text[-5:] + "?", stream=True)
+    assert "".join(chunk.choices[0].text for chunk in almost) == whole.text
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_logprobs_are_the_models_own_in_both_forms(site, generator, checkpoint, count):
+    server, options = site({"repetition_penalty": 1.5}), {"max_tokens": 9}
+    result = generator("t5").generate(TEXTS[0], repetition_penalty=1.5, max_new_tokens=9)
+    every = teacher_forced(checkpoint("t5"), TEXTS[0], result.token_ids)[:-1]
+    own = pytest.approx(every[range(len(every)), result.token_ids].tolist(), abs=1e-4)
+    best = pytest.approx(every.topk(count).values.flatten().tolist(), abs=1e-4)
+    report = server.complete([TEXTS[1], TEXTS[0]], logprobs=count, **options).choices[1].logprobs
+    assert ("".join(report.tokens), report.token_logprobs) == (result.text, own)
+    assert all(result.text.startswith(token, at) for token, at in zip(report.tokens, report.text_offset, strict=True))
+    assert all(count <= len(top) <= count + 1 for top in report.top_logprobs)
+    options |= {"logprobs": True, "top_logprobs": count}
+    chunks = [chunk.choices[0].logprobs for chunk in server.chat(TEXTS[0], stream=True, **options)]
+    streamed = [entry for chunk in chunks if chunk for entry in chunk.content]
+    for entries in (server.chat(TEXTS[0], **options).choices[0].logprobs.content, streamed):
+        assert [(entry.token, bytes(entry.bytes).decode()) for entry in entries] == [(t, t) for t in report.tokens]
+        assert [entry.logprob for entry in entries] == own
+        assert [other.logprob for entry in entries for other in entry.top_logprobs] == best
+
+
+def test_a_client_is_told_of_unknown_text_and_ignored_settings_and_blank_stays_blank(site):
+    server = site({"suppress_tokens": [2]})
+    answer = server.complete(["ban", "晶 ban", " "], top_p=0.5)
+    assert [getattr(choice, "unknown_source", 0) for choice in answer.choices] == [0, 1, 0]
+    assert answer.choices[2].text == server.chat("").choices[0].message.content == ""
+    assert re.search("top_p is ignored without a temperature.*prompt 1", " ".join(answer.warnings))
+    assert [chunk.choices[0].text for chunk in server.complete("", stream=True)] == [""]
+    assert not hasattr(server.complete("ban"), "warnings")

@@ -1,5 +1,6 @@
 """Requests that are under way together."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,9 @@ import openai
 import pytest
 
 from scripts.check_serving import load, wait_until
+from seqdraft import Generator, OptionError
+from seqdraft.generator import session_of
+from seqdraft.serving.service import Service
 from tests import tiny
 
 TEXTS = tiny.sentences(40, seed=5)
@@ -115,3 +119,63 @@ def test_a_failure_is_reported_even_within_a_stream_and_the_server_carries_on(ga
     assert "a detail" not in str(failed.value)
     gate.error = None
     assert server.text(TEXTS[0])
+
+
+def test_health_fails_after_a_fault_only_for_as_long_as_that_lasts(gated):
+    gate, start = gated
+    gate.allow()
+    server, gate.error = start(), RuntimeError("the device has gone")
+    assert server.ask("/v1/completions", {"prompt": "ban"})[0] == 500
+    assert server.ask("/health")[0] == 503
+    gate.error = None
+    assert server.ask("/health")[0] == 200
+
+
+def test_the_timeout_holds_in_the_replica(gated):
+    server = gated[1](timeout=0.2)
+    assert server.ask("/v1/completions", {"prompt": "ban"}, {"x-request-timeout-seconds": "0"})[0] == 408
+    assert held(server) == 0
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+def test_a_drain_answers_what_is_under_way_and_tells_the_rest_to_retry(gated, in_time):
+    gate, start = gated
+    server = start()
+    service, loops = server.application.service, []
+
+    async def note_loop(reply):
+        loops.append(asyncio.get_running_loop())
+        await reply.json({})
+
+    server.application._routes["/loop"] = ("GET", note_loop)
+    server.ask("/loop")
+    with ThreadPoolExecutor(1) as pool:
+        under_way = pool.submit(server.ask, "/v1/completions", {"prompt": "ban"})
+        wait_until(lambda: gate.batches)
+        drain = asyncio.run_coroutine_threadsafe(service.drain(60 if in_time else 0.1), loops[0])
+        wait_until(lambda: service.stopping)
+        assert server.ask("/v1/completions", {"prompt": "ber"})[0] == server.ask("/health")[0] == 503
+        if in_time:
+            assert not drain.done()
+            gate.allow()
+        assert under_way.result()[0] == (200 if in_time else 503)
+        drain.result(60)
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"), [({}, 32), ({"batch_size": 4}, 4), ({"batch_size": 2, "num_beams": 3}, 3)]
+)
+def test_the_warm_up_covers_every_batch_that_requests_can_make(bundle, monkeypatch, options, rows):
+    with Generator(bundle("t5"), "cpu", threads=1) as ours:
+        sizes = []
+        monkeypatch.setattr(session_of(ours), "warm_up", lambda size, *_, **__: sizes.append(size))
+        Service(ours, options, 64).warm_up()
+        assert sizes == [rows] == [session_of(ours).batch.max_rows]
+
+
+def test_only_the_languages_may_be_left_to_each_request(bundle):
+    with Generator(bundle("m2m100"), "cpu", threads=1) as ours:
+        Service(ours, {}, 1).warm_up()
+        for wrong in ({"tgt_lang": "Klingon"}, {"max_new_tokens": 49}):
+            with pytest.raises(OptionError, match=next(iter(wrong))):
+                Service(ours, wrong, 1).warm_up()

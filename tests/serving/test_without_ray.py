@@ -1,5 +1,7 @@
 """What is settled before Ray starts, and the parts of the adapters that need none."""
 
+import asyncio
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,7 +12,7 @@ from typer.testing import CliRunner
 
 from seqdraft import SeqdraftError
 from seqdraft.cli import application, serve
-from seqdraft.serving import instance
+from seqdraft.serving import instance, proxy, workers
 from seqdraft.serving.data import Generate
 from seqdraft.serving.workers import Model, place
 
@@ -70,9 +72,10 @@ def test_neither_the_library_nor_the_command_line_imports_ray():
         ({"CPU": 8, "GPU": 2}, "cpu", None, ("cpu", 1), (1, 0)),
     ],
 )
-def test_two_workers_share_what_ray_has(monkeypatch, cluster, device, share, opened, reserved):
+def test_two_workers_share_what_ray_has(monkeypatch, bundle, cluster, device, share, opened, reserved):
     monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"cluster_resources": lambda: cluster}))
-    model, resources = place(Model("team/model", device), 2, share)
+    monkeypatch.setattr(workers, "driver_installed", lambda: True)
+    model, resources = place(Model(str(bundle("t5")), device), 2, share)
     assert ((model.device, model.threads), (resources["num_cpus"], resources["num_gpus"])) == (opened, reserved)
 
 
@@ -101,3 +104,38 @@ def test_a_ray_that_cannot_start_is_one_message(monkeypatch):
         patch.setattr("ray.init", fail)
         with pytest.raises(SeqdraftError, match="could not start: The current node"), instance.private_ray():
             pass
+
+
+@pytest.mark.parametrize(("precision", "nvidia"), [("fp32", False), ("int8", True)])
+def test_a_gpu_that_the_model_cannot_use_is_not_asked_for(monkeypatch, bundle, precision, nvidia):
+    cluster = {"CPU": 8, "GPU": 1, instance.PRIVATE: 1}
+    monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"cluster_resources": lambda: cluster}))
+    monkeypatch.setattr(workers, "driver_installed", lambda: nvidia)
+    model, resources = place(Model(str(bundle("t5", precision))), 2, None)
+    assert (model.device, resources["num_gpus"]) == ("cpu", 0)
+
+
+def test_one_flipped_bit_in_the_weights_stops_the_start(run, bundle, tmp_path):
+    weights = shutil.copytree(bundle("t5"), tmp_path / "bundle") / "weights.safetensors"
+    weights.write_bytes((data := weights.read_bytes())[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    error = CliRunner().invoke(application(), ["serve", str(weights.parent), "--port", str(port)]).exception
+    assert "weights.safetensors does not match its checksum" in str(error)
+
+
+def test_the_proxy_keeps_little_of_a_large_body_and_no_header_that_lifts_a_limit():
+    messages = [{"type": "http.request", "body": b"x" * 60, "more_body": True}] * 9 + [{"type": "http.disconnect"}]
+    seen = []
+
+    async def receive():
+        return messages.pop(0)
+
+    async def buffer(scope, receive, send):
+        seen.append(scope["headers"])
+        while (message := await receive())["type"] == "http.request":
+            seen.append(len(message["body"]))
+
+    headers = [(b"host", b"here"), (b"x-request-timeout-seconds", b"0")]
+    asyncio.run(proxy.Limits(buffer, 100)({"type": "http", "headers": headers}, receive, None))
+    assert seen == [headers[:1], 60, 60]

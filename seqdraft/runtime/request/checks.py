@@ -70,10 +70,8 @@ def check_lengths(settings: "Settings", given: Mapping[str, Any], capacity: int)
             )
 
 
-def ignored(
-    settings: "Settings", given: Mapping[str, Any], changed: Collection[str], checkpoint: Mapping[str, Any]
-) -> Iterator[Notice]:
-    """The call's settings that transformers would ignore too, and the checkpoint's that are not applied."""
+def ignored(settings: "Settings", given: Mapping[str, Any], changed: Collection[str]) -> Iterator[Notice]:
+    """The call's settings that transformers would ignore too."""
     if not settings.sampling.do_sample:
         idle = [name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p") if name in changed]
         idle += [name for name, harmless in UNSUPPORTED_SAMPLING.items() if given.get(name) not in (None, harmless)]
@@ -84,6 +82,9 @@ def ignored(
         for name in ("length_penalty", "early_stopping"):
             if name in changed:
                 yield Option(name), " is ignored without ", Option("num_beams"), " above 1."
+
+
+def unapplied(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[Notice]:
     if "num_beams" not in given and (beams := checkpoint.get("num_beams", 1)) != 1:
         asks = f"The checkpoint asks for {beams} beams, but seqdraft uses one unless you set "
         yield asks, Option("num_beams", "checkpoint"), " or a number."

@@ -1,7 +1,7 @@
 """Warnings about a call that goes ahead all the same."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from seqdraft.runtime.request.checks import Notice
 from seqdraft.runtime.result import Result
@@ -18,7 +18,7 @@ def warn_once(notices: Iterable[Notice], said: set[Notice]) -> None:
             log.warning("%s" * len(notice), *notice)
 
 
-def lost_text(results: Sequence[Result], noun: str = "input") -> Iterator[str]:
+def lost_text(results: Sequence[Result], noun: str = "input", name: Callable[[int], str] = str) -> Iterator[str]:
     """Name the results that unknown tokens took text from."""
     for field, message in (
         ("unknown_source", "The model could not read some characters of {}: its tokenizer lacks them."),
@@ -31,4 +31,4 @@ def lost_text(results: Sequence[Result], noun: str = "input") -> Iterator[str]:
         ]
         if places:
             more = f" and {len(places) - NAMED:,} more" if len(places) > NAMED else ""
-            yield message.format(f"{noun}{'s' * (len(places) > 1)} {', '.join(map(str, places[:NAMED]))}{more}")
+            yield message.format(f"{noun}{'s' * (len(places) > 1)} {', '.join(map(name, places[:NAMED]))}{more}")

@@ -10,7 +10,7 @@ from msgspec import Meta
 from seqdraft.bundle.graphs import TOP
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import Option, OptionError
-from seqdraft.runtime.request.checks import Notice, check_combinations, check_lengths, check_tokens, ignored
+from seqdraft.runtime.request.checks import Notice, check_combinations, check_lengths, check_tokens, ignored, unapplied
 from seqdraft.runtime.request.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING, check_names, check_supported
 
 Count = Annotated[int, Meta(ge=0)]
@@ -53,6 +53,10 @@ class Constraints(Group, frozen=True):
 class Stopping(Group, frozen=True):
     stop_strings: Stop | tuple[Stop, ...] = ()
     max_time: Annotated[float, Meta(ge=0)] | None = None
+
+    @property
+    def strings(self) -> tuple[str, ...]:
+        return (self.stop_strings,) if isinstance(self.stop_strings, str) else self.stop_strings
 
 
 class Sampling(Group, frozen=True):
@@ -114,7 +118,8 @@ class Settings:
     beams: Beams
     acceptance: Acceptance
     report: Report
-    notices: tuple[Notice, ...] = ()  # about the settings that have no effect
+    ignored: tuple[Notice, ...] = ()  # about the call's settings that have no effect
+    unapplied: tuple[Notice, ...] = ()  # and about the checkpoint's
 
 
 def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
@@ -156,7 +161,11 @@ def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
     check_tokens(settings, manifest.architecture.decoder.vocab_size)
     check_combinations(settings, given, changed)
     check_lengths(settings, given, manifest.capacity.output)
-    return replace(settings, notices=tuple(ignored(settings, given, changed, manifest.generation)))
+    return replace(
+        settings,
+        ignored=tuple(ignored(settings, given, changed)),
+        unapplied=tuple(unapplied(manifest.generation, given)),
+    )
 
 
 def as_tuple(tokens: Tokens | None) -> tuple[int, ...]:

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from seqdraft.errors import InputError, Option, OptionError
@@ -15,13 +14,12 @@ from seqdraft.runtime.request.inputs import Item, Reader, Source, is_blank, one_
 from seqdraft.runtime.request.options import CALLBACKS, READING, as_tuple, resolve
 from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.row import Needs, Row
-from seqdraft.runtime.search import acceptance as accept
-from seqdraft.runtime.search import sampling
-from seqdraft.runtime.search.base import Accept, Hypothesis, Search, SingleSearch
-from seqdraft.runtime.search.beams import BeamSearch
+from seqdraft.runtime.row import Row
+from seqdraft.runtime.search.base import Hypothesis, Search
 from seqdraft.runtime.search.callbacks import Callbacks, Observer
+from seqdraft.runtime.search.choice import open_search
 from seqdraft.runtime.search.rules import Ids, Rules, Shared
+from seqdraft.runtime.search.sampling import noise_key
 from seqdraft.runtime.search.stops import StopStrings
 from seqdraft.runtime.search.tables import Tables
 
@@ -59,10 +57,10 @@ class Request:
                 " or the engine's largest batch.",
                 limit=batch.max_rows,
             )
-        strings, seconds = settings.stopping.stop_strings, settings.stopping.max_time
+        strings, seconds = settings.stopping.strings, settings.stopping.max_time
         self._shared = Shared(
             Tables(settings.constraints),
-            StopStrings([strings] if isinstance(strings, str) else strings, text.spelt) if strings else None,
+            StopStrings(strings, text.spelt) if strings else None,
             None if seconds is None else started + seconds,
             callbacks or None,
             batch.engine.limit("edits"),
@@ -90,11 +88,7 @@ class Request:
             searches: list[Search] = []
             for _ in range(1 if settings.beams.num_beams > 1 else settings.report.num_return_sequences):
                 rules = Rules(settings, self._capacity, source.ids, forced, self._shared, index)
-                searches.append(
-                    self._search(
-                        Row(source.ids, guide, rules.opening(drafting), fixed_block, rules, self._needs(rules))
-                    )
-                )
+                searches.append(self._search(Row(source.ids, guide, rules.opening(drafting), fixed_block, rules)))
             self.inputs.append(Input(text, source, searches))
         return [search for each in self.inputs for search in each.searches]
 
@@ -160,25 +154,12 @@ class Request:
     def _fail(self, error: Exception) -> None:
         self.job.error = self.job.error or error
 
-    def _needs(self, rules: Rules) -> Needs:
-        settings = self.settings
-        if settings.sampling.do_sample or rules.on_host:
-            return "logits"
-        if settings.beams.num_beams > 1:
-            return "beam scores"
-        return "scores" if settings.report.logprobs or settings.acceptance.accept_top > 1 else "ids"
-
     def _search(self, row: Row) -> Search:
-        if self.settings.beams.num_beams > 1:
-            return BeamSearch(row, self.settings.beams)
-        return SingleSearch(row, self._accept(row), self.settings.report)
-
-    def _accept(self, row: Row) -> Accept:
+        key = 0
         if self.settings.sampling.do_sample:
-            key = sampling.noise_key(self._seed, row.source, self._repeats[row.source])
+            key = noise_key(self._seed, row.source, self._repeats[row.source])
             self._repeats[row.source] += 1
-            return partial(sampling.sampled, self.settings.sampling, key)
-        return partial(accept.relaxed, self.settings.acceptance) if self.settings.acceptance.lossy else accept.exact
+        return open_search(row, self.settings, key)
 
 
 Call = Request

@@ -62,6 +62,7 @@ class Pieces:
             assert isinstance(self._search, SingleSearch)
             self._seen = len(output := self._search.rows[0].output)
             text, ids, logprobs = self._request.text.settled(output), list(output), self._search._logprobs
+            ids = ids[: len(logprobs)]  # a long forced prefix is scored a block at a time
         else:
             (self.result,) = self._collect()
             text, ids, logprobs = self.result.text, self.result.token_ids, self.result.logprobs or []

@@ -1,13 +1,15 @@
 """A stream's pieces join to the whole text, and a stream can be abandoned."""
 
+import asyncio
 import gc
+import threading
 from itertools import pairwise
 
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from seqdraft import Generator, OptionError, export_bundle
+from seqdraft import Generator, OptionError, SeqdraftError, export_bundle
 from tests import tiny
 from tests.runtime.support import Watcher
 
@@ -111,3 +113,79 @@ def test_a_stream_keeps_its_generator_open(bundle, greedy):
 def test_what_cannot_stream_is_refused_before_the_first_piece(generator, text, options, message):
     with pytest.raises(OptionError, match=message):
         generator("t5").stream(text, **options)
+
+
+@pytest.mark.parametrize("options", [{"drafter": "none"}, {"block_size": 4}, {"target_prefix": [9] * 20}])
+def test_pieces_carry_every_token_and_its_log_probability(generator, greedy, options):
+    async def collect(text):
+        return [piece async for piece in generator("t5").astream(text, logprobs=True, **options)]
+
+    for text in list(greedy)[:4]:
+        whole = generator("t5").generate(text, logprobs=True, **options)
+        for pieces in (list(generator("t5").stream(text, logprobs=True, **options)), asyncio.run(collect(text))):
+            assert "".join(pieces) == whole.text
+            assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids
+            assert [value for piece in pieces for value in piece.logprobs] == pytest.approx(whole.logprobs, abs=1e-4)
+
+
+def test_tasks_share_batches_and_get_what_they_would_alone(fresh, greedy):
+    async def streamed(text):
+        async with fresh.astream(text, drafter=watcher) as stream:
+            assert "".join([piece async for piece in stream]) == stream.result.text
+        return stream.result
+
+    async def main():
+        ways = (streamed, lambda text: fresh.agenerate(text, drafter=watcher))
+        together = asyncio.gather(*(ways[index % 2](text) for index, text in enumerate(greedy)))
+        await asyncio.sleep(0.2)  # the event loop runs while a step is held
+        go.set()
+        return await together, await fresh.agenerate(["", *greedy]), await streamed("")
+
+    go = threading.Event()
+    watcher = Watcher(lambda _: go.wait(30))
+    singly, listed, blank = asyncio.run(main())
+    assert tiny.ids(singly) == tiny.ids(listed[1:]) == list(greedy.values())
+    assert blank.text == listed[0].text == ""
+    assert max(map(len, watcher.steps)) > len(greedy) / 2
+
+
+@pytest.mark.parametrize("how", ["agenerate", "astream", "break"])
+def test_cancelling_frees_the_rows_within_a_step(fresh, how):
+    reached, go = threading.Event(), threading.Event()
+    watcher = Watcher(lambda step: step == 6 and (reached.set(), go.wait(30)))
+    options = {"drafter": watcher, "block_size": 1, "min_new_tokens": 40}
+
+    async def read():
+        async for _ in fresh.astream("ban", **options):
+            if how == "break":
+                await asyncio.to_thread(reached.wait, 30)
+                break
+
+    async def main():
+        task = asyncio.create_task(fresh.agenerate("ban", **options) if how == "agenerate" else read())
+        await asyncio.to_thread(reached.wait, 30)
+        if how != "break":
+            task.cancel()
+        await asyncio.wait([task])
+        go.set()
+        return await fresh.agenerate("ber", **options)
+
+    assert len(asyncio.run(main()).token_ids) >= 40
+    assert sum(tuple(fresh.encode("ban")) in sources for sources in watcher.steps) == 6
+
+
+def test_a_failure_and_a_close_reach_the_tasks_that_wait(fresh):
+    async def main():
+        with pytest.raises(ZeroDivisionError):
+            await fresh.agenerate("ban", drafter=Watcher(lambda _: 1 / 0))
+        with pytest.raises(ZeroDivisionError):
+            await anext(fresh.astream("ban", drafter=Watcher(lambda _: 1 / 0)))
+        started = threading.Event()
+        slow = Watcher(lambda _: (started.set(), threading.Event().wait(0.05)))
+        task = asyncio.create_task(fresh.agenerate("ban", drafter=slow, min_new_tokens=48))
+        await asyncio.to_thread(started.wait, 30)
+        fresh.close()
+        with pytest.raises(SeqdraftError, match="closed"):
+            await asyncio.wait_for(task, 30)
+
+    asyncio.run(main())

@@ -1,0 +1,92 @@
+"""Results as OpenAI's responses, whole or in chunks."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from seqdraft.errors import Option
+from seqdraft.runtime.request.notices import lost_text
+from seqdraft.runtime.request.request import Request
+from seqdraft.runtime.request.stream import Piece
+from seqdraft.runtime.result import Result
+from seqdraft.runtime.search.rules import Ids
+from seqdraft.serving.logprobs import Logprobs
+from seqdraft.serving.protocol import Question
+
+Json = dict[str, Any]
+
+
+class Answer:
+    """The response to one request. Its text ends before a stop string, where the library's includes it."""
+
+    def __init__(self, model: str, question: Question, request: Request, logprobs: Logprobs | None) -> None:
+        self._question, self._request, self._logprobs = question, request, logprobs
+        self._stops = request.settings.stopping.strings
+        kind = "text_completion" if not question.chat else "chat.completion" + ".chunk" * question.stream
+        name = f"{'chat' * question.chat}cmpl-{uuid.uuid4().hex}"
+        self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
+        self.prompt_tokens = sum(len(each.source.ids) for each in request.inputs)
+        # Of a stream: what has been written, and how many of its characters have been sent.
+        self._text, self._sent, self._offset, self._opened = "", 0, 0, False
+        self._output: Ids = ()
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        choices: list[Json] = []
+        for prompt, result in enumerate(results):
+            for each in result.hypotheses or (result,):
+                report = self._logprobs and self._logprobs.report(prompt, tuple(each.token_ids), each.logprobs or (), 0)
+                choices.append(self._choice(len(choices), self._cut(each.text), report, each))
+        return self._head | {"choices": choices, "usage": self._usage(results)} | self._remarks(results)
+
+    def chunk(self, piece: Piece) -> Json | None:
+        """None while all the new text may be the start of a stop string."""
+        self._text += piece
+        report, safe = None, self._cut(self._text, unfinished=True)
+        if self._logprobs and piece.token_ids:
+            self._output += tuple(piece.token_ids)
+            report = self._logprobs.report(0, self._output, piece.logprobs or (), self._offset)
+            self._offset += len(piece)
+        text, self._sent = safe[self._sent :], max(self._sent, len(safe))
+        return self._head | {"choices": [self._choice(0, text, report)]} if text or report else None
+
+    def last_chunks(self, result: Result) -> list[Json]:
+        choice = self._choice(0, self._cut(result.text)[self._sent :], None, result)
+        usage = self._head | {"choices": [], "usage": self._usage([result])}
+        return [self._head | {"choices": [choice]} | self._remarks([result]), *[usage] * self._question.usage]
+
+    def _cut(self, text: str, unfinished: bool = False) -> str:
+        ends = [found for stop in self._stops if (found := text.find(stop)) >= 0]
+        for stop in self._stops if unfinished else ():
+            ends += [at for at in range(max(0, len(text) - len(stop)), len(text)) if stop.startswith(text[at:])]
+        return text[: min(ends, default=None)]
+
+    def _choice(self, index: int, text: str, logprobs: Json | None, result: Result | None = None) -> Json:
+        choice: Json = {"index": index, "logprobs": logprobs, "finish_reason": result and result.finish_reason}
+        if result and (result.unknown_source or result.unknown_output):
+            choice |= {"unknown_source": result.unknown_source, "unknown_output": result.unknown_output}
+        if not self._question.chat:
+            return choice | {"text": text}
+        if not self._question.stream:
+            return choice | {"message": {"role": "assistant", "content": text}}
+        role, self._opened = {} if self._opened else {"role": "assistant"}, True
+        return choice | {"delta": role | {"content": text}}
+
+    def _usage(self, results: Sequence[Result]) -> dict[str, int]:
+        read, written = self.prompt_tokens, sum(len(each.token_ids) for each in outputs(results))
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+    def _remarks(self, results: Sequence[Result]) -> Json:
+        """A client cannot see the server's log."""
+        question = self._question
+        ignored = [
+            "".join(question.spell(part) if isinstance(part, Option) else part for part in notice)
+            for notice in self._request.settings.ignored
+        ]
+        remarks = {"lossy": results[0].lossy, "warnings": [*question.warnings, *ignored, *lost_text(results, "prompt")]}
+        return {name: value for name, value in remarks.items() if value}
+
+
+def outputs(results: Sequence[Result]) -> list[Result]:
+    """Every output, prompt by prompt."""
+    return [each for result in results for each in result.hypotheses or (result,)]

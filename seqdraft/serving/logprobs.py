@@ -1,0 +1,61 @@
+"""Log-probabilities in OpenAI's two forms, with each token's text and its likeliest alternatives."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.search.rules import Ids
+
+CONTEXT = 8  # tokens that can decide the next one's text: its leading space, or the first bytes of its character
+
+Scored = tuple[str, float]
+
+
+class Logprobs:
+    """One request's. The search tells it the scores at each place, if alternatives are wanted."""
+
+    def __init__(self, text: Text, alternatives: int, chat: bool) -> None:
+        self._text, self._count, self._chat = text, alternatives, chat
+        self._best: dict[int, list[tuple[int, float]]] = {}  # by a hash, so that memory is linear in the output
+
+    def observe(self, index: int, output: Ids, scores: np.ndarray) -> None:
+        """`scores` [vocabulary] are the model's own, after this output for the prompt with this index."""
+        shifted = scores.astype(np.float64) - scores.max()
+        count = min(self._count, len(scores))
+        ids = np.argpartition(-shifted, count - 1)[:count]
+        ids = ids[np.argsort(-shifted[ids])]
+        logprobs = shifted[ids] - np.log(np.exp(shifted).sum())
+        self._best[hash((index, output))] = list(zip(ids.tolist(), logprobs.tolist(), strict=True))
+
+    def report(self, index: int, output: Ids, logprobs: Sequence[float], offset: int) -> dict[str, Any]:
+        """For the last tokens of `output`, as many as there are `logprobs`. Their text starts at `offset`."""
+        chosen: list[Scored] = []
+        others: list[list[Scored]] = []
+        for place, logprob in enumerate(logprobs, len(output) - len(logprobs)):
+            before, own = output[:place], (output[place], logprob)
+            best = self._best.get(hash((index, before)), [own][: self._count])  # a forced token has no rivals
+            token, *rivals = ((self._spelt(before[-CONTEXT:], token), value) for token, value in (own, *best))
+            chosen.append(token)
+            others.append(rivals)
+        pairs = list(zip(chosen, others, strict=True))
+        if self._chat:
+            return {"content": [_entry(own) | {"top_logprobs": list(map(_entry, best))} for own, best in pairs]}
+        return {
+            "tokens": [text for text, _ in chosen],
+            "token_logprobs": list(logprobs),
+            "top_logprobs": [dict([*reversed(best), own]) for own, best in pairs],  # two tokens may have one text
+            "text_offset": list(accumulate((len(text) for text, _ in chosen), initial=offset))[:-1],
+        }
+
+    def _spelt(self, before: Ids, token: int) -> str:
+        old, new = (self._text.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}") for ids in (before, (*before, token)))
+        while not new.startswith(old):
+            old = old[:-1]
+        return new[len(old) :]
+
+
+def _entry(scored: Scored) -> dict[str, Any]:
+    return {"token": scored[0], "logprob": scored[1], "bytes": list(scored[0].encode())}

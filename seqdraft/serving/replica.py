@@ -1,0 +1,101 @@
+"""The application in a Ray Serve replica, and the actor through which replicas and the command hear of each other."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray import serve
+
+from seqdraft.errors import Part, SeqdraftError
+from seqdraft.serving.app import Application, ServerConfig
+from seqdraft.serving.metrics import Snapshot
+from seqdraft.serving.ray_internals import listen_on_loopback
+from seqdraft.serving.workers import Model
+
+DRAIN_SECONDS = 8  # for requests under way at a stop; Docker kills a container after ten
+
+
+class Board:
+    """Ray has no way to ask every replica for its metrics, to drain them all, or to learn why one did not start."""
+
+    def __init__(self) -> None:
+        self._snapshots: dict[int, Snapshot] = {}
+        self._drained: dict[int, asyncio.Event] = {}
+        self._stop = asyncio.Event()
+        self._starts = 0
+        self._failure: tuple[Part, ...] = ()
+
+    async def post(self, replica: int, snapshot: Snapshot) -> dict[int, Snapshot]:
+        self._snapshots[replica] = snapshot
+        return self._snapshots
+
+    async def starting(self) -> None:
+        self._starts += 1
+
+    async def failed(self, parts: tuple[Part, ...]) -> None:
+        self._failure = self._failure or parts
+
+    async def progress(self) -> tuple[int, tuple[Part, ...]]:
+        """How many replicas have begun to load, and the first failure."""
+        return self._starts, self._failure
+
+    async def wait_for_stop(self, replica: int) -> None:
+        self._drained[replica] = asyncio.Event()
+        await self._stop.wait()
+
+    async def drained(self, replica: int) -> None:
+        self._drained[replica].set()
+
+    async def stop(self) -> None:
+        self._stop.set()
+        for event in list(self._drained.values()):
+            await event.wait()
+
+
+class Replica:
+    def __init__(self, model: Model, config: ServerConfig, board: Any, private: bool, several: bool) -> None:
+        self._board, self._several = board, several
+        self._listening: asyncio.Task[None] | None = None
+        board.starting.remote()
+        try:
+            if private:
+                listen_on_loopback()
+            # The command has checked a private instance's weights. On a cluster, each node has its own copy.
+            generator = (model if private else model.checked()).open()
+            self._application = Application(generator, config, self._everyone if several else None)
+            self._application.service.warm_up()
+        except Exception as error:
+            parts = error.parts if isinstance(error, SeqdraftError) else (f"A replica could not start: {error!r}",)
+            with suppress(ray.exceptions.RayError):
+                ray.get(board.failed.remote(parts))
+            raise
+
+    def __serve_build_asgi_app__(self) -> Application:
+        return self._application
+
+    async def check_health(self) -> None:
+        """Ray calls this every second, which is also how often the other replicas need our metrics."""
+        if self._listening is None or (self._listening.done() and self._listening.exception()):
+            self._listening = asyncio.create_task(self._drain_at_stop())
+        if self._several:
+            self._post()
+        if not await self._application.service.works():
+            raise SeqdraftError("The model has stopped working, so this replica must be replaced.")
+
+    @property
+    def _rank(self) -> int:
+        """A replica that replaces a dead one takes over its rank, so the metrics' labels stay few."""
+        return int(serve.get_replica_context().rank.rank)
+
+    async def _drain_at_stop(self) -> None:
+        await self._board.wait_for_stop.remote(self._rank)
+        await self._application.service.drain(DRAIN_SECONDS)
+        await self._board.drained.remote(self._rank)
+
+    def _post(self) -> Any:
+        return self._board.post.remote(self._rank, self._application.metrics.snapshot())
+
+    async def _everyone(self) -> Mapping[int, Snapshot]:
+        return await asyncio.wait_for(self._post(), 10)

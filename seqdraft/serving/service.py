@@ -1,0 +1,84 @@
+"""One Generator as a server sees it: a bounded queue, a health check and an orderly stop."""
+
+import asyncio
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from seqdraft.errors import OptionError
+from seqdraft.generator import Generator, request_of, session_of
+from seqdraft.runtime.loop import BATCH_SIZE, Job
+from seqdraft.runtime.request.stream import finished
+from seqdraft.serving.protocol import Refusal
+
+log = logging.getLogger("seqdraft")
+
+
+class Service:
+    def __init__(self, generator: Generator, options: Mapping[str, Any], max_queue: int) -> None:
+        self.generator, self.session = generator, session_of(generator)
+        self._options, self._max_queue = options, max_queue
+        self._held = 0  # outputs of all the requests that were let in and are not yet answered
+        self.jobs: set[Job] = set()
+        self.suspect = False  # a request has failed, and nothing has shown since whether the model still works
+        self.stopping, self.out_of_time = False, asyncio.Event()
+
+    def warm_up(self) -> None:
+        """Run every batch size that requests can make. A flag that would fail every request fails here."""
+        trial = request_of(self.generator, ["a"], self._trial_options())
+        # Each request is a call of its own, so they are capped together.
+        self.session.limit_rows(max(self._options.get("batch_size") or BATCH_SIZE, trial.settings.beams.num_beams))
+        self.generator.warmup(self.session.batch.max_rows, self._options.get("drafter", "auto"))
+
+    async def works(self) -> bool:
+        """A failure may be one input's or the device's. Only a short trial can tell."""
+        if self.suspect:
+            try:
+                options = await asyncio.to_thread(self._trial_options)
+                request = request_of(self.generator, ["a"], options | {"max_new_tokens": 1})
+                await finished(self.session.turns, request.job)
+            except Exception as error:
+                log.error("The model has stopped working: %s", error)
+                return False
+            self.suspect = False
+        return True
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new requests, and give those under way this long."""
+        self.stopping = True
+        asyncio.get_running_loop().call_later(seconds, self.out_of_time.set)
+        while self._held:
+            await asyncio.sleep(0.05)
+
+    @contextmanager
+    def place_for(self, outputs: int) -> Iterator[None]:
+        most = self._max_queue
+        if self.stopping:
+            raise stopping()
+        if outputs > most:
+            message = f"This request asks for {outputs:,} outputs, and the queue holds {most:,}. Split it."
+            raise Refusal(400, "too_many_outputs", message, "prompt")
+        if self._held + outputs > most:
+            raise Refusal(429, "queue_full", f"The queue is full: it holds {most:,} outputs. Try again shortly.")
+        self._held += outputs
+        try:
+            yield
+        finally:
+            self._held -= outputs
+
+    def _trial_options(self) -> dict[str, Any]:
+        """The server's, with any language in place of those that are left for each request to name."""
+        options, languages = dict(self._options), self.session.text.format.languages
+        while True:
+            try:
+                request_of(self.generator, ["a"], options)
+                return options
+            except OptionError as error:
+                if error.option not in ("src_lang", "tgt_lang") or options.get(error.option) or not languages:
+                    raise
+                options[error.option] = next(iter(languages))
+
+
+def stopping() -> Refusal:
+    return Refusal(503, "stopping", "The server is stopping. Send the request again.")
