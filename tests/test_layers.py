@@ -11,11 +11,13 @@ def test_imports_keep_the_contracts_in_pyproject():
     assert lint_imports(config_filename=str(Path(__file__).parents[1] / "pyproject.toml"), no_cache=True) == 0
 
 
-def test_exporting_and_generating_import_no_heavy_library(checkpoint):
+def test_exporting_needs_no_torch_and_opening_what_was_exported_imports_no_heavy_library(checkpoint):
     program = (
-        "import sys, seqdraft, seqdraft.cli; seqdraft.cli.application();"
+        "import seqdraft, seqdraft.cli; seqdraft.cli.application();"
         "assert seqdraft.Generator(sys.argv[1]).generate('ban ten', max_new_tokens=4).token_ids;"
-        "print(sorted({'torch', 'transformers', 'ray', 'ctranslate2', 'matplotlib'} & set(sys.modules)))"
+        "print(*filter(sys.modules.get, ['torch', 'transformers', 'ray', 'ctranslate2', 'matplotlib']))"
     )
-    done = subprocess.run([sys.executable, "-c", program, checkpoint("t5")], capture_output=True, text=True, check=True)
-    assert done.stdout.strip() == "[]"
+    for start, imported in (("sys.modules['torch'] = None", "transformers"), ("pass", "")):
+        command = [sys.executable, "-c", f"import sys; {start}; {program}", checkpoint("marian")]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        assert (done.stdout.strip(), done.stderr) == (imported, "")

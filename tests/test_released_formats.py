@@ -17,6 +17,7 @@ from seqdraft.generator import session_of
 from tests import tiny
 
 FIXTURES = sorted(manifest.parent for manifest in Path(__file__).parent.glob("fixtures/format-*/*/manifest.json"))
+RELEASED = Path(__file__).parent / "fixtures" / "format-1" / "t5-drafters"
 
 
 def check(path, fixture):

@@ -108,6 +108,35 @@ def byt5():
     return "t5", config, {"special_tokens_map.json": {"eos_token": "</s>"}}
 
 
+def umt5():
+    config = {"vocab_size": tiny.VOCABULARY, "tie_word_embeddings": False, "num_layers": 3, "num_decoder_layers": 2}
+    settings = {"tokenizer_class": "T5Tokenizer", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    words = tiny.word_tokenizer("t5").backend_tokenizer.to_str().encode()
+    return "umt5", config, {"tokenizer.json": words, "tokenizer_config.json": settings}
+
+
+def t5gemma(encoder=(), decoder=(), **config):
+    """Its window is shorter than its sources and outputs, and its caps are low enough to change them."""
+    starts = [f"▁{word[:end]}" for end in (1, 2, 3) for word in tiny.WORDS]
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *sorted(set("".join(tiny.WORDS))), *starts]
+    vocabulary = numbered(*tokens, *(f"<0x{byte:02X}>" for byte in "é日".encode()))
+    merges = [(start[:-1], start[-1]) for start in dict.fromkeys(starts)]
+    tokenizer = transformers.GemmaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
+    stack = {"vocab_size": len(vocabulary), "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    stack |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 4}
+    stack |= {"query_pre_attn_scalar": 9, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 6.0}
+    stack |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}
+    config |= {"encoder": stack | dict(encoder), "decoder": stack | dict(decoder), "vocab_size": len(vocabulary)}
+    return "t5gemma", config, {"tokenizer.json": tokenizer.backend_tokenizer.to_str().encode()}
+
+
+def t5gemma_uneven():
+    """As with a large encoder and a small decoder, the stacks differ in every size."""
+    encoder = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 2, "head_dim": 32}
+    decoder = {"num_key_value_heads": 1, "sliding_window": 6, "attention_bias": True}
+    return t5gemma(encoder, decoder, tie_word_embeddings=False)
+
+
 # name -> model_type, configuration and tokenizer files
 FAMILIES = {
     "marian": marian,
@@ -121,6 +150,9 @@ FAMILIES = {
     "pegasus": pegasus,
     "t5-spiece": t5,
     "byt5": byt5,
+    "umt5": umt5,
+    "t5gemma": t5gemma,
+    "t5gemma-uneven": t5gemma_uneven,
 }
 
 # name -> the generation setting that takes a target language, and a language's token
@@ -136,15 +168,18 @@ TARGETS = {
 def save(folder, name, seed=2, target=True):
     """With `target`, a multilingual model's own settings choose a language, as a fine-tuned one's do."""
     kind, config, files = FAMILIES[name]()
-    sizes = tiny.T5 if kind == "t5" else tiny.BART | {"scale_embedding": True}
+    sizes = {"t5": tiny.T5, "umt5": tiny.T5, "t5gemma": {}}.get(kind, tiny.BART | {"scale_embedding": True})
     model = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(kind, **sizes | config))
     tiny.randomise(model, seed)
     with torch.no_grad():
-        if kind != "t5":  # undo the scaling, or the embedding would drown the positions and the source
+        if kind not in ("t5", "umt5"):  # undo the scaling, or the embedding would drown the positions and the source
             for weight in {
                 weight for name, weight in model.named_parameters() if "shared" in name or "_tokens" in name
             }:
                 weight /= 4
+        if kind == "t5gemma":  # its norms multiply by 1 + weight
+            for weight in (weight for name, weight in model.named_parameters() if name.endswith("norm.weight")):
+                weight -= 1
         if hasattr(model, "final_logits_bias"):
             model.final_logits_bias.normal_(0, 0.3, generator=torch.Generator().manual_seed(seed))
     model.save_pretrained(folder)

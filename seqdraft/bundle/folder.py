@@ -17,10 +17,11 @@ WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer.json"
 TARGET_TOKENIZER = "target_tokenizer.json"  # only where the target has a tokenizer of its own
 SOURCE_PIECES, TARGET_PIECES = "source.spm", "target.spm"  # SentencePiece models, for the schemes that use them
+TOKENIZER_ARCHIVE = "tokenizer.zip"  # the checkpoint's own files, where only transformers can run them
 DRAFTERS = "drafters"
 DrafterKind = Literal["ar", "nar", "blockwise"]
 DRAFTER_KINDS: tuple[DrafterKind, ...] = get_args(DrafterKind)  # best first
-TOKENIZERS = (TOKENIZER, TARGET_TOKENIZER, SOURCE_PIECES, TARGET_PIECES)
+TOKENIZERS = (TOKENIZER, TARGET_TOKENIZER, SOURCE_PIECES, TARGET_PIECES, TOKENIZER_ARCHIVE)
 ENGINES = "engines"
 
 
@@ -33,21 +34,7 @@ class Bundle:
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
         """Read a bundle's manifest and check its files. The weights are checked by size alone."""
         path = Path(path).expanduser().absolute()
-        if not (path / MANIFEST).is_file():
-            raise SeqdraftError(f"{path} is not a bundle: it has no {MANIFEST}. Make one with `seqdraft export`.")
-        try:
-            fields = json.loads((path / MANIFEST).read_bytes())
-            version = fields.get("format_version") if isinstance(fields, dict) else None
-            if isinstance(version, int) and version > FORMAT_VERSION:
-                raise SeqdraftError(
-                    f"{path} has bundle format {version}, newer than the {FORMAT_VERSION} that this "
-                    "seqdraft reads. Upgrade seqdraft, or export the checkpoint again."
-                )
-            bundle = cls(path, msgspec.convert(fields, Manifest))
-        except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-            raise damaged(path, f"{MANIFEST} cannot be read ({error})") from error
-        if bundle.manifest.architecture_sha256 != checksum(fields["architecture"]):
-            raise damaged(path, f"the architecture in {MANIFEST} does not match its checksum")
+        bundle = cls(path, read_manifest(path))
         bundle.check_files(weights=False)
         return bundle
 
@@ -70,6 +57,28 @@ class Bundle:
             graph for folder in (self.path, *drafter_folders(self.path)) for graph in sorted(folder.glob("*.onnx"))
         ]
         return [graph for graph in found if not graph.name.endswith(".cpu.onnx")]
+
+
+def read_manifest(path: Path) -> Manifest:
+    if not (path / MANIFEST).is_file():
+        raise SeqdraftError(
+            f"{path} is not a bundle: it has no {MANIFEST}. Make one with `seqdraft export`, "
+            "which also copies one from the Hub."
+        )
+    try:
+        fields = json.loads((path / MANIFEST).read_bytes())
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise SeqdraftError(
+                f"{path} has bundle format {version}, newer than the {FORMAT_VERSION} that this "
+                "seqdraft reads. Upgrade seqdraft, or export the checkpoint again."
+            )
+        manifest = msgspec.convert(fields, Manifest)
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise damaged(path, f"{MANIFEST} cannot be read ({error})") from error
+    if manifest.architecture_sha256 != checksum(fields["architecture"]):
+        raise damaged(path, f"the architecture in {MANIFEST} does not match its checksum")
+    return manifest
 
 
 def is_bundle(path: Path) -> bool:

@@ -89,7 +89,7 @@ class TextFormat(Record, frozen=True):
     # Who takes the token of `tgt_lang`: a generation setting, or the start of the source.
     target_language_setting: Literal["forced_bos_token_id", "decoder_start_token_id", "source"] = "forced_bos_token_id"
     # Any scheme but the first takes only the vocabulary from tokenizer.json, and splits text in its own way.
-    scheme: Literal["tokenizers", "marian", "m2m100", "bytes"] = "tokenizers"
+    scheme: Literal["tokenizers", "marian", "m2m100", "bytes", "transformers"] = "tokenizers"
 
 
 class Origin(Record, frozen=True):

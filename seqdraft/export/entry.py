@@ -19,7 +19,10 @@ from seqdraft.bundle.manifest import FORMAT_VERSION, PRECISIONS, Precision
 from seqdraft.bundle.staging import cache_folder, digest, lock
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.families import read_model
+from seqdraft.export.readers import hub
 from seqdraft.export.readers.fairseq import FairseqCheckpoint, is_fairseq
+from seqdraft.export.readers.folder import Checkpoint
+from seqdraft.export.readers.hub_bundle import download_bundle
 from seqdraft.export.readers.in_memory import Loaded
 from seqdraft.export.readers.lora import open_checkpoint
 
@@ -82,9 +85,8 @@ def export_bundle(
     if prefix is not None and (not isinstance(prefix, str) or re.search("[\ud800-\udfff]", prefix)):
         raise OptionError(Option("prefix"), f" must be text in valid Unicode, not {prefix!r}.")
     writer.check_replaceable(output)
-    if _is_location(model) and is_bundle(Path(model).expanduser()):
-        _only(particular)
-        source = Bundle.open(model)
+    if _is_location(model) and (source := find_bundle(model, revision, latest=True)):
+        _only(particular, "revision")
         if prefix is not None:
             source = Bundle(source.path, msgspec.structs.replace(source.manifest, prefix=prefix))
         old = source.manifest.capacity
@@ -119,15 +121,13 @@ def open_bundle(
     chosen = _precision(precision)
     if not _is_location(model):
         return _temporary(model, precision=chosen, revision=revision, tokenizer=tokenizer)
-    if is_bundle(Path(model).expanduser()):
-        _only({"revision": revision, "tokenizer": tokenizer})
-        bundle = Bundle.open(model)
+    _only({"tokenizer": tokenizer})
+    if bundle := find_bundle(model, revision):
         manifest = bundle.manifest
         if chosen in (None, manifest.precision) and manifest.graph_version == GRAPH_VERSION:
             return bundle
         key = digest(manifest, [(str(graph), graph.stat().st_mtime_ns) for graph in bundle.graphs()])
-        return _cached(model, key, chosen or manifest.precision, None)
-    _only({"tokenizer": tokenizer})
+        return _cached(bundle.path, key, chosen or manifest.precision, None)
     if is_fairseq(model):
         return _cached(model, FairseqCheckpoint(model, revision).identity(), chosen or "fp32", None)
     # What has been downloaded and exported once opens without a request.
@@ -135,6 +135,20 @@ def open_bundle(
     if not _cache_path(model, checkpoint.identity(), chosen or "fp32").exists():
         checkpoint = open_checkpoint(model, revision, latest=True)
     return _cached(model, checkpoint.identity(), chosen or "fp32", checkpoint.origin.revision)
+
+
+def find_bundle(model: Location, revision: str | None = None, *, latest: bool = False) -> Bundle | None:
+    """The bundle in a folder or on the Hub, as it is stored there. None if `model` is something else.
+
+    With `latest` off, a Hub id that has been downloaded before means that commit, and no request is made.
+    """
+    if is_bundle(path := Path(model).expanduser()):
+        _only({"revision": revision})
+        return Bundle.open(path)
+    if not isinstance(model, str) or not hub.is_hub_id(model) or path.exists() or is_fairseq(model):
+        return None
+    repository = Checkpoint(model, revision, latest=latest)
+    return download_bundle(repository) if is_bundle(repository.folder) else None
 
 
 def _cache_path(model: Location, identity: str, precision: Precision) -> Path:
@@ -178,11 +192,11 @@ def _is_location(model: object) -> TypeGuard[Location]:
 
 def _only(options: dict[str, Any], *usable: str) -> None:
     for name in (name for name, value in options.items() if value is not None and name not in usable):
-        raise OptionError(f"{name} applies only to {ONLY_FOR[name]}. Leave it out.")
+        raise OptionError(Option(name), f" applies only to {ONLY_FOR[name]}. Leave it out.")
 
 
 def _precision(name: str | None) -> Precision | None:
     for known in (None, *PRECISIONS):
         if name == known:
             return known
-    raise OptionError(f"Unknown precision {name!r}. Use one of: {', '.join(PRECISIONS)}.")
+    raise OptionError("Unknown ", Option("precision"), f" {name!r}. Use one of: {', '.join(PRECISIONS)}.")

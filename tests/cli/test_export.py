@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,15 +9,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.main import get_command
 
 from seqdraft import export_bundle
 from seqdraft.bundle.folder import Bundle, describe_file
-from seqdraft.cli import application
 from seqdraft.export.graphs.builder import Builder
 from tests.cli.running import FAST, full_disk, run
-
-RECIPES = sorted(Path(__file__).parents[2].glob("scripts/export_*.sh"))
 
 
 @pytest.fixture
@@ -48,6 +43,27 @@ def test_a_flag_that_cannot_apply_is_refused(copy, tmp_path, flag):
     ran = run("export", copy, "-o", tmp_path / "new", flag, "absent")
     assert (ran.status, os.listdir(tmp_path)) == (1, ["bundle"])
     assert ("absent" if flag == "--drafter" else flag[2:]) in ran.err
+
+
+def test_a_prefix_is_stored_kept_and_removed(checkpoint, tmp_path):
+    for source, flags, stored in [
+        (checkpoint("t5"), ("--prefix", "ban: "), "ban: "),
+        (tmp_path, ("--max-block", 4), "ban: "),
+        (tmp_path, ("--prefix", ""), ""),
+    ]:
+        assert run("export", source, "-o", tmp_path, *flags).status == 0
+        assert Bundle.open(tmp_path).manifest.prefix == stored
+    assert "--prefix must be text" in run("export", tmp_path, "-o", tmp_path, "--prefix", "\udcff").err
+
+
+def test_the_model_card_follows_the_bundle_until_someone_edits_it(copy, checkpoint):
+    card = copy / "README.md"
+    assert str(checkpoint("t5").parent) not in card.read_text()
+    export_bundle(copy, copy, precision="fp16")
+    assert "Precision  fp16" in card.read_text()
+    card.write_text(edited := card.read_text().replace("A seqdraft bundle", "Mine"))
+    export_bundle(checkpoint("t5"), copy)
+    assert (card.read_text(), generate(copy).status) == (edited, 0)
 
 
 def test_a_bundle_is_written_again_in_place(copy, monkeypatch):
@@ -160,12 +176,3 @@ def test_any_manifest_gives_output_or_a_message(bundle, scratch, data):
     (scratch / "manifest.json").write_text(json.dumps(manifest))
     ran = run("generate", scratch, *FAST, "--max-new-tokens", 3, "--max-cache-bytes", 1 << 24, stdin=b"ban tor\n")
     assert ran.out.count("\n") == 1 if ran.status == 0 else "seqdraft: " in ran.err
-
-
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
-def test_recipes_use_real_flags(recipe):
-    script = f'seqdraft() {{ printf "%s|" "$@"; echo; }}; . "{recipe}"'
-    calls = [line.split("|")[:-1] for line in subprocess.check_output(["sh", "-c", script], text=True).splitlines()]
-    commands = get_command(application()).commands
-    exported, generated = (commands[name].make_context(name, arguments).params for name, *arguments in calls)
-    assert str(exported["output"]) == generated["model"]

@@ -65,6 +65,39 @@ def test_a_folder_and_a_model_in_memory(name, options, checkpoint, tmp_path):
         assert_logprobs_match(merged, tiny.load(str(checkpoint(name)))[0])
 
 
+def merged_and_saved(name, modules, checkpoint, folder):
+    model = adapt(checkpoint(name), modules_to_save=modules.split()).merge_and_unload()
+    model.save_pretrained(folder)
+    tiny.load(str(checkpoint(name)))[1].save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "modules", "warned"),
+    [
+        ("bart", "shared", True),
+        ("bart", "shared lm_head", True),
+        ("t5", "shared lm_head", True),
+        ("t5", "lm_head", True),
+        ("bart", "lm_head", False),
+        ("bart", "embed_tokens", False),
+        ("t5", "encoder.embed_tokens", False),
+        ("t5", "decoder.embed_tokens", False),
+        ("t5", "shared embed_tokens lm_head", False),
+    ],
+)
+def test_a_merged_model_whose_tied_tables_came_apart(name, modules, warned, checkpoint, tmp_path, caplog):
+    model = merged_and_saved(name, modules, checkpoint, tmp_path)
+    assert_logprobs_match(tmp_path, model)
+    assert ("decoder.embed_tokens.weight, so" in caplog.text) == warned
+
+
+def test_a_file_that_cannot_say_which_table_was_used_is_refused(checkpoint, tmp_path):
+    merged_and_saved("bart", "decoder.embed_tokens lm_head", checkpoint, tmp_path)
+    with pytest.raises(SeqdraftError, match=r"no encoder\.embed_tokens.*model\.shared.* or model\.decoder\.embed_tok"):
+        open_bundle(tmp_path)
+
+
 def test_only_the_active_adapter_of_a_model_in_memory_counts(checkpoint, tmp_path):
     model, tokenizer = adapt(checkpoint("t5")), tiny.load(str(checkpoint("t5")))[1]
     model.add_adapter("second", peft.LoraConfig(r=2, target_modules=["k"], init_lora_weights="olora"))
@@ -83,9 +116,9 @@ def test_an_adapter_that_transformers_loaded(plain, checkpoint, tmp_path):
 
 def test_a_base_that_has_moved_can_be_named(adapter, plain, checkpoint, tmp_path):
     change_json(adapter / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
-    with pytest.raises(SeqdraftError, match=r"gone.*--base"):
+    with pytest.raises(SeqdraftError, match=r"gone.*with base"):
         export_bundle(adapter, tmp_path / "bundle")
-    with pytest.raises(SeqdraftError, match=r"which its base model lacks.*--base"):
+    with pytest.raises(SeqdraftError, match=r"which its base model lacks.*with base"):
         export_bundle(adapter, tmp_path / "bundle", base=checkpoint("bart"))
     named = export_bundle(adapter, tmp_path / "bundle", base=checkpoint("t5"))
     assert fingerprint(named) == open_bundle(plain).manifest.fingerprint

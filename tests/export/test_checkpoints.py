@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import shutil
 
 import onnx
@@ -111,6 +112,7 @@ def test_a_tied_embedding_stored_under_the_decoders_name(copy, bundle, tmp_path)
         ("t5", {"no_repeat_ngram_size": 1, "min_length": 6}),
         ("bart", {"forced_bos_token_id": 0, "suppress_tokens": [7, 8, 9]}),
         ("bart", {"forced_eos_token_id": None}),
+        ("bart", {"force_bos_token_to_be_generated": True}),
     ],
 )
 def test_without_generation_config_the_settings_come_from_config(name, fields, copy):
@@ -118,6 +120,21 @@ def test_without_generation_config_the_settings_come_from_config(name, fields, c
     (folder / "generation_config.json").unlink()
     change_json(folder / "config.json", **fields)
     assert_matches(folder)
+
+
+def test_an_older_name_of_a_field_counts(copy):
+    folder = copy("bart")
+    change_json(folder / "config.json", encoder_attention_heads=None, num_attention_heads=4)
+    assert_logprobs_match(folder, tiny.load(str(folder))[0])
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_weights_that_generating_never_uses_are_left_out_with_a_warning(name, copy, bundle, tmp_path, caplog):
+    folder = copy(name)
+    extra = {"v_head.summary.weight": torch.ones(1, 32), "encoder.position_ids": torch.arange(4)}
+    save_file(load_file(folder / "model.safetensors") | extra, folder / "model.safetensors")
+    assert fingerprint(export_bundle(folder, tmp_path / "bundle")) == fingerprint(bundle(name))
+    assert re.search(r"2 weights .* never uses, such as encoder\.position_ids", caplog.text)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +155,8 @@ def test_without_generation_config_the_settings_come_from_config(name, fields, c
         ("bart", {"normalize_before": True}, "normalize_before"),
         ("bart", {"encoder_attention_heads": 3}, "3 heads"),
         ("bart", {"tie_word_embeddings": False}, "no weight lm_head.weight"),
+        ("t5gemma", {"decoder": {"rms_norm_eps": 0.1}}, "another rms_norm_eps"),
+        ("t5gemma", {"decoder": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}}, "rope_type"),
     ],
 )
 def test_what_would_be_approximated_is_refused_by_name(name, fields, named, copy, tmp_path):
@@ -213,7 +232,7 @@ def test_a_generator_takes_a_model_as_it_now_stands(tmp_path):
 def test_options_for_another_kind_of_model_are_refused(checkpoint, bundle, tmp_path):
     model, tokenizer = tiny.load(str(checkpoint("t5")))
     for source, options, named in [
-        (model, {}, "tokenizer="),
+        (model, {}, "as tokenizer"),
         (model, {"tokenizer": tokenizer, "revision": "main"}, "revision applies only"),
         (checkpoint("t5"), {"tokenizer": tokenizer}, "tokenizer applies only"),
         (checkpoint("t5"), {"base": checkpoint("t5")}, "base applies only"),

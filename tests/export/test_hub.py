@@ -1,6 +1,7 @@
 """Hub ids, revisions and offline use, with the real client against a Hub of our own on this machine."""
 
 import hashlib
+import shutil
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,11 +9,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 
-from seqdraft import SeqdraftError, export_bundle
+from seqdraft import Generator, SeqdraftError, export_bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.export.entry import open_bundle
 from tests import tiny
-from tests.export.checks import fingerprint
+from tests.cli.running import run
+from tests.export.checks import TEXTS, fingerprint
+from tests.test_released_formats import RELEASED
 
 MODEL, OLD, NEW = "someone/tiny", "a" * 40, "b" * 40
 
@@ -24,7 +29,7 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(name)
         commit, body = hub.refs.get(revision, revision), b""
         if name in hub.broken:
-            status, headers = 418, {}  # an error that the client does not wait to try again
+            status, headers = hub.broken[name], {}
         elif repository != MODEL:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif commit not in hub.commits:
@@ -51,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(checkpoint, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.commits = {OLD: checkpoint("t5"), NEW: checkpoint("t5-gated")}
-    server.refs, server.requests, server.broken = {"main": OLD, "v2": NEW}, [], set()
+    server.refs, server.requests, server.broken = {"main": OLD, "v2": NEW}, [], {}
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     download = partial(huggingface_hub.hf_hub_download, endpoint=f"http://127.0.0.1:{server.server_port}", token=False)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -94,13 +99,70 @@ def test_offline_exports_what_was_downloaded_and_names_what_was_not(hub, monkeyp
     assert not hub.requests
 
 
-def test_a_failed_request_is_not_taken_for_a_missing_file(hub, tmp_path):
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json", "added_tokens.json"])
+@pytest.mark.parametrize("status", [401, 403, 418])  # the client does not wait to try these again
+def test_a_failed_request_is_not_taken_for_a_missing_file(name, status, hub, tmp_path):
     hub.commits[OLD] = tiny.save(tmp_path / "model", "t5", generation={"no_repeat_ngram_size": 2})
-    hub.broken = {"generation_config.json"}
-    with pytest.raises(SeqdraftError, match=r"could not be reached for its generation_config\.json"):
+    hub.broken = {name: status}
+    with pytest.raises(SeqdraftError, match=name):
         open_bundle(MODEL)
-    hub.broken = set()
+    hub.broken = {}
     assert open_bundle(MODEL).manifest.generation["no_repeat_ngram_size"] == 2
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
+def test_nor_is_one_that_a_partial_cache_lacks(name, hub, monkeypatch, tmp_path):
+    export_bundle(MODEL, tmp_path / "online")
+    next((tmp_path / "hub").glob(f"*/snapshots/*/{name}")).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SeqdraftError, match=f"no {name}.*HF_HUB_OFFLINE.*{OLD}"):
+        open_bundle(MODEL)
+
+
+@pytest.mark.parametrize("record", ["a mirror's 404", "the list of files"])
+def test_offline_knows_what_is_absent_from_other_records(record, hub, bundle, monkeypatch, tmp_path):
+    hub.broken = {"added_tokens.json": 404} if "404" in record else {}
+    export_bundle(MODEL, tmp_path / "online")
+    if not hub.broken:  # as `hf download` leaves the cache
+        shutil.rmtree((root := next((tmp_path / "hub").glob("models--*"))) / ".no_exist")
+        files = {file.name: TreeCacheEntry(size=1, blob_id=OLD) for file in hub.commits[OLD].iterdir()}
+        write_tree_cache(str(root), OLD, files)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_bundle(MODEL).manifest.fingerprint == fingerprint(bundle("t5"))
+
+
+def test_the_model_card_names_the_source_and_its_licence(hub, tmp_path):
+    hub.commits[OLD] = tiny.save(tmp_path / "model", "t5")
+    (tmp_path / "model" / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n# Tiny")
+    card = huggingface_hub.ModelCard.load(export_bundle(MODEL, tmp_path / "bundle", precision="int8") / "README.md")
+    assert (card.data.license, card.data.base_model) == ("cc-by-nc-4.0", MODEL)
+    assert all(fact in card.text for fact in (OLD, "cc-by-nc-4.0", "int8"))
+
+
+def test_a_bundle_opens_by_its_id_with_its_drafters(hub, bundle, monkeypatch, tmp_path):
+    hub.commits = {OLD: export_bundle(RELEASED, tmp_path / "shipped"), NEW: bundle("bart")}
+    with Generator(hub.commits[OLD], "cpu", threads=1) as local:
+        expected, drafters = local.generate(TEXTS, max_new_tokens=8), local.drafters
+    assert {"ar", "nar", "blockwise"} < set(drafters)
+    with Generator(MODEL, "cpu", threads=1) as generator:
+        assert generator.drafters == drafters
+        assert tiny.ids(generator.generate(TEXTS, drafter="nar", max_new_tokens=8)) == tiny.ids(expected)
+    hub.requests = []
+    ran = run("generate", MODEL, "--device", "cpu", "--max-new-tokens", 8, stdin=TEXTS[0].encode())
+    assert (ran.out, hub.requests) == (expected[0].text + "\n", [])
+    assert open_bundle(MODEL, "int8", "v2").manifest.fingerprint == fingerprint(bundle("bart"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert run("export", MODEL, "-o", tmp_path / "copy").status == 0
+    assert Bundle.open(tmp_path / "copy").manifest == Bundle.open(hub.commits[OLD]).manifest
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "drafters/ar/model.safetensors"])
+def test_a_bundle_that_was_uploaded_in_part_is_not_kept(name, hub, tmp_path):
+    hub.commits[OLD] = shutil.copytree(RELEASED, tmp_path / "shipped")
+    (hub.commits[OLD] / name).unlink()
+    with pytest.raises(SeqdraftError, match=f"has no {name}. Upload the whole"):
+        open_bundle(MODEL)
+    assert not (tmp_path / "cache" / "bundles").exists()
 
 
 def test_a_name_that_is_nowhere(hub, tmp_path):

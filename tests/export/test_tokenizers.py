@@ -10,13 +10,14 @@ import pytest
 import transformers
 from huggingface_hub import hf_hub_download
 
-from seqdraft import SeqdraftError
+from seqdraft import Generator, SeqdraftError, export_bundle
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.export.tokenizers import read_text
+from seqdraft.runtime.request import long_texts
 from seqdraft.runtime.request.tokenizer import Text
 from tests import tiny, tiny_families
+from tests.export.checks import assert_matches, change_json
 
-USUAL = {"t5": "T5", "bart": "Bart", "marian": "Marian", "mbart": "MBart", "m2m_100": "M2M100", "pegasus": "Pegasus"}
 FRAGMENTS = [*tiny_families.AWKWARD, *tiny.WORDS[:20], " ", "  ", "\n", "<new>", "newword", "The house isn't big."]
 TEXTS = tiny_families.AWKWARD + ["".join(random.Random(seed).choices(FRAGMENTS, k=4)) for seed in range(150)]
 
@@ -24,7 +25,7 @@ TEXTS = tiny_families.AWKWARD + ["".join(random.Random(seed).choices(FRAGMENTS, 
 def our_text(folder, scratch):
     """The runtime's tokenizer for a checkpoint, without exporting its weights."""
     checkpoint = Checkpoint(folder)
-    files, text = read_text(checkpoint, USUAL[checkpoint.config["model_type"]])
+    files, text = read_text(checkpoint)
     scratch.mkdir()
     for name, content in files.items():
         (scratch / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -35,7 +36,8 @@ def our_text(folder, scratch):
 
 
 def assert_same(folder, scratch):
-    ours, theirs = our_text(folder, scratch), transformers.AutoTokenizer.from_pretrained(folder)
+    ours = our_text(folder, scratch)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     config = json.loads((folder / "config.json").read_text())
     before, after = ours.template(None)
     outputs = []
@@ -56,11 +58,11 @@ def assert_same(folder, scratch):
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True), ids
         assert ours.decode(ids, special_tokens=True) == theirs.decode(ids), ids
         assert all(ours.decode(ids).startswith(ours.settled(ids[:end])) for end in range(min(len(ids), 12))), ids
+    return ours
 
 
 @pytest.mark.parametrize("name", tiny_families.FAMILIES)
 def test_original_files(name, family, tmp_path):
-    assert not (family(name) / "tokenizer.json").exists()
     assert_same(family(name), tmp_path / "ours")
 
 
@@ -113,19 +115,163 @@ def test_a_missing_or_damaged_file_is_named(name, file, content, family, tmp_pat
         our_text(folder, tmp_path / "ours")
 
 
+LETTERS = sorted(set("".join(tiny.WORDS)))
+WORD_PIECES = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    *LETTERS,
+    *(f"##{letter}" for letter in LETTERS),
+    "ban",
+    *"日本,.",
+]
+BPE = tiny_families.numbered("<s>", "<pad>", "</s>", "<unk>", "<mask>", *LETTERS, "Ġ", "ba", "ban")
+BERT = {"vocab.txt": "\n".join(WORD_PIECES)}
+FAIRSEQ_DICTIONARY = "".join(
+    f"{piece} 1\n" for piece in tiny_families.spelt(tiny_families.pieces(**tiny_families.UNKNOWN_FIRST))
+)
+
+
+def write(folder, tokenizer, files, **settings):
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer, **settings}))
+    if not (folder / "config.json").exists():
+        size = len(transformers.AutoTokenizer.from_pretrained(folder))
+        (folder / "config.json").write_text(json.dumps({"model_type": "bart", "vocab_size": size}))
+    return folder
+
+
 @pytest.mark.parametrize(
-    ("settings", "named"),
+    ("tokenizer", "files", "settings", "scheme"),
     [
-        ({"tokenizer_class": "BertJapaneseTokenizer"}, "tokenizer.json.*BertJapaneseTokenizer"),
-        ({"auto_map": {"AutoTokenizer": ["code.Tokenizer", None]}}, "auto_map"),
-        ({"sp_model_kwargs": {"enable_sampling": True}}, "sp_model_kwargs"),
-        ({"split_special_tokens": True}, "split_special_tokens"),
-        ({"added_tokens_decoder": {"200": {"content": "x", "single_word": True}}}, "single_word"),
-        ({"added_tokens_decoder": ["x"]}, "Save the tokenizer again"),
+        ("BertTokenizer", BERT, {}, "tokenizers"),
+        ("BertTokenizerFast", BERT, {"do_lower_case": False, "clean_up_tokenization_spaces": True}, "tokenizers"),
+        ("BertTokenizer", BERT, {"split_special_tokens": True}, "transformers"),
+        ("BertJapaneseTokenizer", BERT, {"word_tokenizer_type": "basic"}, "transformers"),
+        ("ProphetNetTokenizer", {"prophetnet.tokenizer": BERT["vocab.txt"]}, {}, "transformers"),
+        (
+            "GPT2Tokenizer",
+            {"vocab.json": json.dumps(BPE), "merges.txt": "#version: 0.2\nb a\nba n\n"},
+            {},
+            "tokenizers",
+        ),
+        (
+            "PhobertTokenizer",
+            {"vocab.txt": "ban 1\nd@@ 1\ne@@ 1\nn 1\n", "bpe.codes": "b a 1\nba n</w> 1\n"},
+            {},
+            "transformers",
+        ),
+        ("XLMRobertaTokenizer", {"sentencepiece.bpe.model": None}, {}, "tokenizers"),
+        ("BartphoTokenizer", {"sentencepiece.bpe.model": None, "dict.txt": FAIRSEQ_DICTIONARY}, {}, "transformers"),
     ],
 )
-def test_a_tokenizer_that_would_differ_is_refused(settings, named, family, tmp_path):
+def test_any_class_from_its_own_files(tokenizer, files, settings, scheme, tmp_path):
+    files = {name: content or tiny_families.pieces(**tiny_families.UNKNOWN_FIRST) for name, content in files.items()}
+    ours = assert_same(write(tmp_path / "model", tokenizer, files, **settings), tmp_path / "ours")
+    assert ours.format.scheme == scheme
+    if tokenizer != "GPT2Tokenizer":
+        assert [ours.count_unknown(ours.encode(text, 9)[0], target=False) for text in ("ban", "ban Ж")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sp_model_kwargs": {"reverse": True}},
+        {"split_special_tokens": True},
+        {"added_tokens_decoder": {"200": {"content": "ban", "single_word": True}}},
+    ],
+)
+def test_settings_that_only_transformers_implements(settings, family, tmp_path):
     folder = shutil.copytree(family("marian"), tmp_path / "model")
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    change_json(folder / "tokenizer_config.json", **settings)
+    assert assert_same(folder, tmp_path / "ours").format.scheme == "transformers"
+
+
+def test_a_bundle_carries_a_tokenizer_that_only_transformers_runs(tmp_path):
+    tiny.build("bart", vocab_size=len(WORD_PIECES))[0].save_pretrained(folder := tmp_path / "model")
+    assert_matches(write(folder, "BertJapaneseTokenizer", BERT, word_tokenizer_type="basic"))
+    expected = transformers.AutoTokenizer.from_pretrained(folder)("ban den").input_ids
+    bundle = export_bundle(folder, tmp_path / "bundle")
+    shutil.rmtree(folder)
+    with Generator(bundle, "cpu", "int8", 1) as generator:
+        assert generator.encode("ban den") == expected
+        assert "".join(generator.stream("ban den")) == generator.generate("ban den").text
+
+
+def test_an_editors_byte_order_mark_and_line_ends_change_nothing(tmp_path):
+    clean = our_text(write(tmp_path / "clean", "BertTokenizer", BERT), tmp_path / "first")
+    edited = write(tmp_path / "edited", "BertTokenizer", {"vocab.txt": "\ufeff" + "\r\n".join(WORD_PIECES)})
+    assert our_text(edited, tmp_path / "second").vocabularies() == clean.vocabularies()
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "files", "named"),
+    [
+        ("BertTokenizer", {}, r"no tokenizer\.json or vocab\.txt"),
+        ("BertTokenizer", {"vocab.txt": ""}, r"vocab\.txt cannot be read"),
+        ("BartTokenizer", {"vocab.json": json.dumps(BPE)}, r"merges\.txt"),
+        ("BartTokenizer", {"tokenizer.json": "{}"}, r"tokenizer\.json.*Save the tokenizer again"),
+        ("SomeonesTokenizer", {}, r"no tokenizer\.json"),
+        ("BertJapaneseTokenizer", BERT, "needs a package.*fugashi"),
+    ],
+)
+def test_a_tokenizer_that_cannot_be_built_is_never_left_empty(tokenizer, files, named, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bart"}')
     with pytest.raises(SeqdraftError, match=named):
-        our_text(folder, tmp_path / "ours")
+        our_text(write(tmp_path, tokenizer, files, word_tokenizer_type="mecab"), tmp_path / "ours")
+
+
+def test_a_tokenizers_own_code_is_never_run(family, tmp_path, caplog):
+    folder = shutil.copytree(family("t5-spiece"), tmp_path / "model")
+    (folder / "own.py").write_text("raise SystemExit")
+    change_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Tokenizer", None]})
+    assert_same(folder, tmp_path / "ours")
+    assert "auto_map" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "code"),
+    [
+        ("mbart", "[abc]", "[abc]"),
+        ("mbart50", "abc_XX", "abc_XX"),
+        ("nllb", "klingon", "klingon"),
+        ("m2m100", "__abc__", "abc"),
+        ("marian-multilingual", ">>abc_Latn<<", "abc_Latn"),
+    ],
+)
+@pytest.mark.parametrize("special", [True, False])
+def test_an_added_token_is_a_language(name, token, code, special, family, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(family(name))
+    tokenizer.add_tokens([token], special_tokens=special)
+    tokenizer.save_pretrained(tmp_path)
+    shutil.copy(family(name) / "config.json", tmp_path)
+    ours, added = our_text(tmp_path, tmp_path / "ours"), tokenizer.convert_tokens_to_ids(token)
+    assert ours.language("tgt_lang", code) == added != tokenizer.unk_token_id
+    assert added in sum(ours.template(None, code) if name.startswith("marian") else ours.template(code), ())
+    assert not {"</s>", "<mask>", "<unk>"} & set(ours.format.languages)
+
+
+@pytest.mark.parametrize("name", ["t5-spiece", "nllb", "marian", "m2m100", "t5gemma", "bert"])
+@pytest.mark.parametrize("run", ["晶酣裁凳", " ", "\x01晶"])
+def test_a_huge_run_that_is_one_token_costs_little_and_changes_no_id(name, run, family, tmp_path, monkeypatch):
+    folder = write(tmp_path / "model", "BertTokenizer", BERT) if name == "bert" else family(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["晶晶晶"])
+    tokenizer.save_pretrained(tmp_path)
+    shutil.copy(folder / "config.json", tmp_path)
+    ours, longest = our_text(tmp_path, tmp_path / "ours"), []
+    text = "ban " + " den ".join([run * 3000, run * 2001 + "晶晶晶" + run * 4000, run * 20_000 + "ban"])
+    expected, real = tokenizer(text, add_special_tokens=False).input_ids, long_texts.encode_start
+
+    def watched(encode, *rest):
+        return real(lambda part: longest.append(len(part)) or encode(part), *rest)
+
+    monkeypatch.setattr(long_texts, "COUNTED", 2000)
+    monkeypatch.setattr("seqdraft.runtime.request.tokenizer.encode_start", watched)
+    ids, complete = ours.encode(text, 64)
+    assert (list(ids) == expected) if complete else (list(ids[:64]) == expected[:64] and len(ids) > 64)
+    assert max(longest) < 5000

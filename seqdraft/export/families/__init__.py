@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.families import bart, m2m100, marian, mbart, pegasus, t5
+from seqdraft.export.families import bart, m2m100, marian, mbart, pegasus, t5, t5gemma
 from seqdraft.export.families.description import Model
 from seqdraft.export.readers.folder import Checkpoint
 
@@ -15,6 +15,8 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "mt5": t5.read,
     "pegasus": pegasus.read,
     "t5": t5.read,
+    "t5gemma": t5gemma.read,
+    "umt5": t5.read,
 }
 
 

@@ -8,25 +8,25 @@ import numpy as np
 
 from seqdraft.bundle.manifest import Architecture, Size, Stack
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.families.description import ACTIVATIONS, Model, Renamer, read_config, read_generation, unsupported
+from seqdraft.export.families.description import ACTIVATIONS, Model, describe_model, read_config, unsupported
+from seqdraft.export.families.renamer import Renamer
 from seqdraft.export.readers.folder import Checkpoint, Loader
-from seqdraft.export.tokenizers import read_text
 
 POSITION_OFFSET = 2  # a learned table's first two rows are never used
 
 
 class Config(msgspec.Struct):
-    vocab_size: Size = 50265
-    max_position_embeddings: Size = 1024
-    d_model: Size = 1024
-    encoder_layers: Size = 12
-    encoder_ffn_dim: Size = 4096
-    encoder_attention_heads: Size = 16
-    decoder_layers: Size = 12
-    decoder_ffn_dim: Size = 4096
-    decoder_attention_heads: Size = 16
-    activation_function: str = "gelu"
-    scale_embedding: bool = False
+    vocab_size: Size
+    max_position_embeddings: Size
+    d_model: Size
+    encoder_layers: Size
+    encoder_ffn_dim: Size
+    encoder_attention_heads: Size
+    decoder_layers: Size
+    decoder_ffn_dim: Size
+    decoder_attention_heads: Size
+    activation_function: str
+    scale_embedding: bool
     tie_word_embeddings: bool | None = None
 
     @property
@@ -42,7 +42,6 @@ Positions = Callable[[Renamer, str, Config], Loader]  # for the module of that n
 class Layout:
     """All that sets one of these families apart."""
 
-    tokenizer: str
     positions: Positions
     norm_first: bool  # and then each stack ends with a norm
     embedding_norm: bool
@@ -71,7 +70,7 @@ def read(checkpoint: Checkpoint) -> Model:
     config = read_config(
         checkpoint, Config, normalize_before=False, add_final_layer_norm=False, static_position_embeddings=False
     )
-    return describe(checkpoint, config, Layout("Bart", learned, norm_first=False, embedding_norm=True))
+    return describe(checkpoint, config, Layout(learned, norm_first=False, embedding_norm=True))
 
 
 def describe(checkpoint: Checkpoint, config: Config, layout: Layout) -> Model:
@@ -101,8 +100,7 @@ def describe(checkpoint: Checkpoint, config: Config, layout: Layout) -> Model:
         scale_attention=True,
         embedding_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
     )
-    text, generation = read_text(checkpoint, layout.tokenizer), read_generation(checkpoint)
-    return Model(checkpoint.origin, architecture, _weights(checkpoint, config, layout, architecture), *text, generation)
+    return describe_model(checkpoint, architecture, _weights(checkpoint, config, layout, architecture))
 
 
 def _weights(checkpoint: Checkpoint, config: Config, layout: Layout, architecture: Architecture) -> dict[str, Loader]:

@@ -1,15 +1,19 @@
-"""A model as a family describes it, and the tools that families share to do so."""
+"""A model as a family describes it, and reading the settings that it is described from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import copy
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import msgspec
-import numpy as np
 
 from seqdraft.bundle.manifest import Architecture, Origin, TextFormat
+from seqdraft.bundle.through_transformers import quiet_transformers
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.readers.folder import Checkpoint, Loader
+from seqdraft.export.tokenizers import read_text
 
 ConfigType = TypeVar("ConfigType", bound=msgspec.Struct)
 
@@ -55,13 +59,16 @@ def read_config(checkpoint: Checkpoint, kind: type[ConfigType], **neutral: objec
     bare = f"{config['model_type']}model".replace("_", "")
     classes = [str(name).lower() for name in config.get("architectures") or []]
     if classes and not any(
-        name.endswith(("conditionalgeneration", "mtmodel", "lmheadmodel")) or name == bare for name in classes
+        name.endswith(("conditionalgeneration", "mtmodel", "lmheadmodel", "valuehead")) or name == bare
+        for name in classes
     ):
         raise unsupported(checkpoint, "architectures")
-    try:
+    with _resolving(checkpoint, "config.json") as transformers:
+        # transformers knows the defaults, and the older names of fields. But it marks every T5 as tied.
+        if config["model_type"] in transformers.CONFIG_MAPPING:
+            resolved = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+            config = resolved.to_dict() | {"tie_word_embeddings": config.get("tie_word_embeddings")}
         return msgspec.convert(config, kind)
-    except msgspec.ValidationError as error:
-        raise SeqdraftError(f"The config.json of {checkpoint.name} is not valid: {error}.") from error
 
 
 def unsupported(checkpoint: Checkpoint, name: str) -> SeqdraftError:
@@ -71,77 +78,21 @@ def unsupported(checkpoint: Checkpoint, name: str) -> SeqdraftError:
     )
 
 
-@dataclass
-class Renamer:
-    """Collects a checkpoint's weights under our names, checking each one's shape as it is read."""
-
-    checkpoint: Checkpoint
-    root: str = ""  # a prefix that the checkpoint's names may carry
-    weights: dict[str, Loader] = field(default_factory=dict)
-    _used: set[str] = field(default_factory=set)
-
-    def find(self, *names: str) -> str | None:
-        """The first of these that the checkpoint has. Tied weights are saved under any one of their names."""
-        present = [full for name in names for full in (self.root + name, name) if full in self.checkpoint.tensors]
-        self._used.update(present)
-        return next(iter(present), None)
-
-    def loader(self, shape: tuple[int, ...], *names: str) -> Loader:
-        if (name := self.find(*names)) is None:
-            raise SeqdraftError(
-                f"{self.checkpoint.name} has no weight {names[0]}, which its config.json calls "
-                "for. Save the whole model again."
-            )
-
-        def load() -> np.ndarray:
-            array = self.checkpoint.tensors[name]()
-            if array.shape != shape:
-                raise SeqdraftError(
-                    f"{name} in {self.checkpoint.name} has shape {array.shape}, but its config.json calls "
-                    f"for {shape}. Save the model again, so that the two agree."
-                )
-            return array
-
-        return load
-
-    def take(self, ours: str, shape: tuple[int, ...], *names: str) -> None:
-        self.weights[ours] = self.loader(shape, *names)
-
-    def embeddings(self, architecture: Architecture, *, shared: bool, tied: bool) -> None:
-        """Take both stacks' embeddings, which may be `shared`, and the head, which may be `tied` to the decoder's."""
-        source, target = (f"{side}.embed_tokens.weight" for side in ("encoder", "decoder"))
-        common = ["shared.weight", source, target] if shared else []
-        head = ["lm_head.weight"] if tied else []
-        rows, columns, width = architecture.encoder.vocab_size, architecture.decoder.vocab_size, architecture.width
-        self.take("encoder.embedding", (rows, width), source, *common, *(head if shared else []))
-        self.take("decoder.embedding", (columns, width), target, *common, *head)
-        self.take("head.weight", (columns, width), "lm_head.weight", *([*common, target] if tied else []))
-
-    def module(self, ours: str, shape: tuple[int, ...], *modules: str, bias: bool = False) -> None:
-        """Take a norm or a linear layer. Several linear layers on one input are fused into one."""
-        for part, part_shape in {"weight": shape, **({"bias": shape[:1]} if bias else {})}.items():
-            loaders = [self.loader(part_shape, f"{module}.{part}") for module in modules]
-            self.weights[f"{ours}.{part}"] = _joined(loaders)
-
-    def finish(self) -> dict[str, Loader]:
-        if unknown := sorted(set(self.checkpoint.tensors) - self._used):
-            raise SeqdraftError(
-                f"{self.checkpoint.name} has weights that its architecture does not use, such as {unknown[0]} "
-                f"({len(unknown)} in all). Exporting without them would change the model."
-            )
-        return self.weights
-
-
-def _joined(loaders: list[Loader]) -> Loader:
-    return loaders[0] if len(loaders) == 1 else lambda: np.concatenate([load() for load in loaders])
+def describe_model(checkpoint: Checkpoint, architecture: Architecture, weights: Mapping[str, Loader]) -> Model:
+    """A family's part of the description, with what is read in the same way for all of them."""
+    origin = msgspec.structs.replace(checkpoint.origin, licence=checkpoint.licence())
+    return Model(origin, architecture, weights, *read_text(checkpoint), read_generation(checkpoint))
 
 
 def read_generation(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The generation settings. Older checkpoints keep them in config.json, among everything else."""
-    if checkpoint.find("generation_config.json"):
-        settings = checkpoint.json("generation_config.json")
-    else:
-        settings = checkpoint.config
+    """The generation settings as transformers resolves them. Older checkpoints keep them in config.json."""
+    separate = checkpoint.find("generation_config.json")
+    fields = dict(checkpoint.json("generation_config.json") if separate else checkpoint.config)
+    fields.pop("num_return_sequences", None)  # only a call chooses this, and transformers refuses it without beams
+    with _resolving(checkpoint, "generation_config.json" if separate else "config.json") as transformers:
+        kind = transformers.GenerationConfig
+        resolved = kind.from_dict(fields) if separate else kind.from_model_config(fields)
+        settings = json.loads(resolved.to_json_string(ignore_metadata=True))
     settings = {name: value for name, value in settings.items() if value is not None}
     if (start := settings.get("decoder_start_token_id", settings.get("bos_token_id"))) is None:
         raise SeqdraftError(
@@ -149,3 +100,13 @@ def read_generation(checkpoint: Checkpoint) -> dict[str, Any]:
             "Set decoder_start_token_id in its generation_config.json."
         )
     return settings | {"decoder_start_token_id": start}
+
+
+@contextmanager
+def _resolving(checkpoint: Checkpoint, file: str) -> Iterator[Any]:
+    with quiet_transformers() as transformers:
+        try:
+            yield transformers
+        except Exception as error:  # transformers' errors share no other base class
+            reason = " ".join(str(error).split())[:300].rstrip(".")
+            raise SeqdraftError(f"The {file} of {checkpoint.name} is not valid: {reason}.") from error

@@ -6,17 +6,14 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from seqdraft.bundle.manifest import Size
 from seqdraft.export.families import bart
-from seqdraft.export.families.description import Model, Renamer, read_config
+from seqdraft.export.families.description import Model, read_config
+from seqdraft.export.families.renamer import Renamer
 from seqdraft.export.readers.folder import Checkpoint, Loader
 
 
 class Config(bart.Config):
-    vocab_size: Size = 128112
-    d_model: Annotated[int, Meta(ge=4, le=1 << 22)] = 1024
-    activation_function: str = "relu"
-    scale_embedding: bool = True
+    d_model: Annotated[int, Meta(ge=4, le=1 << 22)]
     pad_token_id: int = 1
 
 
@@ -38,5 +35,5 @@ def positions(names: Renamer, module: str, config: bart.Config) -> Loader:
 
 
 def read(checkpoint: Checkpoint) -> Model:
-    layout = bart.Layout("M2M100", positions, norm_first=True, embedding_norm=False)
+    layout = bart.Layout(positions, norm_first=True, embedding_norm=False)
     return bart.describe(checkpoint, read_config(checkpoint, Config), layout)

@@ -5,11 +5,10 @@ from seqdraft.export.families import bart
 from seqdraft.export.families.description import Model, read_config
 from seqdraft.export.readers.folder import Checkpoint
 
-LAYOUT = bart.Layout("Marian", bart.sinusoidal, norm_first=False, embedding_norm=False)
+LAYOUT = bart.Layout(bart.sinusoidal, norm_first=False, embedding_norm=False)
 
 
 class Config(bart.Config):
-    vocab_size: Size = 58101
     decoder_vocab_size: Size | None = None
     share_encoder_decoder_embeddings: bool = True
 

@@ -4,7 +4,7 @@ from seqdraft.export.families import bart
 from seqdraft.export.families.description import Model, read_config
 from seqdraft.export.readers.folder import Checkpoint
 
-LAYOUT = bart.Layout("MBart", bart.learned, norm_first=True, embedding_norm=True)
+LAYOUT = bart.Layout(bart.learned, norm_first=True, embedding_norm=True)
 
 
 def read(checkpoint: Checkpoint) -> Model:

@@ -4,7 +4,7 @@ from seqdraft.export.families import bart
 from seqdraft.export.families.description import Model, read_config
 from seqdraft.export.readers.folder import Checkpoint
 
-LAYOUT = bart.Layout("Pegasus", bart.sinusoidal, norm_first=True, embedding_norm=False)
+LAYOUT = bart.Layout(bart.sinusoidal, norm_first=True, embedding_norm=False)
 
 
 def read(checkpoint: Checkpoint) -> Model:

@@ -1,4 +1,4 @@
-"""T5, T5 v1.1, Flan-T5, mT5 and ByT5."""
+"""T5, T5 v1.1, Flan-T5, mT5, UMT5 and ByT5."""
 
 import math
 from typing import Annotated
@@ -7,71 +7,53 @@ import msgspec
 import numpy as np
 
 from seqdraft.bundle.manifest import Architecture, Size, Stack
-from seqdraft.export.families.description import ACTIVATIONS, Model, Renamer, read_config, read_generation, unsupported
+from seqdraft.export.families.description import ACTIVATIONS, Model, describe_model, read_config, unsupported
+from seqdraft.export.families.renamer import Renamer
 from seqdraft.export.readers.folder import Checkpoint, Loader
-from seqdraft.export.tokenizers import read_text
 
 
 class Config(msgspec.Struct):
-    vocab_size: Size = 32128
-    d_model: Size = 512
-    d_kv: Size = 64
-    d_ff: Size = 2048
-    num_layers: Size = 6
-    num_decoder_layers: Size | None = None
-    num_heads: Size = 8
-    relative_attention_num_buckets: Annotated[int, msgspec.Meta(ge=4, le=1 << 16)] = 32
-    relative_attention_max_distance: Size = 128
-    layer_norm_epsilon: float = 1e-6
-    feed_forward_proj: str = "relu"
-    dense_act_fn: str | None = None
-    is_gated_act: bool | None = None
-    tie_word_embeddings: bool | None = None
+    vocab_size: Size
+    d_model: Size
+    d_kv: Size
+    d_ff: Size
+    num_layers: Size
+    num_decoder_layers: Size
+    num_heads: Size
+    relative_attention_num_buckets: Annotated[int, msgspec.Meta(ge=4, le=1 << 16)]
+    relative_attention_max_distance: Size
+    layer_norm_epsilon: float
+    feed_forward_proj: str
+    dense_act_fn: str
+    is_gated_act: bool
+    tie_word_embeddings: bool | None
     scale_decoder_outputs: bool | None = None
 
 
-class MultilingualConfig(Config):
-    vocab_size: Size = 250112
-    d_ff: Size = 1024
-    num_layers: Size = 8
-    num_heads: Size = 6
-    feed_forward_proj: str = "gated-gelu"
-
-
 def read(checkpoint: Checkpoint) -> Model:
-    family = checkpoint.config["model_type"]
-    config = read_config(checkpoint, MultilingualConfig if family == "mt5" else Config)
-    projection = config.feed_forward_proj
-    activation = config.dense_act_fn or (
-        "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
-    )
-    if projection.removeprefix("gated-") not in ACTIVATIONS:
+    family, config = checkpoint.config["model_type"], read_config(checkpoint, Config)
+    if config.feed_forward_proj.removeprefix("gated-") not in ACTIVATIONS:
         raise unsupported(checkpoint, "feed_forward_proj")
-    if activation not in ACTIVATIONS:
+    if config.dense_act_fn not in ACTIVATIONS:
         raise unsupported(checkpoint, "dense_act_fn")
     if config.relative_attention_max_distance <= config.relative_attention_num_buckets // 2:
         raise unsupported(checkpoint, "relative_attention_max_distance")
-    # transformers 5 saves every T5 as tied, and records the scaling that tying used to imply.
-    scaled = config.scale_decoder_outputs
-    if scaled is None:
-        scaled = config.tie_word_embeddings is not False
     architecture = Architecture(
         family=family,
         width=config.d_model,
         encoder=Stack(config.num_layers, config.num_heads, config.d_kv, config.vocab_size),
-        decoder=Stack(config.num_decoder_layers or config.num_layers, config.num_heads, config.d_kv, config.vocab_size),
+        decoder=Stack(config.num_decoder_layers, config.num_heads, config.d_kv, config.vocab_size),
         norm="rms",
         norm_first=True,
         epsilon=config.layer_norm_epsilon,
-        activation=ACTIVATIONS[activation],
-        gated=projection.startswith("gated-") if config.is_gated_act is None else config.is_gated_act,
+        activation=ACTIVATIONS[config.dense_act_fn],
+        gated=config.is_gated_act,
         max_positions=None,
         scale_attention=False,
-        output_scale=config.d_model**-0.5 if scaled and family != "mt5" else 1.0,
+        output_scale=config.d_model**-0.5 if config.scale_decoder_outputs and family != "mt5" else 1.0,
         wide_activations=True,
     )
-    text, generation = read_text(checkpoint, "T5"), read_generation(checkpoint)
-    return Model(checkpoint.origin, architecture, _weights(checkpoint, config, architecture), *text, generation)
+    return describe_model(checkpoint, architecture, _weights(checkpoint, config, architecture))
 
 
 def _weights(checkpoint: Checkpoint, config: Config, architecture: Architecture) -> dict[str, Loader]:
@@ -79,11 +61,14 @@ def _weights(checkpoint: Checkpoint, config: Config, architecture: Architecture)
     width, inner = config.d_model, config.num_heads * config.d_kv
     names.embeddings(architecture, shared=True, tied=config.tie_word_embeddings is not False)
     for side, stack in (("encoder", architecture.encoder), ("decoder", architecture.decoder)):
-        buckets = names.loader(
-            (config.relative_attention_num_buckets, config.num_heads),
-            f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
-        )
-        names.weights[f"{side}.position_bias"] = _by_distance(buckets, config, bidirectional=side == "encoder")
+        # UMT5 has a bias in each layer. The others use their first layer's in all.
+        biased = [f"{side}.{layer}" for layer in range(stack.layers)] if architecture.family == "umt5" else [side]
+        for layer, owner in enumerate(biased):
+            buckets = names.loader(
+                (config.relative_attention_num_buckets, config.num_heads),
+                f"{side}.block.{layer}.layer.0.SelfAttention.relative_attention_bias.weight",
+            )
+            names.weights[f"{owner}.position_bias"] = _by_distance(buckets, config, bidirectional=side == "encoder")
         names.module(f"{side}.final_norm", (width,), f"{side}.final_layer_norm")
         for layer in range(stack.layers):
             ours, theirs = f"{side}.{layer}", f"{side}.block.{layer}.layer"

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from seqdraft.bundle.manifest import Origin
 from seqdraft.bundle.staging import digest
-from seqdraft.errors import SeqdraftError
+from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.readers import hub
 from seqdraft.export.readers.pickled import StoredTensor, read_pickle
 
@@ -38,7 +39,7 @@ class Checkpoint:
         path = Path(model).expanduser()
         if self.name and path.is_dir():
             if revision is not None:
-                raise SeqdraftError(f"A revision applies only to a Hub id, and {self.name} is a folder.")
+                raise OptionError(Option("revision"), f" applies only to a Hub id, and {self.name} is a folder.")
             self.folder = path.resolve()
             self.origin = Origin(str(self.folder))
         elif self.name and path.exists():
@@ -73,8 +74,6 @@ class Checkpoint:
         for name in sorted(names, key=lambda name: not self.has(name)):
             if path := self.find(name):
                 return path
-        if self.origin.revision and hub.offline():
-            advice = "Only the Hub cache was searched, since HF_HUB_OFFLINE is set. Unset that to download the rest."
         raise SeqdraftError(f"{self.name} has no {' or '.join(names)}. {advice}")
 
     def require(self, name: str, advice: str = "Save the model and its tokenizer in one folder.") -> Path:
@@ -91,6 +90,20 @@ class Checkpoint:
         except (OSError, ValueError, RecursionError) as error:
             raise unreadable(path, error) from error
         return fields
+
+    def tokenizer_holder(self) -> "Checkpoint":
+        return self
+
+    def licence(self) -> str | None:
+        """As the model card names it. No output depends on that, so a card that cannot be read is no error."""
+        import yaml
+        from huggingface_hub import metadata_load
+
+        with suppress(SeqdraftError, OSError, ValueError, yaml.YAMLError):
+            fields = (metadata_load(card) if (card := self.find("README.md")) else None) or {}
+            named = fields.get("license_name") or fields.get("license")
+            return (", ".join(map(str, named)) if isinstance(named, list) else str(named)) if named else None
+        return None
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -122,8 +135,13 @@ def read_tensors(file: Path) -> dict[str, Loader]:
     return {name: tensor.load for name, tensor in state.items()}
 
 
+def is_lfs_pointer(file: Path) -> bool:
+    small = os.access(file, os.R_OK) and file.stat().st_size < 1024
+    return small and file.read_bytes().startswith(b"version https://git")
+
+
 def unreadable(file: Path, reason: object) -> SeqdraftError:
-    if os.access(file, os.R_OK) and file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git"):
+    if is_lfs_pointer(file):
         return SeqdraftError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     return SeqdraftError(f"{file} cannot be read: {str(reason)[:200]}. Save or download it again.")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from seqdraft.bundle.manifest import Origin
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.readers.folder import Checkpoint, Loader
 from seqdraft.export.readers.lora import merge, read_lora
 
@@ -24,8 +24,9 @@ class Loaded(Checkpoint):
             )
         if not hasattr(tokenizer, "save_pretrained"):
             raise OptionError(
-                "A model in memory needs its tokenizer. Pass transformers' own as tokenizer=, or "
-                "seqdraft.id_tokenizer(size) if its tokens are not text."
+                "A model in memory needs its tokenizer. Pass transformers' own as ",
+                Option("tokenizer"),
+                ", or seqdraft.id_tokenizer(size) if its tokens are not text.",
             )
         super().__init__(scratch)
         self._model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper

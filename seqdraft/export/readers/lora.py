@@ -11,11 +11,12 @@ import msgspec
 import numpy as np
 
 from seqdraft.bundle.staging import digest
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.errors import Option, OptionError, SeqdraftError
+from seqdraft.export.readers import hub
 from seqdraft.export.readers.folder import WEIGHT_FILES, Checkpoint, Loader, read_tensors
-from seqdraft.export.tokenizers import TOKENIZER_FILES
 
 CONFIG = "adapter_config.json"
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")  # a saved tokenizer has one or both
 TABLES = ("shared", "decoder.embed_tokens", "encoder.embed_tokens", "lm_head")  # saved once where they are tied
 
 # Settings that say what was trained or how. Their effect is all in the saved weights.
@@ -81,10 +82,20 @@ class Adapted(Checkpoint):
         return digest(self._adapter.identity(), self._base.identity())
 
     def has(self, name: str) -> bool:
-        return self._holder(name).has(name)
+        return self._base.has(name)
 
     def find(self, name: str) -> Path | None:
-        return self._holder(name).find(name)
+        return self._base.find(name)
+
+    def tokenizer_holder(self) -> Checkpoint:
+        own = any(map(self._adapter.has, TOKENIZER_FILES)) or any(map(self._adapter.find, TOKENIZER_FILES))
+        return self._adapter if own else self._base
+
+    def _holder(self, _: str) -> Checkpoint:
+        return self.tokenizer_holder()
+
+    def licence(self) -> str | None:
+        return self._adapter.licence() or self._base.licence()
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -108,23 +119,22 @@ class Adapted(Checkpoint):
         names = ("adapter_model.safetensors", "adapter_model.bin")
         return _by_plain_name(read_tensors(self._adapter.first(names, "Save the adapter there with save_pretrained.")))
 
-    @cached_property
-    def _has_tokenizer(self) -> bool:
-        return any(self._adapter.find(name) for name in ("tokenizer_config.json", "tokenizer.json"))
-
-    def _holder(self, name: str) -> Checkpoint:
-        return self._adapter if name in TOKENIZER_FILES and self._has_tokenizer else self._base
-
 
 def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None, base: str | os.PathLike[str] | None = None, *, latest: bool
 ) -> Checkpoint:
     """The checkpoint in a folder or on the Hub, with its base if it is an adapter."""
     checkpoint = Checkpoint(model, revision, latest=latest)
-    if checkpoint.find(CONFIG) if latest else checkpoint.has(CONFIG):
+    try:
+        adapter = checkpoint.find(CONFIG) if latest else checkpoint.has(CONFIG)
+    except hub.NotCachedError:
+        adapter = False  # transformers asks for that file only if peft is installed, so few caches can say
+    if adapter:
         return Adapted(checkpoint, base, latest=latest)
     if base is not None:
-        raise OptionError(f"base applies only to a LoRA adapter, and {checkpoint.name} has no {CONFIG}. Leave it out.")
+        raise OptionError(
+            Option("base"), f" applies only to a LoRA adapter, and {checkpoint.name} has no {CONFIG}. Leave it out."
+        )
     return checkpoint
 
 
@@ -153,7 +163,7 @@ def merge(name: str, lora: Lora, base: Mapping[str, Loader], changes: Mapping[st
         modules.setdefault(module, {})[part.removesuffix(".weight")] = changes[key]
     for module, parts in sorted(modules.items()):
         if f"{module}.weight" not in weights:
-            raise SeqdraftError(f"The adapter {name} changes {module}, which its base model lacks. {_RIGHT_BASE}")
+            raise SeqdraftError(f"The adapter {name} changes {module}, which its base model lacks.", *_RIGHT_BASE)
         if set(parts) not in ({"A", "B"}, {"A", "B", "magnitude_vector"}, {"embedding_A", "embedding_B"}):
             raise SeqdraftError(
                 f"The adapter {name} has {', '.join(f'lora_{part}' for part in sorted(parts))} for {module}, which "
@@ -163,7 +173,7 @@ def merge(name: str, lora: Lora, base: Mapping[str, Loader], changes: Mapping[st
     return weights
 
 
-_RIGHT_BASE = "Name the model that it was trained on with --base (base= in Python)."
+_RIGHT_BASE = (" Name the model that it was trained on with ", Option("base"), ".")
 
 
 def _merged(name: str, lora: Lora, module: str, base: Loader, parts: Mapping[str, Loader]) -> np.ndarray:
@@ -173,7 +183,7 @@ def _merged(name: str, lora: Lora, module: str, base: Loader, parts: Mapping[str
     else:
         up, down = parts["embedding_A"]().T, parts["embedding_B"]().T
     if (up.ndim, down.ndim) != (2, 2) or (len(up), down.shape[1]) != weight.shape or up.shape[1] != len(down):
-        raise SeqdraftError(f"The adapter {name} does not fit {module}, whose shape is {weight.shape}. {_RIGHT_BASE}")
+        raise SeqdraftError(f"The adapter {name} does not fit {module}, whose shape is {weight.shape}.", *_RIGHT_BASE)
     weight = weight + (up @ down) * np.float32(lora.scale(module, len(down)))
     if "magnitude_vector" in parts:  # DoRA trains each row's length apart from its direction
         weight *= (parts["magnitude_vector"]() / np.linalg.norm(weight, axis=1))[:, None]
@@ -182,10 +192,10 @@ def _merged(name: str, lora: Lora, module: str, base: Loader, parts: Mapping[str
 
 def _by_plain_name(weights: Mapping[str, Loader]) -> dict[str, Loader]:
     """Without what PEFT's wrappers add, and without the `model.` that only some checkpoints have."""
-    return {
-        key.removeprefix("base_model.model.").removeprefix("model.").replace(".base_layer.", "."): load
-        for key, load in weights.items()
-    }
+    wrappers = re.compile(r"^(base_model\.model\.)?(model\.)?|\.base_layer(?=\.)")
+    # T5Gemma's head is a module around its linear layer.
+    head = re.compile(r"^(lm_head(\.\w+)*)\.out_proj(?=\.)")
+    return {head.sub(r"\1", wrappers.sub("", key)): load for key, load in weights.items()}
 
 
 def _parents(key: str) -> list[str]:
@@ -195,10 +205,10 @@ def _parents(key: str) -> list[str]:
 def _named_base(adapter: str, fields: Mapping[str, Any], latest: bool) -> Checkpoint:
     named, revision = fields.get("base_model_name_or_path"), fields.get("revision")
     if not named or not isinstance(named, str):
-        raise SeqdraftError(f"The adapter {adapter} does not name its base model. {_RIGHT_BASE}")
+        raise SeqdraftError(f"The adapter {adapter} does not name its base model.", *_RIGHT_BASE)
     try:
         return Checkpoint(named, None if Path(named).is_dir() else revision or None, latest=latest)
     except SeqdraftError as error:
         raise SeqdraftError(
-            f"The base model of the adapter {adapter} cannot be opened. {error} {_RIGHT_BASE}"
+            f"The base model of the adapter {adapter} cannot be opened. ", *error.parts, *_RIGHT_BASE
         ) from error

@@ -4,7 +4,8 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.bundle.through_transformers import quiet_transformers
+from seqdraft.errors import Option, OptionError
 
 MOST = 1 << 22  # tokens in a bundle's vocabulary
 
@@ -15,12 +16,11 @@ def id_tokenizer(size: int) -> Any:
     It adds no special tokens. Save it beside a model that has no tokenizer, or pass it as `tokenizer`.
     """
     if isinstance(size, bool) or not hasattr(size, "__index__") or not 1 <= size <= MOST:
-        raise OptionError(f"size must be a whole number from 1 to {MOST:,}, not {size!r}. Give the model's vocab_size.")
-    try:
-        from transformers import PreTrainedTokenizerFast
-    except ImportError as error:
-        raise SeqdraftError('id_tokenizer needs transformers. Install it with `pip install ".[torch]"`.') from error
+        raise OptionError(
+            Option("size"), f" must be a whole number from 1 to {MOST:,}, not {size!r}. Give the model's vocab_size."
+        )
     # With no token for unknown words, one that is not an id is an error.
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(size)}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    with quiet_transformers() as transformers:
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)

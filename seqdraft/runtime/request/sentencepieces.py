@@ -16,12 +16,23 @@ class Encoding(NamedTuple):
     ids: list[int]
 
 
-class Pieces(ABC):
+class Vocabulary(ABC):
+    def __init__(self, vocabulary: Tokenizer) -> None:
+        self.get_vocab, self.id_to_token = vocabulary.get_vocab, vocabulary.id_to_token
+        self.model, self.get_added_tokens_decoder = vocabulary.model, vocabulary.get_added_tokens_decoder
+
+    @abstractmethod
+    def encode(self, text: str, add_special_tokens: bool = False) -> Encoding: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str: ...
+
+
+class Pieces(Vocabulary):
     """Cuts a text at its added tokens, has a subclass split what lies between, and looks the pieces up."""
 
     def __init__(self, vocabulary: Tokenizer) -> None:
-        self.get_vocab, self.id_to_token = vocabulary.get_vocab, vocabulary.id_to_token
-        self.model = vocabulary.model
+        super().__init__(vocabulary)
         self._id = vocabulary.token_to_id
         self._unknown: str = vocabulary.model.unk_token
         self._added = {token.content: token for token in vocabulary.get_added_tokens_decoder().values()}

@@ -6,15 +6,25 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from seqdraft.bundle.folder import SOURCE_PIECES, TARGET_PIECES, TARGET_TOKENIZER, TOKENIZER, Bundle, damaged
+from seqdraft.bundle.folder import (
+    SOURCE_PIECES,
+    TARGET_PIECES,
+    TARGET_TOKENIZER,
+    TOKENIZER,
+    TOKENIZER_ARCHIVE,
+    Bundle,
+    damaged,
+)
 from seqdraft.bundle.manifest import LANGUAGE
-from seqdraft.errors import OptionError
-from seqdraft.runtime.request.sentencepieces import Bytes, MarianPieces, Pieces, SentencePieces
+from seqdraft.bundle.through_transformers import load_tokenizer
+from seqdraft.errors import Option, OptionError, SeqdraftError
+from seqdraft.runtime.request.long_texts import encode_start
+from seqdraft.runtime.request.sentencepieces import Bytes, MarianPieces, Pieces, SentencePieces, Vocabulary
+from seqdraft.runtime.request.transformers_tokenizer import TransformersTokenizer
 from seqdraft.runtime.search.rules import Ids
 
 # transformers' clean_up_tokenization_spaces, in its order.
 TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-COUNTED = 200_000  # characters of a line that are always tokenised, so that an error can give its length
 OWN_CHOICE = "auto"  # as tgt_lang: name no language, and let the model write whichever it will
 
 
@@ -44,9 +54,11 @@ class Text:
         if option == "tgt_lang" and code == OWN_CHOICE:
             return None
         if code is not None and not languages:
-            raise OptionError(f"{option} applies only to multilingual models, and this one has no language codes.")
+            raise OptionError(
+                Option(option), " applies only to multilingual models, and this one has no language codes."
+            )
         if code is not None and (not isinstance(code, str) or code not in languages):
-            raise OptionError(f"{option}={code!r} is not a language of this model. Try {self._codes(str(code))}.")
+            raise OptionError(Option(option, code), f" is not a language of this model. Try {self._codes(str(code))}.")
         return None if code is None else languages[code]
 
     def template(self, src_lang: str | None, tgt_lang: str | None = None) -> tuple[Ids, Ids]:
@@ -59,10 +71,12 @@ class Text:
             before = (target, *before)
         if LANGUAGE not in before + after:
             if src_lang is not None:
-                raise OptionError("src_lang applies only to models that are told the source's language. Leave it out.")
+                raise OptionError(
+                    Option("src_lang"), " applies only to models that are told the source's language. Leave it out."
+                )
             return before, after
         if (token := self.language("src_lang", self.format.source_language if src_lang is None else src_lang)) is None:
-            raise OptionError("This model is multilingual. Name the source's language with src_lang.")
+            raise OptionError("This model is multilingual. Name the source's language with ", Option("src_lang"), ".")
         return (
             tuple(token if part == LANGUAGE else part for part in before),
             tuple(token if part == LANGUAGE else part for part in after),
@@ -80,33 +94,33 @@ class Text:
             named = [token for token in source[:2] if token in self._languages]
             if (token := self.language("tgt_lang", code)) is not None and named != [token]:
                 raise OptionError(
-                    "tgt_lang cannot be combined with a source that is token ids or has its own >>code<<. Leave it out."
+                    Option("tgt_lang"),
+                    " cannot be combined with a source that is token ids or has its own >>code<<. Leave it out.",
                 )
             chosen = bool(named)
         else:
             chosen = setting in options or (isinstance(self._configured, int) and self._configured in self._languages)
         if len(self._languages) > 1 and code is None and not chosen:
             raise OptionError(
-                f"This model is multilingual. Name the output's language with --tgt-lang (tgt_lang= in Python): "
-                f"{self._codes()}. If it needs none, give {OWN_CHOICE!r}."
+                "This model is multilingual. Name the output's language with ",
+                Option("tgt_lang"),
+                f": {self._codes()}. If it needs none, give {OWN_CHOICE!r}.",
             )
 
     def encode(self, text: str, enough: int, *, target: bool = False) -> tuple[Ids, bool]:
-        """Ids without special tokens, and whether that is all of them.
-
-        Of a huge text, only a start is read: far more than `enough` tokens, so that the cut changes none
-        of those.
-        """
-        tokenizer, size = self._target if target else self._source, COUNTED
-        while True:
-            ids = tokenizer.encode(text[:size], add_special_tokens=False).ids
-            if (unknown := self.format.unknown) is not None:
-                ids = [token if token < self._sizes[target] else unknown for token in ids]
-            if self.format.scheme == "bytes" and not target and tuple(ids[-1:]) == self.format.after:
-                ids.pop()  # ByT5's tokenizer never doubles the end token
-            if size >= len(text) or len(ids) > 2 * enough + 256:
-                return tuple(ids), size >= len(text)
-            size *= 8
+        """Ids without special tokens, and whether that is all of them. Of a huge text, only `enough` are sure."""
+        tokenizer = self._target if target else self._source
+        ids, complete = encode_start(
+            lambda part: tokenizer.encode(part, add_special_tokens=False).ids,
+            text,
+            enough,
+            lambda: (token.content for token in tokenizer.get_added_tokens_decoder().values()),
+        )
+        if (unknown := self.format.unknown) is not None:
+            ids = [token if token < self._sizes[target] else unknown for token in ids]
+        if self.format.scheme == "bytes" and not target and tuple(ids[-1:]) == self.format.after:
+            ids.pop()  # ByT5's tokenizer never doubles the end token
+        return tuple(ids), complete
 
     def count_unknown(self, ids: Sequence[int], *, target: bool) -> int:
         """How many ids stand for no text: the unknown token, and any that lie past the tokenizer's vocabulary."""
@@ -120,9 +134,15 @@ class Text:
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self._tidy(self._target.decode(list(ids), skip_special_tokens=not special_tokens))
 
+    def spelt(self, ids: Sequence[int]) -> str:
+        """The text with its special tokens and before tidying, which is what stop strings are matched against."""
+        return str(self._target.decode(list(ids), skip_special_tokens=False))
+
     def settled(self, ids: Sequence[int]) -> str:
         """The start of an unfinished output's text that no later token can change."""
         text = self._target.decode(list(ids)).rstrip("\N{REPLACEMENT CHARACTER}").rstrip()
+        if self.format.scheme == "transformers":  # it may join or tidy in any way, so the last two words wait
+            text = " ".join(text.split(" ")[:-2]).rstrip()
         end = len(text)
         while self.format.clean_up_spaces and " " in text[max(0, end - 3) : end]:
             end -= 1  # a space this near the end may yet be tidied away
@@ -139,12 +159,15 @@ class Text:
         return text
 
 
-def _open(bundle: Bundle) -> tuple[Tokenizer | Pieces, Tokenizer | Pieces]:
+def _open(bundle: Bundle) -> tuple[Tokenizer | Vocabulary, Tokenizer | Vocabulary]:
     """The source's tokenizer and the target's, which may be one object."""
     scheme, source = bundle.manifest.text.scheme, _load(bundle, TOKENIZER)
     target = _load(bundle, TARGET_TOKENIZER) if TARGET_TOKENIZER in bundle.manifest.files else source
     if scheme == "tokenizers":
         return source, target
+    if scheme == "transformers":
+        loaded = _load_archive(bundle)
+        return TransformersTokenizer(source, loaded, target=False), TransformersTokenizer(target, loaded, target=True)
     if scheme == "marian":
         ours, theirs = _load_pieces(bundle, SOURCE_PIECES), _load_pieces(bundle, TARGET_PIECES)
         # With one vocabulary, transformers joins even the output's pieces with the source's model.
@@ -154,6 +177,16 @@ def _open(bundle: Bundle) -> tuple[Tokenizer | Pieces, Tokenizer | Pieces]:
     else:
         both = SentencePieces(source, model := _load_pieces(bundle, SOURCE_PIECES), model)
     return both, both
+
+
+def _load_archive(bundle: Bundle) -> Any:
+    try:
+        return load_tokenizer((bundle.path / TOKENIZER_ARCHIVE).read_bytes())
+    except ImportError as error:
+        needed = " ".join(str(error).split())[:300]
+        raise SeqdraftError(f"The tokenizer of {bundle.path} needs a package that is missing. {needed}") from error
+    except Exception as error:  # transformers' errors share no other base class
+        raise damaged(bundle.path, f"{TOKENIZER_ARCHIVE} cannot be read ({error})") from error
 
 
 def _load_pieces(bundle: Bundle, name: str) -> Any:

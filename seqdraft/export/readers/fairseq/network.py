@@ -9,6 +9,7 @@ import numpy as np
 
 from seqdraft.bundle.manifest import Architecture, Size, Stack
 from seqdraft.errors import SeqdraftError
+from seqdraft.export.families.renamer import check_unused
 from seqdraft.export.readers.fairseq.saved import Saved
 from seqdraft.export.readers.folder import Loader
 
@@ -30,6 +31,7 @@ UNSUPPORTED = (
 
 # Markers, and the spare copies that fairseq 0.12 keeps of an encoder layer's weights.
 IGNORED = re.compile(r".*\.(version|_float_tensor)|encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)")
+IN_A_STACK = re.compile(r"(encoder|decoder)\.")
 
 Depth = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 
@@ -58,11 +60,7 @@ class Network:
         return lambda: self.saved.tensors[name].load()[rows]
 
     def finish(self) -> dict[str, Loader]:
-        if self._unused:
-            raise SeqdraftError(
-                f"{self.saved.name} has weights that a plain Transformer does not use, such as {min(self._unused)} "
-                f"({len(self._unused)} in all). Exporting without them would change the model."
-            )
+        check_unused(self.saved.name, self._unused, IN_A_STACK)
         return self.weights
 
     def _shape(self, name: str, rank: int) -> tuple[int, ...]:

@@ -1,0 +1,41 @@
+"""A bundle that someone has put on the Hugging Face Hub."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from seqdraft.bundle import drafters
+from seqdraft.bundle.folder import DRAFTER_KINDS, DRAFTERS, MANIFEST, Bundle, read_manifest
+from seqdraft.bundle.staging import cache_folder, digest, lock, staged_folder
+from seqdraft.errors import SeqdraftError
+from seqdraft.export.readers.folder import Checkpoint, unreadable
+
+
+def download_bundle(repository: Checkpoint) -> Bundle:
+    """A copy in our cache. The Hub's own holds links, and ONNX Runtime reads no weights through a link."""
+    path = cache_folder() / "bundles" / f"{Path(repository.name).name[:60]}-{digest(repository.origin)}"
+    with lock(path, "download"):
+        with suppress(SeqdraftError):
+            return Bundle.open(path)
+        advice = "Upload the whole bundle again."
+        files = {name: repository.require(name, advice) for name in _names(repository)}
+        Bundle.open(repository.folder).check_files(weights=True)
+        with staged_folder(path) as folder:
+            for name, file in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, folder / name)
+        return Bundle.open(path)
+
+
+def _names(repository: Checkpoint) -> Iterator[str]:
+    yield from (MANIFEST, *read_manifest(repository.folder).files)
+    for folder in (f"{DRAFTERS}/{kind}" for kind in DRAFTER_KINDS):
+        if listing := repository.find(f"{folder}/{drafters.FILES}"):
+            try:
+                contents = msgspec.json.decode(listing.read_bytes(), type=drafters.Contents)
+            except msgspec.MsgspecError as error:
+                raise unreadable(listing, error) from error
+            yield from (f"{folder}/{name}" for name in (drafters.FILES, *contents.files))
