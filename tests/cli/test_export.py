@@ -53,7 +53,7 @@ def test_a_prefix_is_stored_kept_and_removed(checkpoint, tmp_path):
     ]:
         assert run("export", source, "-o", tmp_path, *flags).status == 0
         assert Bundle.open(tmp_path).manifest.prefix == stored
-    assert "--prefix must be text" in run("export", tmp_path, "-o", tmp_path, "--prefix", "\udcff").err
+    assert "prefix must be text" in run("export", tmp_path, "-o", tmp_path, "--prefix", "\udcff").err
 
 
 def test_the_model_card_follows_the_bundle_until_someone_edits_it(copy, checkpoint):

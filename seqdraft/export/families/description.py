@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from seqdraft.bundle.manifest import Architecture, Origin, TextFormat
-from seqdraft.bundle.through_transformers import quiet_transformers
+from seqdraft.bundle.through_transformers import quiet_transformers, reason
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.readers.folder import Checkpoint, Loader
 from seqdraft.export.tokenizers import read_text
@@ -108,5 +108,4 @@ def _resolving(checkpoint: Checkpoint, file: str) -> Iterator[Any]:
         try:
             yield transformers
         except Exception as error:  # transformers' errors share no other base class
-            reason = " ".join(str(error).split())[:300].rstrip(".")
-            raise SeqdraftError(f"The {file} of {checkpoint.name} is not valid: {reason}.") from error
+            raise SeqdraftError(f"The {file} of {checkpoint.name} is not valid: {reason(error)}.") from error

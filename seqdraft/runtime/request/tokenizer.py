@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
+from zipfile import BadZipFile
 
 from tokenizers import Tokenizer
 
@@ -17,7 +18,7 @@ from seqdraft.bundle.folder import (
 )
 from seqdraft.bundle.manifest import LANGUAGE
 from seqdraft.bundle.through_transformers import load_tokenizer
-from seqdraft.errors import Option, OptionError, SeqdraftError
+from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.request.long_texts import encode_start
 from seqdraft.runtime.request.sentencepieces import Bytes, MarianPieces, Pieces, SentencePieces, Vocabulary
 from seqdraft.runtime.request.transformers_tokenizer import TransformersTokenizer
@@ -181,11 +182,8 @@ def _open(bundle: Bundle) -> tuple[Tokenizer | Vocabulary, Tokenizer | Vocabular
 
 def _load_archive(bundle: Bundle) -> Any:
     try:
-        return load_tokenizer((bundle.path / TOKENIZER_ARCHIVE).read_bytes())
-    except ImportError as error:
-        needed = " ".join(str(error).split())[:300]
-        raise SeqdraftError(f"The tokenizer of {bundle.path} needs a package that is missing. {needed}") from error
-    except Exception as error:  # transformers' errors share no other base class
+        return load_tokenizer((bundle.path / TOKENIZER_ARCHIVE).read_bytes(), str(bundle.path))
+    except (OSError, BadZipFile) as error:
         raise damaged(bundle.path, f"{TOKENIZER_ARCHIVE} cannot be read ({error})") from error
 
 
