@@ -202,6 +202,13 @@ def test_a_bundle_carries_a_tokenizer_that_only_transformers_runs(tmp_path):
         assert "".join(generator.stream("ban den")) == generator.generate("ban den").text
 
 
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_a_tokenizer_of_another_kind_than_its_class_is_taken_as_saved(name, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(name), tmp_path / "model")
+    change_json(folder / "tokenizer_config.json", tokenizer_class=None)
+    assert our_text(folder, tmp_path / "ours").encode("ban den", 9) == ((4, 16), True)
+
+
 def test_an_editors_byte_order_mark_and_line_ends_change_nothing(tmp_path):
     clean = our_text(write(tmp_path / "clean", "BertTokenizer", BERT), tmp_path / "first")
     edited = write(tmp_path / "edited", "BertTokenizer", {"vocab.txt": "\ufeff" + "\r\n".join(WORD_PIECES)})

@@ -33,9 +33,12 @@ def gather(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, bytes
             checkpoint.name,
         )
     choice = {name: config[name] for name in ("model_type", "tokenizer_class") if config.get(name)}
+    kind = _class(settings.get("tokenizer_class") or choice.get("tokenizer_class"), config["model_type"])
     names = [SETTINGS, *(() if "added_tokens_decoder" in settings else OLDER_SETTINGS)]
-    names += _vocabulary_files(checkpoint, settings.get("tokenizer_class") or choice.get("tokenizer_class"), config)
+    names += _vocabulary_files(checkpoint, kind)
     files = {name: _content(checkpoint, path) for name in names if (path := checkpoint.find(name))}
+    if TOKENIZER in files and _is_another_kind(json.loads(files[TOKENIZER]).get("model"), kind):
+        files[SETTINGS] = json.dumps(settings | {"tokenizer_class": "TokenizersBackend"}).encode()
     return files | {"config.json": json.dumps(choice).encode()}
 
 
@@ -47,15 +50,23 @@ def archived(files: Mapping[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def _vocabulary_files(checkpoint: Checkpoint, named: object, config: Mapping[str, Any]) -> list[str]:
+def _class(named: object, model_type: str) -> Any:
     with quiet_transformers() as transformers:
-        auto, fast = transformers.models.auto.tokenization_auto, transformers.TokenizersBackend
-        named = named or auto.TOKENIZER_MAPPING_NAMES.get(config["model_type"])
+        auto = transformers.models.auto.tokenization_auto
+        named = named or auto.TOKENIZER_MAPPING_NAMES.get(model_type)
         kind = auto.tokenizer_class_from_name(str(named).removesuffix("Fast"))
-    if not hasattr(kind, "vocab_files_names"):
-        kind = fast
+        return kind if hasattr(kind, "vocab_files_names") else transformers.TokenizersBackend
+
+
+def _is_another_kind(saved: object, kind: Any) -> bool:
+    """Such as someone's own BPE for a T5. The class would misread it, so it is taken as it was saved."""
+    usual = getattr(getattr(kind, "model", None), "__name__", None)
+    return usual is not None and isinstance(saved, dict) and saved.get("type", usual) != usual
+
+
+def _vocabulary_files(checkpoint: Checkpoint, kind: Any) -> list[str]:
     own = {role: name for role, name in kind.vocab_files_names.items() if name not in (TOKENIZER, SETTINGS)}
-    if issubclass(kind, fast):
+    if hasattr(kind, "backend_tokenizer"):
         if checkpoint.find(TOKENIZER):
             return [TOKENIZER]
         needed = [own.get("vocab_file", ANY_MODEL), *filter(None, [own.get("merges_file")])]
