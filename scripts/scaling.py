@@ -4,13 +4,13 @@ python scripts/scaling.py MODEL sentences.txt [--prefix TEXT] [--precision int8]
 """
 
 import argparse
-import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
 from seqdraft import Generator
+from seqdraft.evaluation.workers import peak_memory
 from seqdraft.export.entry import open_bundle
 from seqdraft.lines import read_lines
 
@@ -22,16 +22,16 @@ def measure(arguments: argparse.Namespace, texts: list[str], options: dict[str, 
         started = time.perf_counter()
         results = generator.generate(texts, arguments.prefix, **options)
         seconds = time.perf_counter() - started
-    written, peak = sum(len(result.token_ids) for result in results), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    written, peak = sum(len(result.token_ids) for result in results), peak_memory()
     each = 1000 * seconds / (read + written)
-    return f"| {len(texts):,} | {read:,} | {written:,} | {seconds:.1f} | {each:.2f} | {peak / 1024:,.0f} |"
+    return f"| {len(texts):,} | {read:,} | {written:,} | {seconds:.1f} | {each:.2f} | {peak / 2**20:,.0f} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("sentences", type=Path, help="at least 1,000")
-    parser.add_argument("--prefix", default="")
+    parser.add_argument("--prefix")
     parser.add_argument("--precision")
     arguments = parser.parse_args()
     lines = [line.text for line in read_lines(arguments.sentences)]

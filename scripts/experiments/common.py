@@ -1,19 +1,18 @@
 """What the experiments share: their arguments, stages that are done once, `seqdraft bench`, and Markdown tables."""
 
 import argparse
-import hashlib
 import io
 import json
 import logging
-import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import seqdraft
+from seqdraft.bundle.staging import digest, staged_file, staged_folder
+from seqdraft.lines import read_lines
 
 log = logging.getLogger("seqdraft.experiments")
 
@@ -49,60 +48,37 @@ def run(main: Callable[[], None]) -> None:
         sys.exit("Interrupted. Run the same command to resume.")
 
 
-def read_lines(*paths: Path) -> list[tuple[str, ...]]:
+def aligned(*paths: Path) -> list[tuple[str, ...]]:
     """Files that match line for line -> a tuple for each line, without those whose first text is blank"""
-    columns = []
-    for path in paths:
-        try:
-            columns.append([line.strip() for line in path.read_text("utf-8-sig").rstrip().split("\n")])
-        except (OSError, UnicodeError) as error:
-            raise seqdraft.SeqdraftError(f"Cannot read {path} as UTF-8 text. --help lists the files.") from error
-        if not any(columns[-1]) or "\0" in "".join(columns[-1]):
-            raise seqdraft.SeqdraftError(f"{path} has no UTF-8 text. Give one item a line.")
-        if len(columns[-1]) != len(columns[0]):
+    columns = ["\n".join(line.text.strip() for line in read_lines(path)).rstrip().split("\n") for path in paths]
+    for path, column in zip(paths, columns, strict=True):
+        if not any(column):
+            raise seqdraft.SeqdraftError(f"{path} has no text. Give one item a line.")
+        if len(column) != len(columns[0]):
             raise seqdraft.SeqdraftError(f"{path} must have as many lines as {paths[0]}: {len(columns[0]):,}.")
     return [row for row in zip(*columns, strict=True) if row[0]]
-
-
-def identity(model: str) -> object:
-    """Stands for a model in a stage's settings. A folder's changes whenever one of its files does."""
-    files = sorted(file for file in Path(model).glob("*") if file.is_file())
-    return [model, [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]] if files else model
 
 
 def stage_path(work: Path, name: str, settings: object) -> Path:
     """The name holds a digest of `settings` (plain values), so a result made with other settings is never found."""
     stem, dot, suffix = name.partition(".")
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:10]
     work.mkdir(parents=True, exist_ok=True)
-    return work / f"{stem}-{digest}{dot}{suffix}"
+    return work / f"{stem}-{digest(settings)}{dot}{suffix}"
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[Path]:
-    """Yield a place for a file or a folder. It takes the name `path` only when it is whole."""
-    partial = path.with_name(f"partial-{path.name}")
-    shutil.rmtree(partial, ignore_errors=True)
-    yield partial
-    partial.replace(path)
-
-
-def stage(work: Path, name: str, settings: object, make: Callable[[Path], object]) -> Path:
+def stage(work: Path, name: str, settings: object, make: Callable[[Path], object], *, folder: bool = False) -> Path:
     """The file or folder that `make` writes at the path it is given, unless an earlier run has left it."""
     path = stage_path(work, name, settings)
     log.info("%s %s", "Reusing" if path.exists() else "Making", path)
     if not path.exists():
-        with writing(path) as partial:
+        with (staged_folder if folder else staged_file)(path) as partial:
             make(partial)
     return path
 
 
 def text_file(work: Path, name: str, lines: Sequence[str]) -> Path:
     """Named by its contents, so that its path can stand for them in another stage's settings."""
-    path = stage_path(work, name, lines)
-    with writing(path) as partial:
-        partial.write_text("".join(f"{line}\n" for line in lines), "utf-8")
-    return path
+    return stage(work, name, lines, lambda path: path.write_text("".join(f"{line}\n" for line in lines), "utf-8"))
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> None:
@@ -137,7 +113,7 @@ def bench(work: Path, name: str, model: str | Path, sources: Sequence[str], **fl
 
     # A timing is of one version of the code and one bundle, whose JSON files hold its drafters' checksums.
     files = [*sorted(Path(seqdraft.__file__).parent.rglob("*.py")), *sorted(Path(model).rglob("*.json"))]
-    contents = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    contents = digest(*(file.read_bytes() for file in files))
     report: Report = json.loads(stage(work, f"{name}-bench.json", [arguments, contents], measure).read_bytes())
     return report
 

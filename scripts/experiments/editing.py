@@ -17,6 +17,7 @@ import common
 from edit_scores import edited_share, gleu, sari
 
 from seqdraft import Generator, SeqdraftError, export_bundle
+from seqdraft.export.readers.lora import open_checkpoint
 
 Rows = list[tuple[str, ...]]  # each a source and its references
 
@@ -54,7 +55,7 @@ def train(name: str, rows: Rows, arguments: argparse.Namespace) -> Path:
     if not texts:
         raise SeqdraftError(f"No reference in {task.files} differs from its source, so there is nothing to learn.")
     budget = {"epochs": task.epochs, "seed": arguments.seed}
-    settings = [common.identity(arguments.model), texts, budget]
+    settings = [open_checkpoint(arguments.model, None, latest=False).identity(), texts, budget]
     state = common.stage_path(arguments.work, f"{name}-training.pt", settings)
 
     def make(output: Path) -> None:
@@ -62,7 +63,7 @@ def train(name: str, rows: Rows, arguments: argparse.Namespace) -> Path:
 
         fine_tune(arguments.model, texts, output, state, threads=arguments.threads, **budget)
 
-    checkpoint = common.stage(arguments.work, name, settings, make)
+    checkpoint = common.stage(arguments.work, name, settings, make, folder=True)
     state.unlink(missing_ok=True)
     return checkpoint
 
@@ -76,7 +77,7 @@ def measure(name: str, checkpoint: Path, rows: Rows, arguments: argparse.Namespa
             results = generator.generate(sources, drafter="none", **options)
         output.write_text(json.dumps([result.text for result in results]))
 
-    settings = [common.identity(arguments.model), sources, options]
+    settings = [open_checkpoint(arguments.model, None, latest=False).identity(), sources, options]
     stock = common.stage(work, f"{name}-stock.json", settings, generate_stock)
     bundle = export_bundle(checkpoint.resolve(), work / f"{name}-bundle")
     flags = {"drafter": ["input", "auto"], "peers": "ctranslate2", "threads": arguments.threads}
@@ -128,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     splits = {}
     for name in arguments.only or TASKS:
-        rows = common.read_lines(*(arguments.data / f"{TASKS[name].files}.{part}.txt" for part in PARTS))
+        rows = common.aligned(*(arguments.data / f"{TASKS[name].files}.{part}.txt" for part in PARTS))
         splits[name] = split(rows, arguments.held_out, arguments.seed)
     for name, (training, held_out) in splits.items():
         checkpoint = train(name, training, arguments)

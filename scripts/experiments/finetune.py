@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from common import log, writing
+from common import log
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+from seqdraft.bundle.staging import staged_file
 
 SOURCES_IN_BATCH = 4
 LEARNING_RATE = 3e-4
@@ -84,7 +86,7 @@ def fine_tune(
         optimiser.zero_grad()
         losses.append(value.item())
         if step % SAVE_EVERY == 0:
-            with writing(state) as partial:
+            with staged_file(state) as partial:
                 torch.save((step, weights, optimiser.state_dict()), partial)
             log.info("Update %d of %d: loss %.3f", step, len(updates), sum(losses[-SAVE_EVERY:]) / SAVE_EVERY)
 

@@ -132,4 +132,4 @@ def draw(systems: Sequence[System], squares: np.ndarray, path: Path) -> None:
         for row, square in enumerate(pixels[:SHOWN]):
             panel = Image.fromarray(square).resize((PANEL, PANEL), Image.Resampling.NEAREST)
             picture.paste(panel, (column * pitch, top + row * pitch))
-    picture.save(path, optimize=True)
+    picture.save(path, "png", optimize=True)

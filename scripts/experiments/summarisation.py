@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     defaults = " and ".join(f"{model.articles} for {name}" for name, model in MODELS.items())
     parser.add_argument("--articles", type=common.positive, help=f"how many to measure on: by default {defaults}")
     arguments = parser.parse_args(argv)
-    articles = [article for (article,) in common.read_lines(arguments.data / "summarize/cnndm-dev.txt")]
+    articles = [article for (article,) in common.aligned(arguments.data / "summarize/cnndm-dev.txt")]
     for name in arguments.only or MODELS:
         measure(name, articles, arguments)
 

@@ -23,7 +23,7 @@ import pixel_images
 import pixel_results
 
 from seqdraft import SeqdraftError, export_bundle, train_drafter
-from seqdraft.bundle.staging import digest
+from seqdraft.bundle.staging import digest, staged_file
 
 HEADS = "drafters/blockwise"  # in a bundle, where it appears only when it is whole
 
@@ -60,7 +60,7 @@ def train_model(images: Sequence[np.ndarray], args: argparse.Namespace) -> Path:
 
         pixel_model.train(pixel_images.Tiles(images), args.model_steps, args.seed, args.threads, saved, folder)
 
-    checkpoint = common.stage(args.work, "model", settings, make)
+    checkpoint = common.stage(args.work, "model", settings, make, folder=True)
     saved.unlink(missing_ok=True)
     return checkpoint
 
@@ -74,7 +74,7 @@ def train_heads(checkpoint: Path, images: Sequence[np.ndarray], args: argparse.N
     sources, _ = pixel_images.Tiles(images).draw(args.sources, rng)
     options = {"seed": args.seed, "device": "cpu", "threads": args.threads}
 
-    frozen = common.stage(args.work, "frozen", settings, lambda folder: export_bundle(checkpoint, folder))
+    frozen = common.stage(args.work, "frozen", settings, lambda folder: export_bundle(checkpoint, folder), folder=True)
     if not (frozen / HEADS).exists():
         train_drafter(frozen, "blockwise", sources, steps=args.frozen_steps, **options)
 
@@ -99,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         squares = np.stack([pixel_images.textured_square(image, args.across) for image in test])
         systems = pixel_results.measure(bundles, squares, sorted(set(args.block_sizes)), args.rounds, args.threads)
         pixel_results.print_tables(systems, squares)
-        with common.writing(args.work / "super_resolution.png") as partial:
+        with staged_file(args.work / "super_resolution.png") as partial:
             pixel_results.draw(systems, squares, partial)
 
 

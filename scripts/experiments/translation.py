@@ -15,6 +15,8 @@ import numpy as np
 from sacrebleu import BLEU
 
 from seqdraft import Generator, export_bundle, train_drafter
+from seqdraft.bundle.staging import staged_file
+from seqdraft.export.readers.lora import open_checkpoint
 
 PREFIX = "translate English to German: "
 STEPS = {"ar": 1200, "nar": 400, "blockwise": 540}
@@ -26,11 +28,15 @@ RESAMPLES = 1000
 
 def train(arguments: argparse.Namespace) -> Path:
     """-> a bundle with every kind. `train_drafter` resumes by itself, and adds a drafter only when it is whole."""
-    sources = [source for (source,) in common.read_lines(arguments.data / "translate/captions-train.en.txt")]
+    sources = [source for (source,) in common.aligned(arguments.data / "translate/captions-train.en.txt")]
     options = {"prefix": PREFIX, "max_new_tokens": arguments.max_new_tokens, "seed": arguments.seed}
-    settings = [common.identity(arguments.model), sources, options, STEPS]
+    settings = [open_checkpoint(arguments.model, None, latest=False).identity(), sources, options, STEPS]
     bundle: Path = arguments.bundle or common.stage(
-        arguments.work, "translation-bundle", settings, lambda output: export_bundle(arguments.model, output)
+        arguments.work,
+        "translation-bundle",
+        settings,
+        lambda output: export_bundle(arguments.model, output),
+        folder=True,
     )
     with Generator(bundle, "cpu", threads=arguments.threads) as generator:
         missing = [kind for kind in STEPS if kind not in generator.drafters]
@@ -101,8 +107,8 @@ def draw(report: common.Report, path: Path) -> None:
     axes.set(xlabel="Speed, as a multiple of greedy", ylabel=f"BLEU on {report['inputs']} captions")
     axes.margins(0.08)
     axes.spines[["top", "right"]].set_visible(False)
-    with common.writing(path) as partial:
-        figure.savefig(partial, dpi=130)
+    with staged_file(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:] or None, dpi=130)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -117,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--plot", type=Path, help="by default translation.png in WORK")
     arguments = parser.parse_args(argv)
 
-    rows = common.read_lines(*(arguments.data / f"translate/captions-dev.{side}.txt" for side in ("en", "de")))
+    rows = common.aligned(*(arguments.data / f"translate/captions-dev.{side}.txt" for side in ("en", "de")))
     sources, references = zip(*rows[: arguments.lines], strict=True)
     if arguments.plot and (arguments.plot.suffix not in (".png", ".svg", ".pdf") or not arguments.plot.parent.is_dir()):
         parser.error("--plot takes a .png, .svg or .pdf file in a folder that exists")

@@ -77,7 +77,7 @@ def _serve(make: Callable[[], System], pipe: Connection) -> None:
             outputs = system.generate(texts, **options)
             seconds = time.perf_counter() - started
             timings = {part: spent - before[part] for part, spent in system.timings().items()}
-            peak = max(peak, _peak_memory())
+            peak = max(peak, peak_memory())
             pipe.send(Turn(seconds, outputs, timings, peak, settle()))
     except (EOFError, ConnectionError):
         return
@@ -96,7 +96,7 @@ def settle() -> bool:
     return False
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     """The most resident memory so far, or where the system keeps no record of it, the present amount."""
     # Not getrusage: on Linux a new process starts with its parent's peak.
     status = Path("/proc/self/status")

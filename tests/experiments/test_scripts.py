@@ -155,13 +155,14 @@ def test_a_stage_is_reused_only_if_whole_and_made_with_the_same_settings(script,
 
 
 @pytest.mark.parametrize(
-    ("contents", "message"), [(b"a\n", "as many lines"), (b"\xff\n", "UTF-8"), (b"a\0\nb\0", "UTF-8"), (b"\n", "no")]
+    ("contents", "message"),
+    [(b"a\n", "as many lines"), (b"\xff\n", "UTF-8"), (b"ab\0\nb\0", "NUL"), (b"\n", "no text")],
 )
 def test_bad_data_is_named(script, tmp_path, contents, message):
     (good := tmp_path / "good.txt").write_text("a\nb\n")
     (bad := tmp_path / "bad.txt").write_bytes(contents)
-    with pytest.raises(SeqdraftError, match=f"bad.txt .*{message}"):
-        script("common").read_lines(good, bad)
+    with pytest.raises(SeqdraftError, match=f"bad.txt.*{message}"):
+        script("common").aligned(good, bad)
 
 
 def test_the_edit_scores_on_cases_with_known_values(script):
