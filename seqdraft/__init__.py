@@ -9,6 +9,7 @@ from importlib.metadata import version
 # ONNX Runtime reports usage to its maker unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+from seqdraft.documents.entry import generate_document
 from seqdraft.engines.tensorrt.build import build_engines
 from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.export.entry import export_bundle
@@ -33,6 +34,7 @@ __all__ = [
     "SeqdraftError",
     "build_engines",
     "export_bundle",
+    "generate_document",
     "id_tokenizer",
     "train_drafter",
 ]

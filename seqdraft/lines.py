@@ -9,18 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.errors import OptionError, Part, SeqdraftError
 
 PIECE = 1 << 20  # characters read at a time
 LONGEST = 1 << 28  # characters in a line, so that a file without line ends cannot fill the memory
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 # A decoder fails a whole buffer at once. Marking the place instead, with a character that valid text
 # never has, gives the error its line number and lets the lines before it through.
@@ -58,14 +50,19 @@ def read_lines(path: Path | None, encoding: str | None = None, field: str | None
                     raise line_error(
                         path,
                         number,
-                        f"it is not valid {stream.encoding}. Name the file's encoding, as in --encoding cp1252.",
+                        f"it is not valid {stream.encoding.upper()}. Name its encoding, as in --encoding cp1252.",
                     )
                 line = Line(number, text.removeprefix("\ufeff"))  # on any line, since files get concatenated
                 yield line if field is None or line.blank else _parsed(path, line, field)
     except UnicodeError as error:  # from the few codecs that fail without asking the error handler
         raise line_error(path, number + 1, f"it is not valid {encoding} ({error}). Try another --encoding.") from error
-    except OSError as error:
-        raise SeqdraftError(f"Could not read {input_name(path)}: {error.strerror or error}.") from error
+
+
+def read_whole(path: Path | None) -> bytes:
+    with _opened(path) as binary:
+        if len(data := binary.read(LONGEST + 1)) > LONGEST:
+            raise SeqdraftError(f"A document may have {LONGEST:,} bytes, and {input_name(path)} has more. Split it.")
+        return data
 
 
 def text_field(path: Path | None, line: Line, field: str, *, optional: bool = False) -> str | None:
@@ -90,36 +87,40 @@ def input_name(path: Path | None) -> str:
     return "standard input" if is_stdin(path) else str(path)
 
 
-def line_error(path: Path | None, number: int, reason: str) -> SeqdraftError:
-    return SeqdraftError(f"Line {number} of {input_name(path)}: {reason}")
+def line_error(path: Path | None, number: int, *reason: Part) -> SeqdraftError:
+    return SeqdraftError(f"Line {number} of {input_name(path)}: ", *reason)
+
+
+def unknown_encoding(encoding: str | None) -> OptionError:
+    return OptionError(f"Unknown encoding {encoding!r}. Use one such as utf-8, utf-16 or cp1252.")
 
 
 @contextmanager
 def _opened(path: Path | None) -> Iterator[io.BufferedReader]:
-    if path is not None and not is_stdin(path):
-        with path.expanduser().open("rb") as file:
+    try:
+        with _stdin() if path is None or is_stdin(path) else path.expanduser().open("rb") as file:
             yield file
-        return
+    except OSError as error:
+        raise SeqdraftError(f"Could not read {input_name(path)}: {error.strerror or error}.") from error
+
+
+def _stdin() -> io.BufferedReader:
     if sys.stdin is None:
         raise SeqdraftError("Standard input is closed. Name a file with -i.")
     try:
         descriptor = sys.stdin.fileno()
     except io.UnsupportedOperation:  # replaced by something in memory
-        yield io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))
-        return
+        return io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))
     # Not sys.stdin itself: Python aborts at exit if another thread is still waiting on that.
-    with open(descriptor, "rb", closefd=False) as file:
-        yield file
+    return open(descriptor, "rb", closefd=False)
 
 
 def _decoded(binary: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
-    if encoding is None:
-        start = binary.peek(4)
-        encoding = next((name for mark, name in MARKS.items() if start.startswith(mark)), "UTF-8")
     try:
-        return io.TextIOWrapper(binary, encoding, "seqdraft.mark", newline="\n")
+        name = encoding or json.detect_encoding(binary.peek(4))  # UTF-8, -16 or -32: it never guesses at others
+        return io.TextIOWrapper(binary, name, "seqdraft.mark", newline="\n")
     except (LookupError, ValueError) as error:
-        raise OptionError(f"Unknown encoding {encoding!r}. Use one such as utf-8, utf-16 or cp1252.") from error
+        raise unknown_encoding(encoding) from error
 
 
 def _split(stream: io.TextIOWrapper, path: Path | None) -> Iterator[str]:

@@ -15,10 +15,10 @@ import typer
 
 import seqdraft
 from seqdraft.cli.console import ConsoleHandler
-from seqdraft.cli.flags import as_flags, flatten
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.cli.flags import as_flag, flatten
+from seqdraft.errors import SeqdraftError
 
-COMMANDS = ("generate", "export", "verify", "bench", "build", "train", "serve")
+COMMANDS = ("generate", "export", "info", "verify", "bench", "build", "train", "serve")
 
 
 def application() -> typer.Typer:
@@ -61,7 +61,7 @@ def _explained(error: Exception) -> str:
         return "Out of memory. Try a smaller --batch-size or --max-cache-bytes, or a lower --precision."
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}."
-    return as_flags(str(error)) if isinstance(error, OptionError) else str(error)
+    return error.worded(as_flag) if isinstance(error, SeqdraftError) else str(error)
 
 
 def _show_version(asked: bool) -> None:
@@ -73,7 +73,7 @@ def _show_version(asked: bool) -> None:
 @contextmanager
 def _messages(debug: bool) -> Iterator[None]:
     """Show our own log, and hide the libraries' advice to their programmers, which a user cannot act on."""
-    log, handler = logging.getLogger("seqdraft"), ConsoleHandler(as_flags)
+    log, handler = logging.getLogger("seqdraft"), ConsoleHandler(as_flag)
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.DEBUG if debug else logging.INFO)

@@ -5,20 +5,23 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from seqdraft.bundle.folder import Bundle, is_bundle
+from seqdraft.bundle.manifest import PRECISIONS
 from seqdraft.bundle.staging import staged_file
 from seqdraft.cli.console import progress
-from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags, panel
+from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags, as_arguments, flag, loading, panel
 from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.export.entry import find_bundle
 from seqdraft.generator import session_of
 from seqdraft.lines import Line, read_lines
 
 if TYPE_CHECKING:
     from seqdraft.evaluation.bench import Bench
+    from seqdraft.evaluation.report import Figures
     from seqdraft.evaluation.systems import Output
 
 comparing = panel("Comparison")
@@ -38,8 +41,23 @@ class ComparisonFlags:
         return list(islice((line for line in source.lines() if not line.blank), self.limit))
 
 
+@dataclass
+class PrecisionsFlags(ModelFlags):
+    precision: Annotated[list[str] | None, loading("Those to compare, as fp32,int8.")] = None  # type: ignore[assignment]
+
+    def each(self) -> list[ModelFlags]:
+        """fp32 first, since the others are measured against it."""
+        names = dict.fromkeys(" ".join(self.precision or ()).replace(",", " ").split())
+        for unknown in (name for name in names if name not in PRECISIONS):
+            raise OptionError(
+                f"--precision cannot be {unknown!r}. Use {', '.join(PRECISIONS)}, or several with commas."
+            )
+        ordered: list[Any] = sorted(names, key=lambda name: name != "fp32")
+        return [ModelFlags(**asdict(self) | {"precision": name}) for name in ordered or [None]]
+
+
 def command(
-    model: ModelFlags,
+    model: PrecisionsFlags,
     source: InputFlags,
     comparison: ComparisonFlags,
     decoding: DecodingFlags,
@@ -56,8 +74,9 @@ def command(
     json_file: Annotated[Path | None, comparing("Write every figure to this file.", "--json")] = None,
     plot: Annotated[Path | None, comparing("Draw the results in this .png, .svg or .pdf file.")] = None,
 ) -> None:
-    """Time each drafter on your own file, beside greedy decoding, CTranslate2 and transformers."""
+    """Time each drafter and precision on your own file, beside other libraries, and say what to deploy."""
     from seqdraft.evaluation.bench import PEERS, Bench
+    from seqdraft.evaluation.choice import choose
     from seqdraft.evaluation.plot import draw, plot_format
     from seqdraft.evaluation.quality import Scorer
     from seqdraft.evaluation.report import summarise
@@ -74,17 +93,22 @@ def command(
     wanted = [_references(path, source.encoding, lines, whole=not comparison.limit) for path in references or ()]
     scorer = Scorer("bleu" if metric is None else metric, wanted) if wanted or metric else None
 
-    with model.open() as generator, source.numbering(lines):
+    first, *others = model.each()
+    with first.open() as generator, source.numbering(lines):
         workload = Workload(session_of(generator).bundle, [line.text for line in lines], decoding.options())
         bench = Bench(workload, generator, comparison.drafter or (), model.threads, model.max_cache_bytes, variants)
+    for other in others:
+        with other.open() as generator:
+            bench.add_precision(generator)
     for library in libraries:
         bench.add_peer(library, comparison.checkpoint)
-    fp32, notes = _full_precision(bench, model.model, comparison.checkpoint)
+    fp32, notes = _full_precision(bench, first, comparison.checkpoint)
     repeats = repeats or (3 if (decoding.batch_size or 1) > 1 else 1)
     with progress("Timing", len(bench.calls()) * repeats) as advance:
         bench.run(repeats, lambda: advance(1))
 
     report = summarise(bench, scorer, fp32, notes)
+    report.choices = choose(report.systems, bench.beams, partial(_command, first, decoding, bench))
     print(render(report), flush=True)
     if json_file:
         with _writing(json_file) as staged:
@@ -92,6 +116,17 @@ def command(
     if plot:
         with _writing(plot) as staged:
             draw(report, staged, kind)
+
+
+def _command(model: ModelFlags, decoding: DecodingFlags, bench: "Bench", system: "Figures") -> list[str]:
+    """The command line that generates as one row did."""
+    from seqdraft.evaluation.workload import VARIABLE
+
+    opening = asdict(model) | {"model": None, "device": bench.machine.device, "precision": system.precision}
+    given = asdict(decoding) | dict.fromkeys(VARIABLE) | system.options
+    if bench.workload.bundle.manifest.generation.get("do_sample"):
+        given["do_sample"] = False
+    return ["seqdraft", "generate", model.model, *as_arguments(opening | {"drafter": system.drafter} | given)]
 
 
 def _variant(text: str) -> dict[str, Any]:
@@ -110,20 +145,20 @@ def _variant(text: str) -> dict[str, Any]:
             options[name] = kinds[name](value)
         except ValueError as error:
             needed = "a whole number" if kinds[name] is int else "a number"
-            raise OptionError(f"In --variant, {name} must be {needed}, not {value!r}.") from error
+            raise OptionError(f"In --variant, {flag(name)} must be {needed}, not {value!r}.") from error
     return options
 
 
-def _full_precision(bench: "Bench", model: str, moved: str | None) -> "tuple[list[Output] | None, list[str]]":
-    """-> the fp32 output where the bundle has a lower precision, and a note if that cannot be had"""
+def _full_precision(bench: "Bench", model: ModelFlags, moved: str | None) -> "tuple[list[Output] | None, list[str]]":
+    """-> the fp32 output where only lower precisions are timed, and a note if that cannot be had"""
     from seqdraft.evaluation.bench import fp32_outputs
 
     manifest = bench.workload.bundle.manifest
     if manifest.precision == "fp32":
         return None, []
     try:
-        if is_bundle(Path(model).expanduser()) and Bundle.open(model).manifest.precision == "fp32":
-            return fp32_outputs(bench, model), []
+        if (stored := find_bundle(model.model, model.revision)) and stored.manifest.precision == "fp32":
+            return fp32_outputs(bench, str(stored.path)), []
         return fp32_outputs(bench, moved or manifest.origin.model, None if moved else manifest.origin.revision), []
     except SeqdraftError as error:
         return None, [f"There is no comparison with fp32. {error} --checkpoint names the fp32 model."]

@@ -3,9 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from seqdraft.errors import Option, SeqdraftError
 
 # Messages quote the user's text, so nothing in them is markup. Long lines are left for the terminal to wrap.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -14,12 +17,20 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 class ConsoleHandler(logging.Handler):
     """Logs through the console, which keeps messages clear of a progress bar."""
 
-    def __init__(self, reword: Callable[[str], str]) -> None:
+    def __init__(self, spell: Callable[[Option], str]) -> None:
         super().__init__()
-        self._reword = reword
+        self._spell = spell
 
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(self._reword(self.format(record)))
+        record = copy(record)  # other handlers get the same one
+        if isinstance(record.args, tuple):
+            record.args = tuple(map(self._worded, record.args))
+        console.print(self.format(record), style="yellow" if record.levelno >= logging.WARNING else None)
+
+    def _worded(self, argument: object) -> object:
+        if isinstance(argument, SeqdraftError):
+            return argument.worded(self._spell)
+        return self._spell(argument) if isinstance(argument, Option) else argument
 
 
 @contextmanager

@@ -1,16 +1,17 @@
 """Flags that several commands share. A command takes a whole group as one parameter."""
 
 import inspect
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
+from shlex import quote
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from seqdraft import errors
 from seqdraft.errors import InputError, OptionError
 from seqdraft.generator import Generator
 from seqdraft.lines import Line, line_error, read_lines
@@ -32,7 +33,7 @@ lossy = panel("Relaxed acceptance (lossy: the output may not be the model's own)
 @dataclass
 class ModelFlags:
     model: Annotated[str, Argument(help="A bundle, a checkpoint folder or a Hub id.", show_default=False)]
-    device: Annotated[str, loading("auto, cpu, cuda or tensorrt, with an index as in cuda:1.")] = "auto"
+    device: Annotated[str, loading("auto, cpu, cuda, cuda-portable or tensorrt; cuda:1 picks a GPU.")] = "auto"
     precision: Annotated[str | None, loading("fp32, fp16, bf16 or int8. By default the bundle's.")] = None
     threads: Annotated[int | None, loading("CPU threads. By default one for each core.")] = None
     revision: Annotated[str | None, loading("A branch, tag or commit of a Hub model.")] = None
@@ -45,7 +46,7 @@ class ModelFlags:
 @dataclass
 class InputFlags:
     input: Annotated[Path | None, reading("One item a line. By default standard input.", "--input", "-i")] = None
-    field: Annotated[str | None, reading("Read JSON Lines, and take the text from this field.")] = None
+    field: Annotated[str | None, reading("The field of JSON Lines, or the column of a table, to read.")] = None
     encoding: Annotated[str | None, reading("The input's encoding. By default UTF-8, or its BOM's.")] = None
 
     def __post_init__(self) -> None:
@@ -60,14 +61,14 @@ class InputFlags:
         try:
             yield
         except InputError as error:
-            raise line_error(self.input, lines[error.index].number, error.reason) from error
+            raise line_error(self.input, lines[error.index].number, *error.parts) from error
 
 
 @dataclass
 class DecodingFlags:
     """The options of `Generator.generate`. One that is not given is left to the checkpoint."""
 
-    prefix: Annotated[str, texts("Text put before each source, such as a task prefix.", show_default=False)] = ""
+    prefix: Annotated[str | None, texts("Text put before each source, such as a task. By default the bundle's.")] = None
     target_prefix: Annotated[str | None, texts("Text that every output must start with.")] = None
     src_lang: Annotated[str | None, texts("The source's language code, for a multilingual model.")] = None
     tgt_lang: Annotated[str | None, texts("The output's language code, for a multilingual model.")] = None
@@ -81,8 +82,18 @@ class DecodingFlags:
     max_length: Annotated[int | None, lengths("As --max-new-tokens, but counting the start token.")] = None
     min_length: Annotated[int | None, lengths("As --min-new-tokens, but counting the start token.")] = None
     truncate: Annotated[int | None, lengths("Cut longer sources to this many tokens.")] = None
+    stop_strings: Annotated[list[str] | None, lengths("End an output once it has this text. Repeatable.")] = None
+    max_time: Annotated[float | None, lengths("Seconds after which a window's outputs are cut off.")] = None
+    exponential_decay_length_penalty: Annotated[
+        str | None, lengths("Favour ending after START tokens, more by FACTOR each token.", metavar="START,FACTOR")
+    ] = None
 
     repetition_penalty: Annotated[float | None, constraints("Above 1, makes repeating a token less likely.")] = None
+    encoder_repetition_penalty: Annotated[float | None, constraints("Above 1, favours the source's tokens.")] = None
+    sequence_bias: Annotated[
+        list[str] | None, constraints("Add to a sequence's score, as 5,8=-2.5. Repeatable.", metavar="IDS=BIAS")
+    ] = None
+    forced_decoder_ids: Annotated[str | None, constraints("Tokens at places, as 1=5,2=8.", metavar="PLACE=ID")] = None
     no_repeat_ngram_size: Annotated[int | None, constraints("Never repeat this many tokens in a row.")] = None
     encoder_no_repeat_ngram_size: Annotated[int | None, constraints("Never copy this many source tokens.")] = None
     bad_words_ids: Annotated[list[str] | None, constraints("A banned sequence, as 5,8. Repeatable.", metavar="IDS")] = (
@@ -100,9 +111,11 @@ class DecodingFlags:
     temperature: Annotated[float | None, sampling("Below 1 sharpens the distribution, above 1 flattens it.")] = None
     top_k: Annotated[int | None, sampling("Sample among this many of the likeliest tokens; 0 for all.")] = None
     top_p: Annotated[float | None, sampling("Sample among the likeliest tokens with this much probability.")] = None
+    min_p: Annotated[float | None, sampling("Sample among tokens with this share of the best's probability.")] = None
+    typical_p: Annotated[float | None, sampling("Sample among the most typical tokens with this probability.")] = None
     seed: Annotated[int | None, sampling("Makes samples repeatable.")] = None
 
-    num_beams: Annotated[int | None, beams("Beams. One by default, whatever the checkpoint asks.")] = None
+    num_beams: Annotated[str | None, beams("Beams: 1 by default, or checkpoint for its own.", metavar="N")] = None
     length_penalty: Annotated[float | None, beams("Higher values favour longer outputs.")] = None
     early_stopping: Annotated[str | None, beams("true, false or never, as in transformers.")] = None
     renormalize_logits: Annotated[bool | None, beams("Normalise after the constraints.", "--renormalize-logits")] = None
@@ -115,19 +128,20 @@ class DecodingFlags:
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `Generator.generate` that were given."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        for name in given.keys() & {"suppress_tokens", "begin_suppress_tokens", "eos_token_id"}:
-            given[name] = _ids(name, given[name])
+        for name, (parse, form) in PARSED.items():
+            try:
+                given |= {name: parse(given[name])} if name in given else {}
+            except ValueError as error:
+                raise OptionError(f"{flag(name)} takes {form}, not {given[name]!r}.") from error
         for name in given.keys() & {"prefix", "target_prefix"}:
             given[name] = _typed(name, given[name])
-        if self.bad_words_ids:
-            given["bad_words_ids"] = [_ids("bad_words_ids", words) for words in self.bad_words_ids]
-        if stopping := self.early_stopping:
-            given["early_stopping"] = {"true": True, "false": False}.get(stopping.lower(), stopping)
+        if self.stop_strings:
+            given["stop_strings"] = [_typed("stop_strings", text) for text in self.stop_strings]
         for name in (name.replace("-", "_") for name in given.pop("unset", ())):
             if name not in {*FIELDS, *UNSUPPORTED, *UNSUPPORTED_SAMPLING}:
                 raise OptionError(f"--unset takes a generation setting, such as min-length, not {name!r}.")
             if given.get(name) is not None:
-                raise OptionError(f"{name} is both set and unset. Leave one out.")
+                raise OptionError(f"{flag(name)} is both set and unset. Leave one out.")
             given[name] = None
         return given
 
@@ -136,22 +150,22 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def as_flags(message: str) -> str:
-    """The library names options as Python does. Name them as the command line does."""
-    names = [field.name for group in (ModelFlags, DecodingFlags) for field in fields(group) if "_" in field.name]
-    names += [
-        "max_source",
-        "max_output",
-        "max_block",
-        "num_return_sequences",
-        "source_dict",
-        "target_dict",
-        "bpe_codes",
-        "fine_tune",
-        "own_encoder",
-    ]
-    message = re.sub(r"\bpass (\w+)=None\b", lambda match: f"pass --unset {match[1].replace('_', '-')}", message)
-    return re.sub(rf"(?<![\w/\\'.-])({'|'.join(names)})(=True)?(?![\w/\\'-])", lambda match: flag(match[1]), message)
+def as_flag(option: errors.Option) -> str:
+    """An option that a message names, as one would type it."""
+    if option.value is None:
+        return f"--unset {option.name.replace('_', '-')}"
+    if option.value is ... or option.value is True:
+        return flag(option.name)
+    return flag(f"no_{option.name}") if option.value is False else f"{flag(option.name)} {quote(str(option.value))}"
+
+
+def as_arguments(values: Mapping[str, Any]) -> list[str]:
+    """The words that set these fields of a group of flags."""
+    words = []
+    for name, given in values.items():
+        for value in given if isinstance(given, list) else [] if given is None else [given]:
+            words += [flag(name if value else f"no_{name}")] if isinstance(value, bool) else [flag(name), str(value)]
+    return words
 
 
 def _typed(name: str, text: str) -> str:
@@ -162,11 +176,35 @@ def _typed(name: str, text: str) -> str:
         raise OptionError(f"{flag(name)} is not valid UTF-8. Set the terminal's locale to match its text.") from error
 
 
-def _ids(name: str, text: str) -> list[int]:
-    try:
-        return [int(token) for token in text.replace(",", " ").split()]
-    except ValueError as error:
-        raise OptionError(f"{flag(name)} takes token ids, as in 5,8, not {text!r}.") from error
+def _ids(text: str) -> list[int]:
+    return [int(token) for token in text.replace(",", " ").split()]
+
+
+def _biases(entries: list[str]) -> list[list[Any]]:
+    return [[_ids(ids), float(bias)] for ids, bias in (entry.split("=") for entry in entries)]
+
+
+def _places(text: str) -> list[list[int]]:
+    return [[int(place), int(token)] for place, token in (pair.split("=") for pair in text.replace(",", " ").split())]
+
+
+def _decay(text: str) -> tuple[int, float]:
+    start, factor = text.split(",")
+    return int(start), float(factor)
+
+
+IDS = _ids, "token ids, as in 5,8"
+PARSED: dict[str, tuple[Callable[[Any], Any], str]] = {  # how to read each flag that is not a plain value, and its form
+    "suppress_tokens": IDS,
+    "begin_suppress_tokens": IDS,
+    "eos_token_id": IDS,
+    "bad_words_ids": (lambda words: list(map(_ids, words)), IDS[1]),
+    "sequence_bias": (_biases, "token ids and a bias, as in 5,8=-2.5"),
+    "forced_decoder_ids": (_places, "places and token ids, as in 1=5,2=8"),
+    "exponential_decay_length_penalty": (_decay, "a start and a factor, as in 20,1.05"),
+    "num_beams": (lambda text: text if text == "checkpoint" else int(text), "a whole number or checkpoint"),
+    "early_stopping": (lambda text: {"true": True, "false": False}.get(text.lower(), text), ""),
+}
 
 
 def flatten(command: Callable[..., None]) -> Callable[..., None]:

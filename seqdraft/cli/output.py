@@ -38,7 +38,7 @@ def file_status(path: Path | None, standard: IO[Any]) -> os.stat_result | None:
 
 
 class Output:
-    """Takes whole lines. This one passes them straight on to a stream."""
+    """Takes whole lines, or a document's passages. This one passes them straight on to a stream."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
@@ -68,8 +68,8 @@ class FileOutput(Output):
     Whatever follows them, such as half a line after a kill, is dropped on resuming.
     """
 
-    def __init__(self, path: Path, resume: bool) -> None:
-        self._path, self._resume = path, resume
+    def __init__(self, path: Path, resume: bool, unit: str) -> None:
+        self._path, self._resume, self._unit = path, resume, unit
         self._partial, self._state = (path.with_name(path.name + end) for end in (".partial", ".partial.json"))
         # A finished run leaves nothing beside its output, so the proof that it finished goes to the cache.
         self._receipt = cache_folder() / "finished" / f"{digest(str(path))}.json"
@@ -95,7 +95,7 @@ class FileOutput(Output):
             self._continue(earlier)
         elif earlier and earlier.lines:
             console.print(
-                f"Starting again. --resume would keep the {counted(earlier.lines, 'line')} of an earlier run."
+                f"Starting again. --resume would keep the {counted(earlier.lines, self._unit)} of an earlier run."
             )
         elif self._resume and self._path.exists():
             done = self._earlier or _read(self._receipt)
@@ -136,7 +136,7 @@ class FileOutput(Output):
     def abandon(self) -> None:
         if self._record.lines and self._partial.exists():
             hint = " Add --resume to go on from there." if self._record.run.get("input") else ""
-            console.print(f"Kept {counted(self._record.lines, 'line')} in {self._partial}.{hint}")
+            console.print(f"Kept {counted(self._record.lines, self._unit)} in {self._partial}.{hint}")
         elif not ((saved := _read(self._state)) and saved.lines):
             self._partial.unlink(missing_ok=True)
             self._state.unlink(missing_ok=True)
@@ -158,11 +158,11 @@ class FileOutput(Output):
                 )
             file.truncate()
         self._record = earlier
-        console.print(f"Resuming after line {earlier.lines:,}.")
+        console.print(f"Resuming after {self._unit} {earlier.lines:,}.")
 
 
 @contextmanager
-def open_output(path: Path | None, source: Path | None, resume: bool) -> Iterator[Output]:
+def open_output(path: Path | None, source: Path | None, resume: bool, unit: str = "line") -> Iterator[Output]:
     """The output for the input `source`. A file is put in place only if the block succeeds."""
     if resume and (is_stream(path) or is_stream(source)):
         raise OptionError("--resume needs regular files for both -i and -o, not pipes or standard streams.")
@@ -180,7 +180,7 @@ def open_output(path: Path | None, source: Path | None, resume: bool) -> Iterato
     except Timeout as error:
         raise SeqdraftError(f"Another run is writing {path}. Wait for it, or choose another output.") from error
     with held:
-        output = FileOutput(path, resume)
+        output = FileOutput(path, resume, unit)
         try:
             yield output
             output.finish()

@@ -1,4 +1,4 @@
-"""Results as `generate` shows them: output lines, the trace, and the statistics."""
+"""Results as `generate` shows them: output lines, changes, the trace, and the statistics."""
 
 import json
 import math
@@ -6,26 +6,28 @@ import re
 from dataclasses import asdict
 from typing import Any
 
+from rich.console import Console
 from rich.text import Text
 
 from seqdraft.cli.console import console, counted
 from seqdraft.generator import Generator
 from seqdraft.lines import Line
+from seqdraft.runtime.request.edits import edits
 from seqdraft.runtime.result import Result
 
 BLANK = Result(text="", token_ids=[], steps=0, finish_reason="blank")
+ALWAYS = ("text", "token_ids", "steps", "finish_reason", "truncated", "lossy", "unknown_source", "unknown_output")
 BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")  # all that some reader takes for a line end
 CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
-NAMED = 5  # line numbers listed in a warning
 
 
 def plain_line(line: Line, result: Result) -> bytes:
     return BREAK.sub(" ", result.text).encode() + b"\n"
 
 
-def json_line(line: Line, result: Result) -> bytes:
+def json_line(line: Line, result: Result, with_edits: bool = False) -> bytes:
     """The input's record with the result's fields added. Where names clash, the input's gets `input_` before it."""
-    given, fields, record = line.record or {}, _fields(result), {}
+    given, fields, record = line.record or {}, _fields(result, line.text if with_edits else None), {}
     for name, value in given.items():
         if name in fields:
             while name in given or name in record:
@@ -35,15 +37,16 @@ def json_line(line: Line, result: Result) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"  # half a surrogate pair stays the escape that it came as
 
 
-def _fields(result: Result) -> dict[str, Any]:
-    fields = {name: getattr(result, name) for name in ("text", "token_ids", "steps", "finish_reason")}
-    fields |= {"truncated": result.truncated, "lossy": result.lossy}
+def _fields(result: Result, source: str | None) -> dict[str, Any]:
+    fields = {name: getattr(result, name) for name in ALWAYS}
+    if source is not None:  # a blank line was never read, so it has not changed
+        fields["edits"] = [] if result is BLANK else [edit._asdict() for edit in edits(source, result.text)]
     if result.logprobs is not None:
         fields["logprobs"] = [_finite(value) for value in result.logprobs]
     if result.score is not None:
         fields["score"] = _finite(result.score)
     if result.hypotheses:
-        fields["hypotheses"] = [_fields(hypothesis) for hypothesis in result.hypotheses]
+        fields["hypotheses"] = [_fields(hypothesis, source) for hypothesis in result.hypotheses]
     if result.trace:
         fields["trace"] = [asdict(step) for step in result.trace]
     return fields
@@ -53,7 +56,7 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None  # JSON has no infinity
 
 
-def show_trace(generator: Generator, line: Line, result: Result) -> None:
+def show_trace(generator: Generator, place: str, result: Result) -> None:
     """One row a step. Without colour, rejected tokens are [-so-] and the model's own token is {+so+}."""
 
     def spelt(before: tuple[int, ...], tokens: tuple[int, ...]) -> str:
@@ -61,10 +64,10 @@ def show_trace(generator: Generator, line: Line, result: Result) -> None:
         start, whole = (generator.decode(before[-8:] + ids, special_tokens=True) for ids in ((), tokens))
         while not whole.startswith(start):
             start = start[:-1]
-        return CONTROL.sub(lambda match: repr(match[0])[1:-1], whole[len(start) :])
+        return printable(whole[len(start) :])
 
-    marks = console.color_system is None or console.no_color
-    console.print(f"Line {line.number}: {counted(len(result.token_ids), 'token')} in {counted(result.steps, 'step')}")
+    marks = colourless(console)
+    console.print(f"{place}: {counted(len(result.token_ids), 'token')} in {counted(result.steps, 'step')}")
     output: tuple[int, ...] = ()
     for number, step in enumerate(result.trace, 1):
         row = Text.assemble((f"{number:4}  ", "dim"), (spelt(output, step.accepted), "green"))
@@ -76,43 +79,51 @@ def show_trace(generator: Generator, line: Line, result: Result) -> None:
         output += (step.token,)
 
 
+def diff(source: str, output: str, marks: bool) -> Text:
+    """The source with its changes. With `marks`, as without colour, they read [-old-]{+new+}."""
+
+    def shown(text: str) -> str:
+        return printable(BREAK.sub(" ", text))
+
+    text, place = Text(), 0
+    for start, end, old, new in edits(source, output):
+        text.append(shown(source[place:start]))
+        text.append(f"[-{shown(old)}-]" if marks and old else shown(old), "red strike")
+        text.append(f"{{+{shown(new)}+}}" if marks and new else shown(new), "green underline")
+        place = end
+    return text.append(shown(source[place:]))
+
+
+def colourless(screen: Console) -> bool:
+    return screen.color_system is None or screen.no_color
+
+
+def printable(text: str) -> str:
+    """So that a text cannot steer the terminal."""
+    return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
 class Statistics:
-    """Counts what was generated, and remembers the first few lines that deserve a warning."""
+    """Counts what was generated."""
 
-    def __init__(self, plain: bool) -> None:
-        self._plain = plain
-        self._lines = self._tokens = self._steps = 0
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
+        self._items = self._tokens = self._steps = 0
         self._seconds, self._lossy = 0.0, False
-        self._warnings: dict[str, tuple[int, list[int]]] = {}
 
-    def add(self, lines: list[Line], results: list[Result], seconds: float) -> None:
-        self._lines += len(lines)
+    def add(self, results: list[Result], seconds: float) -> None:
+        self._items += len(results)
         self._seconds += seconds
-        for line, result in zip(lines, results, strict=True):
-            self._tokens += len(result.token_ids)
-            self._steps += result.steps
-            self._lossy |= result.lossy
-            for warning, applies in (
-                ("Source cut by --truncate on {}.", result.truncated),
-                (
-                    "Output cut off at the length limit on {}. Raise --max-new-tokens, or the bundle's --max-output.",
-                    result.finish_reason == "length",
-                ),
-                ("Line breaks became spaces on {}. --jsonl keeps them.", self._plain and BREAK.search(result.text)),
-            ):
-                if applies:
-                    count, numbers = self._warnings.get(warning, (0, []))
-                    self._warnings[warning] = count + 1, [*numbers, line.number][:NAMED]
-
-    def warn(self) -> None:
-        for warning, (count, numbers) in self._warnings.items():
-            more = f" and {count - NAMED:,} more" if count > NAMED else ""
-            place = f"{'line' if count == 1 else 'lines'} {', '.join(map(str, numbers))}{more}"
-            console.print(warning.format(place), style="yellow")
-        self._warnings = {}
+        self._tokens += sum(len(result.token_ids) for result in results)
+        self._steps += sum(result.steps for result in results)
+        self._lossy |= any(result.lossy for result in results)
 
     def summary(self, generator: Generator) -> str:
-        done = f"{counted(self._lines, 'line')}, {counted(self._tokens, 'token')} in {self._seconds:.2f} s"
+        done = f"{counted(self._items, self._unit)}, {counted(self._tokens, 'token')} in {self._seconds:.2f} s"
         rate = f": {self._tokens / self._steps:.2f} tokens per step" if self._steps else ""
-        loss = f", {'lossy (relaxed acceptance)' if self._lossy else 'lossless'}" if self._steps else ""
-        return f"{done} on {generator.device} ({generator.precision}){rate}{loss}"
+        precision = generator.precision
+        exact = (
+            "lossless" if precision == "fp32" else f"equal to plain {precision} decoding, which may differ from fp32"
+        )
+        loss = f", {'lossy (relaxed acceptance)' if self._lossy else exact}" if self._steps else ""
+        return f"{done} on {generator.device} ({precision}){rate}{loss}"

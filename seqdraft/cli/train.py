@@ -27,7 +27,7 @@ def command(
     minutes: Annotated[float | None, budget("Time to train for, after distilling. 10 unless --steps is given.")] = None,
     steps: Annotated[int | None, budget("Updates to train for. Unlike --minutes, it repeats exactly.")] = None,
     seed: Annotated[int, budget("Seeds the weights and the order of the lines.")] = 0,
-    prefix: Annotated[str, targets("Text put before each source, such as a task prefix.", show_default=False)] = "",
+    prefix: Annotated[str | None, targets("Text put before each source. By default the bundle's.")] = None,
     max_new_tokens: Annotated[int | None, targets("The most tokens in an output.")] = None,
     truncate: Annotated[int | None, targets("Cut longer sources to this many tokens.")] = None,
     src_lang: Annotated[str | None, targets("The source's language code, for a multilingual model.")] = None,
@@ -58,7 +58,7 @@ def command(
             unset=unset or (),
         )
     except InputError as error:
-        raise line_error(inputs.input, error.index + 1, error.reason) from error
+        raise line_error(inputs.input, error.index + 1, *error.parts) from error
     console.print(
         f"Wrote {result.checkpoint} after {result.minutes:.1f} min and {result.steps:,} steps: "
         f"{result.tokens_per_step:.2f} tokens per step on held-out lines."

@@ -4,7 +4,9 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from queue import Empty, Queue
+from typing import TypeVar
 
+from seqdraft.documents.passage import Passage
 from seqdraft.errors import SeqdraftError
 from seqdraft.lines import Line
 
@@ -15,11 +17,13 @@ CHARACTERS = 2048
 PAUSE = 0.02  # seconds without a new line, after which the writer is taken to be waiting for answers
 PATIENCE = 0.25  # seconds that a line waits at most for others to join it
 
+Item = TypeVar("Item", Line, Passage)
 
-def windows(lines: Iterable[Line | None], batch_size: int, batch_tokens: int | None = None) -> Iterator[list[Line]]:
+
+def windows(lines: Iterable[Item | None], batch_size: int, batch_tokens: int | None = None) -> Iterator[list[Item]]:
     """None in `lines` ends a window early. If reading fails, the lines before the failure still come."""
     most, room = LINES * batch_size, max(CHARACTERS * batch_size, 8 * (batch_tokens or 0))
-    window: list[Line] = []
+    window: list[Item] = []
     size = 0
     try:
         for line in lines:

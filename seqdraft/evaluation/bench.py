@@ -10,13 +10,15 @@ from typing import Any
 
 from seqdraft.engines.ort.cpu import available_cores
 from seqdraft.errors import OptionError, SeqdraftError
-from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint, first_line, require
+from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint, first_line
 from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
 from seqdraft.evaluation.peer_transformers import Transformers, transformers_precision
 from seqdraft.evaluation.systems import Machine, Output, Seqdraft, System
 from seqdraft.evaluation.workers import Turn, Worker
 from seqdraft.evaluation.workload import BEAMS, RELAXED, Workload
+from seqdraft.extras import require
 from seqdraft.generator import Generator, session_of
+from seqdraft.runtime.drafters.choice import KINDS
 from seqdraft.runtime.request.tokenizer import Text
 
 log = logging.getLogger("seqdraft")
@@ -66,26 +68,37 @@ class Bench:
         """
         workload.allow("bench", BEAMS, RELAXED)
         self.workload = workload = replace(workload, options={"batch_size": 1, **workload.options})
-        self.machine = Machine(generator.device, threads or available_cores())
-        self.hardware = session_of(generator).engine.hardware
-        text = Text(workload.bundle)
-        sources = workload.sources(text)
+        engine, text = session_of(generator).engine, Text(workload.bundle)
+        self.machine, self.hardware = (
+            Machine(engine.device, threads or available_cores(), engine.gpu.index if hasattr(engine, "gpu") else None),
+            engine.hardware,
+        )
+        self._shortest = min(zip(map(len, workload.sources(text)), workload.texts, strict=True))[1]
         self.beams, self.limit = workload.settings(text).beams.num_beams, workload.limit(text)
+        self._drafters, self._max_cache_bytes, self._variants = drafters, max_cache_bytes, variants
+        self.workloads: dict[str, Workload] = {}  # by precision
         self.entries: list[Entry] = []
-        shortest = min(zip(map(len, sources), workload.texts, strict=True))[1]
-        make = partial(Seqdraft, workload, self.machine, max_cache_bytes)
-        usual = self._usual(drafters or (*generator.drafters, "auto"))
-        rows = [(name, options, partial(make, options)) for name, options in usual]
+        self.add_precision(generator)
+
+    def add_precision(self, generator: Generator) -> None:
+        """The same rows again, for a generator that is open on the same model at another precision."""
+        precision = generator.precision
+        self.workloads[precision] = workload = replace(self.workload, bundle=session_of(generator).bundle)
+        make = partial(Seqdraft, workload, self.machine, self._max_cache_bytes)
+        drafters = self._drafters or (*generator.drafters, "auto")
+        if len(self.workloads) > 1:  # only fp32 has a twin
+            drafters = [drafter for drafter in drafters if drafter not in KINDS or drafter in generator.drafters]
+        rows = [(name, options, partial(make, options)) for name, options in self._usual(drafters)]
         # A sweep has dozens of rows, and a copy of the model for each would not fit in memory.
-        varied = [workload.greedy_options() | {"drafter": "auto", **variant} for variant in variants]
+        varied = [workload.greedy_options() | {"drafter": "auto", **variant} for variant in self._variants]
         shared = partial(make, *varied)
         rows += [(f"{options['drafter']} #{number}", options, shared) for number, options in enumerate(varied, 1)]
         for name, options, system in rows:
             # This also derives whatever a drafter needs on first use, which is no part of its peak memory.
-            lossy = generator.generate(shortest, **options).lossy
+            lossy = generator.generate(self._shortest, **options).lossy
             beams, drafter = options["num_beams"], options["drafter"]
             name = name.removesuffix(" relaxed") + " (lossy)" if lossy else name
-            self.entries.append(Entry(name, "seqdraft", generator.precision, drafter, beams, lossy, system, options))
+            self.entries.append(Entry(name, "seqdraft", precision, drafter, beams, lossy, system, options))
 
     def _usual(self, drafters: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         exact, relaxed = self.workload.greedy_options(), self.workload.pick(RELAXED)
@@ -99,21 +112,26 @@ class Bench:
             if relaxed:
                 yield f"{drafter} relaxed", exact | relaxed | {"drafter": drafter}
         if self.beams > 1:
-            yield f"beam {self.beams}", plain | self.workload.pick(BEAMS)
+            beams = self.workload.pick(BEAMS) | {"num_beams": self.beams}
+            yield f"beam {self.beams}", plain | beams
+            for drafter in ["auto"] if "auto" in drafters and not self._drafters else drafters:
+                yield f"{drafter}, beam {self.beams}", exact | beams | {"drafter": drafter}
 
     def add_peer(self, library: str, moved: str | None = None) -> None:
         """A peer that cannot run still gets its row, with the reason. `moved` is the checkpoint's new place."""
-        workload, precision = self.workload, self.workload.bundle.manifest.precision
-        own = transformers_precision(precision) if library == "transformers" else precision
-        self.entries.append(entry := Entry(library, library, own, beams=self.beams))
-        with _tolerated(entry):
-            require("bench", "It", library, "transformers", "torch")
-            if (checkpoint := find_checkpoint(workload.bundle.manifest, moved)) is None:
-                raise SeqdraftError(f"It cannot run: {NO_CHECKPOINT}.")
-            if library == "transformers":
-                entry.make = partial(Transformers, workload, self.machine, checkpoint)
-            else:
-                entry.make = partial(CTranslate2, workload, self.machine, converted(workload, checkpoint))
+        for precision, workload in self.workloads.items():
+            own = transformers_precision(precision) if library == "transformers" else precision
+            if any((entry.library, entry.precision) == (library, own) for entry in self.entries):
+                continue
+            self.entries.append(entry := Entry(library, library, own, beams=self.beams))
+            with _tolerated(entry):
+                require("bench", "It", library, "transformers", "torch")
+                if (checkpoint := find_checkpoint(workload.bundle.manifest, moved)) is None:
+                    raise SeqdraftError(f"It cannot run: {NO_CHECKPOINT}.")
+                if library == "transformers":
+                    entry.make = partial(Transformers, workload, self.machine, checkpoint)
+                else:
+                    entry.make = partial(CTranslate2, workload, self.machine, converted(workload, checkpoint))
 
     def calls(self) -> list[list[str]]:
         """The inputs of each timed call. A batched system gets them all, to sort and schedule as it can."""
@@ -160,8 +178,9 @@ def _tolerated(entry: Entry) -> Iterator[None]:
 
 
 def fp32_outputs(bench: Bench, model: str, revision: str | None = None) -> list[Output]:
-    """The untimed greedy output of an fp32 bundle or a checkpoint, to compare a lower precision with."""
+    """The untimed output of an fp32 bundle or a checkpoint, with the run's beams: a lower precision's standard."""
     workload = bench.workload
     options = workload.greedy_options() | {"max_new_tokens": bench.limit, "block_size": None, "batch_size": None}
+    options |= workload.pick(BEAMS) if bench.beams > 1 else {}
     with Generator(model, "cpu", "fp32", bench.machine.threads, revision=revision) as generator:
         return [Output(result.text, result.token_ids) for result in generator.generate(workload.texts, **options)]

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from seqdraft.evaluation.original import generate_options, load_model, load_tokenizer, require
+from seqdraft.evaluation.original import generate_options, load_model, load_tokenizer
 from seqdraft.evaluation.workload import Workload
 from seqdraft.export.readers.folder import Checkpoint
+from seqdraft.extras import require
 from seqdraft.runtime.request.tokenizer import OWN_CHOICE
 
 
@@ -20,7 +21,7 @@ class Oracle:
             torch.set_num_threads(threads)
         self._model, self._tokenizer = load_model(checkpoint, merge=False), load_tokenizer(checkpoint)
         get, setting = workload.options.get, workload.bundle.manifest.text.target_language_setting
-        self._prefix, self._truncate = get("prefix", ""), get("truncate")
+        self._prefix, self._truncate = workload.prefix, get("truncate")
         language: dict[str, int] = {}
         if get("src_lang"):
             self._tokenizer.src_lang = get("src_lang")
@@ -29,7 +30,7 @@ class Oracle:
                 self._prefix = f">>{code}<< {self._prefix}"
             else:
                 language[setting] = getattr(self._tokenizer, "get_lang_id", self._tokenizer.convert_tokens_to_ids)(code)
-        self._options = generate_options(workload, self._model, language)
+        self._options = generate_options(workload, self._model, language) | {"tokenizer": self._tokenizer}
 
     def encode(self, text: str) -> list[int]:
         cut = {"truncation": True, "max_length": self._truncate} if self._truncate else {}

@@ -14,12 +14,6 @@ TORCH_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 NO_CHECKPOINT = "this bundle comes from fairseq, so it has no transformers checkpoint"
 
 
-def require(extra: str, purpose: str, *modules: str) -> None:
-    for module in modules:
-        if find_spec(module) is None:
-            raise SeqdraftError(f'{purpose} needs {module}, which is not installed. Run: pip install ".[{extra}]"')
-
-
 def find_checkpoint(manifest: Manifest, moved: str | None) -> Checkpoint | None:
     """`moved` is where the user says that it is now. None for a model that transformers cannot run."""
     if moved is not None:
@@ -58,8 +52,7 @@ def load_model(checkpoint: Checkpoint, precision: str = "fp32", *, merge: bool =
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     import transformers
 
-    holder = checkpoint._holder("tokenizer.json") if isinstance(checkpoint, Adapted) else checkpoint
-    return _load(transformers.AutoTokenizer, holder)
+    return _load(transformers.AutoTokenizer, checkpoint.tokenizer_holder())
 
 
 def generate_options(workload: Workload, model: Any, language: Mapping[str, int]) -> dict[str, Any]:
@@ -68,6 +61,8 @@ def generate_options(workload: Workload, model: Any, language: Mapping[str, int]
     The checkpoint's own settings are left for transformers to read, so that a misreading of ours shows.
     """
     options, manifest = {**workload.pick(GENERATION, BEAMS), **language}, workload.bundle.manifest
+    if options.get("num_beams") == "checkpoint":
+        options["num_beams"] = model.generation_config.num_beams or 1
     for bound in ("max", "min"):
         if f"{bound}_length" in options:
             options.setdefault(f"{bound}_new_tokens", None)

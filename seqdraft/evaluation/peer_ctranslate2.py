@@ -14,12 +14,20 @@ from seqdraft.evaluation.original import load_model, load_tokenizer
 from seqdraft.evaluation.systems import Machine, Peer
 from seqdraft.evaluation.workload import Workload
 from seqdraft.export.readers.folder import Checkpoint
-from seqdraft.runtime.request.options import as_tuple
+from seqdraft.runtime.request.options import FIELDS, as_tuple
 from seqdraft.runtime.request.tokenizer import Text
 
 log = logging.getLogger("seqdraft")
 
 COMPUTE_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
+LACKING = (
+    "encoder_no_repeat_ngram_size",
+    "begin_suppress_tokens",
+    "forced_decoder_ids",
+    "encoder_repetition_penalty",
+    "exponential_decay_length_penalty",
+    "sequence_bias",
+)
 
 
 def converted(workload: Workload, checkpoint: Checkpoint) -> Path:
@@ -109,7 +117,7 @@ class CTranslate2(Peer):
             "end_token": list(self.ends),
             "return_end_token": True,
         }
-        lacking = [name for name in ("encoder_no_repeat_ngram_size", "begin_suppress_tokens") if getattr(rules, name)]
+        lacking = [name for name in LACKING if getattr(rules, name) != FIELDS[name].default]
         if beams.num_beams > 1:
             lacking += [f"early_stopping={beams.early_stopping}"] * (beams.early_stopping is not True)
             edits = words or least > 0 or rules.no_repeat_ngram_size or rules.repetition_penalty != 1

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from seqdraft.errors import OptionError
-from seqdraft.evaluation.original import require
 from seqdraft.evaluation.report import Figures, Report
 from seqdraft.evaluation.table import title
+from seqdraft.extras import require
 
 FORMATS = ("png", "svg", "pdf")
 COLOURS = {"drafted": "#2a78b5", "lossy": "#e08a2e", "plain": "#9cc3e0", "peer": "#999999"}
@@ -61,7 +61,7 @@ def _name(system: Figures, report: Report) -> str:
     if system.library == "seqdraft":
         return f"seqdraft {system.name[-30:]}"
     beams = f" beam {system.beams}" * (system.beams > 1)
-    return system.name + beams + f" {system.precision}" * (system.precision != report.precision)
+    return system.name + beams + f" {system.precision}" * (system.precision not in report.precision + system.name)
 
 
 def _label(system: Figures) -> str:

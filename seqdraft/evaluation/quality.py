@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import mean
 
 from seqdraft.errors import OptionError
-from seqdraft.evaluation.original import require
+from seqdraft.extras import require
 
 LIBRARIES = {"bleu": "sacrebleu", "rouge": "rouge_score"}
 ROUGE = {"ROUGE-1": "rouge1", "ROUGE-2": "rouge2", "ROUGE-L": "rougeL"}

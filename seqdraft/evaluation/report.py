@@ -13,6 +13,7 @@ import psutil
 
 from seqdraft.engines.ort.cpu import processor_name
 from seqdraft.evaluation.bench import Bench, Entry
+from seqdraft.evaluation.choice import Choice
 from seqdraft.evaluation.quality import Scorer
 from seqdraft.evaluation.systems import Output
 from seqdraft.evaluation.workload import VARIABLE
@@ -79,32 +80,37 @@ class Report:
     fp32_quality: dict[str, float] | None
     notes: list[str]
     systems: list[Figures]
+    choices: list[Choice] = field(default_factory=list)
 
 
 def summarise(
     bench: Bench, scorer: Scorer | None = None, fp32: Sequence[Output] | None = None, notes: Sequence[str] = ()
 ) -> Report:
-    """`fp32` is the full-precision output, where the bundle has a lower precision."""
+    """`fp32` is the full-precision output, where only lower precisions were timed."""
     workload = bench.workload
     text, count = Text(workload.bundle), len(workload.texts)
     # A tokenizer normalises what it reads, so an exact copy need not have the source's very characters.
     copies = [text.decode(text.encode(item, bench.limit, target=True)[0]).split() for item in workload.texts]
     greedy = bench.entries[0]
     plain = [output.text for output in greedy.outputs[:count]]
-    beam = next((entry for entry in bench.entries if entry.library == "seqdraft" and entry.beams > 1), None)
-    rival = next((entry for entry in bench.entries if entry.library == "ctranslate2" and entry.turns), None)
-    systems = [_own_figures(entry) for entry in bench.entries]
+    # Of each library's rows at one precision and beam, the first is the one that does not draft.
+    first = {(entry.library, entry.precision, entry.beams): entry for entry in reversed(bench.entries) if entry.turns}
+    several = len(bench.workloads) > 1
+    systems = [_own_figures(entry, several) for entry in bench.entries]
     for entry, figures in zip(bench.entries, systems, strict=True):
         if entry.error is not None:
             continue
         outputs = entry.outputs[:count]
         figures.speed_over_greedy = _seconds(greedy) / _seconds(entry)
-        if rival and rival.beams == entry.beams:
+        precision = entry.precision if entry.precision in bench.workloads else greedy.precision
+        if rival := first.get(("ctranslate2", precision, entry.beams)):
             figures.speed_over_ctranslate2 = _seconds(rival) / _seconds(entry)
-        figures.identical_to_greedy = _identical(entry, greedy.outputs[:count])
-        if beam and entry.beams > 1:
-            figures.identical_to_beam = _identical(entry, beam.outputs[:count])
-        if fp32 and entry.beams == 1:
+        figures.identical_to_greedy = _identical(entry, first["seqdraft", precision, 1].outputs[:count])
+        if entry.beams > 1:
+            figures.identical_to_beam = _identical(entry, first["seqdraft", precision, entry.beams].outputs[:count])
+        if several and (full := first.get(("seqdraft", "fp32", entry.beams))):
+            figures.identical_to_fp32 = _identical(entry, full.outputs[:count])
+        elif fp32 and entry.beams == bench.beams:
             figures.identical_to_fp32 = _identical(entry, fp32)
         for output, copy in zip(outputs, copies, strict=True):
             figures.outputs.append(Item(output.text, len(output.token_ids), output.steps, output.text.split() == copy))
@@ -112,7 +118,7 @@ def summarise(
         figures.quality = scorer([output.text for output in outputs], plain) if scorer else None
     return Report(
         model=workload.bundle.manifest.origin.model,
-        precision=workload.bundle.manifest.precision,
+        precision=",".join(bench.workloads),
         inputs=count,
         repeats=len(greedy.outputs) // count,
         batch_size=workload.options["batch_size"],
@@ -126,10 +132,12 @@ def summarise(
     )
 
 
-def _own_figures(entry: Entry) -> Figures:
+def _own_figures(entry: Entry, several: bool) -> Figures:
+    """`several` says that the run has more than one precision."""
     labels = ("name", "library", "drafter", "precision", "beams", "lossy", "error")
     options = {name: entry.options[name] for name in VARIABLE if entry.options.get(name) is not None}
     figures = Figures(**{label: getattr(entry, label) for label in labels}, options=options, notes=list(entry.notes))
+    figures.name = f"{entry.precision} {entry.name}" if several else entry.name
     if entry.error is not None:
         return figures
     figures.call_seconds = [turn.seconds for turn in entry.turns]

@@ -22,10 +22,7 @@ class Machine(NamedTuple):
 
     device: str  # as seqdraft names it
     threads: int
-
-    @property
-    def gpu(self) -> int | None:
-        return None if self.device == "cpu" else int(self.device.partition(":")[2] or 0)
+    gpu: int | None = None  # its index, for the peers
 
 
 class System(ABC):

@@ -1,8 +1,10 @@
 """A benchmark's figures as plain text, 80 columns wide."""
 
 import math
+import shlex
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 from seqdraft.evaluation.report import Figures, Report
 
@@ -20,21 +22,22 @@ def render(report: Report) -> str:
     if report.batch_size > 1:
         notes.append(f"A call has all {report.inputs} inputs, so a latency is the time for them all.")
     if any(system.beams > 1 for system in systems):
-        notes.append("Beam search does not draft. The peers used the same beam, and count as same against ours.")
+        notes.append("The peers used the same beam, and beam rows count as same against ours without drafts.")
     if any(system.lossy for system in systems):
         notes.append("Lossy rows used relaxed acceptance: their output need not be the model's own.")
     if report.scored_against == "greedy":
         notes.append("Scores are against our greedy output: they show how far a row departs from it, not its quality.")
     if report.fp32_quality:
         scores = ", ".join(f"{name} {score:.1f}" for name, score in report.fp32_quality.items())
-        notes.append(f"Greedy decoding in fp32 scores {scores}.")
+        notes.append(f"Decoding in fp32 scores {scores}.")
     for system in report.systems:
         if system.options:
             given = (f"{name.replace('_', '-')}={value}" for name, value in system.options.items())
             notes.append(f"{system.name}: {', '.join(given)}")
         notes += [f"{system.name} did not run. {system.error}"] * (system.error is not None)
         notes += [f"{system.name}: {note}" for note in system.notes]
-    blocks = [_wrap(head), _table(systems, _speed(systems)), _table(systems, _detail(systems)), _wrap(notes)]
+    blocks = [_wrap(head), _table(systems, _speed(systems)), _table(systems, _detail(systems))]
+    blocks += [_wrap(_legend(systems)), _wrap(notes), *_choices(report, systems)]
     return "\n\n".join(block for block in blocks if block)
 
 
@@ -42,6 +45,62 @@ def title(report: Report) -> str:
     repeats = f", {report.repeats} repeats" if report.repeats > 1 else ""
     inputs = f"{report.inputs} input{'s' * (report.inputs > 1)}"
     return f"{report.model}, {report.precision}, {inputs}, batch size {report.batch_size}{repeats}"
+
+
+def _legend(systems: Sequence[Figures]) -> list[str]:
+    def has(figure: str) -> bool:
+        return any(getattr(system, figure) is not None for system in systems)
+
+    meanings = {
+        "p50, p90, p99: the time within which that percentage of calls end.": True,
+        "tokens/s: output tokens a second. tokens/step: those for each call to the model; drafts raise it.": True,
+        f"times greedy: speed over that of the row {systems[0].name}, which does not draft.": True,
+        "times CT2: speed over CTranslate2's at the same precision.": has("speed_over_ctranslate2"),
+        "same: outputs equal to ours without drafts, at the row's own precision.": True,
+        "peak MB: the most memory that its process held, without a GPU's.": True,
+        "encode, draft, verify, host: shares of the time. Host is all outside the models.": True,
+        "unchanged: outputs that only repeat their source, which flatter the input drafter.": True,
+        "same as fp32: outputs equal to the full-precision model's.": has("identical_to_fp32"),
+        f"{', '.join(systems[0].quality or ())}: scores out of 100; higher is nearer the standard.": has("quality"),
+    }
+    return [meaning for meaning, shown in meanings.items() if shown]
+
+
+def _choices(report: Report, systems: Sequence[Figures]) -> Iterator[str]:
+    if report.choices and report.choices[0].goal != "keeps_fp32":
+        advice = f"Add it, as in --precision fp32,{report.precision}, to find the fastest choice that keeps its output."
+        yield _wrap([f"fp32 was not timed. {advice}"])
+    for choice in report.choices:
+        system = next(system for system in systems if system.name == choice.name)
+        goal = "Fastest that keeps fp32's output" if choice.goal == "keeps_fp32" else "Fastest overall"
+        share = system.identical_to_fp32
+        if share is None and system.precision == "fp32":
+            share = _same(system)
+        agreement = "It was not compared with fp32."
+        if share is not None:
+            agreement = f"{round(share * report.inputs)} of {report.inputs} outputs ({_share(share)}) equal fp32's."
+        summary = f"{goal}: {system.name}, {system.speed_over_greedy:.2f} times {systems[0].name}. {agreement}"
+        rivals = [other for other in systems if other.library != "seqdraft" and choice.goal == "fastest"]
+        faster = [other.name for other in rivals if (other.seconds or 0) < (system.seconds or 0)]
+        summary += f" Faster still here: {', '.join(faster)}." * bool(faster)
+        yield f"{_wrap([summary])}\n{_command(choice.command)}"
+
+
+def _command(words: Sequence[str]) -> str:
+    """As a shell reads it, with each flag beside its value."""
+    pieces: list[str] = []
+    for before, word in pairwise(["", *map(shlex.quote, words)]):
+        pieces.append(f"{pieces.pop()} {word}" if before.startswith("--") and not word.startswith("--") else word)
+    lines = [" "]
+    for piece in pieces:
+        if len(lines[-1]) + len(piece) + len(" ") + len(" \\") > WIDTH:
+            lines.append("   ")
+        lines[-1] += f" {piece}"
+    return " \\\n".join(lines)
+
+
+def _same(system: Figures) -> float | None:
+    return system.identical_to_greedy if system.beams == 1 else system.identical_to_beam
 
 
 def _speed(systems: Sequence[Figures]) -> list[Column]:
@@ -56,7 +115,7 @@ def _speed(systems: Sequence[Figures]) -> list[Column]:
         ("tokens", "/step", lambda s: _fixed(s.tokens_per_step, 2)),
         ("times", "greedy", lambda s: _fixed(s.speed_over_greedy, 2)),
         ("times", "CT2", lambda s: _fixed(s.speed_over_ctranslate2, 2)),
-        ("same", "", lambda s: _share(s.identical_to_greedy if s.beams == 1 else s.identical_to_beam)),
+        ("same", "", lambda s: _share(_same(s))),
         ("peak", "MB", lambda s: _fixed((s.peak_memory_bytes or 0) / 1e6, 0)),
     ]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.runtime.request import options as settings
 from seqdraft.runtime.request.inputs import Reader
 from seqdraft.runtime.request.tokenizer import Text
@@ -13,7 +13,9 @@ from seqdraft.runtime.search.rules import Rules
 
 READING = ("prefix", "truncate", "src_lang", "tgt_lang")
 SCHEDULING = ("block_size", "batch_size", "batch_tokens")
-GENERATION = (*settings.Lengths.__struct_fields__, *settings.Constraints.__struct_fields__, *settings.UNSUPPORTED)
+GROUPS = (settings.Lengths, settings.Constraints, settings.Stopping)
+GENERATION = (*(name for group in GROUPS for name in group.__struct_fields__), *settings.UNSUPPORTED)
+UNMATCHED = ("forced_decoder_ids", "stop_strings", "max_time")  # no peer repeats them, so they may only be unset
 BEAMS = settings.Beams.__struct_fields__
 RELAXED = settings.Acceptance.__struct_fields__
 VARIABLE = ("block_size", *RELAXED)  # what a variant may set, beside its drafter
@@ -25,21 +27,26 @@ class Workload:
     texts: Sequence[str]
     options: Mapping[str, Any]  # of `Generator.generate`
 
+    @property
+    def prefix(self) -> str:
+        given = self.options.get("prefix")
+        return self.bundle.manifest.prefix if given is None else given
+
     def pick(self, *groups: Sequence[str]) -> dict[str, Any]:
         return {name: value for name, value in self.options.items() if any(name in group for group in groups)}
 
     def greedy_options(self) -> dict[str, Any]:
         """For exact greedy decoding, even where the checkpoint asks for beams or sampling."""
-        return self.pick(READING, SCHEDULING, GENERATION) | {"num_beams": 1, "do_sample": False}
+        fixed = {"num_beams": 1, "do_sample": False, "warn_unknown": False}  # a warning would come with every call
+        return self.pick(READING, SCHEDULING, GENERATION) | fixed
 
     def allow(self, command: str, *groups: Sequence[str]) -> None:
         """Refuse the options that would make the outputs impossible to compare."""
-        for name in sorted(self.options.keys() - self.pick(READING, SCHEDULING, GENERATION, *groups).keys()):
+        comparable = self.pick(READING, SCHEDULING, GENERATION, *groups).keys() - UNMATCHED
+        for name in sorted(self.options.keys() - comparable):
             if self.options[name] not in (None, False):
-                flag = name.replace("_", "-")
-                raise OptionError(
-                    f"{command} does not take --{flag}: docs/measuring.md says what it compares. Leave it out."
-                )
+                advice = ": docs/measuring.md says what it compares. Leave it out."
+                raise OptionError(f"{command} does not take ", Option(name), advice)
 
     def settings(self, text: Text) -> settings.Settings:
         """The checkpoint's settings under the user's, without any relaxed rule."""
@@ -52,7 +59,7 @@ class Workload:
 
     def reader(self, text: Text) -> Reader:
         manifest, reading = self.bundle.manifest, map(self.options.get, ("truncate", "src_lang", "tgt_lang"))
-        return Reader(text, manifest, manifest.capacity.source, self.options.get("prefix", ""), *reading)
+        return Reader(text, manifest, manifest.capacity.source, self.prefix, *reading)
 
     def sources(self, text: Text) -> list[list[int]]:
         """Each input's token ids. An `InputError` names the first that cannot be used."""

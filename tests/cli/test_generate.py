@@ -8,9 +8,10 @@ from rich.console import Console
 
 import seqdraft
 from seqdraft import Result
-from seqdraft.cli.flags import DecodingFlags, as_flags
+from seqdraft.cli.flags import DecodingFlags, as_arguments, as_flag
 from seqdraft.cli.results import json_line, plain_line
 from seqdraft.cli.windows import windows
+from seqdraft.errors import Option
 from seqdraft.lines import Line
 from seqdraft.runtime.request.options import FIELDS, READING
 from tests import tiny
@@ -58,6 +59,12 @@ def test_every_option_has_a_flag():
         ("--suppress-tokens 1,4,5 --bad-words-ids 6,7", {"suppress_tokens": [1, 4, 5], "bad_words_ids": [[6, 7]]}),
         ("--target-prefix ban --unset eos-token-id", {"target_prefix": "ban", "eos_token_id": None}),
         ("--accept-top 9", {"accept_top": 9}),
+        ("--stop-strings a --stop-strings o", {"stop_strings": ["a", "o"]}),
+        ("--forced-decoder-ids 1=5,3=8", {"forced_decoder_ids": [[1, 5], [3, 8]]}),
+        (
+            "--do-sample --seed 1 --min-p 0.1 --typical-p 0.5",
+            {"do_sample": True, "seed": 1, "min_p": 0.1, "typical_p": 0.5},
+        ),
     ],
 )
 def test_flags_reach_the_library(generate, generator, flags, options):
@@ -66,6 +73,15 @@ def test_flags_reach_the_library(generate, generator, flags, options):
     ran = generate("--jsonl", *flags.split())
     assert [record["token_ids"] for record in records(ran)] == tiny.ids(expected)
     assert ("lossy" in ran.err) == ("accept_top" in options)
+
+
+def test_flags_with_several_parts(generate):
+    flags = {"sequence_bias": ["5=9", "5,6=-inf"], "exponential_decay_length_penalty": "1,1.5"}
+    assert DecodingFlags(**flags).options() == {
+        "sequence_bias": [[[5], 9], [[5, 6], -float("inf")]],
+        "exponential_decay_length_penalty": (1, 1.5),
+    }
+    assert generate(*as_arguments(flags)).status == 0
 
 
 def test_n_best_and_logprobs(bundle, generator):
@@ -150,7 +166,8 @@ def test_a_file_is_checked_before_any_work(generate, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--temperature 2", "temperature needs --do-sample."),
+        ("--sequence-bias 5", "--sequence-bias takes token ids and a bias"),
+        ("--num-beams many", "--num-beams takes a whole number or checkpoint"),
         ("--max-new-tokens 999", "--max-new-tokens is 999"),
         ("--batch-size 0", "--batch-size must be"),
         ("--suppress-tokens x", "--suppress-tokens takes token ids"),
@@ -172,9 +189,24 @@ def test_mistakes_get_one_message_even_without_input(generate, flags, message):
     assert message in ran.err
 
 
-def test_messages_name_flags_but_leave_paths_alone():
-    assert as_flags("Set num_beams, or pass min_p=None.") == "Set --num-beams, or pass --unset min-p."
-    assert as_flags("runs/top_k/a and 'top_k'") == "runs/top_k/a and 'top_k'"
+def test_options_are_spelt_as_flags(generate):
+    options = [Option("top_k"), Option("min_p", None), Option("do_sample", False), Option("prefix", "a: ")]
+    assert list(map(as_flag, options)) == ["--top-k", "--unset min-p", "--no-do-sample", "--prefix 'a: '"]
+    ran = generate("--top-p", 0.5)
+    assert ran.status == 0
+    assert re.search("--top-p .*--do-sample", ran.err)
+    assert "read top_k" in generate("-i", "top_k").err
+
+
+def test_int8_is_not_called_lossless(bundle):
+    ran = run("generate", bundle("t5", "int8"), *FAST, stdin=TYPED)
+    assert "equal to plain int8 decoding" in ran.err
+    assert "lossless" not in ran.err
+
+
+def test_the_checkpoints_own_beams(bundle):
+    assert DecodingFlags(num_beams="checkpoint").options() == {"num_beams": "checkpoint"}
+    assert run("generate", bundle("t5"), "--num-beams", "checkpoint", stdin=TYPED).status == 0
 
 
 def test_an_argument_that_an_ascii_locale_left_undecoded():

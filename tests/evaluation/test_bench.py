@@ -2,14 +2,16 @@
 
 import json
 import os
+import shlex
 import time
 from functools import partial
 
 import pytest
 
+from seqdraft import extras
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import SeqdraftError
-from seqdraft.evaluation import bench, original, workers
+from seqdraft.evaluation import bench, workers
 from seqdraft.evaluation.quality import Scorer
 from seqdraft.evaluation.report import summarise
 from seqdraft.evaluation.systems import Output
@@ -100,7 +102,9 @@ def test_variants_take_turns_in_one_process_and_are_scored_against_greedy(measur
 @pytest.mark.usefixtures("turns")
 def test_int8_is_compared_with_fp32(measure, bundle, generator):
     full, low = (tiny.ids(generator("t5", kind).generate(TEXTS, max_new_tokens=10)) for kind in ("fp32", "int8"))
-    _, _, systems = measure(bundle("t5", "int8"))
+    out, report, systems = measure(bundle("t5", "int8"))
+    assert [choice["goal"] for choice in report["choices"]] == ["fastest"]
+    assert "--precision fp32,int8" in out
     assert systems["input"]["identical_to_fp32"] == sum(a == b for a, b in zip(full, low, strict=True)) / 5
     assert (systems["transformers"]["precision"], systems["transformers"]["identical_to_fp32"]) == ("fp32", 1)
     assert systems["ctranslate2"]["precision"] == "int8"
@@ -108,8 +112,31 @@ def test_int8_is_compared_with_fp32(measure, bundle, generator):
 
 
 @pytest.mark.usefixtures("turns")
+def test_several_precisions_end_with_what_to_deploy(measure, run, bundle, generator, inputs, monkeypatch):
+    def timed(entry):
+        return {"fp32": 4, "int8": 2}[entry.precision] - (entry.drafter == "input") - 0.5 * entry.lossy
+
+    monkeypatch.setattr("seqdraft.evaluation.report._seconds", timed)
+    flags = ("--precision", "int8,fp32", "--peers", "none", "--prefix", "tur tor ", "--accept-min-block", 3)
+    out, report, systems = measure(bundle("t5"), *flags)
+    assert list(systems) == [f"{p} {name}" for p in ("fp32", "int8") for name in ("greedy", "input", "input (lossy)")]
+    full, low = (tiny.ids(generator("t5", p).generate(TEXTS, "tur tor ", max_new_tokens=10)) for p in ("fp32", "int8"))
+    assert systems["int8 input"]["identical_to_fp32"] == sum(a == b for a, b in zip(full, low, strict=True)) / 5
+    assert (systems["int8 input"]["identical_to_greedy"], systems["int8 input"]["speed_over_greedy"]) == (1, 4)
+    assert [choice["name"] for choice in report["choices"]] == ["fp32 input", "int8 input (lossy)"]
+    assert "Fastest that keeps fp32's output: fp32 input, 1.33 times fp32 greedy. 5 of 5 outputs (100%)" in out
+    agreeing = round(5 * systems["int8 input (lossy)"]["identical_to_fp32"])
+    assert f"Fastest overall: int8 input (lossy), 8.00 times fp32 greedy. {agreeing} of 5" in out
+    assert "same as fp32: outputs equal" in out
+    for choice in report["choices"]:
+        assert shlex.join(choice["command"]) in out.replace(" \\ ", " ")
+        lines = run(*choice["command"][1:], "-i", inputs)[0].splitlines()
+        assert lines[:2] + lines[3:] == [item["text"] for item in systems[choice["name"]]["outputs"]]
+
+
+@pytest.mark.usefixtures("turns")
 def test_a_missing_or_failing_peer_is_reported(measure, bundle, monkeypatch):
-    monkeypatch.setattr(original, "find_spec", lambda name: None if name == "ctranslate2" else name)
+    monkeypatch.setattr(extras, "find_spec", lambda name: None if name == "ctranslate2" else name)
     monkeypatch.setattr(bench.Transformers, "decode", lambda *_: 1 / 0)
     out, _, systems = measure(bundle("t5"))
     assert 'ctranslate2 did not run. It needs ctranslate2, which is not installed. Run: pip install ".[bench]"' in out
@@ -165,6 +192,7 @@ def test_mistakes_are_found_before_anything_is_timed(run, turns, bundle, inputs,
     (empty := tmp_path / "empty.txt").write_text("\n")
     for flags, message in [
         (["--peers", "onnx"], "Unknown peer"),
+        (["--precision", "fp32,int4"], "cannot be 'int4'"),
         (["--drafter", "imput"], "no drafter"),
         (["--variant", "num-beams=2"], "cannot use 'num-beams=2'"),
         (["--variant", "block-size=2,block-size=3"], "each once"),

@@ -1,0 +1,52 @@
+"""Plain text: paragraphs, hard-wrapped or not, with lists and headings among them."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+
+from seqdraft.documents.markup import marked, pattern
+from seqdraft.documents.passage import LINE, Kept, Part, Passage, Role
+
+BULLET = r"(?:[-*+•–—>\#]++|\(?(?:\d{1,3}(?:\.\d+)*|[a-z])[.)])[^\S\n]+"
+KEPT = pattern(
+    rf"""(?P<STOP> (?<![^\n])(?:{BULLET})+ | \t | [^\S\n]{{3,}} | (?<!\S)\|(?!\S) )
+       | (?P<OPEN> (?<!\S)[*_]++(?=\w) ) | (?P<CLOSE> (?<=\S)[*_]++(?!\w) )"""
+)
+EDGES = re.compile(r"(\s*(?:>\s*)*)(.*)", re.DOTALL)  # indentation and the marks of a quoted mail, then the text
+FULL = 0.75  # of a paragraph's widest line: a line that had room for the next word within this was ended on purpose
+
+
+def passages(text: str) -> Iterator[Passage]:
+    place = 0
+    for blank, group in groupby(enumerate(LINE.finditer(text), 1), lambda line: not line[1][1].strip()):
+        if not blank:
+            numbers, lines = zip(*group, strict=True)
+            start, end = lines[0].start(), lines[-1].end(1)
+            yield Passage(numbers[0], text[place:start], parts(text[start:end]))
+            place = end
+    yield Passage(0, text[place:])
+
+
+def parts(text: str) -> list[Part]:
+    """Of a paragraph or a table's cell."""
+    spans = []
+    for line in LINE.finditer(text):
+        content = EDGES.sub(r"\2", line[1], count=1)
+        spans.append((start := line.end(1) - len(content), start + len(content.rstrip())))
+    if not spans:
+        return []
+    lines = [text[start:end] for start, end in spans]
+    width = max(map(len, lines))
+    breaks = [
+        Kept(text[one[1] : other[0]], Role.WRAP if _wrapped(line, following, width) else Role.STOP)
+        for (one, other), (line, following) in zip(pairwise(spans), pairwise(lines), strict=True)
+    ]
+    lead, tail = Kept(text[: spans[0][0]], Role.STOP), Kept(text[spans[-1][1] :], Role.STOP)
+    return [lead, *marked("\n".join(lines), breaks, KEPT), tail]
+
+
+def _wrapped(line: str, following: str, width: int) -> bool:
+    if not line or not any(map(str.isalnum, following)):
+        return False
+    full = len(line) + 1 + len(following.split()[0]) > FULL * width
+    return following[0].islower() or (full and (len(line.split()) > 3 or len(line) > 24))

@@ -1,0 +1,74 @@
+"""Finding what is not prose inside a passage: tags, placeholders, addresses, code and symbols."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import regex
+
+from seqdraft.documents.passage import Kept, Part, Role, role, spelt
+
+BLOCK_TAGS = "br|hr|p|div|h[1-6]|[uod]l|li|d[dt]|table|t[rdh]|thead|tbody|details|summary|blockquote|center|figcaption"
+CODE_TAGS = "code|kbd|samp|tt|var|pre|script|style|textarea|svg|math"
+SUFFIXES = "md|rst|txt|py|js|ts|rs|sh|jsonl?|ya?ml|toml|ini|cfg|html?|css|xml|csv|tsv|pdf|png|jpe?g|com|org|net|io"
+ATTRIBUTES = r"""(?:"[^"<]*+"|'[^'<]*+'|[^<>])*+"""
+
+# Each group is named after its role. The first that matches at a place wins.
+COMMON = rf"""
+    (?P<MARK> <!--.*?--> | <\d[\d:.]*+> | \{{\\[^{{}}]*+\}} )
+  | (?P<WORD> (?i: <(?P<element>{CODE_TAGS})\b.*?</(?P=element)> ) | (?P<ticks>`++)[^`]++(?P=ticks) )
+  | (?P<STOP> (?i: </?(?:{BLOCK_TAGS})(?=[\s/>]){ATTRIBUTES}> ) )
+  | (?P<CLOSE> </[A-Za-z][^<>]*+> )
+  | (?P<OPEN> <(?i:[biusvc]|em|strong|font|span|lang)(?=[\s.>]){ATTRIBUTES}>
+            | <(?P<name>[A-Za-z][\w-]*+){ATTRIBUTES}>(?=.*?</(?P=name)>) )
+  | (?P<SLOT> \{{(?:[:!][^{{}}]*+)?\}} | (?<!\d)%[-+0\#]?\d*+(?:\.\d++)?l{{0,2}}[sdifgxur@](?![a-z]) )
+  | (?P<WORD> <[A-Za-z]{ATTRIBUTES}> | [$%\#]?(?P<braces>\{{(?:[^{{}}]++|(?&braces))*+\}})
+            | %(?:\(\w++\)|\d++\$)[-+0\#]?[\d.]*+[a-z@] | %[A-Z_]++% | %% | \$[A-Za-z_]\w*+ | &\#?\w++;
+            | \b(?:[a-z][a-z0-9+]*+://|www\.|mailto:)(?:[^\s<>()"\0]|\([^\s<>()]*+\))+(?<![.,;:!?*_~'’”»\]])
+            | (?<![\w.+-])[\w.+-]*+@\w[\w-]*+(?:\.\w[\w-]*+)*+
+            | (?<![\w./~-])(?:~|\.\.?)?/\w[\w./-]*(?<![.-]) | (?<![\w./-])[^\W_][\w./-]*\.(?:{SUFFIXES})\b(?:/[\w/-]*+)?
+            | (?<![\w-])--[a-z][\w-]*+ | (?<![^\W_])[^\W_]++(?:_++[^\W_]++)++ | \b[A-Za-z]:\\[\w\\.]*\w )
+  | (?P<MARK> (?<!\w):[a-z][a-z0-9_+-]*+:(?!\w) | \\[nrt] | (?:(?=[\p{{So}}\p{{Co}}\u2190-\u21ff\ufeff])(?!°)\X)++ )
+"""
+SYMBOLS = r"(?P<WORD> [<>{}\\^~|`]++ )"  # many vocabularies lack them
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    role: Role
+
+
+def pattern(own: str = "(?!)") -> regex.Pattern[str]:
+    """What every format keeps, and then a format's `own`."""
+    return regex.compile(f"{COMMON} | {own} | {SYMBOLS}", regex.VERBOSE | regex.DOTALL)
+
+
+def marked(text: str, breaks: Iterable[Kept], kept: regex.Pattern[str], known: Iterable[Span] = ()) -> list[Part]:
+    """A passage's parts. `breaks` has what each newline in `text` stands for, and `known` what a parser found."""
+    gaps, spans, hidden = iter(breaks), list(known), list(text)
+    characters: list[Part] = [next(gaps) if character == "\n" else character for character in text]
+    for start, end, _ in spans:
+        hidden[start:end] = "\0" * (end - start)
+    for match in kept.finditer("".join(hidden)):
+        spans.append(Span(*match.span(), next(each for each in Role if match.groupdict().get(each.name))))
+    parts: list[Part] = []
+    place = 0
+    for start, end, kind in sorted(spans, key=lambda span: (span.start, -span.end)):
+        if end > place:
+            parts += characters[place:start]
+            parts.append(Kept(spelt(characters[max(start, place) : end]), kind))
+            _merge_last(parts)
+            place = end
+    return parts + characters[place:]
+
+
+def _merge_last(parts: list[Part]) -> None:
+    """Make one of neighbours that act as one, such as a link around code: a model keeps few stand-ins best."""
+    while True:
+        roles = [role(part) for part in parts[-3:]]
+        if roles == [Role.OPEN, Role.WORD, Role.CLOSE]:
+            parts[-3:] = [Kept(spelt(parts[-3:]), Role.WORD)]
+        elif roles[-2:] == [Role.WORD, Role.WORD]:
+            parts[-2:] = [Kept(spelt(parts[-2:]), Role.WORD)]
+        else:
+            return

@@ -1,0 +1,52 @@
+"""Warnings that name the lines, cues or rows where text was lost or may have suffered."""
+
+import logging
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from seqdraft.errors import Option
+from seqdraft.runtime.result import Result
+
+log = logging.getLogger("seqdraft")
+
+NAMED = 5  # places listed in a warning
+
+
+class Note(NamedTuple):
+    message: str  # with {} for the places, and %s for each option
+    options: tuple[Option, ...] = ()
+
+
+TRUNCATED = Note("Source cut by %s on {}.", (Option("truncate"),))
+CUT_OFF = Note(
+    "Output cut off at the length limit on {}. Raise %s, or the bundle's --max-output.", (Option("max_new_tokens"),)
+)
+UNKNOWN_SOURCE = Note("The model could not read part of the source on {}: its vocabulary lacks those characters.")
+UNKNOWN_OUTPUT = Note("Characters are missing from the output on {}: the model wrote its unknown token.")
+BETWEEN_WORDS = Note("A sentence too long for one chunk was cut between words on {}.")
+IN_PIECES = Note("A sentence was decoded in pieces to keep its markup on {}. Check the wording there.")
+UNANSWERED = Note("The model wrote nothing for a sentence on {}, so that was left as it is.")
+
+
+class Notes:
+    def __init__(self, unit: str = "line") -> None:
+        self._unit = unit
+        self._places: dict[Note, tuple[int, list[int]]] = {}  # how many, and the first few
+
+    def add(self, number: int, result: Result, others: Iterable[Note] = ()) -> None:
+        applies = {
+            TRUNCATED: result.truncated,
+            CUT_OFF: result.finish_reason == "length",
+            UNKNOWN_SOURCE: result.unknown_source > 0,
+            UNKNOWN_OUTPUT: result.unknown_output > 0,
+        }
+        for note in (*filter(applies.get, applies), *sorted(others)):
+            count, numbers = self._places.get(note, (0, []))
+            self._places[note] = count + 1, [*numbers, number][:NAMED]
+
+    def warn(self) -> None:
+        for note, (count, numbers) in self._places.items():
+            more = f" and {count - NAMED:,} more" if count > NAMED else ""
+            places = f"{self._unit}{'s' * (count > 1)} {', '.join(map(str, numbers))}{more}"
+            log.warning(note.message.format(places), *note.options)
+        self._places = {}

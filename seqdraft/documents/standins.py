@@ -1,0 +1,116 @@
+"""One sentence as the model reads it, with a stand-in such as X1 for each thing to keep, and the way back.
+
+A model mangles a tag or a URL, and its vocabulary may not even have the characters. It copies a short name.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import groupby, pairwise
+
+import numpy as np
+
+from seqdraft.documents.passage import MARKUP, SPACES, WORDS, Kept, Part, Role, is_space, role, spelt
+from seqdraft.runtime.request.edits import edits
+
+# Not before a dash, a sign or "1.", which at the start of a line may begin a list or a heading.
+BREAKABLE = re.compile(r"""(?<=\S) (?=[\w"'„“«(¿¡])(?!\d+[.)]\s)""")
+
+
+class Sentence:
+    """`source` is empty where there is no prose. Spaces and markup at either end never reach the model."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        inner = [i for i, part in enumerate(parts) if not is_space(part) and role(part) not in (*MARKUP, Role.STOP)]
+        prose = any(isinstance(part, str) and part.isalpha() for part in parts)
+        start, end = (inner[0], inner[-1] + 1) if prose else (0, 0)
+        self.parts, self._lead, self._body, self._tail = parts, parts[:start], parts[start:end], parts[end:]
+        own = "".join(part for part in self._body if isinstance(part, str))
+        self._letter = next((x for x in "XQZA" if not re.search(rf"{x}\d", own, re.IGNORECASE)), "XQX")
+        self._kept: list[Kept] = []
+        self._glued: list[list[bool]] = []  # for each, whether a space before it and one after it are only ours
+        self._wraps: list[tuple[int, Kept]] = []
+        self.source = ""
+        for spaces, group in groupby(self._body, is_space):
+            run = list(group)
+            if not spaces:
+                self._add_word(run)
+                continue
+            if roles := [part.role for part in run if isinstance(part, Kept)]:
+                self._wraps.append((len(self.source), Kept(spelt(run), Role.SEAM if Role.SEAM in roles else Role.WRAP)))
+            self.source += " "
+
+    def _add_word(self, run: Sequence[Part]) -> None:
+        for index, part in enumerate(run):
+            if isinstance(part, str):
+                self.source += part
+                continue
+            before, after = run[index - 1] if index else None, run[index + 1] if index + 1 < len(run) else None
+            left, right = _touches(before, part.role is Role.CLOSE), _touches(after, part.role is Role.OPEN)
+            self._kept.append(part)
+            self._glued.append([left, right])
+            self.source += " " * (left and isinstance(before, str)) + f"{self._letter}{len(self._kept)}" + " " * right
+
+    def restored(self, output: str, escape: Callable[[str], str]) -> str | None:
+        """The sentence with the model's words. None if the model lost, repeated or misplaced a stand-in."""
+        if output.split() == self.source.split():
+            return spelt(self.parts)
+        words, numbers = [output], []
+        if self._kept:
+            cut = re.split(rf"{self._letter}(\d{{1,9}})", output, flags=re.IGNORECASE)
+            words, numbers = cut[::2], [int(number) - 1 for number in cut[1::2]]
+        if sorted(numbers) != list(range(len(self._kept))):
+            return None
+        if any(one > other for one, other in pairwise(n for n in numbers if self._kept[n].role is not Role.WORD)):
+            return None
+        for index, number in enumerate(numbers):
+            left, right = self._glued[number]
+            words[index] = words[index].rstrip() if left else re.sub(r"(?<=\w)\Z", " ", words[index])
+            words[index + 1] = words[index + 1].lstrip() if right else re.sub(r"\A(?=\w)", " ", words[index + 1])
+        body: list[Part] = list(escape(words[0]))
+        for number, text in zip(numbers, words[1:], strict=True):
+            body += [self._kept[number], *escape(text)]
+        if numbers and _empty_pairs([*self._lead, *body, *self._tail]) > _empty_pairs(self.parts):
+            return None
+        return spelt([*self._lead, *body, *self._tail]) if self._wrap(body) else None
+
+    def _wrap(self, body: list[Part]) -> bool:
+        """Put the line breaks back: by the same words after a correction, as far along after a translation."""
+        if not self._wraps:
+            return True
+        old, new = self.source, "".join(part if isinstance(part, str) else "X" for part in body)
+        changes, places, shift = edits(old, new), [(0, 0)], 0
+        if sum(len(change.old) for change in changes) < len(old) / 2:
+            for start, end, was, now in changes:
+                places += [(start, start + shift), (end, end + (shift := shift + len(now) - len(was)))]
+        here, there = zip(*places, (len(old), len(new)), strict=True)
+        free = [found.start() for found in BREAKABLE.finditer(new) if body[found.end()] != Kept("*", Role.MARK)]
+        wraps = self._wraps if len(free) >= len(self._wraps) else [w for w in self._wraps if w[1].role is Role.SEAM]
+        if len(free) < len(wraps):
+            return False
+        for done, (offset, wrap) in enumerate(wraps, 1):
+            wanted = np.interp(offset, here, there)
+            best = int(np.abs(np.array(free[: len(free) - len(wraps) + done]) - wanted).argmin())
+            body[free[best]], free = wrap, free[best + 1 :]
+        return True
+
+    def pieces(self) -> list["Sentence"]:
+        """What to decode when `restored` fails: the prose between the markup, or else between all that is kept."""
+        present = {role(part) for part in self._body}
+        cuts = next(roles for roles in ((Role.SEAM,), MARKUP, WORDS) if present.intersection(roles))
+        runs = [list(run) for _, run in groupby(self._body, lambda part: role(part) in cuts)]
+        return [Sentence(parts) for run in (self._lead, *runs, self._tail) for parts in _apart(run)]
+
+
+def _apart(run: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]]:
+    """A piece's opening punctuation, which a model would drop, and the rest."""
+    start = next((i for i, part in enumerate(run) if isinstance(part, Kept) or part not in ",.;:!?) "), len(run))
+    return run[:start], run[start:]
+
+
+def _touches(neighbour: Part | None, always: bool) -> bool:
+    return neighbour is not None and (always or isinstance(neighbour, Kept) or neighbour.isalnum())
+
+
+def _empty_pairs(parts: Sequence[Part]) -> int:
+    roles = [role(part) for part in parts if (role(part) not in SPACES if isinstance(part, Kept) else part.isalnum())]
+    return sum(pair == (Role.OPEN, Role.CLOSE) for pair in pairwise(roles))

@@ -1,0 +1,117 @@
+"""`generate` on documents and on lines that are split, and its edits."""
+
+import json
+
+import pytest
+
+from tests import tiny
+from tests.cli.running import FAST, run
+from tests.documents.models import SAMPLES, plain, scripted, shout, shouted
+
+
+@pytest.fixture
+def generate(bundle):
+    return lambda *flags, stdin="": run("generate", bundle("t5"), *FAST, *flags, stdin=stdin.encode())
+
+
+def correct(text):
+    return text.replace("have", "has").replace(" .", ".")
+
+
+@pytest.mark.parametrize("format", SAMPLES)
+def test_a_document_goes_through_a_pipe(generate, monkeypatch, format):
+    scripted(monkeypatch, shout)
+    ran = generate("--format", format, "-q", stdin=plain(SAMPLES[format]))
+    assert ran == (0, shouted(SAMPLES[format]), "")
+
+
+def test_a_table_resumes_where_it_stopped(generate, monkeypatch, tmp_path):
+    def until_row_twenty(text):
+        if text == "row 20":
+            raise KeyboardInterrupt
+        return text.upper()
+
+    source, output = tmp_path / "in.csv", tmp_path / "out.csv"
+    source.write_bytes(("n;Text\r\n" + "".join(f"{n};row {n}\r\n" for n in range(30))).encode("utf-16"))
+    flags = ("-i", source, "-o", output, "--format", "csv", "--field", "text", "--batch-size", 1, "--resume")
+    scripted(monkeypatch, until_row_twenty)
+    assert "Kept 16 passages" in generate(*flags).err
+    assert not output.exists()
+    calls = scripted(monkeypatch, shout)
+    assert "has changed: --split" in generate(*flags, "--split", "chunks").err
+    assert generate(*flags).status == 0
+    assert calls[0][0] == "row 15"
+    expected = "n;Text;output\r\n" + "".join(f"{n};row {n};ROW {n}\r\n" for n in range(30))
+    assert output.read_bytes() == expected.encode("utf-16")
+
+
+def test_split_lines_are_put_together_again(generate, generator):
+    texts = [f"{text}!" for text in tiny.sentences(12)]
+    results = generator("t5").generate(texts)
+    stdin = json.dumps({"id": 1, "en": " ".join(texts)}) + "\n\n"
+    assert "limit is 64" in generate("--field", "en", stdin=stdin).err
+    ran = generate("--field", "en", "--jsonl", "--split", "sentences", stdin=stdin)
+    record, blank = map(json.loads, ran.out.splitlines())
+    assert (record["id"], record["text"]) == (1, " ".join(result.text.strip() for result in results))
+    assert record["token_ids"] == [token for result in results for token in result.token_ids]
+    assert blank["finish_reason"] == "blank"
+
+
+def test_unknown_text_is_counted_and_its_places_named(generate):
+    ran = generate("--jsonl", "-q", stdin="ban\n\nban 好\nban")
+    assert [json.loads(line)["unknown_source"] for line in ran.out.splitlines()] == [0, 0, 1, 0]
+    assert ran.err.count("lacks") == 1
+    assert "source on line 3:" in ran.err
+    cues = "7\n0:01,0 --> 0:02,0\nban\n\n8\n0:03,0 --> 0:04,0\n好\n"
+    assert "source on cue 8:" in generate("--format", "srt", stdin=cues).err
+
+
+def test_edits_and_the_diff(generate, monkeypatch, tmp_path):
+    scripted(monkeypatch, correct)
+    stdin = "Zoë have it .\n \nFine\n"
+    first, blank, same = (json.loads(line)["edits"] for line in generate("--edits", stdin=stdin).out.splitlines())
+    assert first == [
+        {"start": 4, "end": 8, "old": "have", "new": "has"},
+        {"start": 11, "end": 12, "old": " ", "new": ""},
+    ]
+    assert blank == same == []
+    assert generate("--diff", stdin=stdin).out == "Zoë [-have-]{+has+} it[- -].\n\nFine\n"
+    ran = generate("--diff", "-q", "-o", tmp_path / "out", stdin=stdin)
+    assert (ran.err, (tmp_path / "out").read_text("utf-8")) == (
+        "Line 1: Zoë [-have-]{+has+} it[- -].\n",
+        "Zoë has it.\n\nFine\n",
+    )
+    ran = generate("--diff", "-q", "--format", "markdown", stdin="# Hi\n\nIt have `have`")
+    assert (ran.out, ran.err) == ("# Hi\n\nIt has `have`", "Line 3: It [-have-]{+has+} `have`\n")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "\x1b[9;31mhave\x1b[0m\x1b[4;32mhas\x1b[0m" in generate("--diff", stdin=stdin).out
+
+
+@pytest.mark.parametrize(
+    ("name", "format"), [("a.MD", "markdown"), ("a.srt", "srt"), ("a.tsv", "tsv"), ("a.txt", None)]
+)
+def test_a_documents_name_gets_advice_and_changes_nothing(generate, tmp_path, name, format):
+    (path := tmp_path / name).write_text("# ban\n")
+    ran = generate("-i", path, "-q")
+    assert ran.out == generate(stdin="# ban\n").out
+    assert f"add --format {format}." in ran.err if format else "--format" not in ran.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--format docx", "--format is 'docx'"),
+        ("--format csv", "--field must name the column"),
+        ("--format srt --edits", "--edits writes JSON Lines"),
+        ("--split words", "--split is 'words'"),
+        ("--split sentences --jsonl --num-return-sequences 2", "--num-return-sequences is for a whole text"),
+        ("--split sentences --field a --guess-field b", "--guess-field is for a whole line"),
+        ("--format text", "Line 3 of standard input: it has 100 tokens"),
+    ],
+)
+def test_mistakes_get_one_message(generate, flags, message):
+    ran = generate("-q", *flags.split(), stdin="ban\n\n" + "ban " * 99)
+    assert (ran.status, ran.err.count("\n")) == (1, 0)
+    assert message in ran.err
