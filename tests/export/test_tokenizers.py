@@ -209,9 +209,10 @@ def test_a_tokenizer_of_another_kind_than_its_class_is_taken_as_saved(name, chec
     assert our_text(folder, tmp_path / "ours").encode("ban den", 9) == ((4, 16), True)
 
 
-def test_an_editors_byte_order_mark_and_line_ends_change_nothing(tmp_path):
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_an_editors_byte_order_mark_and_line_ends_change_nothing(end, tmp_path):
     clean = our_text(write(tmp_path / "clean", "BertTokenizer", BERT), tmp_path / "first")
-    edited = write(tmp_path / "edited", "BertTokenizer", {"vocab.txt": "\ufeff" + "\r\n".join(WORD_PIECES)})
+    edited = write(tmp_path / "edited", "BertTokenizer", {"vocab.txt": "\ufeff" + end.join(WORD_PIECES)})
     assert our_text(edited, tmp_path / "second").vocabularies() == clean.vocabularies()
 
 

@@ -96,7 +96,7 @@ def _content(checkpoint: Checkpoint, path: Path) -> bytes:
         if path.suffix in (".model", ".spm") and path.name != ANY_MODEL:  # which may be tiktoken's
             SentencePieceProcessor().LoadFromSerializedProto(content)
         elif path.suffix == ".txt":
-            content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+            content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n" if b"\n" in content else b"\r", b"\n")
             if not content.decode():
                 raise ValueError("it is empty")
     except (OSError, RuntimeError, ValueError) as error:
