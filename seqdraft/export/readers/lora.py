@@ -91,9 +91,6 @@ class Adapted(Checkpoint):
         own = any(map(self._adapter.has, TOKENIZER_FILES)) or any(map(self._adapter.find, TOKENIZER_FILES))
         return self._adapter if own else self._base
 
-    def _holder(self, _: str) -> Checkpoint:
-        return self.tokenizer_holder()
-
     def licence(self) -> str | None:
         return self._adapter.licence() or self._base.licence()
 
