@@ -145,6 +145,8 @@ class Application:
                 # Ray's proxy has the same limit, but a header of the client's can turn that off.
                 await asyncio.wait(tasks, timeout=self._config.timeout or None, return_when=asyncio.FIRST_COMPLETED)
                 if answered.done():
+                    if self.service.stopping:  # the answer has left the proxy only once its connection is done with
+                        await asyncio.wait([left, stopped], timeout=1, return_when=asyncio.FIRST_COMPLETED)
                     return answered.result()
                 late = Refusal(408, "timeout", f"The request took over {self._config.timeout:g} seconds. Ask for less.")
                 raise ClientDisconnect() if left.done() else stopping() if stopped.done() else late

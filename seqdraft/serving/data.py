@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from typing import Any
 
 from seqdraft.errors import InputError, OptionError, SeqdraftError
@@ -48,16 +49,17 @@ def generate_dataset(
     placed, resources = place(source.exported() if is_private() else source, workers, gpus_per_worker)
     if workers > 1:  # a block goes to one worker, however large it is
         dataset = dataset.repartition(target_num_rows_per_block=rows_per_task)
-    return dataset.map_batches(
-        Generate,
-        fn_constructor_args=(placed, column, output_column, options),
-        compute=ray.data.ActorPoolStrategy(size=workers),
-        batch_size=rows_per_task,
-        batch_format="pyarrow",
-        udf_modifying_row_count=False,
-        max_task_retries=RETRIES,
-        **resources,
-    )
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of retries, with no successor yet
+        return dataset.map_batches(
+            Generate,
+            fn_constructor_args=(placed, column, output_column, options),
+            compute=ray.data.ActorPoolStrategy(size=workers),
+            batch_size=rows_per_task,
+            batch_format="pyarrow",
+            udf_modifying_row_count=False,
+            max_task_retries=RETRIES,
+            **resources,
+        )
 
 
 class Generate:

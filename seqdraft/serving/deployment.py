@@ -52,8 +52,13 @@ def deployed(
         finally:
             # Ray would remove the route first, and clients do not retry a 404 as they do the replicas' 503.
             with suppress(ray.exceptions.RayError):
-                ray.get(board.stop.remote(), timeout=DRAIN_SECONDS + FLUSH_SECONDS)
+                ray.get(board.stop.remote(_running()), timeout=DRAIN_SECONDS + FLUSH_SECONDS)
                 time.sleep(FLUSH_SECONDS)
+
+
+def _running() -> int:
+    state = serve.status().applications.get(NAME)
+    return sum(each.replica_states.get("RUNNING", 0) for each in state.deployments.values()) if state else 0
 
 
 def _start(application: Any, board: Any, replicas: int) -> None:

@@ -25,6 +25,7 @@ ENVIRONMENT = {
 }
 # Ray's processes share the cores with the model, so they do as little as they can. The user's own values win.
 TUNING = {
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray warns of its own use of its own API
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",  # on a busy machine, Ray would kill a proxy that is still loading
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",

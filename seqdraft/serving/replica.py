@@ -22,8 +22,7 @@ class Board:
 
     def __init__(self) -> None:
         self._snapshots: dict[int, Snapshot] = {}
-        self._drained: dict[int, asyncio.Event] = {}
-        self._stop = asyncio.Event()
+        self._stop, self._drained = asyncio.Event(), asyncio.Semaphore(0)
         self._starts = 0
         self._failure: tuple[Part, ...] = ()
 
@@ -41,17 +40,17 @@ class Board:
         """How many replicas have begun to load, and the first failure."""
         return self._starts, self._failure
 
-    async def wait_for_stop(self, replica: int) -> None:
-        self._drained[replica] = asyncio.Event()
+    async def wait_for_stop(self) -> None:
         await self._stop.wait()
 
-    async def drained(self, replica: int) -> None:
-        self._drained[replica].set()
+    async def drained(self) -> None:
+        self._drained.release()
 
-    async def stop(self) -> None:
+    async def stop(self, replicas: int) -> None:
+        """Return once this many have drained."""
         self._stop.set()
-        for event in list(self._drained.values()):
-            await event.wait()
+        for _ in range(replicas):
+            await self._drained.acquire()
 
 
 class Replica:
@@ -84,18 +83,14 @@ class Replica:
         if not await self._application.service.works():
             raise SeqdraftError("The model has stopped working, so this replica must be replaced.")
 
-    @property
-    def _rank(self) -> int:
-        """A replica that replaces a dead one takes over its rank, so the metrics' labels stay few."""
-        return int(serve.get_replica_context().rank.rank)
-
     async def _drain_at_stop(self) -> None:
-        await self._board.wait_for_stop.remote(self._rank)
+        await self._board.wait_for_stop.remote()
         await self._application.service.drain(DRAIN_SECONDS)
-        await self._board.drained.remote(self._rank)
+        await self._board.drained.remote()
 
     def _post(self) -> Any:
-        return self._board.post.remote(self._rank, self._application.metrics.snapshot())
+        # A replica that replaces a dead one takes over its rank, so the labels stay few.
+        return self._board.post.remote(serve.get_replica_context().rank.rank, self._application.metrics.snapshot())
 
     async def _everyone(self) -> Mapping[int, Snapshot]:
         return await asyncio.wait_for(self._post(), 10)

@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from seqdraft.bundle.folder import is_bundle
 from seqdraft.engines.gpu.driver import driver_installed
 from seqdraft.errors import Option, OptionError
-from seqdraft.export.entry import open_bundle
+from seqdraft.export.entry import find_bundle, open_bundle
 from seqdraft.generator import Generator
 from seqdraft.runtime.request.options import whole_number
 from seqdraft.serving.instance import is_private
@@ -53,7 +52,7 @@ class Model:
         """On this machine. Ray also counts Apple's, AMD's and Intel's GPUs, which no engine of ours runs on."""
         if not driver_installed():
             return False
-        bundle = open_bundle(self.model) if is_bundle(Path(self.model)) else None
+        bundle = find_bundle(self.model, self.revision)
         return (self.precision or (bundle and bundle.manifest.precision)) != "int8"
 
     def open(self) -> Generator:

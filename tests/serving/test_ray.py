@@ -1,14 +1,16 @@
 """The real command on a real Ray instance. Starting one is slow, so these tests share it, and the last stops it."""
 
+import http.client
 import json
 import os
 import runpy
 import secrets
-import signal
+import socket
 import sys
 import tempfile
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -20,11 +22,13 @@ from scripts.check_serving import (
     dataset_with_kill,
     load,
     load_with_kill,
+    running,
     started,
     titled,
     wait_until,
 )
 from seqdraft import SeqdraftError
+from seqdraft.serving import generate_dataset
 from seqdraft.serving.instance import ENVIRONMENT, existing_ray
 from tests import tiny
 from tests.serving.clients import Site
@@ -45,12 +49,16 @@ def expected(generator):
 @pytest.fixture(scope="module")
 def server(bundle):
     # Ray's socket paths would be too long under pytest's own folder.
-    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder, socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))  # a company's proxy, which Ray's own traffic must not go through
+        patch.setenv("http_proxy", f"http://127.0.0.1:{dead.getsockname()[1]}")
+        patch.delenv("no_proxy", raising=False)
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))  # or Ray would keep one in the home folder
         patch.setenv("SEQDRAFT_API_KEY", KEY)
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
         with started(bundle("t5"), "--name", "tiny", "--replicas", "2", "--device", "cpu", "--threads", "1") as server:
+            patch.delenv("http_proxy")
             for name, value in ENVIRONMENT.items():  # for this process, when it joins; the server set its own
                 patch.setenv(name, value)
             yield server
@@ -119,6 +127,22 @@ def test_ray_data_with_a_worker_killed_gives_the_output_of_one_process(server, a
         assert dataset_with_kill(server.process, bundle("t5"), TEXTS, device="cpu") == expected
 
 
+def test_one_block_is_shared_among_the_workers_and_a_batch_that_kills_them_ends_the_job(address, bundle, tmp_path):
+    import ray.data
+
+    def die_once_both_work(ids, scores):
+        (tmp_path / str(os.getpid())).touch()
+        wait_until(lambda: len(list(tmp_path.iterdir())) > 1)
+        os._exit(1)
+
+    with existing_ray(address), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("seqdraft.serving.data.RETRIES", 1)
+        rows = ray.data.from_items([{"text": text} for text in TEXTS], override_num_blocks=1)
+        options = {"do_sample": True, "logits_processor": die_once_both_work}
+        with pytest.raises(ray.exceptions.RayActorError):
+            generate_dataset(rows, bundle("t5"), workers=2, rows_per_task=8, device="cpu", **options).take_all()
+
+
 def test_the_ray_data_example_keeps_each_output_with_its_id(address, bundle, expected, tmp_path, monkeypatch):
     rows = [{"id": f"row-{index}", "text": text} for index, text in enumerate(TEXTS[:8])]
     (corpus := tmp_path / "corpus.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -130,21 +154,38 @@ def test_the_ray_data_example_keeps_each_output_with_its_id(address, bundle, exp
 
 
 def test_a_cluster_that_cannot_serve_as_asked_is_refused_and_left_alone(server, address, client, bundle, expected):
-    from seqdraft.serving.app import Settings
+    from seqdraft.serving.app import ServerConfig
     from seqdraft.serving.deployment import deployed
     from seqdraft.serving.workers import Model
 
-    usual = {"host": "127.0.0.1", "port": server.port, "replicas": 1, "gpus": 0, "timeout": 300}
+    usual = {"host": "127.0.0.1", "port": server.port, "replicas": 1, "gpus": 0}
     refusals = [({"port": 1}, f"--port {server.port}"), ({}, "already serves"), ({"gpus": 1, "replicas": 99}, "GPUs")]
     with existing_ray(address):
         for changes, cause in refusals:
-            attempt = deployed(Model(str(bundle("t5"))), Settings("second", 1, 1), **usual | changes)
+            attempt = deployed(Model(str(bundle("t5"))), ServerConfig("second", 1, 1, timeout=300), **usual | changes)
             with pytest.raises(SeqdraftError, match=cause), attempt:
                 pass
     assert client.text(TEXTS[0]) == expected[0]
 
 
-def test_ctrl_c_leaves_no_process_behind(server):
-    # A terminal signals the whole process group.
-    assert server.stop(lambda: os.killpg(server.process.pid, signal.SIGINT)) == []
-    assert server.process.returncode == 0
+def test_sigterm_to_every_process_drains_and_leaves_none_behind(server, client):
+    def ask(body):
+        with suppress(OSError, http.client.HTTPException):
+            return client.ask("/v1/completions", {"prompt": TEXTS[0]} | body)[0]
+
+    def signal_all():
+        """As systemd does. `timeout` signals the command first, so that hears it twice."""
+        for process in (server.process, *server.process.children(recursive=True), server.process):
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        while running(server.process):
+            late.add(ask({"max_tokens": 1}))
+
+    late = set()
+    with ThreadPoolExecutor(1) as pool:
+        under_way = pool.submit(ask, {"n": 200, "temperature": 1, "min_new_tokens": 48})
+        wait_until(lambda: under_way.done() or client.metric("seqdraft_running"))
+        assert server.stop(signal_all) == []
+    assert (server.process.returncode, under_way.result()) == (0, 200)
+    assert {503} <= late <= {200, 503, None}
+    assert "Traceback" not in server.log.read_text()
