@@ -66,7 +66,8 @@ def _start(application: Any, board: Any, replicas: int) -> None:
     try:
         serve.run_many([serve.RunTarget(application, NAME)], wait_for_applications_running=False)
     except RayServeException as error:
-        raise SeqdraftError(f"Ray Serve refused: {error}\nseqdraft needs the route /, so free that first.") from error
+        cause = getattr(error, "cause", error)  # without the controller's traceback
+        raise SeqdraftError(f"Ray Serve refused: {cause}\nseqdraft needs the route /, so free that first.") from error
     while (state := serve.status().applications.get(NAME)) is None or state.status != "RUNNING":
         starts, failure = ray.get(board.progress.remote())
         if failure:

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from seqdraft.bundle import drafters
+from seqdraft.bundle.folder import drafter_folders
 from seqdraft.engines.gpu.driver import driver_installed
 from seqdraft.errors import Option, OptionError
 from seqdraft.export.entry import find_bundle, open_bundle
@@ -45,7 +47,9 @@ class Model:
     def checked(self) -> Self:
         """As `exported`, and read the weights through: a server would give a damaged file's text for weeks."""
         exported = self.exported()
-        open_bundle(exported.model).check_files(weights=True)
+        (bundle := open_bundle(exported.model)).check_files(weights=True)
+        for folder in drafter_folders(bundle.path):
+            drafters.check_files(folder)
         return exported
 
     def suits_gpu(self) -> bool:
