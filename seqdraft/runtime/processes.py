@@ -1,5 +1,6 @@
 """A session for each process, since an engine's threads and locks do not survive a fork."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable
@@ -7,8 +8,6 @@ from collections.abc import Callable
 from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.session import Session
 from seqdraft.runtime.sharing import CLOSED
-
-_inherited: list[Session] = []  # never freed: an engine would wait for threads that only the parent has
 
 
 class Sessions:
@@ -37,5 +36,5 @@ class Sessions:
         for process, session in self._sessions.items():
             if process == os.getpid():
                 session.release()
-            else:
-                _inherited.append(session)
+            else:  # never freed, even at exit: its engine would wait for threads that only the parent has
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))

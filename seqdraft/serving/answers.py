@@ -35,7 +35,8 @@ class Answer:
         choices: list[Json] = []
         for prompt, result in enumerate(results):
             for each in result.hypotheses or (result,):
-                report = self._logprobs and self._logprobs.report(prompt, tuple(each.token_ids), each.logprobs or (), 0)
+                ids, values = tuple(each.token_ids), each.logprobs or ()
+                report = self._logprobs.report(prompt, ids, values, 0) if self._logprobs else None
                 choices.append(self._choice(len(choices), self._cut(each.text), report, each))
         return self._head | {"choices": choices, "usage": self._usage(results)} | self._remarks(results)
 

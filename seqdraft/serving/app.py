@@ -147,7 +147,8 @@ class Application:
                 if answered.done():
                     if self.service.stopping:  # the answer has left the proxy only once its connection is done with
                         await asyncio.wait([left, stopped], timeout=1, return_when=asyncio.FIRST_COMPLETED)
-                    return answered.result()
+                    answered.result()
+                    return
                 late = Refusal(408, "timeout", f"The request took over {self._config.timeout:g} seconds. Ask for less.")
                 raise ClientDisconnect() if left.done() else stopping() if stopped.done() else late
             finally:

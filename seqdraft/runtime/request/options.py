@@ -151,7 +151,7 @@ def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
     if given.get("top_k", 0) is None:
         merged["top_k"] = 0
 
-    def group(kind: type[Group]) -> Any:
+    def group(kind: Any) -> Any:
         names = [name for name in kind.__struct_fields__ if name in merged]
         return kind(**{name: _convert(name, merged[name], name in given) for name in names})
 

@@ -15,6 +15,12 @@ class History:
         self._start, self._context, self._lag = start, max(0, ngram - 1), 8
         self._forget()
 
+    def _forget(self) -> None:
+        self._trunk: Ids = ()
+        self._beyond: tuple[float, ...] = (math.inf,)
+        self._tokens = {self._start}
+        self._followers: dict[Ids, set[int]] = {}
+
     def last(self, output: Ids, count: int) -> Ids:
         """The last `count` tokens that the decoder read, the start token included. Fewer if there are fewer."""
         return output[len(output) - count :] if count <= len(output) else (self._start, *output)
@@ -50,9 +56,3 @@ class History:
                 for end in range(size, len(new)):
                     self._followers.setdefault(new[end - size : end], set()).add(new[end])
         return len(self._trunk)
-
-    def _forget(self) -> None:
-        self._trunk: Ids = ()
-        self._beyond: tuple[float, ...] = (math.inf,)
-        self._tokens = {self._start}
-        self._followers: dict[Ids, set[int]] = {}

@@ -227,11 +227,11 @@ class Rules:
 
     def _changes(self, output: Ids) -> dict[int, tuple[float, float]]:
         """The biases that depend on the output so far, and the penalties. Two penalties are their product."""
-        changed = self._favoured.copy()
-        if self.penalty != 1:
-            seen = self._history.tokens(output)
-            both = {token: (0.0, changed[token][1] * self.penalty) for token in seen.intersection(changed)}
-            changed |= dict.fromkeys(seen, (0.0, self.penalty)) | both
+        seen, favoured = self._history.tokens(output) if self.penalty != 1 else set(), self._favoured
+        changed = dict.fromkeys(seen, (0.0, self.penalty))
+        if favoured:
+            changed |= favoured
+            changed |= {token: (0.0, favoured[token][1] * self.penalty) for token in seen.intersection(favoured)}
         for size in self._tables.contexts if self._tables.biases else ():
             if size <= len(output) + 1:
                 for token, bias in self._tables.biases.get(self._history.last(output, size), {}).items():
