@@ -5,7 +5,7 @@ import os
 import warnings
 from typing import Any
 
-from seqdraft.errors import InputError, OptionError, SeqdraftError
+from seqdraft.errors import InputError, Option, OptionError, SeqdraftError
 from seqdraft.runtime.request.notices import lost_text
 from seqdraft.runtime.request.options import whole_number
 from seqdraft.serving.instance import is_private, require_ray
@@ -36,11 +36,12 @@ def generate_dataset(
     import ray.data
 
     if not isinstance(dataset, ray.data.Dataset):
-        raise OptionError(f"dataset must be a ray.data.Dataset, not {type(dataset).__name__}.")
+        raise OptionError(Option("dataset"), f" must be a ray.data.Dataset, not {type(dataset).__name__}.")
     whole_number("workers", workers)
     whole_number("rows_per_task", rows_per_task)
-    if options.get("num_return_sequences") not in (None, 1) or options.get("logprobs") or options.get("trace"):
-        raise OptionError("generate_dataset keeps one text a row. Leave out num_return_sequences, logprobs and trace.")
+    for name, idle in (("num_return_sequences", 1), ("logprobs", False), ("trace", False)):
+        if options.get(name) not in (None, idle):
+            raise OptionError("generate_dataset keeps one text a row. Leave out ", Option(name), ".")
     if not isinstance(model, str | os.PathLike):
         raise OptionError("Workers open the model themselves, so give a path or a Hub id. Export it first.")
     if any(name.startswith("accept_") for name in options):
@@ -75,9 +76,15 @@ class Generate:
 
         names = rows.column_names
         if self._column not in names:
-            raise OptionError(f"The dataset has no column {self._column!r}. Set column to one of: {', '.join(names)}.")
+            raise OptionError(
+                f"The dataset has no column {self._column!r}. Set ",
+                Option("column"),
+                f" to one of: {', '.join(names)}.",
+            )
         if self._output_column in names:
-            raise OptionError(f"The dataset already has a column {self._output_column!r}. Set another output_column.")
+            raise OptionError(
+                f"The dataset already has a column {self._output_column!r}. Set another ", Option("output_column"), "."
+            )
         texts = rows[self._column].to_pylist()
         key = "id" if "id" in names else self._column  # an index within a task would mean nothing to the caller
         try:

@@ -164,8 +164,8 @@ class Reader:
             raise InputError(
                 "it is not valid Unicode: it has half a surrogate pair. Decode it again.", index
             ) from error
-        except Exception as error:  # tokenizers raises the bare class
-            if "Missing [UNK]" not in str(error):
+        except Exception as error:  # tokenizers raises the bare class, where it has no token for unknown words
+            if type(error) is not Exception:
                 raise
             words = ", ".join(repr(self._text.decode([token])) for token in range(3))
             raise InputError(

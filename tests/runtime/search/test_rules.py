@@ -155,7 +155,9 @@ NAMES += ["prefix_allowed_tokens_fn", "on arrays", "transformers' own"]
 
 @pytest.mark.parametrize(("model", "beams"), [("t5", 1), ("bart", 1), ("t5", 3), ("bart", 2)])
 @pytest.mark.parametrize("name", NAMES)
-def test_each_option_at_every_position(checkpoint, generator, name, model, beams):
+def test_each_option_at_every_position(checkpoint, generator, monkeypatch, name, model, beams):
+    # transformers spells each token after a fixed word, which has to be one that the tiny tokenizer has.
+    monkeypatch.setattr(tf.StopStringCriteria.clean_tokenizer_vocab, "__defaults__", ("ban", None))
     common = {"num_beams": beams, **LIMIT} | ({"forced_bos_token_id": 0} if model == "bart" else {})
     plain, ours = tiny.oracle(checkpoint(model), TEXTS, **common), generator(model)
     options, theirs = ported(plain, tiny.load(str(checkpoint(model)))[1])[name]
