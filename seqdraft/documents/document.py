@@ -36,8 +36,7 @@ class Document:
         body = text.removeprefix(BOM)
         if "\0" in body:
             raise SeqdraftError(
-                f"There are NUL bytes in {name}, so it may be compressed, binary or UTF-16. Save it as text, or name ",
-                "its encoding, as in ",
+                f"There are NUL bytes in {name}, so it may be compressed, binary or UTF-16. Name its encoding, as in ",
                 Option("encoding", "utf-16-le"),
                 ".",
             )

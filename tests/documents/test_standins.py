@@ -37,6 +37,11 @@ def test_short_lines_of_plain_text_are_not_joined(rewrite):
     ]
 
 
+def test_speakers_and_sounds_are_sentences_of_their_own(rewrite):
+    rewrite(str, "0:01,0 --> 0:02,0\n[door closes]\nwho is\nthere\n- Me\nJOHN: And me", "srt")
+    assert rewrite.calls == [["[door closes]", "who is there", "Me", "JOHN: And me"]]
+
+
 def test_no_cue_is_left_empty_or_broken(rewrite):
     cues = "0:01.0 --> 0:02.0\n{}\n\n0:03.0 --> 0:04.0\n{}\n"
     replies = {"Good morning": "Morgen", "Good": "Gut", "morning": "a -->\n\n<b"}

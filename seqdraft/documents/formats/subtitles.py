@@ -11,8 +11,9 @@ from seqdraft.documents.passage import LINE, Kept, Passage, Role
 from seqdraft.errors import Option, OptionError
 
 TIMES = re.compile(r"[\s\ufeff]*-?\d+:\d[\d:.,\s]*[-–—]+\s*>")
+SOUND_END = ("]", "♪")  # as in [door closes], which is no part of the next line's sentence
 SPEAKER = re.compile(r"(?:<[^<>]*>|\{[^{}]*\})*(?:[-–—♪\[]|>>|&gt;|[A-Z][A-Z ]+:)|<v[ .]")  # starts a line of its own
-KEPT = pattern(r"(?P<STOP> (?<=(?:\A|\n)(?:<[^<>]*>|\{[^{}]*\})*)[-–—]++ | \\[Nh] | [\[\]] )")
+KEPT = pattern(r"(?P<STOP> (?<=(?:\A|\n)(?:<[^<>]*>|\{[^{}]*\})*)[-–—]++ | \\[Nh] )")
 MOST_CUES = 3  # that one sentence is followed through: captions with no punctuation would otherwise be one sentence
 
 
@@ -31,13 +32,10 @@ def passages(text: str, vtt: bool) -> Iterator[Passage]:
     place = 0
     for cues in groups:
         spans, firsts = [span for cue in cues for span in cue.lines], {cue.lines[0][0] for cue in cues}
-        breaks = [
-            Kept(
-                text[end:start],
-                Role.SEAM if start in firsts else Role.STOP if SPEAKER.match(text, start) else Role.WRAP,
-            )
-            for (_, end), (start, _) in pairwise(spans)
-        ]
+        breaks = []
+        for (_, end), (start, _) in pairwise(spans):
+            apart = SPEAKER.match(text, start) or text[end - 1] in SOUND_END
+            breaks.append(Kept(text[end:start], Role.SEAM if start in firsts else Role.STOP if apart else Role.WRAP))
         parts = marked("\n".join(text[start:end] for start, end in spans), breaks, KEPT)
         yield Passage(cues[0].number, text[place : spans[0][0]], parts, _escape_vtt if vtt else _escape_srt)
         place = spans[-1][1]
