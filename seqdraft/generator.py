@@ -15,7 +15,7 @@ from seqdraft.engines import open_engine
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.entry import ModelSource, open_bundle
 from seqdraft.runtime.drafters.base import Drafter
-from seqdraft.runtime.drafters.choice import KINDS
+from seqdraft.runtime.drafters.registry import KINDS
 from seqdraft.runtime.loop import Timings
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.processes import Sessions

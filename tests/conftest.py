@@ -20,7 +20,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _shortlist_tiny_heads():
     """Tiny models stand in for real ones, so they take the path that those do."""
-    from seqdraft.runtime.model import shortlist as verifier
+    from seqdraft.runtime.model import verifier
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(verifier, "SMALL_HEAD", 0)

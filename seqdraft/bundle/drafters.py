@@ -1,12 +1,13 @@
 """A trained drafter's files: all that training, export and runtime share. docs/training.md describes them."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from seqdraft.bundle.folder import DRAFTER_KINDS, DRAFTERS, Bundle, DrafterKind, describe_file
-from seqdraft.bundle.manifest import Architecture, FileRecord, Precision, Record, Size, Stack
+from seqdraft.bundle.folder import DRAFTER_KINDS, DRAFTERS, Bundle, DrafterKind, describe_file, drafter_folders
+from seqdraft.bundle.graphs import Graph, Graphs
+from seqdraft.bundle.manifest import Architecture, FileRecord, GraphRecord, Precision, Record, Size, Stack
 from seqdraft.errors import SeqdraftError
 
 FORMAT_VERSION = 1
@@ -21,6 +22,29 @@ KINDS = DRAFTER_KINDS
 
 POSITIONS = 256  # rows of a drafter's position tables; later tokens share the last
 REACH = 16  # of its relative position bias
+
+
+class Design(NamedTuple):
+    """Where each part of the product keeps its side of a trained drafter. They are imported on first use."""
+
+    plan: str  # export's function from a checkpoint to its weights and graphs
+    runner: str  # the runtime's class
+    network: str = ""  # training's class, if `seqdraft train` makes this design
+    attends: bool = True  # it has attention layers, and not just heads on the verifier's state
+
+
+DESIGNS = {
+    "ar": Design("trained:ar_plan", "autoregressive:ArDrafter", "kinds:Autoregressive"),
+    "nar": Design("trained:nar_plan", "masked:NarDrafter", "kinds:NonAutoregressive"),
+    "blockwise": Design("trained:blockwise_plan", "blockwise:BlockwiseDrafter", "kinds:Blockwise", attends=False),
+    "specdec": Design("specdec:plan", "specdec:SpecDecDrafter"),
+}
+
+
+def design_of(folder: Path, header: "Header") -> Design:
+    if header.design not in DESIGNS:
+        raise SeqdraftError(f"{folder} has the design {header.design!r}, which is unknown. Upgrade seqdraft.")
+    return DESIGNS[header.design]
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,6 +69,10 @@ class Config(Header, frozen=True, kw_only=True, forbid_unknown_fields=True):
     copies: bool  # it can point at the source's tokens
     shortlist: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(min_length=1)]
 
+    @property
+    def attention_layers(self) -> int:
+        return self.layers if DESIGNS[self.design].attends else 0
+
     def architecture(self, verifier: Architecture) -> Architecture:
         """Its decoder, in the terms of the graph builder."""
         stack = Stack(self.layers, self.heads, self.width // self.heads, verifier.decoder.vocab_size)
@@ -58,7 +86,7 @@ class Config(Header, frozen=True, kw_only=True, forbid_unknown_fields=True):
             epsilon=1e-6,
             activation="silu",
             gated=True,
-            max_positions=None if self.kind == "blockwise" else POSITIONS,
+            max_positions=POSITIONS if self.attention_layers else None,
             scale_attention=True,
         )
 
@@ -79,6 +107,7 @@ class Contents(Record, frozen=True):
     precision: Precision
     graph_version: int
     files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*$")], FileRecord]
+    graphs: dict[str, GraphRecord] = msgspec.field(default_factory=dict)
 
 
 HeaderType = TypeVar("HeaderType", bound=Header)
@@ -126,9 +155,9 @@ def check_verifier(folder: Path, header: Header, bundle: Bundle) -> None:
         )
 
 
-def record_files(folder: Path, bundle: Bundle) -> None:
+def record_files(folder: Path, bundle: Bundle, graphs: dict[str, GraphRecord]) -> None:
     records = {file.name: describe_file(file) for file in sorted(folder.iterdir())}
-    contents = Contents(bundle.manifest.precision, bundle.manifest.graph_version, records)
+    contents = Contents(bundle.manifest.precision, bundle.manifest.graph_version, records, graphs)
     (folder / FILES).write_bytes(msgspec.json.format(msgspec.json.encode(contents)) + b"\n")
 
 
@@ -144,6 +173,13 @@ def check_files(folder: Path, *names: str) -> Contents:
     except (OSError, ValueError, msgspec.MsgspecError) as error:
         raise damaged(folder, f"{FILES} cannot be read ({error})") from error
     return contents
+
+
+def portable_graphs(bundle: Bundle) -> list[Graph]:
+    """Every graph that all engines can run, the trained drafters' included."""
+    folders = {bundle.path: bundle.manifest.graphs}
+    folders |= {folder: check_files(folder, CONFIG).graphs for folder in drafter_folders(bundle.path)}
+    return [graph for folder, records in folders.items() for graph in Graphs(folder, records, ["portable"]).all()]
 
 
 def damaged(folder: Path, problem: str) -> SeqdraftError:

@@ -2,8 +2,11 @@
 
 import logging
 import re
+from collections.abc import Callable
+from functools import partial
 
 from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import Graphs
 from seqdraft.engines.base import Engine
 from seqdraft.engines.gpu import driver
 from seqdraft.engines.tensorrt import plans
@@ -14,9 +17,13 @@ log = logging.getLogger("seqdraft")
 
 def open_engine(bundle: Bundle, device: str, threads: int | None) -> Engine:
     """The named device or an error, never another one. `auto` takes the fastest that works, and says which."""
-    named = re.fullmatch(r"auto|cpu|(cuda|tensorrt)(?::([0-9]{1,4}))?", device) if isinstance(device, str) else None
+    named = (
+        re.fullmatch(r"auto|cpu|(cuda|cuda-portable|tensorrt)(?::([0-9]{1,4}))?", device)
+        if isinstance(device, str)
+        else None
+    )
     if not named:
-        raise OptionError(f"Unknown device {device!r}. Use auto, cpu, cuda or tensorrt, with an index as in cuda:1.")
+        raise OptionError(f"Unknown device {device!r}. Use auto, cpu, cuda, cuda-portable or tensorrt, as in cuda:1.")
     if named[1]:
         check_gpu_precision(bundle)
         return _open_gpu(bundle, named[1], int(named[2] or 0))
@@ -53,10 +60,15 @@ def _open_gpu(bundle: Bundle, kind: str, index: int) -> Engine:
     from seqdraft.engines.ort.cuda import CudaEngine
     from seqdraft.engines.tensorrt.engine import TensorRTEngine
 
-    engine = TensorRTEngine(bundle, index) if kind == "tensorrt" else CudaEngine(bundle, index)
+    engines: dict[str, Callable[[Bundle, int], Engine]] = {
+        "tensorrt": TensorRTEngine,
+        "cuda": CudaEngine,
+        "cuda-portable": partial(CudaEngine, portable=True),
+    }
+    engine: Engine = engines[kind](bundle, index)
     try:
         for name in ("encoder", "verify"):
-            try_graph(engine, bundle.graph(name))
+            try_graph(engine, Graphs(bundle.path, bundle.manifest.graphs, engine.targets)[name])
     except BaseException:
         engine.close()
         raise

@@ -1,15 +1,16 @@
-"""What every engine offers: buffers, copies, and running a graph on them."""
+"""What every engine offers: buffers, and running a sequence of graphs and copies on them."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-# The dynamic dimensions, under the names that they have in every graph.
-Axis = Literal["batch", "block", "source", "capacity", "edits"]
+from seqdraft.bundle.graphs import Graph, Target
+
+# The dynamic dimensions that an engine may pad or limit, under the names that they have in every graph.
+Axis = Literal["batch", "block", "source", "capacity", "keys", "edits"]
 
 
 class Tensor(NamedTuple):
@@ -33,17 +34,58 @@ class Tensor(NamedTuple):
         return Tensor(self.address + start * row.nbytes, (count, *row.shape), self.dtype)
 
 
-class Engine(ABC):
-    """Runs ONNX graphs on buffers that it owns.
+class Run(NamedTuple):
+    graph: Graph
+    tensors: tuple[Tensor, ...]  # its inputs and then its outputs
 
-    Work happens in the order it was asked for, but perhaps later: only `download` and `synchronize`
-    wait. One thread uses an engine at a time, though not always the same thread.
+    @classmethod
+    def of(cls, graph: Graph, tensors: Mapping[str, Tensor]) -> "Run":
+        """Entries that the graph does not name are ignored."""
+        return cls(graph, tuple(map(tensors.__getitem__, graph.inputs + graph.outputs)))
+
+
+class Copy(NamedTuple):
+    """`height` runs of `width` bytes. Each side has an address, and a pitch from one run to the next."""
+
+    source: int
+    source_pitch: int
+    target: int
+    target_pitch: int
+    width: int
+    height: int
+
+
+Operation = Run | Copy
+
+
+def row_copies(source: Tensor, target: Tensor, moves: Sequence[tuple[int, int]]) -> list[Copy]:
+    """For each (i, j): `target[j, :, :n] = source[i, :, :n]`. Neighbouring rows go in one copy.
+
+    Both are [rows, heads, length, dim], and n is the shorter length. No row is both read and written.
     """
+    heads, position = source.shape[1], source.shape[3] * source.dtype.itemsize
+    reading, writing = source.shape[2] * position, target.shape[2] * position
+    ordered, first, copies = sorted(moves, key=lambda move: move[1]), 0, []
+    for end, (i, j) in enumerate(ordered, 1):
+        if end == len(ordered) or ordered[end] != (i + 1, j + 1):
+            i, j = ordered[first]
+            ends = source.address + i * heads * reading, reading, target.address + j * heads * writing, writing
+            copies.append(Copy(*ends, min(reading, writing), (end - first) * heads))
+            first = end
+    return copies
+
+
+class Engine(ABC):
+    """Runs ONNX graphs on buffers that it owns. One thread uses it at a time, though not always the same thread."""
 
     device: str  # as the user names it: "cpu", "cuda:0", "tensorrt:0"
     hardware: str  # for reports
+    gpu: int | None = None  # the CUDA device's index
+    targets: tuple[Target, ...]  # the forms of a graph that it runs, best first
+    waits: bool  # reading a result means waiting for a device, so a step should do it only once
     token_cost: float  # a first guess at what one more token adds to a call, as a share of that call
     encoder_tokens: int  # the most source tokens, padding included, worth encoding in one call
+    frees = 0  # so far. Whatever was prepared before the latest may hold a stale address
 
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
@@ -53,30 +95,24 @@ class Engine(ABC):
     def free(self, tensor: Tensor) -> None: ...
 
     @abstractmethod
-    def upload(self, tensor: Tensor, array: np.ndarray) -> None:
-        """Copy an array of the tensor's shape and type in. The array may be reused at once."""
+    def mirror(self, tensor: Tensor) -> np.ndarray:
+        """The host's side of a whole buffer of bytes, for `prepare` to send from or receive into."""
 
     @abstractmethod
-    def download(self, *tensors: Tensor) -> list[np.ndarray]:
-        """Wait once, and return copies that the caller owns."""
+    def download(self, tensor: Tensor) -> np.ndarray:
+        """Wait, and return a copy that the caller owns."""
 
     @abstractmethod
-    def copy_rows(self, source: Tensor, target: Tensor, moves: Sequence[tuple[int, int]]) -> None:
-        """For each (i, j): `target[j, :, :n] = source[i, :, :n]`.
-
-        Both are [rows, heads, length, dim], and n is the shorter length. No row is both read and written.
-        """
+    def load(self, graph: Graph) -> None:
+        """Make a graph ready. `prepare` does so on first use."""
 
     @abstractmethod
-    def load(self, graph: Path) -> None:
-        """Make a graph ready. `run` does so on first use."""
+    def prepare(
+        self, operations: Sequence[Operation], send: Tensor | None = None, receive: Tensor | None = None
+    ) -> Callable[[], None]:
+        """A function that sends a mirrored buffer's start, does the operations in order, and receives another's.
 
-    @abstractmethod
-    def run(self, graph: Path, tensors: Mapping[str, Tensor], *, recurring: bool = True) -> None:
-        """Run a graph on the tensors that its inputs and outputs name. Other entries are ignored.
-
-        `recurring=False` says that these addresses are unlikely to come again, so the call is not
-        worth capturing.
+        It returns when all that is done. With nothing to send it may return sooner, and only the order is certain.
         """
 
     @abstractmethod
@@ -86,8 +122,12 @@ class Engine(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def view(self, tensor: Tensor) -> np.ndarray | None:
+        """The tensor's own memory, where the host can reach it."""
+        return None
+
     def limit(self, axis: Axis) -> int | None:
-        """The largest size that the engine takes, where it is less than the bundle allows."""
+        """The largest size that the engine takes, where it has one of its own."""
         return None
 
     def buckets(self, axis: Axis, most: int) -> list[int]:
@@ -95,4 +135,5 @@ class Engine(ABC):
         return [self.bucket(axis, 1)]
 
     def synchronize(self) -> None:
-        self.download()
+        """Wait for all that has been asked for."""
+        return

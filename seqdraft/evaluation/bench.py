@@ -70,7 +70,7 @@ class Bench:
         self.workload = workload = replace(workload, options={"batch_size": 1, **workload.options})
         engine, text = session_of(generator).engine, Text(workload.bundle)
         self.machine, self.hardware = (
-            Machine(engine.device, threads or available_cores(), engine.gpu.index if hasattr(engine, "gpu") else None),
+            Machine(engine.device, threads or available_cores(), engine.gpu),
             engine.hardware,
         )
         self._shortest = min(zip(map(len, workload.sources(text)), workload.texts, strict=True))[1]

@@ -5,14 +5,14 @@ they are widened to fp32 here, with a probe on every tensor that a GPU would hol
 """
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.graphs import attention_names
+from seqdraft.bundle.graphs import Graph, Graphs, attention_names
 from seqdraft.export.entry import open_bundle
+from seqdraft.runtime.model.block import chain_distances
 
 FP16_MAX = float(np.finfo(np.float16).max)
 _FLOAT, _FLOAT16 = 1, 10  # onnx.TensorProto's numbers
@@ -36,16 +36,18 @@ def check_ranges(bundle: Bundle, sources: list[list[int]], outputs: list[list[in
     Outputs have no start token. An fp32 bundle is measured as it would be once exported in fp16.
     """
     bundle = open_bundle(bundle.path, "fp16")
+    graphs = Graphs(bundle.path, bundle.manifest.graphs, ["portable"])
     stack = bundle.manifest.architecture.decoder
     start = bundle.manifest.generation.get("decoder_start_token_id") or 0
-    encoder, decoder = _Probed(bundle.graph("encoder")), _Probed(bundle.graph("verify"))
+    encoder, decoder = _Probed(graphs["encoder"]), _Probed(graphs["verify"])
     for source, output in zip(sources, outputs, strict=True):
         # Each side ends in padding, whose overflow would spread to real positions as NaN.
         lengths, tokens = np.array([len(source)], np.int64), np.array([[start, *output[:-1], 0]], np.int64)
         feeds = {"source": np.array([[*source, 0]], np.int64), "source_lengths": lengths}
         cross = encoder.run(feeds, attention_names("cross", stack.layers))
-        empty = np.zeros((1, stack.heads, tokens.shape[1], stack.head_dim), np.float32)
-        feeds = {"tokens": tokens, "positions": np.zeros(1, np.int64), "source_lengths": lengths}
+        empty = np.zeros((1, stack.kv_heads or stack.heads, tokens.shape[1], stack.head_dim), np.float32)
+        feeds = {"tokens": tokens, "positions": np.arange(tokens.shape[1])[None], "source_lengths": lengths}
+        feeds |= {"starts": np.zeros(1, np.int64), "distances": chain_distances(tokens.shape[1])[None].copy()}
         decoder.run(feeds | cross | dict.fromkeys(attention_names("self", stack.layers), empty), [])
     return sorted([*encoder.ranges(), *decoder.ranges()], key=lambda found: -found.peak)
 
@@ -53,21 +55,22 @@ def check_ranges(bundle: Bundle, sources: list[list[int]], outputs: list[list[in
 class _Probed:
     """An fp16 graph that runs in fp32 and remembers its tensors' peaks."""
 
-    def __init__(self, graph: Path) -> None:
+    def __init__(self, graph: Graph) -> None:
         import onnx
         import onnxruntime as ort
 
-        model = onnx.shape_inference.infer_shapes(onnx.load(graph, load_external_data=False), strict_mode=True)
+        model = onnx.shape_inference.infer_shapes(onnx.load(graph.path, load_external_data=False), strict_mode=True)
+        self._inputs = graph.inputs
         self._names = _add_probes(model.graph)
         _widen(model.graph)
         options = ort.SessionOptions()
         options.log_severity_level = 3  # it warns at every call that the unbound caches are copied
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.parent))
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.path.parent))
         self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         self._peaks = np.zeros(len(self._names))
 
     def run(self, feeds: dict[str, np.ndarray], wanted: list[str]) -> dict[str, np.ndarray]:
-        peaks, *arrays = self._session.run(["peaks", *wanted], feeds)
+        peaks, *arrays = self._session.run(["peaks", *wanted], {name: feeds[name] for name in self._inputs})
         self._peaks = np.maximum(self._peaks, np.where(np.isnan(peaks), np.inf, peaks))
         return dict(zip(wanted, arrays, strict=True))
 

@@ -18,29 +18,34 @@ from seqdraft.bundle.folder import (
     drafter_folders,
     is_bundle,
 )
-from seqdraft.bundle.graphs import CPU_GRAPHS, CPU_WEIGHTS, GRAPH_VERSION
-from seqdraft.bundle.manifest import FORMAT_VERSION, Architecture, Capacity, Manifest, Precision
+from seqdraft.bundle.graphs import CPU_WEIGHTS, GRAPH_VERSION, Target
+from seqdraft.bundle.manifest import FORMAT_VERSION, Architecture, Capacity, GraphRecord, Manifest, Precision
 from seqdraft.bundle.staging import staged_folder
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.drafters import attach
 from seqdraft.export.families.description import Model
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu.lowering import write_cpu_graphs
-from seqdraft.export.graphs.heads import rules_graph, scores_graph
+from seqdraft.export.graphs.heads import rules_graph, scores_graph, splice_graph
 from seqdraft.export.graphs.transformer import encoder_graph, verify_graph
 from seqdraft.export.model_card import write_card
 from seqdraft.export.weights import Weights, storage, write_weights
 
-GRAPHS = {"encoder": encoder_graph, "verify": verify_graph, "rules": rules_graph, "scores": scores_graph}
+MODEL_GRAPHS = {"encoder": encoder_graph, "verify": verify_graph}  # in a form for each target
+SMALL_GRAPHS = {"rules": rules_graph, "scores": scores_graph, "splice": splice_graph}
 
 
 def choose_capacity(architecture: Architecture, source: int | None, output: int | None, block: int | None) -> Capacity:
     table = architecture.max_positions
     for name, size in (("max_source", source), ("max_output", output), ("max_block", block)):
         if size is not None and (not isinstance(size, int) or not 1 <= size <= 1 << 20):
-            raise OptionError(f"{name} must be a whole number from 1 to {1 << 20:,}, not {size!r}.")
+            raise OptionError(Option(name), f" must be a whole number from 1 to {1 << 20:,}, not {size!r}.")
         if size and table and size > table and name != "max_block":
-            raise OptionError(f"{name} is {size}, but the model has only {table} positions. Ask for {table} or fewer.")
+            raise OptionError(
+                Option(name),
+                f" is {size}, but the model has only {table} positions. Ask for {table} or fewer.",
+                limit=table,
+            )
     return Capacity(source or min(table or 512, 1024), output or min(table or 512, 512), block or 64)
 
 
@@ -99,22 +104,38 @@ def rewrite_bundle(
 def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Sequence[Path]) -> None:
     """Add what is derived from the weights, and the manifest. Of two drafters of a kind, the later stays."""
     drafters = [*_trained_at(destination, manifest.fingerprint), *drafters]
-    weights = Weights(folder / WEIGHTS)
-    for name, build in GRAPHS.items():
-        graph = Builder(weights, cpu=manifest.precision == "int8")
-        build(graph, manifest.architecture)
-        graph.save(folder / f"{name}.onnx")
-    if manifest.precision == "fp32":
-        write_cpu_graphs(folder, manifest.architecture)
+    graphs = _write_graphs(folder, manifest)
     files = {file.name: describe_file(file) for file in sorted(folder.iterdir())}
-    manifest = msgspec.structs.replace(manifest, files=files, architecture_sha256=checksum(manifest.architecture))
+    manifest = msgspec.structs.replace(
+        manifest, files=files, graphs=graphs, architecture_sha256=checksum(manifest.architecture)
+    )
     (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
     for checkpoint in dict.fromkeys(Path(drafter).expanduser().resolve() for drafter in drafters):
         attach(Bundle(folder, manifest), checkpoint)
     write_card(folder, destination, manifest)
     ours = {DRAFTERS, ENGINES, CPU_WEIGHTS, *TOKENIZERS}
-    _keep_users_files(destination, folder, ours | {f"{name}.onnx" for name in CPU_GRAPHS})
+    _keep_users_files(destination, folder, ours | _recorded_files(destination))
     _keep_users_files(destination / DRAFTERS, folder / DRAFTERS, set())
+
+
+def _write_graphs(folder: Path, manifest: Manifest) -> dict[str, GraphRecord]:
+    weights = Weights(folder / WEIGHTS)
+    records: dict[str, GraphRecord] = {}
+    targets: list[Target] = ["cpu"] if manifest.precision == "int8" else ["portable", "cuda"]
+    wanted = [(role, build, target) for role, build in MODEL_GRAPHS.items() for target in targets]
+    wanted += [(role, build, "portable") for role, build in SMALL_GRAPHS.items()]
+    for role, build, target in wanted:
+        build(graph := Builder(weights, target), manifest.architecture)
+        records |= graph.save(folder, role)
+    return records | (write_cpu_graphs(folder, manifest.architecture) if manifest.precision == "fp32" else {})
+
+
+def _recorded_files(bundle: Path) -> set[str]:
+    """The files that the bundle being replaced lists as its own. If it cannot say, any graph is taken for one."""
+    try:
+        return set(msgspec.json.decode((bundle / MANIFEST).read_bytes(), type=Manifest).files)
+    except (OSError, ValueError, msgspec.MsgspecError):
+        return {graph.name for graph in bundle.glob("*.onnx")}
 
 
 def _keep_users_files(old: Path, new: Path, ours: set[str]) -> None:

@@ -2,25 +2,64 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.model.encoder import Encoder
-from seqdraft.runtime.model.shortlist import open_verifier
+from seqdraft.runtime.model.verifier import open_verifier
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.base import Search
-from seqdraft.runtime.search.rules import Ids
 
 BATCH_SIZE = 32  # inputs at a time unless a call says otherwise, and rows shared between calls
 BATCH_TOKENS = 8192  # padded source tokens at a time, unless a call sets either limit
 
 
+class Drafting(NamedTuple):
+    """Searches that are drafted for together."""
+
+    planner: Planner
+    block_size: int | None
+    searches: Sequence[Search]
+    jobs: Sequence["Job"] = ()  # that fail if a user's drafter does
+    most: int | None = None  # nodes, where the planner chooses how many
+
+
+def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting]) -> float:
+    """Draft, verify and accept, for a search in each slot. Return the seconds spent on drafting."""
+    started, pending = time.perf_counter(), None
+    for group in groups:
+        try:
+            # A drafter's work can ride in the launch only if no other drafter touches the caches after it.
+            last = group is groups[-1]
+            pending = group.planner.propose(group.searches, group.block_size, group.most, may_queue=last)
+        except Exception as error:
+            if not group.planner.foreign:
+                raise
+            for job in group.jobs:  # a user's drafter has no hold on the caches, so it fails only its own calls
+                job.error = error
+    drafting, batch = time.perf_counter() - started, decoder.batch
+
+    verdicts = decoder.run([search.block(batch) for search in searches], pending)
+
+    for search, verdict in zip(searches, verdicts, strict=True):
+        search.steps += 1
+        search.advance(verdict)
+    for group in groups:
+        group.planner.learn()
+    return drafting
+
+
 @dataclass
 class Timings:
-    """Seconds spent so far. `host` is all that the loop does beside the other three."""
+    """Seconds spent so far. `host` is all that the loop does beside the other three.
+
+    A drafter that runs in the verifier's launch, as trained ones do on a GPU, is counted under `verify`.
+    """
 
     encode: float = 0.0
     draft: float = 0.0
@@ -40,7 +79,7 @@ class Job:
         batch_tokens: int | None,
     ) -> None:
         # Longest first: neighbours then pad each other little, and the last rows to finish are short.
-        self.waiting = deque(sorted(searches, key=lambda search: -len(search.rows[0].source)))
+        self.waiting = deque(sorted(searches, key=lambda search: -len(search.row.source)))
         self.active: list[Search] = []
         self.unfinished = len(self.waiting)
         self.planner, self.block_size = planner, block_size
@@ -58,9 +97,8 @@ class Job:
             return False
         if not self.active or self.batch_tokens is None:
             return True
-        searches = [*self.active, self.waiting[0]]
-        longest = max(len(search.rows[0].source) for search in searches)
-        return longest * sum(len(search.rows) for search in searches) <= self.batch_tokens
+        longest = max(len(search.row.source) for search in (*self.active, self.waiting[0]))
+        return longest * (len(self.active) + 1) <= self.batch_tokens
 
 
 class Loop:
@@ -72,91 +110,78 @@ class Loop:
         self.timings = Timings()
         self.jobs: list[Job] = []
         self._leaving: set[Row] = set()
+        self._searches: list[Search] = []  # by slot
+        self._groups: list[Drafting] = []
 
     def step(self) -> None:
         started = time.perf_counter()
         self._admit()
-        admitted = time.perf_counter()
-        self.timings.encode += admitted - started
-        if not self.batch.rows:
+        admitted, timings = time.perf_counter(), self.timings
+        timings.encode += admitted - started
+        if not self._searches:
             return
-
-        drafts, planners = self._draft()
-        drafted = time.perf_counter()
-        verdicts = self.verifier.run(self.batch.rows, drafts)
-        for job in self.jobs:
-            for search in job.active:
-                search.steps += 1
-                self.batch.pool.move(search.advance(drafts, verdicts), "capacity")
-        for planner in planners:
-            planner.learn()
+        drafting = step(self.verifier, self._searches, self._groups)
         self._retire()
-
-        self.timings.draft += drafted - admitted
-        self.timings.verify += self.verifier.seconds
-        self.timings.host += time.perf_counter() - drafted - self.verifier.seconds
+        timings.draft += drafting
+        timings.verify += self.verifier.seconds
+        timings.host += time.perf_counter() - admitted - drafting - self.verifier.seconds
 
     def abort(self, error: BaseException) -> None:
         """A step failed, so the caches cannot be trusted. Jobs that had rows in them fail with it."""
         for job in self.jobs:
             if job.active or job.unfinished != len(job.waiting):
                 job.error, job.active = error, []
-        self._leaving.clear()
+        self._leaving, self._searches, self._groups = set(), [], []
         self.batch.clear()
 
     def _admit(self) -> None:
         """Give free slots to waiting inputs, one job after another so that none starves."""
         for job in self.jobs:
             if job.over:
-                self._leaving.update(row for search in job.active for row in search.rows)
-        self.jobs = [job for job in self.jobs if not job.over]
-        asked = [min(job.batch_size, job.unfinished) * len(job.waiting[0].rows) for job in self.jobs if job.waiting]
+                self._leaving.update(search.row for search in job.active)
+                self.jobs = [other for other in self.jobs if other is not job]
+        waiting = [job for job in self.jobs if job.waiting]
+        if not waiting and not self._leaving:
+            return
+        asked = [min(job.batch_size, job.unfinished) for job in waiting]
         free = min(max([BATCH_SIZE, *asked]), self.batch.max_rows) - len(self.batch.rows) + len(self._leaving)
-        joining: list[list[Row]] = []
+        joining: list[Row] = []
         encoders: set[Encoder] = set()
-        while ready := [job for job in self.jobs if job.waiting and job.has_room()]:
+        while len(joining) < free and (ready := [job for job in waiting if job.waiting and job.has_room()]):
             job = min(ready, key=lambda job: len(job.active))
-            if (free := free - len(job.waiting[0].rows)) < 0:
-                break
             job.active.append(job.waiting.popleft())
-            joining.append(job.active[-1].rows)
+            joining.append(job.active[-1].row)
             encoders.update(job.planner.encoders if job.planner else ())
         if joining or self._leaving:
             self.batch.seat(self._leaving, joining, sorted(encoders), self._upcoming(len(joining)))
             self._leaving = set()
+            self._arrange()
 
-    def _upcoming(self, joined: int) -> Iterable[list[Row]]:
+    def _upcoming(self, joined: int) -> Iterable[Row]:
         """The inputs that will be admitted next, if that is certain, up to a batch with those that have just joined."""
         waiting = [job for job in self.jobs if job.waiting]
         if len(waiting) != 1:
             return ()
         room = min(waiting[0].batch_size, self.batch.max_rows) - joined
-        return (search.rows for search in islice(waiting[0].waiting, max(0, room)))
+        return (search.row for search in islice(waiting[0].waiting, max(0, room)))
 
-    def _draft(self) -> tuple[list[Ids], list[Planner]]:
-        """A draft for each slot. Jobs that draft alike are drafted together."""
-        drafts: list[Ids] = [()] * len(self.batch.rows)
-        groups: dict[tuple[Planner, int | None], list[Job]] = {}
+    def _arrange(self) -> None:
+        """List the searches by slot. Jobs that draft alike are drafted together."""
+        self._searches = sorted((search for job in self.jobs for search in job.active), key=lambda each: each.row.slot)
+        alike: dict[tuple[Planner, int | None, type], list[Job]] = {}
         for job in self.jobs:
             if job.planner and job.active:
-                groups.setdefault((job.planner, job.block_size), []).append(job)
-        for (planner, block_size), jobs in groups.items():
-            rows = [row for job in jobs for search in job.active for row in search.rows]
-            try:
-                for row, draft in zip(rows, planner.draft(rows, block_size), strict=True):
-                    drafts[row.slot] = draft
-            except Exception as error:
-                if not planner.foreign:
-                    raise
-                for job in jobs:  # a user's drafter has no hold on the caches, so it fails only its own calls
-                    job.error = error
-        return drafts, [planner for planner, _ in groups]
+                alike.setdefault((job.planner, job.block_size, type(job.active[0])), []).append(job)
+        self._groups = [
+            Drafting(planner, block_size, [search for job in jobs for search in job.active], jobs)
+            for (planner, block_size, _), jobs in alike.items()
+        ]
 
     def _retire(self) -> None:
         for job in self.jobs:
             if finished := [search for search in job.active if search.hypotheses]:
                 job.active = [search for search in job.active if not search.hypotheses]
-                for row in (row for search in finished for row in search.rows):
-                    self._leaving.add(row)
-                    row.state.clear()
+                for search in finished:
+                    self._leaving.add(search.row)
+                    search.release()
                 job.unfinished -= len(finished)

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from seqdraft.engines.base import Tensor
 from seqdraft.runtime.search.rules import Ids, Rules
 
-# What a row needs back from the verifier beside the chosen ids.
-Needs = Literal["ids", "scores", "beam scores", "logits"]
+# What a row needs back from the verifier: the best id, the best few in order, their log-probabilities, or all scores.
+Needs = Literal["ids", "ranks", "scores", "samples", "scored samples", "beams", "logits"]
 
 
 @dataclass(eq=False, slots=True)
@@ -22,21 +21,30 @@ class Row:
 
     rules: Rules
     needs: Needs = "ids"
+    top_k: int = 0  # where it needs samples
+    lossy: bool = False  # its output depends on the draft, which must then be a chain that the host has seen
     slot: int = -1  # its place in the pool
-    cached: int = 0  # positions in the cache; len(output) unless forced tokens still wait to be read
-    newest_state: tuple[Tensor, int] | None = None  # a decoder's states, and the one that chose the newest token
-    overruled: tuple[Ids, Ids] = ((), ())  # the latest draft's rejected tokens, and the decoder's choice for each place
+    cached: int = 0  # places in use in its cache; for one beam, len(output) unless tokens still wait to be read
+    held: dict[str, Ids] = field(default_factory=dict)  # by trained kind: the tokens in its cache, in this slot
+    newest_state: tuple[Any, int] | None = None  # a decoder's `States`, and the one that chose the newest token
+    overruled: tuple[Ids, list[int]] | None = None  # the latest draft's rejected tokens, and the choice for each place
 
     def unread(self) -> Ids:
         """The tokens that the decoder has yet to read. Usually just the newest."""
         return self.output[self.cached - 1 :] if self.cached else (self.rules.start, *self.output)
 
     def room(self, block_size: int) -> int:
-        """How many tokens can be drafted within a block, and within the output's limit."""
+        """How far a draft can go within a block, and within the output's limit."""
         done = len(self.output)
         return max(0, min(block_size - (done - self.cached), self.rules.limit - done - 1))
 
-    def extend(self, tokens: Ids) -> None:
-        """Add verified tokens. All but the last were in the block, so the cache has them."""
-        self.output += tokens
-        self.cached = len(self.output)
+
+def shared_length(first: Ids, second: Ids) -> int:
+    """How many tokens two sequences start with in common. Quickest where they part near the end."""
+    end, stride = min(len(first), len(second)), 8
+    same = end
+    while first[:same] != second[:same]:
+        same, stride = max(0, same - stride), stride * 4
+    while same < end and first[same] == second[same]:
+        same += 1
+    return same

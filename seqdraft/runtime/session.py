@@ -1,12 +1,15 @@
 """An open bundle on an engine: its caches, verifier, loop and drafters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import memory_width
 from seqdraft.engines.base import Engine
-from seqdraft.runtime.drafters.choice import Choice
+from seqdraft.runtime.drafters.registry import Drafters
 from seqdraft.runtime.loop import Loop
 from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.caches import FLOAT, Field
+from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.request.options import NO_DECODING, resolve
 from seqdraft.runtime.request.tokenizer import Text
@@ -30,7 +33,7 @@ class Session:
             self.loop = Loop(self.batch)
             self.loop.verifier.load()
             engine.load(self.batch.encoder.graph)
-            self.drafters = Choice(self.loop.verifier, self.text, lambda small: open_beside(small, engine))
+            self.drafters = Drafters(self.loop.verifier, self.text, lambda small: open_beside(small, engine))
         except BaseException:
             engine.close()
             raise
@@ -40,11 +43,18 @@ class Session:
         """Keep all calls together to this many rows."""
         self.batch.max_rows = min(self.batch.max_rows, rows)
 
+    def observe(self, observer: Callable[[Sequence[Verdict]], None]) -> Field:
+        """Show every call of the verifier to `observer`. Return the field that keeps the encoder's output."""
+        memory = Field("memory", "source", 1, memory_width(self.bundle.manifest.architecture), FLOAT)
+        self.batch.encoder = self.batch.encoder._replace(fields=(*self.batch.encoder.fields, memory))
+        self.loop.verifier.observer = observer
+        return memory
+
     def warm_up(self, batch_size: int, planner: Planner | None) -> None:
         """Load every graph that a call may need, and run each shape up to this batch."""
         with self.turns.alone():
             for name in ("rules", "scores"):
-                self.engine.load(self.bundle.graph(name))
+                self.engine.load(self.batch.graphs[name])
             if planner:
                 planner.load()
             run_shapes(self.loop.verifier, resolve(self.bundle.manifest, NO_DECODING), batch_size)

@@ -1,5 +1,6 @@
-"""Running each shape once ahead of time, so that no request pays for loading, allocating or capturing."""
+"""Running each shape ahead of time, so that no request pays for loading, allocating or capturing."""
 
+from seqdraft.runtime.model.block import Block
 from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.request.options import Settings
 from seqdraft.runtime.row import Row
@@ -8,17 +9,20 @@ from seqdraft.runtime.search.rules import Rules
 
 def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:
     """Run the engine's buckets on dummy rows. The batch must be empty, and is left so."""
-    batch, engine = decoder.batch, decoder.batch.engine
-    rules = Rules(settings, batch.bundle.manifest.capacity.output, ())
+    batch, engine, capacity = decoder.batch, decoder.batch.engine, decoder.batch.bundle.manifest.capacity
+    rules = Rules(settings, capacity.output, ())
+    widths = engine.buckets("block", batch.max_block + 1)[::-1]
     try:
         # Largest first, so that every buffer gets its lasting address before a call is captured with it.
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):
             for length in reversed(engine.buckets("source", batch.max_source)):
-                rows = [Row((0,) * min(length, batch.max_source), (), (), True, rules) for _ in range(count)]
-                batch.seat(set(batch.rows), [[row] for row in rows])
-                for width in reversed(engine.buckets("block", batch.max_block + 1)):
-                    for _ in range(2):  # an engine may capture a call only when it comes again
-                        decoder.run(batch.rows, [(0,) * (width - 1)] * count)
+                for _ in range(2):  # an engine may capture a call only when it comes again
+                    rows = [Row((0,) * min(length, batch.max_source), (), (), True, rules) for _ in range(count)]
+                    batch.seat(set(batch.rows), rows)
+                for keys in reversed(engine.buckets("keys", capacity.cache)):
+                    batch.pool.resize("capacity", keys, ())
+                    for width in (width for width in widths for _ in range(2) if width <= keys):
+                        decoder.run([Block(row, (0,) * width, keys - width, width) for row in rows])
         batch.seat(set(batch.rows), [])
     except BaseException:
         batch.clear()

@@ -7,14 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from seqdraft.bundle.drafters import KINDS
+from seqdraft.bundle.drafters import DESIGNS, KINDS
 from seqdraft.bundle.folder import DRAFTERS, Bundle
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.generator import Generator
 from seqdraft.runtime.request.inputs import Item
 from seqdraft.runtime.request.options import whole_number
 from seqdraft.training.distil import Distiller
-from seqdraft.training.settings import SIZES, Settings, TrainingResult
+from seqdraft.training.settings import SIZES, TrainingResult, TrainingRun, can_train_encoder
 
 __all__ = ["TrainingResult", "train_drafter"]
 
@@ -26,7 +26,7 @@ def train_drafter(
     kind: str,
     sources: Iterable[Item],
     *,
-    prefix: str = "",
+    prefix: str | None = None,
     minutes: float | None = None,
     steps: int | None = None,
     size: str = "small",
@@ -53,15 +53,17 @@ def train_drafter(
         raise OptionError(f"There is no size {size!r}. Use one of: {', '.join(SIZES)}.")
     if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise OptionError(f"minutes must be a number above 0, not {minutes!r}.")
-    if own_encoder and kind == "blockwise":
-        raise OptionError("own_encoder does not apply to blockwise, whose heads read the verifier's own states.")
-    if fine_tune is not None and kind != "blockwise":
-        raise OptionError(f"fine_tune applies only to blockwise. The verifier stays frozen for {kind}.")
+    if own_encoder and not DESIGNS[kind].attends:
+        raise OptionError(
+            Option("own_encoder"), f" does not apply to {kind}, whose heads read the verifier's own states."
+        )
+    if fine_tune is not None and DESIGNS[kind].attends:
+        raise OptionError(Option("fine_tune"), f" applies only to blockwise. The verifier stays frozen for {kind}.")
     if str(device).partition(":")[0] not in ("auto", "cpu", "cuda"):
         raise OptionError(f"Training cannot use the device {device!r}. Use auto, cpu or cuda.")
     if isinstance(sources, str | bytes | os.PathLike):
         raise OptionError("sources must be many texts, such as a list or an open file, not one text or a path.")
-    settings = Settings(
+    settings = TrainingRun(
         kind=kind,
         size=SIZES[size],
         own_encoder=bool(own_encoder),
@@ -73,6 +75,9 @@ def train_drafter(
         threads=threads,
     )
     opened = Bundle.open(bundle)
+    if own_encoder and not can_train_encoder(opened.manifest.architecture):
+        family = opened.manifest.architecture.family
+        raise OptionError(Option("own_encoder"), f" is not implemented for {family} models. Leave it out.")
     _check_destination(opened, settings.fine_tune)
     if settings.fine_tune:
         _check_whole_checkpoint(opened)

@@ -19,13 +19,11 @@ from safetensors.numpy import save_file
 from seqdraft.bundle.staging import cache_folder, digest, staged_file
 from seqdraft.errors import SeqdraftError
 from seqdraft.generator import Generator, session_of
-from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.caches import FLOAT, Field
-from seqdraft.runtime.model.decoder import Decoder, Verdict
+from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.runtime.request.inputs import Item
-from seqdraft.runtime.request.request import Call
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.session import Session
 
 log = logging.getLogger("seqdraft")
 
@@ -71,8 +69,8 @@ class Distiller:
     def __init__(self, generator: Generator, options: Mapping[str, Any]) -> None:
         self._generator, self._options = generator, options
         self.start = cast(int, self._call(options).settings.constraints.decoder_start_token_id)
-        self._recorder = session_of(generator).loop.verifier = _Recorder(session_of(generator).batch)
-        manifest = self._recorder.batch.bundle.manifest
+        self._recorder = _Recorder(session_of(generator))
+        manifest = session_of(generator).bundle.manifest
         model = (manifest.fingerprint, manifest.precision, manifest.generation, manifest.capacity.output)
         self.folder = cache_folder() / "distilled" / digest(SHARD_VERSION, model, sorted(options.items()))
 
@@ -121,7 +119,9 @@ class Distiller:
         """Write the shard of these sources, no two of which are the same."""
         memories, states = self._recorder.restart()
         limits = {"batch_size": BATCH_SIZE, "batch_tokens": BATCH_TOKENS}
-        results = self._generator.generate(sources, drafter="none", do_sample=False, **limits, **self._options)
+        results = self._generator.generate(
+            sources, drafter="none", do_sample=False, warn_unknown=False, **limits, **self._options
+        )
         targets = [result.token_ids for result in results]
         arrays = {
             "source": np.concatenate(sources, dtype=np.int32),
@@ -143,19 +143,17 @@ class Distiller:
                 "SEQDRAFT_CACHE to another folder. What has been distilled so far is kept."
             ) from error
 
-    def _call(self, options: Mapping[str, Any]) -> Call:
-        return Call(
+    def _call(self, options: Mapping[str, Any]) -> Request:
+        return Request(
             session_of(self._generator).batch, session_of(self._generator).text, {**options, "do_sample": False}
         )
 
 
-class _Recorder(Decoder):
-    """A verifier that keeps, by source, each row's encoder output and decoder states in float16."""
+class _Recorder:
+    """Keeps, by source, each row's encoder output and decoder states in float16."""
 
-    def __init__(self, batch: Batch) -> None:
-        super().__init__(batch, batch.bundle.graph("verify"))
-        self._memory = Field("memory", "source", 1, batch.bundle.manifest.architecture.width, FLOAT)
-        batch.encoder = batch.encoder._replace(fields=(*batch.encoder.fields, self._memory))
+    def __init__(self, session: Session) -> None:
+        self._batch, self._memory = session.batch, session.observe(self._record)
         self.restart()
 
     def restart(self) -> tuple[dict[Ids, np.ndarray], dict[Ids, list[np.ndarray]]]:
@@ -163,15 +161,14 @@ class _Recorder(Decoder):
         self._states: dict[Ids, list[np.ndarray]] = {}
         return self._memories, self._states
 
-    def run(self, rows: Sequence[Row], drafts: Sequence[Ids]) -> list[Verdict]:
-        verdicts = super().run(rows, drafts)
-        new, pooled = [row for row in rows if row.source not in self._memories], self.batch.pool.view(self._memory)
-        hidden, *memories = self.batch.engine.download(verdicts[0].hidden, *(pooled.rows(row.slot, 1) for row in new))
-        for row, memory in zip(new, memories, strict=True):
-            self._memories[row.source], self._states[row.source] = _halved(memory[0, 0, : len(row.source)]), []
-        for row, states in zip(rows, _halved(hidden), strict=False):
-            self._states[row.source] += list(states[: len(row.unread())])
-        return verdicts
+    def _record(self, verdicts: Sequence[Verdict]) -> None:
+        download, last = self._batch.engine.download, verdicts[-1]
+        hidden = _halved(download(last.decoder.states.tensor().rows(0, last.first + len(last.ids))))
+        for block, ids, first, *_ in verdicts:
+            if (source := block.row.source) not in self._memories:
+                memory = download(self._batch.pool.view(self._memory).rows(block.row.slot, 1))
+                self._memories[source], self._states[source] = _halved(memory[0, 0, : len(source)]), []
+            self._states[source] += list(hidden[first : first + len(ids)])
 
 
 def _halved(array: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The three kinds of drafter in torch. export/drafters/graphs.py computes the same."""
+"""The three kinds of drafter in torch. export/graphs/drafters.py computes the same."""
 
 import torch
 from torch import Tensor
@@ -124,9 +124,6 @@ class Blockwise(Network):
 
     def _normed(self, x: Tensor) -> Tensor:
         return self.layers.norm(x, "decoder.final_norm")
-
-
-NETWORKS: dict[str, type[Network]] = {"ar": Autoregressive, "nar": NonAutoregressive, "blockwise": Blockwise}
 
 
 @torch.no_grad()

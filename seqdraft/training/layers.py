@@ -1,4 +1,4 @@
-"""The layers of export/layers.py in torch, over the same weight names. Activations are [batch, length, width]."""
+"""The layers of export/graphs/layers.py in torch, with its weight names. Activations are [batch, length, width]."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -33,10 +33,11 @@ class Layers:
             x = x + functional.embedding(positions.clamp(max=most - 1), self.weights[f"{self.side}.positions"])
         return self.norm(x, f"{self.side}.embedding_norm")
 
-    def mask(self, visible: Tensor, positions: Tensor) -> Tensor:
+    def mask(self, visible: Tensor, positions: Tensor, layer: int = 0) -> Tensor:
         """Booleans [batch or 1, length, length] -> an additive mask [batch or 1, 1 or heads, length, length]."""
         mask = torch.where(visible, 0.0, -1e30)[:, None]
-        if (bias := self.weights.get(f"{self.side}.position_bias")) is None:
+        bias = self.weights.get(f"{self.side}.{layer}.position_bias", self.weights.get(f"{self.side}.position_bias"))
+        if bias is None:
             return mask
         reach = bias.shape[1] // 2
         offsets = (positions[:, None, :] - positions[:, :, None]).clamp(-reach, reach) + reach
@@ -92,7 +93,6 @@ class Layers:
         """This stack as an encoder of ids [batch, source], of which those `inside` are not padding."""
         positions = torch.arange(source.shape[1], device=source.device)[None]
         x = self.placed(self.weights[f"{self.side}.embedding"][source] * self.architecture.embedding_scale, positions)
-        mask = self.mask(inside[:, None], positions)
         for layer in range(self.stack.layers):
-            x = self.feed_forward(self.self_attention(x, layer, mask), layer)
+            x = self.feed_forward(self.self_attention(x, layer, self.mask(inside[:, None], positions, layer)), layer)
         return self.norm(x, f"{self.side}.final_norm")

@@ -85,7 +85,7 @@ class Network(ABC):
         places = torch.arange(memory.shape[1], device=self.device).clamp(max=POSITIONS - 1)
         x = functional.linear(memory, *self._folded("memory", "memory")) + self.weights["memory.positions"][places]
         x = layers.norm(x, "memory.norm")
-        count = 0 if self.config.kind == "blockwise" else self.config.layers
+        count = self.config.attention_layers
         return Source(
             torch.where(batch.inside, 0.0, -1e30)[:, None],
             layers.linear(x, "pointer") * self.config.width**-0.5 if self.config.copies else x,

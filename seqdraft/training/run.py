@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -10,7 +11,7 @@ import msgspec
 import torch
 from safetensors.numpy import save_file
 
-from seqdraft.bundle.drafters import CHECKPOINT, folder_in, write_config
+from seqdraft.bundle.drafters import CHECKPOINT, DESIGNS, folder_in, write_config
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.staging import cache_folder, digest, staged_folder
 from seqdraft.errors import OptionError, SeqdraftError
@@ -19,9 +20,8 @@ from seqdraft.export.entry import export_bundle
 from seqdraft.generator import Generator
 from seqdraft.training.corpus import Corpus
 from seqdraft.training.fit import BLOCK_SIZE, Fit
-from seqdraft.training.kinds import NETWORKS
 from seqdraft.training.network import Network
-from seqdraft.training.settings import Settings, TrainingResult, configure
+from seqdraft.training.settings import TrainingResult, TrainingRun, configure
 
 log = logging.getLogger("seqdraft")
 
@@ -40,7 +40,7 @@ def torch_device(name: str) -> torch.device:
 
 def train(
     bundle: Bundle,
-    settings: Settings,
+    settings: TrainingRun,
     shards: Sequence[Path],
     options: Mapping[str, Any],
     start: int,
@@ -59,7 +59,7 @@ def train(
 
             network: Network = (tuned := FineTuned(*parts, start))
         else:
-            network = NETWORKS[settings.kind](*parts)
+            network = resolve_name(f"{__package__}.{DESIGNS[settings.kind].network}")(*parts)
         log.info(
             "Training %s on %s with %s sources, %d more held out, and a shortlist of %s tokens.",
             *(settings.kind, device, f"{corpus.lines - len(corpus.held_out):,}"),
@@ -107,7 +107,7 @@ def _export_like(old: Bundle, folder: Path) -> Bundle:
     return Bundle.open(path)
 
 
-def _measure(bundle: Bundle, settings: Settings, corpus: Corpus, options: Mapping[str, Any]) -> float:
+def _measure(bundle: Bundle, settings: TrainingRun, corpus: Corpus, options: Mapping[str, Any]) -> float:
     """Tokens per step of the exported drafter, in the real loop."""
     sources = [example.source.tolist() for example in corpus.held_out]
     block_size = min(BLOCK_SIZE, bundle.manifest.capacity.block)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.bundle.drafters import FORMAT_VERSION, Config, Kind
+from seqdraft.bundle.drafters import DESIGNS, FORMAT_VERSION, Config, Kind
 from seqdraft.bundle.folder import TARGET_TOKENIZER
-from seqdraft.bundle.manifest import Manifest
+from seqdraft.bundle.manifest import Architecture, Manifest
 
 
 class Size(NamedTuple):
@@ -28,7 +28,7 @@ SIZES = {
 }
 
 
-class Settings(NamedTuple):
+class TrainingRun(NamedTuple):
     kind: Kind
     size: Size
     own_encoder: bool
@@ -50,7 +50,12 @@ class TrainingResult:
     minutes: float
 
 
-def configure(settings: Settings, manifest: Manifest, counts: np.ndarray, uncopied: np.ndarray) -> Config:
+def can_train_encoder(architecture: Architecture) -> bool:
+    """Training's layers have no rotary positions, and so none of what comes with them."""
+    return architecture.rope_theta is None
+
+
+def configure(settings: TrainingRun, manifest: Manifest, counts: np.ndarray, uncopied: np.ndarray) -> Config:
     """`counts` [vocabulary] is how often each token is in a target, and `uncopied` how often its source lacks it."""
     kind, size, verifier = settings.kind, settings.size, manifest.architecture
     width = min(size.width, -(-verifier.width // 32) * 32)  # a drafter wider than its verifier would not pay
@@ -60,6 +65,7 @@ def configure(settings: Settings, manifest: Manifest, counts: np.ndarray, uncopi
     enough = int(np.searchsorted(np.cumsum(needed[order]), size.coverage * needed.sum())) + 1
     # Rows come in multiples of 8 with the one for all other tokens, which suits every matrix kernel.
     listed = order[: min(size.shortlist, -(-(enough + 1) // 8) * 8) - 1]
+    attends = DESIGNS[kind].attends
     return Config(
         format="seqdraft-drafter",
         format_version=FORMAT_VERSION,
@@ -67,9 +73,9 @@ def configure(settings: Settings, manifest: Manifest, counts: np.ndarray, uncopi
         design=kind,
         verifier=manifest.fingerprint,
         width=width,
-        layers=1 if kind == "blockwise" else size.layers,
+        layers=size.layers if attends else 1,
         heads=width // (16 if width < 128 else 64 if width == 512 else 32),
-        ffn=size.ffn * width // size.width * (2 if kind == "blockwise" else 1),
+        ffn=size.ffn * width // size.width * (1 if attends else 2),
         block=size.block,
         own_encoder=settings.own_encoder,
         copies=copies,

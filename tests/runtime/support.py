@@ -5,6 +5,7 @@ import random
 import torch
 
 from seqdraft import Draft
+from seqdraft.engines.ort.binding import BoundSession
 from seqdraft.generator import session_of
 from tests import tiny
 
@@ -63,12 +64,14 @@ def logprobs(checkpoint, text, output):
 
 
 def record_runs(generator, monkeypatch):
-    """A list that gets each graph's name, less `.onnx`, and its tensors as the engine runs it."""
-    runs, run = [], session_of(generator).engine.run
+    """A list that gets each graph's role and its tensors as the engine runs it."""
+    runs, run = [], BoundSession.run
 
-    def recorded(graph, tensors, **options):
-        runs.append((graph.stem, dict(tensors)))
-        run(graph, tensors, **options)
+    def recorded(session, tensors, options=None):
+        loaded = session_of(generator).engine._sessions
+        for graph in (graph for graph, own in loaded.items() if own is session):
+            runs.append((graph.role, dict(zip(graph.inputs + graph.outputs, tensors, strict=True))))
+        run(session, tensors, options)
 
-    monkeypatch.setattr(session_of(generator).engine, "run", recorded)
+    monkeypatch.setattr(BoundSession, "run", recorded)
     return runs

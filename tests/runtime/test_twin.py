@@ -5,10 +5,10 @@ import random
 from pathlib import Path
 
 import pytest
+from seqdraft.runtime.drafters.noise import Noise
 
 from seqdraft import Generator, OptionError
 from seqdraft.generator import session_of
-from seqdraft.runtime.drafters.noise import Noise
 from tests import tiny
 from tests.runtime.support import record_runs
 

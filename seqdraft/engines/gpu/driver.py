@@ -2,12 +2,19 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from seqdraft.errors import SeqdraftError
+from seqdraft.engines.base import Copy
+from seqdraft.errors import Option, SeqdraftError
 
 CUDA_MAJOR = 13  # of the libraries that the extras install
+
+# Loading and freeing wait for the whole device, which is an error while any stream is being captured.
+ALONE = threading.RLock()
+
+Transfer = tuple[int, int, int]  # to, from and bytes
 
 
 def driver_installed() -> bool:
@@ -33,8 +40,11 @@ def load_bindings(extra: str) -> Any:
 
 def out_of_memory(need: str) -> SeqdraftError:
     return SeqdraftError(
-        f"The GPU ran out of memory for {need}. Lower batch_size, set max_cache_bytes, export in bf16 or "
-        "with a smaller --max-source and --max-output, or stop other programs that use it."
+        f"The GPU ran out of memory for {need}. Lower ",
+        Option("batch_size"),
+        ", set ",
+        Option("max_cache_bytes"),
+        ", export in bf16 or with a smaller --max-source and --max-output, or stop other programs that use it.",
     )
 
 
@@ -44,6 +54,7 @@ class Gpu:
     def __init__(self, index: int, extra: str) -> None:
         self.index = index
         self._api = api = load_bindings(extra)
+        self._success = api.CUresult.CUDA_SUCCESS
         (status,) = api.cuInit(0)
         if status == api.CUresult.CUDA_ERROR_NO_DEVICE:
             raise SeqdraftError("NVIDIA's driver sees no GPU. Check CUDA_VISIBLE_DEVICES, or use the device cpu.")
@@ -73,7 +84,7 @@ class Gpu:
         self.stream = int(self._stream)
 
     def __enter__(self) -> None:
-        self._call("cuCtxPushCurrent", self._context)
+        self._check("cuCtxPushCurrent", self._api.cuCtxPushCurrent(self._context))
 
     def __exit__(self, *_: object) -> None:
         self._api.cuCtxPopCurrent()  # unchecked: after a fault it would hide the first error
@@ -93,43 +104,47 @@ class Gpu:
     def free_pinned(self, address: int) -> None:
         self._call("cuMemFreeHost", address)
 
-    def copy_in(self, device: int, host: int, size: int) -> None:
-        self._call("cuMemcpyHtoDAsync", device, host, size, self._stream)
+    def exchange(self, up: Transfer | None, enqueue: Callable[[], None], down: Transfer | None) -> None:
+        """Copy from pinned memory, enqueue, and copy back. It waits if the host has a part in it."""
+        if up:
+            self._check("cuMemcpyHtoDAsync", self._api.cuMemcpyHtoDAsync(*up, self._stream))
+        enqueue()
+        if down:
+            self._check("cuMemcpyDtoHAsync", self._api.cuMemcpyDtoHAsync(*down, self._stream))
+        if up or down:
+            self.synchronize()
 
-    def copy_out(self, host: int, device: int, size: int) -> None:
-        self._call("cuMemcpyDtoHAsync", host, device, size, self._stream)
-
-    def copy_strided(self, source: tuple[int, int], target: tuple[int, int], width: int, height: int) -> None:
-        """Copy `height` runs of `width` bytes on the device. Each side is an address and a stride."""
+    def copy(self, runs: Copy) -> None:
         copy = self._api.CUDA_MEMCPY2D()
         copy.srcMemoryType = copy.dstMemoryType = self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE
-        (copy.srcDevice, copy.srcPitch), (copy.dstDevice, copy.dstPitch) = source, target
-        copy.WidthInBytes, copy.Height = width, height
+        copy.srcDevice, copy.srcPitch, copy.dstDevice, copy.dstPitch, copy.WidthInBytes, copy.Height = runs
         self._call("cuMemcpy2DAsync", copy, self._stream)
 
     def synchronize(self) -> None:
-        self._call("cuStreamSynchronize", self._stream)
+        self._check("cuStreamSynchronize", self._api.cuStreamSynchronize(self._stream))
 
-    def capture(self, enqueue: Callable[[], None]) -> Any:
-        """Record what `enqueue` puts on the stream, without running it."""
-        # Other threads, perhaps with engines of their own, must stay free to allocate meanwhile.
-        mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        self._call("cuStreamBeginCapture", self._stream, mode)
-        try:
-            enqueue()
-        except BaseException:
-            status, graph = self._api.cuStreamEndCapture(self._stream)
-            if status == self._api.CUresult.CUDA_SUCCESS:
-                self._api.cuGraphDestroy(graph)
-            raise
-        graph = self._call("cuStreamEndCapture", self._stream)
+    def capture(self, enqueues: Sequence[Callable[[], None]]) -> Any:
+        """Record what these put on the stream, without running it."""
+        # Other threads stay free to allocate meanwhile, and so does a library on this one whose arena runs short.
+        mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with ALONE:
+            self._call("cuStreamBeginCapture", self._stream, mode)
+            try:
+                for enqueue in enqueues:
+                    enqueue()
+            except BaseException:
+                status, graph = self._api.cuStreamEndCapture(self._stream)
+                if status == self._success:
+                    self._api.cuGraphDestroy(graph)
+                raise
+            graph = self._call("cuStreamEndCapture", self._stream)
         try:
             return self._call("cuGraphInstantiate", graph, 0, need="a CUDA graph")
         finally:
             self._api.cuGraphDestroy(graph)
 
     def replay(self, captured: Any) -> None:
-        self._call("cuGraphLaunch", captured, self._stream)
+        self._check("cuGraphLaunch", self._api.cuGraphLaunch(captured, self._stream))
 
     def discard(self, captured: Any) -> None:
         self._call("cuGraphExecDestroy", captured)
@@ -140,9 +155,13 @@ class Gpu:
         self._api.cuDevicePrimaryCtxRelease(self._device)
 
     def _call(self, function: str, *arguments: Any, need: str = "its own work") -> Any:
-        status, *results = getattr(self._api, function)(*arguments)
-        if status == self._api.CUresult.CUDA_SUCCESS:
-            return results[0] if results else None
+        results = getattr(self._api, function)(*arguments)
+        self._check(function, results, need)
+        return results[-1]
+
+    def _check(self, function: str, results: tuple[Any, ...], need: str = "its own work") -> None:
+        if (status := results[0]) == self._success:
+            return
         if status == self._api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise out_of_memory(need)
         raise SeqdraftError(

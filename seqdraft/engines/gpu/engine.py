@@ -1,142 +1,110 @@
-"""What both GPU engines share: device buffers, pinned copies, shape buckets and the set of captured calls."""
+"""What both GPU engines share: device buffers, their pinned mirrors, and shape buckets."""
 
 import ctypes
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.engines.base import Axis, Engine, Tensor
-from seqdraft.engines.gpu.driver import Gpu
+from seqdraft.bundle.graphs import Graph, aligned
+from seqdraft.engines.base import Axis, Engine, Operation, Run, Tensor
+from seqdraft.engines.gpu.captures import Captures, Program, Routine
+from seqdraft.engines.gpu.driver import ALONE, Gpu, Transfer
 from seqdraft.errors import SeqdraftError
 
-MAX_CAPTURES = 512  # a call beyond these still runs, launch by launch
-PINNED_BYTES = 1 << 20
-
-Call = tuple[Path, tuple[Tensor, ...]]
-
-
-class Program(ABC):
-    """One graph, loaded on the GPU. Tensors come in the order of `names`."""
-
-    names: Sequence[str]
-
-    @abstractmethod
-    def run(self, tensors: Sequence[Tensor]) -> None: ...
-
-    @abstractmethod
-    def capture(self, tensors: Sequence[Tensor]) -> Any:
-        """Run, and return what `replay` needs to do the same again; None if that cannot be."""
-
-    @abstractmethod
-    def replay(self, captured: Any) -> None: ...
-
-    @abstractmethod
-    def discard(self, captured: Any) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
+__all__ = ["GpuEngine", "Program"]
 
 
 class GpuEngine(Engine):
-    """Everything goes on one stream of our own, so only `download` waits. A call is captured when it recurs."""
+    """Everything goes on one stream of our own, and a sequence that comes again is one CUDA graph."""
 
+    waits = True
     token_cost = 0.005
     encoder_tokens = 8192
 
     def __init__(self, bundle: Bundle, kind: str, index: int) -> None:
-        self.gpu = Gpu(index, kind)
-        self.device, self.hardware = f"{kind}:{index}", self.gpu.name
-        self._capacity = bundle.manifest.capacity
+        self.driver = Gpu(index, kind)
+        self.gpu, self.device, self.hardware = index, f"{kind}:{index}", self.driver.name
+        self._bundle, self._capacity = bundle, bundle.manifest.capacity
         self._sizes: dict[int, int] = {}  # address -> bytes
-        self._pinned = np.empty(0, np.uint8)
-        self._staged = 0  # bytes of `_pinned` that the stream may still be using
-        self._programs: dict[Path, Program] = {}
-        self._seen: set[Call] = set()
-        self._captures: dict[Call, Any] = {}
+        self._mirrors: dict[int, np.ndarray] = {}  # by the device's address
+        self._spare = np.empty(0, np.uint8)  # pinned, for whatever has no mirror
+        self._programs: dict[Graph, Program] = {}
+        self.captures = Captures(self.driver, self._programs)
         self._closed = False
 
     @abstractmethod
-    def _open(self, graph: Path) -> Program: ...
+    def _open(self, graph: Graph) -> Program: ...
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
         size = max(1, Tensor(0, shape, dtype).nbytes)
-        with self.gpu:
-            address = self.gpu.allocate(size)
+        with self.driver:
+            address = self.driver.allocate(size)
         self._sizes[address] = size
         return Tensor(address, shape, dtype)
 
     def free(self, tensor: Tensor) -> None:
-        span = range(tensor.address, tensor.address + self._sizes[tensor.address])
-        with self.gpu:
-            self._wait()
-            self._discard([call for call in self._captures if any(used.address in span for used in call[1])])
-            self.gpu.free(tensor.address)
+        self.frees += 1
+        with self.driver, ALONE:
+            self.captures.forget_memory(range(tensor.address, tensor.address + self._sizes[tensor.address]))
+            self.driver.free(tensor.address)
+            self._unpin(self._mirrors.pop(tensor.address, None))
         del self._sizes[tensor.address]
 
-    def forget(self, graph: Path) -> None:
-        """Drop a graph's captured calls, because memory of its own is about to move."""
-        with self.gpu:
-            self._wait()
-            self._discard([call for call in self._captures if call[0] == graph])
+    def mirror(self, tensor: Tensor) -> np.ndarray:
+        if tensor.address not in self._mirrors:
+            with self.driver:
+                self._mirrors[tensor.address] = self._pin(self._sizes[tensor.address])
+        return self._mirrors[tensor.address]
 
     def upload(self, tensor: Tensor, array: np.ndarray) -> None:
-        with self.gpu:
-            (staged,) = self._stage([tensor])
-            staged[...] = array
-            self.gpu.copy_in(tensor.address, staged.ctypes.data, tensor.nbytes)
+        with self.driver:
+            pinned = self._pin(tensor.nbytes)
+            try:
+                np.ndarray(tensor.shape, tensor.dtype, pinned.data)[...] = array
+                self.driver.exchange((tensor.address, pinned.ctypes.data, tensor.nbytes), lambda: None, None)
+            finally:
+                self._unpin(pinned)
 
-    def download(self, *tensors: Tensor) -> list[np.ndarray]:
-        with self.gpu:
-            arrays = self._stage(tensors)
-            for tensor, staged in zip(tensors, arrays, strict=True):
-                self.gpu.copy_out(staged.ctypes.data, tensor.address, tensor.nbytes)
-            self._wait()
-        return [staged.copy() for staged in arrays]
+    def download(self, tensor: Tensor) -> np.ndarray:
+        with self.driver:
+            if self._spare.size < tensor.nbytes:
+                old, self._spare = self._spare, self._pin(2 * tensor.nbytes)
+                self._unpin(old)
+            self.driver.exchange(None, lambda: None, (self._spare.ctypes.data, tensor.address, tensor.nbytes))
+        return np.ndarray(tensor.shape, tensor.dtype, self._spare.data).copy()
 
-    def copy_rows(self, source: Tensor, target: Tensor, moves: Sequence[tuple[int, int]]) -> None:
-        heads, position = source.shape[1], source.shape[3] * source.dtype.itemsize
-        reading, writing = source.shape[2] * position, target.shape[2] * position
-        with self.gpu:
-            for i, j, count in _runs(moves):
-                ends = (source.rows(i, count).address, reading), (target.rows(j, count).address, writing)
-                self.gpu.copy_strided(*ends, min(reading, writing), count * heads)
-
-    def load(self, graph: Path) -> None:
+    def load(self, graph: Graph) -> None:
         if graph not in self._programs:
-            with self.gpu:
+            with self.driver:
                 self._programs[graph] = self._open(graph)
 
-    def run(self, graph: Path, tensors: Mapping[str, Tensor], *, recurring: bool = True) -> None:
-        self.load(graph)
-        program = self._programs[graph]
-        bound = tuple([tensors[name] for name in program.names])
-        call = (graph, bound)
-        with self.gpu:
-            if (captured := self._captures.get(call)) is not None:
-                program.replay(captured)
-            elif recurring and call in self._seen and len(self._captures) < MAX_CAPTURES:
-                if (captured := program.capture(bound)) is not None:
-                    self._captures[call] = captured
-            else:
-                program.run(bound)
-                if len(self._seen) >= 4 * MAX_CAPTURES:
-                    self._seen.clear()
-                if recurring:
-                    self._seen.add(call)
+    def prepare(
+        self, operations: Sequence[Operation], send: Tensor | None = None, receive: Tensor | None = None
+    ) -> Callable[[], None]:
+        for operation in operations:
+            if isinstance(operation, Run):
+                self.load(operation.graph)
+        up = None if send is None else (send.address, self.mirror(send).ctypes.data, send.nbytes)
+        down = None if receive is None else (self.mirror(receive).ctypes.data, receive.address, receive.nbytes)
+        return partial(self._launch, up, self.captures.routine(tuple(operations)), down)
+
+    def synchronize(self) -> None:
+        with self.driver:
+            self.driver.synchronize()
 
     def bucket(self, axis: Axis, size: int) -> int:
         match axis:
-            case "capacity":
-                return self._capacity.cache
             case "block":  # the newest token, and a draft of 4, 8, 16, ...
-                padded = min(1 + _power_of_two(size - 1, 4), self._capacity.block + 1) if size > 1 else 1
+                return min(1 + _power_of_two(size - 1, 4), max(size, self._most("block"))) if size > 1 else 1
             case "source":
-                padded = min(_power_of_two(size, 32), self._capacity.source)
+                return min(_power_of_two(size, 32), aligned(max(size, self._most("source"))))
+            case "capacity" | "keys":
+                padded, full = _power_of_two(size, 64), aligned(self._capacity.cache)
+                return full if size <= full < padded * 1.25 else padded
             case "edits":
                 padded = _power_of_two(size, 16)
             case "batch":
@@ -151,56 +119,33 @@ class GpuEngine(Engine):
             return
         self._closed = True
         # After a fault every call fails, and releasing the context is all that can be done.
-        with suppress(SeqdraftError), self.gpu:
-            self._wait()
-            self._discard(list(self._captures))
+        with suppress(SeqdraftError), self.driver, ALONE:
+            self.captures.forget_all()
             while self._programs:
                 self._programs.popitem()[1].close()
             while self._sizes:
-                self.gpu.free(self._sizes.popitem()[0])
-            self._unpin()
+                self.driver.free(self._sizes.popitem()[0])
+            while self._mirrors:
+                self._unpin(self._mirrors.popitem()[1])
+            self._unpin(self._spare)
         with suppress(SeqdraftError):
-            self.gpu.close()
+            self.driver.close()
 
-    def _wait(self) -> None:
-        self.gpu.synchronize()
-        self._staged = 0
+    def _launch(self, up: Transfer | None, routine: Routine, down: Transfer | None) -> None:
+        with self.driver:
+            self.driver.exchange(up, routine, down)
 
-    def _discard(self, calls: Sequence[Call]) -> None:
-        for call in calls:
-            self._programs[call[0]].discard(self._captures.pop(call))
+    def _most(self, axis: Axis) -> int:
+        bundled = self._capacity.block + 1 if axis == "block" else self._capacity.source
+        return min(bundled, self.limit(axis) or bundled)
 
-    def _stage(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
-        """Pinned arrays like these tensors, which no copy in flight is using."""
-        sizes = [-(-tensor.nbytes // 64) * 64 for tensor in tensors]
-        if (need := self._staged + sum(sizes)) > self._pinned.size:
-            self._wait()
-            # Uploads that pile up without a download only wrap round; a step that does not fit grows it.
-            if 2 * sum(sizes) > self._pinned.size:
-                self._unpin()
-                size = _power_of_two(need, PINNED_BYTES)
-                memory = (ctypes.c_uint8 * size).from_address(self.gpu.allocate_pinned(size))
-                self._pinned = np.ctypeslib.as_array(memory)
-        arrays: list[np.ndarray] = []
-        for tensor, size in zip(tensors, sizes, strict=True):
-            arrays.append(np.ndarray(tensor.shape, tensor.dtype, self._pinned.data, self._staged))
-            self._staged += size
-        return arrays
+    def _pin(self, size: int) -> np.ndarray:
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.driver.allocate_pinned(size)))
 
-    def _unpin(self) -> None:
-        pinned, self._pinned = self._pinned, np.empty(0, np.uint8)
-        if pinned.size:
-            self.gpu.free_pinned(pinned.ctypes.data)
+    def _unpin(self, pinned: np.ndarray | None) -> None:
+        if pinned is not None and pinned.size:
+            self.driver.free_pinned(pinned.ctypes.data)
 
 
 def _power_of_two(size: int, least: int) -> int:
     return max(least, 1 << max(0, size - 1).bit_length())
-
-
-def _runs(moves: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
-    """Join moves of neighbouring rows: (first source row, first target row, count)."""
-    ordered, first = sorted(moves, key=lambda move: move[1]), 0
-    for index, (i, j) in enumerate(ordered, 1):
-        if index == len(ordered) or ordered[index] != (i + 1, j + 1):
-            yield *ordered[first], index - first
-            first = index

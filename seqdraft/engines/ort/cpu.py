@@ -6,25 +6,29 @@ import mmap
 import os
 import platform
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 import psutil
 
-from seqdraft.bundle.folder import WEIGHTS, Bundle, damaged, read_header
-from seqdraft.bundle.graphs import BODY, CPU_WEIGHTS, ENCODER, SHORTLIST, TWIN
-from seqdraft.engines.base import Axis, Engine, Tensor
-from seqdraft.engines.ort.binding import BoundSession
-from seqdraft.errors import SeqdraftError
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import Graph
+from seqdraft.engines.base import Axis, Engine, Operation, Run, Tensor
+from seqdraft.engines.ort.binding import BoundSession, mapped_weights
+from seqdraft.errors import Option, SeqdraftError
 
-SLIGHT = 4 << 20  # bytes of weights that one thread reads in less time than it takes to share them out
+BYTE = np.dtype(np.uint8)
+LOOKING_UP = ("encoder", "body", "shortlist", "twin")  # the roles that read only a few rows of an embedding
 
 
 class CpuEngine(Engine):
     device = "cpu"
+    targets = ("cpu", "portable")
+    waits = False
     encoder_tokens = 1024
 
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
@@ -35,9 +39,11 @@ class CpuEngine(Engine):
         self.threads = threads or available_cores()
         self.hardware = f"{processor_name()}, {self.threads} thread{'s' * (self.threads > 1)}"
         # Each session would map the embeddings anew, and every mapping counts as memory in use.
-        self._tables = _lookup_tables(bundle) if bundle.manifest.precision == "fp32" else {}
-        self._lookups = {bundle.graph(name) for name in (ENCODER, BODY, SHORTLIST, TWIN)}
-        self._sessions: dict[Path, BoundSession] = {}
+        names = ("encoder.embedding", "decoder.embedding", "head.weight")
+        tables = mapped_weights(bundle, names) if bundle.manifest.precision == "fp32" else {}
+        self._tables = {name: ort.OrtValue.ortvalue_from_numpy(table) for name, table in tables.items()}
+        self._folder = bundle.path
+        self._sessions: dict[Graph, BoundSession] = {}
         self._memory: dict[int, np.ndarray] = {}
         self._addresses: list[int] = []
 
@@ -47,7 +53,9 @@ class CpuEngine(Engine):
         try:
             pages = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
-            raise SeqdraftError(f"Out of memory for {size:,} bytes of buffers. Lower batch_size.") from error
+            raise SeqdraftError(
+                f"Out of memory for {size:,} bytes of buffers. Lower ", Option("batch_size"), "."
+            ) from error
         memory = np.frombuffer(pages, np.uint8)
         address = memory.ctypes.data
         self._memory[address] = memory
@@ -55,48 +63,44 @@ class CpuEngine(Engine):
         return Tensor(address, shape, dtype)
 
     def free(self, tensor: Tensor) -> None:
+        self.frees += 1
         del self._memory[tensor.address]
         self._addresses.remove(tensor.address)
 
-    def array(self, tensor: Tensor) -> np.ndarray:
-        """The tensor's own memory. NumPy refuses a view that runs past the end of its buffer."""
-        start = self._addresses[bisect.bisect(self._addresses, tensor.address) - 1]
-        return np.ndarray(tensor.shape, tensor.dtype, self._memory[start].data, tensor.address - start)
+    def view(self, tensor: Tensor) -> np.ndarray:
+        return self._array(tensor.address, tensor.shape, tensor.dtype)
 
-    def upload(self, tensor: Tensor, array: np.ndarray) -> None:
-        self.array(tensor)[...] = array
+    mirror = view
 
-    def download(self, *tensors: Tensor) -> list[np.ndarray]:
-        return [self.array(tensor).copy() for tensor in tensors]
+    def download(self, tensor: Tensor) -> np.ndarray:
+        return self.view(tensor).copy()
 
-    def copy_rows(self, source: Tensor, target: Tensor, moves: Sequence[tuple[int, int]]) -> None:
-        length = min(source.shape[2], target.shape[2])
-        reading, writing = self.array(source), self.array(target)
-        for i, j in moves:
-            writing[j, :, :length] = reading[i, :, :length]
-
-    def load(self, graph: Path) -> None:
+    def load(self, graph: Graph) -> None:
         if graph in self._sessions:
             return
         options = ort.SessionOptions()
-        options.intra_op_num_threads = 1 if _is_slight(graph) else self.threads
-        # Planned memory saves an allocation for every node. An encoder's shapes seldom come again.
-        options.enable_mem_pattern = not graph.name.startswith(("encoder", "source"))
+        options.intra_op_num_threads = 1 if graph.slight else self.threads
+        options.enable_mem_pattern = graph.steady  # planned memory saves an allocation for every node
         # Each session has its own threads, and an idle session's spinning would take the others' cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        for name, table in self._tables.items() if graph in self._lookups else ():
-            options.add_initializer(name, table)
+        if graph.path.parent == self._folder and graph.role in LOOKING_UP:
+            for name, table in self._tables.items():
+                options.add_initializer(name, table)
         self._sessions[graph] = BoundSession(graph, options, ["CPUExecutionProvider"])
 
-    def run(self, graph: Path, tensors: Mapping[str, Tensor], *, recurring: bool = True) -> None:
-        self.load(graph)
-        self._sessions[graph].run(tensors)
+    def prepare(
+        self, operations: Sequence[Operation], send: Tensor | None = None, receive: Tensor | None = None
+    ) -> Callable[[], None]:
+        for operation in operations:
+            if isinstance(operation, Run):
+                self.load(operation.graph)
+        return partial(self._perform, operations)
 
     def bucket(self, axis: Axis, size: int) -> int:
         if axis == "source" and self._int8:
             # Keys are scored four at a time, and left-over ones round differently. int8 would magnify that.
             return -(-size // 4) * 4
-        if axis != "capacity":
+        if axis not in ("capacity", "keys"):
             return size
         # Attention pays for unused positions and growing pays for a copy, so grow by a quarter or so.
         step = max(16, 1 << max(0, size.bit_length() - 3))
@@ -110,24 +114,21 @@ class CpuEngine(Engine):
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)  # glibc would keep the freed weights for itself
 
+    def _perform(self, operations: Sequence[Operation]) -> None:
+        for each in operations:
+            if isinstance(each, Run):
+                self._sessions[each.graph].run(each.tensors)
+            else:
+                shape = each.height, each.width
+                reading = self._array(each.source, shape, BYTE, (each.source_pitch, 1))
+                self._array(each.target, shape, BYTE, (each.target_pitch, 1))[...] = reading
 
-def _is_slight(graph: Path) -> bool:
-    """Whether this is a small drafter's 8-bit graph, which only ever runs on a few tokens."""
-    weights = graph.with_name(CPU_WEIGHTS)
-    return graph.name == "draft.cpu.onnx" and weights.exists() and weights.stat().st_size < SLIGHT
-
-
-def _lookup_tables(bundle: Bundle) -> dict[str, ort.OrtValue]:
-    """The weights of which graphs read only a few rows at a time, mapped from their file."""
-    path, tables = bundle.path / WEIGHTS, {}
-    try:
-        entries, _, start = read_header(path)
-        for name in entries.keys() & {"encoder.embedding", "decoder.embedding", "head.weight"}:
-            offset, shape = start + entries[name]["data_offsets"][0], tuple(entries[name]["shape"])
-            tables[name] = ort.OrtValue.ortvalue_from_numpy(np.memmap(path, np.float32, "r", offset, shape))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise damaged(bundle.path, f"{WEIGHTS} cannot be read ({error})") from error
-    return tables
+    def _array(
+        self, address: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None = None
+    ) -> np.ndarray:
+        """NumPy refuses a view that runs past the end of its buffer."""
+        start = self._addresses[bisect.bisect(self._addresses, address) - 1]
+        return np.ndarray(shape, dtype, self._memory[start].data, address - start, strides)
 
 
 def available_cores() -> int:

@@ -1,100 +1,94 @@
-"""ONNX Runtime's CUDA provider, bound to our buffers and running on our stream."""
+"""ONNX Runtime's CUDA provider, bound to our buffers and running on our stream.
+
+We capture its runs ourselves. Its own captures hold one graph each, belong to one thread, are never freed,
+and forbid every other thread to allocate meanwhile.
+"""
 
 import logging
 import sys
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable
 from contextlib import redirect_stdout
-from functools import cache
-from pathlib import Path
-from typing import Any, TypeVar
+from functools import cache, cached_property, partial
+from typing import Any
 
 import onnxruntime as ort
 
 from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import Graph, Graphs
 from seqdraft.engines.base import Tensor
-from seqdraft.engines.gpu.driver import Gpu, out_of_memory
-from seqdraft.engines.gpu.engine import MAX_CAPTURES, GpuEngine, Program
-from seqdraft.engines.ort.binding import BoundSession
+from seqdraft.engines.gpu.driver import ALONE, Gpu, out_of_memory
+from seqdraft.engines.gpu.engine import GpuEngine, Program
+from seqdraft.engines.ort.binding import BoundSession, element_type, mapped_weights
 from seqdraft.errors import SeqdraftError
 
 log = logging.getLogger("seqdraft")
 
 PROVIDER = "CUDAExecutionProvider"
-_UNCAPTURED = -1  # the `gpu_graph_id` of a plain run; 0 is reserved
-
-T = TypeVar("T")
+_WARNING, _ERROR = 2, 3  # ONNX Runtime's log levels
 
 
 class CudaEngine(GpuEngine):
-    def __init__(self, bundle: Bundle, index: int) -> None:
+    def __init__(self, bundle: Bundle, index: int, *, portable: bool = False) -> None:
+        """`portable` runs the graphs that TensorRT compiles, in place of the provider's own lowering."""
         super().__init__(bundle, "cuda", index)
-        # The provider keeps its captures for each thread, and ours come from any, so one thread makes its calls.
-        self._worker = ThreadPoolExecutor(1, "seqdraft-cuda")
+        self.device = f"cuda-portable:{index}" if portable else self.device
+        self.targets = ("portable",) if portable else ("cuda", "portable")
 
-    def _open(self, graph: Path) -> Program:
+    def _open(self, graph: Graph) -> Program:
         if PROVIDER not in ort.get_available_providers():
             raise SeqdraftError(
                 "This ONNX Runtime has no CUDA provider: the onnxruntime wheel has probably displaced "
                 'onnxruntime-gpu. Run: pip uninstall -y onnxruntime onnxruntime-gpu && pip install ".[cuda]"'
             )
         _preload_libraries()
-        return CudaProgram(graph, self.gpu, self._on_worker)
+        model = graph.path.parent == self._bundle.path and graph.role in ("encoder", "verify")
+        return CudaProgram(graph, self.driver, self._tied if model else {})
 
-    def _on_worker(self, work: Callable[[], T]) -> T:
-        def in_context() -> T:
-            with self.gpu:
-                return work()
-
-        future = self._worker.submit(in_context)
-        try:
-            return future.result()
-        except KeyboardInterrupt:
-            wait([future])  # the caller goes on to free buffers that the work is using
-            raise
-
-    def close(self) -> None:
-        super().close()
-        self._worker.shutdown(wait=False)
+    @cached_property
+    def _tied(self) -> dict[str, Any]:
+        """The embedding that the encoder and the decoder share, on the device once for both."""
+        names = ("encoder.embedding", "decoder.embedding")
+        source, target = (mapped_weights(self._bundle, [name]) for name in names)
+        tied = {}
+        for name in source.keys() & target.keys():
+            tensor = self.allocate(source[name].shape, source[name].dtype)
+            self.upload(tensor, source[name])
+            # Binding is ONNX Runtime's one way to wrap an address, and any session will do.
+            small = Graphs(self._bundle.path, self._bundle.manifest.graphs, self.targets)["splice"]
+            binding = BoundSession(small, ort.SessionOptions(), ["CPUExecutionProvider"]).session.io_binding()
+            place = element_type(tensor), tensor.shape, tensor.address
+            binding.bind_output(small.outputs[0], "cuda", self.driver.index, *place)
+            tied[name] = binding.get_outputs()[0]
+        return tied
 
 
 class CudaProgram(Program):
-    def __init__(self, graph: Path, gpu: Gpu, on_worker: Callable[[Callable[[], Any]], Any]) -> None:
-        self._graph, self._gpu, self._on_worker = graph, gpu, on_worker
-        self._ids = 0
-        self._plain = _run_options(_UNCAPTURED)
-        self._capturable = True
+    def __init__(self, graph: Graph, gpu: Gpu, weights: dict[str, Any]) -> None:
+        self._graph, self._gpu, self._weights = graph, gpu, weights
+        self._options = ort.RunOptions()
+        self._options.add_run_config_entry("gpu_graph_id", "-1")  # so that the provider captures nothing itself
+        self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         try:
-            self._session = on_worker(self._connect)
-        except SeqdraftError as error:
-            if "cannot use the graph capture feature" not in str(error):
-                raise
-            log.warning("The CUDA provider leaves part of %s to the CPU, so it runs slowly, without capture.", graph)
-            self._capturable = False
-            self._session = on_worker(self._connect)
-        self.names = self._session.names
+            self._session = self._connect()
+        except SeqdraftError:  # if it then loads, what it refused was the promise that it can be captured
+            self.capturable = False
+            self._session = self._connect()
+            log.warning("The CUDA provider leaves part of %s to the CPU: it runs slowly, without capture.", graph.path)
 
-    def run(self, tensors: Sequence[Tensor]) -> None:
-        if self._capturable:
-            self._run(tensors, self._plain)
-        else:  # an input that a CPU node reads is copied when it is bound, and not on our stream
+    def run(self, tensors: tuple[Tensor, ...]) -> None:
+        if not self.capturable:  # an input that a CPU node reads is copied when it is bound, and not on our stream
             self._gpu.synchronize()
             self._session.unbind()
-            self._run(tensors, None)
+        try:
+            self._session.run(tensors, self._options if self.capturable else None)
+        except Exception as error:  # ONNX Runtime's errors share no other base class
+            if _is_out_of_memory(error):
+                raise out_of_memory(f"the activations of {self._graph.path.name}") from error
+            raise SeqdraftError(f"The CUDA provider failed on {self._graph.path}: {error}") from error
 
-    def capture(self, tensors: Sequence[Tensor]) -> Any:
-        if not self._capturable or self._ids >= 2 * MAX_CAPTURES:
-            return self.run(tensors)
-        self._ids += 1
-        captured = (tensors, _run_options(self._ids))
-        self._run(*captured)
-        return captured
-
-    def replay(self, captured: Any) -> None:
-        self._run(*captured)
-
-    def discard(self, captured: Any) -> None:
-        """The provider keeps a capture until its session ends. Its id is never used again, and ids are bounded."""
+    def pin(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
+        """Activations lie in the session's arena, which never shrinks, and are dead between runs."""
+        return partial(self.run, tensors)
 
     def close(self) -> None:
         del self._session
@@ -104,41 +98,33 @@ class CudaProgram(Program):
             "device_id": str(self._gpu.index),
             "user_compute_stream": str(self._gpu.stream),
             "use_tf32": "0",
-            "enable_cuda_graph": str(int(self._capturable)),
+            "enable_cuda_graph": str(int(self.capturable)),  # which makes it refuse a graph that copies to the host
         }
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1  # only shapes are worked out on the CPU
+        options.enable_mem_pattern = False  # it would take a new block for every shape
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        for name, weight in self._weights.items():
+            options.add_initializer(name, weight)
+        ort.set_default_logger_severity(_ERROR)  # it warns that the provider is built in and not a plug-in
         try:
-            session = BoundSession(self._graph, options, [(PROVIDER, settings)], ("cuda", self._gpu.index))
+            with ALONE:
+                session = BoundSession(self._graph, options, [(PROVIDER, settings)], ("cuda", self._gpu.index))
         except SeqdraftError as error:
             if _is_out_of_memory(error):
-                raise out_of_memory(f"the weights of {self._graph.name}") from error
+                raise out_of_memory(f"the weights of {self._graph.path.name}") from error
             raise
+        finally:
+            ort.set_default_logger_severity(_WARNING)
         if PROVIDER not in session.session.get_providers():  # it gives a CPU session rather than fail
             raise SeqdraftError(
-                'ONNX Runtime could not start its CUDA provider. It needs CUDA 13 and cuDNN 9: pip install ".[cuda]"'
+                'ONNX Runtime could not start its CUDA provider. It needs CUDA 13\'s libraries: pip install ".[cuda]"'
             )
         return session
 
-    def _run(self, tensors: Sequence[Tensor], options: Any) -> None:
-        try:
-            self._on_worker(lambda: self._session.run(dict(zip(self.names, tensors, strict=True)), options))
-        except SeqdraftError:
-            raise
-        except Exception as error:  # ONNX Runtime's errors share no other base class
-            if _is_out_of_memory(error):
-                raise out_of_memory(f"the activations of {self._graph.name}") from error
-            raise SeqdraftError(f"The CUDA provider failed on {self._graph}: {error}") from error
-
-
-def _run_options(graph_id: int) -> Any:
-    options = ort.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", str(graph_id))
-    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-    return options
-
 
 def _is_out_of_memory(error: Exception) -> bool:
+    """ONNX Runtime has no code for it. This chooses only the message."""
     return any(sign in str(error).lower() for sign in ("out of memory", "failed to allocate", "alloc_failed"))
 
 
@@ -146,4 +132,4 @@ def _is_out_of_memory(error: Exception) -> bool:
 def _preload_libraries() -> None:
     """NVIDIA's wheels put their libraries where the system's loader does not look."""
     with redirect_stdout(sys.stderr):  # it prints what it misses, and stdout may be the output
-        ort.preload_dlls()
+        ort.preload_dlls(cudnn=False)

@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 
+from seqdraft.bundle.drafters import portable_graphs
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import GRAPH_VERSION
 from seqdraft.bundle.staging import lock
@@ -53,8 +54,9 @@ def build_engines(
     library = plans.load_library()
     target = plans.ANY_GPU if library.__name__ == plans.RTX else _gpu_name(gpu)
     opened.check_files(weights=True)  # the engines will vouch for this checksum
+    graphs = portable_graphs(opened)
     with lock(opened.path.resolve(), "build"):
-        wanted = [plans.plan_for(opened, graph, profile, library, target) for graph in opened.graphs()]
+        wanted = [plans.plan_for(opened, graph.path, profile, library, target) for graph in graphs]
         stale = [plan for plan in wanted if force or plan.problem()]
 
         def report(plan: plans.Plan) -> None:

@@ -81,21 +81,9 @@ def install_plan(built: Path, plan: Plan) -> None:
         staged.write_bytes(msgspec.json.format(receipt) + b"\n")
 
 
-def static_model(graph: Path, capacity: int) -> Any:
-    """The ONNX model without its weights, and with the cache's capacity fixed, as TensorRT needs."""
-    import onnx
-
-    model = onnx.load(graph, load_external_data=False)
-    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
-        for dimension in value.type.tensor_type.shape.dim:
-            if dimension.dim_param == "capacity":
-                dimension.dim_value = capacity
-    return model
-
-
 def input_ranges(model: Any, recipe: Recipe) -> dict[str, list[tuple[int, ...]]]:
     """Each input's smallest, usual and largest shape, from the names of its dynamic dimensions."""
-    ranges, shapes = recipe.profile.ranges(), {}
+    ranges, shapes = recipe.profile.ranges(recipe.capacity), {}
     for value in model.graph.input:
         dimensions = value.type.tensor_type.shape.dim
         if unknown := [d.dim_param for d in dimensions if not d.dim_value and d.dim_param not in ranges]:
@@ -112,9 +100,11 @@ def compile_graph(graph: Path, recipe: Recipe) -> Any:
     from polygraphy.backend import trt as backend
     from polygraphy.logger import G_LOGGER
 
+    from seqdraft.engines.tensorrt.adapt import adapted_model
+
     trt = import_module(recipe.library.split()[0])
     G_LOGGER.module_severity, G_LOGGER.colors = G_LOGGER.ERROR, False
-    model = static_model(graph, recipe.capacity)
+    model = adapted_model(graph, recipe.capacity)
     builder, network = backend.create_network(strongly_typed=True)  # so precision comes from the graph alone
     parser = trt.OnnxParser(network, backend.get_trt_logger())
     if not parser.parse(model.SerializeToString(), str(graph)):

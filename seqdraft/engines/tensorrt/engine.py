@@ -2,17 +2,18 @@
 
 import logging
 from collections import deque
-from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.staging import lock
+from seqdraft.bundle.graphs import Graph, aligned
+from seqdraft.bundle.staging import cache_folder, digest, lock, staged_file
 from seqdraft.engines.base import Axis, Tensor
-from seqdraft.engines.gpu.driver import out_of_memory
+from seqdraft.engines.gpu.driver import ALONE, out_of_memory
 from seqdraft.engines.gpu.engine import GpuEngine, Program
 from seqdraft.engines.tensorrt import plans
 from seqdraft.engines.tensorrt.child_process import compile_plans
@@ -24,18 +25,24 @@ _errors: deque[str] = deque(maxlen=4)  # TensorRT's calls return False or None, 
 
 
 class TensorRTEngine(GpuEngine):
+    targets = ("portable",)
+
     def __init__(self, bundle: Bundle, index: int) -> None:
         self.library = plans.load_library()
         super().__init__(bundle, "tensorrt", index)
         self.hardware += f", {self.library.__name__} {self.library.__version__}"
-        self._bundle, self._profile = bundle, plans.built_profile(bundle)
-        self._limits = {axis: largest for axis, (_, _, largest) in self._profile.ranges().items()}
+        profile = self._profile = plans.built_profile(bundle)
+        self._limits = {"batch": profile.max_batch, "source": profile.max_source, "block": profile.max_block + 1}
+        self._limits |= {"edits": profile.max_edits, "capacity": aligned(bundle.manifest.capacity.cache)}
 
     def limit(self, axis: Axis) -> int | None:
         return self._limits.get(axis)
 
-    def _open(self, graph: Path) -> Program:
-        plan = plans.plan_for(self._bundle, graph, self._profile, self.library, self.gpu.name)
+    def bucket(self, axis: Axis, size: int) -> int:
+        return self._limits[axis] if axis == "capacity" else super().bucket(axis, size)
+
+    def _open(self, graph: Graph) -> Program:
+        plan = plans.plan_for(self._bundle, graph.path, self._profile, self.library, self.driver.name)
         if problem := plan.problem():
             bundled, plan = plan.path, plan.in_cache()
             with lock(plan.path, "build"):  # a second process waits for the first one's work
@@ -47,8 +54,8 @@ class TensorRTEngine(GpuEngine):
                         problem,
                     )
                     self._bundle.check_files(weights=True)  # the plan is filed under their checksum
-                    compile_plans([plan], self.gpu.index)
-        return TensorRTProgram(self, plan)
+                    compile_plans([plan], self.driver.index)
+        return TensorRTProgram(self, graph, plan)
 
 
 class TensorRTProgram(Program):
@@ -57,49 +64,56 @@ class TensorRTProgram(Program):
     The contexts take turns on one stream, so they share one workspace, as large as the shapes so far need.
     """
 
-    def __init__(self, owner: TensorRTEngine, plan: plans.Plan) -> None:
+    def __init__(self, owner: TensorRTEngine, graph: Graph, plan: plans.Plan) -> None:
         trt = owner.library
-        self._owner, self._plan, self._gpu = owner, plan, owner.gpu
+        self._owner, self._graph, self._plan, self._gpu = owner, graph, plan, owner.driver
         self._rtx = trt.__name__ == plans.RTX
         self._runtime = trt.Runtime(_logger(trt))
-        self._engine = engine = self._check(self._runtime.deserialize_cuda_engine(plan.path.read_bytes()), "load")
-        self.names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        self._inputs = [engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT for name in self.names]
+        with ALONE:
+            self._engine = engine = self._check(self._runtime.deserialize_cuda_engine(plan.path.read_bytes()), "load")
         self._config = engine.create_runtime_config()
         self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         if self._rtx:
             # Its contexts compile kernels, and share them through this cache. Left to itself it would swap
             # better ones in later, which a capture would miss and which could change a rounding between runs.
-            self._kernels = self._config.create_runtime_cache()
+            self._kernels: Any = self._config.create_runtime_cache()
+            self._kernels_file = cache_folder() / "kernels" / digest(plan.recipe, self._gpu.name)
+            self._load_kernels()
             self._config.set_runtime_cache(self._kernels)
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             self._config.dynamic_shapes_kernel_specialization_strategy = eager
         self._context = self._new_context()
         self._workspace: Tensor | None = None
 
-    def run(self, tensors: Sequence[Tensor]) -> None:
+    def run(self, tensors: tuple[Tensor, ...]) -> None:
         self._bind(self._context, tensors)
         self._enqueue(self._context)
+        self.capturable = not self._rtx or self._context.is_stream_capturable(self._gpu.stream)
 
-    def capture(self, tensors: Sequence[Tensor]) -> Any:
-        if self._rtx and not self._context.is_stream_capturable(self._gpu.stream):
-            return self.run(tensors)
-        context = self._new_context()
-        self._bind(context, tensors)
-        self._enqueue(context)  # does this call's work, and the set-up after a change of shape that cannot be captured
-        self._gpu.synchronize()
-        return self._gpu.capture(lambda: self._enqueue(context)), context
-
-    def replay(self, captured: Any) -> None:
-        self._gpu.replay(captured[0])
-
-    def discard(self, captured: Any) -> None:
-        self._gpu.discard(captured[0])
+    def pin(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
+        """The same shapes have been run, so the workspace is large enough and stays where it is."""
+        self._bind(context := self._new_context(), tensors)
+        return partial(self._enqueue, context)
 
     def close(self) -> None:
+        if self._rtx:
+            self._save_kernels()
         # Each must go before what made it.
         self._context = self._config = self._kernels = None
         self._engine = self._runtime = None
+
+    def _load_kernels(self) -> None:
+        """TensorRT-RTX checks that they are for this GPU and driver, and otherwise starts afresh."""
+        with suppress(OSError):
+            self._kernels.deserialize(self._kernels_file.read_bytes())
+
+    def _save_kernels(self) -> None:
+        try:
+            self._kernels_file.parent.mkdir(parents=True, exist_ok=True)
+            with staged_file(self._kernels_file) as staged:
+                staged.write_bytes(memoryview(self._kernels.serialize()))
+        except OSError as error:
+            log.warning("Could not save %s, so its kernels will be compiled again: %s", self._kernels_file, error)
 
     def _new_context(self) -> Any:
         context = self._check(self._engine.create_execution_context(self._config), "prepare")
@@ -108,15 +122,15 @@ class TensorRTProgram(Program):
         return context
 
     def _bind(self, context: Any, tensors: Sequence[Tensor]) -> None:
-        for name, is_input, tensor in zip(self.names, self._inputs, tensors, strict=True):
-            if is_input:
+        for name, tensor in zip(self._graph.inputs + self._graph.outputs, tensors, strict=True):
+            if name in self._graph.inputs:
                 self._check(context.set_input_shape(name, tensor.shape), f"give {name} the shape {tensor.shape} in")
             self._check(context.set_tensor_address(name, tensor.address), f"bind {name} of")
         size = context.update_device_memory_size_for_shapes()
         if self._workspace is None or self._workspace.nbytes < size:
             if (old := self._workspace) is not None:
                 self._workspace = None
-                self._owner.forget(self._plan.graph)
+                self._owner.captures.forget_graph(self._graph)
                 self._owner.free(old)
             self._workspace = self._owner.allocate((size + size // 4 + 256,), np.dtype(np.uint8))
         context.set_device_memory(self._workspace.address, self._workspace.nbytes)

@@ -13,13 +13,14 @@ from typing import Any
 import msgspec
 
 from seqdraft.bundle.folder import ENGINES, WEIGHTS, Bundle, describe_file
+from seqdraft.bundle.graphs import ALTERNATIVES, aligned
 from seqdraft.bundle.manifest import Capacity, FileRecord, Record, Size
 from seqdraft.bundle.staging import cache_folder, digest
-from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.errors import Option, OptionError, SeqdraftError
 
 RTX = "tensorrt_rtx"
 ANY_GPU = "any RTX GPU"  # TensorRT-RTX finishes compiling on the GPU that loads the plan
-RECIPE_VERSION = 1  # of how compiler.py builds: raising it makes every older plan stale
+RECIPE_VERSION = 2  # of how a plan is built: raising it makes every older plan stale
 _OLDEST = {"tensorrt": (10, 15), RTX: (1, 7)}
 
 
@@ -34,13 +35,17 @@ class Profile(Record, frozen=True):
     opt_source: Size
     opt_block: Size
 
-    def ranges(self) -> dict[str, tuple[int, int, int]]:
+    def ranges(self, capacity: int) -> dict[str, tuple[int, int, int]]:
         """A dynamic dimension's name -> its smallest, usual and largest size."""
         return {
             "batch": (1, self.opt_batch, self.max_batch),
-            "source": (1, self.opt_source, self.max_source),
+            "source": (1, self.opt_source, aligned(self.max_source)),
             "block": (1, self.opt_block + 1, self.max_block + 1),
             "edits": (1, min(16, self.max_edits), self.max_edits),
+            "keys": (1, min(128, capacity), capacity),
+            "picks": (1, self.opt_block, self.max_block + 1),
+            "guesses": (1, self.opt_block * ALTERNATIVES, (self.max_block + 1) * ALTERNATIVES),
+            "nodes": (1, self.opt_batch * (self.max_block + 1), self.max_batch * (self.max_block + 1)),
         }
 
 
@@ -52,17 +57,23 @@ def choose_profile(capacity: Capacity, **given: int | None) -> Profile:
         if size is None:
             continue
         if type(size) is not int or not 1 <= size <= 1 << 20:
-            raise OptionError(f"{name} must be a whole number from 1 to {1 << 20:,}, not {size!r}.")
+            raise OptionError(Option(name), f" must be a whole number from 1 to {1 << 20:,}, not {size!r}.")
         if size > bundled.get(name, size):
             raise OptionError(
-                f"{name} is {size}, but the bundle takes at most {bundled[name]}. Ask for less, or export "
-                f"it again with a larger --{name.replace('_', '-')}."
+                Option(name),
+                f" is {size}, but the bundle takes at most {bundled[name]}. Ask for less, or export "
+                f"it again with a larger --{name.replace('_', '-')}.",
             )
         sizes[name] = size
     for axis, usual in (("batch", 4), ("source", 128), ("block", 8)):
         most = sizes[f"max_{axis}"]
         if (size := sizes.setdefault(f"opt_{axis}", min(usual, most))) > most:
-            raise OptionError(f"opt_{axis} is {size}, above the max_{axis} of {most}. Lower it, or raise that.")
+            raise OptionError(
+                Option(f"opt_{axis}"),
+                f" is {size}, above the ",
+                Option(f"max_{axis}"),
+                f" of {most}. Lower it, or raise that.",
+            )
     return Profile(**sizes)
 
 
@@ -121,7 +132,7 @@ def plan_for(bundle: Bundle, graph: Path, profile: Profile, library: Any, gpu: s
     recipe = Recipe(
         RECIPE_VERSION,
         hashlib.sha256("".join(parts).encode()).hexdigest(),
-        bundle.manifest.capacity.cache,
+        aligned(bundle.manifest.capacity.cache),
         f"{library.__name__} {library.__version__}",
         ANY_GPU if library.__name__ == RTX else gpu,
         f"{sys.platform} {platform.machine()}",

@@ -1,29 +1,22 @@
 """Adding a trained drafter to a bundle. Each design turns a checkpoint into a `Plan`."""
 
 import shutil
-from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 
 from seqdraft.bundle import drafters as files
 from seqdraft.bundle.folder import Bundle, read_header
-from seqdraft.bundle.graphs import CPU_WEIGHTS
+from seqdraft.bundle.graphs import CPU_WEIGHTS, Target
+from seqdraft.bundle.manifest import GraphRecord
 from seqdraft.bundle.staging import staged_folder
-from seqdraft.errors import SeqdraftError
-from seqdraft.export.drafters import specdec, trained
+from seqdraft.export.drafters import specdec
 from seqdraft.export.drafters.plan import Plan, Shapes
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.quantize import by_block
 from seqdraft.export.readers.folder import Checkpoint, Loader
 from seqdraft.export.weights import Weights, storage, write_weights
-
-DESIGNS: dict[str, Callable[[Bundle, Path], Plan]] = {
-    "ar": trained.plan,
-    "nar": trained.plan,
-    "blockwise": trained.plan,
-    "specdec": specdec.plan,
-}
 
 
 def attach(bundle: Bundle, checkpoint: Path) -> None:
@@ -32,12 +25,12 @@ def attach(bundle: Bundle, checkpoint: Path) -> None:
         with specdec.converted(bundle, checkpoint) as folder:
             return attach(bundle, folder)
     header = files.read_config(checkpoint, files.Header)
-    if header.design not in DESIGNS:
-        raise SeqdraftError(f"{checkpoint} has the design {header.design!r}, which is unknown. Upgrade seqdraft.")
+    design = files.design_of(checkpoint, header)
     files.check_verifier(checkpoint, header, bundle)
     if (checkpoint / files.FILES).exists():
         files.check_files(checkpoint, files.CONFIG, files.CHECKPOINT)
-    plan, manifest = DESIGNS[header.design](bundle, checkpoint), bundle.manifest
+    plan: Plan = resolve_name(f"{__name__}.{design.plan}")(bundle, checkpoint)
+    manifest = bundle.manifest
     loaders = _checked_weights(checkpoint, plan.shapes)
     with staged_folder(files.folder_in(bundle, header.kind)) as folder:
         shutil.copyfile(checkpoint / files.CONFIG, folder / files.CONFIG)
@@ -46,19 +39,20 @@ def attach(bundle: Bundle, checkpoint: Path) -> None:
             stored = folder / files.CONVERTED
             write_weights(stored, loaders, storage(manifest.architecture, manifest.precision))
         weights = Weights(stored)
-        for name, build in plan.graphs.items():
-            graph = Builder(weights)
-            build(graph)
-            graph.save(folder / f"{name}.onnx")
+        graphs: dict[str, GraphRecord] = {}
+        targets: list[Target] = ["portable"] if manifest.precision == "int8" else ["portable", "cuda"]
+        for role, build in plan.graphs.items():
+            for target in targets:
+                build(graph := Builder(weights, target))
+                graphs |= graph.save(folder, role)
         if plan.quantised and manifest.precision in ("fp32", "int8"):
             linear = {f"{name}.weight": loaders[f"{name}.weight"] for name in plan.quantised}
             write_weights(
                 folder / CPU_WEIGHTS, linear, lambda name, weight: by_block(name.removesuffix(".weight"), weight, 8)
             )
-            graph = Builder({**weights, **Weights(folder / CPU_WEIGHTS)})
-            plan.graphs["draft"](graph)
-            graph.save(folder / "draft.cpu.onnx")
-        files.record_files(folder, bundle)
+            plan.graphs["draft"](graph := Builder({**weights, **Weights(folder / CPU_WEIGHTS)}, "cpu"))
+            graphs |= graph.save(folder, "quantised")
+        files.record_files(folder, bundle, graphs)
 
 
 def _checked_weights(checkpoint: Path, shapes: Shapes) -> dict[str, Loader]:

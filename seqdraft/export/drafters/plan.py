@@ -10,5 +10,5 @@ Shapes = dict[str, tuple[int, ...]]
 
 class Plan(NamedTuple):
     shapes: Shapes  # every weight that the checkpoint must have
-    graphs: Mapping[str, Callable[[Builder], None]]  # by file name, without `.onnx`
-    quantised: tuple[str, ...] = ()  # linear layers that `draft.cpu.onnx` holds in 8 bits; none for no such graph
+    graphs: Mapping[str, Callable[[Builder], None]]  # by role
+    quantised: tuple[str, ...] = ()  # linear layers that the graph `quantised` holds in 8 bits; none for no such graph

@@ -1,38 +1,45 @@
 """The weights of the drafters that `seqdraft train` makes. docs/training.md lists them."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from seqdraft.bundle.drafters import POSITIONS, REACH, Config, damaged, read_config
 from seqdraft.bundle.folder import WEIGHTS, Bundle
+from seqdraft.bundle.graphs import memory_width
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.drafters.plan import Plan, Shapes
 from seqdraft.export.graphs import drafters as graphs
 from seqdraft.export.weights import Weights
 
-DRAFT_GRAPHS = {"ar": graphs.ar_graph, "nar": graphs.nar_graph, "blockwise": graphs.blockwise_graph}
+
+def ar_plan(bundle: Bundle, checkpoint: Path) -> Plan:
+    """It reads its weights once for every token, so on a CPU their size is most of its time."""
+    plan, config = _plan(bundle, checkpoint, graphs.decoder_graph), read_config(checkpoint, Config)
+    parts = ("self.qkv", "self.out", "cross.q", "cross.out", "ffn.in", "ffn.out")
+    linear = ("head", "state", *(f"decoder.{layer}.{part}" for layer in range(config.layers) for part in parts))
+    return plan._replace(quantised=linear) if config.width >= 128 else plan
 
 
-def plan(bundle: Bundle, checkpoint: Path) -> Plan:
+def nar_plan(bundle: Bundle, checkpoint: Path) -> Plan:
+    return _plan(bundle, checkpoint, graphs.decoder_graph)
+
+
+def blockwise_plan(bundle: Bundle, checkpoint: Path) -> Plan:
+    return _plan(bundle, checkpoint, graphs.blockwise_graph)
+
+
+def _plan(bundle: Bundle, checkpoint: Path, draft_graph: Callable[..., None]) -> Plan:
     config, verifier = read_config(checkpoint, Config), bundle.manifest.architecture
     if config.design != config.kind or config.width % config.heads:
         raise damaged(checkpoint, "its config's kind, design, width and heads do not agree")
     if max(config.shortlist) >= verifier.decoder.vocab_size:
         raise damaged(checkpoint, "its shortlist has tokens that the verifier does not")
-    builders = {"source": graphs.source_graph, "draft": DRAFT_GRAPHS[config.kind]}
+    builders = {"source": graphs.source_graph, "draft": draft_graph}
     return Plan(
         decoder_shapes(config, verifier) | (encoder_shapes(bundle) if config.own_encoder else {}),
         {name: partial(build, config=config, verifier=verifier) for name, build in builders.items()},
-        _quantised(config),
     )
-
-
-def _quantised(config: Config) -> tuple[str, ...]:
-    """`ar` reads its weights once for every token, so on a CPU their size is most of its time."""
-    if config.kind != "ar" or config.width < 128:
-        return ()
-    parts = ("self.qkv", "self.out", "cross.q", "cross.out", "ffn.in", "ffn.out")
-    return ("head", "state", *(f"decoder.{layer}.{part}" for layer in range(config.layers) for part in parts))
 
 
 def encoder_shapes(bundle: Bundle) -> Shapes:
@@ -55,14 +62,14 @@ def decoder_shapes(config: Config, verifier: Architecture) -> Shapes:
         "state.bias": (width,),
         "head.weight": (outputs, width),
         "head.bias": (outputs,),
-        "memory.weight": (width, verifier.width),
+        "memory.weight": (width, memory_width(verifier)),
         "memory.bias": (width,),
         "memory.positions": (POSITIONS, width),
         "memory.norm.weight": (width,),
     }
     if config.copies:
         shapes["pointer.weight"] = (width, width)
-    if config.kind == "blockwise":
+    if not config.attention_layers:
         return shapes | {
             "heads.state.weight": (2 * config.ffn, verifier.width),
             "heads.state.bias": (2 * config.ffn,),

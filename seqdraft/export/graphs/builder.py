@@ -8,11 +8,16 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from seqdraft.bundle.graphs import Target
+from seqdraft.bundle.manifest import GraphRecord
+
 OPSET = 24
 IR_VERSION = 11
 
 FLOAT = ir.DataType.FLOAT
 INT = ir.DataType.INT64
+INT32 = ir.DataType.INT32
+BOOL = ir.DataType.BOOL
 
 Value = ir.Value
 Dims = Sequence[int | str]
@@ -21,9 +26,9 @@ Dims = Sequence[int | str]
 class Builder:
     """One graph in the making. A plain operand becomes an int64 or float32 constant, and None is left out."""
 
-    def __init__(self, weights: Mapping[str, ir.TensorProtocol] | None = None, *, cpu: bool = False) -> None:
-        """`cpu` allows the forms that are faster there, and that TensorRT may not take."""
-        self.weights, self.cpu = weights or {}, cpu
+    def __init__(self, weights: Mapping[str, ir.TensorProtocol] | None = None, target: Target = "portable") -> None:
+        """Any target but the portable one allows forms that TensorRT may not take."""
+        self.weights, self.target = weights or {}, target
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="seqdraft")
         self._constants: dict[object, Value] = {}
         self._types: dict[Value, ir.DataType | None] = {}
@@ -39,6 +44,10 @@ class Builder:
 
     def weight(self, name: str) -> Value:
         return self._initializer(self.weights[name])
+
+    def parameters(self, name: str) -> list[Value]:
+        """A layer's weight, and its bias if it has one."""
+        return [self.weight(part) for part in (f"{name}.weight", f"{name}.bias") if part in self.weights]
 
     def weight_part(self, name: str, index: int, count: int) -> Value:
         """One of `count` equal runs of a stored weight's rows. It refers to the same bytes."""
@@ -63,7 +72,7 @@ class Builder:
     def ops(self, kind: str, count: int, *operands: Any, **attributes: Any) -> Sequence[Value]:
         """An operator with `count` outputs. They are taken to have the first operand's type."""
         inputs = [given if isinstance(given, Value | None) else self.constant(given) for given in operands]
-        domain, _, kind = kind.rpartition(".")  # an operator outside the standard makes a graph CPU-only
+        domain, _, kind = kind.rpartition(".")  # an operator outside the standard is only for a lowering
         self._graph.opset_imports.setdefault(domain, 1)
         node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=count)
         self._graph.append(node)
@@ -85,6 +94,15 @@ class Builder:
         result.dtype = dtype
         return result
 
+    def split(self, tensor: Value, sizes: Sequence[int], axis: int) -> Sequence[Value]:
+        if len(sizes) == 1:
+            return [tensor]
+        if len(set(sizes)) == 1:
+            return self.ops("Split", len(sizes), tensor, axis=axis, num_outputs=len(sizes))
+        # CUDA's uneven Split reads its sizes from the host, which cannot be captured.
+        ends = np.cumsum(sizes).tolist()
+        return [self.op("Slice", tensor, [end - size], [end], [axis]) for size, end in zip(sizes, ends, strict=True)]
+
     def range(self, tensor: Value, axis: int) -> Value:
         """[0, 1, ...] along one of a tensor's axes."""
         counted = self.op("Range", 0, self.op("Gather", self.op("Shape", tensor), axis), 1)
@@ -98,18 +116,24 @@ class Builder:
             self._constants[key] = self.op("Concat", self.op("Shape", tensor, end=leading), rest, axis=0)
         return self._constants[key]
 
-    def column(self, tensor: Value, value: int, dtype: ir.DataType) -> Value:
-        """[size of `tensor`, 1], filled with one value."""
-        key = (tensor, value, dtype)
+    def filled(self, tokens: Value, value: float, dtype: ir.DataType, width: int = 1) -> Value:
+        """[rows, width] of one value, with a row for each of `tokens` [batch, length]."""
+        key = (tokens, value, dtype, width)
         if key not in self._constants:
-            shape = self.op("Concat", self.op("Reshape", self.op("Size", tensor), [1]), [1], axis=0)
-            self._constants[key] = self.op("Expand", self.constant(value, dtype), shape)
+            grid = self.op("Expand", self.constant(value, dtype), self.shape(tokens, 2, width))
+            self._constants[key] = self.op("Reshape", grid, [-1, width])
         return self._constants[key]
 
-    def save(self, path: Path) -> None:
-        model = ir.Model(self._graph, ir_version=IR_VERSION, producer_name="seqdraft")
+    def save(self, folder: Path, role: str) -> dict[str, GraphRecord]:
+        """Write the graph, and return its entry for a manifest."""
+        graph, name = self._graph, f"{role}.onnx" if self.target == "portable" else f"{role}.{self.target}.onnx"
+        model = ir.Model(graph, ir_version=IR_VERSION, producer_name="seqdraft")
         RemoveUnusedNodesPass()(model)  # ONNX Runtime would run them
-        path.write_bytes(ir.to_proto(model).SerializeToString())
+        for value in [value for value in graph.inputs if not value.uses()]:
+            graph.inputs.remove(value)
+        (folder / name).write_bytes(ir.to_proto(model).SerializeToString())
+        inputs, outputs = (tuple(str(value.name) for value in values) for values in (graph.inputs, graph.outputs))
+        return {name: GraphRecord(role, self.target, inputs, outputs)}
 
     def _initializer(self, tensor: ir.TensorProtocol) -> Value:
         assert tensor.name is not None

@@ -5,8 +5,9 @@ Its decoder is bidirectional, so nothing of the output can be cached and each dr
 
 from seqdraft.bundle.drafters import SpecDecConfig
 from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
+from seqdraft.export.graphs.drafters import output_alternatives, picked
 from seqdraft.export.graphs.layers import Layers
-from seqdraft.export.graphs.transformer import encode, project_memory
+from seqdraft.export.graphs.transformer import encode, layers_for, project_memory
 from seqdraft.export.readers.fairseq.vocabulary import UNK
 
 
@@ -14,23 +15,24 @@ def source_graph(g: Builder, config: SpecDecConfig) -> None:
     """The source -> the cross-attention keys and values, and the raw embeddings for the masks to copy."""
     architecture = config.architecture
     source = g.input("source", INT, ["batch", "source"])
-    encoder = Layers(g, architecture, architecture.encoder, "encoder", source)
+    encoder = layers_for(g, architecture, "encoder", source)
     memory = encode(encoder, g.input("source_lengths", INT, ["batch"]))
-    project_memory(Layers(g, architecture, architecture.decoder, "decoder", source), memory, "nar.")
+    project_memory(layers_for(g, architecture, "decoder", source), memory, "nar.")
     if config.copies:
         g.output("nar.embedded", g.op("Unsqueeze", _embeddings(encoder), [1]), FLOAT, _embedded_dims(config))
 
 
 def draft_graph(g: Builder, config: SpecDecConfig) -> None:
-    """Each row's output so far and then its masks -> the token at each of `places`, and its probability."""
+    """Each row's output so far and then its masks -> the likeliest tokens at each of `picks`."""
     architecture, stack, width = config.architecture, config.architecture.decoder, config.architecture.width
-    tokens = g.input("tokens", INT, ["batch", "capacity"])
-    places = g.input("places", INT, ["batch", "block"])
+    tokens = g.input("tokens", INT, ["batch", "keys"])
+    picks = g.input("picks", INT, ["batch", "picks"])
     lengths, source_lengths = (g.input(name, INT, ["batch"]) for name in ("lengths", "source_lengths"))
-    layers = Layers(g, architecture, stack, "decoder", tokens)
+    layers = layers_for(g, architecture, "decoder", tokens)
     sources = [layers.cache_input(f"nar.cross.{layer}", "source") for layer in range(stack.layers)]
     in_source = layers.unpadded(g.range(sources[0][0], 2), source_lengths)
-    own_mask, source_mask = layers.mask(layers.unpadded(g.range(tokens, 1), lengths)), layers.mask(in_source)
+    own_mask = layers.padding_mask(g.range(tokens, 1), lengths)
+    source_mask = layers.padding_mask(g.range(sources[0][0], 2), source_lengths)
 
     positions, x = _positions(g, config, "decoder", tokens), _embeddings(layers)
     if config.copies:
@@ -42,17 +44,13 @@ def draft_graph(g: Builder, config: SpecDecConfig) -> None:
         x = layers.self_attention(g.op("Reshape", placed, [-1, width]), layer, own_mask)
         x = layers.feed_forward(layers.cross_attention(x, layer, source_mask, sources[layer]), layer)
 
-    # Only the drafted places pay for the head.
-    first = g.op("Unsqueeze", g.op("Mul", g.range(tokens, 0), g.op("Shape", tokens, start=1)), [1])
-    hidden = layers.norm(g.op("Gather", x, g.op("Reshape", g.op("Add", first, places), [-1])), "decoder.final_norm")
-    logits = g.op("Reshape", g.cast(layers.linear(hidden, "head"), FLOAT), g.shape(places, 2, stack.vocab_size))
-    confidence = g.op("ReduceMax", g.op("Softmax", logits, axis=2), [2], keepdims=0)
-    g.output("ids", g.op("ArgMax", logits, axis=2, keepdims=0), INT, ["batch", "block"])
-    g.output("confidence", confidence, FLOAT, ["batch", "block"])
+    hidden = layers.norm(picked(g, x, tokens, picks), "decoder.final_norm")
+    logits = g.op("Reshape", g.cast(layers.linear(hidden, "head"), FLOAT), g.shape(picks, 2, stack.vocab_size))
+    output_alternatives(g, g.op("Softmax", logits, axis=2))
 
 
 def _copy(layers: Layers, config: SpecDecConfig, positions: Value, in_source: Value) -> Value:
-    """Each position's unscaled attention over the source's embeddings. -> [batch, capacity, width]
+    """Each position's unscaled attention over the source's embeddings. -> [batch, keys, width]
 
     It has one head as wide as the model, which TensorRT's `Attention` does not take.
     """

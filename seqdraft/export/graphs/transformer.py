@@ -1,51 +1,75 @@
 """The encoder and verify graphs. docs/bundle.md lists their inputs and outputs."""
 
+from typing import NamedTuple
+
+from seqdraft.bundle.graphs import Target, memory_width
 from seqdraft.bundle.manifest import Architecture
-from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
+from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Dims, Value
+from seqdraft.export.graphs.cpu.layers import CpuLayers, PackedLayers
+from seqdraft.export.graphs.cuda import CudaLayers
 from seqdraft.export.graphs.heads import choose
 from seqdraft.export.graphs.layers import Cache, Layers
+from seqdraft.export.graphs.masks import block_masks, encoder_masks
+
+LOWERINGS: dict[Target, type[Layers]] = {"portable": Layers, "cpu": CpuLayers, "cuda": CudaLayers}
+
+
+class States(NamedTuple):
+    layers: Layers
+    hidden: Value  # [tokens, width], as the head reads it
+    dims: Dims  # of the tokens
+
+
+def layers_for(g: Builder, architecture: Architecture, side: str, tokens: Value) -> Layers:
+    return LOWERINGS[g.target](g, architecture, side, tokens)
 
 
 def encoder_graph(g: Builder, architecture: Architecture) -> None:
     """Source ids -> the encoder's output, and every decoder layer's cross-attention keys and values."""
-    source = g.input("source", INT, ["batch", "source"])
-    lengths = g.input("source_lengths", INT, ["batch"])
-    memory = encode(Layers(g, architecture, architecture.encoder, "encoder", source), lengths)
-    project_memory(Layers(g, architecture, architecture.decoder, "decoder", source), memory)
-    by_row = g.op("Unsqueeze", g.op("Reshape", memory, g.shape(source, 2, architecture.width)), [1])
-    g.output("memory", by_row, FLOAT, ["batch", 1, "source", architecture.width])
+    source, width = g.input("source", INT, ["batch", "source"]), memory_width(architecture)
+    memory = encode(layers_for(g, architecture, "encoder", source), g.input("source_lengths", INT, ["batch"]))
+    project_memory(layers_for(g, architecture, "decoder", source), memory)
+    by_row = g.op("Unsqueeze", g.op("Reshape", memory, g.shape(source, 2, width)), [1])
+    g.output("memory", by_row, FLOAT, ["batch", 1, "source", width])
 
 
 def verify_graph(g: Builder, architecture: Architecture) -> None:
-    """A block of tokens at each row's position -> the id that the model would choose after each."""
-    layers, hidden = decoder_states(g, architecture)
-    logits = head(layers, hidden)
-    g.output("logits", logits, FLOAT, ["batch", "block", architecture.decoder.vocab_size])
-    g.output("ids", choose(g, logits), INT, ["batch", "block"])
+    """A block of tokens for each row -> the id that the model would choose after each."""
+    output_choices(decoder_states(g, architecture))
+
+
+def output_choices(states: States) -> None:
+    g, logits = states.layers.graph, head(states.layers, states.hidden)
+    g.output("logits", logits, FLOAT, [*states.dims, states.layers.stack.vocab_size])
+    g.output("ids", choose(g, logits), INT, states.dims)
 
 
 def head(layers: Layers, hidden: Value) -> Value:
     """[batch * block, width] -> [batch, block, vocabulary]"""
     g = layers.graph
+    if "head.smoothing" in g.weights:  # see quantize.balanced_head
+        smoothed = g.op("Mul", hidden, g.weight("head.smoothing"))
+        logits = g.op("Add", layers.linear(smoothed, "head"), layers.linear(smoothed, "head.shift"))
+    else:
+        logits = layers.linear(hidden, "head")
+    logits = g.cast(g.op("Reshape", logits, g.shape(layers.tokens, 2, layers.stack.vocab_size)), FLOAT)
+    return capped(layers, logits)
 
-    def project(x: Value, name: str, outputs: int = layers.stack.vocab_size) -> Value:
-        return g.op("Reshape", g.cast(layers.linear(x, name), FLOAT), g.shape(layers.tokens, 2, outputs))
 
-    if "head.smoothing" not in g.weights:
-        return project(hidden, "head")
-    smoothed = g.op("Mul", hidden, g.weight("head.smoothing"))  # see quantize.balanced_head
-    return g.op("Add", project(smoothed, "head"), project(smoothed, "head.shift", 1))
+def capped(layers: Layers, logits: Value) -> Value:
+    g, cap = layers.graph, layers.architecture.logit_cap
+    return g.op("Mul", g.op("Tanh", g.op("Div", logits, cap)), cap) if cap else logits
 
 
-def decoder_states(g: Builder, architecture: Architecture, kind: type[Layers] = Layers) -> tuple[Layers, Value]:
-    """The verify graph short of its head. Returns what the head reads: [batch * block, width]."""
-    tokens = g.input("tokens", INT, ["batch", "block"])
-    starts = g.input("positions", INT, ["batch"])
-    lengths = g.input("source_lengths", INT, ["batch"])
-    layers, width = kind(g, architecture, architecture.decoder, "decoder", tokens), architecture.width
-    hidden = decode(layers, starts, lengths)
-    g.output("hidden", g.op("Reshape", hidden, g.shape(tokens, 2, width)), FLOAT, ["batch", "block", width])
-    return layers, scaled(layers, hidden)
+def decoder_states(g: Builder, architecture: Architecture) -> States:
+    """The verify graph as far as `hidden`. The CPU's takes its tokens packed."""
+    packed = g.target == "cpu"
+    dims: Dims = [1, "nodes"] if packed else ["batch", "block"]
+    tokens, positions = (g.input(name, INT, dims) for name in ("tokens", "positions"))
+    layers = (PackedLayers if packed else LOWERINGS[g.target])(g, architecture, "decoder", tokens)
+    hidden = decode(layers, layers.embed(positions), g.input("source_lengths", INT, ["batch"]))
+    g.output("hidden", g.op("Reshape", hidden, g.shape(tokens, 2, layers.width)), FLOAT, [*dims, layers.width])
+    return States(layers, scaled(layers, hidden), dims)
 
 
 def scaled(layers: Layers, hidden: Value) -> Value:
@@ -55,36 +79,30 @@ def scaled(layers: Layers, hidden: Value) -> Value:
 
 def encode(layers: Layers, lengths: Value) -> Value:
     """-> [batch * source, width]"""
-    g = layers.graph
-    keys = g.range(layers.tokens, 1)
-    positions = g.op("Unsqueeze", keys, [0])
-    mask = layers.mask(layers.unpadded(keys, lengths), g.op("Sub", keys, g.op("Unsqueeze", positions, [2])))
-    x = layers.embed(positions)
+    g, masks = layers.graph, encoder_masks(layers, lengths)
+    x = layers.embed(g.op("Unsqueeze", g.range(layers.tokens, 1), [0]))
     for layer in range(layers.stack.layers):
-        x = layers.feed_forward(layers.self_attention(x, layer, mask), layer)
+        x = layers.feed_forward(layers.self_attention(x, layer, masks(layer)), layer)
     return layers.norm(x, f"{layers.side}.final_norm")
 
 
 def project_memory(layers: Layers, memory: Value, prefix: str = "") -> None:
     """Output each layer's `cross.N.key` and `cross.N.value` for `memory` [batch * source, width]."""
+    memory = layers.graph.cast(memory, layers.attention_type)
     for layer in range(layers.stack.layers):
-        projected = layers.source_heads(memory, layer)
-        for part, value in zip(("key", "value"), projected, strict=True):
+        for part, value in zip(("key", "value"), layers.source_heads(memory, layer), strict=True):
             name = f"{prefix}cross.{layer}.{part}"
             layers.graph.output(name, value, layers.attention_type, layers.cache_dims("source"))
 
 
-def decode(layers: Layers, starts: Value, lengths: Value, prefix: str = "") -> Value:
-    """A causal decoder over in-place caches, which become graph inputs. -> [batch * block, width]"""
+def decode(layers: Layers, x: Value, lengths: Value, prefix: str = "", ahead: int = 0) -> Value:
+    """A decoder over in-place caches, which become graph inputs. [tokens, width] -> [tokens, width]"""
     g, count = layers.graph, layers.stack.layers
+    starts, masks = g.input("starts", INT, ["batch"]), block_masks(layers, ahead)
     caches = [layers.cache_input(f"{prefix}self.{layer}", "capacity") for layer in range(count)]
     sources = [layers.cache_input(f"{prefix}cross.{layer}", "source") for layer in range(count)]
-    positions = g.op("Add", g.op("Unsqueeze", starts, [1]), g.range(layers.tokens, 1))
-    offsets = g.op("Sub", g.range(caches[0][0], 2), g.op("Unsqueeze", positions, [2]))
-    causal = layers.mask(g.op("Less", offsets, 1), offsets)
-    unpadded = layers.mask(layers.unpadded(g.range(sources[0][0], 2), lengths))
-    x, capacity = layers.embed(positions), g.op("Gather", g.op("Shape", caches[0][0]), 2)
+    unpadded = layers.padding_mask(g.range(sources[0][0], 2), lengths)
     for layer in range(count):
-        x = layers.self_attention(x, layer, causal, Cache(caches[layer], starts, capacity))
+        x = layers.self_attention(x, layer, masks(layer), Cache(caches[layer], starts))
         x = layers.feed_forward(layers.cross_attention(x, layer, unpadded, sources[layer]), layer)
     return layers.norm(x, f"{layers.side}.final_norm")

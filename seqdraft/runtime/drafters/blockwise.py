@@ -4,22 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from seqdraft.runtime.drafters.base import Draft
-from seqdraft.runtime.drafters.small import SmallDrafter
+from seqdraft.runtime.drafters.distilled import DistilledDrafter
+from seqdraft.runtime.drafters.trained import OnePassDrafter
 from seqdraft.runtime.model.caches import INT
+from seqdraft.runtime.model.launch import Arrays, Tensors
 from seqdraft.runtime.row import Row
 
 
-class BlockwiseDrafter(SmallDrafter):
-    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        batch, count = self._batch, self._length(rows, block_size)
-        width = min(batch.engine.bucket("block", count), batch.max_block + 1)
-        heads = np.broadcast_to(np.arange(width, dtype=INT).clip(max=count - 1), (batch.size, width))
-        newest = np.zeros(batch.size, INT)
+class BlockwiseDrafter(DistilledDrafter, OnePassDrafter):
+    def inputs(self, rows: Sequence[Row], count: int, picks: int) -> tuple[Arrays, Tensors]:
+        size = self.batch.size
+        arrays, states = self.state_inputs(rows, [0] * size)
+        arrays["tokens"] = newest = np.zeros((size, 1), INT)
         for row in rows:
-            newest[row.slot] = row.output[-1] if row.output else self._start
-        tensors = batch.tensors() | self._state(rows, [0] * batch.size) | self._outputs(width)
-        tensors |= {"tokens": self._put("tokens", newest[:, None]), "heads": self._put("heads", heads.copy())}
-        batch.engine.run(self._graph, tensors)
-        ids, confidence = (array.tolist() for array in batch.engine.download(tensors["ids"], tensors["confidence"]))
-        return [Draft(ids[row.slot][:count], confidence[row.slot][:count]) for row in rows]
+            newest[row.slot] = row.output[-1] if row.output else self.start
+        arrays["picks"] = np.broadcast_to(np.minimum(np.arange(picks), count - 1), (size, picks))
+        return arrays, {"states": states}

@@ -1,11 +1,13 @@
 """Input-guided Aggressive Decoding: draft the output by copying the source from a cursor."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from seqdraft.runtime.drafters.base import Draft
-from seqdraft.runtime.row import Row
-from seqdraft.runtime.search.rules import Ids, shared_length
+from seqdraft.runtime.drafters.base import BaseDrafter
+from seqdraft.runtime.drafters.draft import Draft, joined
+from seqdraft.runtime.row import Row, shared_length
+from seqdraft.runtime.search.rules import Ids
 
 LONGEST_MATCH = 8
 FAR = 1.75  # tokens of match that the greatest distance from the anchor cancels
@@ -17,6 +19,9 @@ AT_START = 0.9
 CONFIRMED = 0.98
 AMENDED = 0.6
 CONTEXT = 2  # tokens before a place by which it is known again
+# Other matches become side branches where a node costs at most this share of a call.
+CHEAP_NODES = 0.03
+RIVALS, RIVAL_LENGTH, RIVAL = 2, 4, 0.1  # how many, how long, and the chance of each one's first token
 
 
 class Cursor(NamedTuple):
@@ -37,19 +42,27 @@ class Alignment:
         self._cursors = [Cursor(0, 0, 0)]
         self.foreseen: dict[Ids, int] = {}  # a few rejected tokens -> what the model chose in place of the last
 
-    def note(self, rejected: Ids, choices: Ids) -> None:
+    def note(self, rejected: Ids, choices: Sequence[int]) -> None:
         """A block is scored past its first wrong token, and so shows most of the edits still to come."""
-        for place in range(CONTEXT, min(len(rejected), len(choices))):
-            self.foreseen[rejected[place - CONTEXT : place + 1]] = choices[place]
+        self.foreseen.update(
+            zip(zip(rejected, rejected[1:], rejected[2:], strict=False), choices[CONTEXT:], strict=False)
+        )
 
     def follow(self, output: Ids) -> Cursor:
         """`output` may have gone back on tokens seen before, when a second drafter runs ahead."""
-        same = shared_length(output, self._output)
-        del self._cursors[same + 1 :]
+        cursors, same = self._cursors, len(self._output)
+        if output[:same] != self._output:
+            del cursors[(same := shared_length(output, self._output)) + 1 :]
         for end in range(same + 1, len(output) + 1):
-            self._cursors.append(self._advance(self._cursors[-1], output, end))
+            cursors.append(self._advance(cursors[-1], output, end))
         self._output = output
-        return self._cursors[-1]
+        return cursors[-1]
+
+    def rivals(self, output: Ids, cursor: Cursor) -> list[int]:
+        """Other places to draft from: further matches of the newest token, and the anchor, as after an insertion."""
+        matches = [self._match(place, cursor.anchor, output, len(output)) for place in self._places.get(output[-1], ())]
+        places = [place + 1 for _, _, place in sorted(matches, reverse=True)[:RIVALS]]
+        return [*places, cursor.anchor, cursor.next + 1]
 
     def _advance(self, cursor: Cursor, output: Ids, end: int) -> Cursor:
         guide, token = self._guide, output[end - 1]
@@ -75,48 +88,62 @@ class Alignment:
         return length - FAR * distance / (distance + 8), length, place
 
 
-class InputDrafter:
-    def __init__(self, starts_word: Callable[[int], bool]) -> None:
-        self._starts_word = starts_word
-
+class InputDrafter(BaseDrafter):
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        return [self._draft(row, block_size) for row in rows]
+        drafts = [self._copy(row, block_size) for row in rows]
+        if rows[0].fixed_block or self.verifier.costs.slope(self.batch.size) > CHEAP_NODES:
+            return drafts
+        return [self._with_rivals(row, draft, block_size) for row, draft in zip(rows, drafts, strict=True)]
 
-    def _draft(self, row: Row, block_size: int) -> Draft:
-        if self not in row.state:
-            row.state[self] = Alignment(row.guide, self._starts_word)
-        alignment: Alignment = row.state[self]
-        alignment.note(*row.overruled)
+    def _copy(self, row: Row, block_size: int) -> Draft:
+        if (alignment := row.state.get(self)) is None:
+            alignment = row.state[self] = Alignment(row.guide, self.text.starts_word)
+        if row.overruled:
+            alignment.note(*row.overruled)
+        output = row.output
         tokens: Ids = ()
-        confidence: list[float] = []
-        while len(tokens) < block_size:
-            output = row.output + tokens
+        confidence: tuple[float, ...] = ()
+        while True:
             cursor = alignment.follow(output)
             copied = row.guide[cursor.next : cursor.next + block_size - len(tokens)]
-            sure = list(_confidence(row, output, cursor, len(copied)))
-            amended = _amend(alignment.foreseen, output, copied, sure)
-            tokens += copied if amended is None else amended
-            confidence += sure[: len(tokens) - len(confidence)]
-            if amended is None:
-                break
-        return Draft(tokens, confidence)
+            starting = cursor.matched == len(output) <= len(row.rules.prefix) + (0 in row.rules.forced)
+            copied, sure, amended = _amended(
+                alignment.foreseen, output, copied, _confidence(cursor.matched, starting, len(copied))
+            )
+            tokens, confidence = tokens + copied, confidence + sure
+            if not amended or len(tokens) == block_size:
+                return Draft(tokens, confidence)
+            output = row.output + tokens
+
+    def _with_rivals(self, row: Row, draft: Draft, block_size: int) -> Draft:
+        if not row.output or not self.branches(row):
+            return draft
+        alignment: Alignment = row.state[self]
+        firsts, branches = set(draft.tokens[:1]), []
+        for place in alignment.rivals(row.output, alignment.follow(row.output)):
+            if (copied := row.guide[place : place + RIVAL_LENGTH]) and copied[0] not in firsts:
+                firsts.add(copied[0])
+                branches.append(Draft(copied, (RIVAL, *CONFIDENCE[1 : len(copied)])))
+        room = max(block_size // 2, block_size - sum(len(branch.tokens) for branch in branches))
+        return reduce(joined, branches, Draft(draft.tokens[:room], draft.confidence[:room]))
 
 
-def _confidence(row: Row, output: Ids, cursor: Cursor, count: int) -> tuple[float, ...]:
-    starting = len(output) <= len(row.rules.prefix) + (0 in row.rules.forced) and cursor.matched == len(output)
-    first = (AT_START, *CONFIDENCE[-2:-1] * 3) if starting else CONFIDENCE[cursor.matched :]
+@lru_cache(maxsize=4096)
+def _confidence(matched: int, starting: bool, count: int) -> tuple[float, ...]:
+    first = (AT_START, *CONFIDENCE[-2:-1] * 3) if starting else CONFIDENCE[matched:]
     return (first + CONFIDENCE[-1:] * count)[:count]
 
 
-def _amend(foreseen: dict[Ids, int], output: Ids, copied: Ids, confidence: list[float]) -> Ids | None:
-    """`copied` as far as the first token that the model is known to change, with that change. Updates `confidence`."""
-    text = output[-CONTEXT:] + copied
-    before = len(text) - len(copied)
-    for place in range(max(0, CONTEXT - before), len(copied)) if foreseen else ():
-        end = before + place + 1
-        if (choice := foreseen.get(text[end - CONTEXT - 1 : end])) == copied[place]:
-            confidence[place] = CONFIRMED
+def _amended(
+    foreseen: dict[Ids, int], output: Ids, copied: Ids, confidence: tuple[float, ...]
+) -> tuple[Ids, tuple[float, ...], bool]:
+    """`copied` up to the first token that the model is known to change, with that change, and whether it has one."""
+    if not foreseen:
+        return copied, confidence, False
+    text, sure = (-1, -1, *output[-CONTEXT:])[-CONTEXT:] + copied, list(confidence)
+    for place, choice in enumerate(map(foreseen.get, zip(text, text[1:], copied, strict=False))):
+        if choice == copied[place]:
+            sure[place] = CONFIRMED
         elif choice is not None:
-            confidence[place] = AMENDED
-            return (*copied[:place], choice)
-    return None
+            return (*copied[:place], choice), (*sure[:place], AMENDED), True
+    return copied, tuple(sure), False

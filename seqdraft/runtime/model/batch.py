@@ -5,90 +5,102 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.graphs import ENCODER, attention_names
+from seqdraft.bundle.graphs import Graphs, aligned, memory_width
 from seqdraft.bundle.manifest import FLOAT_TYPES
-from seqdraft.engines.base import Engine, Tensor
-from seqdraft.errors import OptionError
-from seqdraft.runtime.model.caches import INT, Extent, Field, Pool, Scratch
+from seqdraft.engines.base import Engine
+from seqdraft.errors import Option, OptionError
+from seqdraft.runtime.model.caches import INT, Extent, Field, Pool, Scratch, attention_fields
 from seqdraft.runtime.model.encoder import Encoder, Sources
+from seqdraft.runtime.model.launch import Launcher
 from seqdraft.runtime.row import Row
 
 SETTLED = 12  # calls between one copy of the caches and another that only narrows them: about what it takes to pay
+NARROWER = 0.75  # the share of an extent that rows must fit in for it to be narrowed
+USUAL_OUTPUT = 48  # tokens. An output is taken to be as long as its source, up to this; a wrong guess costs a copy
+UNLIMITED = 1 << 30
 
 
 class Batch:
     """Rows fill the first slots of the pool without gaps, so a graph runs on the start of each buffer."""
 
     def __init__(self, engine: Engine, bundle: Bundle, max_cache_bytes: int | None = None) -> None:
-        manifest = bundle.manifest
+        manifest, capacity = bundle.manifest, bundle.manifest.capacity
         self.engine, self.bundle = engine, bundle
+        self.graphs = Graphs(bundle.path, manifest.graphs, engine.targets)
         self.rows: list[Row] = []
-        self.max_source = min(manifest.capacity.source, engine.limit("source") or manifest.capacity.source)
-        self.max_block = min(manifest.capacity.block, (engine.limit("block") or 1 << 30) - 1)
+        self.size = 0  # the batch dimension of a call: the rows, padded to the engine's bucket
+        self.source_lengths = np.zeros(0, INT)  # [size]
+        self.max_source = min(capacity.source, engine.limit("source") or UNLIMITED)
+        self.max_block = min(capacity.block, (engine.limit("block") or UNLIMITED) - 1)
+        # The last place where a block can start. Only beams, which share a row, go past the length of an output.
+        fixed = engine.limit("capacity") or max_cache_bytes
+        self.last_start = aligned(capacity.cache) - self.max_block - 1 if fixed else UNLIMITED
+        # A tree puts a token's keys in other places, which changes a rounding that int8 would magnify.
+        self.takes_trees = manifest.precision != "int8"
         self.scratch = Scratch(engine)
-        self.pool = Pool(engine, self.scratch, {"source": self.max_source, "capacity": manifest.capacity.cache})
-        stack, dtype = manifest.architecture.decoder, FLOAT_TYPES[manifest.precision]
-        axes: dict[str, Extent] = {"cross": "source", "self": "capacity"}
-        fields = [
-            Field(name, axis, stack.heads, stack.head_dim, dtype)
-            for kind, axis in axes.items()
-            for name in attention_names(kind, stack.layers)
-        ]
-        self.encoder = Encoder(bundle.graph(ENCODER if self.runs_on_cpu(ENCODER) else "encoder"), tuple(fields))
+        self.launcher = Launcher(engine, self.scratch, "step")
+        self.pool = Pool(
+            engine, self.scratch, {"source": aligned(self.max_source), "capacity": aligned(capacity.cache)}
+        )
+        graph = self.graphs["encoder"]
+        layout = manifest.architecture.decoder, graph.target, FLOAT_TYPES[manifest.precision]
+        self._own = attention_fields("self", "capacity", *layout)
+        self.encoder = Encoder(graph, (*attention_fields("cross", "source", *layout), *self._own))
         self.max_rows = self._max_rows(max_cache_bytes)
-        self._shared: dict[str, Tensor] = {}
         self._calls = 0  # since the caches were last laid out
-        self._sources = Sources(engine, self.scratch, self.pool, manifest.architecture.width)
-
-    @property
-    def size(self) -> int:
-        """The batch dimension of a call: the rows, padded to the engine's bucket."""
-        return self.engine.bucket("batch", len(self.rows))
-
-    def runs_on_cpu(self, graph: str) -> bool:
-        """Whether this is the CPU, and the bundle has that graph for it."""
-        return self.engine.device == "cpu" and f"{graph}.onnx" in self.bundle.manifest.files
+        self._sources = Sources(engine, self.scratch, self.pool, memory_width(manifest.architecture))
 
     def seat(
         self,
         leaving: Collection[Row],
-        joining: Sequence[Sequence[Row]],
+        joining: Sequence[Row],
         extra: Sequence[Encoder] = (),
-        upcoming: Iterable[Sequence[Row]] = (),
+        upcoming: Iterable[Row] = (),
     ) -> None:
-        """Free some rows' slots and give others theirs. Rows that join as one group share a source.
+        """Free some rows' slots and give others theirs.
 
-        `upcoming` are the groups that will join next, longest first. A few may be encoded ahead.
+        `upcoming` are the rows that will join next, longest first. A few may be encoded ahead.
         """
         staying = [row for row in self.rows if row not in leaving]
-        new = [row for group in joining for row in group]
-        count = len(staying) + len(new)
+        count = len(staying) + len(joining)
         free = sorted(set(range(count)) - {row.slot for row in staying}, reverse=True)
         outside = [row for row in staying if row.slot >= count]
         moves = [(row.slot, free.pop()) for row in outside]
         self.pool.move(moves)
         for row, (_, slot) in zip(outside, moves, strict=True):
             row.slot = slot
-        for row in new:
+        for row in joining:
             row.slot = free.pop()
-        self.rows = sorted(staying + new, key=lambda row: row.slot)
-        if new:
+        self.rows = sorted([*staying, *joining], key=lambda row: row.slot)
+        self.size = self.engine.bucket("batch", count)
+        self.source_lengths = np.array(self.padded([len(row.source) for row in self.rows], 1), INT)
+        if joining:
             self._make_room(staying, [field for encoder in (self.encoder, *extra) for field in encoder.fields])
             self._sources.fill(joining, (self.encoder, *extra), upcoming)
-        if self.rows:
-            lengths = self.padded([len(row.source) for row in self.rows], 1)
-            self._shared = {"source_lengths": self.scratch.put("source_lengths", lengths)}
+        if joining or moves:
+            self.engine.synchronize()  # or this work would be timed as the next step's
 
-    def tensors(self, positions: int = 0) -> dict[str, Tensor]:
-        """The caches, with room for that many positions, and `source_lengths`. The caller owns the dict."""
+    def reserve(self, places: int) -> int:
+        """Make room for that many places in every cache. Return how many of them attention is to read."""
         self._calls += 1
-        if positions > self.pool.extents["capacity"]:
-            self._resize("capacity", positions, range(len(self.rows)))
-        return self.pool.tensors(self.size) | self._shared
+        if places > (extent := self.pool.extents["capacity"]):
+            self._resize("capacity", places, range(len(self.rows)))
+            extent = self.pool.extents["capacity"]
+        # Only an engine with a fixed capacity reads less than the pool's view.
+        return min(self.engine.bucket("keys", places), extent) if self.engine.limit("capacity") else extent
 
-    def padded(self, values: Sequence[int], filler: int = 0) -> np.ndarray:
+    def shape(self) -> tuple[int, int, int]:
+        """All that the caches' tensors depend on."""
+        extents = self.pool.extents
+        return self.size, extents["source"], extents["capacity"]
+
+    def reorder(self, row: Row, start: int, places: Sequence[int]) -> bool:
+        """Move places of a row's own cache to `start` onwards. If that cannot be done, they must be read again."""
+        return self.pool.reorder(self._own, row.slot, start, places)
+
+    def padded(self, values: list[int], filler: int = 0) -> list[int]:
         """One value for each row -> [size]"""
-        return np.array([*values, *[filler] * (self.size - len(values))], INT)
+        return values + [filler] * (self.size - len(values))
 
     def clear(self) -> None:
         """Forget every row and buffer. After a failure a cache may hold NaN, which a mask does not hide."""
@@ -106,8 +118,10 @@ class Batch:
             most -= 1
         if not most:
             raise OptionError(
-                f"max_cache_bytes is {max_cache_bytes:,}, but one row's caches take {each:,} bytes. "
-                "Raise it, or export with a smaller --max-source and --max-output."
+                Option("max_cache_bytes"),
+                f" is {max_cache_bytes:,}, but one row's caches take {each:,} bytes. "
+                "Raise it, or export with a smaller --max-source and --max-output.",
+                limit=each,
             )
         return most
 
@@ -116,10 +130,9 @@ class Batch:
         doubled = min(1 << (len(self.rows) - 1).bit_length(), self.max_rows)
         self.pool.provide(fields, self.engine.bucket("batch", doubled), live)
         longest = max(len(row.source) for row in self.rows)
-        # An output is usually about as long as its source. A wrong guess only costs a copy.
-        positions = max(min(longest, 48), *(row.cached + 1 for row in self.rows))
-        needs: dict[Extent, int] = {"source": longest, "capacity": positions}
-        slack = 0.75 if self._calls >= SETTLED else 0
+        usual = min(longest, USUAL_OUTPUT, self.pool.largest["capacity"])
+        needs: dict[Extent, int] = {"source": longest, "capacity": max(usual, *(row.cached + 1 for row in self.rows))}
+        slack = NARROWER if self._calls >= SETTLED else 0
         for axis, need in needs.items():
             if not live or not slack * self.pool.extents[axis] < need <= self.pool.extents[axis]:
                 self._resize(axis, need, live)

@@ -1,15 +1,19 @@
 """The runtime's buffers: a pool of row slots for the caches, and scratch space for everything else."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from seqdraft.bundle.graphs import updated
-from seqdraft.engines.base import Engine, Tensor
+from seqdraft.bundle.graphs import Target, attention_names, cache_shape, updated
+from seqdraft.bundle.manifest import Stack
+from seqdraft.engines.base import Copy, Engine, Tensor, row_copies
 
 FLOAT = np.dtype(np.float32)
 INT = np.dtype(np.int64)
+INT32 = np.dtype(np.int32)
+BOOL = np.dtype(np.bool_)
 
 Extent = Literal["source", "capacity"]
 
@@ -24,36 +28,30 @@ class Field(NamedTuple):
     dtype: np.dtype
 
 
+def attention_fields(name: str, axis: Extent, stack: Stack, target: Target, dtype: np.dtype) -> list[Field]:
+    """Every layer's keys and values, as graphs for that target lay them out."""
+    return [Field(each, axis, *cache_shape(stack, target), dtype) for each in attention_names(name, stack.layers)]
+
+
 class Scratch:
     """Named buffers that are reused at any shape, and replaced only by a larger one."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._buffers: dict[tuple[str, np.dtype], Tensor] = {}
-        self._latest: dict[str, Tensor] = {}  # most steps have the shapes of the one before
 
     def get(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-        if (latest := self._latest.get(name)) and latest.shape == shape and latest.dtype is dtype:
-            return latest
-        size, buffer = 1, self._buffers.get((name, dtype))
-        for length in shape:
-            size *= length
-        if buffer is None or buffer.shape[0] < size:
-            if buffer is not None:
-                self._latest.pop(name, None)
-                self._engine.free(self._buffers.pop((name, dtype)))
-            buffer = self._engine.allocate((1 << (size - 1).bit_length(),), dtype)
-            self._buffers[name, dtype] = buffer
-        self._latest[name] = Tensor(buffer.address, shape, dtype)
-        return self._latest[name]
+        return Tensor(self.whole(name, math.prod(shape), dtype).address, shape, dtype)
 
-    def put(self, name: str, array: np.ndarray) -> Tensor:
-        tensor = self.get(name, array.shape, array.dtype)
-        self._engine.upload(tensor, array)
-        return tensor
+    def whole(self, name: str, size: int, dtype: np.dtype) -> Tensor:
+        """-> [at least `size`]"""
+        if (buffer := self._buffers.get((name, dtype))) is None or buffer.shape[0] < size:
+            if buffer is not None:
+                self._engine.free(self._buffers.pop((name, dtype)))
+            buffer = self._buffers[name, dtype] = self._engine.allocate((1 << (size - 1).bit_length(),), dtype)
+        return buffer
 
     def clear(self) -> None:
-        self._latest.clear()
         while self._buffers:
             self._engine.free(self._buffers.popitem()[1])
 
@@ -68,7 +66,7 @@ class Pool:
     def __init__(self, engine: Engine, scratch: Scratch, largest: dict[Extent, int]) -> None:
         self._engine, self._scratch, self.largest = engine, scratch, largest
         self.extents: dict[Extent, int] = {"source": 0, "capacity": 0}
-        self._slots = 0
+        self.slots = 0
         self._buffers: dict[Field, Tensor] = {}
         self._views: tuple[int, dict[str, Tensor]] | None = None
 
@@ -77,40 +75,55 @@ class Pool:
 
     def provide(self, fields: Iterable[Field], slots: int, live: Sequence[int]) -> None:
         """Make sure that these fields exist and that there are this many slots, keeping the `live` ones."""
-        if slots > self._slots:
-            self._slots, self._views = slots, None
-            for field, old in self._buffers.items():
-                self._buffers[field] = self._allocate(field)
-                if live:
-                    kept = old.view(max(live) + 1, *self.view(field).shape[1:])
-                    self._engine.copy_rows(kept, self.view(field), [(slot, slot) for slot in live])
-                self._engine.free(old)
+        if slots > self.slots:
+            self.slots = slots
+            self._reallocate(list(self._buffers), live)
         for field in fields:
             if field not in self._buffers:
                 self._buffers[field], self._views = self._allocate(field), None
 
     def resize(self, axis: Extent, size: int, live: Sequence[int]) -> None:
         """View an axis at the engine's bucket for `size`, keeping the contents of the `live` slots."""
+        fields = [field for field in self._buffers if field.axis == axis]
+        if size > self.largest[axis]:  # several beams share one row, and can pass the length of an output
+            self.largest[axis] = self._engine.bucket(axis, 2 * self.largest[axis])
+            self._reallocate(fields, live)
         extent = min(self._engine.bucket(axis, size), self.largest[axis])
         if extent == self.extents[axis]:
             return
-        same = [(slot, slot) for slot in live]
-        for field in self._buffers:
-            if live and field.axis == axis:
-                shape = (max(live) + 1, field.heads, extent, field.dim)
-                spare = self._scratch.get("pool.spare", shape, field.dtype)
-                self._engine.copy_rows(self.view(field), spare, same)
-                self._engine.copy_rows(spare, self._buffers[field].view(*shape), same)
+        same, copies = [(slot, slot) for slot in live], []
+        # A lone first row without heads lies in the same place at every extent.
+        if moving := [field for field in fields if live and (max(live) or field.heads > 1)]:
+            shapes = {field: (max(live) + 1, field.heads, extent, field.dim) for field in moving}
+            most = max(math.prod(shape) * field.dtype.itemsize for field, shape in shapes.items())
+            address = self._scratch.whole("pool.spare", most, np.dtype(np.uint8)).address
+            for field, shape in shapes.items():
+                spare = Tensor(address, shape, field.dtype)
+                copies += row_copies(self.view(field), spare, same)
+                copies += row_copies(spare, self._buffers[field].view(*shape), same)
+        self.copy(copies)
         self.extents[axis], self._views = extent, None
 
-    def move(self, moves: Sequence[tuple[int, int]], axis: Extent | None = None) -> None:
-        """Copy slots to other slots, in every field or in those along one axis."""
-        for field in self._buffers if moves else ():
-            if axis in (None, field.axis):
-                self._engine.copy_rows(view := self.view(field), view, moves)
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Copy slots to other slots."""
+        views = map(self.view, self._buffers) if moves else ()
+        self.copy([copy for view in views for copy in row_copies(view, view, moves)])
+
+    def reorder(self, fields: Iterable[Field], slot: int, start: int, places: Sequence[int]) -> bool:
+        """Move these places of one slot to `start` onwards, if the host can reach them. Return whether it could."""
+        index = np.array(places)
+        for field in fields:
+            if (array := self._engine.view(self.view(field))) is None:
+                return False
+            array[slot, :, start : start + len(places)] = array[slot].take(index, axis=1)
+        return True
+
+    def copy(self, copies: Sequence[Copy]) -> None:
+        if copies:
+            self._engine.prepare(copies)()
 
     def view(self, field: Field, rows: int | None = None) -> Tensor:
-        return self._buffers[field].view(rows or self._slots, field.heads, self.extents[field.axis], field.dim)
+        return self._buffers[field].view(rows or self.slots, field.heads, self.extents[field.axis], field.dim)
 
     def tensors(self, rows: int) -> dict[str, Tensor]:
         """Every field's first `rows` slots by graph name, with each cache's output bound over its input."""
@@ -121,9 +134,18 @@ class Pool:
         return self._views[1]
 
     def clear(self) -> None:
-        self._slots, self._views = 0, None
+        self.slots, self._views = 0, None
         while self._buffers:
             self._engine.free(self._buffers.popitem()[1])
 
+    def _reallocate(self, fields: Sequence[Field], live: Sequence[int]) -> None:
+        self._views = None
+        for field in fields:
+            old, self._buffers[field] = self._buffers[field], self._allocate(field)
+            if live:
+                kept = old.view(max(live) + 1, *self.view(field).shape[1:])
+                self.copy(row_copies(kept, self.view(field), [(slot, slot) for slot in live]))
+            self._engine.free(old)
+
     def _allocate(self, field: Field) -> Tensor:
-        return self._engine.allocate((self._slots, field.heads, self.largest[field.axis], field.dim), field.dtype)
+        return self._engine.allocate((self.slots, field.heads, self.largest[field.axis], field.dim), field.dtype)

@@ -1,21 +1,20 @@
 """Encoding sources into their rows' slots."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from seqdraft.engines.base import Engine, Tensor
+from seqdraft.bundle.graphs import Graph
+from seqdraft.engines.base import Engine, Operation, Run, row_copies
 from seqdraft.runtime.model.caches import FLOAT, INT, Field, Pool, Scratch
+from seqdraft.runtime.model.launch import Launcher, Spec, Tensors, Work
 from seqdraft.runtime.row import Row
-
-Group = Sequence[Row]  # rows that share a source
 
 # A refilled slot brings one short source, too little work for a read of the encoder's weights.
 # So waiting sources are encoded with it, up to this many tokens in all.
 AHEAD = 320
+SIMILAR = 0.8  # the shortest source in a chunk, as a share of the longest
 
 
 class Encoder(NamedTuple):
@@ -25,7 +24,7 @@ class Encoder(NamedTuple):
     lies along the source.
     """
 
-    graph: Path
+    graph: Graph
     fields: tuple[Field, ...]
 
 
@@ -33,59 +32,62 @@ class Sources:
     """Encodes a chunk of sources at a time, and holds its results until the next."""
 
     def __init__(self, engine: Engine, scratch: Scratch, pool: Pool, width: int) -> None:
-        """`width` is the model's."""
+        """`width` is that of the encoder's output."""
         self._engine, self._scratch, self._pool, self._width = engine, scratch, pool, width
+        self._launcher = Launcher(engine, scratch, "source")
         self._encoders: Sequence[Encoder] = ()
-        self._results: dict[Field, Tensor] = {}
-        self._places: dict[Row, int] = {}  # in the results, by a group's first row
+        self._results: Tensors = {}
+        self._places: dict[Row, int] = {}  # in the results
 
-    def fill(self, joining: Sequence[Group], encoders: Sequence[Encoder], upcoming: Iterable[Group]) -> None:
-        """Give each group's slots their source, encoded in chunks of similar length."""
+    def fill(self, joining: Sequence[Row], encoders: tuple[Encoder, ...], upcoming: Iterable[Row]) -> None:
+        """Give each row's slot its source, encoded in chunks of similar length."""
         if encoders != self._encoders:
             self.forget()
-        groups = self._copy(sorted(joining, key=lambda group: -len(group[0].source)))
-        while groups:
-            width = min(self._engine.bucket("source", len(groups[0][0].source)), self._pool.largest["source"])
-            chunk = groups[: max(1, self._engine.encoder_tokens // width)]
-            chunk = [group for group in chunk if self._fits(group, width)]
-            if len(chunk) == len(groups):
+        rows = self._copy(sorted(joining, key=lambda row: -len(row.source)))
+        while rows:
+            width = min(self._engine.bucket("source", len(rows[0].source)), self._pool.largest["source"])
+            chunk = [row for row in rows[: max(1, self._engine.encoder_tokens // width)] if self._fits(row, width)]
+            if len(chunk) == len(rows):
                 room = max(0, AHEAD // width - len(chunk))
-                chunk += [group for group in islice(upcoming, room) if self._fits(group, width)]
+                chunk += [row for row in islice(upcoming, room) if self._fits(row, width)]
             self._encode(chunk, width, encoders)
-            groups = self._copy(groups)
+            rows = self._copy(rows)
 
     def forget(self) -> None:
         self._places = {}
 
-    def _fits(self, group: Group, width: int) -> bool:
-        length = len(group[0].source)
-        return length <= width and self._engine.bucket("source", length) >= 0.8 * width
+    def _fits(self, row: Row, width: int) -> bool:
+        return len(row.source) <= width and self._engine.bucket("source", len(row.source)) >= SIMILAR * width
 
-    def _encode(self, chunk: Sequence[Group], width: int, encoders: Sequence[Encoder]) -> None:
-        scratch, count = self._scratch, self._engine.bucket("batch", len(chunk))
-        source, lengths = np.zeros((count, width), INT), np.ones(count, INT)
-        for index, (row, *_) in enumerate(chunk):
+    def _encode(self, chunk: Sequence[Row], width: int, encoders: tuple[Encoder, ...]) -> None:
+        shape = self._engine.bucket("batch", len(chunk)), width
+        launch = self._launcher.get((shape, encoders), partial(self._work, shape, encoders))
+        source, lengths = launch.arrays["source"], launch.arrays["source_lengths"]
+        source[:], lengths[:] = 0, 1
+        for index, row in enumerate(chunk):
             source[index, : len(row.source)], lengths[index] = row.source, len(row.source)
-        self._results = {
-            field: scratch.get(f"source.{field.name}", (count, field.heads, width, field.dim), field.dtype)
-            for encoder in encoders
-            for field in encoder.fields
-            if field.axis == "source"
-        }
-        tensors = {field.name: tensor for field, tensor in self._results.items()} | {
-            "source": scratch.put("source", source),
-            "source_lengths": scratch.put("source.lengths", lengths),
-            "memory": scratch.get("source.memory", (count, 1, width, self._width), FLOAT),
-        }
-        for encoder in encoders:
-            self._engine.run(encoder.graph, tensors, recurring=False)
-        self._encoders, self._places = encoders, {group[0]: index for index, group in enumerate(chunk)}
+        launch.run()
+        self._encoders, self._results = encoders, launch.tensors
+        self._places = {row: index for index, row in enumerate(chunk)}
 
-    def _copy(self, groups: Sequence[Group]) -> list[Group]:
-        """Fill the slots of the groups that are among the results. Return the others."""
-        others = [group for group in groups if group[0] not in self._places]
-        places = [(self._places.pop(group[0]), group) for group in groups if group[0] in self._places]
-        if moves := [(place, row.slot) for place, group in places for row in group]:
-            for field, tensor in self._results.items():
-                self._engine.copy_rows(tensor, self._pool.view(field), moves)
+    def _work(self, shape: tuple[int, int], encoders: Sequence[Encoder]) -> Work:
+        count, width = shape
+
+        def operations(tensors: Tensors) -> list[Operation]:
+            for name, _, heads, dim, dtype in (*_written(encoders), Field("memory", "source", 1, self._width, FLOAT)):
+                tensors[name] = self._scratch.get(f"source.{name}", (count, heads, width, dim), dtype)
+            return [Run.of(encoder.graph, tensors) for encoder in encoders]
+
+        return Work({"source": Spec(shape, INT), "source_lengths": Spec((count,), INT)}, {}, operations)
+
+    def _copy(self, rows: Sequence[Row]) -> list[Row]:
+        """Fill the slots of the rows that are among the results. Return the others."""
+        others = [row for row in rows if row not in self._places]
+        if moves := [(self._places.pop(row), row.slot) for row in rows if row in self._places]:
+            ends = ((self._results[field.name], self._pool.view(field)) for field in _written(self._encoders))
+            self._pool.copy([copy for source, target in ends for copy in row_copies(source, target, moves)])
         return others
+
+
+def _written(encoders: Sequence[Encoder]) -> list[Field]:
+    return [field for encoder in encoders for field in encoder.fields if field.axis == "source"]

@@ -4,32 +4,41 @@ import itertools
 from bisect import bisect
 from collections.abc import Sequence
 
-from seqdraft.runtime.drafters.base import Draft
+from seqdraft.runtime.drafters.draft import Draft
 
-EDGES = (0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.82, 0.88, 0.92, 0.95, 0.975, 0.99)
+EDGES = (0.02, 0.07, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.82, 0.88, 0.92, 0.95, 0.975, 0.99)
 PRIOR_WEIGHT = 4  # the drafter's own word counts as this many observations
 MEMORY = 200  # observations in a bin before old ones fade
 
 
 class Calibration:
     def __init__(self) -> None:
-        bounds = (0.05, *EDGES, 1.0)
+        bounds = (0.0, *EDGES, 1.0)
         self._kept = [(low + high) / 2 for low, high in itertools.pairwise(bounds)]
         self._seen = [PRIOR_WEIGHT] * len(self._kept)
 
     def chances(self, draft: Draft, least: float) -> list[float]:
-        """The chance that each token is kept with all before it, for as long as that exceeds `least`."""
-        chance, chances = 1.0, []
-        for _, confidence in zip(draft.tokens, draft.confidence, strict=False):
-            if (chance := chance * self._kept[bisect(EDGES, confidence)]) <= least:
+        """The chance that each node is kept with all that lead to it. A chain's end where they fall to `least`."""
+        chances: list[float] = []
+        for parent, confidence in zip(draft.tree(), draft.confidence, strict=False):
+            chance = (chances[parent] if parent >= 0 else 1.0) * self._kept[bisect(EDGES, confidence)]
+            if chance <= least and draft.parents is None:
                 break
             chances.append(chance)
         return chances
 
     def learn(self, draft: Draft, added: Sequence[int]) -> None:
-        for token, confidence, actual in zip(draft.tokens, draft.confidence, added, strict=False):
+        """Each node whose parent was right is a trial."""
+        right = {-1: 0}  # node -> its depth
+        for node, (token, parent, confidence) in enumerate(
+            zip(draft.tokens, draft.tree(), draft.confidence, strict=False)
+        ):
+            if (depth := right.get(parent, len(added))) >= len(added):
+                if draft.parents is None:
+                    break
+                continue
             index = bisect(EDGES, confidence)
             self._seen[index] = min(self._seen[index] + 1, MEMORY)
-            self._kept[index] += ((token == actual) - self._kept[index]) / self._seen[index]
-            if token != actual:
-                break
+            self._kept[index] += ((token == added[depth]) - self._kept[index]) / self._seen[index]
+            if token == added[depth]:
+                right[node] = depth + 1

@@ -5,6 +5,10 @@ import math
 # Drafting stops at a steep fit, and with it the calls that could correct one that noise had pushed there.
 # So each call that brings no evidence takes such a fit this much of the way back to the first guess.
 DOUBT = 0.005
+STALL = 0.3  # the most that one call's surprise, as a logarithm, counts for
+PRIOR_EVIDENCE, MOST_EVIDENCE = 0.25, 2.0  # the first guess is worth a few calls, and a fit stays able to move
+FLATTEST, STEEPEST = 1e-3, 0.99  # a token is never free, and never costs as much as a call of its own
+SATURATION = 1.3  # in a very large batch a drafted token costs the inverse of this, as measured on a CPU
 
 
 def batch_class(batch: int) -> int:
@@ -23,7 +27,7 @@ class Costs:
         """`token_cost` is a first guess at the slope for one row."""
         self._token_cost = token_cost
         self._fits: dict[int, tuple[float, float]] = {}  # batch class -> slope, and the evidence for it
-        self._previous = (0, 0, 0.0)
+        self._previous: tuple[int, float, float] = (0, 0, 0.0)
         self.latest = 1.0  # the latest call, in units
         self.unit = 0.0  # in seconds, as of the latest call
 
@@ -32,7 +36,14 @@ class Costs:
             return fit[0]
         return self._guess(batch)
 
-    def observe(self, batch: int, block: int, seconds: float) -> None:
+    def units(self, seconds: float) -> float:
+        return seconds / max(self.unit, 1e-9)
+
+    def observe(self, batch: int, block: float, seconds: float, *, alone: bool = True) -> None:
+        """`block` is the mean of the rows'. A call that was not `alone` had a drafter's work in it."""
+        if not alone and self.unit:
+            self.latest = seconds / self.unit
+            return
         slope, (old_batch, old_block, old_seconds) = self.slope(batch), self._previous
         self._previous = (batch, block, seconds)
         self.latest = 1 + slope * (block - 1)
@@ -43,12 +54,12 @@ class Costs:
             return
         # One step of recursive least squares on log(slope). Clipping keeps a stall from counting for much.
         before = 1 + slope * (old_block - 1)
-        error = max(-0.3, min(0.3, math.log(seconds / old_seconds * before / self.latest)))
+        error = max(-STALL, min(STALL, math.log(seconds / old_seconds * before / self.latest)))
         gradient = 1 / before - 1 / self.latest
-        evidence = min(self._fits.get(batch_class(batch), (slope, 0.25))[1], 2.0) + gradient**2
+        evidence = min(self._fits.get(batch_class(batch), (slope, PRIOR_EVIDENCE))[1], MOST_EVIDENCE) + gradient**2
         slope *= math.exp(gradient * error / evidence)
-        self._fits[batch_class(batch)] = (max(1e-3, min(0.99, slope)), evidence)
+        self._fits[batch_class(batch)] = (max(FLATTEST, min(STEEPEST, slope)), evidence)
 
     def _guess(self, batch: int) -> float:
         """It stays below 1, since however large the batch, a row's caches are read once for its whole block."""
-        return self._token_cost * batch / (1 + 1.3 * self._token_cost * (batch - 1))
+        return self._token_cost * batch / (1 + SATURATION * self._token_cost * (batch - 1))

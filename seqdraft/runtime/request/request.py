@@ -49,14 +49,6 @@ class Request:
         self._capacity = manifest.capacity.output
         reading = [options.get(name) for name in ("prefix", "truncate", "src_lang", "tgt_lang")]
         self.reader = Reader(text, manifest, batch.max_source, *reading)
-        if (beams := settings.beams.num_beams) > batch.max_rows:
-            raise OptionError(
-                Option("num_beams"),
-                f" is {beams}, but there is room for {batch.max_rows} rows at a time. Ask for fewer, or raise ",
-                Option("max_cache_bytes"),
-                " or the engine's largest batch.",
-                limit=batch.max_rows,
-            )
         strings, seconds = settings.stopping.strings, settings.stopping.max_time
         self._shared = Shared(
             Tables(settings.constraints),
@@ -127,7 +119,7 @@ class Request:
             text=self.text.decode(hypothesis.output),
             token_ids=list(hypothesis.output),
             steps=search.steps,
-            finish_reason=search.rows[0].rules.finish_reason(hypothesis.output),
+            finish_reason=search.row.rules.finish_reason(hypothesis.output),
             truncated=given.source.truncated,
             lossy=self.settings.acceptance.lossy,
             logprobs=list(hypothesis.logprobs) if self.settings.report.logprobs else None,
@@ -160,9 +152,6 @@ class Request:
             key = noise_key(self._seed, row.source, self._repeats[row.source])
             self._repeats[row.source] += 1
         return open_search(row, self.settings, key)
-
-
-Call = Request
 
 
 def _led(lead: Ids, ids: Ids) -> Ids:

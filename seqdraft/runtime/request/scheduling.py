@@ -37,7 +37,7 @@ def schedule(
             limit=most,
         )
     _check_drafter(request, drafter := options.get("drafter", "auto"), options)
-    planner = None if block_size == 0 or request.settings.beams.num_beams > 1 else planner_for(drafter)
+    planner = None if block_size == 0 else planner_for(drafter)
     if request.settings.acceptance.lossy and block_size is None:
         block_size = min(LOSSY_BLOCK, most)
     batch_size, batch_tokens = (whole_number(name, options.get(name)) for name in ("batch_size", "batch_tokens"))

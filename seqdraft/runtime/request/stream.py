@@ -9,7 +9,6 @@ from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.search.base import SingleSearch
 from seqdraft.runtime.sharing import Turns
 
 Collect = Callable[[], list[Result]]  # a finished request's results
@@ -40,7 +39,7 @@ class Pieces:
                 raise OptionError("stream cannot be combined with ", Option(name), ", which ranks whole outputs.")
         self.result: Result | None = None
         self._search = next(iter(self._job.waiting), None)  # a blank text has none
-        self._seen = len(self._search.rows[0].output) if self._search else 0
+        self._seen = len(self._search.row.output) if self._search else 0
         self._characters = self._tokens = 0  # sent so far
         self._started = False
 
@@ -59,9 +58,9 @@ class Pieces:
             return None
         detailed = self._request.settings.report.logprobs
         if self._job.unfinished:
-            assert isinstance(self._search, SingleSearch)
-            self._seen = len(output := self._search.rows[0].output)
-            text, ids, logprobs = self._request.text.settled(output), list(output), self._search._logprobs
+            assert self._search is not None
+            self._seen = len(output := self._search.row.output)
+            text, ids, logprobs = self._request.text.settled(output), list(output), self._search.logprobs
             ids = ids[: len(logprobs)]  # a long forced prefix is scored a block at a time
         else:
             (self.result,) = self._collect()
@@ -83,7 +82,7 @@ class Stream(Pieces, Iterator[Piece]):
             self._started = True
             self._turns.submit(self._job)
         while self._open():
-            self._turns.run(self._job, lambda: bool(self._search and len(self._search.rows[0].output) > self._seen))
+            self._turns.run(self._job, lambda: bool(self._search and len(self._search.row.output) > self._seen))
             if (piece := self._piece()) is not None:
                 return piece
         raise StopIteration

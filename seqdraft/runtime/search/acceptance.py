@@ -1,37 +1,112 @@
-"""Acceptance rules: how much of a draft is kept. Each returns the kept tokens and one of the verifier's."""
+"""Acceptance rules: which of a draft's tokens are kept, and the one that the verifier adds."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
+from seqdraft.bundle.graphs import UNDECIDED
+from seqdraft.runtime.model.block import Block
 from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.runtime.request.options import Acceptance
-from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.rules import Ids
 
+Kept = tuple[Ids, Sequence[int]]  # the new tokens, and the node that chose each
 
-def exact(row: Row, draft: Ids, verdict: Verdict) -> Ids:
+
+class Exact:
     """Keep what greedy decoding would have written."""
-    kept = 0
-    while kept < len(draft) and draft[kept] == verdict.ids[kept]:
-        kept += 1
-    return (*draft[:kept], verdict.ids[kept])
+
+    def keep(self, verdict: Verdict) -> Kept:
+        block, ids = verdict.block, verdict.ids
+        rules, tokens, node = block.row.rules, block.tokens, block.read
+        if type(block) is not Block or rules.forced or rules.on_host or block.unseen:
+            return self.walk(verdict)
+        while node + 1 < len(tokens) and tokens[node + 1] == ids[node]:
+            node += 1
+        return tuple(ids[block.read : node + 1]), range(block.read, node + 1)
+
+    def walk(self, verdict: Verdict) -> Kept:
+        """Follow the choices down the tree. Two branches may start alike, so several nodes can be reached."""
+        block, row = verdict.block, verdict.block.row
+        output, reached, nodes = row.output, [block.read], []
+        while reached:
+            node = reached[0]
+            if (token := row.rules.forced.get(len(output))) is None:
+                if node in block.unseen and _misruled(verdict, node, output):
+                    break
+                token = self.choose(verdict, node, output)
+            output += (token,)
+            nodes.append(node)
+            if row.rules.finished(output):
+                break
+            reached = [child for each in reached for child in block.children(each) if block.tokens[child] == token]
+        return output[len(row.output) :], nodes
+
+    def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
+        """The token that follows `output`, which leads to this node."""
+        rules = verdict.block.row.rules
+        return int(rules.process(output, verdict.logits(node)).argmax()) if rules.on_host else verdict.ids[node]
 
 
-def relaxed(rule: Acceptance, row: Row, draft: Ids, verdict: Verdict) -> Ids:
-    """Also keep a token that any of the lossy rules allows. Drafts arrive free of banned tokens."""
+class Relaxed(Exact):
+    """Also keep a token that any of the lossy rules allows. Drafts arrive as chains, free of banned tokens."""
 
-    def good_enough(place: int) -> bool:
-        token, best = draft[place], verdict.ids[place]
-        if token == best or place < rule.accept_min_block - 1:
-            return True
+    def __init__(self, options: Acceptance) -> None:
+        self._options = options
+
+    def keep(self, verdict: Verdict) -> Kept:
+        return self.walk(verdict)
+
+    def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
+        block, rule, rules = verdict.block, self._options, verdict.block.row.rules
+        scores = rules.process(output, verdict.logits(node)) if rules.on_host else None
+        best = verdict.ids[node] if scores is None else int(scores.argmax())
+        if node + 1 == len(block.tokens) or (token := block.tokens[node + 1]) == best:
+            return best
+        if scores is not None and scores[token] == -np.inf:
+            return best
+        if node - block.read < rule.accept_min_block - 1:
+            return token
         # An end token is not on the scale, whichever ids it lies beside.
-        if abs(token - best) <= rule.accept_distance and row.rules.ends.isdisjoint((token, best)):
-            return True
+        if abs(token - best) <= rule.accept_distance and rules.ends.isdisjoint((token, best)):
+            return token
         if rule.accept_top == 1:
-            return False
-        top = verdict.arrays["top_ids"][verdict.read + place, : rule.accept_top].tolist()
-        scores = verdict.arrays["top_scores"][verdict.read + place]
-        tolerance = rule.accept_tolerance
-        return token in top and (tolerance is None or scores[0] - scores[top.index(token)] <= tolerance)
+            return best
+        if scores is not None or (near := self._near_listed(verdict, node, output, token)) is None:
+            scores = rules.process(output, verdict.logits(node)) if scores is None else scores
+            rank = (scores > scores[token]).sum() + (scores[:token] == scores[token]).sum()
+            near = rank < rule.accept_top and self._within(scores.max() - scores[token])
+        return token if near else best
 
-    kept = 0
-    while kept < len(draft) and good_enough(kept):
-        kept += 1
-    return (*draft[:kept], verdict.ids[kept])
+    def _near_listed(self, verdict: Verdict, node: int, output: Ids, token: int) -> bool | None:
+        """Whether a token is among the best few, if the ids that came back with the verdict can tell."""
+        arrays, place, top = verdict.arrays, verdict.first + node, self._options.accept_top
+        if "top_ids" in arrays:
+            listed = list(zip(*(arrays[name][place, :top].tolist() for name in ("top_ids", "top_scores")), strict=True))
+        else:  # the shortlist's, before any rule, and with a bound from where it proves nothing
+            edits = verdict.block.row.rules.edits_after(output)
+            if edits and edits.changed:
+                return None
+            pairs = zip(arrays["ranked"][place].tolist(), arrays["ranked_scores"][place].tolist(), strict=True)
+            listed = [pair for pair in pairs if not edits or pair[0] not in edits.banned][:top]
+        for listed_id, score in listed:
+            if not self._within(listed[0][1] - score):
+                return False
+            if listed_id in (token, UNDECIDED):
+                return True if listed_id == token else None
+        return False if len(listed) == top else None
+
+    def _within(self, shortfall: float) -> bool:
+        return self._options.accept_tolerance is None or bool(shortfall <= self._options.accept_tolerance)
+
+
+def _misruled(verdict: Verdict, node: int, output: Ids) -> bool:
+    """Whether the rules would have changed a choice that was made without them.
+
+    The host had not seen this node's token, so it could list no edits. The step then ends before it.
+    """
+    rules, best = verdict.block.row.rules, verdict.ids[node]
+    if rules.on_host or (edits := rules.edits_after(output)) is None:
+        return False
+    lifts = any(bias > 0 or penalty < 1 for bias, penalty in edits.changed.values())
+    return lifts or best in edits.banned or best in edits.changed

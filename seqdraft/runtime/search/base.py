@@ -1,19 +1,16 @@
-"""The search for one input's output: what is done with the verifier's verdicts."""
+"""The search for one input's output: it makes each block, and does all that is done with its verdict."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from seqdraft.runtime.drafters.draft import Draft
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.block import Block
 from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.request.options import Report
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search import Step
 from seqdraft.runtime.search.rules import Ids
-
-Accept = Callable[[Row, Ids, Verdict], Ids]
-Moves = list[tuple[int, int]]
 
 
 class Hypothesis(NamedTuple):
@@ -23,54 +20,24 @@ class Hypothesis(NamedTuple):
 
 
 class Search(ABC):
-    """One input on its way through the loop. It is finished once it has `hypotheses`, best first."""
+    """One input on its way through the loop, in one row. It is finished once it has `hypotheses`, best first."""
 
-    def __init__(self, rows: list[Row]) -> None:
-        self.rows = rows
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self.drafts: Sequence[Draft] = ()  # for the next block: none, or one for each output that is going on
         self.steps = 0
+        self.logprobs: list[float] = []  # of the row's output so far, where they are asked for
         self.trace: list[Step] = []
         self.hypotheses: list[Hypothesis] = []
 
     @abstractmethod
-    def advance(self, drafts: Sequence[Ids], verdicts: Sequence[Verdict]) -> Moves:
-        """Take in a call's results, listed by slot. Return the slots whose caches must be copied."""
+    def block(self, batch: Batch) -> Block:
+        """The tokens for the next call. It uses up `drafts`."""
 
+    @abstractmethod
+    def advance(self, verdict: Verdict) -> None: ...
 
-class SingleSearch(Search):
-    """Greedy decoding, sampling and relaxed acceptance: one row, and a rule for how much of a draft to keep."""
-
-    def __init__(self, row: Row, accept: Accept, report: Report) -> None:
-        super().__init__([row])
-        self._accept, self._report = accept, report
-        self._logprobs: list[float] = []
-
-    def advance(self, drafts: Sequence[Ids], verdicts: Sequence[Verdict]) -> Moves:
-        (row,) = self.rows
-        draft, verdict = drafts[row.slot], verdicts[row.slot]
-        tokens = row.rules.until_stop(row.output, self._accept(row, draft, verdict)) if verdict.ids else ()
-        if self._report.logprobs:
-            self._logprobs += token_logprobs(row, verdict, tokens)
-        if not tokens:  # a forced prefix is longer than a block
-            row.cached += verdict.read
-            return []
-        if self._report.trace:
-            forced = () if self.trace else row.output
-            self.trace.append(Step(forced + tokens[:-1], draft[len(tokens) - 1 :], tokens[-1]))
-        verdict.extend(row, draft, tokens)
-        if row.rules.finished(row.output):
-            self.hypotheses = [Hypothesis(row.output, tuple(self._logprobs))]
-        return []
-
-
-def token_logprobs(row: Row, verdict: Verdict, tokens: Ids) -> list[float]:
-    """The model's own log-probabilities of the forced tokens that a call read, and then of `tokens`."""
-    every = row.output[row.cached : row.cached + verdict.read] + tokens
-    if row.needs == "logits":
-        logits = verdict.arrays["logits"][: len(every)].astype(np.float64)
-        logits -= logits.max(axis=1, keepdims=True)
-        return list((logits[range(len(every)), every] - np.log(np.exp(logits).sum(axis=1))).tolist())
-    values: list[float] = verdict.arrays["target_logprobs"][: len(every)].tolist()
-    if tokens and row.cached + len(every) - 1 not in row.rules.forced:  # the one token that was not known
-        place = np.argmax(verdict.arrays["top_ids"][len(every) - 1] == tokens[-1])
-        values[-1] = float(verdict.arrays["top_logprobs"][len(every) - 1, place])
-    return values
+    def release(self) -> None:
+        """Let go of all but the results. A large job holds its finished searches until its last."""
+        self.row.state.clear()
+        self.row.held.clear()

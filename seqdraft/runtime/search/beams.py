@@ -1,96 +1,206 @@
-"""Beam search, with the results of transformers. Each beam is a row in the ordinary loop, without a draft."""
+"""Beam search, with the results of transformers.
+
+What may follow a beam depends only on its tokens. So a call scores the beams and a tree of likely
+continuations, and the ordinary search then runs on the host until it needs a node that has no scores.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from seqdraft.runtime.drafters.draft import Draft
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.block import Block
 from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.runtime.request.options import Beams
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.search.base import Hypothesis, Moves, Search, token_logprobs
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.search.base import Hypothesis, Search
+from seqdraft.runtime.search.branches import BranchBlock, Branches, Node
 
 
 class Beam(NamedTuple):
     total: float  # the sum of its tokens' scores
-    output: Ids
-    logprobs: tuple[float, ...]
-    row: Row  # whose cache holds all of it but the newest token
+    node: Node
+    lane: int  # which of the stand-in rows a drafter sees it as. A beam's first child keeps it
+
+
+class Followers(NamedTuple):
+    """The best tokens after a node, in order."""
+
+    ids: list[int]
+    scores: np.ndarray  # float32, after the rules
+    logprobs: list[float]
 
 
 class BeamSearch(Search):
     def __init__(self, row: Row, options: Beams) -> None:
-        super().__init__([row, *(replace(row) for _ in range(options.num_beams - 1))])
-        self._options, self._rules = options, row.rules
-        self._beams = [Beam(0.0, row.output, (), row)]
-        self._finished: list[Hypothesis] = []
+        super().__init__(row)
+        self.options, self.branches = options, Branches(row)
+        node = Node(None, row.rules.start)
+        for token in row.output:
+            node = node.child(token)
+        node.output = row.output
+        self.beams = [Beam(0.0, node, 0)]
+        self.finished: list[Hypothesis] = []
+        self.margin = math.inf  # at the latest level, between the last beam that went on and the first that did not
+        # Enough that every beam goes on even if each offers every end token.
+        self._count = options.num_beams * max(2, 1 + len(row.rules.ends))
+        self._lanes: dict[int, Row] = {}
 
-    def advance(self, drafts: Sequence[Ids], verdicts: Sequence[Verdict]) -> Moves:
-        first = self._beams[0]
-        if not (verdict := verdicts[first.row.slot]).ids:  # a forced prefix is longer than a block
-            self._beams = [first._replace(logprobs=(*first.logprobs, *token_logprobs(first.row, verdict, ())))]
-            first.row.cached += verdict.read
-            return []
-        width, rules = self._options.num_beams, self._rules
-        # Enough that `width` of them go on even if every beam offers every end token.
-        count = width * max(2, 1 + len(rules.ends))
-        candidates = [new for beam in self._beams for new in self._extend(beam, verdicts[beam.row.slot], count)]
-        candidates = sorted(candidates, key=lambda beam: -beam.total)[:count]
+    @property
+    def level(self) -> int:
+        """The length of every beam."""
+        return self.beams[0].node.position
+
+    def tips(self) -> list[Row]:
+        """The beams as rows, for a drafter."""
+        rows = []
+        for _, node, lane in self.beams:
+            if (row := self._lanes.get(lane)) is None:
+                row = self._lanes[lane] = replace(self.row)
+            row.output, row.cached, row.slot = node.output or (), node.position, self.row.slot
+            rows.append(row)
+        return rows
+
+    def make_room(self, batch: Batch) -> None:
+        live = [beam.node for beam in self.beams]
+        self.branches.make_room(batch, live, next(node for node in live if node.scores is None))
+
+    def block(self, batch: Batch) -> Block:
+        self.make_room(batch)
+        drafts, self.drafts = self.drafts, ()
+        needed = dict.fromkeys(beam.node for beam in self.beams if beam.node.scores is None)
+        drafted = [node for beam, draft in zip(self.beams, drafts, strict=False) for node in _grown(beam.node, draft)]
+        drafted = sorted((node for node in drafted if node.scores is None), key=lambda node: node.position)
+        return self.branches.block(batch, list(needed), drafted)
+
+    def advance(self, verdict: Verdict) -> None:
+        self._record(verdict)
+        self.catch_up()
+
+    def release(self) -> None:
+        super().release()
+        self.beams, self.branches, self._lanes = [], Branches(self.row), {}
+
+    def catch_up(self) -> None:
+        """Go on for as long as every beam has scores."""
+        while not self.hypotheses and all(beam.node.scores is not None for beam in self.beams):
+            self._next_level()
+
+    def _record(self, verdict: Verdict) -> None:
+        block, arrays, forced = verdict.block, verdict.arrays, self.row.rules.forced
+        assert isinstance(block, BranchBlock)
+        if on_host := self.row.needs == "logits":
+            every: Sequence[object] = [verdict.logits(index).copy() for index in range(len(block.nodes))]
+        else:
+            nodes = slice(verdict.first, verdict.first + len(block.nodes))
+            ids, scores, logprobs = (
+                arrays[name][nodes, : self._count] for name in ("top_ids", "top_scores", "top_logprobs")
+            )
+            mass = arrays["mass"][nodes, None]
+            scores = scores - np.log(np.where(mass > 0, mass, 1)) if self.options.renormalize_logits else scores.copy()
+            every = list(map(Followers, ids.tolist(), scores, logprobs.tolist()))
+        for index, (node, record) in enumerate(zip(block.nodes, every, strict=True)):
+            if node.scores is not None:  # it was only read again
+                continue
+            if (token := forced.get(node.position)) is not None:
+                value = (
+                    _log_softmax(np.asarray(record))[token]
+                    if on_host
+                    else arrays["target_logprobs"][verdict.first + index]
+                )
+                record = Followers([token], np.zeros(1, np.float32), [float(value)])
+                if node.position < len(self.row.output):
+                    node.child(token).logprob = float(value)
+            node.scores = record
+
+    def _followers(self, node: Node) -> Followers:
+        if isinstance(node.scores, np.ndarray):  # the rules run on the host, and only for what is really reached
+            logprobs = _log_softmax(node.scores)
+            scores = self.row.rules.process(node.output or (), logprobs)
+            scores = _log_softmax(scores) if self.options.renormalize_logits and scores.max() > -np.inf else scores
+            best = np.argpartition(-scores, min(self._count, len(scores)) - 1)[: self._count]
+            best = best[np.lexsort((best, -scores[best]))]
+            node.scores = Followers(best.tolist(), scores[best], logprobs[best].tolist())
+        followers: Followers = node.scores
+        return followers
+
+    def _next_level(self) -> None:
+        width, rules, beams = self.options.num_beams, self.row.rules, self.beams
+        followers = [self._followers(beam.node) for beam in beams]
+        each = len(followers[0].ids)  # the beams are equally long, so a token is forced after all of them or none
+        # In float32, as transformers adds them.
+        totals = np.array([entry.scores for entry in followers]) + np.array(
+            [[beam.total] for beam in beams], np.float32
+        )
+        order = np.argsort(-totals, axis=None, kind="stable")[: self._count].tolist()
+        flat = totals.reshape(-1).tolist()
         # With few tokens allowed there are fewer beams. A banned token is taken only if there is no other way on.
-        allowed = [beam for beam in candidates if beam.total > -math.inf]
-        candidates = allowed if allowed or self._finished else candidates[:1]
-        for beam in candidates[:width]:
-            if rules.finished(beam.output):
-                self._finished.append(Hypothesis(beam.output, beam.logprobs, self._score(beam, len(beam.output))))
-        self._finished = sorted(self._finished, key=lambda hypothesis: -(hypothesis.score or 0))[:width]
-        running = [beam for beam in candidates if not rules.finished(beam.output)][:width]
+        allowed = [index for index in order if flat[index] > -math.inf]
+        running: list[Beam] = []
+        self.margin = math.inf
+        for rank, index in enumerate(allowed if allowed or self.finished else order[:1]):
+            if len(running) == width:
+                self.margin = running[-1].total - flat[index]
+                break
+            parent, place = divmod(index, each)
+            node = beams[parent].node.child(followers[parent].ids[place])
+            node.logprob = followers[parent].logprobs[place]
+            if not rules.finished(node.output or ()):
+                running.append(Beam(flat[index], node, beams[parent].lane))
+            elif rank < width:
+                self._finish(flat[index], node)
         if not running or self._settled(running[0]):
-            self.hypotheses = self._finished
-            return []
-        return self._assign_rows(running)
+            self.hypotheses = self.finished
+            return
+        self.retire(beams)
+        self.beams = _in_lanes(running, width)
 
-    def _extend(self, beam: Beam, verdict: Verdict, count: int) -> list[Beam]:
-        arrays, place = verdict.arrays, verdict.read
-        if (forced := self._rules.forced.get(len(beam.output))) is not None:
-            logprobs = (*beam.logprobs, *token_logprobs(beam.row, verdict, (forced,)))
-            return [Beam(beam.total, (*beam.output, forced), logprobs, beam.row)]
-        known = (*beam.logprobs, *token_logprobs(beam.row, verdict, ()))
-        scores = arrays["top_scores"][place, :count]
-        if self._options.renormalize_logits and arrays["mass"][place] > 0:
-            scores = scores - np.log(arrays["mass"][place])
-        totals = (scores + np.float32(beam.total)).tolist()  # in float32, as transformers adds them
-        options = zip(totals, arrays["top_ids"][place].tolist(), arrays["top_logprobs"][place].tolist(), strict=False)
-        return [Beam(total, (*beam.output, token), (*known, logprob), beam.row) for total, token, logprob in options]
+    def retire(self, beams: Sequence[Beam]) -> None:
+        """Let go of what only a live beam needs."""
+        for _, node, _ in beams:
+            node.output, node.children, node.scores = None, {}, ()
 
-    def _score(self, beam: Beam, length: int) -> float:
-        new = max(1, length - len(self._rules.prefix))  # a forced prefix can be the whole output
-        return float(beam.total / new**self._options.length_penalty)
+    def _finish(self, total: float, node: Node) -> None:
+        logprobs = tuple(each.logprob for each in node.lineage())[-2::-1]
+        self.finished.append(Hypothesis(node.output or (), logprobs, self._score(total, node.position)))
+        self.finished = sorted(self.finished, key=lambda hypothesis: -(hypothesis.score or 0))[: self.options.num_beams]
+
+    def _score(self, total: float, length: int) -> float:
+        new = max(1, length - len(self.row.rules.prefix))  # a forced prefix can be the whole output
+        return float(total / new**self.options.length_penalty)
 
     def _settled(self, best: Beam) -> bool:
         """Whether the best unfinished beam is judged unable to displace a finished one."""
-        options = self._options
-        if len(self._finished) < options.num_beams:
+        options = self.options
+        if len(self.finished) < options.num_beams:
             return False
         hopeful = options.early_stopping == "never" and options.length_penalty > 0
-        possible = self._score(best, self._rules.limit if hopeful else len(best.output))
-        return options.early_stopping is True or possible <= (self._finished[-1].score or 0)
+        possible = self._score(best.total, self.row.rules.limit if hopeful else best.node.position)
+        return options.early_stopping is True or possible <= (self.finished[-1].score or 0)
 
-    def _assign_rows(self, running: list[Beam]) -> Moves:
-        """A beam's first child stays in its row. The others get a copy, in a row that has no child."""
-        parents = {beam.row for beam in running}
-        spare = [row for row in self.rows if row not in parents]
-        moves: Moves = []
-        self._beams = []
-        for beam in running:
-            row = beam.row
-            if row in parents:
-                parents.remove(row)
-            else:
-                row = spare.pop()
-                moves.append((beam.row.slot, row.slot))
-            row.output, row.cached = beam.output, len(beam.output)
-            self._beams.append(beam._replace(row=row))
-        return moves
+
+def _grown(root: Node, draft: Draft) -> Iterator[Node]:
+    nodes = [root]
+    for token, parent in zip(draft.tokens, draft.tree(), strict=True):
+        nodes.append(nodes[parent + 1].child(token))
+        yield nodes[-1]
+
+
+def _in_lanes(beams: list[Beam], width: int) -> list[Beam]:
+    inherited = {beam.lane for beam in beams}
+    if len(inherited) == len(beams):
+        return beams
+    spare = [lane for lane in range(width) if lane not in inherited]
+    lanes: list[int] = []
+    for beam in beams:
+        lanes.append(spare.pop() if beam.lane in lanes else beam.lane)
+    return [Beam(total, node, lane) for (total, node, _), lane in zip(beams, lanes, strict=True)]
+
+
+def _log_softmax(scores: np.ndarray) -> np.ndarray:
+    shifted = scores - scores.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))

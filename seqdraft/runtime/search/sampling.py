@@ -10,7 +10,7 @@ import numpy as np
 
 from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.runtime.request.options import Sampling
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.search.acceptance import Exact, Kept
 from seqdraft.runtime.search.filters import candidates
 from seqdraft.runtime.search.rules import Ids
 
@@ -20,19 +20,25 @@ def noise_key(seed: int, source: Ids, repeat: int) -> int:
     return int.from_bytes(hashlib.sha256(repr((seed, source, repeat)).encode()).digest()[:8])
 
 
-def sampled(options: Sampling, key: int, row: Row, draft: Ids, verdict: Verdict) -> Ids:
-    """An acceptance rule: sample place by place, until a sample differs from the draft."""
-    kept = 0
-    while True:
-        output = row.output + draft[:kept]
-        token = row.rules.forced.get(len(output))
-        if token is None:
-            scores = row.rules.process(output, verdict.arrays["logits"][verdict.read + kept].astype(np.float64))
-            ids, scores = candidates(options, np.arange(len(scores)), scores)
-            token = int(ids[np.argmax(scores + _gumbel(key, len(output), ids))])
-        if kept == len(draft) or token != draft[kept]:
-            return (*draft[:kept], token)
-        kept += 1
+class Sampled(Exact):
+    def __init__(self, options: Sampling, key: int) -> None:
+        self._options, self._key = options, key
+
+    def keep(self, verdict: Verdict) -> Kept:
+        return self.walk(verdict)
+
+    def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
+        row, arrays, place = verdict.block.row, verdict.arrays, verdict.first + node
+        if row.needs != "logits" and not arrays["tied"][place]:
+            ids, scores = arrays["top_ids"][place], arrays["top_scores"][place]
+            if self._options.top_p < 1:  # which cuts between tied ids by their order
+                ids, scores = ids[order := np.argsort(ids)], scores[order]
+            scores = scores.astype(np.float64)
+        else:
+            scores = row.rules.process(output, verdict.logits(node).astype(np.float64))
+            ids = np.arange(len(scores))
+        ids, scores = candidates(self._options, ids, scores)
+        return int(ids[np.argmax(scores + _gumbel(self._key, len(output), ids))])
 
 
 def _gumbel(key: int, place: int, ids: np.ndarray) -> np.ndarray:

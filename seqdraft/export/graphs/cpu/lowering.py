@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from seqdraft.bundle.folder import WEIGHTS
-from seqdraft.bundle.graphs import BODY, CPU_WEIGHTS, ENCODER, HEAD, SHORTLIST, TWIN
-from seqdraft.bundle.manifest import Architecture
+from seqdraft.bundle.graphs import CPU_WEIGHTS
+from seqdraft.bundle.manifest import Architecture, GraphRecord
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu import shortlist
 from seqdraft.export.graphs.cpu.twin import twin_graph
@@ -15,7 +15,7 @@ from seqdraft.export.quantize import LINEAR, balanced_head, by_block
 from seqdraft.export.weights import Weights, write_weights
 
 
-def write_cpu_graphs(folder: Path, architecture: Architecture) -> None:
+def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, GraphRecord]:
     full = Weights(folder / WEIGHTS)
     loaders = full.loaders()
     in_a_step = {
@@ -35,13 +35,12 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> None:
     with np.errstate(invalid="ignore"):  # weights that are not finite are reported when they give such scores
         write_weights(folder / CPU_WEIGHTS, in_a_step, store)
     both = {**full, **Weights(folder / CPU_WEIGHTS)}
-    for name, build, weights in (
-        (ENCODER, encoder_graph, full),
-        (BODY, shortlist.body_graph, full),
-        (HEAD, shortlist.head_graph, full),
-        (SHORTLIST, shortlist.shortlist_graph, both),
-        (TWIN, twin_graph, both),
-    ):
-        graph = Builder(weights, cpu=True)
-        build(graph, architecture)
-        graph.save(folder / f"{name}.onnx")
+    roles = [("encoder", encoder_graph, full), ("body", shortlist.body_graph, full), ("twin", twin_graph, both)]
+    roles.append(("head", shortlist.head_graph, full))
+    if not architecture.logit_cap:  # under a cap, scores that the bound tells apart can round to the same
+        roles.append(("shortlist", shortlist.shortlist_graph, both))
+    records: dict[str, GraphRecord] = {}
+    for role, build, weights in roles:
+        build(graph := Builder(weights, "cpu"), architecture)
+        records |= graph.save(folder, role)
+    return records

@@ -17,7 +17,7 @@ def int8_product(g: Builder, x: Value, name: str, tokens: Value, rectify: bool) 
     # With a zero point of 0, rounding takes every negative value to 0.
     peak = g.op("Relu", g.op("ReduceMax", x, [1])) if rectify else g.op("ReduceMax", g.op("Abs", x), [1])
     scale = g.op("Mul", peak, 1 / steps)
-    integers = g.op("QuantizeLinear", x, scale, g.column(tokens, zero, BYTE), axis=1, block_size=inputs)
+    integers = g.op("QuantizeLinear", x, scale, g.filled(tokens, zero, BYTE), axis=1, block_size=inputs)
     weights = g.weight(f"{name}.weight"), scale, g.weight(f"{name}.scale")
     product = g.op("com.microsoft.MatMulIntegerToFloat", integers, *weights, g.constant(zero, BYTE))
     product.dtype = FLOAT

@@ -10,10 +10,10 @@ import numpy as np
 from seqdraft.bundle.graphs import RANKED, UNDECIDED
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
+from seqdraft.export.graphs.cpu.layers import CpuLayers
 from seqdraft.export.graphs.cpu.products import int8_product
-from seqdraft.export.graphs.heads import POSITIONS, choose
-from seqdraft.export.graphs.layers import Layers
-from seqdraft.export.graphs.transformer import decoder_states, head, scaled
+from seqdraft.export.graphs.heads import NODES
+from seqdraft.export.graphs.transformer import States, decoder_states, output_choices, scaled
 from seqdraft.export.quantize import by_output
 
 SHORTLIST = 16
@@ -50,28 +50,27 @@ def body_graph(g: Builder, architecture: Architecture) -> None:
 
 def head_graph(g: Builder, architecture: Architecture) -> None:
     """`hidden` -> the verify graph's `logits` and `ids`."""
-    logits = head(*_states(g, architecture))
-    g.output("logits", logits, FLOAT, [*POSITIONS, architecture.decoder.vocab_size])
-    g.output("ids", choose(g, logits), INT, POSITIONS)
+    output_choices(_states(g, architecture))
 
 
 def shortlist_graph(g: Builder, architecture: Architecture) -> None:
     """`hidden` -> `ranked`: the exact head's best few ids in order, with UNDECIDED from where that is not proved.
 
-    A score that is not finite proves nothing.
+    `ranked_scores` has their logits, and from there on an upper bound. A score that is not finite proves nothing.
     """
-    layers, hidden = _states(g, architecture)
-    x = g.op("Mul", hidden, g.weight("head.smoothing"))
-    rough = int8_product(g, x, "shortlist", g.op("Slice", x, [0], [1], [1]), rectify=False)
+    layers, hidden, _ = _states(g, architecture)
+    x, count = g.op("Mul", hidden, g.weight("head.smoothing")), min(RANKED, architecture.decoder.vocab_size)
+    rough = int8_product(g, x, "shortlist", layers.tokens, rectify=False)
     norm, peak = g.op("ReduceL2", x, [1]), g.op("ReduceMax", g.op("Abs", x), [1])
     sizes = g.op("Pad", g.op("Concat", norm, peak, axis=1), [0, 0, 0, 1], 1.0)
     upper = g.op("Gemm", sizes, g.weight("shortlist.bound"), rough)  # no exact score, less the shift, is above this
     # Sorted, so that of ids with the very same weights the lowest wins, as it does in the full head.
     leading, shortlist = g.ops("TopK", 2, upper, [min(SHORTLIST, architecture.decoder.vocab_size)], axis=1)
-    best, place = g.ops("TopK", 2, exact_scores(g, hidden, shortlist), [RANKED], axis=1)
+    best, place = g.ops("TopK", 2, exact_scores(g, hidden, shortlist), [count], axis=1)
     ceiling = g.op("Add", g.op("ReduceMin", leading, [1]), layers.linear(x, "head.shift"))  # on every other id
     ids = g.op("Where", g.op("Greater", best, ceiling), g.op("GatherElements", shortlist, place, axis=1), UNDECIDED)
-    g.output("ranked", g.op("Reshape", ids, g.shape(layers.tokens, 2, RANKED)), INT, [*POSITIONS, RANKED])
+    for name, value, dtype in (("ranked", ids, INT), ("ranked_scores", g.op("Max", best, ceiling), FLOAT)):
+        g.output(name, g.op("Reshape", value, g.shape(layers.tokens, 2, count)), dtype, [*NODES, count])
 
 
 def exact_scores(g: Builder, hidden: Value, ids: Value) -> Value:
@@ -81,7 +80,7 @@ def exact_scores(g: Builder, hidden: Value, ids: Value) -> Value:
     return g.op("Add", scores, g.op("Gather", g.weight("head.bias"), ids)) if "head.bias" in g.weights else scores
 
 
-def _states(g: Builder, architecture: Architecture) -> tuple[Layers, Value]:
-    hidden = g.input("hidden", FLOAT, [*POSITIONS, architecture.width])
-    layers = Layers(g, architecture, architecture.decoder, "decoder", hidden)  # which reads only its first two sizes
-    return layers, scaled(layers, g.op("Reshape", hidden, [-1, architecture.width]))
+def _states(g: Builder, architecture: Architecture) -> States:
+    hidden = g.input("hidden", FLOAT, [*NODES, architecture.width])
+    layers = CpuLayers(g, architecture, "decoder", hidden)  # which reads only its first two sizes
+    return States(layers, scaled(layers, g.op("Reshape", hidden, [-1, architecture.width])), NODES)

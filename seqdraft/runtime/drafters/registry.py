@@ -1,17 +1,20 @@
-"""From a call's `drafter` argument to a planner."""
+"""The named drafters, and the way from a call's `drafter` argument to a planner."""
 
 import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.folder import DRAFTER_KINDS, Bundle
 from seqdraft.engines.base import Engine
-from seqdraft.errors import OptionError
-from seqdraft.runtime.drafters import trained, twin
-from seqdraft.runtime.drafters.base import Drafter
+from seqdraft.errors import Option, OptionError
+from seqdraft.runtime.drafters import trained
+from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.drafters.input import InputDrafter
-from seqdraft.runtime.drafters.model import ModelDrafter, check_compatible
+from seqdraft.runtime.drafters.smaller_model import ModelDrafter, check_compatible
+from seqdraft.runtime.drafters.twin import TwinDrafter
+from seqdraft.runtime.drafters.user import UserDrafter
+from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.request.tokenizer import Text
@@ -19,32 +22,30 @@ from seqdraft.runtime.request.tokenizer import Text
 REMEMBERED = 8  # users' drafters whose record of acceptance is kept between calls
 
 
-class Kind(NamedTuple):
-    make: Callable[[Decoder, Text], Drafter]  # must not use the engine: another thread may be stepping
-    missing: Callable[[Bundle, Engine], str | None] = lambda *_: None  # why it cannot be used, and the fix
+class Named(NamedTuple):
+    make: Callable[[Decoder, Text], BaseDrafter]
+    missing: Callable[[Batch], str | None] = BaseDrafter.missing  # why it cannot be used, and the fix
 
 
-def _for_twin(text: Text, decoder: Decoder) -> list[Drafter]:
-    bundle, engine = decoder.batch.bundle, decoder.batch.engine
-    kinds = [name for name in ("input", *trained.KINDS) if not KINDS[name].missing(bundle, engine)]
-    return [KINDS[name].make(decoder, text) for name in kinds[:2]]
+def _for_twin(decoder: Decoder, text: Text) -> list[BaseDrafter]:
+    names = [name for name in ("input", *DRAFTER_KINDS) if not KINDS[name].missing(decoder.batch)]
+    return [KINDS[name].make(decoder, text) for name in names[:2]]
 
 
 # `auto` asks the first whenever it drafts, and weighs the others, which are listed best first.
-KINDS: dict[str, Kind] = {
-    "input": Kind(lambda _, text: InputDrafter(text.starts_word)),
-    **{name: Kind(*parts) for name, parts in trained.KINDS.items()},
-    "twin": Kind(lambda verifier, text: twin.TwinDrafter(verifier, partial(_for_twin, text)), twin.missing),
+KINDS: dict[str, Named] = {
+    "input": Named(InputDrafter),
+    **{kind: Named(partial(trained.make, kind), partial(trained.missing, kind)) for kind in DRAFTER_KINDS},
+    "twin": Named(partial(TwinDrafter, helpers=_for_twin), TwinDrafter.missing),
 }
 
 
-class Choice:
+class Drafters:
     """Makes each planner once, so that what it learns carries over from call to call."""
 
     def __init__(self, verifier: Decoder, text: Text, open_engine: Callable[[Bundle], Engine]) -> None:
         self._verifier, self._text, self._open_engine = verifier, text, open_engine
-        batch = verifier.batch
-        self._missing = {name: kind.missing(batch.bundle, batch.engine) for name, kind in KINDS.items()}
+        self._missing = {name: kind.missing(verifier.batch) for name, kind in KINDS.items()}
         self.available = tuple(name for name, reason in self._missing.items() if reason is None)
         self._lock = threading.Lock()
         self._planners: dict[object, Planner] = {}
@@ -60,15 +61,15 @@ class Choice:
                 return self._for_object(drafter)
             key = drafter if isinstance(drafter, str) else drafter.path
             if key not in self._planners:
-                first, *others = self._named(drafter) if isinstance(drafter, str) else [self._model(drafter)]
-                self._planners[key] = Planner(self._verifier, first, others)
+                drafters = self._named(drafter) if isinstance(drafter, str) else [self._model(drafter)]
+                self._planners[key] = Planner(self._verifier, drafters)
             return self._planners[key]
 
     def close(self) -> None:
         while self._engines:
             self._engines.pop().close()
 
-    def _named(self, name: str) -> list[Drafter]:
+    def _named(self, name: str) -> list[BaseDrafter]:
         if name != "auto" and name not in KINDS:
             raise OptionError(
                 f"There is no drafter {name!r}. Use one of auto, none, {', '.join(self.available)}, "
@@ -77,20 +78,23 @@ class Choice:
         if reason := self._missing.get(name):
             raise OptionError(reason)
         # Each trained drafter reads every source that it might draft for, so `auto` takes only the best.
-        lesser = [kind for kind in self.available if kind in trained.KINDS][1:]
+        lesser = [kind for kind in self.available if kind in DRAFTER_KINDS][1:]
         kinds = [kind for kind in self.available if kind not in lesser] if name == "auto" else [name]
         return [KINDS[kind].make(self._verifier, self._text) for kind in kinds]
 
-    def _model(self, bundle: Bundle) -> Drafter:
+    def _model(self, bundle: Bundle) -> BaseDrafter:
         check_compatible(bundle, self._verifier.batch, self._text)
         self._engines.append(self._open_engine(bundle))
-        return ModelDrafter(self._engines[-1], bundle, self._text)
+        return ModelDrafter(self._verifier, self._text, Batch(self._engines[-1], bundle))
 
     def _for_object(self, drafter: Any) -> Planner:
         if not callable(getattr(drafter, "draft", None)) or isinstance(drafter, type):
             raise OptionError(
-                f"drafter must be a name or an object with a method draft(rows, block_size), not {drafter!r}."
+                Option("drafter"),
+                f" must be a name or an object with a method draft(rows, block_size), not {drafter!r}.",
             )
-        planner = self._foreign.pop(id(drafter), None) or Planner(self._verifier, drafter, foreign=True)
+        planner = self._foreign.pop(id(drafter), None) or Planner(
+            self._verifier, [UserDrafter(self._verifier, self._text, drafter)], foreign=True
+        )
         self._foreign = dict(list(self._foreign.items())[1 - REMEMBERED :]) | {id(drafter): planner}
         return planner

@@ -1,0 +1,120 @@
+"""Recording a sequence of graphs and copies as one CUDA graph, once it has come twice."""
+
+import itertools
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from seqdraft.bundle.graphs import Graph
+from seqdraft.engines.base import Copy, Operation, Tensor
+from seqdraft.engines.gpu.driver import Gpu
+from seqdraft.errors import SeqdraftError
+
+log = logging.getLogger("seqdraft")
+
+# Beyond these, the captures that have gone unused the longest make way. Copies between slots come in far more
+# forms than steps do, so they have a share of their own and cannot push a step out.
+MOST_RUNS = 2048
+MOST_COPIES = 256
+ATTEMPTS = 3  # at one capture. Another library's wait for the whole device spoils one
+
+
+class Program(ABC):
+    """One graph, loaded on the GPU."""
+
+    capturable = True
+
+    @abstractmethod
+    def run(self, tensors: tuple[Tensor, ...]) -> None: ...
+
+    @abstractmethod
+    def pin(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
+        """A function that enqueues this run, and may be captured once it has been called. It outlives its capture."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Routine:
+    """Calling it enqueues its operations, in one launch from the third time on."""
+
+    def __init__(self, owner: "Captures", operations: tuple[Operation, ...]) -> None:
+        self._owner, self.operations = owner, operations
+        self.graphs = {operation.graph for operation in operations if not isinstance(operation, Copy)}
+        self.captured: Any = None
+        self.pins: list[Callable[[], None]] = []
+        self.used = self.failures = 0
+
+    def __call__(self) -> None:
+        owner = self._owner
+        if self.captured is not None:
+            owner.gpu.replay(self.captured)
+        else:
+            owner.run(self)
+        self.used = next(owner.clock)
+
+
+class Captures:
+    def __init__(self, gpu: Gpu, programs: Mapping[Graph, Program]) -> None:
+        self.gpu, self._programs = gpu, programs
+        self.clock = itertools.count(1)
+        self._known: dict[tuple[Operation, ...], Routine] = {}
+        self._runs: set[Routine] = set()
+        self._copies: set[Routine] = set()
+
+    def routine(self, operations: tuple[Operation, ...]) -> Routine:
+        if (routine := self._known.get(operations)) is None:
+            if len(self._known) >= 4 * MOST_RUNS:
+                self._known = {each.operations: each for each in self._runs | self._copies}
+            routine = self._known[operations] = Routine(self, operations)
+        return routine
+
+    def run(self, routine: Routine) -> None:
+        """Enqueue it piece by piece, and record it if it has come before."""
+        capturable = all(self._programs[graph].capturable for graph in routine.graphs)
+        if not routine.used or not capturable or routine.failures >= ATTEMPTS:
+            for each in routine.operations:
+                self.gpu.copy(each) if isinstance(each, Copy) else self._programs[each.graph].run(each.tensors)
+            return
+        kept, most = (self._runs, MOST_RUNS) if routine.graphs else (self._copies, MOST_COPIES)
+        if len(kept) >= most:
+            self._forget(sorted(kept, key=lambda other: other.used)[: 1 + most // 8])
+        routine.pins = [
+            partial(self.gpu.copy, each) if isinstance(each, Copy) else self._programs[each.graph].pin(each.tensors)
+            for each in routine.operations
+        ]
+        for enqueue in routine.pins:  # this time's work, with any set-up that cannot be captured
+            enqueue()
+        try:
+            routine.captured = self.gpu.capture(routine.pins)
+        except SeqdraftError as error:
+            routine.failures += 1
+            log.warning("A CUDA graph could not be captured, so that step runs more slowly. %s", error)
+        else:
+            kept.add(routine)
+
+    def forget_memory(self, span: range) -> None:
+        def uses(operation: Operation) -> bool:
+            if isinstance(operation, Copy):
+                return operation.source in span or operation.target in span
+            return any(tensor.address in span for tensor in operation.tensors)
+
+        self._forget(each for each in self._runs | self._copies if any(map(uses, each.operations)))
+
+    def forget_graph(self, graph: Graph) -> None:
+        """Memory of the graph's own is about to move."""
+        self._forget(each for each in self._runs if graph in each.graphs)
+
+    def forget_all(self) -> None:
+        self._forget(self._runs | self._copies)
+        for routine in self._known.values():
+            routine.pins = []
+
+    def _forget(self, routines: Iterable[Routine]) -> None:
+        self.gpu.synchronize()
+        for routine in list(routines):
+            (self._runs if routine.graphs else self._copies).remove(routine)
+            captured, routine.captured, routine.pins = routine.captured, None, []
+            self.gpu.discard(captured)

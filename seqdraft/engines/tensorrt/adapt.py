@@ -1,0 +1,55 @@
+"""The few changes that a portable graph gets just before TensorRT parses it."""
+
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+
+
+def adapted_model(graph: Path, capacity: int) -> Any:
+    """The ONNX model without its weights."""
+    model = onnx.load(graph, load_external_data=False)
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        for dimension in value.type.tensor_type.shape.dim:
+            if dimension.dim_param == "capacity":  # TensorRT's caches have a fixed size
+                dimension.dim_value = capacity
+    nodes = _read_only_keys(list(model.graph.node))
+    if any(tensor.data_type == TensorProto.FLOAT16 for tensor in model.graph.initializer):
+        nodes = _attend_in_fp32(nodes)
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model
+
+
+def _read_only_keys(nodes: list[Any]) -> list[Any]:
+    """Attention reads a cache as far as `distances` goes, which is near the used length."""
+    written = {node.output[0] for node in nodes if node.op_type == "TensorScatter"}
+    if not written:
+        return nodes
+    result = [
+        helper.make_node("Shape", ["distances"], ["keys.end"], start=2),
+        helper.make_node("Constant", [], ["keys.start"], value_ints=[0]),
+        helper.make_node("Constant", [], ["keys.axis"], value_ints=[2]),
+    ]
+    for node in nodes:
+        node.input[:] = [f"{name}.used" if name in written else name for name in node.input]
+        result.append(node)
+        if (name := node.output[0]) in written:
+            result.append(helper.make_node("Slice", [name, "keys.start", "keys.end", "keys.axis"], [f"{name}.used"]))
+    return result
+
+
+def _attend_in_fp32(nodes: list[Any]) -> list[Any]:
+    """The fused fp16 attention accumulates in fp16 unless its operands are cast up."""
+    result = []
+    for node in nodes:
+        if node.op_type != "Attention":
+            result.append(node)
+            continue
+        name, narrow = node.output[0], list(node.input)
+        node.input[:], node.output[0] = [f"{name}.{index}" for index in range(len(narrow))], f"{name}.wide"
+        for before, after in zip(narrow, node.input, strict=True):
+            result.append(helper.make_node("Cast", [before], [after], to=TensorProto.FLOAT))
+        result += [node, helper.make_node("Cast", [node.output[0]], [name], to=TensorProto.FLOAT16)]
+    return result

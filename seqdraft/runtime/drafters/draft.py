@@ -1,0 +1,44 @@
+"""A draft: guessed tokens, as a chain or a tree."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """Guessed tokens, each with the chance, from 0 to 1, that it is right if all that lead to it are.
+
+    They are a chain, unless `parents` gives the index of the earlier token that each follows, or -1 for the output.
+    """
+
+    tokens: Sequence[int]
+    confidence: Sequence[float]
+    parents: Sequence[int] | None = None
+
+    def tree(self) -> Sequence[int]:
+        return range(-1, len(self.tokens) - 1) if self.parents is None else self.parents
+
+
+NOTHING = Draft((), ())
+
+
+def pruned(draft: Draft, kept: Iterable[int]) -> Draft:
+    """These nodes, in this order, less any whose parent is not before it. A tree that is a chain becomes one."""
+    old, places = draft.tree(), {-1: -1}
+    for node in kept:
+        if old[node] in places:
+            places[node] = len(places) - 1
+    nodes = list(places)[1:]
+    parents = tuple([places[old[node]] for node in nodes])
+    chain = parents == tuple(range(-1, len(nodes) - 1))
+    tokens, confidence = tuple([draft.tokens[node] for node in nodes]), [draft.confidence[node] for node in nodes]
+    return Draft(tokens, confidence, None if chain else parents)
+
+
+def joined(first: Draft, second: Draft) -> Draft:
+    """Both, side by side after the output."""
+    if not first.tokens or not second.tokens:
+        return first if first.tokens else second
+    offset = len(first.tokens)
+    parents = (*first.tree(), *[parent + offset if parent >= 0 else -1 for parent in second.tree()])
+    return Draft((*first.tokens, *second.tokens), (*first.confidence[:offset], *second.confidence), parents)

@@ -1,0 +1,23 @@
+"""`nar`, after SpecDec's drafter: the output so far and some masks in, a whole block out of one pass."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from seqdraft.runtime.drafters.distilled import CachingDrafter
+from seqdraft.runtime.drafters.trained import OnePassDrafter
+from seqdraft.runtime.model.launch import Arrays, Tensors
+from seqdraft.runtime.row import Row
+
+
+class NarDrafter(CachingDrafter, OnePassDrafter):
+    def inputs(self, rows: Sequence[Row], count: int, picks: int) -> tuple[Arrays, Tensors]:
+        masks = tuple(range(self.start + 1, self.start + count))  # the newest token's own place gives the first
+        starts, unread = self.unread(rows, self.batch.max_block + 1 - len(masks))
+        newest = [len(tokens) - 1 for tokens in unread]
+        arrays, states = self.block_inputs(rows, starts, [tokens + masks for tokens in unread], newest)
+        arrays["picks"] = arrays["picks"] + np.minimum(np.arange(picks), count - 1)
+        mutual = np.subtract.outer(range(len(masks)), range(len(masks))) + 1 + self.reach  # masks see each other
+        for distances, start, tokens in zip(arrays["distances"], starts, unread, strict=True):
+            distances[len(tokens) :, start + len(tokens) :][: len(masks), : len(masks)] = mutual
+        return arrays, {"states": states}

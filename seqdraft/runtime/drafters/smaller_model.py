@@ -1,0 +1,112 @@
+"""Another, smaller model with the same vocabulary as the drafter. It needs no training."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from seqdraft.bundle.folder import Bundle
+from seqdraft.errors import OptionError
+from seqdraft.runtime.drafters.base import BaseDrafter, Forecast
+from seqdraft.runtime.drafters.draft import NOTHING, Draft
+from seqdraft.runtime.drafters.input import InputDrafter
+from seqdraft.runtime.drafters.run_ahead import Runner, Scout, run_ahead
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.decoder import Decoder, Verdict
+from seqdraft.runtime.model.verifier import open_verifier
+from seqdraft.runtime.planning.planner import Planner
+from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.row import Needs, Row, shared_length
+from seqdraft.runtime.search.beams import BeamSearch
+from seqdraft.runtime.search.branches import Branches, Node
+
+LEAST = 0.45  # the chance of the whole draft below which a further token is not worth a call of the model
+DISAGREEMENT = (
+    1.0  # between two models' log-probabilities: beams that are this far apart keep their order more often than not
+)
+
+
+def check_compatible(small: Bundle, verifier: Batch, text: Text) -> None:
+    ours, theirs = verifier.bundle.manifest, small.manifest
+    sizes = [(m.architecture.encoder.vocab_size, m.architecture.decoder.vocab_size) for m in (ours, theirs)]
+    if sizes[0] != sizes[1] or Text(small).vocabularies() != text.vocabularies():
+        raise OptionError(
+            f"{theirs.origin.model} cannot draft for {ours.origin.model}: their vocabularies differ. "
+            "Choose a model with the same tokenizer."
+        )
+
+
+class ModelDrafter(BaseDrafter):
+    """Keeps a batch of its own, with a stand-in for each row that it is asked about."""
+
+    def __init__(self, verifier: Decoder, text: Text, own: Batch) -> None:
+        super().__init__(verifier, text)
+        self.own, self._decoder = own, open_verifier(own)
+        self._planner = Planner(self._decoder, [InputDrafter(self._decoder, text)])
+        self._reach = own.bundle.manifest.capacity.output
+        self._stand_ins: dict[Row, Row] = {}
+
+    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
+        with self._seated(rows, "scores", lambda row: len(row.output)) as stand_ins:
+            for row, other in stand_ins.items():
+                other.cached = min(other.cached, len(row.output), shared_length(other.output, row.output) + 1)
+                other.output = row.output
+            runners = [Runner(other, _probability) for other in stand_ins.values()]
+            depth = min(block_size, self._reach - max((len(row.output) for row in stand_ins), default=0))
+            sure = run_ahead(self._decoder, self._planner, runners, depth, float, LEAST) if runners else []
+        drafts = {
+            row: Draft(runner.guesses(), each) for row, runner, each in zip(stand_ins, runners, sure, strict=True)
+        }
+        return [drafts.get(row, NOTHING) for row in rows]
+
+    def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
+        by_row = {search.row: search for search in searches if search.row.needs == "beams"}
+        with self._seated(list(by_row), "beams", lambda row: by_row[row].level) as stand_ins:
+            scouts = [_scout(by_row[row], other) for row, other in stand_ins.items()]
+            depth = min(depth, self._reach - max((by_row[row].level for row in stand_ins), default=0))
+            sure = run_ahead(self._decoder, None, scouts, depth, _order_holds, LEAST) if scouts else []
+        found = {row: scout.forecast(each) for row, scout, each in zip(stand_ins, scouts, sure, strict=True)}
+        return [found.get(search.row, Forecast((), ())) for search in searches]
+
+    @contextmanager
+    def _seated(self, rows: Sequence[Row], needs: Needs, length: Callable[[Row], int]) -> Iterator[dict[Row, Row]]:
+        """Rows beyond the smaller model's own limits get no stand-in."""
+        own, old = self.own, self._stand_ins
+        able = [row for row in rows if len(row.source) <= own.max_source and length(row) < self._reach][: own.max_rows]
+        fresh = {"needs": needs, "top_k": 0, "lossy": False, "cached": 0, "slot": -1, "newest_state": None}
+        self._stand_ins = new = {row: old.get(row) or replace(row, **fresh) for row in able}  # type: ignore[arg-type]
+        try:
+            if old.keys() != new.keys():
+                own.seat(set(old.values()) - set(new.values()), [row for row in new.values() if row.slot < 0])
+            yield new
+        except BaseException:
+            self._stand_ins = {}
+            own.clear()
+            raise
+
+
+def _scout(search: BeamSearch, row: Row) -> Scout:
+    """The smaller model keeps a tree of its own, in which it looks each beam up."""
+    if Branches not in row.state:
+        row.state[Branches] = Branches(row), {}
+    branches, mirrors = row.state[Branches]
+    for _, tip, _ in search.beams:
+        unknown = []
+        for node in tip.lineage():
+            if node in mirrors:
+                break
+            unknown.append(node)
+        for node in reversed(unknown):
+            mirrors[node] = mirrors[node.parent].child(node.token) if node.parent else Node(None, node.token)
+            if node.parent:
+                mirrors[node.parent].output = None
+        mirrors[tip].output = tip.output
+    return Scout(search, branches, [mirrors[beam.node] for beam in search.beams], clears=True)
+
+
+def _probability(verdict: Verdict, node: int) -> float:
+    return math.exp(min(0.0, verdict.arrays["top_scores"][verdict.first + node, 0]))
+
+
+def _order_holds(margin: float) -> float:
+    return 1 - 0.6 * math.exp(-margin / DISAGREEMENT)

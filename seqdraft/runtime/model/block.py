@@ -1,0 +1,121 @@
+"""A block: one row's tokens in one call of a decoder, and which keys each of them sees."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from seqdraft.runtime.row import Row
+from seqdraft.runtime.search.rules import Ids
+
+
+class Block:
+    """The tokens that the decoder has yet to read, and then a draft. Each token is a node.
+
+    This is a chain. Node i lies at place `start + i` of the cache, and its scores choose that place of the output.
+    A negative token stands for one that a drafter has yet to make, on the device.
+    """
+
+    __slots__ = ("read", "row", "start", "tokens", "unseen")
+
+    def __init__(self, row: Row, tokens: Ids, start: int, read: int) -> None:
+        """`read` is the node that makes the first choice. It is past the end while a long prefix is being read."""
+        self.row, self.tokens, self.start, self.read = row, tokens, start, read
+        self.unseen: Collection[int] = ()  # the nodes whose tokens came from the device
+
+    @property
+    def positions(self) -> Sequence[int]:
+        return range(self.start, self.start + len(self.tokens))
+
+    @property
+    def trunk(self) -> int:
+        """How many nodes form a chain from the first."""
+        return len(self.tokens)
+
+    def children(self, node: int) -> Sequence[int]:
+        return range(node + 1, min(node + 2, len(self.tokens)))
+
+    def path(self, node: int) -> Sequence[int]:
+        return range(node + 1)
+
+    def outputs(self) -> Iterator[tuple[int, Ids]]:
+        """The nodes whose choices may be wanted and whose tokens the host knows, each with the output before it."""
+        output = self.row.output
+        for node in range(self.read, len(self.tokens)):
+            if node > self.read:
+                if self.tokens[node] < 0:
+                    return
+                output += self.tokens[node : node + 1]
+            yield node, output
+
+    def target(self, node: int) -> int:
+        """A token whose log-probability after this node is wanted, however low it is."""
+        known = node + 1 < len(self.tokens) and node + 1 not in self.unseen
+        following = max(0, self.tokens[node + 1]) if known else 0
+        return self.row.rules.forced.get(self.positions[node], following)
+
+    def mark(self, distances: np.ndarray) -> None:
+        """Correct `distances` [nodes, keys], which come as if the cache held one chain."""
+
+
+class TreeBlock(Block):
+    """Each node sees the output so far and its own ancestors. A parent comes before its children."""
+
+    __slots__ = ("parents",)
+
+    def __init__(self, row: Row, tokens: Ids, start: int, read: int, parents: Ids) -> None:
+        super().__init__(row, tokens, start, read)
+        self.parents = parents
+
+    @property
+    def positions(self) -> Sequence[int]:
+        return [self.start + depth for depth in tree_layout(self.parents)[0]]
+
+    @property
+    def trunk(self) -> int:
+        return next((node for node, parent in enumerate(self.parents) if parent != node - 1), len(self.tokens))
+
+    def children(self, node: int) -> Sequence[int]:
+        return [child for child, parent in enumerate(self.parents) if parent == node]
+
+    def path(self, node: int) -> Sequence[int]:
+        path = [node]
+        while (node := self.parents[node]) >= 0:
+            path.append(node)
+        return path[::-1]
+
+    def outputs(self) -> Iterator[tuple[int, Ids]]:
+        known = {self.read: self.row.output}
+        for node in range(self.read + 1, len(self.tokens)):
+            if self.parents[node] in known and self.tokens[node] >= 0:
+                known[node] = known[self.parents[node]] + self.tokens[node : node + 1]
+        yield from known.items()
+
+    def mark(self, distances: np.ndarray) -> None:
+        mark_tree(distances, self.start, tree_layout(self.parents)[1])
+
+
+@lru_cache(maxsize=256)
+def tree_layout(parents: Ids, ahead: int = 0) -> tuple[list[int], np.ndarray]:
+    """Each node's depth, and the distances [nodes, nodes] within the tree. A root's parent is -1."""
+    depths: list[int] = []
+    seen = np.eye(len(parents), dtype=np.int32)
+    for node, parent in enumerate(parents):
+        depths.append(depths[parent] + 1 if parent >= 0 else 0)
+        if parent >= 0:
+            seen[node] += seen[parent]
+    return depths, seen * (np.subtract.outer(depths, depths) + 1 + ahead)
+
+
+def mark_tree(distances: np.ndarray, start: int, inner: np.ndarray) -> None:
+    """Write `inner` [queries, nodes] for the places from `start`, and hide all that lie after those."""
+    count, end = len(inner), start + inner.shape[1]
+    distances[:count, start:end], distances[:count, end:] = inner, 0
+
+
+@lru_cache(maxsize=256)
+def chain_distances(keys: int, ahead: int = 0) -> np.ndarray:
+    """[position, key]: the graphs' `distances` in a chain: 0 to hide a key, or 1 + `ahead` + how far back."""
+    ramp = np.concatenate([np.arange(keys + ahead, ahead, -1), np.zeros(keys - 1)]).astype(np.int32)
+    return sliding_window_view(ramp, keys)[::-1]

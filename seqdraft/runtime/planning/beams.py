@@ -1,0 +1,98 @@
+"""Drafts for beam search. A level is gained only if all its beams were drafted, so levels are weighed whole."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from seqdraft.runtime.drafters.base import Forecast
+from seqdraft.runtime.drafters.draft import Draft, pruned
+from seqdraft.runtime.model.block import tree_layout
+from seqdraft.runtime.planning.calibration import Calibration
+from seqdraft.runtime.planning.policy import Policy, Stage
+from seqdraft.runtime.planning.single import SURE, allowed, within
+from seqdraft.runtime.search.beams import BeamSearch
+
+
+class Offer(NamedTuple):
+    forecast: Forecast
+    chances: list[float]  # that each level will be reached
+
+
+class BeamPolicy(Policy):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._before: dict[BeamSearch, int] = {}
+        self._made: list[tuple[BeamSearch, Forecast, Calibration]] = []
+
+    def breadth(self, searches: Sequence[BeamSearch]) -> int:
+        return max(search.options.num_beams for search in searches)
+
+    def fixed(self, searches: Sequence[BeamSearch], block_size: int) -> None:
+        """`block_size` is the depth after each beam, as far as the bundle's largest block allows."""
+        forecasts = dict(zip(searches, self._ask(self.stages[0], searches, block_size), strict=True))
+        unsure = [search for search, (_, sure) in forecasts.items() if not sure or sure[0] < SURE]
+        if len(self.stages) > 1 and unsure:
+            forecasts |= zip(unsure, self._ask(self.stages[1], unsure, block_size), strict=True)
+        for search, forecast in forecasts.items():
+            self._give(search, forecast, block_size)
+
+    def offer(
+        self, stage: Stage, searches: Sequence[BeamSearch], price: float, most: int, earlier: Any = None
+    ) -> list[Offer]:
+        if earlier is None:
+            self._made, self._before = [], {search: search.level for search in searches}
+        forecasts, calibration = self._ask(stage, searches, most), stage.calibration
+        self._made += [(search, forecast, calibration) for search, forecast in zip(searches, forecasts, strict=True)]
+        offers = [Offer(forecast, calibration.chances(_levels(forecast), price)) for forecast in forecasts]
+        return [max(pair, key=lambda offer: sum(offer.chances)) for pair in zip(offers, earlier or offers, strict=True)]
+
+    def gain(self, offers: Sequence[Offer], price: float) -> float:
+        return sum(chance - price for offer in offers for chance in offer.chances) / len(offers)
+
+    def commit(self, searches: Sequence[BeamSearch], offers: Sequence[Offer], price: float) -> bool:
+        for search, (forecast, chances) in zip(searches, offers, strict=True):
+            if chances:
+                self._give(search, forecast, len(chances))
+        self._made = [(search, _reached(search, forecast), calibration) for search, forecast, calibration in self._made]
+        return any(offer.chances for offer in offers)
+
+    def review(self) -> float:
+        """Even a forecast that was not verified shows whether its first level was right."""
+        for search, (outputs, confidence), calibration in self._made:
+            gained = search.level - self._before[search]
+            if gained and not search.hypotheses:
+                right = all(beam.node.output in outputs for beam in search.beams)
+                calibration.learn(_levels(Forecast((), confidence)), [*range(gained - 1), gained - 1 if right else -1])
+        tokens = sum(search.level - level + bool(search.hypotheses) for search, level in self._before.items())
+        return tokens / len(self._before)
+
+    def _ask(self, stage: Stage, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
+        batch = self.decoder.batch
+        for search in searches:
+            search.make_room(batch)
+        if (depth := min(depth, (batch.max_block + 1) // self.breadth(searches) - 1)) <= 0:
+            return [Forecast((), ())] * len(searches)
+        return stage.drafter.forecast(searches, depth)
+
+    def _give(self, search: BeamSearch, forecast: Forecast, depth: int) -> None:
+        most, drafts = self.decoder.batch.max_block, []
+        for row, draft in zip(search.tips(), forecast.drafts, strict=False):
+            depths = tree_layout(tuple(draft.tree()))[0]
+            shallow = pruned(draft, [node for node, level in enumerate(depths) if level < depth])
+            drafts.append(allowed(row, within(row, shallow, most, most, trees=True)))
+        search.drafts = drafts
+
+
+def _levels(forecast: Forecast) -> Draft:
+    """The levels as a chain, so that they are calibrated as tokens are."""
+    return Draft(range(len(forecast.confidence)), forecast.confidence)
+
+
+def _reached(search: BeamSearch, forecast: Forecast) -> Any:
+    """Every output in a forecast, with its confidence."""
+    outputs = set()
+    for beam, draft in zip(search.beams, forecast.drafts, strict=False):
+        known = [beam.node.output or ()]
+        for token, parent in zip(draft.tokens, draft.tree(), strict=True):
+            known.append((*known[parent + 1], token))
+        outputs.update(known)
+    return outputs, forecast.confidence

@@ -1,0 +1,146 @@
+"""Which drafter to ask at a step, from how each has lately paid.
+
+Time is counted in the decoder's plain steps. The loop's recent rate, in tokens for each unit, is the price of
+time: a drafted node is verified when its chance of being kept is worth more than the time that it adds. The
+same sum decides whether a drafter that takes time itself is asked at all.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from seqdraft.runtime.drafters.base import BaseDrafter
+from seqdraft.runtime.model.decoder import Decoder, Pending
+from seqdraft.runtime.planning.calibration import Calibration
+from seqdraft.runtime.planning.costs import Costs, batch_class
+
+TRIAL = 16  # units of time that a costly drafter gets before it is judged
+PROMISE = 1.1  # it gets none unless, if always right, it would speed the loop up by this much
+GOOD_DRAFT = 0.5  # tokens of profit. With such a draft in hand, a step is no fair occasion for a trial
+PATIENCE = 150  # a drafter that lost is tried again after this many times the time that a try loses
+LEAST_LOSS = 0.1  # of a try's time: one that seems to lose less may have been lucky
+WASTE = 0.007  # the share of the time that may go on asking for drafts that are not worth verifying
+LONGEST_REST = 32  # steps without asking
+LOOP_MEMORY = 48  # steps that the loop's rate is averaged over
+DRAFTER_MEMORY = 96  # the same for a drafter's record. One hard input can take twenty steps
+STALL = 4  # a step that takes this many times the usual, and as many units more, is not the drafter's fault
+
+
+@dataclass
+class Record:
+    """Tokens and time for each row in a step, averaged with more weight on recent steps."""
+
+    tokens: float = 1.0
+    cost: float = 1.0
+    steps: int = 0
+    asked: float = 0.0  # the clock's reading at the latest of them
+
+    def add(self, tokens: float, cost: float, memory: int) -> None:
+        self.steps += 1
+        weight = 1 / min(self.steps, memory)
+        self.tokens += weight * (tokens - self.tokens)
+        self.cost += weight * (cost - self.cost)
+
+    def due(self, rate: float) -> float:
+        """When to try again. A drafter that lost narrowly may only have been unlucky, and costs little to try."""
+        return self.asked + PATIENCE * max(self.cost - self.tokens / rate, LEAST_LOSS * self.cost)
+
+
+@dataclass
+class Stage:
+    drafter: BaseDrafter
+    calibration: Calibration = field(default_factory=Calibration)
+    records: dict[int, Record] = field(default_factory=dict)  # by batch class
+    loaded: bool = False
+
+
+class Policy(ABC):
+    """The first drafter is asked whenever there is drafting, and at most one other when that promises to pay.
+
+    A subclass says what is asked, for one kind of search.
+    """
+
+    def __init__(self, decoder: Decoder, costs: Costs, drafters: Sequence[BaseDrafter], *, rests: bool) -> None:
+        """`rests` lets the first drafter go unasked for a while when it brings nothing."""
+        self.stages = [Stage(drafter) for drafter in drafters]
+        self.decoder, self.costs, self._rests = decoder, costs, rests
+        self.pending: Pending | None = None  # work that a drafter has left for the decoder's launch
+        self.may_queue = False
+        self._overall: dict[int, Record] = {}
+        self._clock = 0.0  # units of time spent
+        self._asked: tuple[Stage, int, float] | None = None
+        self._in_vain = 0  # asks in a row that brought nothing worth verifying
+        self._rest = 0  # steps until the next ask
+
+    @abstractmethod
+    def fixed(self, searches: Sequence[Any], block_size: int) -> None:
+        """Give each search its drafts. Nothing measured is used, so that every run verifies the same blocks."""
+
+    @abstractmethod
+    def breadth(self, searches: Sequence[Any]) -> int:
+        """The nodes that one more token takes in each row."""
+
+    @abstractmethod
+    def offer(self, stage: Stage, searches: Sequence[Any], price: float, most: int, earlier: Any = None) -> Any:
+        """Ask a drafter, and take the better of its drafts and the `earlier` ones."""
+
+    @abstractmethod
+    def gain(self, offers: Any, price: float) -> float:
+        """The tokens for each row that the drafts would bring beyond their price."""
+
+    @abstractmethod
+    def commit(self, searches: Sequence[Any], offers: Any, price: float) -> bool:
+        """Give each search what is worth verifying. Return whether anything was."""
+
+    @abstractmethod
+    def review(self) -> float:
+        """Learn from what the step added, and return how many tokens that was for each row."""
+
+    def adaptive(self, searches: Sequence[Any], most: int) -> None:
+        if self._rest and any(search.row.cached for search in searches):  # a fresh start may draft well
+            self._rest, self._clock = self._rest - 1, self._clock + 1
+            return
+        started, size, breadth = time.perf_counter(), self.decoder.batch.size, self.breadth(searches)
+        kind, slope = batch_class(size), self.costs.slope(size)
+        plain = 1 + slope * (breadth - 1)  # a step without a draft
+        overall = self._overall.setdefault(kind, Record(cost=plain, steps=2))
+        rate = max(1 / plain, overall.tokens / overall.cost)
+        stage, price = self.stages[0], rate * slope * breadth
+        offers = self.offer(stage, searches, price, most)
+        if other := self._worth_asking(kind, slope * breadth, rate, 1 + self.gain(offers, price) - rate * plain):
+            stage, offers = other, self.offer(other, searches, price, most, offers)
+        useful = self.commit(searches, offers, price)
+        seconds = time.perf_counter() - started
+        self._asked, self._rest = (stage, kind, seconds), 0
+        if stage is self.stages[0] and self._rests:
+            self._in_vain = 0 if useful else self._in_vain + 1
+            self._rest = min(self._in_vain // 2, int(self.costs.units(seconds) / WASTE), LONGEST_REST)
+
+    def learn(self) -> None:
+        if self._asked is None:
+            return
+        (stage, kind, seconds), tokens, self._asked = self._asked, self.review(), None
+        if not stage.loaded:  # its first answer includes loading its graphs
+            stage.loaded = True
+            return
+        cost, record = self.costs.latest + self.costs.units(seconds), stage.records.setdefault(kind, Record())
+        if record.steps >= 2:
+            cost = min(cost, STALL * (record.cost + 1))
+        self._clock += cost
+        self._overall[kind].add(tokens, cost, LOOP_MEMORY)
+        record.add(tokens, cost, DRAFTER_MEMORY)
+        record.asked = self._clock
+
+    def _worth_asking(self, kind: int, slope: float, rate: float, profit: float) -> Stage | None:
+        """The costly drafter whose steps have brought more than `profit` tokens over their price."""
+        best = None
+        for stage in self.stages[1:]:
+            record = stage.records.setdefault(kind, Record())
+            due = record.steps < 2 or record.steps * record.cost < TRIAL or self._clock >= record.due(rate)
+            if profit <= GOOD_DRAFT and due and PROMISE * rate * (slope + stage.drafter.token_cost(slope)) < 1:
+                return stage
+            if record.steps and record.tokens - rate * record.cost > profit:
+                best, profit = stage, record.tokens - rate * record.cost
+        return best

@@ -1,0 +1,146 @@
+"""Several outputs as one tree in one row's cache. They share its source, and copy nothing when they fork."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.block import Block
+from seqdraft.runtime.row import Row
+from seqdraft.runtime.search.rules import Ids
+
+# Places that are filled between one clearing of dead branches and the next. Attention reads them meanwhile.
+# Where keys cannot be moved, clearing means reading the live branches again, so it waits longer.
+CLUTTER, CLUTTER_UNMOVABLE = 24, 256
+
+
+class Node:
+    """A token after its ancestors. The root is the start token."""
+
+    __slots__ = ("children", "logprob", "output", "parent", "place", "position", "scores", "sees", "token")
+
+    def __init__(self, parent: "Node | None", token: int, output: Ids | None = None) -> None:
+        self.parent, self.token, self.output = parent, token, output  # `output` only while it may be needed
+        self.position: int = parent.position + 1 if parent else 0
+        self.children: dict[int, Node] = {}
+        self.place = -1  # in the cache
+        self.sees = 0  # a bit for its own place and each ancestor's
+        self.scores: Any = None  # the search's record of what may follow
+        self.logprob = 0.0
+
+    def child(self, token: int) -> "Node":
+        if (node := self.children.get(token)) is None:
+            node = self.children[token] = Node(self, token, None if self.output is None else (*self.output, token))
+        return node
+
+    def lineage(self) -> Iterator["Node"]:
+        """Itself, then its ancestors."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+
+class BranchBlock(Block):
+    __slots__ = ("_positions", "nodes")
+
+    def __init__(self, row: Row, nodes: Sequence[Node], start: int, positions: np.ndarray) -> None:
+        """`positions` has that of every place in the cache."""
+        super().__init__(row, tuple([node.token for node in nodes]), start, 0)
+        self.nodes, self._positions = nodes, positions
+
+    @property
+    def positions(self) -> Sequence[int]:
+        return [node.position for node in self.nodes]
+
+    def outputs(self) -> Iterator[tuple[int, Ids]]:
+        return ((index, node.output) for index, node in enumerate(self.nodes) if node.output is not None)
+
+    def target(self, node: int) -> int:
+        return self.row.rules.forced.get(self.nodes[node].position, 0)
+
+    def mark(self, distances: np.ndarray) -> None:
+        count, end = len(self.nodes), self.start + len(self.nodes)
+        bits = b"".join([node.sees.to_bytes(-(-end // 8), "little") for node in self.nodes])
+        seen = np.unpackbits(np.frombuffer(bits, np.uint8).reshape(count, -1), axis=1, count=end, bitorder="little")
+        positions = self._positions
+        distances[:count, :end] = seen * (positions[self.start : end, None] + 1 - positions[:end])
+        distances[:count, end:] = 0
+
+
+class Branches:
+    """Which node lies at each place of a row's cache."""
+
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self._nodes: list[Node] = []
+        self._positions = np.zeros(256, np.int32)
+        self._settled = 0  # places at the start that hold a chain, which every live branch goes through
+        self._cleared = 0  # places in use after the latest clearing
+
+    def beyond(self, row: Row) -> "Branches":
+        """The same cache for a stand-in row, which writes only past the places in use and never clears any."""
+        other = Branches(row)
+        other._nodes, other._positions = self._nodes.copy(), self._positions.copy()
+        other._settled = other._cleared = len(self._nodes)
+        return other
+
+    def block(self, batch: Batch, needed: Sequence[Node], drafted: Iterable[Node]) -> BranchBlock:
+        """As many as fit of the `needed` nodes with any ancestors that the cache lacks, and then of the `drafted`."""
+        start, most = len(self._nodes), batch.max_block + 1
+        for node in needed:
+            missing = [node]
+            while (parent := missing[-1].parent) is not None and parent.place < 0:
+                missing.append(parent)
+            for each in missing[::-1][: start + most - len(self._nodes)]:
+                self._add(each)
+        for node in drafted:
+            if len(self._nodes) < start + most and node.place < 0 and node.parent and node.parent.place >= 0:
+                self._add(node)
+        self.row.cached = len(self._nodes)
+        return BranchBlock(self.row, self._nodes[start:], start, self._positions)
+
+    def make_room(self, batch: Batch, live: Sequence[Node], first: Node) -> None:
+        """Clear dead branches when they have piled up. If the live ones do not fit, only `first`'s stays."""
+        clutter = CLUTTER_UNMOVABLE if batch.engine.waits else CLUTTER
+        if len(self._nodes) > min(self._cleared + clutter, batch.last_start):
+            self._keep(batch, live, live)
+        if len(self._nodes) > batch.last_start:
+            self._keep(batch, live, [first])
+
+    def _keep(self, batch: Batch, live: Sequence[Node], kept: Sequence[Node]) -> None:
+        wanted: set[Node] = set()
+        for tip in kept:
+            for node in tip.lineage():
+                if node in wanted or 0 <= node.place < self._settled:
+                    break
+                wanted.add(node)
+        ahead = list(kept)
+        for node in ahead:  # what has been scored beyond a live branch may yet be reached
+            wanted.update(node.children.values())
+            ahead += node.children.values()
+        start = self._settled
+        while start < len(self._nodes) and self._nodes[start] in wanted:
+            start += 1
+        moved = [node for node in self._nodes[start:] if node in wanted]
+        if moved and not batch.reorder(self.row, start, [node.place for node in moved]):
+            moved = []
+        for node in self._nodes[start:]:
+            node.place = -1
+        del self._nodes[start:]
+        for node in moved:
+            self._add(node)
+        common = -1
+        for tip in live:
+            common &= next((node.sees for node in tip.lineage() if node.place >= 0 and node is not tip), 0)
+        self._settled = max(self._settled, (~common & (common + 1)).bit_length() - 1)
+        self.row.cached = self._cleared = len(self._nodes)
+
+    def _add(self, node: Node) -> None:
+        node.place = place = len(self._nodes)
+        node.sees = (node.parent.sees if node.parent else 0) | 1 << place
+        if place == len(self._positions):
+            self._positions = np.tile(self._positions, 2)
+        self._positions[place] = node.position
+        self._nodes.append(node)
