@@ -39,6 +39,31 @@ class Scripted:
         }[rng.choice(self._styles)]
 
 
+class Thicket:
+    """Hides true continuations among doubled branches, end tokens in mid-branch, and branches past any limit."""
+
+    def __init__(self, outputs, seed=0):
+        """`outputs` maps a source to the outputs that a search really goes through."""
+        self._outputs, self._rng = outputs, random.Random(seed)
+
+    def draft(self, rows, block_size):
+        return [self._draft(row) for row in rows]
+
+    def _draft(self, row):
+        rng, done, tokens, parents = self._rng, len(row.output), [], []
+        true = [list(output[done:]) for output in self._outputs[row.source] if tuple(output[:done]) == row.output]
+        for _ in range(rng.randint(1, 5)):
+            rest, noise = rng.choice(true or [[]]), rng.choices(range(tiny.VOCABULARY), k=rng.choice([1, 2, 60]))
+            cut = rng.randint(0, 4)
+            branch = rng.choice([rest[:cut], rest[:cut] + noise, [*rest[:cut], row.source[-1], *rest[cut:]], rest[:6]])
+            parent = rng.choice([-1, -1, -1, *range(len(tokens))[:2]])
+            for token in branch:
+                tokens.append(token)
+                parents.append(parent)
+                parent = len(tokens) - 1
+        return Draft(tokens, [rng.choice([0.5, 0.99]) for _ in tokens], parents)
+
+
 class Watcher:
     """Drafts nothing. It records the rows of each step, and then calls `hook` with the step's number."""
 
@@ -63,15 +88,20 @@ def logprobs(checkpoint, text, output):
     return teacher_forced(checkpoint, text, output)[range(len(output)), output].tolist()
 
 
-def record_runs(generator, monkeypatch):
-    """A list that gets each graph's role and its tensors as the engine runs it."""
-    runs, run = [], BoundSession.run
+def before_each_run(generator, monkeypatch, hook):
+    """Call `hook(role, tensors)` whenever the CPU engine is about to run a graph."""
+    run, loaded = BoundSession.run, session_of(generator).engine._sessions
 
-    def recorded(session, tensors, options=None):
-        loaded = session_of(generator).engine._sessions
+    def hooked(session, tensors, options=None):
         for graph in (graph for graph, own in loaded.items() if own is session):
-            runs.append((graph.role, dict(zip(graph.inputs + graph.outputs, tensors, strict=True))))
+            hook(graph.role, dict(zip(graph.inputs + graph.outputs, tensors, strict=True)))
         run(session, tensors, options)
 
-    monkeypatch.setattr(BoundSession, "run", recorded)
+    monkeypatch.setattr(BoundSession, "run", hooked)
+
+
+def record_runs(generator, monkeypatch):
+    """A list that gets each graph's role and its tensors as the engine runs it."""
+    runs = []
+    before_each_run(generator, monkeypatch, lambda *run: runs.append(run))
     return runs

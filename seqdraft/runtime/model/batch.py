@@ -28,7 +28,7 @@ class Batch:
         self.engine, self.bundle = engine, bundle
         self.graphs = Graphs(bundle.path, manifest.graphs, engine.targets)
         self.rows: list[Row] = []
-        self.size = 0  # the batch dimension of a call: the rows, padded to the engine's bucket
+        self.size = 1  # the batch dimension of a call: the rows, padded to the engine's bucket
         self.source_lengths = np.zeros(0, INT)  # [size]
         self.max_source = min(capacity.source, engine.limit("source") or UNLIMITED)
         self.max_block = min(capacity.block, (engine.limit("block") or UNLIMITED) - 1)

@@ -6,12 +6,14 @@ import pytest
 
 from seqdraft import Draft, Generator
 from seqdraft.generator import session_of
+from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.drafters.input import InputDrafter
 from seqdraft.runtime.model import decoder
-from seqdraft.runtime.planning import planner
+from seqdraft.runtime.planning import policy, single
 from seqdraft.runtime.planning.costs import Costs
+from seqdraft.runtime.planning.planner import Planner
 from tests import tiny
-from tests.runtime.support import record_runs
+from tests.runtime.support import before_each_run, record_runs
 
 TEXTS = tiny.sentences(16, seed=3)
 LONG = {"min_new_tokens": 40, "max_new_tokens": 40, "batch_size": 1, "trace": True}
@@ -40,16 +42,13 @@ def machine(bundle, monkeypatch):
 
     def start(slope, twin=10.0):
         clock, generator = Clock(), Generator(bundle("t5"), "cpu", threads=1)
-        run = session_of(generator).engine.run
 
-        def timed(graph, tensors, **options):
-            if graph.name.startswith(("verify", "twin")):
-                batch, block = tensors["tokens"].shape
-                clock.now += (twin if "twin" in graph.name else 1) * (1 + slope * (batch * block - 1))
-            run(graph, tensors, **options)
+        def timed(role, tensors):
+            if role in ("body", "twin"):
+                clock.now += (twin if role == "twin" else 1) * (1 + slope * (tensors["tokens"].shape[1] - 1))
 
-        monkeypatch.setattr(session_of(generator).engine, "run", timed)
-        for module in (decoder, planner):
+        before_each_run(generator, monkeypatch, timed)
+        for module in (decoder, policy):
             monkeypatch.setattr(module, "time", clock)
         return generator, clock
 
@@ -133,15 +132,15 @@ def test_the_twin_is_not_even_tried_where_tokens_are_dear(machine, monkeypatch):
     generator, _ = machine(0.3, twin=0.9)
     runs = record_runs(generator, monkeypatch)
     generator.generate(TEXTS * 2, **LONG | {"batch_size": 32})
-    assert all(tensors["tokens"].shape[0] < 32 for name, tensors in runs if name == "twin.cpu")
-    assert sum(tensors["tokens"].shape[0] == 32 for name, tensors in runs if name == "verify.cpu") > 20
+    assert all(tensors["starts"].shape[0] < 32 for name, tensors in runs if name == "twin")
+    assert sum(tensors["starts"].shape[0] == 32 for name, tensors in runs if name == "body") > 20
 
 
 def test_a_drafter_that_lost_narrowly_is_tried_again_sooner(machine):
     generator, clock = machine(0.05)
     truth = Noisy(generator, 1)
 
-    class Timed:
+    class Timed(BaseDrafter):
         def __init__(self, tokens, seconds):
             self.tokens, self.seconds, self.asked = tokens, seconds, 0
 
@@ -150,10 +149,8 @@ def test_a_drafter_that_lost_narrowly_is_tried_again_sooner(machine):
             return [Draft(tokens[: self.tokens], [0.999] * self.tokens) for tokens in truth.draft(rows, block_size)]
 
     def spent(*rivals):
-        drafters = [Timed(4, 0.6), *rivals]
-        session_of(generator).drafters._planners["auto"] = planner.Planner(
-            session_of(generator).loop.verifier, Timed(0, 0), drafters
-        )
+        drafters = [Timed(0, 0), Timed(4, 0.6), *rivals]
+        session_of(generator).drafters._planners["auto"] = Planner(session_of(generator).loop.verifier, drafters)
         started = clock.now
         generator.generate(TEXTS * 4, **LONG)
         return clock.now - started
@@ -165,8 +162,29 @@ def test_a_drafter_that_lost_narrowly_is_tried_again_sooner(machine):
 
 def test_of_two_drafts_that_part_the_surer_is_verified():
     def offer(tokens, chance):
-        return planner.Offer(Draft(tokens, ()), None, [chance**place for place in range(1, len(tokens) + 1)])
+        return single.Offer(Draft(tokens, ()), [chance**place for place in range(1, len(tokens) + 1)])
 
     short, agreeing, parting = offer([1, 2], 0.99), offer([1, 2, 3, 4, 5], 0.9), offer([1, 7, 3, 4, 5], 0.9)
-    assert planner._better(short, agreeing) is agreeing
-    assert planner._better(short, parting) is planner._better(parting, short) is short
+    assert single._better(short, agreeing) is agreeing
+    assert single._better(short, parting) is single._better(parting, short) is short
+
+
+def test_a_row_does_not_pay_for_its_neighbours_draft(fresh, monkeypatch):
+    class Uneven:
+        def draft(self, rows, block_size):
+            return [[9] * (8 if row.slot == 0 else 0) for row in rows]
+
+    runs = record_runs(fresh, monkeypatch)
+    fresh.generate(TEXTS[:4], drafter=Uneven(), block_size=8, min_new_tokens=20, max_new_tokens=20)
+    assert next(tensors["tokens"].shape for role, tensors in runs if role == "body") == (1, 4 + 8)
+
+
+@pytest.mark.parametrize(("twin", "least", "most"), [(0.1, 0.2, 0.6), (2.0, 0.9, 1.04)], ids=["cheap", "dear"])
+def test_auto_drafts_beams_only_where_that_pays(machine, twin, least, most):
+    generator, clock = machine(0.02, twin)
+    options, spent = LONG | {"num_beams": 3, "trace": False}, {}
+    for drafter in ("auto", "auto", "none"):
+        started = clock.now
+        generator.generate(TEXTS, drafter=drafter, **options)
+        spent[drafter] = clock.now - started
+    assert least < spent["auto"] / spent["none"] < most

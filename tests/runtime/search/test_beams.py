@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from seqdraft.generator import session_of
 from tests import tiny
-from tests.runtime.support import logprobs
+from tests.runtime.support import logprobs, record_runs
 
 TEXTS = tiny.sentences(4, seed=1)
 # Common tokens as further end tokens make beams finish at many lengths, which is where searches differ.
@@ -48,14 +49,42 @@ def options_for(case, generator):
 @pytest.mark.parametrize("case", CASES)
 def test_n_best_and_scores(checkpoint, generator, name, case):
     options = options_for(case, generator(name))
-    results = generator(name).generate(TEXTS, batch_size=3, logprobs=True, **options)
-    for text, result in zip(TEXTS, results, strict=True):
-        sequences, scores = n_best(checkpoint(name), text, **options)
+    expected = [n_best(checkpoint(name), text, **options) for text in TEXTS]
+    ways = [
+        {"drafter": "none"},
+        {"drafter": "twin", "block_size": 3},
+        {"drafter": generator(name)},
+        {"drafter": "input", "block_size": 2},
+    ]
+    results = [
+        each for way in ways for each in generator(name).generate(TEXTS, batch_size=3, logprobs=True, **options, **way)
+    ]
+    for text, result, (sequences, scores) in zip(TEXTS * len(ways), results, expected * len(ways), strict=True):
         assert tiny.ids(result.hypotheses) == sequences
         assert [found.score for found in result.hypotheses] == pytest.approx(scores.tolist(), rel=1e-3, abs=1e-4)
         assert (result.token_ids, result.score) == (sequences[0], result.hypotheses[0].score)
         last = result.hypotheses[-1]
         assert last.logprobs == pytest.approx(logprobs(checkpoint(name), text, last.token_ids), abs=1e-3)
+
+
+@pytest.mark.parametrize("drafter", ["twin", "a smaller model"])
+def test_a_model_drafts_by_searching_itself(generator, drafter):
+    ours, options = generator("bart"), {"num_beams": 3, "min_new_tokens": 40, "max_new_tokens": 40}
+    plain = ours.generate(TEXTS, drafter="none", **options)
+    drafted = ours.generate(TEXTS, drafter=drafter if drafter == "twin" else ours, block_size=4, **options)
+    assert tiny.ids(drafted) == tiny.ids(plain)
+    assert 2.5 * sum(result.steps for result in drafted) < sum(result.steps for result in plain)
+
+
+def test_beams_share_one_row_and_a_fork_copies_nothing(fresh, monkeypatch):
+    fresh.generate(TEXTS[0], num_beams=4)
+    runs, copies = record_runs(fresh, monkeypatch), []
+    monkeypatch.setattr(session_of(fresh).batch.pool, "move", copies.extend)
+    fresh.generate(TEXTS[0], drafter="none", num_beams=4, min_new_tokens=48)
+    bodies = [tensors for role, tensors in runs if role == "body"]
+    assert {tensors["cross.0.key"].shape[0] for tensors in bodies} == {1}
+    assert copies == []
+    assert bodies[-1]["distances"].shape[2] < 4 * 48, "dead branches should be cleared"
 
 
 def test_the_cases_tell_the_options_apart(generator):

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from seqdraft.generator import session_of
 from seqdraft.runtime.drafters.input import Alignment, InputDrafter
-from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.planning.costs import Costs
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.search import acceptance as accept
 from tests import tiny
 
 
@@ -46,13 +46,12 @@ def test_going_back_gives_what_starting_again_would():
     assert used.follow((1, 9, 3)) == fresh.follow((1, 9, 3))
 
 
-def test_edits_that_a_rejected_block_showed_are_in_the_next_draft():
-    guide, changes = tuple(range(1, 16)), {2: 22, 7: 27, 12: 32}
-    row, drafter = Row(guide, guide, (), True, SimpleNamespace(prefix=(), forced={})), InputDrafter(bool)
+def test_edits_that_a_rejected_block_showed_are_in_the_next_draft(fresh):
+    guide, changes, session = tuple(range(1, 16)), {2: 22, 7: 27, 12: 32}, session_of(fresh)
+    row = Row(guide, guide, (), True, SimpleNamespace(prefix=(), forced={}))
+    drafter = InputDrafter(session.loop.verifier, SimpleNamespace(starts_word=bool))
     (first,) = drafter.draft([row], 20)
-    verdict = Verdict([*(changes.get(token, token) for token in first.tokens), 0], 0, {}, None, 0)
-    verdict.extend(row, first.tokens, accept.exact(row, first.tokens, verdict))
-    assert row.output == (1, 22)
+    row.output, row.overruled = (1, 22), (first.tokens[1:], [changes.get(token, token) for token in first.tokens[1:]])
     (second,) = drafter.draft([row], 20)
     assert row.output + second.tokens == tuple(changes.get(token, token) for token in guide)
     sure = dict(zip(second.tokens, second.confidence, strict=True))
@@ -66,3 +65,13 @@ def test_the_first_draft_is_the_source_without_its_prefix(name, generator):
     forced = {"forced_bos_token_id": 0} if name == "bart" else {}
     first = generator(name).generate(text, prefix, "input", 16, trace=True, **forced).trace[0]
     assert first.accepted + first.rejected == tuple(generator(name).encode(text)[:-1])
+
+
+def test_where_nodes_are_cheap_rival_matches_are_side_branches(fresh):
+    guide, verifier = (4, 9, 5, 6, 9, 7, 8), session_of(fresh).loop.verifier
+    drafter = InputDrafter(verifier, SimpleNamespace(starts_word=bool))
+    row = Row(guide, guide, (20, 9), False, SimpleNamespace(prefix=(), forced={}))
+    assert drafter.draft([row], 16)[0].parents is None
+    verifier.costs = Costs(0.005)
+    (draft,) = drafter.draft([row], 16)
+    assert {5, 7} <= {token for token, parent in zip(draft.tokens, draft.parents, strict=True) if parent == -1}

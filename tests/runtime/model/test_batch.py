@@ -37,7 +37,7 @@ def test_waiting_sources_are_encoded_once_and_ahead_within_the_batch(fresh, monk
     expected = [fresh.generate(text, drafter="none").token_ids for text in texts]
     runs = record_runs(fresh, monkeypatch)
     assert tiny.ids(fresh.generate(texts, drafter="none", batch_size=batch_size)) == expected
-    chunks = [tensors["source"].shape[0] for name, tensors in runs if name == "encoder.cpu"]
+    chunks = [tensors["source"].shape[0] for name, tensors in runs if name == "encoder"]
     assert sum(chunks) == len(texts) > 24
     assert max(chunks) == batch_size
     assert len(chunks) <= len(texts) / batch_size + 2
@@ -85,7 +85,7 @@ def test_batch_tokens_bounds_the_padded_sources(fresh, greedy, batch_tokens):
     assert all(len(step) * max(map(len, step)) <= batch_tokens for step in shared)
 
 
-def test_max_cache_bytes_bounds_the_batch(bundle, greedy):
+def test_max_cache_bytes_bounds_the_batch(bundle, greedy, generator):
     with pytest.raises(OptionError, match="max_cache_bytes is 1,") as caught:
         Generator(bundle("t5"), "cpu", max_cache_bytes=1)
     each = int(re.search(r"take ([\d,]+) bytes", str(caught.value))[1].replace(",", ""))
@@ -93,6 +93,8 @@ def test_max_cache_bytes_bounds_the_batch(bundle, greedy):
         watcher = Watcher()
         assert tiny.ids(ours.generate(list(greedy), drafter=watcher, batch_size=12)) == list(greedy.values())
         assert max(map(len, watcher.steps)) == 3
-        assert len(ours.generate(list(greedy), num_beams=2, max_new_tokens=5)) == len(greedy)
-        with pytest.raises(OptionError, match="num_beams is 4, but there is room for 3"):
-            ours.generate("ban", num_beams=4)
+        # Beams share a row, and where they outgrow it they take turns.
+        beams = {"num_beams": 8, "min_new_tokens": 40, "max_new_tokens": 40}
+        capped, free = (each.generate(list(greedy)[:3], drafter="none", **beams) for each in (ours, generator("t5")))
+        assert tiny.ids(capped) == tiny.ids(free)
+        assert sum(result.steps for result in capped) > sum(result.steps for result in free) == 3 * 40

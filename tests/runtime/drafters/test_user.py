@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqdraft import Draft, OptionError, SeqdraftError
+from seqdraft.generator import session_of
 from tests import tiny
-from tests.runtime.support import STYLES, Scripted
+from tests.runtime.support import STYLES, Scripted, Thicket
 
 # A forced token that is also suppressed leaves transformers no token at all, so the two are kept apart.
 FORCED, WORD = st.integers(4, 7), st.integers(8, tiny.VOCABULARY - 1)
@@ -44,6 +45,44 @@ def test_any_drafts_and_settings(checkpoint, generator, name, settings, styles, 
         assert tiny.ids(ours.generate(texts, "", drafter, block_size, batch_size, **settings)) == expected
 
 
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
+@given(
+    name=st.sampled_from(["t5", "bart"]),
+    settings=SETTINGS,
+    search=st.sampled_from([{}, {"do_sample": True, "seed": 1, "top_k": 5}, {"num_beams": 2}, {"num_beams": 4}]),
+    seed=st.integers(0, 10_000),
+    block_size=st.none() | st.integers(1, 16),
+    movable=st.booleans(),
+)
+def test_any_trees_in_any_search(generator, name, settings, search, seed, block_size, movable):
+    """Where keys are not `movable`, as on a GPU, side branches are read again."""
+    texts, ours, options = tiny.sentences(3, seed), generator(name), {**settings, **search, "logprobs": True}
+    options["num_return_sequences"] = search.get("num_beams", 1)
+    plain = [result.hypotheses or [result] for result in ours.generate(texts, drafter="none", **options)]
+    outputs = {tuple(ours.encode(text)): tiny.ids(found) for text, found in zip(texts, plain, strict=True)}
+    with pytest.MonkeyPatch.context() as patch:
+        if not movable:
+            patch.setattr(session_of(ours).batch, "reorder", lambda *_: False)
+        results = ours.generate(texts, "", Thicket(outputs, seed), block_size, 2, **options)
+    for result, expected in zip(results, plain, strict=True):
+        assert tiny.ids(result.hypotheses or [result]) == tiny.ids(expected)
+        assert (result.score, *result.logprobs) == pytest.approx((expected[0].score, *expected[0].logprobs), abs=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_side_branch_is_kept_except_in_int8(generator, precision):
+    ours = generator("t5", precision)
+    expected = ours.generate("ban ber", min_new_tokens=30, max_new_tokens=30).token_ids
+
+    class Second:
+        def draft(self, rows, block_size):
+            rest = [*expected[len(rows[0].output) :], 5, 5][:2]
+            return [Draft([4 + (rest[0] + 1) % 50, *rest], [0.9] * 3, [-1, -1, 1])]
+
+    result = ours.generate("ban ber", drafter=Second(), block_size=3, min_new_tokens=30, max_new_tokens=30)
+    assert (result.token_ids, result.steps) == (expected, 10 if precision == "fp32" else 30)
+
+
 @pytest.mark.parametrize("block_size", [1, 3, 16])
 @pytest.mark.parametrize("style", STYLES)
 def test_each_style_up_to_the_capacity(generator, greedy, style, block_size):
@@ -75,6 +114,8 @@ class Constant:
         ([["a"]], "one list of token ids for each row"),
         ([[1.5]], "one list of token ids for each row"),
         ([Draft([5, 6], [0.5])], "one confidence for each token"),
+        ([Draft([5, 6], [0.5, 0.5], [-1, 1])], "index of an earlier token"),
+        ([Draft([5, 6], [0.5, 0.5], [-1])], "one parent for each token"),
         ([[5], [6]], "2 drafts for 1 rows"),
         ([[-1]], "the token -1"),
         ([[tiny.VOCABULARY]], f"the token {tiny.VOCABULARY}"),

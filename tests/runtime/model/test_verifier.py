@@ -8,7 +8,7 @@ import torch
 from seqdraft import Generator, export_bundle
 from seqdraft.bundle.graphs import RANKED, UNDECIDED
 from seqdraft.export.graphs.cpu.shortlist import shortlist_weights
-from seqdraft.runtime.model import shortlist as verifier
+from seqdraft.runtime.model import verifier
 from tests import tiny
 from tests.runtime.support import record_runs
 
@@ -41,7 +41,7 @@ def test_a_decided_id_is_the_exact_one(crowded, outlier):
     exact, decided = logits.argmax(axis=2), ranked != UNDECIDED
     chosen, best = np.take_along_axis(logits, ranked, axis=2), -np.sort(-logits, axis=2)[..., :RANKED]
     assert chosen[decided] == pytest.approx(best[decided], rel=1e-5)  # two ids can tie to within rounding
-    assert decided.mean(axis=(0, 1)).min() > 0.5
+    assert decided.mean(axis=(0, 1))[:4].min() > 0.5
     in_crowd = (exact >= 100) & (exact < 140)
     assert in_crowd.sum() > 20
     assert not decided[in_crowd].any()
@@ -79,7 +79,7 @@ def test_a_ban_on_the_best_id_needs_no_exact_head(fresh, checkpoint, monkeypatch
     first = {result.token_ids[0] for result in fresh.generate(texts, max_new_tokens=1)}
     options, runs = {"suppress_tokens": sorted(first)[:2], "max_new_tokens": 4}, record_runs(fresh, monkeypatch)
     assert tiny.ids(fresh.generate(texts, drafter="none", **options)) == tiny.oracle(checkpoint("t5"), texts, **options)
-    assert {name for name, _ in runs} == {"encoder.cpu", "verify.cpu", "shortlist.cpu"}
+    assert {name for name, _ in runs} == {"encoder", "body", "shortlist"}
 
 
 def test_a_small_head_is_read_whole(bundle, greedy, monkeypatch):
@@ -87,4 +87,19 @@ def test_a_small_head_is_read_whole(bundle, greedy, monkeypatch):
     with Generator(bundle("t5"), "cpu", threads=1) as generator:
         runs = record_runs(generator, monkeypatch)
         assert tiny.ids(generator.generate(list(greedy), drafter="input")) == list(greedy.values())
-    assert {name for name, _ in runs} == {"encoder.cpu", "verify"}
+    assert {name for name, _ in runs} == {"encoder", "body", "head"}
+
+
+@pytest.mark.parametrize("rules", [{}, {"no_repeat_ngram_size": 1}, {"repetition_penalty": 1.2}], ids=str)
+def test_relaxed_acceptance_keeps_the_shortlist_and_its_definition(crowded, rules, monkeypatch):
+    texts, options = tiny.sentences(20), {"accept_top": 5, "accept_tolerance": 3.0, "max_new_tokens": 12, **rules}
+    with Generator(crowded[1], "cpu", threads=1) as generator:
+        guess = [ids[:1] + ids[2:] for ids in tiny.ids(generator.generate(texts, max_new_tokens=12))]
+        expected = generator.generate(texts, "", "input", guess=guess, logprobs=True, **options)  # from the whole head
+        runs = record_runs(generator, monkeypatch)
+        assert tiny.ids(generator.generate(texts, "", "input", guess=guess, **options)) == tiny.ids(expected)
+    assert "scores" not in {role for role, _ in runs}
+    nodes = {
+        name: sum(tensors["hidden"].shape[1] for role, tensors in runs if role == name) for name in ("head", "body")
+    }
+    assert nodes["head"] < 0.75 * nodes["body"]

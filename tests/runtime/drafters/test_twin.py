@@ -2,15 +2,14 @@
 
 import math
 import random
-from pathlib import Path
 
 import pytest
-from seqdraft.runtime.drafters.noise import Noise
 
 from seqdraft import Generator, OptionError
 from seqdraft.generator import session_of
+from seqdraft.runtime.drafters.twin_noise import Noise
 from tests import tiny
-from tests.runtime.support import record_runs
+from tests.runtime.support import before_each_run, record_runs
 
 TEXTS = tiny.sentences(12, seed=5, longest=40)
 
@@ -25,14 +24,12 @@ def test_the_twin_is_mostly_right(name, batch_size, generator):
 def test_a_wrong_twin_changes_nothing(bundle, generator, monkeypatch):
     """It writes into the verifier's own caches, so here it writes rubbish."""
     with Generator(bundle("t5"), threads=1) as spoiled:
-        engine, run = session_of(spoiled).engine, session_of(spoiled).engine.run
 
-        def misread(graph, tensors, **options):
-            if "twin" in Path(graph).name:
-                engine.array(tensors["tokens"])[:, 0] //= 2
-            run(graph, tensors, **options)
+        def misread(role, tensors):
+            if role == "twin":
+                session_of(spoiled).engine.view(tensors["tokens"])[:] //= 2
 
-        monkeypatch.setattr(engine, "run", misread)
+        before_each_run(spoiled, monkeypatch, misread)
         results = spoiled.generate(TEXTS, drafter="twin", block_size=6, batch_size=5, trace=True)
     assert sum(bool(step.rejected) for result in results for step in result.trace) > 20
     assert tiny.ids(results) == tiny.ids(generator("t5").generate(TEXTS, drafter="none"))
@@ -62,7 +59,7 @@ def test_the_noise_is_learnt(scale):
 
 
 def test_the_twin_learns_its_noise_from_what_is_kept(fresh):
-    noise = session_of(fresh).drafters.planner("twin").stages[0].drafter._noise
+    noise = session_of(fresh).drafters.planner("twin").drafters[0]._noise
     before = noise.confidence(0.1)
     fresh.generate(TEXTS, drafter="twin", do_sample=True, seed=0)
     assert noise.confidence(0.1) == before, "a sampled token says nothing about it"
@@ -74,4 +71,4 @@ def test_the_twin_does_not_read_a_long_forced_prefix_at_every_step(fresh, monkey
     options = {"target_prefix": [[7] * 40] * 2, "min_new_tokens": 4, "max_new_tokens": 4}
     expected, runs = tiny.ids(fresh.generate(TEXTS[:2], drafter="none", **options)), record_runs(fresh, monkeypatch)
     assert tiny.ids(fresh.generate(TEXTS[:2], drafter="twin", **options)) == expected
-    assert 0 < sum(name == "twin.cpu" for name, _ in runs) < 20
+    assert 0 < sum(name == "twin" for name, _ in runs) < 20
