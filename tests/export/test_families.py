@@ -4,12 +4,13 @@ import pytest
 import torch
 import transformers
 
-from seqdraft import Generator, InputError, OptionError
-from tests import tiny, tiny_families
+from seqdraft import Generator, InputError, OptionError, export_bundle
+from seqdraft.bundle.drafters import KINDS
+from tests import drafters, tiny, tiny_families
 from tests.export.checks import logprobs
 
 TEXTS = tiny.sentences(8, longest=8)
-ONE_LANGUAGE = ["marian", "marian-separate", "pegasus", "t5-spiece", "byt5"]
+ONE_LANGUAGE = ["marian", "marian-separate", "pegasus", "t5-spiece", "byt5", "umt5", "t5gemma", "t5gemma-uneven"]
 
 
 def assert_generates(generator, folder, expected, texts=TEXTS, **options):
@@ -95,7 +96,7 @@ def test_the_input_drafter_spells_the_source_in_the_target_vocabulary(name, fami
     assert list(seen[0]) == copy
 
 
-@pytest.mark.parametrize("name", ["marian", "mbart50", "m2m100", "pegasus"])
+@pytest.mark.parametrize("name", ["marian", "mbart50", "m2m100", "pegasus", "umt5", "t5gemma", "t5gemma-uneven"])
 def test_log_probabilities_match_to_the_last_position(name, family, translator):
     """Tokens alone would hide a small error in a table of positions."""
     model, generator = tiny.load(str(family(name)))[0], translator(name)
@@ -109,3 +110,27 @@ def test_log_probabilities_match_to_the_last_position(name, family, translator):
 def test_half_a_surrogate_pair_is_an_input_error(name, translator):
     with pytest.raises(InputError, match="not valid Unicode"):
         translator(name).generate("ban \ud83d")
+
+
+@pytest.mark.parametrize("name", ["umt5", "t5gemma", "t5gemma-uneven"])
+def test_beams_and_trained_drafters_with_each_layers_own_positions(name, family, tmp_path):
+    """The outputs are several times as long as T5Gemma's windows."""
+    folder = family(name)
+    bundle = export_bundle(folder, tmp_path, max_source=64, max_output=24, max_block=8)
+    for kind in KINDS:
+        drafters.train(bundle, kind, sources=drafters.SOURCES[:40], steps=10)
+    with Generator(bundle, "cpu", threads=1) as generator:
+        assert {"twin", *KINDS} <= set(generator.drafters)
+        assert_generates(generator, folder, tiny.oracle(folder, TEXTS, max_new_tokens=16))
+        beams = {"num_beams": 3, "max_new_tokens": 16}
+        assert tiny.ids(generator.generate(TEXTS, **beams)) == tiny.oracle(folder, TEXTS, **beams)
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp16", 0.03), ("int8", 0.15)])
+@pytest.mark.parametrize("name", ["umt5", "t5gemma", "t5gemma-uneven"])
+def test_lower_precisions_stay_close(name, precision, error, family):
+    source, target = list(range(10, 30)), [*range(40, 20, -1), 1]
+    with Generator(family(name), "cpu", precision, 1) as generator:
+        ours = torch.tensor(generator.score(source, target).logprobs)
+    theirs = torch.tensor(logprobs(tiny.load(str(family(name)))[0], source, target))
+    assert (ours - theirs).abs().mean() < error * theirs.std()

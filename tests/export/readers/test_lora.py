@@ -53,6 +53,8 @@ def adapter(plain, tmp_path):
         ("t5", {"rows": 72, "modules_to_save": ["shared", "lm_head"]}),
         ("bart", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"^model\.decoder.*q_proj": 20}, "bias": "all"}),
         ("bart", {"rows": 72, "modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("t5gemma", {"target_modules": ["q_proj", "embed_tokens", "out_proj"]}),
+        ("t5gemma", {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]}),
     ],
 )
 def test_a_folder_and_a_model_in_memory(name, options, checkpoint, tmp_path):
