@@ -48,16 +48,6 @@ class Bundle:
             if (weights or not name.endswith(".safetensors")) and describe_file(file) != record:
                 raise damaged(self.path, f"{name} does not match its checksum")
 
-    def graph(self, name: str) -> Path:
-        return self.path / f"{name}.onnx"
-
-    def graphs(self) -> list[Path]:
-        """Every ONNX graph that all engines can run, the trained drafters' included."""
-        found = [
-            graph for folder in (self.path, *drafter_folders(self.path)) for graph in sorted(folder.glob("*.onnx"))
-        ]
-        return [graph for graph in found if not graph.name.endswith(".cpu.onnx")]
-
 
 def read_manifest(path: Path) -> Manifest:
     if not (path / MANIFEST).is_file():

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeGuard
 
 import msgspec
 
-from seqdraft.bundle.folder import Bundle, is_bundle
+from seqdraft.bundle.folder import Bundle, drafter_folders, is_bundle
 from seqdraft.bundle.graphs import GRAPH_VERSION
 from seqdraft.bundle.manifest import FORMAT_VERSION, PRECISIONS, Precision
 from seqdraft.bundle.staging import cache_folder, digest, lock
@@ -126,7 +126,8 @@ def open_bundle(
         manifest = bundle.manifest
         if chosen in (None, manifest.precision) and manifest.graph_version == GRAPH_VERSION:
             return bundle
-        key = digest(manifest, [(str(graph), graph.stat().st_mtime_ns) for graph in bundle.graphs()])
+        trained = sorted(file for folder in drafter_folders(bundle.path) for file in folder.iterdir() if file.is_file())
+        key = digest(manifest, [(str(file), file.stat().st_mtime_ns) for file in trained])
         return _cached(bundle.path, key, chosen or manifest.precision, None)
     if is_fairseq(model):
         return _cached(model, FairseqCheckpoint(model, revision).identity(), chosen or "fp32", None)

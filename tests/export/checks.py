@@ -20,7 +20,9 @@ def assert_matches(folder, texts=TEXTS):
 
 
 def logprobs(model, source, target):
-    inputs = torch.tensor([[model.generation_config.decoder_start_token_id, *target[:-1]]])
+    settings = model.generation_config
+    start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
+    inputs = torch.tensor([[start, *target[:-1]]])
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([source]), decoder_input_ids=inputs).logits[0]
     return logits.log_softmax(-1)[range(len(target)), target].tolist()

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seqdraft import Generator, OptionError, SeqdraftError, export_bundle
+from seqdraft.bundle.drafters import portable_graphs
 from seqdraft.bundle.folder import WEIGHTS, Bundle
 from seqdraft.export.entry import open_bundle
 from tests import tiny
@@ -190,11 +191,12 @@ def test_integer_weights_and_other_pickles_are_refused(copy, tmp_path):
 
 def test_graphs_hold_no_weights_so_their_size_limit_does_not_bind(bundle):
     """An ONNX file cannot pass 2 GB. Every weight must be a reference into the weights file."""
-    for graph in Bundle.open(bundle("bart")).graphs():
+    graphs = {graph.role: graph.path for graph in portable_graphs(Bundle.open(bundle("bart")))}
+    for graph in graphs.values():
         for tensor in onnx.load(graph, load_external_data=False).graph.initializer:
             places = {entry.key: entry.value for entry in tensor.external_data}
             assert places.get("location") == WEIGHTS or tensor.ByteSize() < 100, tensor.name
-    verify = onnx.load(Bundle.open(bundle("bart")).graph("verify"), load_external_data=False)
+    verify = onnx.load(graphs["verify"], load_external_data=False)
     assert sum(bool(tensor.external_data) for tensor in verify.graph.initializer) > 30
 
 

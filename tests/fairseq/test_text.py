@@ -8,12 +8,12 @@ from itertools import pairwise
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.export.test_pickled import mutate
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.readers.fairseq.tokenizer import make_tokenizer
 from seqdraft.export.readers.fairseq.vocabulary import SPECIALS, read_codes, read_dictionary
+from tests.export.readers.test_pickled import mutate
 
 RNG = random.Random(0)
 CORPUS = ["".join(RNG.choices("aaabbcdé.@", k=RNG.randint(1, 7))).replace("@@", "@") for _ in range(300)]
