@@ -36,7 +36,8 @@ class Row:
     def room(self, block_size: int) -> int:
         """How far a draft can go within a block, and within the output's limit."""
         done = len(self.output)
-        return max(0, min(block_size - (done - self.cached), self.rules.limit - done - 1))
+        room = min(block_size - done + self.cached, self.rules.limit - done - 1)
+        return room if room > 0 else 0
 
 
 def shared_length(first: Ids, second: Ids) -> int:

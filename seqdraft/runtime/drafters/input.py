@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
-from typing import NamedTuple
+from operator import eq
 
 from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.drafters.draft import Draft, joined
@@ -24,10 +24,9 @@ CHEAP_NODES = 0.03
 RIVALS, RIVAL_LENGTH, RIVAL = 2, 4, 0.1  # how many, how long, and the chance of each one's first token
 
 
-class Cursor(NamedTuple):
-    next: int  # the place in the guide to draft from
-    anchor: int  # where the output last agreed with the guide
-    matched: int  # tokens in agreement just before `next`
+# The place in the guide to draft from, where the output last agreed with the guide, and how many tokens
+# agree just before the first. A plain tuple, since one is made for every token of every row.
+Cursor = tuple[int, int, int]
 
 
 class Alignment:
@@ -39,14 +38,17 @@ class Alignment:
         for place, token in enumerate(guide):
             self._places.setdefault(token, []).append(place)
         self._output: Ids = ()
-        self._cursors = [Cursor(0, 0, 0)]
+        self._cursors: list[Cursor] = [(0, 0, 0)]
         self.foreseen: dict[Ids, int] = {}  # a few rejected tokens -> what the model chose in place of the last
 
     def note(self, rejected: Ids, choices: Sequence[int]) -> None:
-        """A block is scored past its first wrong token, and so shows most of the edits still to come."""
-        self.foreseen.update(
-            zip(zip(rejected, rejected[1:], rejected[2:], strict=False), choices[CONTEXT:], strict=False)
-        )
+        """A block is scored past its first wrong token, and so shows most of the edits still to come.
+
+        If the model would keep none of it, the output is no edit of the guide here, and it shows nothing.
+        """
+        if any(map(eq, rejected, choices)):
+            contexts = zip(rejected, rejected[1:], rejected[2:], strict=False)
+            self.foreseen.update(zip(contexts, choices[CONTEXT:], strict=False))
 
     def follow(self, output: Ids) -> Cursor:
         """`output` may have gone back on tokens seen before, when a second drafter runs ahead."""
@@ -58,25 +60,25 @@ class Alignment:
         self._output = output
         return cursors[-1]
 
-    def rivals(self, output: Ids, cursor: Cursor) -> list[int]:
-        """Other places to draft from: further matches of the newest token, and the anchor, as after an insertion."""
-        matches = [self._match(place, cursor.anchor, output, len(output)) for place in self._places.get(output[-1], ())]
-        places = [place + 1 for _, _, place in sorted(matches, reverse=True)[:RIVALS]]
-        return [*places, cursor.anchor, cursor.next + 1]
+    def rivals(self, output: Ids) -> list[int]:
+        """Other places to draft from: further matches of the newest token, and past an insertion or a deletion."""
+        following, anchor, _ = self.follow(output)
+        matches = [self._match(place, anchor, output, len(output)) for place in self._places.get(output[-1], ())]
+        return [*(place + 1 for _, _, place in sorted(matches, reverse=True)[:RIVALS]), anchor, following + 1]
 
     def _advance(self, cursor: Cursor, output: Ids, end: int) -> Cursor:
-        guide, token = self._guide, output[end - 1]
-        if cursor.matched >= 2 and guide[cursor.next : cursor.next + 1] == (token,):
-            return Cursor(cursor.next + 1, cursor.next + 1, cursor.matched + 1)
+        guide, token, (place, anchor, matched) = self._guide, output[end - 1], cursor
+        if matched >= 2 and guide[place : place + 1] == (token,):
+            return place + 1, place + 1, matched + 1
         if places := self._places.get(token):
-            merit, length, place = max(self._match(place, cursor.anchor, output, end) for place in places)
+            merit, length, place = max([self._match(place, anchor, output, end) for place in places])
             # One common token far away is weak evidence: draft from there, but remember where we were.
-            return Cursor(place + 1, place + 1 if merit > CONVINCING else cursor.anchor, length)
+            return place + 1, place + 1 if merit > CONVINCING else anchor, length
         # Nothing matches: take the token for a substitution, and resume at the next word.
-        place = cursor.anchor + 1
+        place = anchor + 1
         while place < len(guide) and not self._starts_word(guide[place]):
             place += 1
-        return Cursor(place, cursor.anchor, 0)
+        return place, anchor, 0
 
     def _match(self, place: int, anchor: int, output: Ids, end: int) -> tuple[float, int, int]:
         """The merit and length of the match between `output[:end]` and the guide up to `place`."""
@@ -100,32 +102,35 @@ class InputDrafter(BaseDrafter):
             alignment = row.state[self] = Alignment(row.guide, self.text.starts_word)
         if row.overruled:
             alignment.note(*row.overruled)
-        output = row.output
+        copied, sure = _copied(row, alignment, row.output, block_size)
         tokens: Ids = ()
         confidence: tuple[float, ...] = ()
-        while True:
-            cursor = alignment.follow(output)
-            copied = row.guide[cursor.next : cursor.next + block_size - len(tokens)]
-            starting = cursor.matched == len(output) <= len(row.rules.prefix) + (0 in row.rules.forced)
-            copied, sure, amended = _amended(
-                alignment.foreseen, output, copied, _confidence(cursor.matched, starting, len(copied))
-            )
+        while alignment.foreseen:
+            copied, sure, amended = _amended(alignment.foreseen, row.output + tokens, copied, sure)
+            if not amended:
+                break
             tokens, confidence = tokens + copied, confidence + sure
-            if not amended or len(tokens) == block_size:
-                return Draft(tokens, confidence)
-            output = row.output + tokens
+            copied, sure = _copied(row, alignment, row.output + tokens, block_size - len(tokens))
+        return Draft(tokens + copied, confidence + sure)
 
     def _with_rivals(self, row: Row, draft: Draft, block_size: int) -> Draft:
         if not row.output or not self.branches(row):
             return draft
         alignment: Alignment = row.state[self]
         firsts, branches = set(draft.tokens[:1]), []
-        for place in alignment.rivals(row.output, alignment.follow(row.output)):
+        for place in alignment.rivals(row.output):
             if (copied := row.guide[place : place + RIVAL_LENGTH]) and copied[0] not in firsts:
                 firsts.add(copied[0])
                 branches.append(Draft(copied, (RIVAL, *CONFIDENCE[1 : len(copied)])))
         room = max(block_size // 2, block_size - sum(len(branch.tokens) for branch in branches))
         return reduce(joined, branches, Draft(draft.tokens[:room], draft.confidence[:room]))
+
+
+def _copied(row: Row, alignment: Alignment, output: Ids, count: int) -> tuple[Ids, tuple[float, ...]]:
+    place, _, matched = alignment.follow(output)
+    copied = row.guide[place : place + count]
+    starting = matched == len(output) <= len(row.rules.prefix) + (0 in row.rules.forced)
+    return copied, _confidence(matched, starting, len(copied))
 
 
 @lru_cache(maxsize=4096)
@@ -138,8 +143,6 @@ def _amended(
     foreseen: dict[Ids, int], output: Ids, copied: Ids, confidence: tuple[float, ...]
 ) -> tuple[Ids, tuple[float, ...], bool]:
     """`copied` up to the first token that the model is known to change, with that change, and whether it has one."""
-    if not foreseen:
-        return copied, confidence, False
     text, sure = (-1, -1, *output[-CONTEXT:])[-CONTEXT:] + copied, list(confidence)
     for place, choice in enumerate(map(foreseen.get, zip(text, text[1:], copied, strict=False))):
         if choice == copied[place]:

@@ -30,10 +30,11 @@ class Idle(Search):
 
 
 class Greedy(Exact):
-    """A guess must not call the user's processors, which see only outputs that are really reached."""
+    """Applies the host's rules only to a stand-in that has asked for its logits."""
 
     def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
-        return verdict.ids[node]
+        row = verdict.block.row
+        return super().choose(verdict, node, output) if row.needs == "logits" else verdict.ids[node]
 
 
 class Runner(SingleSearch):
@@ -41,7 +42,7 @@ class Runner(SingleSearch):
 
     def __init__(self, row: Row, clarity: Callable[[Verdict, int], float]) -> None:
         super().__init__(row, Greedy())
-        self._clarity, self.start = clarity, len(row.output)
+        self._clarity, self.start, self._notes = clarity, len(row.output), True
         self.clarities: list[float] = []
 
     def note(self, verdict: Verdict, tokens: Ids, nodes: Sequence[int]) -> None:

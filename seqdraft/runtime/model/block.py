@@ -17,21 +17,17 @@ class Block:
     A negative token stands for one that a drafter has yet to make, on the device.
     """
 
-    __slots__ = ("read", "row", "start", "tokens", "unseen")
+    __slots__ = ("read", "row", "start", "tokens", "trunk", "unseen")
 
     def __init__(self, row: Row, tokens: Ids, start: int, read: int) -> None:
         """`read` is the node that makes the first choice. It is past the end while a long prefix is being read."""
         self.row, self.tokens, self.start, self.read = row, tokens, start, read
+        self.trunk = len(tokens)  # how many nodes form a chain from the first
         self.unseen: Collection[int] = ()  # the nodes whose tokens came from the device
 
     @property
     def positions(self) -> Sequence[int]:
         return range(self.start, self.start + len(self.tokens))
-
-    @property
-    def trunk(self) -> int:
-        """How many nodes form a chain from the first."""
-        return len(self.tokens)
 
     def children(self, node: int) -> Sequence[int]:
         return range(node + 1, min(node + 2, len(self.tokens)))
@@ -67,14 +63,11 @@ class TreeBlock(Block):
     def __init__(self, row: Row, tokens: Ids, start: int, read: int, parents: Ids) -> None:
         super().__init__(row, tokens, start, read)
         self.parents = parents
+        self.trunk = next((node for node, parent in enumerate(parents) if parent != node - 1), len(tokens))
 
     @property
     def positions(self) -> Sequence[int]:
         return [self.start + depth for depth in tree_layout(self.parents)[0]]
-
-    @property
-    def trunk(self) -> int:
-        return next((node for node, parent in enumerate(self.parents) if parent != node - 1), len(self.tokens))
 
     def children(self, node: int) -> Sequence[int]:
         return [child for child, parent in enumerate(self.parents) if parent == node]

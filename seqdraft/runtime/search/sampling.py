@@ -14,6 +14,9 @@ from seqdraft.runtime.search.acceptance import Exact, Kept
 from seqdraft.runtime.search.filters import candidates
 from seqdraft.runtime.search.rules import Ids
 
+GOLDEN, LAST_SHIFT, SPARE_BITS = np.array([0x9E3779B97F4A7C15, 31, 12], np.uint64)
+MIXING = [tuple(pair) for pair in np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)]
+
 
 def noise_key(seed: int, source: Ids, repeat: int) -> int:
     """Each source has its own noise wherever it stands in a call, and so has each repeat of it."""
@@ -38,12 +41,16 @@ class Sampled(Exact):
             scores = row.rules.process(output, verdict.logits(node).astype(np.float64))
             ids = np.arange(len(scores))
         ids, scores = candidates(self._options, ids, scores)
-        return int(ids[np.argmax(scores + _gumbel(self._key, len(output), ids))])
+        return int(ids[(scores + _gumbel(self._key, len(output), ids)).argmax()])
 
 
 def _gumbel(key: int, place: int, ids: np.ndarray) -> np.ndarray:
     """Standard Gumbel noise for these tokens, from the SplitMix64 generator read at their own counters."""
-    bits = np.uint64(key) + (ids.astype(np.uint64) + np.uint64(place << 32)) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return -np.log(-np.log(((bits >> np.uint64(12)) + 0.5) / 2.0**52))
+    bits = ids.astype(np.uint64)
+    bits *= GOLDEN
+    bits += np.uint64((key + (place << 32) * int(GOLDEN)) % 2**64)
+    for shift, factor in MIXING:
+        bits ^= bits >> shift
+        bits *= factor
+    bits ^= bits >> LAST_SHIFT
+    return -np.log(-np.log(((bits >> SPARE_BITS) + 0.5) * 2.0**-52))

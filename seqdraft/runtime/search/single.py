@@ -18,6 +18,7 @@ class SingleSearch(Search):
     def __init__(self, row: Row, rule: Exact, *, logprobs: bool = False, trace: bool = False) -> None:
         super().__init__(row)
         self._rule, self._reports, self._traces = rule, logprobs, trace
+        self._notes = logprobs or trace
 
     def block(self, batch: Batch) -> Block:
         row, drafts, self.drafts = self.row, self.drafts, ()
@@ -31,7 +32,7 @@ class SingleSearch(Search):
         return TreeBlock(row, unread + tuple(draft.tokens), row.cached, read, parents)
 
     def advance(self, verdict: Verdict) -> None:
-        row, block = self.row, verdict.block
+        row, rules, block = self.row, self.row.rules, verdict.block
         if self._reports:
             forced = range(len(self.logprobs), min(len(row.output), block.start + len(block.tokens)))
             self.logprobs += [logprob(verdict, place - block.start, row.output[place]) for place in forced]
@@ -39,17 +40,17 @@ class SingleSearch(Search):
             row.cached += len(block.tokens)
             return
         tokens, nodes = self._rule.keep(verdict)
-        tokens = row.rules.until_stop(row.output, tokens)
-        last = nodes[len(tokens) - 1]
-        self.note(verdict, tokens, nodes)
-        row.output += tokens
-        row.cached, row.newest_state = len(row.output), (verdict.decoder.states, verdict.first + last)
-        trunk = block.trunk
+        tokens = rules.until_stop(row.output, tokens)
+        last, trunk = nodes[len(tokens) - 1], block.trunk
+        if self._notes:
+            self.note(verdict, tokens, nodes)
+        row.output = output = row.output + tokens
+        row.cached, row.newest_state = len(output), (verdict.decoder.states, verdict.first + last)
         if last >= trunk:
             self._graft(verdict, last)
         row.overruled = (block.tokens[last + 1 : trunk], verdict.ids[last:]) if last + 2 < trunk else None
-        if row.rules.finished(row.output):
-            self.hypotheses = [Hypothesis(row.output, tuple(self.logprobs))]
+        if rules.finished(output):
+            self.hypotheses = [Hypothesis(output, tuple(self.logprobs))]
 
     def note(self, verdict: Verdict, tokens: Ids, nodes: Sequence[int]) -> None:
         """Record the tokens that are about to be added. `nodes` has the one that chose each."""

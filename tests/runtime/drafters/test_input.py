@@ -16,7 +16,7 @@ def following(guide, output):
     guide, output = guide.split(), output.split()
     pieces = sorted({*guide, *output})
     alignment = Alignment(tuple(map(pieces.index, guide)), lambda token: not pieces[token].startswith("-"))
-    return " ".join(guide[alignment.follow(tuple(map(pieces.index, output))).next :])
+    return " ".join(guide[alignment.follow(tuple(map(pieces.index, output)))[0] :])
 
 
 @pytest.mark.parametrize(
