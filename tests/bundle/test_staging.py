@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from seqdraft import Generator, SeqdraftError, export_bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.staging import sibling, staged_folder
 
 
@@ -17,7 +18,12 @@ def test_a_users_own_files_survive_exporting_again(bundle, checkpoint, tmp_path)
         file.write_text("keep me")
     export_bundle(checkpoint("t5"), output, precision="int8")
     assert [file.read_text() for file in kept] == ["keep me"] * 2
-    assert not list(output.glob("*cpu*"))
+    assert {file.name for file in output.iterdir()} - set(Bundle.open(output).manifest.files) == {
+        "README.md",
+        "manifest.json",
+        "notes",
+        "drafters",
+    }
 
 
 def test_what_a_killed_writer_left_is_restored_or_removed(tmp_path):

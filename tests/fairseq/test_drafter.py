@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from seqdraft import Generator, SeqdraftError, export_bundle
+from seqdraft.bundle.drafters import portable_graphs
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import ALTERNATIVES
 from seqdraft.engines.tensorrt.build import build_engines
 from seqdraft.runtime.drafters.specdec import SpecDecDrafter
 from tests import tiny
@@ -49,9 +52,12 @@ def test_drafts_match_the_reference(tmp_path, monkeypatch, copies, block_size):
     assert tiny.ids(results) == expected()
     assert len({tuple(made.tokens) for *_, made in seen}) > 10
     for source, output, made in seen:
-        best = block.probabilities(state, source, output)[:block_size].max(-1)
-        assert made.tokens == best.indices.tolist()
-        assert made.confidence == pytest.approx(best.values.tolist(), abs=1e-4)
+        chances, depths = block.probabilities(state, source, output), {-1: -1}
+        for node, (parent, token) in enumerate(zip(made.tree(), made.tokens, strict=True)):
+            depth = depths[node] = depths[parent] + 1
+            assert token in chances[depth].topk(ALTERNATIVES).indices
+            assert made.confidence[node] == pytest.approx(chances[depth, token].item(), abs=1e-4)
+        assert made.tokens[0] == chances[0].argmax()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
@@ -102,7 +108,11 @@ def test_a_config_for_another_model_is_refused(tmp_path, pair):
 def test_the_graphs_compile_with_tensorrt(tmp_path, pair):
     pytest.importorskip("tensorrt_rtx")
     bundle = export_bundle(pair, tmp_path / "bundle", precision="fp16")
-    graphs = [onnx.load(graph, load_external_data=False) for graph in bundle.glob("drafters/nar/*.onnx")]
+    graphs = [
+        onnx.load(graph.path, load_external_data=False)
+        for graph in portable_graphs(Bundle.open(bundle))
+        if "nar" in graph.path.parts
+    ]
     assert [list(breaches(graph)) for graph in graphs] == [[], []]
     engines = build_engines(bundle, max_batch=2)
     assert sum("nar" in str(engine.relative_to(bundle)) for engine in engines) == 2
