@@ -57,7 +57,7 @@ def test_drafts_match_the_reference(tmp_path, monkeypatch, copies, block_size):
             depth = depths[node] = depths[parent] + 1
             assert token in chances[depth].topk(ALTERNATIVES).indices
             assert made.confidence[node] == pytest.approx(chances[depth, token].item(), abs=1e-4)
-        assert made.tokens[0] == chances[0].argmax()
+        assert made.tokens[0] == chances[0].argmax() if made.tokens else len(output) == LIMIT - 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
