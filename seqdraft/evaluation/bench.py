@@ -18,7 +18,7 @@ from seqdraft.evaluation.workers import Turn, Worker
 from seqdraft.evaluation.workload import BEAMS, RELAXED, Workload
 from seqdraft.extras import require
 from seqdraft.generator import Generator, session_of
-from seqdraft.runtime.drafters.choice import KINDS
+from seqdraft.runtime.drafters.registry import KINDS
 from seqdraft.runtime.request.tokenizer import Text
 
 log = logging.getLogger("seqdraft")
