@@ -37,9 +37,11 @@ class Logprobs:
         for place, logprob in enumerate(logprobs, len(output) - len(logprobs)):
             before, own = output[:place], (output[place], logprob)
             best = self._best.get(hash((index, before)), [own][: self._count])  # a forced token has no rivals
-            token, *rivals = ((self._spelt(before[-CONTEXT:], token), value) for token, value in (own, *best))
-            chosen.append(token)
-            others.append(rivals)
+            texts = {token: self._spelt(before[-CONTEXT:], token) for token, _ in (own, *best)}
+            # The chosen tokens join to the text. A special token among the others is better known by its name.
+            texts |= {token: self._text.spelt((token,)) for token, _ in best if not texts[token] and token != own[0]}
+            chosen.append((texts[own[0]], logprob))
+            others.append([(texts[token], value) for token, value in best])
         pairs = list(zip(chosen, others, strict=True))
         if self._chat:
             return {"content": [_entry(own) | {"top_logprobs": list(map(_entry, best))} for own, best in pairs]}

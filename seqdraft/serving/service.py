@@ -26,9 +26,9 @@ class Service:
 
     def warm_up(self) -> None:
         """Run every batch size that requests can make. A flag that would fail every request fails here."""
-        trial = request_of(self.generator, ["a"], self._trial_options())
+        self._trial_options()
         # Each request is a call of its own, so they are capped together.
-        self.session.limit_rows(max(self._options.get("batch_size") or BATCH_SIZE, trial.settings.beams.num_beams))
+        self.session.limit_rows(self._options.get("batch_size") or BATCH_SIZE)
         self.generator.warmup(self.session.batch.max_rows, self._options.get("drafter", "auto"))
 
     async def works(self) -> bool:

@@ -119,7 +119,7 @@ def test_an_interrupt_reaches_the_caller_and_is_explained_to_others(fresh, greed
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-@pytest.mark.parametrize(("method", "at"), [("allocate", 3), ("copy_rows", 2), ("copy_rows", 30), ("run", 9)])
+@pytest.mark.parametrize(("method", "at"), [("allocate", 3), ("prepare", 2), ("_perform", 2), ("_perform", 30)])
 def test_recovery_from_a_failure_inside_the_engine(fresh, greedy, monkeypatch, error, method, at):
     calls, original = iter(range(1, 1 << 30)), getattr(CpuEngine, method)
 

@@ -163,7 +163,7 @@ def test_a_drain_answers_what_is_under_way_and_tells_the_rest_to_retry(gated, in
 
 
 @pytest.mark.parametrize(
-    ("options", "rows"), [({}, 32), ({"batch_size": 4}, 4), ({"batch_size": 2, "num_beams": 3}, 3)]
+    ("options", "rows"), [({}, 32), ({"batch_size": 4}, 4), ({"batch_size": 2, "num_beams": 3}, 2)]
 )
 def test_the_warm_up_covers_every_batch_that_requests_can_make(bundle, monkeypatch, options, rows):
     with Generator(bundle("t5"), "cpu", threads=1) as ours:

@@ -12,17 +12,7 @@ from seqdraft.runtime.search.history import History, Ids
 from seqdraft.runtime.search.stops import Deadline, StopStrings
 from seqdraft.runtime.search.tables import Tables, followers
 
-__all__ = ["Edits", "Ids", "Rules", "Shared", "shared_length"]
-
 CHEAP_EDITS = 2048  # at one position: listing more for every token of a block is slower than fetching the scores
-
-
-def shared_length(first: Ids, second: Ids) -> int:
-    """How many tokens two sequences start with in common. Quickest where they part near the end."""
-    same = min(len(first), len(second))
-    while first[:same] != second[:same]:
-        same -= 1
-    return same
 
 
 class Edits(NamedTuple):
@@ -60,7 +50,7 @@ class Rules:
         self._tables, self._stops, deadline, self._callbacks, most = shared or Shared(Tables(constraints))
         self._constraints, self._source, self._index = constraints, source, index
         self.start, self.ends, self.prefix = constraints.decoder_start_token_id, self._tables.ends, prefix
-        self.penalty = constraints.repetition_penalty
+        self._penalty = constraints.repetition_penalty
         self._deadline = None if deadline is None else Deadline(deadline, len(prefix))
         self._beams = settings.beams.num_beams > 1
         if lengths.max_new_tokens:
@@ -82,10 +72,10 @@ class Rules:
         self.forced: dict[int, int] = ({} if overruled else self._forcing) | dict(enumerate(prefix))
 
         self._history = History(self.start, constraints.no_repeat_ngram_size)
-        self._penalises = self.penalty != 1 or constraints.encoder_repetition_penalty != 1
         self._always_edits = bool(
             self._tables.most_edits
-            or self._penalises
+            or self._penalty != 1
+            or constraints.encoder_repetition_penalty != 1
             or constraints.begin_suppress_tokens
             or constraints.no_repeat_ngram_size
             or constraints.encoder_no_repeat_ngram_size
@@ -106,15 +96,12 @@ class Rules:
         """No position has more tokens banned or penalised than this."""
         constraints = self._constraints
         copied = max(map(len, self._copies.values()), default=0) + len(self._favoured)
-        repeated = self.limit if constraints.no_repeat_ngram_size or self.penalty != 1 else 0
+        repeated = self.limit if constraints.no_repeat_ngram_size or self._penalty != 1 else 0
         return self._tables.most_edits + len(constraints.begin_suppress_tokens) + len(self.ends) + copied + repeated
 
     def banned(self, output: Ids) -> set[int]:
         """The tokens that may not follow `output`."""
         return self._ruled_out(output).union(self._tables.always, self._at_begin(output))
-
-    def penalised(self, output: Ids) -> set[int]:
-        return self._history.tokens(output) if self.penalty != 1 else set()
 
     def edits_after(self, output: Ids) -> Edits | None:
         if not self.edits(len(output)):
@@ -227,11 +214,11 @@ class Rules:
 
     def _changes(self, output: Ids) -> dict[int, tuple[float, float]]:
         """The biases that depend on the output so far, and the penalties. Two penalties are their product."""
-        seen, favoured = self._history.tokens(output) if self.penalty != 1 else set(), self._favoured
-        changed = dict.fromkeys(seen, (0.0, self.penalty))
+        seen, favoured = self._history.tokens(output) if self._penalty != 1 else set(), self._favoured
+        changed = dict.fromkeys(seen, (0.0, self._penalty))
         if favoured:
             changed |= favoured
-            changed |= {token: (0.0, favoured[token][1] * self.penalty) for token in seen.intersection(favoured)}
+            changed |= {token: (0.0, favoured[token][1] * self._penalty) for token in seen.intersection(favoured)}
         for size in self._tables.contexts if self._tables.biases else ():
             if size <= len(output) + 1:
                 for token, bias in self._tables.biases.get(self._history.last(output, size), {}).items():

@@ -23,7 +23,7 @@ LIMIT = {"max_new_tokens": 20}
 
 
 def rules_for(generator, source, **options):
-    return request_of(generator, [source], options).job.waiting[0].rows[0].rules
+    return request_of(generator, [source], options).job.waiting[0].row.rules
 
 
 def wandering(rng, tokens, steps, back=6):
@@ -205,6 +205,23 @@ def test_forced_decoder_ids_are_forced_at_their_places(checkpoint, generator, be
     for drafter in ("none", "auto", Scripted(generator("t5"), TEXTS, expected, ("right", "spoilt"))):
         options = {"forced_decoder_ids": list(forced.items()), "num_beams": beams, **LIMIT}
         assert tiny.ids(generator("t5").generate(TEXTS, drafter=drafter, **options)) == expected
+
+
+@pytest.mark.parametrize("top_k", [0, 12])
+def test_samples_under_the_new_rules_are_the_same_drafted_plain_and_on_the_host(generator, top_k):
+    ours, bare = generator("t5"), {"do_sample": True, "seed": 3, "temperature": 2.0, "top_k": top_k, **LIMIT}
+    options = bare | {"min_p": 0.2, "typical_p": 0.7, "sequence_bias": {(9,): 3.0}, "encoder_repetition_penalty": 1.5}
+    expected = tiny.ids(ours.generate(TEXTS, drafter="none", logits_processor=lambda _, scores: scores, **options))
+    assert expected != tiny.ids(ours.generate(TEXTS, **bare))
+    for drafter in ("none", Scripted(ours, TEXTS, expected, ("right", "spoilt"))):
+        assert tiny.ids(ours.generate(TEXTS, drafter=drafter, **options)) == expected
+
+
+@pytest.mark.parametrize("rule", [{"accept_min_block": 4}, {"accept_distance": 60}, {"accept_top": 32}])
+def test_a_relaxed_rule_never_keeps_a_token_that_a_callback_bans(generator, rule):
+    ours, options = generator("t5"), {"prefix_allowed_tokens_fn": lambda *_: range(20, 30), **rule, **LIMIT}
+    results = ours.generate(TEXTS, drafter=Scripted(ours, TEXTS, [[21, 9, 22, 31] * 6] * len(TEXTS)), **options)
+    assert {token for output in tiny.ids(results) for token in output} <= set(range(20, 30))
 
 
 def test_too_many_edits_for_the_device_move_to_the_host(checkpoint, generator, monkeypatch):
