@@ -16,7 +16,8 @@ from seqdraft.runtime.model.block import chain_distances
 
 FP16_MAX = float(np.finfo(np.float16).max)
 _FLOAT, _FLOAT16 = 1, 10  # onnx.TensorProto's numbers
-_ONLY_MOVE = {"Reshape", "Transpose", "Split", "TensorScatter", "Unsqueeze"}
+WIDE_INPUT, WIDE_OUTPUT = "scaled input", "scaled output"  # in fp32 here, and in fp16 with headroom on CUDA
+_ONLY_MOVE = {"Reshape", "Transpose", "Split", "TensorScatter", "Unsqueeze", "Squeeze", "Gather"}
 
 
 class Range(NamedTuple):
@@ -75,8 +76,11 @@ class _Probed:
         return dict(zip(wanted, arrays, strict=True))
 
     def ranges(self) -> Iterator[Range]:
+        from seqdraft.export.graphs.cuda import GATE_HEADROOM, HEADROOM
+
+        headroom = {WIDE_INPUT: GATE_HEADROOM, WIDE_OUTPUT: HEADROOM}
         for name, peak in zip(self._names, self._peaks.tolist(), strict=True):
-            yield Range(name, peak, FP16_MAX)
+            yield Range(name, peak, FP16_MAX * headroom.get(name.partition(" ")[2], 1))
 
 
 def _add_probes(graph: Any) -> list[str]:
@@ -85,6 +89,7 @@ def _add_probes(graph: Any) -> list[str]:
 
     half = {info.name for info in (*graph.value_info, *graph.output) if info.type.tensor_type.elem_type == _FLOAT16}
     nodes, layers = list(graph.node), _layers(graph)
+    fixed = {tensor.name for tensor in graph.initializer}
     probes: dict[str, str] = {}  # tensor -> its name for the user
 
     def add(kind: str, *inputs: str, **attributes: Any) -> str:
@@ -93,6 +98,11 @@ def _add_probes(graph: Any) -> list[str]:
         return name
 
     for node, layer in zip(nodes, layers, strict=True):
+        if fixed.issuperset(node.input):  # a table, which no input changes
+            fixed.update(node.output)
+            continue
+        if node.op_type == "Gemm" and layer.endswith("ffn.out") and node.output[0] not in half:
+            probes |= {node.input[0]: f"{layer} {WIDE_INPUT}", node.output[0]: f"{layer} {WIDE_OUTPUT}"}
         if node.output[0] not in half or node.op_type in _ONLY_MOVE:
             continue
         probes[node.output[0]] = f"{layer} {node.op_type}"

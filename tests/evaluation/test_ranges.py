@@ -48,3 +48,8 @@ def test_t5_keeps_that_output_in_fp32(tmp_path):
 def test_attention_scores_that_overflow(scale, tensors, tmp_path):
     scales = {f"decoder.block.0.layer.0.SelfAttention.{part}.weight": scale for part in "qk"}
     assert overflows(tmp_path, "t5", scales) == {f"decoder.0.self {tensor}" for tensor in tensors}
+
+
+def test_an_output_past_the_headroom_that_cuda_gives_it(tmp_path):
+    scales = {f"encoder.block.1.layer.1.DenseReluDense.{layer}.weight": 8000 for layer in ("wi", "wo")}
+    assert overflows(tmp_path, "t5", scales) == {"encoder.1.ffn.out scaled output"}

@@ -3,16 +3,16 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
 import torch
 
-from seqdraft import Draft, Generator, export_bundle
-from seqdraft.bundle.drafters import KINDS
+from seqdraft import Draft, Generator, Row, export_bundle
+from seqdraft.bundle.drafters import DESIGNS, KINDS
+from seqdraft.engines.ort.cpu import CpuEngine
 from seqdraft.generator import session_of
-from seqdraft.runtime.drafters import trained as registry
-from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.training.corpus import Corpus
 from seqdraft.training.distil import Distiller
 from seqdraft.training.kinds import count_steps
@@ -30,7 +30,7 @@ def rate(results):
 
 def spy(monkeypatch, kind, draft):
     """Route the kind's drafting through `draft(original, rows, block_size)`."""
-    design = registry.DESIGNS[kind]
+    design = resolve_name(f"seqdraft.runtime.drafters.{DESIGNS[kind].runner}")
     original = design.draft
     monkeypatch.setattr(design, "draft", lambda self, *args: draft(original.__get__(self), *args))
 
@@ -105,14 +105,14 @@ def test_catching_up_gives_the_same_draft(full, monkeypatch, kind):
             if row.output:
                 draft([other for other in rows if other is not row] or [row], block_size)
                 (again,) = draft([row], block_size)
-                row.state.clear()
+                row.held.clear()
                 (afresh,) = draft([row], block_size)
                 for other in (again, afresh):
                     assert other.tokens[: len(ours.tokens)] == ours.tokens[: len(other.tokens)]
                     assert np.isclose(other.confidence[0], ours.confidence[0], atol=1e-4)
                 compared.append(row)
                 for other in rows:
-                    other.state.clear()
+                    other.held.clear()
         return [Draft((), ())] * len(rows)
 
     spy(monkeypatch, kind, skipping)
@@ -138,22 +138,49 @@ def test_ar_stops_when_unsure_unless_the_block_is_fixed(full, monkeypatch):
     spy(monkeypatch, "ar", lambda draft, *args: drafts.extend(made := draft(*args)) or made)
     with Generator(full, "cpu", threads=1) as generator:
         generator.generate(TEXTS[:4], "", "ar", batch_size=1, **LIMIT)
-        assert all(np.prod(draft.confidence[:-1]) > 0.2 for draft in drafts)
+        assert all(np.prod(draft.confidence[:-1]) > 0.2 for draft in drafts if draft.parents is None)
         drafts.clear()
         generator.generate(TEXTS[:4], "", "ar", 8, batch_size=1, **LIMIT)
         assert any(np.prod(draft.confidence[:-1]) < 0.2 for draft in drafts)
 
 
-def test_off_the_cpu_ar_waits_once_for_a_draft(full, monkeypatch):
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"no_repeat_ngram_size": 2, "repetition_penalty": 1.2}, {"do_sample": True, "seed": 2}, {"logprobs": True}],
+    ids=["plain", "rules", "sampled", "scored"],
+)
+def test_where_reading_waits_a_draft_rides_in_the_verifiers_launch(full, monkeypatch, kind, options):
+    monkeypatch.setattr(CpuEngine, "targets", ("portable",))
     with Generator(full, "cpu", threads=1) as generator:
-        expected = generator.generate(TEXTS, "", "ar", 6, **LIMIT)
-        engine, waits, steps = session_of(generator).engine, [], []
-        download = engine.download
-        monkeypatch.setattr(engine, "device", "cuda:0")
-        monkeypatch.setattr(engine, "download", lambda *tensors: waits.append(1) or download(*tensors))
-        spy(monkeypatch, "ar", lambda draft, *args: steps.append(1) or draft(*args))
-        assert generator.generate(TEXTS, "", "ar", 6, **LIMIT) == expected
-    assert len(steps) < len(waits) <= 2 * len(steps)  # the other wait is the verifier's
+        seen = generator.generate(TEXTS, "", kind, 6, 5, **LIMIT, **options)
+        monkeypatch.setattr(session_of(generator).engine, "waits", True)
+        monkeypatch.setattr(session_of(generator).batch, "reorder", lambda *_: False)
+        spy(monkeypatch, kind, lambda *_: pytest.fail("the host looked at a draft"))
+        chains, trees, planned = (
+            generator.generate(TEXTS, "", kind, size, 5, **LIMIT, **options) for size in (6, 16, None)
+        )
+    assert tiny.ids(chains) == tiny.ids(trees) == tiny.ids(planned) == tiny.ids(seen)
+    assert "repetition_penalty" in options or [result.steps for result in chains] == [result.steps for result in seen]
+    assert rate(trees) > rate(chains) or "repetition_penalty" in options
+    for ours, expected in zip(trees, seen, strict=True):
+        assert ours.logprobs == (expected.logprobs and pytest.approx(expected.logprobs, abs=1e-3))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_alternatives_bring_more_tokens_than_a_chain(full, kind):
+    with Generator(full, "cpu", threads=1) as generator:
+        chain, tree = (generator.generate(TEXTS, "", kind, size, **LIMIT) for size in (8, 16))
+    assert tiny.ids(tree) == tiny.ids(chain)
+    assert rate(tree) > 1.1 * rate(chain)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_drafts_for_beams(full, kind):
+    with Generator(full, "cpu", threads=1) as generator:
+        plain, drafted = (generator.generate(TEXTS, "", name, 3, 5, num_beams=2, **LIMIT) for name in ("none", kind))
+    assert tiny.ids(drafted) == tiny.ids(plain)
+    assert rate(drafted) > rate(plain)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -183,7 +210,7 @@ def test_a_wide_ar_drafter_has_an_8_bit_copy_that_drafts_alike(tmp_path, monkeyp
         assert "draft" in dict(ran)
         ran.clear()
         alone = generator.generate(TEXTS, drafter="ar", block_size=4, batch_size=1, **LIMIT)
-    assert "draft.cpu" in dict(ran)
+    assert "quantised" in dict(ran)
     assert tiny.ids(alone) == tiny.ids(together)
     assert rate(alone) > 1.3
     assert rate(alone) == pytest.approx(rate(together), rel=0.1)
@@ -199,7 +226,7 @@ def test_a_trained_drafter_saves_the_twin_calls(full, generator, copy, monkeypat
         for one in (generator("t5"), helped):
             runs = record_runs(one, monkeypatch)
             outputs.append(tiny.ids(one.generate(TEXTS, "", "twin", 8, 1, **LIMIT)))
-            calls.append(sum(name == "twin.cpu" for name, _ in runs))
+            calls.append(sum(name == "twin" for name, _ in runs))
     assert outputs[0] == outputs[1]
     assert calls[1] < 0.9 * calls[0]
 
@@ -210,13 +237,12 @@ def test_a_drafter_follows_an_output_that_goes_back(full, monkeypatch):
     def misled(draft, rows, block_size):
         for row in rows:
             stray = replace(row, output=(*row.output[:-2], 9, 9, 9))
-            stray.state = row.state
             draft([stray], block_size)
         return draft(rows, block_size)
 
     with Generator(full, "cpu", threads=1) as generator:
         # Without the verifier's states, a draft depends on the tokens alone.
-        monkeypatch.setattr(Verdict, "extend", lambda self, row, draft, tokens: row.extend(tokens))
+        monkeypatch.setattr(Row, "newest_state", property(lambda _: None, lambda *_: None))
         expected = generator.generate(TEXTS, "", "ar", 4, trace=True, **LIMIT)
         spy(monkeypatch, "ar", misled)
         results = generator.generate(TEXTS, "", "ar", 4, trace=True, **LIMIT)

@@ -191,11 +191,11 @@ def test_fine_tuning_an_adapter_is_refused_before_any_work(checkpoint, tmp_path)
 
 
 def test_a_setting_that_is_not_implemented_can_be_unset(tmp_path):
-    model = tiny.save(tmp_path / "model", "t5", generation={"encoder_repetition_penalty": 1.3})
+    model = tiny.save(tmp_path / "model", "t5", generation={"guidance_scale": 1.3})
     path = export_bundle(model, tmp_path / "bundle", max_output=48)
-    with pytest.raises(OptionError, match="encoder_repetition_penalty"):
+    with pytest.raises(OptionError, match="guidance_scale"):
         drafters.train(path, "blockwise", steps=2)
-    assert drafters.train(path, "blockwise", steps=2, unset=["encoder-repetition-penalty"]).steps == 2
+    assert drafters.train(path, "blockwise", steps=2, unset=["guidance-scale"]).steps == 2
 
 
 def test_an_int8_bundle_can_be_trained_on(bundle, copy):

@@ -11,7 +11,7 @@ from seqdraft.engines.base import Copy, Operation
 from seqdraft.runtime.drafters.distilled import NOWHERE, CachingDrafter
 from seqdraft.runtime.drafters.draft import NOTHING, Draft
 from seqdraft.runtime.drafters.growth import Growth
-from seqdraft.runtime.drafters.trained import USUAL
+from seqdraft.runtime.drafters.trained import USUAL, write_inputs
 from seqdraft.runtime.model.block import chain_distances, mark_tree, tree_layout
 from seqdraft.runtime.model.caches import FLOAT, INT, INT32
 from seqdraft.runtime.model.decoder import Decoder, Pending
@@ -78,18 +78,17 @@ class ArDrafter(CachingDrafter):
         rounds, guesses = depth - 1, (1 + (depth - 1) * broad) * ALTERNATIVES
         starts, unread = self.unread(rows, batch.max_block + 1)
         first, states = self.block_inputs(rows, starts, unread, [len(tokens) - 1 for tokens in unread], rounds * broad)
-        bases, keys = first["starts"] + first["picks"][:, 0] + 1, first["distances"].shape[2]
+        bases = first["starts"] + first["picks"][:, 0] + 1
 
         def write(arrays: Arrays) -> None:
-            for name, array in first.items():
-                arrays[f"draft.{name}"][...] = array
+            write_inputs(first, arrays)
             if not rounds:
                 return
             depths, inner = tree_layout(tuple(tree.places), self.reach)
             arrays["round.stated"][:], arrays["round.picks"][:] = NOWHERE, range(broad)
             arrays["round.starts"][:] = bases + broad * np.arange(rounds)[:, None]
             arrays["round.positions"][:] = positions = bases[:, None] + np.reshape(depths, (rounds, 1, broad))
-            arrays["round.distances"][:] = chain_distances(keys, self.reach)[positions]
+            arrays["round.distances"][:] = chain_distances(arrays["draft.distances"].shape[2], self.reach)[positions]
             for slot, base in enumerate(bases.tolist() if broad > 1 else ()):
                 arrays["round.distances"][:, slot, :, base:][..., : len(inner)] = inner.reshape(rounds, broad, -1)
 
@@ -117,7 +116,8 @@ class ArDrafter(CachingDrafter):
             return listed
 
         def work() -> Work:
-            inputs = {f"draft.{name}": Spec(array.shape, array.dtype) for name, array in first.items()}
+            inputs = self.specs(first)
+            keys = inputs["draft.distances"].shape[2]
             if rounds:
                 inputs |= {"round.stated": Spec((size,), INT), "round.picks": Spec((size, broad), INT)}
                 inputs |= {

@@ -9,7 +9,7 @@ import numpy as np
 from seqdraft.bundle.drafters import Config, read_config
 from seqdraft.bundle.graphs import ALTERNATIVES, Graph, Graphs
 from seqdraft.engines.base import Operation, Tensor
-from seqdraft.runtime.drafters.trained import TrainedDrafter
+from seqdraft.runtime.drafters.trained import TrainedDrafter, write_inputs
 from seqdraft.runtime.model.block import chain_distances
 from seqdraft.runtime.model.caches import FLOAT, INT, Field, attention_fields
 from seqdraft.runtime.model.decoder import Decoder
@@ -92,8 +92,7 @@ class CachingDrafter(DistilledDrafter):
         """Run on these inputs. -> `draft.ids` and `draft.confidence`, with the inputs for running again"""
         key = (graph, self.batch.shape(), given["distances"].shape, given["picks"].shape, states)
         launch = self.batch.launcher.get(key, partial(self._work, graph, given, states))
-        for name, array in given.items():
-            launch.arrays[f"draft.{name}"][...] = array
+        write_inputs(given, launch.arrays)
         launch.run()
         return launch.arrays
 
@@ -102,5 +101,6 @@ class CachingDrafter(DistilledDrafter):
             return [self.run(graph, tensors, states=states)]
 
         shape = (*given["picks"].shape, ALTERNATIVES)
-        inputs = {f"draft.{name}": Spec(array.shape, array.dtype) for name, array in given.items()}
-        return Work(inputs, {"draft.ids": Spec(shape, INT), "draft.confidence": Spec(shape, FLOAT)}, operations)
+        return Work(
+            self.specs(given), {"draft.ids": Spec(shape, INT), "draft.confidence": Spec(shape, FLOAT)}, operations
+        )

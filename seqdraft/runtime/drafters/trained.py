@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -72,6 +72,13 @@ class TrainedDrafter(BaseDrafter):
             return 1.0
         return 0.0 if row.fixed_block else ALTERNATIVE_PRICE * self.verifier.costs.slope(self.batch.size)
 
+    def specs(self, given: Arrays) -> dict[str, Spec]:
+        """Of the inputs `draft.NAME`. The verifier may have widened the caches since `given` was made."""
+        shapes = {name: array.shape for name, array in given.items()}
+        if shape := shapes.get("distances"):
+            shapes["distances"] = (*shape[:2], self.batch.keys(shape[2]))
+        return {f"draft.{name}": Spec(shapes[name], array.dtype) for name, array in given.items()}
+
     def run(self, graph: Graph, tensors: Tensors, **others: Tensor) -> Run:
         """The graph on the caches, the tensors `draft.NAME`, and `others`."""
         own = {name.removeprefix("draft."): tensor for name, tensor in tensors.items() if name.startswith("draft.")}
@@ -118,7 +125,7 @@ class OnePassDrafter(TrainedDrafter):
     def _pending(self, rows: Sequence[Row], count: int) -> Pending:
         size, picks = self.batch.size, self.batch.engine.bucket("block", count)
         given, others = self.inputs(rows, count, picks)
-        given = {f"draft.{name}": array for name, array in given.items() if name in self.graph.inputs}
+        given = {name: array for name, array in given.items() if name in self.graph.inputs}
 
         def operations(tensors: Tensors) -> list[Operation]:
             return [self.run(self.graph, tensors, ids=tensors["drafted"].view(size, picks, ALTERNATIVES), **others)]
@@ -126,14 +133,18 @@ class OnePassDrafter(TrainedDrafter):
         def work() -> Work:
             outputs = {"drafted": Spec((size, picks * ALTERNATIVES), INT)}
             outputs["draft.confidence"] = Spec((size, picks, ALTERNATIVES), FLOAT)
-            return Work({name: Spec(array.shape, array.dtype) for name, array in given.items()}, outputs, operations)
-
-        def write(arrays: Arrays) -> None:
-            for name, array in given.items():
-                arrays[name][...] = array
+            return Work(self.specs(given), outputs, operations)
 
         shapes = tuple([array.shape for array in given.values()])
-        return Pending((self.graph, self.batch.shape(), shapes, *others.values()), work, write)
+        return Pending((self.graph, self.batch.shape(), shapes, *others.values()), work, partial(write_inputs, given))
+
+
+def write_inputs(given: Arrays, arrays: Arrays) -> None:
+    for name, array in given.items():
+        if (own := arrays[f"draft.{name}"]).shape == array.shape:
+            own[...] = array
+        else:  # the further keys are hidden
+            own[..., : array.shape[2]], own[..., array.shape[2] :] = array, 0
 
 
 @lru_cache(maxsize=256)

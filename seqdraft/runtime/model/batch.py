@@ -83,10 +83,13 @@ class Batch:
     def reserve(self, places: int) -> int:
         """Make room for that many places in every cache. Return how many of them attention is to read."""
         self._calls += 1
-        if places > (extent := self.pool.extents["capacity"]):
+        if places > self.pool.extents["capacity"]:
             self._resize("capacity", places, range(len(self.rows)))
-            extent = self.pool.extents["capacity"]
-        # Only an engine with a fixed capacity reads less than the pool's view.
+        return self.keys(places)
+
+    def keys(self, places: int) -> int:
+        """Only an engine with a fixed capacity reads less than the pool's view."""
+        extent = self.pool.extents["capacity"]
         return min(self.engine.bucket("keys", places), extent) if self.engine.limit("capacity") else extent
 
     def shape(self) -> tuple[int, int, int]:
