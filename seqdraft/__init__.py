@@ -19,6 +19,7 @@ from seqdraft.runtime.drafters.base import Draft, Drafter
 from seqdraft.runtime.request.edits import Edit
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.row import Row
+from seqdraft.speech.transcript import Segment, Transcript, Word
 from seqdraft.training import train_drafter
 
 __version__ = version("seqdraft")
@@ -31,7 +32,10 @@ __all__ = [
     "OptionError",
     "Result",
     "Row",
+    "Segment",
     "SeqdraftError",
+    "Transcript",
+    "Word",
     "build_engines",
     "export_bundle",
     "generate_document",

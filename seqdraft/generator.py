@@ -29,6 +29,10 @@ from seqdraft.runtime.request.stream import AsyncStream, Collect, Stream, finish
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.search.callbacks import Observer
 from seqdraft.runtime.session import Session
+from seqdraft.speech.audio import Sound
+from seqdraft.speech.options import Plan
+from seqdraft.speech.transcript import Transcript
+from seqdraft.speech.transcription import Segments, transcribe
 
 log = logging.getLogger("seqdraft")
 
@@ -132,6 +136,37 @@ class Generator:
     def astream(self, text: Item | None = None, prefix: str | None = None, **options: Any) -> AsyncStream:
         """`stream` for `async for`."""
         return AsyncStream(self._session.turns, *self._prepare_one(text, options | {"prefix": prefix}))
+
+    @overload
+    def transcribe(self, audio: Sound, *args: Any, **options: Any) -> Transcript: ...
+    @overload
+    def transcribe(self, audio: Sequence[Sound], *args: Any, **options: Any) -> list[Transcript]: ...
+    def transcribe(
+        self,
+        audio: Sound | Sequence[Sound],
+        language: str | Sequence[str | None] | None = None,
+        task: str = "transcribe",
+        timestamps: bool = True,
+        **options: Any,
+    ) -> Transcript | list[Transcript]:
+        """What is said in a file, a path or an array of 16 kHz samples, or in each of a list of them.
+
+        It takes the options of `generate`, and those for speech that docs/speech.md lists.
+        """
+        options |= {"language": language, "task": task, "timestamps": timestamps}
+        return transcribe(plan_of(self, options), audio)
+
+    def transcribe_stream(
+        self,
+        audio: Sound,
+        language: str | None = None,
+        task: str = "transcribe",
+        timestamps: bool = True,
+        **options: Any,
+    ) -> Segments:
+        """Yield one recording's segments as they are settled, with the options of `transcribe`."""
+        options |= {"language": language, "task": task, "timestamps": timestamps}
+        return Segments(plan_of(self, options), audio, self)
 
     def score(
         self,
@@ -243,7 +278,7 @@ def _open(reference: Reference, bundle: Bundle | None) -> Session:
     )
 
 
-# For the package's own commands, server and training. These two are not part of the public interface.
+# For the package's own commands, server and training. These are not part of the public interface.
 def session_of(generator: Generator) -> Session:
     return generator._session
 
@@ -255,3 +290,10 @@ def request_of(
     request = schedule(generator._session, items, options, generator._planner, observer)
     warn_once(request.settings.ignored + request.settings.unapplied, generator._said)
     return request
+
+
+def plan_of(generator: Generator, options: Mapping[str, Any], observer: Observer | None = None) -> Plan:
+    """The options of a call to `transcribe`, checked."""
+    plan = Plan(generator._session, options, generator._planner, observer)
+    warn_once(plan.settings.ignored + plan.settings.unapplied, generator._said)
+    return plan

@@ -38,6 +38,19 @@ class Stack(Record, frozen=True):
     windows: tuple[int, ...] = ()  # by layer: a query sees the keys whose distance is less than this; 0 is all
 
 
+class Audio(Record, frozen=True):
+    """For an encoder that reads a window of log-mel features, and not tokens."""
+
+    mels: Size
+    positions: Size  # in the encoder's output
+    encoder_sha256: str  # of its weights, so that a drafter with the same need not run it again
+    alignment_heads: tuple[tuple[int, int], ...] = ()  # layer and head, in order, whose attention times the words
+
+    @property
+    def frames(self) -> int:
+        return 2 * self.positions
+
+
 class Architecture(Record, frozen=True):
     """What the graph builder needs beside the weights. Biases and outer norms exist if their weights do."""
 
@@ -61,6 +74,7 @@ class Architecture(Record, frozen=True):
     attention_scale: float | None = None  # multiplies attention scores, in place of `scale_attention`'s rule
     attention_cap: float | None = None  # scores become cap * tanh(scores / cap), before the mask
     logit_cap: float | None = None  # the same, for the head's scores
+    audio: Audio | None = None
 
 
 class Capacity(Record, frozen=True):

@@ -27,16 +27,19 @@ from seqdraft.export.families.description import Model
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu.lowering import write_cpu_graphs
 from seqdraft.export.graphs.heads import rules_graph, scores_graph, splice_graph
-from seqdraft.export.graphs.transformer import encoder_graph, verify_graph
+from seqdraft.export.graphs.speech import source_graphs
+from seqdraft.export.graphs.transformer import verify_graph
 from seqdraft.export.model_card import write_card
 from seqdraft.export.weights import Weights, storage, write_weights
 
-MODEL_GRAPHS = {"encoder": encoder_graph, "verify": verify_graph}  # in a form for each target
 SMALL_GRAPHS = {"rules": rules_graph, "scores": scores_graph, "splice": splice_graph}
 
 
 def choose_capacity(architecture: Architecture, source: int | None, output: int | None, block: int | None) -> Capacity:
-    table = architecture.max_positions
+    table, window = architecture.max_positions, architecture.audio and architecture.audio.positions
+    if window and source not in (None, window):
+        raise OptionError(Option("max_source"), " does not apply to speech, whose windows have one size. Leave it out.")
+    source = None if window else source
     for name, size in (("max_source", source), ("max_output", output), ("max_block", block)):
         if size is not None and (not isinstance(size, int) or not 1 <= size <= 1 << 20):
             raise OptionError(Option(name), f" must be a whole number from 1 to {1 << 20:,}, not {size!r}.")
@@ -46,7 +49,7 @@ def choose_capacity(architecture: Architecture, source: int | None, output: int 
                 f" is {size}, but the model has only {table} positions. Ask for {table} or fewer.",
                 limit=table,
             )
-    return Capacity(source or min(table or 512, 1024), output or min(table or 512, 512), block or 64)
+    return Capacity(window or source or min(table or 512, 1024), output or min(table or 512, 512), block or 64)
 
 
 def write_bundle(
@@ -122,7 +125,8 @@ def _write_graphs(folder: Path, manifest: Manifest) -> dict[str, GraphRecord]:
     weights = Weights(folder / WEIGHTS)
     records: dict[str, GraphRecord] = {}
     targets: list[Target] = ["cpu"] if manifest.precision == "int8" else ["portable", "cuda"]
-    wanted = [(role, build, target) for role, build in MODEL_GRAPHS.items() for target in targets]
+    lowered = source_graphs(manifest.architecture) | {"verify": verify_graph}
+    wanted = [(role, build, target) for role, build in lowered.items() for target in targets]
     wanted += [(role, build, "portable") for role, build in SMALL_GRAPHS.items()]
     for role, build, target in wanted:
         build(graph := Builder(weights, target), manifest.architecture)

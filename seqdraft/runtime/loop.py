@@ -83,6 +83,7 @@ class Job:
         self.active: list[Search] = []
         self.unfinished = len(self.waiting)
         self.planner, self.block_size = planner, block_size
+        self.encoders: Sequence[Encoder] = planner.encoders if planner else ()
         self.batch_size = batch_size or BATCH_SIZE
         self.batch_tokens = batch_tokens or (None if batch_size else BATCH_TOKENS)
         self.error: BaseException | None = None
@@ -151,7 +152,7 @@ class Loop:
             job = min(ready, key=lambda job: len(job.active))
             job.active.append(job.waiting.popleft())
             joining.append(job.active[-1].row)
-            encoders.update(job.planner.encoders if job.planner else ())
+            encoders.update(job.encoders)
         if joining or self._leaving:
             self.batch.seat(self._leaving, joining, sorted(encoders), self._upcoming(len(joining)))
             self._leaving = set()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from seqdraft.runtime.search.rules import Ids, Rules
 
 # What a row needs back from the verifier: the best id, the best few in order, their log-probabilities, or all scores.
@@ -10,10 +12,24 @@ Needs = Literal["ids", "ranks", "scores", "samples", "scored samples", "beams", 
 
 
 @dataclass(eq=False, slots=True)
+class Features:
+    """A source that is not tokens: a window of audio. Its length is that of the encoder's output."""
+
+    values: np.ndarray  # [frames, mels], or [positions, width] once an encoder has read them
+    positions: int
+
+    def __len__(self) -> int:
+        return self.positions
+
+
+Source = Ids | Features
+
+
+@dataclass(eq=False, slots=True)
 class Row:
     """What a drafter sees of one input. Only the first five fields are public."""
 
-    source: Ids  # as the encoder read it, task prefix and special tokens included
+    source: Source  # as the encoder read it, task prefix and special tokens included
     guide: Ids  # what the output may resemble, in the output's vocabulary: the source text, or a guess
     output: Ids  # the tokens so far, without the start token
     fixed_block: bool  # the caller set block_size, so a drafter should not stop early
@@ -24,6 +40,7 @@ class Row:
     top_k: int = 0  # where it needs samples
     lossy: bool = False  # its output depends on the draft, which must then be a chain that the host has seen
     slot: int = -1  # its place in the pool
+    encoded: tuple[Any, ...] = ()  # the encoders that have read its window into that slot
     cached: int = 0  # places in use in its cache; for one beam, len(output) unless tokens still wait to be read
     held: dict[str, Ids] = field(default_factory=dict)  # by trained kind: the tokens in its cache, in this slot
     newest_state: tuple[Any, int] | None = None  # a decoder's `States`, and the one that chose the newest token

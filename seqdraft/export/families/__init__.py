@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.families import bart, m2m100, marian, mbart, pegasus, t5, t5gemma
+from seqdraft.export.families import bart, m2m100, marian, mbart, pegasus, t5, t5gemma, whisper
 from seqdraft.export.families.description import Model
 from seqdraft.export.readers.folder import Checkpoint
 
@@ -17,6 +17,7 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "t5": t5.read,
     "t5gemma": t5gemma.read,
     "umt5": t5.read,
+    "whisper": whisper.read,
 }
 
 

@@ -77,20 +77,12 @@ def describe(checkpoint: Checkpoint, config: Config, layout: Layout) -> Model:
     if config.activation_function not in ACTIVATIONS:
         raise unsupported(checkpoint, "activation_function")
 
-    def stack(layers: int, heads: int, vocabulary: int) -> Stack:
-        if config.d_model % heads:
-            raise SeqdraftError(
-                f"The config.json of {checkpoint.name} is not valid: {heads} heads do not divide d_model."
-            )
-        return Stack(layers, heads, config.d_model // heads, vocabulary)
-
+    width, target = config.d_model, config.target_vocabulary or config.vocab_size
     architecture = Architecture(
         family=checkpoint.config["model_type"],
         width=config.d_model,
-        encoder=stack(config.encoder_layers, config.encoder_attention_heads, config.vocab_size),
-        decoder=stack(
-            config.decoder_layers, config.decoder_attention_heads, config.target_vocabulary or config.vocab_size
-        ),
+        encoder=stack(checkpoint, width, config.encoder_layers, config.encoder_attention_heads, config.vocab_size),
+        decoder=stack(checkpoint, width, config.decoder_layers, config.decoder_attention_heads, target),
         norm="layer",
         norm_first=layout.norm_first,
         epsilon=1e-5,
@@ -121,21 +113,31 @@ def _weights(checkpoint: Checkpoint, config: Config, layout: Layout, architectur
         if layout.norm_first:
             names.module(f"{side}.final_norm", (width,), f"{side}.layer_norm", bias=True)
         names.find(f"{side}.version", f"{side}.embed_positions._float_tensor")  # left by fairseq
-        for layer in range(layers):
-            modules = {
-                "self.norm": ((width,), "self_attn_layer_norm"),
-                "self.qkv": ((width, width), "self_attn.q_proj self_attn.k_proj self_attn.v_proj"),
-                "self.out": ((width, width), "self_attn.out_proj"),
-                "cross.norm": ((width,), "encoder_attn_layer_norm"),
-                "cross.q": ((width, width), "encoder_attn.q_proj"),
-                "cross.kv": ((width, width), "encoder_attn.k_proj encoder_attn.v_proj"),
-                "cross.out": ((width, width), "encoder_attn.out_proj"),
-                "ffn.norm": ((width,), "final_layer_norm"),
-                "ffn.in": ((ffn, width), "fc1"),
-                "ffn.out": ((width, ffn), "fc2"),
-            }
-            for ours, (shape, theirs) in modules.items():
-                if side == "decoder" or not ours.startswith("cross"):
-                    parts = [f"{side}.layers.{layer}.{part}" for part in theirs.split()]
-                    names.module(f"{side}.{layer}.{ours}", shape, *parts, bias=True)
+        take_layers(names, side, layers, width, ffn)
     return names.finish()
+
+
+def take_layers(names: Renamer, side: str, layers: int, width: int, ffn: int, unbiased: str | None = None) -> None:
+    for layer in range(layers):
+        modules = {
+            "self.norm": ((width,), "self_attn_layer_norm"),
+            "self.qkv": ((width, width), "self_attn.q_proj self_attn.k_proj self_attn.v_proj"),
+            "self.out": ((width, width), "self_attn.out_proj"),
+            "cross.norm": ((width,), "encoder_attn_layer_norm"),
+            "cross.q": ((width, width), "encoder_attn.q_proj"),
+            "cross.kv": ((width, width), "encoder_attn.k_proj encoder_attn.v_proj"),
+            "cross.out": ((width, width), "encoder_attn.out_proj"),
+            "ffn.norm": ((width,), "final_layer_norm"),
+            "ffn.in": ((ffn, width), "fc1"),
+            "ffn.out": ((width, ffn), "fc2"),
+        }
+        for ours, (shape, theirs) in modules.items():
+            if side == "decoder" or not ours.startswith("cross"):
+                parts = [f"{side}.layers.{layer}.{part}" for part in theirs.split()]
+                names.module(f"{side}.{layer}.{ours}", shape, *parts, bias=True, unbiased=unbiased)
+
+
+def stack(checkpoint: Checkpoint, width: int, layers: int, heads: int, vocabulary: int) -> Stack:
+    if width % heads:
+        raise SeqdraftError(f"The config.json of {checkpoint.name} is not valid: {heads} heads do not divide d_model.")
+    return Stack(layers, heads, width // heads, vocabulary)

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -100,13 +101,23 @@ class Renamer:
             f"which differ. Instead of this file, {FROM_THE_SOURCE}"
         )
 
-    def module(self, ours: str, shape: tuple[int, ...], *modules: str, bias: bool = False) -> None:
+    def module(
+        self, ours: str, shape: tuple[int, ...], *modules: str, bias: bool = False, unbiased: str | None = None
+    ) -> None:
         """Take a norm or a linear layer. Several linear layers on one input are fused into one."""
-        self.fused(ours, dict.fromkeys(modules, shape), bias=bias)
+        self.fused(ours, dict.fromkeys(modules, shape), bias=bias, unbiased=unbiased)
 
-    def fused(self, ours: str, shapes: Mapping[str, tuple[int, ...]], *, bias: bool = False) -> None:
+    def fused(
+        self, ours: str, shapes: Mapping[str, tuple[int, ...]], *, bias: bool = False, unbiased: str | None = None
+    ) -> None:
+        """A module whose name ends in `unbiased` has no bias where the others do, and gets zeros."""
         for part, rank in {"weight": 2, **({"bias": 1} if bias else {})}.items():
-            loaders = [self.loader(shape[:rank], f"{module}.{part}") for module, shape in shapes.items()]
+            loaders = [
+                partial(np.zeros, shape[0], np.float32)
+                if part == "bias" and unbiased and module.endswith(unbiased)
+                else self.loader(shape[:rank], f"{module}.{part}")
+                for module, shape in shapes.items()
+            ]
             self.weights[f"{ours}.{part}"] = _joined(loaders)
 
     def finish(self) -> dict[str, Loader]:

@@ -9,7 +9,7 @@ from seqdraft.export.graphs.cpu.layers import CpuLayers, PackedLayers
 from seqdraft.export.graphs.cuda import CudaLayers
 from seqdraft.export.graphs.heads import choose
 from seqdraft.export.graphs.layers import Cache, Layers
-from seqdraft.export.graphs.masks import block_masks, encoder_masks
+from seqdraft.export.graphs.masks import Masks, block_masks, encoder_masks
 
 LOWERINGS: dict[Target, type[Layers]] = {"portable": Layers, "cpu": CpuLayers, "cuda": CudaLayers}
 
@@ -26,10 +26,16 @@ def layers_for(g: Builder, architecture: Architecture, side: str, tokens: Value)
 
 def encoder_graph(g: Builder, architecture: Architecture) -> None:
     """Source ids -> the encoder's output, and every decoder layer's cross-attention keys and values."""
-    source, width = g.input("source", INT, ["batch", "source"]), memory_width(architecture)
+    source = g.input("source", INT, ["batch", "source"])
     memory = encode(layers_for(g, architecture, "encoder", source), g.input("source_lengths", INT, ["batch"]))
-    project_memory(layers_for(g, architecture, "decoder", source), memory)
-    by_row = g.op("Unsqueeze", g.op("Reshape", memory, g.shape(source, 2, width)), [1])
+    output_memory(layers_for(g, architecture, "decoder", source), memory)
+
+
+def output_memory(layers: Layers, memory: Value) -> None:
+    """An encoder graph's outputs. `layers` are the decoder's, over the source."""
+    g, width = layers.graph, memory_width(layers.architecture)
+    project_memory(layers, memory)
+    by_row = g.op("Unsqueeze", g.op("Reshape", memory, g.shape(layers.tokens, 2, width)), [1])
     g.output("memory", by_row, FLOAT, ["batch", 1, "source", width])
 
 
@@ -80,7 +86,10 @@ def scaled(layers: Layers, hidden: Value) -> Value:
 def encode(layers: Layers, lengths: Value) -> Value:
     """-> [batch * source, width]"""
     g, masks = layers.graph, encoder_masks(layers, lengths)
-    x = layers.embed(g.op("Unsqueeze", g.range(layers.tokens, 1), [0]))
+    return encode_embedded(layers, layers.embed(g.op("Unsqueeze", g.range(layers.tokens, 1), [0])), masks)
+
+
+def encode_embedded(layers: Layers, x: Value, masks: Masks) -> Value:
     for layer in range(layers.stack.layers):
         x = layers.feed_forward(layers.self_attention(x, layer, masks(layer)), layer)
     return layers.norm(x, f"{layers.side}.final_norm")

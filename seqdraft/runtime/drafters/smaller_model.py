@@ -12,11 +12,13 @@ from seqdraft.runtime.drafters.draft import NOTHING, Draft
 from seqdraft.runtime.drafters.input import InputDrafter
 from seqdraft.runtime.drafters.run_ahead import Runner, Scout, run_ahead
 from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.caches import FLOAT, Field
 from seqdraft.runtime.model.decoder import Decoder, Verdict
+from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.model.verifier import open_verifier
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.request.tokenizer import Text
-from seqdraft.runtime.row import Needs, Row, shared_length
+from seqdraft.runtime.row import Features, Needs, Row, Source, shared_length
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.search.branches import Branches, Node
 
@@ -28,6 +30,12 @@ DISAGREEMENT = (
 
 def check_compatible(small: Bundle, verifier: Batch, text: Text) -> None:
     ours, theirs = verifier.bundle.manifest, small.manifest
+    heard = [audio and (audio.mels, audio.positions) for audio in (ours.architecture.audio, theirs.architecture.audio)]
+    if heard[0] != heard[1]:
+        raise OptionError(
+            f"{theirs.origin.model} cannot draft for {ours.origin.model}: their encoders read different inputs. "
+            "Choose a model of the same family, and for speech one with as many mel bins."
+        )
     sizes = [(m.architecture.encoder.vocab_size, m.architecture.decoder.vocab_size) for m in (ours, theirs)]
     if sizes[0] != sizes[1] or Text(small).vocabularies() != text.vocabularies():
         raise OptionError(
@@ -45,6 +53,12 @@ class ModelDrafter(BaseDrafter):
         self._planner = Planner(self._decoder, [InputDrafter(self._decoder, text)])
         self._reach = own.bundle.manifest.capacity.output
         self._stand_ins: dict[Row, Row] = {}
+        ours, theirs = (batch.bundle.manifest.architecture for batch in (self.batch, own))
+        self._memory: Field | None = None  # the verifier's encoding, where this model's would be the same
+        if ours.audio and theirs.audio and ours.audio.encoder_sha256 == theirs.audio.encoder_sha256:
+            self._memory = Field("memory", "source", 1, ours.width, FLOAT)
+            self.encoders = [Encoder(self.batch.encoder.graph, (self._memory,))]
+            own.encoder = own.encoder._replace(graph=own.graphs["project"])
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
         with self._seated(rows, "scores", lambda row: len(row.output)) as stand_ins:
@@ -74,7 +88,8 @@ class ModelDrafter(BaseDrafter):
         own, old = self.own, self._stand_ins
         able = [row for row in rows if len(row.source) <= own.max_source and length(row) < self._reach][: own.max_rows]
         fresh = {"needs": needs, "top_k": 0, "lossy": False, "cached": 0, "slot": -1, "newest_state": None}
-        self._stand_ins = new = {row: old.get(row) or replace(row, **fresh) for row in able}  # type: ignore[arg-type]
+        new = {row: old.get(row) or replace(row, source=self._source(row), **fresh) for row in able}  # type: ignore[arg-type]
+        self._stand_ins = new
         try:
             if old.keys() != new.keys():
                 own.seat(set(old.values()) - set(new.values()), [row for row in new.values() if row.slot < 0])
@@ -83,6 +98,12 @@ class ModelDrafter(BaseDrafter):
             self._stand_ins = {}
             own.clear()
             raise
+
+    def _source(self, row: Row) -> Source:
+        if self._memory is None:
+            return row.source
+        memory = self.batch.engine.download(self.batch.pool.view(self._memory).rows(row.slot, 1))
+        return Features(memory[0, 0, : len(row.source)], len(row.source))
 
 
 def _scout(search: BeamSearch, row: Row) -> Scout:

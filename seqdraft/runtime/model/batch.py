@@ -10,7 +10,7 @@ from seqdraft.bundle.manifest import FLOAT_TYPES
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.model.caches import INT, Extent, Field, Pool, Scratch, attention_fields
-from seqdraft.runtime.model.encoder import Encoder, Sources
+from seqdraft.runtime.model.encoder import Encoder, Sources, inherit_slots
 from seqdraft.runtime.model.launch import Launcher
 from seqdraft.runtime.row import Row
 
@@ -62,6 +62,8 @@ class Batch:
         `upcoming` are the rows that will join next, longest first. A few may be encoded ahead.
         """
         staying = [row for row in self.rows if row not in leaving]
+        heirs = inherit_slots([row for row in self.rows if row in leaving], joining, extra)
+        staying, joining = staying + heirs, [row for row in joining if row not in heirs]
         count = len(staying) + len(joining)
         free = sorted(set(range(count)) - {row.slot for row in staying}, reverse=True)
         outside = [row for row in staying if row.slot >= count]

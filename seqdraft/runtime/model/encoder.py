@@ -9,11 +9,12 @@ from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import Engine, Operation, Run, row_copies
 from seqdraft.runtime.model.caches import FLOAT, INT, Field, Pool, Scratch
 from seqdraft.runtime.model.launch import Launcher, Spec, Tensors, Work
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import Features, Row
 
 # A refilled slot brings one short source, too little work for a read of the encoder's weights.
 # So waiting sources are encoded with it, up to this many tokens in all.
 AHEAD = 320
+WINDOWS = ("features", "encoded")  # the inputs that take a source's `Features`
 SIMILAR = 0.8  # the shortest source in a chunk, as a share of the longest
 
 
@@ -41,6 +42,10 @@ class Sources:
 
     def fill(self, joining: Sequence[Row], encoders: tuple[Encoder, ...], upcoming: Iterable[Row]) -> None:
         """Give each row's slot its source, encoded in chunks of similar length."""
+        if names := [name for name in WINDOWS if name in encoders[0].graph.inputs]:
+            for row in joining:
+                self._listen(row, encoders, names[0])
+            return
         if encoders != self._encoders:
             self.forget()
         rows = self._copy(sorted(joining, key=lambda row: -len(row.source)))
@@ -55,6 +60,25 @@ class Sources:
 
     def forget(self) -> None:
         self._places = {}
+
+    def _listen(self, row: Row, encoders: tuple[Encoder, ...], name: str) -> None:
+        """One window is work enough for a call, and its caches are large, so they are written straight to its slot."""
+        if not isinstance(row.source, Features):  # a warm-up's row, for which whatever is in the slot will do
+            return
+        width, values = self._pool.extents["source"], row.source.values
+        shape = (1, width if name == "encoded" else len(values), values.shape[1])
+
+        def operations(tensors: Tensors) -> list[Operation]:
+            tensors["memory"] = self._scratch.get("source.memory", (1, 1, width, self._width), FLOAT)
+            tensors |= {field.name: self._pool.view(field).rows(row.slot, 1) for field in _written(encoders)}
+            return [Run.of(graph, tensors) for graph in dict.fromkeys(encoder.graph for encoder in encoders)]
+
+        inputs = {"source": Spec((1, width), INT), "source_lengths": Spec((1,), INT), name: Spec(shape, FLOAT)}
+        launch = self._launcher.get((row.slot, width, encoders), lambda: Work(inputs, {}, operations))
+        launch.arrays["source"][:], launch.arrays["source_lengths"][:] = 0, len(row.source)
+        launch.arrays[name][0, : len(values)], launch.arrays[name][0, len(values) :] = values, 0
+        launch.run()
+        row.encoded = encoders
 
     def _fits(self, row: Row, width: int) -> bool:
         return len(row.source) <= width and self._engine.bucket("source", len(row.source)) >= SIMILAR * width
@@ -87,6 +111,17 @@ class Sources:
             ends = ((self._results[field.name], self._pool.view(field)) for field in _written(self._encoders))
             self._pool.copy([copy for source, target in ends for copy in row_copies(source, target, moves)])
         return others
+
+
+def inherit_slots(leaving: Sequence[Row], joining: Sequence[Row], extra: Sequence[Encoder]) -> list[Row]:
+    """Give a row the slot of one that is leaving, where that already holds its window. Return those that got one."""
+    held = {row.source: row for row in leaving if row.encoded and set(extra) <= set(row.encoded)}
+    heirs = []
+    for row in joining if held else ():
+        if earlier := held.pop(row.source, None):
+            row.slot, row.encoded = earlier.slot, earlier.encoded
+            heirs.append(row)
+    return heirs
 
 
 def _written(encoders: Sequence[Encoder]) -> list[Field]:

@@ -11,7 +11,7 @@ from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.request.inputs import Item, Reader, Source, is_blank, one_each
-from seqdraft.runtime.request.options import CALLBACKS, READING, as_tuple, resolve
+from seqdraft.runtime.request.options import CALLBACKS, READING, Settings, as_tuple, resolve
 from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.row import Row
@@ -37,6 +37,8 @@ class Request:
 
     def __init__(self, batch: Batch, text: Text, options: Mapping[str, Any], observer: Observer | None = None) -> None:
         manifest, self.text, self._options, started = batch.bundle.manifest, text, options, time.monotonic()
+        if manifest.architecture.audio:
+            raise OptionError(f"{manifest.origin.model} reads speech, not text. Use transcribe, or another model.")
         callbacks = Callbacks(options, self._fail, observer)
         given = {name: value for name, value in options.items() if name not in READING + CALLBACKS}
         given |= callbacks.replaced()
@@ -49,14 +51,7 @@ class Request:
         self._capacity = manifest.capacity.output
         reading = [options.get(name) for name in ("prefix", "truncate", "src_lang", "tgt_lang")]
         self.reader = Reader(text, manifest, batch.max_source, *reading)
-        strings, seconds = settings.stopping.strings, settings.stopping.max_time
-        self._shared = Shared(
-            Tables(settings.constraints),
-            StopStrings(strings, text.spelt) if strings else None,
-            None if seconds is None else started + seconds,
-            callbacks or None,
-            batch.engine.limit("edits"),
-        )
+        self._shared = shared_rules(batch, text, settings, callbacks, started)
         self.inputs: list[Input] = []
         self._repeats: Counter[Ids] = Counter()
         self._seed = secrets.randbits(64) if settings.sampling.seed is None else settings.sampling.seed
@@ -80,7 +75,9 @@ class Request:
             searches: list[Search] = []
             for _ in range(1 if settings.beams.num_beams > 1 else settings.report.num_return_sequences):
                 rules = Rules(settings, self._capacity, source.ids, forced, self._shared, index)
-                searches.append(self._search(Row(source.ids, guide, rules.opening(drafting), fixed_block, rules)))
+                searches.append(
+                    self._search(Row(source.ids, guide, rules.opening(drafting), fixed_block, rules), source.ids)
+                )
             self.inputs.append(Input(text, source, searches))
         return [search for each in self.inputs for search in each.searches]
 
@@ -146,12 +143,23 @@ class Request:
     def _fail(self, error: Exception) -> None:
         self.job.error = self.job.error or error
 
-    def _search(self, row: Row) -> Search:
+    def _search(self, row: Row, source: Ids) -> Search:
         key = 0
         if self.settings.sampling.do_sample:
-            key = noise_key(self._seed, row.source, self._repeats[row.source])
-            self._repeats[row.source] += 1
+            key = noise_key(self._seed, source, self._repeats[source])
+            self._repeats[source] += 1
         return open_search(row, self.settings, key)
+
+
+def shared_rules(batch: Batch, text: Text, settings: Settings, callbacks: Callbacks, started: float) -> Shared:
+    strings, seconds = settings.stopping.strings, settings.stopping.max_time
+    return Shared(
+        Tables(settings.constraints),
+        StopStrings(strings, text.spelt) if strings else None,
+        None if seconds is None else started + seconds,
+        callbacks or None,
+        batch.engine.limit("edits"),
+    )
 
 
 def _led(lead: Ids, ids: Ids) -> Ids:

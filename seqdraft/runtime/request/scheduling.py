@@ -7,7 +7,7 @@ from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.loop import BATCH_SIZE, BATCH_TOKENS, Job
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.request.inputs import Item
-from seqdraft.runtime.request.options import NO_DECODING, RUNNING, as_tuple, whole_number
+from seqdraft.runtime.request.options import NO_DECODING, RUNNING, Settings, as_tuple, whole_number
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.search.callbacks import Observer
 from seqdraft.runtime.session import Session
@@ -29,17 +29,7 @@ def schedule(
     if settings.get("max_new_tokens") is None:
         settings.pop("max_new_tokens", None)  # not given, so the checkpoint's own stands
     request, most = Request(session.batch, session.text, settings, observer), session.batch.max_block
-    if (block_size := whole_number("block_size", options.get("block_size"), 0)) and block_size > most:
-        raise OptionError(
-            Option("block_size"),
-            f" is {block_size}, but this bundle takes blocks of at most {most} tokens. "
-            "Ask for fewer, or export (and build) with a larger --max-block.",
-            limit=most,
-        )
-    _check_drafter(request, drafter := options.get("drafter", "auto"), options)
-    planner = None if block_size == 0 else planner_for(drafter)
-    if request.settings.acceptance.lossy and block_size is None:
-        block_size = min(LOSSY_BLOCK, most)
+    planner, block_size = drafting(session, request.settings, options, planner_for)
     batch_size, batch_tokens = (whole_number(name, options.get(name)) for name in ("batch_size", "batch_tokens"))
     if batch_size is None and (block_size or options.get("target_prefix") is not None):
         each = ((block_size or most) + 1) * session.bundle.manifest.architecture.decoder.vocab_size
@@ -48,6 +38,25 @@ def schedule(
     searches = request.searches(items, drafting=planner is not None, fixed_block=block_size is not None)
     request.job = Job(searches, planner, block_size, batch_size, batch_tokens)
     return request
+
+
+def drafting(
+    session: Session, settings: Settings, options: Mapping[str, Any], planner_for: Callable[[Any], Planner | None]
+) -> tuple[Planner | None, int | None]:
+    """A call's planner, and its block if that is fixed."""
+    most = session.batch.max_block
+    if (block_size := whole_number("block_size", options.get("block_size"), 0)) and block_size > most:
+        raise OptionError(
+            Option("block_size"),
+            f" is {block_size}, but this bundle takes blocks of at most {most} tokens. "
+            "Ask for fewer, or export (and build) with a larger --max-block.",
+            limit=most,
+        )
+    _check_drafter(settings, drafter := options.get("drafter", "auto"), options)
+    planner = None if block_size == 0 else planner_for(drafter)
+    if settings.acceptance.lossy and block_size is None:
+        block_size = min(LOSSY_BLOCK, most)
+    return planner, block_size
 
 
 def scoring(session: Session, targets: Sequence[Item], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,12 +72,12 @@ def scoring(session: Session, targets: Sequence[Item], options: Mapping[str, Any
     return {"drafter": "none", "target_prefix": whole, "logprobs": True, **NO_DECODING, **options}
 
 
-def _check_drafter(request: Request, drafter: Any, options: Mapping[str, Any]) -> None:
+def _check_drafter(settings: Settings, drafter: Any, options: Mapping[str, Any]) -> None:
     name = drafter if isinstance(drafter, str) else "a drafter"
     if options.get("guess") is not None and name not in ("auto", "input"):
         raise OptionError(
             Option("guess"), " cannot be combined with ", Option("drafter", drafter), ". Use auto or input."
         )
-    if name == "none" and request.settings.acceptance.lossy:
+    if name == "none" and settings.acceptance.lossy:
         none = Option("drafter", "none")
         raise OptionError("Relaxed acceptance cannot be combined with ", none, ": there is no draft to accept.")

@@ -10,12 +10,18 @@ from seqdraft.runtime.search.sampling import Sampled
 from seqdraft.runtime.search.single import SingleSearch
 
 
-def open_search(row: Row, settings: Settings, noise_key: int = 0) -> Search:
+def open_search(
+    row: Row,
+    settings: Settings,
+    noise_key: int = 0,
+    single: type[SingleSearch] = SingleSearch,
+    beams: type[BeamSearch] = BeamSearch,
+) -> Search:
     """`noise_key` is for sampling. This sets what the row needs of the verifier."""
     report, sampling, on_host = settings.report, settings.sampling, row.rules.on_host
     if settings.beams.num_beams > 1:
         row.needs = "logits" if on_host else "beams"
-        return BeamSearch(row, settings.beams)
+        return beams(row, settings.beams)
     rule = Exact()
     if sampling.do_sample:
         rule, listed = Sampled(sampling, noise_key), 0 < sampling.top_k < CANDIDATES
@@ -27,4 +33,4 @@ def open_search(row: Row, settings: Settings, noise_key: int = 0) -> Search:
         row.needs = "logits"
     elif report.logprobs and row.needs != "logits":
         row.needs = "scored samples" if row.needs == "samples" else "scores"
-    return SingleSearch(row, rule, logprobs=report.logprobs, trace=report.trace)
+    return single(row, rule, logprobs=report.logprobs, trace=report.trace)

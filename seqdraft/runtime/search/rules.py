@@ -80,6 +80,7 @@ class Rules:
             or constraints.no_repeat_ngram_size
             or constraints.encoder_no_repeat_ngram_size
         )
+        self.foreign = bool(self._callbacks)  # `process` runs the caller's code, which must see only real outputs
         # Some rule needs every score, so `edits_after` cannot say it all, or not cheaply.
         self.on_host = bool(
             self._callbacks
@@ -136,7 +137,11 @@ class Rules:
             scores[:], scores[forced] = -np.inf, 0
         self._decay(len(output), scores)
         scores[suppressed] = scores[list(self._at_begin(output))] = -np.inf
+        self.of_the_model(output, scores)
         return callbacks.process((self.start, *output), scores) if callbacks and callbacks.processors else scores
+
+    def of_the_model(self, output: Ids, scores: np.ndarray) -> None:
+        """Apply in place any rule that a kind of model has for itself. Rules that have one set `on_host`."""
 
     def until_stop(self, output: Ids, tokens: Ids) -> Ids:
         """`tokens`, as far as the first that finishes the output."""

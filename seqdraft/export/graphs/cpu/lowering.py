@@ -10,7 +10,7 @@ from seqdraft.bundle.manifest import Architecture, GraphRecord
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu import shortlist
 from seqdraft.export.graphs.cpu.twin import twin_graph
-from seqdraft.export.graphs.transformer import encoder_graph
+from seqdraft.export.graphs.speech import source_graphs
 from seqdraft.export.quantize import LINEAR, balanced_head, by_block
 from seqdraft.export.weights import Weights, write_weights
 
@@ -35,8 +35,8 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     with np.errstate(invalid="ignore"):  # weights that are not finite are reported when they give such scores
         write_weights(folder / CPU_WEIGHTS, in_a_step, store)
     both = {**full, **Weights(folder / CPU_WEIGHTS)}
-    roles = [("encoder", encoder_graph, full), ("body", shortlist.body_graph, full), ("twin", twin_graph, both)]
-    roles.append(("head", shortlist.head_graph, full))
+    roles = [(role, build, full) for role, build in source_graphs(architecture).items()]
+    roles += [("body", shortlist.body_graph, full), ("head", shortlist.head_graph, full), ("twin", twin_graph, both)]
     if not architecture.logit_cap:  # under a cap, scores that the bound tells apart can round to the same
         roles.append(("shortlist", shortlist.shortlist_graph, both))
     records: dict[str, GraphRecord] = {}

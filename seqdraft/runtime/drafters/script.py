@@ -1,0 +1,53 @@
+"""Copying a known script as the draft for speech. Its words are followed apart from the times between them."""
+
+from collections.abc import Sequence
+
+from seqdraft.runtime.drafters.base import BaseDrafter
+from seqdraft.runtime.drafters.draft import Draft
+from seqdraft.runtime.drafters.input import Alignment
+from seqdraft.runtime.model.decoder import Decoder
+from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.row import Row
+from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.search.timestamps import Timestamps
+
+# The chance that the next token is right: text by how many have just matched, and a time. The planner corrects these.
+TEXT, TIME = (0.4, 0.7, 0.9, 0.97), 0.85
+
+
+class ScriptDrafter(BaseDrafter):
+    """A row's guide is the script from its window on, with any times that are known."""
+
+    def __init__(self, verifier: Decoder, text: Text, times: Timestamps) -> None:
+        super().__init__(verifier, text)
+        self._times = times
+
+    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
+        return [self._copy(row, block_size) for row in rows]
+
+    def _copy(self, row: Row, block_size: int) -> Draft:
+        text, first, _ = self._times
+        if self not in row.state:
+            places = [place for place, token in enumerate(row.guide) if token < text]
+            row.state[self] = Alignment(self._spoken(row.guide), self.text.starts_word), [-1, *places]
+        alignment, places = row.state[self]
+        prompt = (row.rules.start, *row.rules.prefix)
+        begin = max(place for place, token in enumerate(prompt) if text <= token < first)
+        written = row.output[begin:]
+        cursor = alignment.follow(said := self._spoken(written))
+        place = min(cursor.next, len(places) - 1)
+        tokens = row.guide[places[place] + 1 :]
+        if prompt[begin] != first - 1 and (not written or written[-1] >= first):
+            known = len(tokens) - len(rest := row.guide[places[place + 1] :] if place + 1 < len(places) else ())
+            opening = tokens[known - 1] if known else first
+            is_open = len(written) == 1 or (len(written) > 1 and written[-2] >= first)
+            tokens = rest if is_open else (max((opening, *written[-1:])), *rest)
+        matched = len(TEXT) if cursor.matched == len(said) else cursor.matched
+        sure = [
+            TEXT[min(matched + at, len(TEXT) - 1)] if token < text else TIME
+            for at, token in enumerate(tokens[:block_size])
+        ]
+        return Draft(tokens[:block_size], sure)
+
+    def _spoken(self, tokens: Ids) -> Ids:
+        return tuple([token for token in tokens if token < self._times.text])

@@ -1,0 +1,170 @@
+"""One call's options for speech, beside the generation settings that `generate` also takes."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from seqdraft.errors import Option, OptionError
+from seqdraft.runtime.drafters.script import ScriptDrafter
+from seqdraft.runtime.planning.planner import Planner
+from seqdraft.runtime.request.options import CALLBACKS, RUNNING, Settings, resolve, whole_number
+from seqdraft.runtime.request.request import shared_rules
+from seqdraft.runtime.request.scheduling import drafting
+from seqdraft.runtime.search.callbacks import Callbacks, Observer
+from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.session import Session
+from seqdraft.speech.vocabulary import Vocabulary
+
+log = logging.getLogger("seqdraft")
+
+FALLBACK = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+RECORDINGS = 4  # at a time, unless a call says otherwise. Each holds far more cache than a text does
+FOR_EACH = ("language", "prompt", "target_prefix", "guess")  # these take one value, or a list with one for each
+# Options of `generate` and of other programs that have no meaning here, or another name.
+INSTEAD: dict[str, str | None] = {
+    **dict.fromkeys(("prefix", "initial_prompt", "prompt_ids", "hotwords"), "prompt"),
+    **dict.fromkeys(("return_timestamps", "without_timestamps"), "timestamps"),
+    **dict.fromkeys(("truncate", "num_return_sequences", "forced_decoder_ids", "decoder_start_token_id")),
+    "src_lang": "language",
+    "tgt_lang": "task",
+    "beam_size": "num_beams",
+    "condition_on_previous_text": "condition_on_prev_tokens",
+    "log_prob_threshold": "logprob_threshold",
+    "return_token_timestamps": "word_timestamps",
+}
+
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+
+
+class Listening(msgspec.Struct, frozen=True):
+    task: str = "transcribe"
+    timestamps: bool = True
+    word_timestamps: bool = False
+    vad_filter: bool = False
+    condition_on_prev_tokens: bool = False
+    temperature: Temperature | Annotated[tuple[Temperature, ...], Meta(min_length=1)] = FALLBACK
+    compression_ratio_threshold: Annotated[float, Meta(gt=0)] | None = 2.4
+    logprob_threshold: Annotated[float, Meta(le=1e30)] | None = -1.0
+    no_speech_threshold: Annotated[float, Meta(ge=0, le=1)] | None = 0.6
+
+
+class Plan:
+    """Everything is checked here, before any audio is read."""
+
+    def __init__(
+        self,
+        session: Session,
+        options: Mapping[str, Any],
+        planner_for: Callable[[Any], Planner | None],
+        observer: Observer | None = None,
+    ) -> None:
+        session.turns.check_open()
+        manifest, self.session, self.options = session.bundle.manifest, session, options
+        if (audio := manifest.architecture.audio) is None:
+            raise OptionError(f"{manifest.origin.model} reads text, not speech. Use generate, or a Whisper model.")
+        if session.batch.max_source < audio.positions:
+            raise OptionError(
+                "These engines are too small for a window. Build them without ", Option("max_source"), "."
+            )
+        self.audio, self.vocabulary = audio, Vocabulary(manifest, session.text)
+        self.listening = listening = _listening(options, manifest.generation)
+        self.vocabulary.check_task(listening.task)
+        if listening.word_timestamps and not audio.alignment_heads:
+            raise OptionError(
+                Option("word_timestamps"),
+                f" needs alignment_heads, and {manifest.origin.model} names none that its decoder has. "
+                "Add them to its generation_config.json.",
+            )
+        positions = manifest.architecture.max_positions or manifest.capacity.output
+        self.capacity = min(manifest.capacity.output, positions - 1)  # the start token takes one
+        self.most_earlier = (self.capacity + 1) // 2 - 1  # tokens of earlier text in a prompt
+        self.error: Exception | None = None  # from the caller's own code
+
+        callbacks = Callbacks(options, self._fail, observer)
+        ours = (*Listening.__struct_fields__, *FOR_EACH, *INSTEAD, *RUNNING, *CALLBACKS)
+        given = {name: value for name, value in options.items() if name not in ours} | callbacks.replaced()
+        if given.get("max_new_tokens") is None:
+            given.pop("max_new_tokens", None)
+        temperatures = listening.temperature if isinstance(listening.temperature, tuple) else (listening.temperature,)
+        self.attempts = [(each, resolve(manifest, given | _heated(each, at))) for at, each in enumerate(temperatures)]
+        self.settings = settings = self.attempts[0][1]
+        if len(temperatures) > 1:  # the settings for sampling are then for the fallback
+            self.settings = replace(settings, ignored=self.attempts[-1][1].ignored)
+        self.shared = shared_rules(session.batch, session.text, settings, callbacks, time.monotonic())
+        seed = settings.sampling.seed  # without one, only a call that asks for samples differs from run to run
+        self.seed = seed if seed is not None else secrets.randbits(64) if temperatures[0] else 0
+        self.planner, self.block_size = drafting(session, settings, options, planner_for)
+        if self.planner and options.get("guess") is not None:
+            script = ScriptDrafter(session.loop.verifier, session.text, self.vocabulary.times)
+            self.planner = Planner(session.loop.verifier, [script, *self.planner.drafters[1:]])
+        tokens = whole_number("batch_tokens", options.get("batch_tokens"))
+        size = whole_number("batch_size", options.get("batch_size")) or (
+            session.batch.max_rows if tokens else RECORDINGS
+        )
+        self.batch_size = max(1, min(size, session.batch.max_rows, tokens // audio.positions if tokens else size))
+
+    def after(self, settings: Settings, prompt: Ids) -> Settings:
+        """An attempt's settings for a window with this prompt, which transformers does not count in `max_length`."""
+        length = settings.lengths.max_length and settings.lengths.max_length + min(len(prompt), self.most_earlier)
+        return replace(
+            settings,
+            lengths=msgspec.structs.replace(settings.lengths, max_length=length),
+            constraints=msgspec.structs.replace(settings.constraints, decoder_start_token_id=prompt[0]),
+        )
+
+    def tokens(self, name: str, value: object) -> Ids:
+        """An option that is text, or token ids."""
+        if value is None or isinstance(value, str):
+            return self.vocabulary.encode((value or "").encode(errors="replace").decode())
+        size = self.session.bundle.manifest.architecture.decoder.vocab_size
+        kind = tuple[Annotated[int, Meta(ge=0, lt=size)], ...]  # type: ignore[valid-type]
+        return tuple(_converted(name, value, kind))
+
+    def prompt(self, value: object) -> Ids:
+        tokens = self.tokens("prompt", value)
+        tokens = tokens[tokens[:1] == (self.vocabulary.previous,) :]
+        if len(tokens) > self.most_earlier:
+            message = "%s has %d tokens, so only the last %d are used: the rest of the model's room is for its output."
+            log.warning(message, Option("prompt"), len(tokens), self.most_earlier)
+        return tokens[-self.most_earlier :]
+
+    def _fail(self, error: Exception) -> None:
+        self.error = self.error or error
+
+
+def _listening(options: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Listening:
+    for name, other in INSTEAD.items():
+        if (value := options.get(name)) is not None and not (name == "num_return_sequences" and value == 1):
+            fix = ("Use ", Option(other), ".") if other else ("Leave it out.",)
+            raise OptionError(Option(name), " does not apply to speech. ", *fix)
+    given = {"condition_on_prev_tokens": checkpoint.get("condition_on_prev_tokens")} | dict(options)
+    if given.get("temperature") is None and given.get("do_sample") is not None:
+        given["temperature"] = float(given["do_sample"])
+    fields = {
+        field.name: _converted(field.name, given[field.name], field.type)
+        for field in msgspec.structs.fields(Listening)
+        if field.name in given and (given[field.name] is not None or field.name.endswith("threshold"))
+    }
+    return Listening(**fields)
+
+
+def _heated(temperature: float, attempt: int) -> dict[str, Any]:
+    """The settings for one temperature. A fallback samples, whatever the first attempt did."""
+    if not temperature:
+        return {"do_sample": False}
+    exact = dict.fromkeys(("num_beams", "accept_top", "accept_tolerance", "accept_distance", "accept_min_block"))
+    plain = exact | dict.fromkeys(("length_penalty", "early_stopping")) if attempt else {}
+    return {"do_sample": True, "temperature": temperature} | plain
+
+
+def _converted(name: str, value: Any, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value.tolist() if hasattr(value, "tolist") else value, kind)
+    except msgspec.ValidationError as error:
+        raise OptionError(Option(name), f"={value!r:.80} is not valid: {error}.") from error

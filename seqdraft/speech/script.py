@@ -1,0 +1,56 @@
+"""A guess at what a recording says, as a script or as old subtitles, and how far through it the model has got."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from seqdraft.lines import read_lines
+from seqdraft.runtime.search.rules import Ids
+from seqdraft.speech.options import Plan
+from seqdraft.speech.subtitles import read_cues
+from seqdraft.speech.vocabulary import TICK
+
+RUN = 3  # tokens by which a place in the script is known again
+
+
+class Script:
+    def __init__(self, guess: Any, plan: Plan) -> None:
+        if isinstance(guess, os.PathLike):
+            guess = "\n".join(line.text for line in read_lines(Path(guess).expanduser()))
+        self._plan, self._place = plan, 0
+        self._tokens: list[int] = []
+        self._times: dict[int, list[float]] = {}  # before the token at each place
+        for start, end, text in read_cues(guess) if isinstance(guess, str) else ():
+            self._times.setdefault(len(self._tokens), []).append(start)
+            self._tokens += plan.tokens("guess", " ".join(text.split()))
+            self._times[len(self._tokens)] = [end]
+        if not self._times:
+            text = " ".join(guess.removeprefix("\ufeff").split()) if isinstance(guess, str) else guess
+            self._tokens += plan.vocabulary.spoken(plan.tokens("guess", text))
+
+    def ahead(self, offset: float | None) -> Ids:
+        """A window's guide. With its `offset` in seconds, that has the subtitles' times as tokens too."""
+        guide, first, ticks = [], self._plan.vocabulary.times.first, self._plan.audio.positions
+        for place in range(self._place, min(self._place + 2 * self._plan.capacity, len(self._tokens) + 1)):
+            times = [round((time - offset) / TICK) for time in self._times.get(place, ())] if offset is not None else []
+            guide += [first + tick for tick in times if 0 <= tick <= ticks] + self._tokens[place : place + 1]
+        return tuple(guide)
+
+    def follow(self, said: Ids) -> None:
+        """Move past a window's text, wherever in the script it was."""
+        runs = {said[end - RUN : end]: end for end in range(RUN, len(said) + 1)}
+        tokens = self._tokens
+        found = [
+            (place, runs[run])
+            for place, run in enumerate(zip(*(tokens[at:] for at in range(RUN)), strict=False), RUN)
+            if run in runs
+        ]
+        if not found:
+            return
+        # Matches in the right passage agree roughly on where the window starts. The nearest such passage wins.
+        votes = Counter(near for place, end in found for near in range((place - end) // 8 - 1, (place - end) // 8 + 2))
+        best = max(votes, key=lambda near: votes[near] / (1 + 0.2 * (abs(8 * near - self._place) > 32)))
+        agreeing = [(end, place) for place, end in found if abs((place - end) // 8 - best) <= 2]
+        end, place = max(agreeing)
+        self._place = min(place + len(said) - end, len(tokens))

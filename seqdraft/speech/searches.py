@@ -1,0 +1,141 @@
+"""The searches that go through the loop for a window. Those that follow one another keep its slot and encoding."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.block import Block
+from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.request.options import Settings
+from seqdraft.runtime.row import Row
+from seqdraft.runtime.search.acceptance import Exact, Kept
+from seqdraft.runtime.search.base import Hypothesis, Search
+from seqdraft.runtime.search.beams import BeamSearch, Followers
+from seqdraft.runtime.search.branches import Node
+from seqdraft.runtime.search.rules import Ids, Rules, Shared
+from seqdraft.runtime.search.single import SingleSearch
+from seqdraft.runtime.search.timestamps import log_total
+from seqdraft.speech.vocabulary import Vocabulary
+
+Found = TypeVar("Found")
+
+
+class WindowRules(Rules):
+    """The generation rules after a prompt, and what the tests for fallback and silence need to know.
+
+    Those weigh each token among the ones that the rules allow. That takes every score, so it is done only where
+    `weighs` is set, or once the chance that nobody speaks has passed `doubt`.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: int,
+        prompt: Ids,
+        forced: Ids,
+        shared: Shared,
+        index: int,
+        vocabulary: Vocabulary,
+        *,
+        weighs: bool,
+        doubt: float | None,
+    ) -> None:
+        """`prompt` has the settings' start token first. `forced` is the start of what is written after it."""
+        super().__init__(settings, capacity, (), prompt[1:] + forced, shared, index)
+        self.begin = len(prompt) - 1  # the place in the output of the first token that is written
+        self.times = None if prompt[-1] == vocabulary.no_timestamps else vocabulary.times
+        self.on_host = self.weighs = self.on_host or weighs or self.times is not None
+        self.no_speech = math.nan
+        self.latest = np.zeros(0)  # the scores that `process` last returned
+        self._vocabulary, self._doubt = vocabulary, math.inf if doubt is None else doubt
+        self._listening = max(place for place, token in enumerate(prompt) if token == vocabulary.start)
+
+    def process(self, output: Ids, scores: np.ndarray) -> np.ndarray:
+        self.latest = super().process(output, scores)
+        return self.latest
+
+    def of_the_model(self, output: Ids, scores: np.ndarray) -> None:
+        if self.times:
+            self.times.apply(output[self.begin :], scores)
+
+    def listen(self, verdict: Verdict) -> None:
+        """The model says whether anyone speaks where it reads the start of the transcript."""
+        if math.isnan(self.no_speech) and self._listening in (positions := verdict.block.positions):
+            logits = verdict.logits(positions.index(self._listening))
+            self.no_speech = math.exp(float(logits[self._vocabulary.no_speech]) - log_total(logits))
+            self.weighs |= self.no_speech > self._doubt
+
+
+class Weighing(Exact):
+    """Another acceptance rule, with a record of each token's log-probability among those allowed."""
+
+    def __init__(self, rule: Exact, rules: WindowRules) -> None:
+        self._rule, self._rules = rule, rules
+        self.weights: dict[int, float] = {}  # by place in the output
+
+    def keep(self, verdict: Verdict) -> Kept:
+        return self.walk(verdict) if self._rules.weighs else self._rule.keep(verdict)
+
+    def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
+        token, rules = self._rule.choose(verdict, node, output), self._rules
+        scores = rules.latest if rules.on_host else rules.process(output, verdict.logits(node))
+        self.weights[len(output)] = float(scores[token]) - log_total(scores)
+        return token
+
+
+class WindowSearch(SingleSearch):
+    def __init__(self, row: Row, rule: Exact, **reporting: Any) -> None:
+        assert isinstance(row.rules, WindowRules)
+        self.rules, self._weighing = row.rules, Weighing(rule, row.rules)
+        super().__init__(row, self._weighing, **reporting)
+
+    def advance(self, verdict: Verdict) -> None:
+        self.rules.listen(verdict)
+        super().advance(verdict)
+
+    def weights(self) -> list[float]:
+        """For each token after the prompt, if the rules weigh them. A forced token is certain."""
+        places = range(self.rules.begin, len(self.row.output) if self.rules.weighs else 0)
+        return [self._weighing.weights.get(place, 0.0) for place in places]
+
+
+class WindowBeams(BeamSearch):
+    def __init__(self, row: Row, *arguments: Any) -> None:
+        assert isinstance(row.rules, WindowRules)
+        self.rules = row.rules
+        self._masses: dict[Ids, float] = {}  # the log-probability of all that may follow an output
+        super().__init__(row, *arguments)
+
+    def advance(self, verdict: Verdict) -> None:
+        self.rules.listen(verdict)
+        super().advance(verdict)
+
+    def weights(self) -> list[float]:
+        output, logprobs, _ = self.hypotheses[0]
+        places = range(self.rules.begin, len(output))
+        return [logprobs[place] - self._masses.get(output[:place], 0.0) for place in places]
+
+    def _followers(self, node: Node) -> Followers:
+        fresh, followers = isinstance(node.scores, np.ndarray), super()._followers(node)
+        if fresh:
+            self._masses[node.output or ()] = log_total(self.rules.latest)
+        return followers
+
+
+class Probe(Search, Generic[Found]):
+    """One step on the start token, to look at its scores or at the window's place in the caches."""
+
+    found: Found
+
+    def __init__(self, row: Row, look: Callable[[Verdict], Found]) -> None:
+        super().__init__(row)
+        self._look = look
+
+    def block(self, batch: Batch) -> Block:
+        return Block(self.row, (self.row.rules.start,), 0, 0)
+
+    def advance(self, verdict: Verdict) -> None:
+        self.found, self.hypotheses = self._look(verdict), [Hypothesis((), ())]

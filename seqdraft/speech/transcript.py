@@ -1,0 +1,78 @@
+"""What transcribing returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seqdraft.runtime.search import Step
+
+
+@dataclass(frozen=True)
+class Word:
+    start: float  # seconds into the recording
+    end: float
+    text: str  # with the space before it, and its punctuation
+    probability: float  # the mean of its tokens'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segment:
+    """A stretch of speech between two of the model's times."""
+
+    start: float  # seconds into the recording
+    end: float
+    text: str  # with the space before it, so that segments join
+    token_ids: list[int]  # its times included
+    words: tuple[Word, ...] | None = None  # with word_timestamps=True
+    logprobs: list[float] | None = None  # of each token under the model, with logprobs=True
+    # These four describe the whole window that it came from.
+    temperature: float = 0.0  # above 0, it was sampled
+    avg_logprob: float | None = None  # None where no test needed it
+    no_speech_prob: float = 0.0
+    compression_ratio: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """All that came of one window of audio. A recording can be taken up again from a list of these."""
+
+    segments: tuple[Segment, ...]
+    language: str | None
+    next_frame: int
+    reached: float  # seconds of the recording that are done
+    duration: float  # and that it has
+    steps: int = 0
+    trusted: bool = True  # its text may prompt the next window
+    lossy: bool = False
+    trace: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcript:
+    """The output for one recording."""
+
+    text: str
+    language: str | None  # the code of the language spoken. None if it was to be detected, and nothing was heard
+    segments: tuple[Segment, ...]
+    duration: float  # seconds
+    steps: int  # verifier calls that this recording took part in
+    lossy: bool = False  # a relaxed acceptance rule was on, so this may not be the model's own output
+    trace: tuple[Step, ...] = ()  # with trace=True
+    error: str | None = None  # why this one of a list of recordings could not be read
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for segment in self.segments for token in segment.token_ids]
+
+
+def joined(windows: Sequence[Window]) -> Transcript:
+    """`windows` are all of one recording's."""
+    segments = tuple(segment for window in windows for segment in window.segments)
+    return Transcript(
+        text="".join(segment.text for segment in segments).strip(),
+        language=windows[-1].language,
+        segments=segments,
+        duration=windows[-1].duration,
+        steps=sum(window.steps for window in windows),
+        lossy=any(window.lossy for window in windows),
+        trace=tuple(step for window in windows for step in window.trace),
+    )
