@@ -1,15 +1,15 @@
 """`seqdraft build`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from seqdraft.engines.tensorrt.build import build_engines
+from seqdraft.export.entry import find_bundle
 
 
 def command(
-    bundle: Annotated[Path, Argument(help="A bundle from `seqdraft export`.", show_default=False)],
+    bundle: Annotated[str, Argument(help="A bundle from `seqdraft export`, or its Hub id.", show_default=False)],
     max_batch: Annotated[int | None, Option(help="The most rows in a batch. By default 32.")] = None,
     max_source: Annotated[int | None, Option(help="The most tokens in a source. By default the bundle's.")] = None,
     max_block: Annotated[int | None, Option(help="The most tokens in a draft. By default the bundle's.")] = None,
@@ -23,8 +23,9 @@ def command(
     force: Annotated[bool, Option("--force", help="Build even the engines that are up to date.")] = False,
 ) -> None:
     """Compile a bundle's graphs to TensorRT engines."""
+    found = find_bundle(bundle)
     build_engines(
-        bundle,
+        found.path if found else bundle,
         max_batch=max_batch,
         max_source=max_source,
         max_block=max_block,

@@ -12,10 +12,12 @@ def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:
     batch, engine, capacity = decoder.batch, decoder.batch.engine, decoder.batch.bundle.manifest.capacity
     rules = Rules(settings, capacity.output, ())
     widths = engine.buckets("block", batch.max_block + 1)[::-1]
+    audio = batch.bundle.manifest.architecture.audio
+    lengths = [batch.max_source] if audio else engine.buckets("source", batch.max_source)[::-1]
     try:
         # Largest first, so that every buffer gets its lasting address before a call is captured with it.
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):
-            for length in reversed(engine.buckets("source", batch.max_source)):
+            for length in lengths:
                 for _ in range(2):  # an engine may capture a call only when it comes again
                     rows = [Row((0,) * min(length, batch.max_source), (), (), True, rules) for _ in range(count)]
                     batch.seat(set(batch.rows), rows)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import OptionError
@@ -21,6 +22,7 @@ from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.row import Features, Needs, Row, Source, shared_length
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.search.branches import Branches, Node
+from seqdraft.runtime.search.timestamps import log_total
 
 LEAST = 0.45  # the chance of the whole draft below which a further token is not worth a call of the model
 DISAGREEMENT = (
@@ -74,7 +76,7 @@ class ModelDrafter(BaseDrafter):
         return [drafts.get(row, NOTHING) for row in rows]
 
     def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
-        by_row = {search.row: search for search in searches if search.row.needs == "beams"}
+        by_row = {search.row: search for search in searches if not search.row.rules.foreign}
         with self._seated(list(by_row), "beams", lambda row: by_row[row].level) as stand_ins:
             scouts = [_scout(by_row[row], other) for row, other in stand_ins.items()]
             depth = min(depth, self._reach - max((by_row[row].level for row in stand_ins), default=0))
@@ -87,8 +89,11 @@ class ModelDrafter(BaseDrafter):
         """Rows beyond the smaller model's own limits get no stand-in."""
         own, old = self.own, self._stand_ins
         able = [row for row in rows if len(row.source) <= own.max_source and length(row) < self._reach][: own.max_rows]
-        fresh = {"needs": needs, "top_k": 0, "lossy": False, "cached": 0, "slot": -1, "newest_state": None}
-        new = {row: old.get(row) or replace(row, source=self._source(row), **fresh) for row in able}  # type: ignore[arg-type]
+        fresh: dict[str, Any] = {"top_k": 0, "lossy": False, "cached": 0, "slot": -1, "newest_state": None}
+        new = {
+            row: old.get(row) or replace(row, source=self._source(row), needs=_needs(row, needs), **fresh)
+            for row in able
+        }
         self._stand_ins = new
         try:
             if old.keys() != new.keys():
@@ -125,7 +130,14 @@ def _scout(search: BeamSearch, row: Row) -> Scout:
     return Scout(search, branches, [mirrors[beam.node] for beam in search.beams], clears=True)
 
 
+def _needs(row: Row, usual: Needs) -> Needs:
+    """A guess follows the rules that need every score too, but for those that are the caller's code."""
+    return "logits" if row.rules.on_host and not row.rules.foreign else usual
+
+
 def _probability(verdict: Verdict, node: int) -> float:
+    if verdict.block.row.needs == "logits":
+        return math.exp((logits := verdict.logits(node)).max() - log_total(logits))
     return math.exp(min(0.0, verdict.arrays["top_scores"][verdict.first + node, 0]))
 
 
