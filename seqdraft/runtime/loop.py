@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.decoder import Decoder
+from seqdraft.runtime.model.decoder import Scorer
 from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.model.verifier import open_verifier
 from seqdraft.runtime.planning.planner import Planner
@@ -29,7 +29,7 @@ class Drafting(NamedTuple):
     most: int | None = None  # nodes, where the planner chooses how many
 
 
-def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting]) -> float:
+def step(decoder: Scorer, searches: Sequence[Search], groups: Sequence[Drafting]) -> float:
     """Draft, verify and accept, for a search in each slot. Return the seconds spent on drafting."""
     started, pending = time.perf_counter(), None
     for group in groups:

@@ -37,6 +37,7 @@ class Row:
 
     rules: Rules
     needs: Needs = "ids"
+    sampled: bool = False
     top_k: int = 0  # where it needs samples
     lossy: bool = False  # its output depends on the draft, which must then be a chain that the host has seen
     slot: int = -1  # its place in the pool

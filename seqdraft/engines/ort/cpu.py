@@ -22,7 +22,7 @@ from seqdraft.engines.ort.binding import BoundSession, mapped_weights
 from seqdraft.errors import Option, SeqdraftError
 
 BYTE = np.dtype(np.uint8)
-LOOKING_UP = ("encoder", "body", "shortlist", "twin")  # the roles that read only a few rows of an embedding
+LOOKING_UP = ("encoder", "body", "shortlist", "twin", "wide_twin")  # roles that read only a few rows of a table
 
 
 class CpuEngine(Engine):

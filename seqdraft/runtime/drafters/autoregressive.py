@@ -1,6 +1,7 @@
 """`ar`: a tiny decoder. Each round extends the likeliest few nodes of the tree so far."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -8,9 +9,13 @@ import numpy as np
 
 from seqdraft.bundle.graphs import ALTERNATIVES, CPU_WEIGHTS, Graphs
 from seqdraft.engines.base import Copy, Operation
+from seqdraft.runtime.drafters.ar_beams import BeamScorer
+from seqdraft.runtime.drafters.base import Forecast
 from seqdraft.runtime.drafters.distilled import NOWHERE, CachingDrafter
 from seqdraft.runtime.drafters.draft import NOTHING, Draft
 from seqdraft.runtime.drafters.growth import Growth
+from seqdraft.runtime.drafters.run_ahead import run_ahead
+from seqdraft.runtime.drafters.scouts import order_holds, scout_apart
 from seqdraft.runtime.drafters.trained import USUAL, write_inputs
 from seqdraft.runtime.model.block import chain_distances, mark_tree, tree_layout
 from seqdraft.runtime.model.caches import FLOAT, INT, INT32
@@ -18,11 +23,13 @@ from seqdraft.runtime.model.decoder import Decoder, Pending
 from seqdraft.runtime.model.launch import Arrays, Spec, Tensors, Work
 from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.row import Row
+from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.search.rules import Ids
 
 LONGEST = 24  # tokens in a draft that stops when it is unsure
 FEW = 4  # rows up to which 8-bit weights are the faster
 SLIGHT = 4 << 20  # bytes of weights that one thread reads in less time than it takes to share them out
+LEAST_FOR_BEAMS = 0.3  # the chance of a forecast below which it goes no deeper
 BROAD = 4  # nodes extended in a round, where verifying them is nearly free
 
 
@@ -133,6 +140,17 @@ class ArDrafter(CachingDrafter):
 
         key = (self.graph, batch.shape(), first["distances"].shape, states, depth, broad)
         return shape, Pending(key, work, write, done)
+
+    def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
+        scouts = []
+        for search in searches:
+            if (stand_in := search.row.state.get(self.graph)) is None:
+                stand_in = search.row.state[self.graph] = replace(search.row, needs="beams", cached=0)
+            stand_in.slot = search.row.slot
+            scouts.append(scout_apart(search, stand_in, self.own_cache))
+        scorer = BeamScorer(self, self._for_few if self.batch.size == 1 else self.graph)
+        sure = run_ahead(scorer, None, scouts, depth, order_holds, LEAST_FOR_BEAMS)
+        return [scout.forecast(each) for scout, each in zip(scouts, sure, strict=True)]
 
     def _next_round(
         self, given: Arrays, rows: Sequence[Row], trees: Sequence["_Tree"], bases: list[int], done: int, broad: int

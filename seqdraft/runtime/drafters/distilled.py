@@ -35,7 +35,8 @@ class DistilledDrafter(TrainedDrafter):
         if config.attention_layers:
             layout = config.architecture(architecture).decoder, self.graph.target, self.dtype
             fields += attention_fields(f"{kind}.cross", "source", *layout)
-            fields += attention_fields(f"{kind}.self", "capacity", *layout)
+            self.own_cache = attention_fields(f"{kind}.self", "capacity", *layout)
+            fields += self.own_cache
         self.encoders = [Encoder(graphs["source"], tuple(fields))]
 
     def state_inputs(self, rows: Sequence[Row], places: Sequence[int]) -> tuple[Arrays, Tensor]:

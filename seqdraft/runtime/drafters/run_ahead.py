@@ -3,18 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from seqdraft.runtime.drafters.base import Forecast
-from seqdraft.runtime.drafters.draft import Draft
+import numpy as np
+
+from seqdraft.runtime.drafters.scouts import Scout
 from seqdraft.runtime.loop import Drafting, step
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Block
-from seqdraft.runtime.model.decoder import Decoder, Verdict
+from seqdraft.runtime.model.decoder import Scorer, Verdict
 from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import Needs, Row
 from seqdraft.runtime.search.acceptance import Exact
 from seqdraft.runtime.search.base import Search
-from seqdraft.runtime.search.beams import Beam, BeamSearch
-from seqdraft.runtime.search.branches import Branches, Node
 from seqdraft.runtime.search.rules import Ids
 from seqdraft.runtime.search.single import SingleSearch
 
@@ -23,81 +22,52 @@ class Idle(Search):
     """A slot with nothing to do. Its dummy token lands past all that its cache holds."""
 
     def block(self, batch: Batch) -> Block:
-        return Block(self.row, (0,), self.row.cached, 1)
+        # A full cache that cannot grow is a drafter's own, where overwriting a few keys costs only a worse draft.
+        start = min(self.row.cached, batch.last_start) if batch.engine.limit("capacity") else self.row.cached
+        return Block(self.row, (0,), start, 1)
 
     def advance(self, verdict: Verdict) -> None:
         return
 
 
 class Greedy(Exact):
-    """Applies the host's rules only to a stand-in that has asked for its logits."""
+    """Applies the host's rules only to a stand-in that has asked for its logits, and keeps their results."""
+
+    def __init__(self) -> None:
+        self.scores: dict[int, np.ndarray] = {}  # by node
 
     def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
-        row = verdict.block.row
-        return super().choose(verdict, node, output) if row.needs == "logits" else verdict.ids[node]
+        if (row := verdict.block.row).needs != "logits":
+            return verdict.ids[node]
+        self.scores[node] = row.rules.process(output, verdict.logits(node))
+        return int(self.scores[node].argmax())
 
 
 class Runner(SingleSearch):
     """A stand-in for one row, which notes how clear each of its choices was."""
 
-    def __init__(self, row: Row, clarity: Callable[[Verdict, int], float]) -> None:
-        super().__init__(row, Greedy())
+    def __init__(self, row: Row, clarity: Callable[[Verdict, int, np.ndarray | None], float]) -> None:
+        """`clarity` is also given the node's scores, if rules on the host made them."""
+        self._greedy = Greedy()
+        super().__init__(row, self._greedy)
         self._clarity, self.start, self._notes = clarity, len(row.output), True
         self.clarities: list[float] = []
 
     def note(self, verdict: Verdict, tokens: Ids, nodes: Sequence[int]) -> None:
-        self.clarities += [self._clarity(verdict, node) for node in nodes[: len(tokens)]]
+        scores = self._greedy.scores
+        self.clarities += [self._clarity(verdict, node, scores.pop(node, None)) for node in nodes[: len(tokens)]]
 
     def guesses(self) -> Ids:
         return self.row.output[self.start :]
 
 
-class Scout(BeamSearch):
-    """A stand-in for a beam search, from where that has got to. It notes the beams of each level."""
-
-    def __init__(self, search: BeamSearch, branches: Branches, nodes: Sequence[Node], *, clears: bool) -> None:
-        """`nodes` stand for the search's beams in `branches`, which may be cleared only if they are not its own."""
-        super().__init__(branches.row, search.options)
-        self.branches, self._clears = branches, clears
-        self.beams = [beam._replace(node=node) for beam, node in zip(search.beams, nodes, strict=True)]
-        self.finished, self._roots = search.finished.copy(), nodes
-        self._levels: list[list[Node]] = []
-        self.clarities: list[float] = []
-        self.catch_up()
-
-    def make_room(self, batch: Batch) -> None:
-        if self._clears:  # the roots' branches stay, since the verifier may go another way from there
-            first = next(beam.node for beam in self.beams if beam.node.scores is None)
-            self.branches.make_room(batch, self._roots, first)
-
-    def can_go_on(self, batch: Batch) -> bool:
-        """It must leave room for a whole block, even of dummy tokens, if it cannot clear any."""
-        return self._clears or self.row.cached + len(self.beams) <= batch.last_start
-
-    def retire(self, beams: Sequence[Beam]) -> None:
-        """The verifier may yet come back to any of them."""
-
-    def _next_level(self) -> None:
-        super()._next_level()
-        if not self.hypotheses:
-            self._levels.append([beam.node for beam in self.beams])
-            self.clarities.append(self.margin)
-
-    def forecast(self, confidence: Sequence[float]) -> Forecast:
-        """What it visited, as a tree after each beam."""
-        trees: list[tuple[list[int], list[int]]] = [([], []) for _ in self._roots]
-        places = {root: (index, -1) for index, root in enumerate(self._roots)}
-        for node in (node for level in self._levels for node in dict.fromkeys(level)):
-            assert node.parent is not None
-            index, parent = places[node.parent]
-            places[node] = index, len(trees[index][0])
-            trees[index][0].append(node.token)
-            trees[index][1].append(parent)
-        return Forecast([Draft(tokens, [1.0] * len(tokens), parents) for tokens, parents in trees], confidence)
+def guessing_needs(row: Row, usual: Needs) -> Needs:
+    """A guess follows the rules that need every score too, but for those that are the caller's code."""
+    return "logits" if row.rules.on_host and not row.rules.foreign else usual
 
 
 def run_ahead(
-    decoder: Decoder,
+    decoder: Scorer,
     planner: Planner | None,
     runners: Sequence[Runner] | Sequence[Scout],
     depth: int,

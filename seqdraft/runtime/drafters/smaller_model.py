@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import OptionError
 from seqdraft.runtime.drafters.base import BaseDrafter, Forecast
 from seqdraft.runtime.drafters.draft import NOTHING, Draft
 from seqdraft.runtime.drafters.input import InputDrafter
-from seqdraft.runtime.drafters.run_ahead import Runner, Scout, run_ahead
+from seqdraft.runtime.drafters.run_ahead import Runner, guessing_needs, run_ahead
+from seqdraft.runtime.drafters.scouts import NO_FORECAST, order_holds, scout_apart
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.caches import FLOAT, Field
 from seqdraft.runtime.model.decoder import Decoder, Verdict
@@ -21,13 +24,9 @@ from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.row import Features, Needs, Row, Source, shared_length
 from seqdraft.runtime.search.beams import BeamSearch
-from seqdraft.runtime.search.branches import Branches, Node
 from seqdraft.runtime.search.timestamps import log_total
 
 LEAST = 0.45  # the chance of the whole draft below which a further token is not worth a call of the model
-DISAGREEMENT = (
-    1.0  # between two models' log-probabilities: beams that are this far apart keep their order more often than not
-)
 
 
 def check_compatible(small: Bundle, verifier: Batch, text: Text) -> None:
@@ -78,11 +77,11 @@ class ModelDrafter(BaseDrafter):
     def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
         by_row = {search.row: search for search in searches if not search.row.rules.foreign}
         with self._seated(list(by_row), "beams", lambda row: by_row[row].level) as stand_ins:
-            scouts = [_scout(by_row[row], other) for row, other in stand_ins.items()]
+            scouts = [scout_apart(by_row[row], other) for row, other in stand_ins.items()]
             depth = min(depth, self._reach - max((by_row[row].level for row in stand_ins), default=0))
-            sure = run_ahead(self._decoder, None, scouts, depth, _order_holds, LEAST) if scouts else []
+            sure = run_ahead(self._decoder, None, scouts, depth, order_holds, LEAST) if scouts else []
         found = {row: scout.forecast(each) for row, scout, each in zip(stand_ins, scouts, sure, strict=True)}
-        return [found.get(search.row, Forecast((), ())) for search in searches]
+        return [found.get(search.row, NO_FORECAST) for search in searches]
 
     @contextmanager
     def _seated(self, rows: Sequence[Row], needs: Needs, length: Callable[[Row], int]) -> Iterator[dict[Row, Row]]:
@@ -91,7 +90,7 @@ class ModelDrafter(BaseDrafter):
         able = [row for row in rows if len(row.source) <= own.max_source and length(row) < self._reach][: own.max_rows]
         fresh: dict[str, Any] = {"top_k": 0, "lossy": False, "cached": 0, "slot": -1, "newest_state": None}
         new = {
-            row: old.get(row) or replace(row, source=self._source(row), needs=_needs(row, needs), **fresh)
+            row: old.get(row) or replace(row, source=self._source(row), needs=guessing_needs(row, needs), **fresh)
             for row in able
         }
         self._stand_ins = new
@@ -111,35 +110,7 @@ class ModelDrafter(BaseDrafter):
         return Features(memory[0, 0, : len(row.source)], len(row.source))
 
 
-def _scout(search: BeamSearch, row: Row) -> Scout:
-    """The smaller model keeps a tree of its own, in which it looks each beam up."""
-    if Branches not in row.state:
-        row.state[Branches] = Branches(row), {}
-    branches, mirrors = row.state[Branches]
-    for _, tip, _ in search.beams:
-        unknown = []
-        for node in tip.lineage():
-            if node in mirrors:
-                break
-            unknown.append(node)
-        for node in reversed(unknown):
-            mirrors[node] = mirrors[node.parent].child(node.token) if node.parent else Node(None, node.token)
-            if node.parent:
-                mirrors[node.parent].output = None
-        mirrors[tip].output = tip.output
-    return Scout(search, branches, [mirrors[beam.node] for beam in search.beams], clears=True)
-
-
-def _needs(row: Row, usual: Needs) -> Needs:
-    """A guess follows the rules that need every score too, but for those that are the caller's code."""
-    return "logits" if row.rules.on_host and not row.rules.foreign else usual
-
-
-def _probability(verdict: Verdict, node: int) -> float:
-    if verdict.block.row.needs == "logits":
-        return math.exp((logits := verdict.logits(node)).max() - log_total(logits))
+def _probability(verdict: Verdict, node: int, scores: np.ndarray | None) -> float:
+    if scores is not None:
+        return math.exp(scores.max() - log_total(scores))
     return math.exp(min(0.0, verdict.arrays["top_scores"][verdict.first + node, 0]))
-
-
-def _order_holds(margin: float) -> float:
-    return 1 - 0.6 * math.exp(-margin / DISAGREEMENT)

@@ -99,9 +99,9 @@ class Batch:
         extents = self.pool.extents
         return self.size, extents["source"], extents["capacity"]
 
-    def reorder(self, row: Row, start: int, places: Sequence[int]) -> bool:
+    def reorder(self, row: Row, start: int, places: Sequence[int], cache: Sequence[Field] | None = None) -> bool:
         """Move places of a row's own cache to `start` onwards. If that cannot be done, they must be read again."""
-        return self.pool.reorder(self._own, row.slot, start, places)
+        return self.pool.reorder(cache or self._own, row.slot, start, places)
 
     def padded(self, values: list[int], filler: int = 0) -> list[int]:
         """One value for each row -> [size]"""

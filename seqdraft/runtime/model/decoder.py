@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from seqdraft.runtime.model.block import Block, chain_distances
 from seqdraft.runtime.model.caches import BOOL, FLOAT, INT, INT32
 from seqdraft.runtime.model.edits import WANTS, edit_specs, listed_edits, write_edits, write_wants
 from seqdraft.runtime.model.launch import Arrays, Spec, Tensors, Work
-from seqdraft.runtime.planning.costs import Costs
+from seqdraft.runtime.planning.costs import PADDED_SHARE, Costs
 
 SCORED = frozenset(("ranks", "scores", "samples", "scored samples", "beams"))  # the needs that the `scores` head meets
 # What a call can give beside `ids`: the type, and how many for each node if more than one.
@@ -55,6 +55,14 @@ class Pending(NamedTuple):
     work: Callable[[], Work]
     write: Callable[[Arrays], None]
     done: Callable[[list[list[int]]], None] = lambda _: None  # given `drafted`
+
+
+class Scorer(Protocol):
+    """What the loop needs of a decoder."""
+
+    batch: Batch
+
+    def run(self, blocks: Sequence[Block], pending: Pending | None = None) -> list[Verdict]: ...
 
 
 class Shape(NamedTuple):
@@ -136,7 +144,8 @@ class Decoder:
         ids, outputs = self._read(arrays, shape)
         self.seconds = time.perf_counter() - started
         costs = self.beam_costs if "beams" in needs else self.costs
-        costs.observe(batch.size, nodes[0] * nodes[1] / batch.size, self.seconds, alone=pending is None)
+        mean = nodes[0] * nodes[1] / batch.size
+        costs.observe(batch.size, mean + PADDED_SHARE * (width - mean), self.seconds, alone=pending is None)
 
         if -1 in ids and -1 in ids[: firsts[-1] + lengths[-1]]:
             raise SeqdraftError(

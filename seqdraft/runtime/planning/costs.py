@@ -5,6 +5,7 @@ import math
 # Drafting stops at a steep fit, and with it the calls that could correct one that noise had pushed there.
 # So each call that brings no evidence takes such a fit this much of the way back to the first guess.
 DOUBT = 0.005
+PADDED_SHARE = 0.2  # of a token's cost is attention, which pads every row to the longest block even when packed
 STALL = 0.3  # the most that one call's surprise, as a logarithm, counts for
 PRIOR_EVIDENCE, MOST_EVIDENCE = 0.25, 2.0  # the first guess is worth a few calls, and a fit stays able to move
 FLATTEST, STEEPEST = 1e-3, 0.99  # a token is never free, and never costs as much as a call of its own

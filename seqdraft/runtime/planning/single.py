@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from seqdraft.runtime.drafters.draft import Draft, joined, pruned
 from seqdraft.runtime.planning.calibration import Calibration
-from seqdraft.runtime.planning.costs import batch_class
+from seqdraft.runtime.planning.costs import PADDED_SHARE, batch_class
 from seqdraft.runtime.planning.policy import Policy, Stage
 from seqdraft.runtime.row import Row, shared_length
 from seqdraft.runtime.search.base import Search
@@ -64,20 +64,30 @@ class SinglePolicy(Policy):
         return offers if earlier is None else list(map(_better, offers, earlier))
 
     def gain(self, offers: Sequence[Offer], price: float) -> float:
-        if self.decoder.packed:
-            return sum(chance - price for offer in offers for chance in offer.chances if chance > price) / len(offers)
-        return sum(_surpluses(offers, price))
+        return sum(self._surpluses(offers, price))
 
     def commit(self, searches: Sequence[Search], offers: Sequence[Offer], price: float) -> bool:
-        if not self.decoder.packed:  # every row is padded to one size, which then costs the same
-            size = max(len(offer.draft.tokens) for offer in offers) if self.pending else len(_surpluses(offers, price))
-            size = self.decoder.batch.engine.bucket("block", size + 1) - 1
-        useful = False
-        for search, (draft, chances) in zip(searches, offers, strict=True):
-            count = sum(chance > price for chance in chances) if self.decoder.packed else size
+        size = max(len(offer.draft.tokens) for offer in offers) if self.pending else len(self._surpluses(offers, price))
+        size = self.decoder.batch.engine.bucket("block", size + 1) - 1  # padding would cost the same
+        own, useful = price * (1 - PADDED_SHARE), False
+        for search, (draft, chances) in zip(searches, offers, strict=True) if size else ():
+            count = min(size, sum([chance > own for chance in chances])) if self.decoder.packed else size
             if count and draft.tokens:
                 search.drafts, useful = (allowed(search.row, _likeliest(draft, chances, count)),), True
         return useful
+
+    def _surpluses(self, offers: Sequence[Offer], price: float) -> list[float]:
+        """What each further node in a row would bring beyond its price, for as long as that is anything.
+
+        Where tokens are packed, only the rows that want the node pay its own share of the price.
+        """
+        own = price * (1 - PADDED_SHARE) if self.decoder.packed else 0.0
+        surpluses = []
+        for column in zip_longest(*[sorted(offer.chances, reverse=True) for offer in offers], fillvalue=0.0):
+            if (surplus := sum([chance - own for chance in column if chance > own]) / len(offers) - price + own) <= 0:
+                break
+            surpluses.append(surplus)
+        return surpluses
 
     def review(self) -> float:
         """Even a draft that was not verified shows its start."""
@@ -167,9 +177,3 @@ def _better(first: Offer, second: Offer) -> Offer:
         if place < min(len(first.chances), len(second.chances)):
             return max(first, second, key=lambda offer: offer.chances[place])
     return max(first, second, key=lambda offer: sum(offer.chances))
-
-
-def _surpluses(offers: Sequence[Offer], price: float) -> list[float]:
-    """What each further node in every row would bring beyond its price, for as long as that is anything."""
-    columns = zip_longest(*(sorted(offer.chances, reverse=True) for offer in offers), fillvalue=0.0)
-    return [surplus for column in columns if (surplus := sum(column) / len(offers) - price) > 0]

@@ -7,6 +7,7 @@ import numpy as np
 
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Block
+from seqdraft.runtime.model.caches import Field
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.rules import Ids
 
@@ -72,8 +73,9 @@ class BranchBlock(Block):
 class Branches:
     """Which node lies at each place of a row's cache."""
 
-    def __init__(self, row: Row) -> None:
-        self.row = row
+    def __init__(self, row: Row, cache: Sequence[Field] | None = None) -> None:
+        """`cache` names the fields, if they are not the batch's own model's."""
+        self.row, self._cache = row, cache
         self._nodes: list[Node] = []
         self._positions = np.zeros(256, np.int32)
         self._settled = 0  # places at the start that hold a chain, which every live branch goes through
@@ -124,7 +126,7 @@ class Branches:
         while start < len(self._nodes) and self._nodes[start] in wanted:
             start += 1
         moved = [node for node in self._nodes[start:] if node in wanted]
-        if moved and not batch.reorder(self.row, start, [node.place for node in moved]):
+        if moved and not batch.reorder(self.row, start, [node.place for node in moved], self._cache):
             moved = []
         for node in self._nodes[start:]:
             node.place = -1

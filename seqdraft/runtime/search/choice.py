@@ -25,6 +25,7 @@ def open_search(
     rule = Exact()
     if sampling.do_sample:
         rule, listed = Sampled(sampling, noise_key), 0 < sampling.top_k < CANDIDATES
+        row.sampled = True
         row.needs, row.top_k = ("samples", sampling.top_k) if listed else ("logits", 0)
     elif settings.acceptance.lossy:
         rule, row.lossy = Relaxed(settings.acceptance), True

@@ -44,8 +44,8 @@ def machine(bundle, monkeypatch):
         clock, generator = Clock(), Generator(bundle("t5"), "cpu", threads=1)
 
         def timed(role, tensors):
-            if role in ("body", "twin"):
-                clock.now += (twin if role == "twin" else 1) * (1 + slope * (tensors["tokens"].shape[1] - 1))
+            if role in ("body", "twin", "wide_twin"):
+                clock.now += (1 if role == "body" else twin) * (1 + slope * (tensors["tokens"].shape[1] - 1))
 
         before_each_run(generator, monkeypatch, timed)
         for module in (decoder, policy):

@@ -13,7 +13,8 @@ from seqdraft.export.graphs.layers import Cache, KeysValues, Layers
 class CpuLayers(Layers):
     @property
     def quantised(self) -> bool:
-        return f"{self.side}.0.self.qkv.scale" in self.graph.weights
+        """Whether this is an int8 bundle's own model, and not a twin that only guesses."""
+        return f"{self.side}.0.self.qkv.scale" in self.graph.weights and "exact.weight" not in self.graph.weights
 
     @cached_property
     def _made(self) -> dict[object, Value]:

@@ -1,8 +1,10 @@
 """What an fp32 bundle holds for the CPU alone: the twin, a shortlisted head, and leaner forms of the rest."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from seqdraft.bundle.folder import WEIGHTS
 from seqdraft.bundle.graphs import CPU_WEIGHTS
@@ -11,8 +13,10 @@ from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu import shortlist
 from seqdraft.export.graphs.cpu.twin import twin_graph
 from seqdraft.export.graphs.speech import source_graphs
-from seqdraft.export.quantize import LINEAR, balanced_head, by_block
+from seqdraft.export.quantize import LINEAR, balanced_head, by_block, by_output
 from seqdraft.export.weights import Weights, write_weights
+
+WIDE = "wide."  # before the names of the weights that only `wide_twin` reads
 
 
 def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, GraphRecord]:
@@ -26,7 +30,8 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
 
     def store(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
         if name != "head.weight":
-            return by_block(name.removesuffix(".weight"), weight, 8)
+            layer = name.removesuffix(".weight")
+            return by_block(layer, weight, 8) | by_output(f"{WIDE}{layer}", weight)
         rest, shift, smoothing = balanced_head(loaders, architecture, weight)
         bias = loaders["head.bias"]() if "head.bias" in loaders else np.zeros(1)
         balance = {"head.shift.weight": shift, "head.smoothing": smoothing}
@@ -35,8 +40,10 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     with np.errstate(invalid="ignore"):  # weights that are not finite are reported when they give such scores
         write_weights(folder / CPU_WEIGHTS, in_a_step, store)
     both = {**full, **Weights(folder / CPU_WEIGHTS)}
+    roles: list[tuple[str, Callable[[Builder, Architecture], None], Mapping[str, ir.ExternalTensor]]]
     roles = [(role, build, full) for role, build in source_graphs(architecture).items()]
     roles += [("body", shortlist.body_graph, full), ("head", shortlist.head_graph, full), ("twin", twin_graph, both)]
+    roles.append(("wide_twin", twin_graph, _wide(full, both)))
     if not architecture.logit_cap:  # under a cap, scores that the bound tells apart can round to the same
         roles.append(("shortlist", shortlist.shortlist_graph, both))
     records: dict[str, GraphRecord] = {}
@@ -44,3 +51,11 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
         build(graph := Builder(weights, "cpu"), architecture)
         records |= graph.save(folder, role)
     return records
+
+
+def _wide(full: Weights, both: dict[str, ir.ExternalTensor]) -> dict[str, ir.ExternalTensor]:
+    """The twin's weights for whole int8 products, which are noisier but far faster on the several tokens of beams."""
+    weights = {**full, **{name.removeprefix(WIDE): both[name] for name in both if name.startswith(WIDE)}}
+    weights |= {name: both[name] for name in ("head.smoothing", "head.shift.weight")}
+    rough = {f"head.{part}": both[f"shortlist.{part}"] for part in ("weight", "scale")}
+    return weights | rough | {"exact.weight": full["head.weight"]}

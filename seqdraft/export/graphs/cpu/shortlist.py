@@ -75,7 +75,7 @@ def shortlist_graph(g: Builder, architecture: Architecture) -> None:
 
 def exact_scores(g: Builder, hidden: Value, ids: Value) -> Value:
     """The fp32 head's scores for a few ids. [rows, width] and [rows, count] -> [rows, count]"""
-    rows = g.op("Gather", g.weight("head.weight"), ids)
+    rows = g.op("Gather", g.weight("exact.weight" if "exact.weight" in g.weights else "head.weight"), ids)
     scores = g.op("Squeeze", g.op("MatMul", rows, g.op("Unsqueeze", hidden, [2])), [2])
     return g.op("Add", scores, g.op("Gather", g.weight("head.bias"), ids)) if "head.bias" in g.weights else scores
 
