@@ -125,8 +125,8 @@ class DecodingFlags:
     accept_distance: Annotated[int | None, lossy("Keep a drafted token whose id is this near the best.")] = None
     accept_min_block: Annotated[int | None, lossy("Keep at least this many tokens in a step.")] = None
 
-    def options(self) -> dict[str, Any]:
-        """The keyword arguments for `Generator.generate` that were given."""
+    def options(self, also: Sequence[str] = ()) -> dict[str, Any]:
+        """The keyword arguments for `Generator.generate` that were given. `also` are other names for --unset."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         for name, (parse, form) in PARSED.items():
             try:
@@ -134,11 +134,11 @@ class DecodingFlags:
             except ValueError as error:
                 raise OptionError(f"{flag(name)} takes {form}, not {given[name]!r}.") from error
         for name in given.keys() & {"prefix", "target_prefix"}:
-            given[name] = _typed(name, given[name])
+            given[name] = typed(name, given[name])
         if self.stop_strings:
-            given["stop_strings"] = [_typed("stop_strings", text) for text in self.stop_strings]
+            given["stop_strings"] = [typed("stop_strings", text) for text in self.stop_strings]
         for name in (name.replace("-", "_") for name in given.pop("unset", ())):
-            if name not in {*FIELDS, *UNSUPPORTED, *UNSUPPORTED_SAMPLING}:
+            if name not in {*FIELDS, *UNSUPPORTED, *UNSUPPORTED_SAMPLING, *also}:
                 raise OptionError(f"--unset takes a generation setting, such as min-length, not {name!r}.")
             if given.get(name) is not None:
                 raise OptionError(f"{flag(name)} is both set and unset. Leave one out.")
@@ -168,7 +168,7 @@ def as_arguments(values: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def _typed(name: str, text: str) -> str:
+def typed(name: str, text: str) -> str:
     """Under an ASCII locale, Python leaves an argument's other bytes undecoded."""
     try:
         return text.encode(errors="surrogateescape").decode()

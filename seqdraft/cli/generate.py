@@ -11,10 +11,9 @@ from typing import Annotated, Any
 
 from rich.console import Console
 
-from seqdraft.bundle.folder import TOKENIZERS
 from seqdraft.cli.console import console, progress
 from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags, flag, panel, speed, texts
-from seqdraft.cli.output import Output, is_stream, open_output
+from seqdraft.cli.output import Output, deciding, is_stream, open_output
 from seqdraft.cli.results import BLANK, Statistics, colourless, diff, json_line, plain_line, show_trace
 from seqdraft.cli.tasks import DocumentTask, LineTask
 from seqdraft.cli.windows import windows
@@ -23,7 +22,7 @@ from seqdraft.documents.formats import FORMATS
 from seqdraft.documents.notes import Notes
 from seqdraft.documents.rewriter import check_split
 from seqdraft.errors import OptionError
-from seqdraft.generator import Generator, session_of
+from seqdraft.generator import Generator
 from seqdraft.lines import Line, is_stdin
 from seqdraft.runtime.loop import BATCH_SIZE
 from seqdraft.runtime.result import Result
@@ -100,11 +99,11 @@ def command(
         )
         with model.open() as generator:
             generator.generate([], **options)  # a wrong option fails now, not once some input has come
-            deciding: dict[str, Any] = {f"{name}_field": field for name, field in fields.items()}
+            shaped: dict[str, Any] = {f"{name}_field": field for name, field in fields.items()}
             shaping = {"format": format, "split": split, "edits": sink.edits, "encoding": format and source.encoding}
-            deciding |= {"field": source.field, "jsonl": sink.jsonl}
-            deciding |= {name: value for name, value in shaping.items() if value}
-            done = output.begin(_run(generator, task.checksum, options | deciding))
+            shaped |= {"field": source.field, "jsonl": sink.jsonl}
+            shaped |= {name: value for name, value in shaping.items() if value}
+            done = output.begin(deciding(generator, options | shaped) | {"input": task.checksum})
             if task.total and not done and decoding.truncate is None:
                 with progress("Checking", task.total, show=not sink.quiet) as advance:
                     for _ in task.check(generator):  # a source that is too long fails now, not hours into the run
@@ -185,13 +184,3 @@ def _advise_format(source: InputFlags) -> None:
     for name in (name for name, format in FORMATS.items() if suffix in format.suffixes):
         advice = f"Reading {source.input} as one item a line. To keep its structure, add --format {name}."
         console.print(advice, style="yellow")
-
-
-def _run(generator: Generator, checksum: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    """All that a resumed run must repeat. The batch may change, since memory is why many runs stop."""
-    manifest = session_of(generator).bundle.manifest
-    tokenizers = {name: file.sha256 for name, file in manifest.files.items() if name in TOKENIZERS}
-    model = [manifest.fingerprint, manifest.precision, manifest.capacity.output, manifest.generation, tokenizers]
-    named = {"prefix": manifest.prefix} | options
-    flags = {flag(name): value for name, value in named.items() if name not in ("batch_size", "batch_tokens")}
-    return {"input": checksum, "model": model} | flags

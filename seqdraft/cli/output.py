@@ -1,4 +1,4 @@
-"""Where `generate` writes: a stream, or a file that appears only once it is complete."""
+"""Where a command writes: a stream, or a file that appears only once it is complete."""
 
 import hashlib
 import io
@@ -14,11 +14,13 @@ from typing import IO, Any
 import msgspec
 from filelock import Timeout
 
-from seqdraft.bundle.folder import describe_file
+from seqdraft.bundle.folder import TOKENIZERS, describe_file
 from seqdraft.bundle.manifest import FileRecord
 from seqdraft.bundle.staging import cache_folder, digest, lock, staged_file
 from seqdraft.cli.console import console, counted
+from seqdraft.cli.flags import flag
 from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.generator import Generator, session_of
 
 
 def is_stream(path: Path | None) -> bool:
@@ -73,7 +75,7 @@ class FileOutput(Output):
         self._partial, self._state = (path.with_name(path.name + end) for end in (".partial", ".partial.json"))
         # A finished run leaves nothing beside its output, so the proof that it finished goes to the cache.
         self._receipt = cache_folder() / "finished" / f"{digest(str(path))}.json"
-        self._record, self._hash, self._complete = Record({}), hashlib.sha256(), False
+        self._record, self._hash, self.complete = Record({}), hashlib.sha256(), False
         self.interactive = False
         if path.is_dir():
             raise SeqdraftError(f"{path} is a folder. Name a file for the output.")
@@ -101,7 +103,7 @@ class FileOutput(Output):
             done = self._earlier or _read(self._receipt)
             if done and done.run == self._record.run and done.written == describe_file(self._path):
                 console.print(f"{self._path} is already complete.")
-                self._record, self._complete = done, True
+                self._record, self.complete = done, True
             else:
                 console.print(f"There is no interrupted run to resume, so {self._path} will be written again.")
         return self._record.lines
@@ -121,8 +123,22 @@ class FileOutput(Output):
             _save(record := Record(record.run, record.lines + len(lines), written), self._state)
             self._record = record
 
+    def kept(self) -> list[bytes]:
+        """The lines of the run that is being resumed."""
+        return self._partial.read_bytes().splitlines() if self._record.lines and not self.complete else []
+
+    def publish(self, content: bytes, *, whole: bool) -> None:
+        """Finish, with something made from the lines in place of them. If it is `whole`, --resume will skip it."""
+        with _writing(str(self._path)), staged_file(self._path) as staged:
+            _append(staged, content)
+            if self._path.exists():
+                shutil.copymode(self._path, staged)
+        self._record, self.complete, self._resume = Record(self._record.run, 0, describe_file(self._path)), True, whole
+        self._partial.unlink(missing_ok=True)
+        self.finish()
+
     def finish(self) -> None:
-        if not self._complete:
+        if not self.complete:
             if not self._record.lines:
                 self.write([])
             with _writing(str(self._path)):
@@ -134,6 +150,7 @@ class FileOutput(Output):
         self._state.unlink(missing_ok=True)
 
     def abandon(self) -> None:
+        """After `finish`, this finds nothing to do."""
         if self._record.lines and self._partial.exists():
             hint = " Add --resume to go on from there." if self._record.run.get("input") else ""
             console.print(f"Kept {counted(self._record.lines, self._unit)} in {self._partial}.{hint}")
@@ -174,6 +191,14 @@ def open_output(path: Path | None, source: Path | None, resume: bool, unit: str 
         with _stream(path) as file:
             yield Output(file, "standard output" if path is None or str(path) == "-" else str(path))
         return
+    with open_file(path, resume, unit) as output:
+        yield output
+        output.finish()
+
+
+@contextmanager
+def open_file(path: Path, resume: bool, unit: str) -> Iterator[FileOutput]:
+    """Unless the block finishes it, it stays partial."""
     path = Path(os.path.realpath(path))
     try:
         held = lock(path, "generate").acquire(timeout=0)
@@ -183,10 +208,18 @@ def open_output(path: Path | None, source: Path | None, resume: bool, unit: str 
         output = FileOutput(path, resume, unit)
         try:
             yield output
-            output.finish()
-        except BaseException:
+        finally:
             output.abandon()
-            raise
+
+
+def deciding(generator: Generator, options: dict[str, Any]) -> dict[str, Any]:
+    """All that a resumed run must repeat, but its input. The batch may change, since memory is why many runs stop."""
+    manifest = session_of(generator).bundle.manifest
+    tokenizers = {name: file.sha256 for name, file in manifest.files.items() if name in TOKENIZERS}
+    model = [manifest.fingerprint, manifest.precision, manifest.capacity.output, manifest.generation, tokenizers]
+    named = {"prefix": manifest.prefix} | options
+    flags = {flag(name): value for name, value in named.items() if name not in ("batch_size", "batch_tokens")}
+    return {"model": model} | flags
 
 
 @contextmanager

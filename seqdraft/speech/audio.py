@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import groupby
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -74,6 +74,16 @@ def open_recording(sound: Any, index: int = 0) -> Recording:
     return recording
 
 
+def stated_seconds(path: Path) -> float:
+    """A file's own word for its length, for showing progress. What is wrong with it is said when it is read."""
+    require("audio", "Reading an audio file", "av")
+    import av
+
+    with suppress(av.FFmpegError, OSError), path.open("rb") as file, _opened(file) as container:
+        return (container.duration or 0) / 1e6
+    return 0.0
+
+
 class _Unusable(Exception):
     """What is wrong with some audio, in words that follow its name."""
 
@@ -106,7 +116,6 @@ def _decoded(sound: Any) -> Iterator[np.ndarray]:
 
     with ExitStack() as stack:
         try:
-            # FFmpeg is given an open file and no protocol, so that neither a name nor a playlist makes it fetch more.
             file = sound if hasattr(sound, "read") else stack.enter_context(Path(sound).expanduser().open("rb"))
             if not isinstance(file.read(0), bytes):
                 raise _Unusable("is open as text. Open it with the mode 'rb'.")
@@ -115,8 +124,7 @@ def _decoded(sound: Any) -> Iterator[np.ndarray]:
             if not file.read(1):
                 raise _Unusable("is empty. Give a recording with some sound in it.")
             file.seek(0)
-            options = {"protocol_whitelist": "none"}
-            container = stack.enter_context(av.open(file, "r", container_options=options, metadata_errors="replace"))
+            container = stack.enter_context(_opened(file))
             if not container.streams.audio:
                 raise _Unusable("has no audio track. Give a recording, or a video with sound.")
             yield from _mono(_frames(container))
@@ -128,6 +136,13 @@ def _decoded(sound: Any) -> Iterator[np.ndarray]:
             ) from error
         except OSError as error:
             raise _Unusable(f"cannot be read: {error.strerror or error}. Check the path.") from error
+
+
+def _opened(file: IO[bytes]) -> Any:
+    """FFmpeg is given an open file and no protocol, so that neither a name nor a playlist makes it fetch more."""
+    import av
+
+    return av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="replace")
 
 
 def _copied(file: IO[bytes], stack: ExitStack) -> IO[bytes]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -45,8 +45,8 @@ class Attempt(NamedTuple):
 
 
 class Listener:
-    def __init__(self, plan: Plan, sound: Any, index: int, own: dict[str, Any], earlier: Sequence[Window] = ()) -> None:
-        """`own` has this recording's value for each of FOR_EACH. It goes on from the `earlier` windows."""
+    def __init__(self, plan: Plan, sound: Any, index: int, own: dict[str, Any]) -> None:
+        """`own` has this recording's value for each of FOR_EACH."""
         self._plan, self._sound, self.index, self._vocabulary = plan, sound, index, plan.vocabulary
         stated = own["language"] or plan.session.bundle.manifest.generation.get("language")
         self._language, self._prompt = plan.vocabulary.language(stated), plan.prompt(own["prompt"])
@@ -58,8 +58,6 @@ class Listener:
         self._history, self._trusted, self._frame, self._steps = self._prompt, True, 0, 0
         self._timeline = Timeline()
         self._heard = False
-        for window in earlier:
-            self._pass(window)
 
     def run(self) -> Generator[Search | Window, None, None]:
         """Yield each window, and before it the searches that it needs. One must be finished before going on."""
@@ -73,8 +71,17 @@ class Listener:
             spectrogram = Spectrogram(recording, plan.audio)
             while self._frame < spectrogram.frames:
                 window = yield from self._window(spectrogram)
-                self._pass(window)
+                self.pass_over(window)
                 yield window
+
+    def pass_over(self, window: Window) -> None:
+        """Go on from the end of a window, which may be from an earlier run."""
+        self._frame, self._trusted, self._language = window.next_frame, window.trusted, window.language
+        for tokens in (tuple(segment.token_ids) for segment in window.segments):
+            self._history += as_earlier_text(tokens, self._vocabulary.times.first)
+            self._history, self._heard = self._history[-self._plan.most_earlier :], True
+        if self._script:
+            self._script.follow(self._vocabulary.spoken(_tokens(window)))
 
     def _window(self, spectrogram: Spectrogram) -> Generator[Search, None, Window]:
         plan, start, recording = self._plan, self._frame, spectrogram.recording
@@ -181,14 +188,6 @@ class Listener:
     def _seconds(self, ticks: float, ending: bool = False) -> float:
         """From a time in the present window to one in the recording."""
         return round(self._timeline.original(self._frame * FRAME + ticks * TICK, ending), 3)
-
-    def _pass(self, window: Window) -> None:
-        self._frame, self._trusted, self._language = window.next_frame, window.trusted, window.language
-        for tokens in (tuple(segment.token_ids) for segment in window.segments):
-            self._history += as_earlier_text(tokens, self._vocabulary.times.first)
-            self._history, self._heard = self._history[-self._plan.most_earlier :], True
-        if self._script:
-            self._script.follow(self._vocabulary.spoken(_tokens(window)))
 
 
 def _tokens(window: Window) -> Iterator[int]:

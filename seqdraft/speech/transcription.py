@@ -30,11 +30,10 @@ def listed(audio: Any) -> tuple[list[Any], bool]:
     return ([sounds], True) if sounds and isinstance(sounds[0], Number) else (sounds, False)
 
 
-def listeners(plan: Plan, sounds: Sequence[Any], earlier: Mapping[int, Sequence[Window]] = {}) -> list[Listener]:
-    """`earlier` has, by index, the windows that are already done."""
+def listeners(plan: Plan, sounds: Sequence[Any]) -> list[Listener]:
     columns = {name: _one_each(name, plan.options.get(name), len(sounds)) for name in FOR_EACH}
     return [
-        Listener(plan, sound, index, {name: column[index] for name, column in columns.items()}, earlier.get(index, ()))
+        Listener(plan, sound, index, {name: column[index] for name, column in columns.items()})
         for index, sound in enumerate(sounds)
     ]
 

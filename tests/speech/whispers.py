@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import av
 import numpy as np
 import torch
 import transformers
@@ -119,3 +120,18 @@ def oracle(checkpoint, samples, timestamps=True, prompt=None, **options):
 
 def timed(transcript):
     return [(segment.start, segment.end, segment.token_ids) for segment in transcript.segments]
+
+
+def write(path, samples, codec=None, rate=RATE, layout="mono", video_seconds=0, **options):
+    """Encode 16 kHz samples as a file of the kind that its suffix names, with the same sound in every channel."""
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec or container.default_audio_codec, rate=rate, layout=layout)
+        if video_seconds:
+            video = container.add_stream("mpeg4", rate=1, width=16, height=16)
+            for picture in [*(av.VideoFrame(16, 16, "yuv420p") for _ in range(video_seconds)), None]:
+                container.mux(video.encode(picture))
+        channels = np.repeat(samples, stream.layout.nb_channels)[None]
+        frame = av.AudioFrame.from_ndarray(channels, "flt", layout)
+        frame.sample_rate, frame.pts = RATE, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path

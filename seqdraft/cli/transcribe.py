@@ -1,0 +1,169 @@
+"""`seqdraft transcribe`."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from seqdraft.bundle.staging import digest
+from seqdraft.cli.console import console, counted, progress
+from seqdraft.cli.flags import DecodingFlags, ModelFlags, flag, panel, speed, typed
+from seqdraft.cli.output import deciding, is_stream
+from seqdraft.cli.transcripts import SUFFIXES, Target, choose_targets
+from seqdraft.errors import InputError, OptionError, SeqdraftError
+from seqdraft.generator import plan_of
+from seqdraft.lines import is_stdin, read_lines
+from seqdraft.speech.audio import stated_seconds
+from seqdraft.speech.listener import Listener
+from seqdraft.speech.options import Plan
+from seqdraft.speech.transcription import events, listeners
+
+log = logging.getLogger("seqdraft")
+writing, speech, fallback = panel("Output"), panel("Speech"), panel("Fallback and silence")
+
+TESTS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
+
+
+@dataclass
+class SpeechFlags:
+    """The options of `Generator.transcribe` that `generate` does not have."""
+
+    language: Annotated[str | None, speech("What is spoken, as de or German. By default it is detected.")] = None
+    task: Annotated[str, speech("transcribe, or translate into English.")] = "transcribe"
+    prompt: Annotated[str | None, speech("Text to take for what was said before, such as names to spell.")] = None
+    timestamps: Annotated[bool, speech("Cut the text into timed segments.", "--timestamps/--no-timestamps")] = True
+    word_timestamps: Annotated[bool, speech("Time each word too, in JSON Lines.", "--word-timestamps")] = False
+    vad_filter: Annotated[bool, speech("Leave out long stretches without a voice.", "--vad-filter")] = False
+    condition_on_prev_tokens: Annotated[
+        bool | None, speech("Prompt with the earlier text.", "--condition-on-prev-tokens/--no-condition-on-prev-tokens")
+    ] = None
+    compression_ratio_threshold: Annotated[float | None, fallback("Sample again above this. By default 2.4.")] = None
+    logprob_threshold: Annotated[float | None, fallback("Sample again below this mean. By default -1.")] = None
+    no_speech_threshold: Annotated[float | None, fallback("Silence is likely above this. By default 0.6.")] = None
+
+    def options(self) -> dict[str, Any]:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return given | ({"prompt": typed("prompt", self.prompt)} if self.prompt else {})
+
+
+@dataclass
+class WindowFlags(DecodingFlags):
+    """The generation settings, less those that are about a source's text or that the prompt decides."""
+
+    prefix: None = field(default=None, init=False)
+    src_lang: None = field(default=None, init=False)
+    tgt_lang: None = field(default=None, init=False)
+    truncate: None = field(default=None, init=False)
+    encoder_repetition_penalty: None = field(default=None, init=False)
+    encoder_no_repeat_ngram_size: None = field(default=None, init=False)
+    forced_decoder_ids: None = field(default=None, init=False)
+    decoder_start_token_id: None = field(default=None, init=False)
+    forced_bos_token_id: None = field(default=None, init=False)
+    temperature: Annotated[  # type: ignore[assignment]
+        str | None, fallback("Those to try in turn. By default 0,0.2,0.4,0.6,0.8,1; 0 turns fallback off.", metavar="T")
+    ] = None
+
+    def options(self, also: Sequence[str] = TESTS) -> dict[str, Any]:
+        given = super().options(also)
+        try:
+            return given | ({"temperature": list(map(float, self.temperature.split(",")))} if self.temperature else {})
+        except ValueError as error:
+            raise OptionError(f"--temperature takes numbers, as in 0,0.5, not {self.temperature!r}.") from error
+
+
+def command(
+    model: ModelFlags,
+    files: Annotated[list[Path], Argument(help="Audio or video files. - is standard input.", show_default=False)],
+    listening: SpeechFlags,
+    decoding: WindowFlags,
+    output: Annotated[
+        str | None, writing("A file, or a folder/ for one each. By default standard output.", "--output", "-o")
+    ] = None,
+    format: Annotated[str | None, writing(f"{', '.join(SUFFIXES)}. By default the output's suffix says.")] = None,
+    resume: Annotated[bool, writing("Continue an interrupted run into the same output.", "--resume")] = False,
+    quiet: Annotated[bool, writing("Show only warnings and errors.", "--quiet", "-q")] = False,
+    drafter: Annotated[str, speed("auto, none, twin, a trained kind, or a smaller Whisper.")] = "auto",
+    guess: Annotated[Path | None, speed("A script or old subtitles, to draft from.")] = None,
+    encoding: Annotated[str | None, speed("The encoding of --guess. By default UTF-8, or its BOM's.")] = None,
+) -> None:
+    """Write down the speech in audio or video files, as text, subtitles or JSON Lines."""
+    if quiet:
+        log.setLevel(logging.WARNING)
+    options, given = listening.options() | {"drafter": drafter}, decoding.options()
+    for name in options.keys() & given.keys():
+        raise OptionError(f"{flag(name)} is both set and unset. Leave one out.")
+    options |= given
+    if guess is not None:
+        options["guess"] = "\n".join(line.text for line in read_lines(guess.expanduser(), encoding))
+    files = [file.expanduser() for file in files]
+    targets = choose_targets(files, output, format)
+    if resume and any(map(is_stream, (*files, targets[0].path))):
+        raise OptionError("--resume needs regular files for the audio and for -o, not pipes or standard streams.")
+    if listening.word_timestamps and targets[0].format != "jsonl":
+        raise OptionError("--word-timestamps needs --format jsonl, since the others hold only segments. Add that.")
+    with model.open() as generator:
+        plan, started = plan_of(generator, options), time.perf_counter()
+        run = deciding(generator, options | {"format": targets[0].format, "guess": digest(options.get("guess"))})
+        show = not quiet and not (targets[0].path is None and sys.stdout.isatty())  # a bar would garble the text
+        stated = [0.0 if is_stream(file) else stated_seconds(file) for file in files]
+        with progress("Seconds of audio", round(sum(stated)) or None, show=show) as advance:
+            seconds, failed = _work(plan, targets, run, resume, stated, advance)
+        if not quiet and seconds:
+            took, device = time.perf_counter() - started, f"{generator.precision} on {generator.device}"
+            console.print(f"{seconds:,.1f} s of audio in {took:,.1f} s, {device}.", style="dim")
+    if len(files) == 1 and failed:
+        raise SeqdraftError(failed[0].reason)
+    if failed:
+        raise SeqdraftError(f"{len(failed)} of {counted(len(files), 'file')} could not be read. The others are done.")
+
+
+def _work(
+    plan: Plan,
+    targets: Sequence[Target],
+    run: dict[str, Any],
+    resume: bool,
+    stated: Sequence[float],
+    advance: Callable[[int], None],
+) -> tuple[float, list[InputError]]:
+    """-> the seconds of audio that this run did, and why any file could not be read"""
+    by_index = {index: target for target in targets for index in target.files}
+    sounds = [sys.stdin.buffer if is_stdin(file) else file for target in targets for file in target.files.values()]
+    everyone, reached = listeners(plan, sounds), [0.0] * len(sounds)
+    seconds, failed = 0.0, []
+
+    def reach(index: int, time: float) -> float:
+        before, reached[index] = reached[index], time
+        advance(round(time) - round(before))
+        return time - before
+
+    def waiting() -> Iterator[Listener]:
+        for target in targets:
+            stack.callback(target.close)
+            if not target.open(run, resume):
+                for index in target.files:
+                    reach(index, stated[index])
+                continue
+            for index in target.files:
+                for window in target.windows[index]:
+                    everyone[index].pass_over(window)
+                    reach(index, window.reached)
+                yield everyone[index]
+
+    with ExitStack() as stack:
+        for index, event in stack.enter_context(closing(events(plan, waiting()))):
+            if event is not None and not isinstance(event, InputError):
+                by_index[index].add(index, event)
+                seconds += reach(index, event.reached)
+                continue
+            if event is not None:
+                failed.append(event)
+                if len(sounds) > 1:
+                    log.warning("%s", event.reason)
+            by_index[index].end(index, failed=event is not None)
+    return seconds, failed

@@ -1,0 +1,145 @@
+"""Where `transcribe` writes, and in what form."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from seqdraft.bundle.folder import describe_file
+from seqdraft.cli.output import FileOutput, Output, file_status, is_stream, open_file, open_output
+from seqdraft.errors import OptionError
+from seqdraft.speech.subtitles import VTT_HEADER, cue
+from seqdraft.speech.transcript import Window
+
+SUFFIXES = {"text": ".txt", "srt": ".srt", "vtt": ".vtt", "jsonl": ".jsonl"}  # by format
+
+
+class Writer:
+    """Spells the windows of one output's recordings, which must come in order."""
+
+    def __init__(self, format: str, files: Mapping[int, Path]) -> None:
+        self._format, self._files = format, files
+        self._cues, self._index = 0, -1
+
+    def spell(self, index: int, window: Window) -> bytes:
+        return "".join(self._lines(index, window)).encode(errors="backslashreplace")
+
+    def _lines(self, index: int, window: Window) -> Iterator[str]:
+        name = os.fsencode(self._files[index]).decode(errors="backslashreplace")
+        if index != self._index and self._format == "vtt":
+            yield VTT_HEADER
+        elif index != self._index and self._format == "text" and len(self._files) > 1:
+            yield f"==> {name} <==\n"
+        self._index = index
+        for segment in window.segments:
+            if self._format == "jsonl":
+                fields = {field: value for field, value in asdict(segment).items() if value is not None}
+                record = (
+                    {"file": name, "language": window.language} | fields | ({"lossy": True} if window.lossy else {})
+                )
+                yield msgspec.json.encode(record).decode() + "\n"
+            elif segment.text.strip() and self._format == "text":
+                yield " ".join(segment.text.split()) + "\n"
+            elif segment.text.strip():
+                self._cues += 1
+                yield cue(self._cues, segment, window.duration, vtt=self._format == "vtt")
+
+
+class Target:
+    """One output, and the recordings that go into it by their index among the inputs."""
+
+    def __init__(self, path: Path | None, format: str, files: Mapping[int, Path]) -> None:
+        self.path, self.format, self.files, self._writer = path, format, files, Writer(format, files)
+        self.windows: dict[int, list[Window]] = {index: [] for index in files}  # that have yet to be spelt
+        self._unfinished, self._failed = list(files), 0
+        self._ended: set[int] = set()
+        self._stack = ExitStack()
+        self._output: Output | None = None
+
+    def open(self, run: dict[str, Any], resume: bool) -> bool:
+        """Take up what an earlier run left. `run` is all that the output depends on. Return whether work is left."""
+        if self.path is None or is_stream(self.path):
+            self._output = self._stack.enter_context(open_output(self.path, Path(os.devnull), resume=False))
+            return True
+        self._output = output = self._stack.enter_context(open_file(self.path, resume, "window"))
+        sounds = [describe_file(file) if _is_readable(file) else None for file in self.files.values()]
+        output.begin(run | {"input": [sounds, list(map(os.fsencode, self.files.values()))] if any(sounds) else None})
+        places = list(self.files)
+        for line in output.kept():
+            place, window = msgspec.json.decode(line, type=tuple[int, Window])
+            self.windows[places[place]].append(window)
+        if output.complete:
+            self.close()
+        return not output.complete
+
+    def add(self, index: int, window: Window) -> None:
+        self.windows[index].append(window)
+        if isinstance(self._output, FileOutput):
+            self._output.write([msgspec.json.encode((list(self.files).index(index), window)) + b"\n"])
+        else:
+            self._pass_on()
+
+    def end(self, index: int, *, failed: bool) -> None:
+        self._ended.add(index)
+        self._failed += failed
+        if not isinstance(self._output, FileOutput):
+            self._pass_on()
+        if len(self._ended) < len(self.files):
+            return
+        if isinstance(self._output, FileOutput) and self._failed < len(self.files):
+            self._output.publish(b"".join(self._spelt()), whole=not self._failed)
+        self.close()
+
+    def close(self) -> None:
+        """A file that has not been published stays partial."""
+        self._stack.close()
+
+    def _pass_on(self) -> None:
+        assert self._output is not None
+        self._output.write(list(self._spelt()))
+
+    def _spelt(self) -> Iterator[bytes]:
+        """As far as the first recording that is still going on."""
+        while self._unfinished:
+            index = self._unfinished[0]
+            yield from (self._writer.spell(index, window) for window in self.windows[index])
+            self.windows[index] = []
+            if index not in self._ended:
+                return
+            del self._unfinished[0]
+
+
+def choose_targets(files: Sequence[Path], output: str | None, format: str | None) -> list[Target]:
+    """An `output` that is a folder, or that ends as one does, gets a file for each recording."""
+    if format is not None and format not in SUFFIXES:
+        raise OptionError(f"--format takes one of {', '.join(SUFFIXES)}, not {format!r}.")
+    path = None if output is None else Path(output).expanduser()
+    if path is not None and (path.is_dir() or str(output).endswith(("/", os.sep))):
+        format, named = format or "text", dict[Path, int]()
+        for index, file in enumerate(files):
+            if (other := named.setdefault(each := path / (file.stem + SUFFIXES[format]), index)) != index:
+                raise OptionError(f"{files[other]} and {file} would both be written to {each}. Rename one.")
+        targets = [Target(each, format, {index: files[index]}) for each, index in named.items()]
+        path.mkdir(parents=True, exist_ok=True)
+    else:
+        suffix = path.suffix.lower() if path else ""
+        format = format or next((name for name, usual in SUFFIXES.items() if usual == suffix), None)
+        if format is None and suffix and not is_stream(path):
+            raise OptionError(f"{path} does not end in {', '.join(SUFFIXES.values())}. Rename it, or give --format.")
+        if format in ("srt", "vtt") and len(files) > 1:
+            raise OptionError("Subtitles are for one recording. For several, name a folder, as in -o subtitles/.")
+        targets = [Target(path, format or "text", dict(enumerate(files)))]
+    read = {(status.st_dev, status.st_ino) for file in files if (status := file_status(file, sys.stdin))}
+    for target in targets:
+        if (status := file_status(target.path, sys.stdout)) and (status.st_dev, status.st_ino) in read:
+            raise OptionError(f"The output {target.path} is the same file as an input. Choose another output.")
+    return targets
+
+
+def _is_readable(file: Path) -> bool:
+    return not is_stream(file) and file.is_file() and os.access(file, os.R_OK)

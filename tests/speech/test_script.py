@@ -1,0 +1,48 @@
+import pytest
+
+from seqdraft.generator import plan_of
+from seqdraft.speech.script import Script
+from seqdraft.speech.subtitles import VTT_HEADER, cue, read_cues
+from seqdraft.speech.transcript import Segment
+from tests import tiny
+from tests.speech.whispers import PLAIN, sound, timed
+
+SAMPLES = sound(7, 1)
+
+
+@pytest.mark.parametrize("timestamps", [True, False])
+def test_a_known_text_takes_few_steps_and_a_wrong_one_changes_nothing(listener, tmp_path, timestamps):
+    options = {
+        "language": "de",
+        "timestamps": timestamps,
+        "sequence_bias": [[[t], -6.0] for t in range(73, 174)],
+    } | PLAIN
+    plain = listener().transcribe(SAMPLES, drafter="none", **options)
+    cues = [cue(number, segment, 99, vtt=True) for number, segment in enumerate(plain.segments)]
+    (tmp_path / "old.vtt").write_text(VTT_HEADER + "".join(cues), "utf-16", newline="\r\n")
+    steps = []
+    for guess in (tmp_path / "old.vtt", plain.text, tiny.sentences(1, longest=200)[0], ""):
+        result = listener().transcribe(SAMPLES, guess=guess, drafter="input", block_size=16, **options)
+        assert timed(result) == timed(plain)
+        steps.append(result.steps)
+    assert max(steps[:2]) < 0.6 * min(steps[2:]), (steps, plain.steps)
+    assert steps[0] < steps[1] or not timestamps
+
+
+def test_the_place_in_a_script_survives_skips_and_refrains(listener):
+    refrain, plan = list(range(10)), plan_of(listener(), {})
+    script = Script([*refrain, *range(10, 40), *refrain, *range(40, 60), *range(59, 40, -1)], plan)
+    for said, following in ((refrain, 10), (range(22, 40), 0), (refrain, 40), ([1, 1, 1, 1], 40)):
+        script.follow(tuple(said))
+        assert script.ahead(None)[0] == following
+
+
+def test_cues_as_people_save_them():
+    text = "\ufeff1\r\n00:00:01,5 --> 00:00:02,000 X1:3\r\n<i>A &amp; b</i>\r\n{\\an8}c\r\n2\r\n01:00.000 -> 01:01.250\r\n42"
+    assert list(read_cues(text)) == [(1.5, 2, "A & b\nc\n"), (60, 61.25, "42\n")]
+
+
+def test_text_stays_text_in_a_cue():
+    segment = Segment(start=3599.9996, end=4000, text=" a <b> -->\n\n& c", token_ids=[])
+    assert cue(7, segment, 3601, vtt=False) == "7\n01:00:00,000 --> 01:00:01,000\na <b> -> & c\n\n"
+    assert cue(7, segment, 3601, vtt=True) == "01:00:00.000 --> 01:00:01.000\na &lt;b&gt; --&gt; &amp; c\n\n"

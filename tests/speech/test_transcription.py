@@ -1,0 +1,74 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from seqdraft import OptionError
+from seqdraft.generator import session_of
+from tests.speech.whispers import PLAIN, sound, timed
+
+SOUNDS = [sound(seconds, seed) for seed, seconds in enumerate((4.5, 1, 2.5))]
+
+
+def test_any_batch_and_any_thread_give_the_same(listener):
+    languages, options = ["de", None, "fr"], {"condition_on_prev_tokens": True, "max_new_tokens": 12, **PLAIN}
+
+    def alone(samples, language):
+        return timed(listener().transcribe(samples, language, **options))
+
+    expected = list(map(alone, SOUNDS, languages))
+    for size in (1, 2, 8):
+        assert list(map(timed, listener().transcribe(SOUNDS, languages, batch_size=size, **options))) == expected
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(alone, SOUNDS, languages)) == expected
+    assert listener().transcribe([]) == []
+
+
+def test_segments_come_before_the_rest_is_decoded(listener):
+    whole, stream = listener().transcribe(SOUNDS[0], **PLAIN), listener().transcribe_stream(SOUNDS[0], **PLAIN)
+    first, before = next(stream), listener().timings.encode
+    assert (stream.result, stream.language) == (None, whole.language)
+    assert [first, *stream] == list(stream.result.segments)
+    assert listener().timings.encode > before
+    assert timed(stream.result) == timed(whole)
+    next(stream := listener().transcribe_stream(SOUNDS[0], **PLAIN))
+    stream.close()
+    assert list(stream) == []
+
+
+def test_an_error_in_a_processor_ends_the_call_and_frees_its_rows(listener):
+    with pytest.raises(ZeroDivisionError):
+        listener().transcribe(SOUNDS, logits_processor=lambda *_: 1 / 0)
+    assert listener().transcribe(SOUNDS[1], **PLAIN).text
+    assert len(session_of(listener()).batch.rows) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("tiny", {"language": "Germna"}, "Did you mean german"),
+        ("tiny", {"language": "yue"}, "not a language"),
+        ("tiny", {"language": ["de", "fr"]}, "2 values for 1"),
+        ("english", {"language": "de"}, "only English"),
+        ("english", {"task": "translate"}, "only English"),
+        ("tiny", {"task": "sing"}, "transcribe or translate"),
+        ("tiny", {"temperature": -1}, "temperature"),
+        ("tiny", {"temperature": ()}, "temperature"),
+        ("tiny", {"beam_size": 5}, "Use num_beams"),
+        ("tiny", {"prompt": [9999]}, "prompt"),
+        ("tiny", {"target_prefix": [9] * 60}, "room for"),
+        ("tiny", {"word_timestamp": True}, "word_timestamps"),
+    ],
+)
+def test_a_wrong_option_is_named_before_any_audio_is_read(listener, name, options, message):
+    with pytest.raises(OptionError, match=message):
+        listener(name).transcribe("missing.wav", **options)
+
+
+def test_text_and_speech_are_not_mixed_up(listener, generator, bundle, whisper_bundle):
+    with pytest.raises(OptionError, match="Use transcribe"):
+        listener().generate("ban")
+    with pytest.raises(OptionError, match="Use generate"):
+        generator("t5").transcribe(SOUNDS[1])
+    for drafter in (bundle("t5"), whisper_bundle("turbo")):
+        with pytest.raises(OptionError, match="read different inputs"):
+            listener().transcribe(SOUNDS[1], drafter=drafter)
