@@ -131,8 +131,6 @@ class FileOutput(Output):
         """Finish, with something made from the lines in place of them. If it is `whole`, --resume will skip it."""
         with _writing(str(self._path)), staged_file(self._path) as staged:
             _append(staged, content)
-            if self._path.exists():
-                shutil.copymode(self._path, staged)
         self._record, self.complete, self._resume = Record(self._record.run, 0, describe_file(self._path)), True, whole
         self._partial.unlink(missing_ok=True)
         self.finish()

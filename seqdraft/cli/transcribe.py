@@ -65,9 +65,9 @@ class WindowFlags(DecodingFlags):
     forced_decoder_ids: None = field(default=None, init=False)
     decoder_start_token_id: None = field(default=None, init=False)
     forced_bos_token_id: None = field(default=None, init=False)
-    temperature: Annotated[  # type: ignore[assignment]
+    temperature: Annotated[
         str | None, fallback("Those to try in turn. By default 0,0.2,0.4,0.6,0.8,1; 0 turns fallback off.", metavar="T")
-    ] = None
+    ] = None  # type: ignore[assignment]
 
     def options(self, also: Sequence[str] = TESTS) -> dict[str, Any]:
         given = super().options(also)

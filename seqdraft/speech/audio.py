@@ -156,7 +156,7 @@ def _frames(container: Any) -> Iterator[Any]:
     """Those of the main audio track. Every track counts towards the length that the file states."""
     stream, reached = container.streams.best("audio"), 0.0
     if stream is None or stream.codec_context is None:
-        raise _Unusable("has audio in a codec that FFmpeg cannot decode. Convert it to FLAC.")
+        raise _Unusable("is cut off, or in a codec that FFmpeg cannot decode. Copy it again, or convert it to FLAC.")
     for packet in container.demux():
         if packet.pts is not None:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))

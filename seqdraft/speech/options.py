@@ -13,9 +13,10 @@ from msgspec import Meta
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.drafters.script import ScriptDrafter
 from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.request.options import CALLBACKS, RUNNING, Settings, resolve, whole_number
+from seqdraft.runtime.request.options import CALLBACKS, FIELDS, RUNNING, Settings, resolve, whole_number
 from seqdraft.runtime.request.request import shared_rules
 from seqdraft.runtime.request.scheduling import drafting
+from seqdraft.runtime.request.unsupported import check_names
 from seqdraft.runtime.search.callbacks import Callbacks, Observer
 from seqdraft.runtime.search.rules import Ids
 from seqdraft.runtime.session import Session
@@ -88,6 +89,7 @@ class Plan:
 
         callbacks = Callbacks(options, self._fail, observer)
         ours = (*Listening.__struct_fields__, *FOR_EACH, *INSTEAD, *RUNNING, *CALLBACKS)
+        check_names(options, (*ours, *FIELDS, "pad_token_id"))
         given = {name: value for name, value in options.items() if name not in ours} | callbacks.replaced()
         if given.get("max_new_tokens") is None:
             given.pop("max_new_tokens", None)
@@ -123,7 +125,7 @@ class Plan:
         if value is None or isinstance(value, str):
             return self.vocabulary.encode((value or "").encode(errors="replace").decode())
         size = self.session.bundle.manifest.architecture.decoder.vocab_size
-        kind = tuple[Annotated[int, Meta(ge=0, lt=size)], ...]  # type: ignore[valid-type]
+        kind = tuple[Annotated[int, Meta(ge=0, lt=size)], ...]
         return tuple(_converted(name, value, kind))
 
     def prompt(self, value: object) -> Ids:
@@ -145,7 +147,7 @@ def _listening(options: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Lis
             raise OptionError(Option(name), " does not apply to speech. ", *fix)
     given = {"condition_on_prev_tokens": checkpoint.get("condition_on_prev_tokens")} | dict(options)
     if given.get("temperature") is None and given.get("do_sample") is not None:
-        given["temperature"] = float(given["do_sample"])
+        given["temperature"] = 1.0 if given["do_sample"] else 0.0
     fields = {
         field.name: _converted(field.name, given[field.name], field.type)
         for field in msgspec.structs.fields(Listening)

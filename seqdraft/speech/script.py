@@ -50,7 +50,7 @@ class Script:
             return
         # Matches in the right passage agree roughly on where the window starts. The nearest such passage wins.
         votes = Counter(near for place, end in found for near in range((place - end) // 8 - 1, (place - end) // 8 + 2))
-        best = max(votes, key=lambda near: votes[near] / (1 + 0.2 * (abs(8 * near - self._place) > 32)))
+        best = max(votes, key=lambda near: votes[near] * (2 + 32 / (32 + abs(8 * near - self._place))))
         agreeing = [(end, place) for place, end in found if abs((place - end) // 8 - best) <= 2]
         end, place = max(agreeing)
         self._place = min(place + len(said) - end, len(tokens))

@@ -73,7 +73,7 @@ def test_a_playlist_does_not_lead_to_other_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "a.wav", SAMPLES)
     (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile a.wav\n")
-    with pytest.raises(InputError, match="list.wav is not audio"):
+    with pytest.raises(InputError, match=r"list\.wav is not audio"):
         read("list.wav")
 
 

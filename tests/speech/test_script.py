@@ -38,7 +38,8 @@ def test_the_place_in_a_script_survives_skips_and_refrains(listener):
 
 
 def test_cues_as_people_save_them():
-    text = "\ufeff1\r\n00:00:01,5 --> 00:00:02,000 X1:3\r\n<i>A &amp; b</i>\r\n{\\an8}c\r\n2\r\n01:00.000 -> 01:01.250\r\n42"
+    text = "\ufeff1\r\n00:00:01,5 --> 00:00:02,000 X1:3\r\n<i>A &amp; b</i>\r\n{\\an8}c\r\n"
+    text += "2\r\n01:00.000 -> 01:01.250\r\n42"
     assert list(read_cues(text)) == [(1.5, 2, "A & b\nc\n"), (60, 61.25, "42\n")]
 
 

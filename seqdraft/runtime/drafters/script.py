@@ -34,15 +34,15 @@ class ScriptDrafter(BaseDrafter):
         prompt = (row.rules.start, *row.rules.prefix)
         begin = max(place for place, token in enumerate(prompt) if text <= token < first)
         written = row.output[begin:]
-        cursor = alignment.follow(said := self._spoken(written))
-        place = min(cursor.next, len(places) - 1)
+        following, _, matched = alignment.follow(said := self._spoken(written))
+        place = min(following, len(places) - 1)
         tokens = row.guide[places[place] + 1 :]
         if prompt[begin] != first - 1 and (not written or written[-1] >= first):
             known = len(tokens) - len(rest := row.guide[places[place + 1] :] if place + 1 < len(places) else ())
             opening = tokens[known - 1] if known else first
             is_open = len(written) == 1 or (len(written) > 1 and written[-2] >= first)
             tokens = rest if is_open else (max((opening, *written[-1:])), *rest)
-        matched = len(TEXT) if cursor.matched == len(said) else cursor.matched
+        matched = len(TEXT) if matched == len(said) else matched
         sure = [
             TEXT[min(matched + at, len(TEXT) - 1)] if token < text else TIME
             for at, token in enumerate(tokens[:block_size])

@@ -20,8 +20,8 @@ WIDE = "wide."  # before the names of the weights that only `wide_twin` reads
 
 
 def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, GraphRecord]:
-    full = Weights(folder / WEIGHTS)
-    loaders = full.loaders()
+    stored = Weights(folder / WEIGHTS)
+    full, loaders = dict(stored), stored.loaders()
     in_a_step = {
         name: load
         for name, load in loaders.items()

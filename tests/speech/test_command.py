@@ -1,0 +1,117 @@
+"""`seqdraft transcribe`."""
+
+import json
+from functools import partial
+
+import pytest
+
+from seqdraft.cli.output import FileOutput
+from seqdraft.speech.subtitles import read_cues
+from tests.cli.running import child, run
+from tests.speech.whispers import sound, write
+
+FLAGS = ("--device", "cpu", "--threads", 1, "--drafter", "none", "--temperature", 0, "--max-new-tokens", 14)
+
+
+@pytest.fixture
+def transcribe(whisper_bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("long.flac", sound(7, 1))
+    write("shört.wav", sound(2, 2))
+    return partial(run, "transcribe", whisper_bundle(), *FLAGS)
+
+
+def test_every_format_has_the_segments(transcribe, listener, tmp_path):
+    segments = listener().transcribe("long.flac", temperature=0, max_new_tokens=14).segments
+    lines = [segment.text.strip() for segment in segments]
+    assert transcribe("-", stdin=(tmp_path / "long.flac").read_bytes()).out.splitlines() == lines
+    for name, start in (("a.srt", "1\n00:00:00,"), ("a.VTT", "WEBVTT\n\n00:00:00.")):
+        assert transcribe("long.flac", "-o", name, "-q") == (0, "", "")
+        assert (text := (tmp_path / name).read_text()).startswith(start)
+        assert [(start, words.strip()) for start, _, words in read_cues(text)] == [
+            (pytest.approx(min(segment.start, 7)), line) for segment, line in zip(segments, lines, strict=True)
+        ]
+    ran = transcribe("long.flac", "--format", "jsonl", "--word-timestamps", "--guess", "a.srt", "--drafter", "auto")
+    records = list(map(json.loads, ran.out.splitlines()))
+    assert [(each["end"], each["token_ids"]) for each in records] == [(each.end, each.token_ids) for each in segments]
+    assert records[0]["words"][0].keys() == {"start", "end", "text", "probability"}
+    assert "7.0 s of audio" in ran.err
+
+
+def test_a_bad_file_is_named_and_the_others_are_done_in_order(transcribe, tmp_path):
+    (tmp_path / "bad.mp3").touch()
+    files = "long.flac", "bad.mp3", "shört.wav"
+    alone = {name: transcribe(name).out for name in files[::2]}
+    for output in ((), ("-o", "all.txt"), ("-o", "each/")):
+        ran = transcribe(*files, *output)
+        assert ran.status == 1
+        assert "bad.mp3 is empty" in ran.err
+        assert bool(ran.out) != bool(output)
+    joined = "".join(f"==> {name} <==\n{text}" for name, text in alone.items())
+    assert transcribe(*files).out == (tmp_path / "all.txt").read_text("utf-8") == joined
+    written = {file.name: file.read_text() for file in (tmp_path / "each").iterdir()}
+    assert written == {"long.txt": alone["long.flac"], "shört.txt": alone["shört.wav"]}
+    assert transcribe("bad.mp3", "-o", "bad.srt").status == 1
+    assert not list(tmp_path.glob("bad.srt*"))
+
+
+@pytest.mark.parametrize("output", ["all.jsonl", "each/"])
+def test_resuming_gives_the_same_and_repeats_no_work(transcribe, tmp_path, monkeypatch, output):
+    arguments = "shört.wav", "long.flac", "--format", "jsonl", "--condition-on-prev-tokens", "--batch-size", 1
+    arguments += "--unset", "no-speech-threshold", "-o", output
+    windows, save, stop = [], FileOutput.write, None
+
+    def write_then_stop(self, lines):
+        save(self, lines)
+        windows.extend(lines)
+        if len(windows) == stop:
+            raise KeyboardInterrupt
+
+    def texts():
+        return {
+            file.name: [json.loads(line)["token_ids"] for line in file.read_text("utf-8").splitlines()]
+            for file in tmp_path.rglob("*.jsonl")
+        }
+
+    monkeypatch.setattr(FileOutput, "write", write_then_stop)
+    assert transcribe(*arguments).status == 0
+    expected, count = texts(), len(windows)
+    for file in tmp_path.rglob("*.jsonl"):
+        file.unlink()
+    windows, stop = [], count - 2
+    assert "Add --resume" in transcribe(*arguments).err
+    if output != "each/":  # where a finished file would first be written again
+        assert "--language" in transcribe(*arguments, "--resume", "--language", "de").err
+    assert "Resuming after window" in transcribe(*arguments, "--resume").err
+    assert "already complete" in transcribe(*arguments, "--resume").err
+    assert (texts(), len(windows)) == (expected, count)
+    assert not list(tmp_path.rglob("*.partial*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("shört.wav", "-o", "a.srt"), "name a folder"),
+        (("other/long.mp3", "-o", "each/"), "would both be written"),
+        (("-o", "long.flac", "--format", "srt"), "same file as an input"),
+        (("-o", "a.doc"), "give --format"),
+        (("--resume",), "regular files"),
+        (("--word-timestamps",), "--format jsonl"),
+        (("--language", "klingon"), "--language klingon is not"),
+        (("--temperature", "hot"), "takes numbers"),
+        (("--guess", "missing.txt"), "missing.txt"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_writes_nothing(transcribe, tmp_path, arguments, message):
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    ran = transcribe("long.flac", *arguments)
+    assert (ran.status, ran.out) == (1, "")
+    assert message in ran.err
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_from_a_checkpoint_without_torch(whisper, tmp_path):
+    audio, before = write(tmp_path / "talk.mp3", sound(2)), "import sys; sys.modules['torch'] = None"
+    process = child("transcribe", whisper("english"), audio, "-o", tmp_path / "talk.srt", before=before)
+    assert process.wait(120) == 0, process.stderr.read()
+    assert list(read_cues((tmp_path / "talk.srt").read_text()))
