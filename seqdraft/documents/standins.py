@@ -14,6 +14,7 @@ from seqdraft.runtime.request.edits import edits
 
 # Not before a dash, a sign or "1.", which at the start of a line may begin a list or a heading.
 BREAKABLE = re.compile(r"""(?<=\S) (?=[\w"'„“«(¿¡])(?!\d+[.)]\s)""")
+OPENS_BLOCK = re.compile(r"[>|]|[*_]+\Z|```|~~~|\$\$|<(?:[!?]|pre|script|style|textarea)")  # nor before these, if kept
 
 
 class Sentence:
@@ -83,7 +84,7 @@ class Sentence:
             for start, end, was, now in changes:
                 places += [(start, start + shift), (end, end + (shift := shift + len(now) - len(was)))]
         here, there = zip(*places, (len(old), len(new)), strict=True)
-        free = [found.start() for found in BREAKABLE.finditer(new) if body[found.end()] != Kept("*", Role.MARK)]
+        free = [found.start() for found in BREAKABLE.finditer(new) if not _opens_block(body[found.end()])]
         wraps = self._wraps if len(free) >= len(self._wraps) else [w for w in self._wraps if w[1].role is Role.SEAM]
         if len(free) < len(wraps):
             return False
@@ -105,6 +106,10 @@ def _apart(run: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]]:
     """A piece's opening punctuation, which a model would drop, and the rest."""
     start = next((i for i, part in enumerate(run) if isinstance(part, Kept) or part not in ",.;:!?) "), len(run))
     return run[:start], run[start:]
+
+
+def _opens_block(part: Part) -> bool:
+    return isinstance(part, Kept) and part.role is not Role.OPEN and bool(OPENS_BLOCK.match(part.text))
 
 
 def _touches(neighbour: Part | None, always: bool) -> bool:

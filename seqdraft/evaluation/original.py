@@ -40,10 +40,10 @@ def load_model(checkpoint: Checkpoint, precision: str = "fp32", *, merge: bool =
         raise SeqdraftError("transformers needs peft to run a LoRA adapter. Run: pip install peft")
     from peft import PeftModel
 
-    model = load_model(checkpoint._base, precision)
+    model = load_model(checkpoint.base, precision)
     if (rows := checkpoint.config.get("vocab_size")) not in (None, model.config.vocab_size):
         model.resize_token_embeddings(rows, mean_resizing=False)
-    if checkpoint._base is not checkpoint._adapter:  # in one folder, transformers has applied it already
+    if not checkpoint.beside_base:
         model = PeftModel.from_pretrained(model, checkpoint.origin.model, revision=checkpoint.origin.revision)
         model = model.merge_and_unload() if merge else model.get_base_model()
     return model.eval()

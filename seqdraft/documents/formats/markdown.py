@@ -12,10 +12,15 @@ from seqdraft.documents.passage import Kept, Part, Passage, Role
 from seqdraft.extras import require
 
 LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")  # as the parser counts them
-FRONT_MATTER = re.compile(r"\A\s*(---|\+\+\+)[ \t]*\n(?!\n).*?\n(?:\1|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
+# It may be empty. After a blank line it needs a key, or the dashes are only a rule.
+FRONT_MATTER = re.compile(
+    r"\A\s*(---|\+\+\+)[ \t]*\n(?=[^\n]|\n+[a-z_][\w-]*(?::| ?=)).*?^(?:\1|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE
+)
+CODE_START = re.compile(rf"<!--.*?-->|<({CODE_TAGS})(?=[\s>])[^<>]*(?<!/)>", re.IGNORECASE | re.DOTALL)
 CODE = re.compile(rf"<(?:[!?]|(?:{CODE_TAGS})\b)", re.IGNORECASE)  # a block of HTML that has no prose
 KEPT = pattern(
-    r"""(?P<STOP> \A\[[ xX]\] | \A\[![A-Za-z]+\] | (?<![^\n])(?::::|!!!)[^\n]* | \\(?=\n) | \A\d++[.)](?=\s) )
+    r"""(?P<STOP> \A\[[ xX]\] | \A\[![A-Za-z]+\] | (?<![^\n])(?::::|!!!)[^\n]* | \\(?=\n) | \A\d++[.)](?=\s)
+               | \A\[TOC\]\Z | (?<=\n):(?=\s) )
       | (?P<WORD> \\[!-/:-@\[-`{-~] | \[\[[^\[\]]*+\]\] | \[\^[^\]\s]++\] )
       | (?P<OPEN> (?<![^\s\p{Ps}\p{Pi}\p{Pd}"'/\0])[*_~]++(?=[^\s.,;:!?)]) ) | (?P<CLOSE> (?<=\S)[*_~]++(?!\w) )
       | (?P<MARK> [*_]++ | [\[\]] )"""
@@ -33,7 +38,7 @@ def passages(text: str) -> Iterator[Passage]:
     tokens: list[Any] = []
     environment: dict[str, Any] = {}  # the parser keeps the links' definitions here
     _parser().block.parse(source, _parser(), environment, tokens)
-    place = searched = 0
+    place = searched = code_end = 0
     for index, token in enumerate(tokens):
         content, raw = token.content, token.type == "html_block"
         if not (token.type == "inline" or (raw and not CODE.match(content.lstrip()))) or not content.strip():
@@ -46,6 +51,12 @@ def passages(text: str) -> Iterator[Passage]:
             find = text.find if cell else text.rfind
             start = find(piece, max(line.start(), searched), line.end(1))
             spans.append((start, searched := start + len(piece)))
+        # A blank line ends a block of HTML, even inside its <pre>, and the parser takes the rest for Markdown.
+        spans = [(max(start, code_end), end) for start, end in spans if end > code_end]
+        if raw and spans and (code := _code_past(text, spans[0][0], spans[-1][1])):
+            spans, code_end = [(start, min(end, code[0])) for start, end in spans if start < code[0]], code[1]
+        if not spans:
+            continue
         breaks = [
             Kept(gap := text[end:start], Role.STOP if gap.startswith("  ") else Role.WRAP)
             for (_, end), (start, _) in pairwise(spans)
@@ -58,6 +69,15 @@ def passages(text: str) -> Iterator[Passage]:
         yield Passage(token.map[0] + 1, text[place : spans[0][0]], parts, escape)
         place = spans[-1][1]
     yield Passage(0, text[place:])
+
+
+def _code_past(text: str, start: int, end: int) -> tuple[int, int] | None:
+    """The element of code, if any, that opens between these offsets and closes after them."""
+    for opening in CODE_START.finditer(text, start, end):
+        closing = opening[1] and re.compile(rf"</{opening[1]}>", re.IGNORECASE).search(text, opening.end())
+        if closing and closing.end() > end:
+            return opening.start(), closing.end()
+    return None
 
 
 def _inline(prose: str, environment: dict[str, Any]) -> list[Span]:

@@ -57,7 +57,7 @@ def _cues(text: str, vtt: bool) -> Iterator[Cue]:
         if end < len(lines) and filled and _number(filled[-1]) and (not vtt or filled[-1] is body[-1]):
             body = body[: body.index(filled[-1])]  # the next cue's, with or without a blank line before it
         if vtt:  # after an empty line come comments, styles and the next cue's name
-            body = body[: next((index for index, line in enumerate(body) if not line[1]), len(body))]
+            body = body[: _text_end([line[1] for line in body], end < len(lines))]
         spans = [
             (line.end(1) - len(line[1].lstrip()), line.start() + len(line[1].rstrip()))
             for line in body
@@ -65,6 +65,15 @@ def _cues(text: str, vtt: bool) -> Iterator[Cue]:
         ]
         if spans:
             yield Cue((first and _number(lines[first - 1])) or count, spans)
+
+
+def _text_end(lines: list[str], followed: bool) -> int:
+    """Of a WebVTT cue. Captions have lines of spaces inside them, so one ends it only before a comment or a name."""
+    for index, (line, following) in enumerate(pairwise([*lines, ""])):
+        named = followed and 0 < index == len(lines) - 2
+        if not line or (line.isspace() and (named or re.match(r"NOTE(?!\S)", following))):
+            return index
+    return len(lines)
 
 
 def _number(line: re.Match[str]) -> int | None:

@@ -14,6 +14,7 @@ KEPT = pattern(
 )
 EDGES = re.compile(r"(\s*(?:>\s*)*)(.*)", re.DOTALL)  # indentation and the marks of a quoted mail, then the text
 FULL = 0.75  # of a paragraph's widest line: a line that had room for the next word within this was ended on purpose
+NARROW = 20  # characters. Nobody wraps to less, so single words there are a list.
 
 
 def passages(text: str) -> Iterator[Passage]:
@@ -47,6 +48,8 @@ def parts(text: str) -> list[Part]:
 
 def _wrapped(line: str, following: str, width: int) -> bool:
     if not line or not any(map(str.isalnum, following)):
+        return False
+    if width < NARROW and " " not in line:
         return False
     full = len(line) + 1 + len(following.split()[0]) > FULL * width
     return following[0].islower() or (full and (len(line.split()) > 3 or len(line) > 24))

@@ -78,6 +78,15 @@ class Adapted(Checkpoint):
         else:
             self._base = _named_base(adapter.name, fields, latest)
 
+    @property
+    def base(self) -> Checkpoint:
+        return self._base
+
+    @property
+    def beside_base(self) -> bool:
+        """Whether one folder holds both, in which case transformers applies the adapter as it loads the base."""
+        return self._base is self._adapter
+
     def identity(self) -> str:
         return digest(self._adapter.identity(), self._base.identity())
 
