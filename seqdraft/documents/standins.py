@@ -65,6 +65,8 @@ class Sentence:
             return None
         for index, number in enumerate(numbers):
             left, right = self._glued[number]
+            if self._kept[number].role is Role.OPEN and f"{self._letter}{number + 1} -" not in self.source:
+                words[index + 1] = re.sub(r"\A-(?=[^\W\d])", "", words[index + 1])  # it made a compound: X1-Leitfaden
             words[index] = words[index].rstrip() if left else re.sub(r"(?<=\w)\Z", " ", words[index])
             words[index + 1] = words[index + 1].lstrip() if right else re.sub(r"\A(?=\w)", " ", words[index + 1])
         body: list[Part] = list(escape(words[0]))

@@ -36,3 +36,10 @@ def test_a_line_break_that_moves_starts_no_block(rewrite, kept):
     for padding in range(12):
         text = rewrite(lambda text, n=padding: text.upper() + " O" * n, f"one two three\nfour {kept} five", "markdown")
         assert [token.type for token in MarkdownIt().parse(text)] == ["paragraph_open", "inline", "paragraph_close"]
+
+
+def test_a_hyphen_that_joins_a_stand_in_to_a_word_is_dropped(rewrite):
+    assert (
+        rewrite(lambda _: "Lies den X1-Leitfaden X2.", "Read the [guide](a).", "markdown") == "Lies den [Leitfaden](a)."
+    )
+    assert rewrite(shout, "Pass it **-v** now.", "markdown") == "PASS IT **-V** NOW."

@@ -10,7 +10,7 @@ import torch
 
 from seqdraft import Generator, export_bundle
 from seqdraft.bundle.folder import checksum
-from seqdraft.runtime.search import acceptance as accept
+from seqdraft.runtime.search.acceptance import Exact
 from seqdraft.runtime.search.rules import Rules
 from tests import tiny
 
@@ -44,8 +44,14 @@ def tamper(monkeypatch, change):
 @pytest.fixture
 def trusting(monkeypatch):
     """A broken loop, which keeps a drafted token without asking the verifier."""
-    exact = accept.exact
-    monkeypatch.setattr(accept, "exact", lambda row, draft, verdict: draft[:1] or exact(row, draft, verdict))
+    keep = Exact.keep
+
+    def first_drafted(self, verdict):
+        node = verdict.block.read
+        drafted = tuple(verdict.block.tokens[node + 1 : node + 2])
+        return (drafted, [node]) if drafted else keep(self, verdict)
+
+    monkeypatch.setattr(Exact, "keep", first_drafted)
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
