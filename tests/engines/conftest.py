@@ -8,6 +8,7 @@ import onnxruntime as ort
 import pytest
 
 from seqdraft import Generator, SeqdraftError
+from seqdraft.bundle.drafters import portable_graphs
 from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.gpu import driver
 from seqdraft.engines.tensorrt import child_process as compiler
@@ -31,10 +32,12 @@ def compiled(tmp_path_factory):
     def build(path):
         copy = Bundle.open(shutil.copytree(path, tmp_path_factory.mktemp("compiled") / "bundle"))
         (copy.path / plans.ENGINES).mkdir()
-        for graph in copy.graphs():
-            plan = plans.plan_for(copy, graph, plans.choose_profile(copy.manifest.capacity), library, "")
+        for graph in portable_graphs(copy):
+            plan = plans.plan_for(copy, graph.path, plans.choose_profile(copy.manifest.capacity), library, "")
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # RTX's, of timing caches
-                (staged := copy.path / "staged").write_bytes(memoryview(compiler.compile_graph(graph, plan.recipe)))
+                (staged := copy.path / "staged").write_bytes(
+                    memoryview(compiler.compile_graph(plan.graph, plan.recipe))
+                )
             compiler.install_plan(staged, plan)
         return copy.path
 
@@ -48,6 +51,15 @@ def with_drafters(bundle, tmp_path_factory):
 
     path = drafters.with_drafters(bundle("t5"), tmp_path_factory.mktemp("drafters"), ("ar", "blockwise"), steps=20)
     drafters.train(path, "nar", steps=20, own_encoder=True)
+    return cache(lambda precision="fp32": open_bundle(path, precision).path)
+
+
+@pytest.fixture(scope="session")
+def with_specdec(tmp_path_factory):
+    """`with_specdec("fp16")` is a fairseq verifier's bundle with SpecDec's drafter."""
+    from tests.fairseq import test_drafter as drafter
+
+    path = drafter.export(tmp_path_factory.mktemp("specdec"), drafter.taught_weights())
     return cache(lambda precision="fp32": open_bundle(path, precision).path)
 
 
@@ -66,7 +78,7 @@ def simulated(rtx, monkeypatch):
     monkeypatch.setitem(sys.modules, plans.RTX, library)
     monkeypatch.setattr(ort, "InferenceSession", provider)
     monkeypatch.setattr(ort, "get_available_providers", lambda: [PROVIDER, "CPUExecutionProvider"])
-    monkeypatch.setattr(ort, "preload_dlls", lambda: None)
+    monkeypatch.setattr(ort, "preload_dlls", lambda cudnn: None)
 
     def open_generator(path, name, **options):
         library.bundles.append(Bundle.open(path))

@@ -42,7 +42,7 @@ def test_the_command_builds_a_profile_that_the_loop_keeps_within(bundle, generat
     flags = ["--max-batch", "3", "--max-source", "20", "--max-block", "6", "--max-edits", "5", "--opt-batch", "2"]
     with caplog.at_level(logging.INFO, "seqdraft"):
         assert CliRunner().invoke(application(), ["build", str(path), *flags]).exit_code == 0
-    assert "[4/4] Building verify.engine with tensorrt_rtx" in caplog.text
+    assert "[2/5] Building verify.engine with tensorrt_rtx" in caplog.text
     assert plans.built_profile(Bundle.open(path)) == plans.Profile(3, 20, 6, 5, 2, 20, 6)
     assert list(cache_folder().glob("timings/*.cache"))
 
@@ -79,7 +79,7 @@ def test_only_what_is_stale_is_built_again(built, rtx):
 )
 def test_a_stale_plan_is_known(spoil, problem, built, rtx):
     opened = Bundle.open(built)
-    plan = plans.plan_for(opened, opened.graph("verify"), plans.built_profile(opened), rtx, "")
+    plan = plans.plan_for(opened, opened.path / "verify.onnx", plans.built_profile(opened), rtx, "")
     assert plan.problem() is None
     spoil(plan)
     assert problem in plan.problem()
@@ -89,9 +89,14 @@ def test_other_weights_under_the_same_graph_make_another_plan(bundle, rtx, tmp_p
     sizes = {"max_source": 64, "max_output": 48, "max_block": 16}
     other = export_bundle(tiny.save(tmp_path / "checkpoint", "t5", seed=9), tmp_path / "bundle", **sizes)
     both = [Bundle.open(path) for path in (bundle("t5"), other)]
-    assert both[0].graph("verify").read_bytes() == both[1].graph("verify").read_bytes()
+    assert len({(each.path / "verify.onnx").read_bytes() for each in both}) == 1
     assert (
-        len({plans.plan_for(each, each.graph("verify"), plans.built_profile(each), rtx, "").recipe for each in both})
+        len(
+            {
+                plans.plan_for(each, each.path / "verify.onnx", plans.built_profile(each), rtx, "").recipe
+                for each in both
+            }
+        )
         == 2
     )
 

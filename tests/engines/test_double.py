@@ -1,17 +1,17 @@
 """The doubles object to each breach that they claim to, so that passing them means something."""
 
 import numpy as np
+import onnx
 import pytest
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.graphs import updated
+from seqdraft.bundle.graphs import Graphs, updated
+from seqdraft.engines.base import Run
 from seqdraft.engines.tensorrt.engine import TensorRTEngine
 from tests.engines.double.driver import Breach, imitates
 from tests.engines.double.kernel import kernel
 
 pytestmark = pytest.mark.simulated_gpu
-
-INT = np.dtype(np.int64)
 
 
 @pytest.fixture
@@ -23,14 +23,15 @@ def t5(bundle, compiled):
 def step(t5, simulated):
     """-> an engine, its verify graph, and the tensors of a good call"""
     simulated.library.bundles.append(t5)
-    engine, graph = TensorRTEngine(t5, 0), t5.graph("verify")
-    sizes = {"batch": 2, "block": 1, "source": 32, "capacity": 64}
+    engine = TensorRTEngine(t5, 0)
+    graph = Graphs(t5.path, t5.manifest.graphs, engine.targets)["verify"]
+    sizes, described = {"batch": 2, "block": 1, "source": 32, "capacity": 64, "keys": 64}, kernel(graph.path)
     tensors = {}
-    for name, dims in kernel(graph).dims.items():
-        dtype = INT if kernel(graph).element_types[name] == 7 else np.dtype(np.float32)
+    for name, dims in described.dims.items():
+        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(described.element_types[name]))
         tensors[name] = engine.allocate(tuple(sizes.get(dim, dim) for dim in dims), dtype)
-    tensors |= {updated(name): tensors[name] for name in kernel(graph).aliases.values()}
-    engine.run(graph, tensors)
+    tensors |= {updated(name): tensors[name] for name in described.aliases.values()}
+    engine.prepare([Run.of(graph, tensors)])()
     engine.synchronize()
     yield engine, graph, tensors
     engine.close()
@@ -40,7 +41,7 @@ def step(t5, simulated):
     ("name", "change", "rule"),
     [
         ("tokens", lambda tensors: tensors["tokens"].view(2, 18), "outside the profile"),
-        ("tokens", lambda tensors: tensors["tokens"].view(2, 2), "not allocated"),
+        ("tokens", lambda tensors: tensors["tokens"]._replace(address=256), "not allocated"),
         ("ids", lambda tensors: tensors["ids"]._replace(address=0), "no address"),
         ("ids", lambda tensors: tensors["tokens"], "overlaps"),
         (updated("self.0.key"), lambda tensors: tensors["self.1.key"], "not aliased"),
@@ -49,7 +50,7 @@ def step(t5, simulated):
 def test_bad_bindings(name, change, rule, step):
     engine, graph, tensors = step
     with pytest.raises(Breach, match=rule):
-        engine.run(graph, tensors | {name: change(tensors)})
+        engine.prepare([Run.of(graph, tensors | {name: change(tensors)})])()
 
 
 @pytest.mark.parametrize(
@@ -58,27 +59,29 @@ def test_bad_bindings(name, change, rule, step):
 )
 def test_a_replay_after_its_context_changed(change, step):
     engine, graph, tensors = step
-    engine.run(graph, tensors)
-    ((_, context),) = engine._captures.values()
-    change(context)
-    engine.run(graph, tensors)
+    (launch := engine.prepare([Run.of(graph, tensors)]))()
+    engine.synchronize()
+    (routine,) = engine.captures._runs
+    change(*routine.pins[0].args)
+    launch()
     with pytest.raises(Breach, match="a replay after"):
         engine.synchronize()
 
 
 def test_a_read_before_synchronisation_gets_poison(step, monkeypatch):
     engine, _, tensors = step
-    assert engine.download(tensors["tokens"])[0].tolist() == [[0], [0]]
+    assert engine.download(tensors["tokens"]).tolist() == [[0], [0]]
     with monkeypatch.context() as patch:
-        patch.setattr(engine.gpu, "synchronize", lambda: None)
-        assert engine.download(tensors["tokens"])[0].tolist() == [[-1], [-1]]
+        patch.setattr(engine.driver, "synchronize", lambda: None)
+        assert engine.download(tensors["tokens"]).tolist() == [[-1], [-1]]
 
 
-def test_pinned_memory_reused_too_soon(step):
+def test_pinned_memory_reused_too_soon(step, monkeypatch):
     engine, _, tensors = step
-    for value in (1, 2):
-        engine._staged = 0
-        engine.upload(tensors["positions"], np.full(2, value, INT))
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.driver, "synchronize", lambda: None)
+        engine.prepare([], send=tensors["starts"])()
+    engine.mirror(tensors["starts"])[:] = 1
     with pytest.raises(Breach, match="rewritten before its copy ran"):
         engine.synchronize()
 

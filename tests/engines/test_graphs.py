@@ -4,12 +4,14 @@ import onnx
 import pytest
 
 from seqdraft import export_bundle
+from seqdraft.bundle.drafters import portable_graphs
 from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.tensorrt.adapt import adapted_model
 from seqdraft.engines.tensorrt.build import build_engines
-from tests import tiny, tiny_families
+from tests import tiny
 from tests.engines.rules import breaches
 
-OTHER_FAMILIES = ("marian-separate", "mbart50", "m2m100", "pegasus", "byt5")
+OTHER_FAMILIES = ("marian-separate", "mbart50", "m2m100", "pegasus", "byt5", "umt5", "t5gemma", "t5gemma-uneven")
 
 
 def load(graph):
@@ -18,7 +20,7 @@ def load(graph):
 
 def check(path):
     """`path` is a bundle that has been built."""
-    graphs = Bundle.open(path).graphs()
+    graphs = [graph.path for graph in portable_graphs(Bundle.open(path))]
     assert [f"{graph.name}: {breach}" for graph in graphs for breach in breaches(load(graph))] == []
     plans = list(path.glob("engines/*.engine"))
     assert len(plans) == len(graphs) >= 4
@@ -33,15 +35,28 @@ def test_tiny_models(name, precision, bundle, compiled):
 
 
 @pytest.mark.parametrize("name", OTHER_FAMILIES)
-def test_other_families(name, compiled, tmp_path):
-    tiny_families.save(folder := tmp_path / "checkpoint", name)
+def test_other_families(name, bundle, compiled):
     for precision in ("fp32", "fp16"):
-        check(compiled(export_bundle(folder, tmp_path / precision, precision=precision)))
+        check(compiled(bundle(name, precision)))
+
+
+@pytest.mark.parametrize("half_masks", [False, True])
+def test_fp16_attention_is_given_fp32_operands_and_only_the_used_keys(half_masks, bundle):
+    model = adapted_model(bundle("t5", "fp16") / "verify.onnx", 64, half_masks=half_masks)
+    made_by = {name: node for node in model.graph.node for name in node.output}
+    attention = [node for node in model.graph.node if node.op_type == "Attention"]
+    for node in attention:
+        casts = [made_by[name] for name in node.input if made_by[name].op_type == "Cast"]
+        assert sum(cast.attribute[0].i == onnx.TensorProto.FLOAT for cast in casts) == 4 - half_masks
+    keys = [made_by.get(made_by[node.input[1]].input[0]) for node in attention]
+    assert [node and node.op_type for node in keys] == ["Slice", None] * 2  # self-attention, then cross-attention
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_trained_drafters_keep_the_rules(precision, with_drafters):
-    graphs = [graph for graph in Bundle.open(with_drafters(precision)).graphs() if "drafters" in graph.parts]
+    graphs = [
+        graph.path for graph in portable_graphs(Bundle.open(with_drafters(precision))) if "drafters" in graph.path.parts
+    ]
     assert len(graphs) == 6
     assert [f"{graph}: {breach}" for graph in graphs for breach in breaches(load(graph))] == []
 
@@ -63,7 +78,7 @@ def read_old_cache(model):
 
 
 def size_from_data(model):
-    first(model, "Expand").input[1] = "positions"
+    first(model, "Expand").input[1] = "starts"
 
 
 @pytest.mark.parametrize(

@@ -63,14 +63,30 @@ def test_logprobs(bundle, generator, on_gpu):
 
 
 @pytest.mark.parametrize("kind", ["blockwise", "nar", "ar"])
-def test_trained_drafters_draft_as_on_the_cpu(kind, with_drafters, on_gpu):
-    options = {"drafter": kind, "block_size": 3, "batch_size": 5, "max_new_tokens": 16}
+def test_drafts_made_in_the_verifiers_launch_keep_the_cpus_tokens(kind, with_drafters, on_gpu):
+    searches = [
+        {"block_size": 3},
+        {"block_size": 16},  # more than it learnt to draft, so a tree
+        {"block_size": 3, "no_repeat_ngram_size": 2},
+        {"block_size": 16, "no_repeat_ngram_size": 2, "repetition_penalty": 1.3},
+        {"block_size": 16, "do_sample": True, "seed": 1, "top_k": 3},
+        {"block_size": 2, "num_beams": 3},
+        {},
+        {"drafter": "auto", "no_repeat_ngram_size": 3},
+    ]
     with Generator(with_drafters(), "cpu", threads=1) as cpu, on_gpu(with_drafters()) as gpu:
-        expected, results = cpu.generate(TEXTS, **options), gpu.generate(TEXTS, **options)
-        assert tiny.ids(results) == tiny.ids(gpu.generate(TEXTS, max_new_tokens=16)) == tiny.ids(expected)
-    # Bad drafts would leave the tokens right, and show only in the steps.
-    assert [result.steps for result in results] == [result.steps for result in expected]
-    assert sum(result.steps for result in results) < sum(map(len, tiny.ids(results)))
+        for search in searches:
+            options = {"drafter": kind, "batch_size": 5, "max_new_tokens": 16} | search
+            expected, results = cpu.generate(TEXTS, **options), gpu.generate(TEXTS, **options)
+            assert tiny.ids(results) == tiny.ids(expected), search
+            # Bad drafts would leave the tokens right, and show only in the steps.
+            steps = [result.steps for result in results]
+            if search == {"block_size": 3}:
+                assert steps == [result.steps for result in expected]
+                chains = sum(steps)
+                assert chains < sum(map(len, tiny.ids(results)))
+            if search == {"block_size": 16}:
+                assert sum(steps) < chains
 
 
 def test_a_smaller_model_drafts_on_the_same_gpu(bundle, generator, on_gpu):

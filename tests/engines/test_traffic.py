@@ -1,12 +1,18 @@
-"""What a step costs the device: copies, waits, launches and allocations, counted by the doubles."""
+"""What a step costs the device: copies, waits, launches and allocations, counted by the doubles.
+
+The null GPU counts these for the real CUDA provider. Here are TensorRT's, and those that need values.
+"""
 
 import numpy as np
 import pytest
 
+from seqdraft import Generator, export_bundle
 from seqdraft.bundle.folder import Bundle
-from seqdraft.engines.gpu import engine as gpu_module
+from seqdraft.engines.base import row_copies
+from seqdraft.engines.gpu import captures
 from seqdraft.engines.ort.cuda import CudaEngine
 from seqdraft.generator import session_of
+from seqdraft.runtime.model.decoder import Decoder
 from tests import tiny
 
 pytestmark = pytest.mark.simulated_gpu
@@ -28,57 +34,79 @@ def engine(bundle, simulated):
     opened.close()
 
 
-@each_engine
-def test_a_step_is_two_copies_in_one_launch_one_copy_out_and_one_wait(kind, t5, generator, simulated):
+def test_a_step_is_one_copy_in_one_launch_one_copy_out_and_one_wait(t5, generator, simulated):
     long = next(text for text in TEXTS if len(generator("t5").generate(text).token_ids) > 20)
-    with simulated.open(t5, kind) as gpu:
+    with simulated.open(t5, "tensorrt") as gpu:
         counts = []
-        for steps in (20, 10, 20):
+        for steps in (20, 20, 10, 20):
             simulated.device.calls.clear()
             simulated.device.copied.clear()
             results = gpu.generate([long] * 4, drafter="none", batch_size=4, max_new_tokens=steps)
             assert {result.steps for result in results} == {steps}
             counts.append(simulated.device.calls.copy())
-    extra = {name: count / 10 for name, count in (counts[2] - counts[1]).items() if not name.startswith("cuCtx")}
+    extra = {name: count / 10 for name, count in (counts[3] - counts[2]).items() if not name.startswith("cuCtx")}
     assert extra == {
-        "cuMemcpyHtoDAsync": 2,
+        "cuMemcpyHtoDAsync": 1,
         "cuGraphLaunch": 1,
         "cuMemcpyDtoHAsync": 1,
         "cuStreamSynchronize": 1,
         "waits": 1,
     }
-    assert counts[2]["cuMemAlloc"] == 0
-    assert max(simulated.device.copied) <= 4 * 32 * 8  # the padded sources: no cache or logit crosses
+    assert counts[3]["cuMemAlloc"] == 0
+    assert max(simulated.device.copied) <= 2048  # the tokens and what they see: no cache or logit crosses
 
 
-@each_engine
-def test_after_warmup_nothing_is_captured_and_only_the_encoder_is_enqueued(kind, t5, simulated):
-    with simulated.open(t5, kind) as generator:
+def test_after_warmup_no_graph_is_enqueued_or_compiled(t5, simulated):
+    with simulated.open(t5, "tensorrt") as generator:
         generator.warmup(4)
-        calls = simulated.device.calls
-        assert calls["cuGraphInstantiate"] == 3 * 2 * 4  # batches of 1, 2, 4; sources of 32, 64; blocks of 1, 5, 9, 17
-        calls.clear()
+        (calls := simulated.device.calls).clear()
         generator.generate(TEXTS, drafter="input", batch_size=4, max_new_tokens=20)
-        assert (calls["cuGraphInstantiate"], calls["cuMemAlloc"], calls["enqueues"]) == (0, 0, 1)
+        assert (calls["compilations"], calls["cuMemAlloc"], calls["enqueues"]) == (0, 0, 0)
         assert calls["cuGraphLaunch"] > 3
 
 
-def test_an_autoregressive_draft_waits_once_however_long_it_is(with_drafters, simulated):
-    with simulated.open(with_drafters(), "cuda") as generator:
-        for _ in range(2):
-            simulated.device.calls.clear()
-            steps = generator.generate(TEXTS[0], drafter="ar", block_size=6, max_new_tokens=20).steps
-    assert simulated.device.calls["cuGraphLaunch"] > 3 * steps
-    assert simulated.device.calls["waits"] <= 2 * steps + 1  # a draft and its verification, and the encoder
+def test_another_process_finds_the_compiled_kernels(t5, simulated, monkeypatch, tmp_path):
+    monkeypatch.setenv("SEQDRAFT_CACHE", str(tmp_path))
+    compiled = []
+    for _ in range(2):
+        simulated.device.calls.clear()
+        with simulated.open(t5, "tensorrt") as generator:
+            generator.generate(TEXTS, drafter="none", max_new_tokens=4)
+        compiled.append(simulated.device.calls["compilations"])
+    assert compiled[0] > compiled[1] == 0
+
+
+def test_tensorrt_reads_only_the_keys_in_use(checkpoint, compiled, request, tmp_path):
+    path = compiled(export_bundle(checkpoint("t5"), tmp_path / "bundle", max_source=21, max_output=297, max_block=4))
+    simulated, options = request.getfixturevalue("simulated"), {"min_new_tokens": 70, "max_new_tokens": 70}
+    with simulated.open(path, "tensorrt") as gpu, Generator(path, "cpu", threads=1) as cpu:
+        assert gpu.generate(TEXTS[0], **options).token_ids == cpu.generate(TEXTS[0], **options).token_ids
+        runs = [run for routine in session_of(gpu).engine.captures._runs for run in routine.operations]
+    shapes = [dict(zip(run.graph.inputs, run.tensors, strict=False)) for run in runs if run.graph.role == "verify"]
+    assert {(each["distances"].shape[2], each["self.0.key"].shape[2]) for each in shapes} == {(64, 304), (128, 304)}
+    assert {each["cross.0.key"].shape[2] for each in shapes} == {32}
+
+
+def test_encoding_is_over_before_the_step_is_timed(t5, simulated, monkeypatch):
+    run, waiting = Decoder.run, []
+    monkeypatch.setattr(Decoder, "run", lambda *given: waiting.extend(*simulated.device.queues.values()) or run(*given))
+    with simulated.open(t5, "cuda") as generator:
+        assert all(result.steps for result in generator.generate(TEXTS, batch_size=2, max_new_tokens=8))
+    assert waiting == []
 
 
 @each_engine
-def test_captures_are_bounded(kind, t5, simulated, generator, monkeypatch):
-    monkeypatch.setattr(gpu_module, "MAX_CAPTURES", 3)
+def test_the_captures_unused_the_longest_make_way(kind, t5, simulated, generator, monkeypatch):
+    monkeypatch.setattr(captures, "MOST_RUNS", 3)
     with simulated.open(t5, kind) as gpu:
         gpu.warmup(4)
-        assert simulated.device.calls["cuGraphInstantiate"] == 3
-        assert tiny.ids(gpu.generate(TEXTS)) == tiny.ids(generator("t5").generate(TEXTS))
+        assert simulated.device.calls["cuGraphExecDestroy"] > 10
+        assert len(session_of(gpu).engine.captures._runs) <= 3
+        for _ in range(3):
+            simulated.device.calls.clear()
+            result = gpu.generate(TEXTS[0], drafter="none")
+        assert simulated.device.calls["enqueues"] == 0
+    assert result.token_ids == generator("t5").generate(TEXTS[0]).token_ids
 
 
 @each_engine
@@ -99,14 +127,12 @@ def test_the_pool_keeps_within_its_cap(t5, simulated):
         assert sum(cache.size for cache in caches) == 2 * row  # three rows would pad to four
 
 
-def test_uploads_may_pile_up_and_results_own_their_data(engine):
-    arrays = [np.full((300, 300), index, FLOAT) for index in range(8)]  # several times the pinned area
+def test_results_own_their_data(engine):
+    arrays = [np.full((300, 300), index, FLOAT) for index in range(8)]
     tensors = [engine.allocate(array.shape, FLOAT) for array in arrays]
     for tensor, array in zip(tensors, arrays, strict=True):
         engine.upload(tensor, array)
-    first = engine.download(*tensors)
-    engine.download(*reversed(tensors))
-    np.testing.assert_array_equal(first, arrays)
+    np.testing.assert_array_equal([engine.download(tensor) for tensor in tensors], arrays)
 
 
 @pytest.mark.parametrize("length", [3, 5, 8])
@@ -115,9 +141,9 @@ def test_copy_rows_joins_neighbours(length, engine, simulated):
     source, target = engine.allocate(array.shape, FLOAT), engine.allocate((7, 2, length, 4), FLOAT)
     engine.upload(source, array)
     moves = [(2, 1), (1, 0), (3, 2), (3, 4), (0, 5)]
-    engine.copy_rows(source, target, moves)
+    engine.prepare(row_copies(source, target, moves))()
     expected = np.zeros(target.shape, FLOAT)
     for i, j in moves:
         expected[j, :, : min(5, length)] = array[i, :, :length]
-    np.testing.assert_array_equal(engine.download(target)[0], expected)
+    np.testing.assert_array_equal(engine.download(target), expected)
     assert simulated.device.calls["cuMemcpy2DAsync"] == 3

@@ -7,8 +7,12 @@ import onnx
 from onnx import TensorProto, helper
 
 
-def adapted_model(graph: Path, capacity: int) -> Any:
-    """The ONNX model without its weights."""
+def adapted_model(graph: Path, capacity: int, *, half_masks: bool = False) -> Any:
+    """The ONNX model without its weights.
+
+    `half_masks` is for a builder that fuses fp16 attention with fp32 sums. It takes the masks in fp16 and no
+    other way, although ONNX and the older builders want all four operands in one type.
+    """
     model = onnx.load(graph, load_external_data=False)
     for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
         for dimension in value.type.tensor_type.shape.dim:
@@ -16,7 +20,7 @@ def adapted_model(graph: Path, capacity: int) -> Any:
                 dimension.dim_value = capacity
     nodes = _read_only_keys(list(model.graph.node))
     if any(tensor.data_type == TensorProto.FLOAT16 for tensor in model.graph.initializer):
-        nodes = _attend_in_fp32(nodes)
+        nodes = _attend_in_fp32(nodes, 3 if half_masks else 4)
     del model.graph.node[:]
     model.graph.node.extend(nodes)
     return model
@@ -40,16 +44,16 @@ def _read_only_keys(nodes: list[Any]) -> list[Any]:
     return result
 
 
-def _attend_in_fp32(nodes: list[Any]) -> list[Any]:
+def _attend_in_fp32(nodes: list[Any], operands: int) -> list[Any]:
     """The fused fp16 attention accumulates in fp16 unless its operands are cast up."""
     result = []
     for node in nodes:
         if node.op_type != "Attention":
             result.append(node)
             continue
-        name, narrow = node.output[0], list(node.input)
-        node.input[:], node.output[0] = [f"{name}.{index}" for index in range(len(narrow))], f"{name}.wide"
-        for before, after in zip(narrow, node.input, strict=True):
+        name, narrow = node.output[0], node.input[:operands]
+        node.input[:operands], node.output[0] = [f"{name}.{index}" for index in range(operands)], f"{name}.wide"
+        for before, after in zip(narrow, node.input, strict=False):
             result.append(helper.make_node("Cast", [before], [after], to=TensorProto.FLOAT))
         result += [node, helper.make_node("Cast", [node.output[0]], [name], to=TensorProto.FLOAT16)]
     return result

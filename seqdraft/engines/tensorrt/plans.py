@@ -165,6 +165,10 @@ def installed_library() -> str | None:
     return next((name for name in _OLDEST if find_spec(name)), None)
 
 
+def release(library: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", library.__version__)[:2]))
+
+
 def load_library() -> Any:
     if (name := installed_library()) is None:
         raise SeqdraftError('TensorRT is not installed: pip install ".[tensorrt]", or ".[tensorrt-rtx]" for RTX cards.')
@@ -173,7 +177,7 @@ def load_library() -> Any:
         library = import_module(name)
     except (ImportError, OSError) as error:
         raise SeqdraftError(f'{name} does not load ({error}). Install it again: pip install ".[{extra}]"') from error
-    if tuple(map(int, re.findall(r"\d+", library.__version__)[:2])) < _OLDEST[name]:
+    if release(library) < _OLDEST[name]:
         oldest = ".".join(map(str, _OLDEST[name]))
         raise SeqdraftError(f'{name} {library.__version__} is older than {oldest}. Upgrade: pip install ".[{extra}]"')
     return library

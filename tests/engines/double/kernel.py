@@ -8,15 +8,18 @@ import onnx
 import onnxruntime as ort
 from onnxruntime import InferenceSession
 
+from seqdraft.engines.tensorrt.adapt import adapted_model
 from tests.engines.double.driver import require
 
 
 class Kernel:
-    def __init__(self, graph):
+    def __init__(self, described, folder):
+        """`described` is a model without its weights, which lie in `folder`."""
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
-        self.session = InferenceSession(str(graph), options, ["CPUExecutionProvider"])
-        described = onnx.load(graph, load_external_data=False).graph
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        self.session = InferenceSession(described.SerializeToString(), options, ["CPUExecutionProvider"])
+        described = described.graph
         self.inputs = [value.name for value in described.input]
         self.outputs = [value.name for value in described.output]
         types = {value.name: value.type.tensor_type for value in (*described.input, *described.output)}
@@ -63,5 +66,8 @@ class Kernel:
 
 
 @lru_cache(maxsize=32)
-def kernel(graph):
-    return Kernel(graph)
+def kernel(graph, capacity=None):
+    """With a `capacity`, the graph as TensorRT is given it."""
+    return Kernel(
+        adapted_model(graph, capacity) if capacity else onnx.load(graph, load_external_data=False), graph.parent
+    )

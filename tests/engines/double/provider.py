@@ -1,6 +1,5 @@
-"""ONNX Runtime's CUDA provider without a GPU."""
+"""ONNX Runtime's CUDA provider, computing on the CPU: the values that the null GPU cannot give."""
 
-import threading
 from pathlib import Path
 
 import onnxruntime as ort
@@ -39,16 +38,9 @@ class Provider:
 class Session:
     def __init__(self, device, graph, settings):
         self._device, self._kernel, self._settings = device, graph, settings
-        self._captures = {}  # the provider keeps them for each thread
 
     def get_providers(self):
         return [PROVIDER, "CPUExecutionProvider"]
-
-    def get_inputs(self):
-        return self._kernel.session.get_inputs()
-
-    def get_outputs(self):
-        return self._kernel.session.get_outputs()
 
     def io_binding(self):
         return Binding(self)
@@ -56,20 +48,10 @@ class Session:
     def run_with_iobinding(self, binding, options=None):
         stream, state = int(self._settings["user_compute_stream"]), (dict(binding._shapes), dict(binding._addresses))
         require(self._kernel.shapes(state[0]) == state[0], "an output is bound at the wrong shape")
-        graph_id = int(options.get_run_config_entry("gpu_graph_id")) if options else 0
-        if self._settings["enable_cuda_graph"] == "0" or graph_id == -1:
-            self._device.calls["enqueues"] += 1
-            self._device.enqueue(stream, self._kernel.work(self._device, *state))
-        else:
-            require(graph_id != 0, "the graph id 0 is reserved")
-            if (key := (threading.get_ident(), graph_id)) not in self._captures:
-                self._device.calls["cuGraphInstantiate"] += 1
-                self._captures[key] = (state, self._kernel.work(self._device, *state))
-                for _ in range(2):  # it runs a call for real before it captures it
-                    self._device.enqueue(stream, self._captures[key][1])
-            require(self._captures[key][0] == state, "a replay after a shape or an address changed")
-            self._device.calls["cuGraphLaunch"] += 1
-            self._device.enqueue(stream, self._captures[key][1])
+        if self._settings["enable_cuda_graph"] == "1":
+            require(options.get_run_config_entry("gpu_graph_id") == "-1", "the provider would capture in global mode")
+        self._device.calls["enqueues"] += 1
+        self._device.enqueue(stream, self._kernel.work(self._device, *state))
         if not options or options.get_run_config_entry("disable_synchronize_execution_providers") != "1":
             self._device.drain(stream)
 

@@ -6,9 +6,11 @@ import weakref
 
 import tensorrt_rtx as real
 
+from seqdraft.bundle.drafters import portable_graphs
 from seqdraft.bundle.staging import cache_folder
 from seqdraft.engines.tensorrt import plans
-from seqdraft.engines.tensorrt.child_process import input_ranges, static_model
+from seqdraft.engines.tensorrt.adapt import adapted_model
+from seqdraft.engines.tensorrt.child_process import input_ranges
 from tests.engines.double.driver import imitates, require
 from tests.engines.double.kernel import kernel
 
@@ -30,7 +32,7 @@ class Library:
         for bundle in self.bundles:
             for path in (*bundle.path.glob("engines/*.json"), *cache_folder().glob("engines/*/*.json")):
                 if (receipt := plans.read_receipt(path)) and receipt.plan.sha256 == checksum:
-                    for graph in bundle.graphs():
+                    for graph in (graph.path for graph in portable_graphs(bundle)):
                         if plans.plan_for(bundle, graph, receipt.recipe.profile, real, "").recipe == receipt.recipe:
                             return graph, receipt.recipe
         return require(False, "a damaged or stale plan was loaded")
@@ -52,19 +54,9 @@ class Runtime:
 @imitates(real.ICudaEngine)
 class Engine:
     def __init__(self, device, graph, recipe):
-        self._device, self._kernel = device, kernel(graph)
-        self._ranges = input_ranges(static_model(graph, recipe.capacity), recipe)
+        self._device, self._kernel = device, kernel(graph, recipe.capacity)
+        self._ranges = input_ranges(adapted_model(graph, recipe.capacity), recipe)
         self._names = self._kernel.inputs + self._kernel.outputs
-
-    @property
-    def num_io_tensors(self):
-        return len(self._names)
-
-    def get_tensor_name(self, index):
-        return self._names[index]
-
-    def get_tensor_mode(self, name):
-        return real.TensorIOMode.INPUT if name in self._kernel.inputs else real.TensorIOMode.OUTPUT
 
     def create_runtime_config(self):
         return Config()
@@ -73,27 +65,43 @@ class Engine:
         require(
             config._strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED, "a workspace for each context"
         )
-        return Context(self)
+        return Context(self, config._cache)
 
 
 @imitates(real.IRuntimeConfig)
 class Config:
-    __slots__ = ("_strategy", "dynamic_shapes_kernel_specialization_strategy")
+    __slots__ = ("_cache", "_strategy", "dynamic_shapes_kernel_specialization_strategy")
 
     def set_execution_context_allocation_strategy(self, strategy):
         self._strategy = strategy
 
     def create_runtime_cache(self):
-        return object()
+        return RuntimeCache()
 
     def set_runtime_cache(self, cache):
+        self._cache = cache
+        return True
+
+
+@imitates(real.IRuntimeCache)
+class RuntimeCache:
+    """Holds the shapes whose kernels have been compiled."""
+
+    def __init__(self):
+        self._shapes = set()
+
+    def serialize(self):
+        return "\n".join(self._shapes).encode()
+
+    def deserialize(self, blob):
+        self._shapes = set(bytes(blob).decode().splitlines())
         return True
 
 
 @imitates(real.IExecutionContext)
 class Context:
-    def __init__(self, engine):
-        self._engine, self._device = engine, engine._device
+    def __init__(self, engine, cache):
+        self._engine, self._device, self._compiled = engine, engine._device, cache._shapes
         self._shapes, self._addresses, self._workspace = {}, {}, None
         self._profile = None
         self._enqueued = None  # the shapes of the latest call outside a capture
@@ -134,6 +142,8 @@ class Context:
         require(self._workspace and self._workspace[1] >= self.update_device_memory_size_for_shapes(), "no workspace")
         _, workspace_alive = self._device.view(*self._workspace)
         self._device.calls["enqueues"] += 1
+        self._device.calls["compilations"] += str(self._shapes) not in self._compiled
+        self._compiled.add(str(self._shapes))
         state, context = self._state(), weakref.ref(self)
         captured = stream in self._device.recording
         if captured:
