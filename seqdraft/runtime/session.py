@@ -62,4 +62,5 @@ class Session:
     def release(self) -> None:
         """Free the memory. No step may be under way."""
         self.drafters.close()
+        self.batch.scratch.forget_views()
         self.engine.close()

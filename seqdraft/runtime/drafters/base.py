@@ -54,9 +54,9 @@ class BaseDrafter(ABC):
         """Do ahead of time whatever the first draft would have to."""
         return
 
-    def token_cost(self, slope: float) -> float:
-        """A drafted token's time in the verifier's plain steps, where verifying one takes `slope`."""
-        return 0.4 * slope  # a small fraction of the verifier, but with less efficient operators
+    def token_cost(self, slope: float, breadth: int) -> float:
+        """The time for a token after each of `breadth` beams, in plain steps, where verifying one takes `slope`."""
+        return 0.4 * slope * breadth  # a small fraction of the verifier, but with less efficient operators
 
     def queue(self, rows: Sequence[Row], block_size: int, depth: int) -> tuple[Draft, Pending] | None:
         """Draft in the verifier's own launch, if it can. -> the shape of every row's draft, and the work"""

@@ -50,7 +50,7 @@ class Drafters:
         self._lock = threading.Lock()
         self._planners: dict[object, Planner] = {}
         self._foreign: dict[int, Planner] = {}
-        self._engines: list[Engine] = []
+        self._batches: list[Batch] = []  # smaller models'
 
     def planner(self, drafter: Any) -> Planner | None:
         """`drafter` is a name, a smaller model's bundle, or a user's object."""
@@ -66,8 +66,9 @@ class Drafters:
             return self._planners[key]
 
     def close(self) -> None:
-        while self._engines:
-            self._engines.pop().close()
+        while self._batches:
+            (batch := self._batches.pop()).scratch.forget_views()
+            batch.engine.close()
 
     def _named(self, name: str) -> list[BaseDrafter]:
         if name != "auto" and name not in KINDS:
@@ -84,8 +85,8 @@ class Drafters:
 
     def _model(self, bundle: Bundle) -> BaseDrafter:
         check_compatible(bundle, self._verifier.batch, self._text)
-        self._engines.append(self._open_engine(bundle))
-        return ModelDrafter(self._verifier, self._text, Batch(self._engines[-1], bundle))
+        self._batches.append(Batch(self._open_engine(bundle), bundle))
+        return ModelDrafter(self._verifier, self._text, self._batches[-1])
 
     def _for_object(self, drafter: Any) -> Planner:
         if not callable(getattr(drafter, "draft", None)) or isinstance(drafter, type):

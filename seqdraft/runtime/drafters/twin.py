@@ -51,9 +51,9 @@ class TwinDrafter(BaseDrafter):
         self._decoder.load()
         self._planner.load()
 
-    def token_cost(self, slope: float) -> float:
-        """It reads a fraction as much, but its kernel's arithmetic is the slower."""
-        return 0.2 + 1.8 * slope
+    def token_cost(self, slope: float, breadth: int) -> float:
+        """It reads a fraction as much. Its arithmetic is the slower for one output, and the faster for beams."""
+        return 0.2 + (1.8 if breadth == 1 else 0.5 * breadth) * slope
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
         for row, runner in self._guessed:

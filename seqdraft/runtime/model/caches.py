@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,11 @@ class Scratch:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._buffers: dict[tuple[str, np.dtype], Tensor] = {}
+        self.views: dict[str, dict[Any, Any]] = {}  # users' notes that keep a buffer's memory alive
+
+    def forget_views(self) -> None:
+        for views in self.views.values():
+            views.clear()
 
     def get(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
         return Tensor(self.whole(name, math.prod(shape), dtype).address, shape, dtype)

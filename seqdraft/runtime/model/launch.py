@@ -11,7 +11,7 @@ from seqdraft.runtime.model.caches import Scratch
 
 BYTE = np.dtype(np.uint8)
 INPUT_ALIGNMENT = 256  # bytes, for every tensor that TensorRT binds
-REMEMBERED = 4096  # launches. A CPU pads nothing, so their shapes have no end
+REMEMBERED = 2048  # launches. A CPU pads nothing, so their shapes have no end
 
 Arrays = dict[str, np.ndarray]
 Tensors = dict[str, Tensor]
@@ -51,7 +51,7 @@ class Launcher:
 
     def __init__(self, engine: Engine, scratch: Scratch, name: str) -> None:
         self._engine, self._scratch, self._name = engine, scratch, name
-        self._launches: dict[Hashable, Launch] = {}
+        self._launches: dict[Hashable, Launch] = scratch.views.setdefault(name, {})
         self._frees = engine.frees
 
     def get(self, key: Hashable, describe: Callable[[], Work]) -> Launch:
@@ -60,7 +60,8 @@ class Launcher:
             return launch
         while True:
             if self._frees != self._engine.frees or len(self._launches) >= REMEMBERED:
-                self._frees, self._launches = self._engine.frees, {}
+                self._frees = self._engine.frees
+                self._launches.clear()
             work = describe()
             tensors: Tensors = {}
             arrays: Arrays = {}

@@ -26,6 +26,10 @@ class BeamPolicy(Policy):
     def breadth(self, searches: Sequence[BeamSearch]) -> int:
         return max(search.options.num_beams for search in searches)
 
+    def adaptive(self, searches: Sequence[BeamSearch], most: int) -> None:
+        if self.decoder.batch.takes_trees:  # or else the output would depend on the clock
+            super().adaptive(searches, most)
+
     def fixed(self, searches: Sequence[BeamSearch], block_size: int) -> None:
         """`block_size` is the depth after each beam, as far as the bundle's largest block allows."""
         forecasts = dict(zip(searches, self._ask(self.stages[0], searches, block_size), strict=True))

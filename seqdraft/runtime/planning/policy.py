@@ -109,7 +109,7 @@ class Policy(ABC):
         rate = max(1 / plain, overall.tokens / overall.cost)
         stage, price = self.stages[0], rate * slope * breadth
         offers = self.offer(stage, searches, price, most)
-        if other := self._worth_asking(kind, slope * breadth, rate, 1 + self.gain(offers, price) - rate * plain):
+        if other := self._worth_asking(kind, slope, breadth, rate, 1 + self.gain(offers, price) - rate * plain):
             stage, offers = other, self.offer(other, searches, price, most, offers)
         useful = self.commit(searches, offers, price)
         seconds = time.perf_counter() - started
@@ -133,13 +133,14 @@ class Policy(ABC):
         record.add(tokens, cost, DRAFTER_MEMORY)
         record.asked = self._clock
 
-    def _worth_asking(self, kind: int, slope: float, rate: float, profit: float) -> Stage | None:
+    def _worth_asking(self, kind: int, slope: float, breadth: int, rate: float, profit: float) -> Stage | None:
         """The costly drafter whose steps have brought more than `profit` tokens over their price."""
         best = None
         for stage in self.stages[1:]:
             record = stage.records.setdefault(kind, Record())
             due = record.steps < 2 or record.steps * record.cost < TRIAL or self._clock >= record.due(rate)
-            if profit <= GOOD_DRAFT and due and PROMISE * rate * (slope + stage.drafter.token_cost(slope)) < 1:
+            promising = PROMISE * rate * (slope * breadth + stage.drafter.token_cost(slope, breadth)) < 1
+            if profit <= GOOD_DRAFT and due and promising:
                 return stage
             if record.steps and record.tokens - rate * record.cost > profit:
                 best, profit = stage, record.tokens - rate * record.cost

@@ -52,3 +52,12 @@ def test_an_int8_bundle_is_written_again_without_quantising_twice(bundle, genera
         )
     with pytest.raises(OptionError, match="holds int8 weights"):
         Generator(bundle("bart", "int8"), precision="fp32")
+
+
+def test_int8_beams_do_not_depend_on_the_clock_or_the_batch(generator):
+    def run(**options):
+        results = generator("t5", "int8").generate(TEXTS, num_beams=3, max_new_tokens=40, **options)
+        return [(result.token_ids, result.score, result.steps) for result in results]
+
+    alone = run(drafter="none", batch_size=1)
+    assert run(guess=[ids for ids, _, _ in alone], batch_size=5) == alone
