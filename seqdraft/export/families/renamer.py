@@ -74,6 +74,9 @@ class Renamer:
         `shared` leaves it apart from the others, and then marks the model as untied.
         """
         shared, source, target, head = (self.find(name) for name in (SHARED, SOURCE, TARGET, HEAD))
+        marian = self.checkpoint.config["model_type"] == "marian"
+        if marian and shared and source and not head and self._differ(shared, source):
+            return SOURCE if tied else SHARED  # its mark compares the head with the encoder's table, not with `shared`
         if source and target:
             if tied and not head and not shared and self._differ(source, target):
                 raise self._ambiguous(HEAD, source, target)
@@ -85,7 +88,11 @@ class Renamer:
             self._assume(TARGET, source, shared)
             return SOURCE
         elif head and self.checkpoint.config.get("scale_decoder_outputs") and self._differ(shared, head):
-            self._assume(f"{SOURCE} or {TARGET}", shared, head)  # a T5 that scales its output was once tied
+            # A T5 that scales its output was once tied. Training either table alone gives this same layout.
+            advice = (
+                f' If the adapter trained {HEAD} alone, setting "tie_word_embeddings": true in config.json says so.'
+            )
+            raise SeqdraftError(f"{self._ambiguous(f'{SOURCE} or {TARGET}', shared, head)}{advice}")
         return None
 
     def _differ(self, first: str, second: str) -> bool:

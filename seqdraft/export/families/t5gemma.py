@@ -104,7 +104,9 @@ def _weights(checkpoint: Checkpoint, config: Config) -> dict[str, Loader]:
     tied = config.tie_word_embeddings is not False
     names.take("encoder.embedding", source, "encoder.embed_tokens.weight")
     names.take("decoder.embedding", target, table, *(heads if tied else ()))
-    names.take("head.weight", target, *heads, *([table] if tied else []))
+    # Merging any adapter marks it as untied, since its head is not the encoder's table. Only a tied head goes unsaved.
+    whole = "T5GemmaForConditionalGeneration" in (checkpoint.config.get("architectures") or ())
+    names.take("head.weight", target, *heads, *([table] if tied or whole else []))
     names.find(SHARED)  # merging an adapter gives a tied table every family's names
 
     def norm(ours: str, theirs: str, width: int) -> None:

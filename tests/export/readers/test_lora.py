@@ -9,7 +9,7 @@ import transformers
 
 from seqdraft import SeqdraftError, export_bundle
 from seqdraft.export.entry import open_bundle
-from tests import tiny
+from tests import tiny, tiny_families
 from tests.export.checks import assert_logprobs_match, change_json, fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -80,7 +80,6 @@ def merged_and_saved(name, modules, checkpoint, folder):
         ("bart", "shared", True),
         ("bart", "shared lm_head", True),
         ("t5", "shared lm_head", True),
-        ("t5", "lm_head", True),
         ("bart", "lm_head", False),
         ("bart", "embed_tokens", False),
         ("t5", "encoder.embed_tokens", False),
@@ -98,6 +97,27 @@ def test_a_file_that_cannot_say_which_table_was_used_is_refused(checkpoint, tmp_
     merged_and_saved("bart", "decoder.embed_tokens lm_head", checkpoint, tmp_path)
     with pytest.raises(SeqdraftError, match=r"no encoder\.embed_tokens.*model\.shared.* or model\.decoder\.embed_tok"):
         open_bundle(tmp_path)
+
+
+@pytest.mark.parametrize("trained", ["shared", "lm_head"])
+def test_a_t5_that_trained_one_of_two_tied_tables_is_refused_until_it_says_which(trained, checkpoint, tmp_path):
+    model = merged_and_saved("t5", trained, checkpoint, tmp_path)
+    with pytest.raises(SeqdraftError, match=r"shared\.weight or lm_head\.weight.*tie_word_embeddings"):
+        open_bundle(tmp_path)
+    if trained == "lm_head":
+        change_json(tmp_path / "config.json", tie_word_embeddings=True)
+        assert_logprobs_match(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [("marian", ["shared"]), ("marian", ["embed_tokens"]), ("marian", ["encoder.embed_tokens"]), ("t5gemma", None)],
+)
+def test_a_merge_in_a_family_whose_input_table_is_the_encoders(name, modules, tmp_path):
+    tiny_families.save(tmp_path / "base", name)
+    model = adapt(tmp_path / "base", target_modules=["q_proj"], modules_to_save=modules).merge_and_unload()
+    model.save_pretrained(merged := shutil.copytree(tmp_path / "base", tmp_path / "merged"))
+    assert_logprobs_match(merged, model)
 
 
 def test_only_the_active_adapter_of_a_model_in_memory_counts(checkpoint, tmp_path):
