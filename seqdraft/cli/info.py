@@ -13,6 +13,7 @@ from seqdraft.cli.console import counted
 from seqdraft.cli.results import printable
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.entry import find_bundle
+from seqdraft.speech.vocabulary import TICK
 
 LISTED = 12  # language codes
 WIDEST = 60  # characters of one setting, since a list of banned words can be very long
@@ -45,9 +46,11 @@ def _facts(bundle: Bundle) -> Iterator[tuple[str, str]]:
     layers = f"{model.encoder.layers} encoder and {model.decoder.layers} decoder layers"
     yield "Model", f"{model.family}, {layers}, width {model.width:,}, vocabulary {model.decoder.vocab_size:,}"
     yield "Precision", manifest.precision
-    yield "Limits", f"sources of {most.source:,} tokens, outputs of {most.output:,}, drafts of {most.block:,}"
+    reads = f"windows of {most.source * TICK:g} s" if model.audio else f"sources of {most.source:,} tokens"
+    yield "Limits", f"{reads}, outputs of {most.output:,}, drafts of {most.block:,}"
     yield "Prefix", json.dumps(manifest.prefix, ensure_ascii=False) if manifest.prefix else "none"
-    if codes := list(manifest.text.languages):
+    first_names = {token: name for name, token in reversed(manifest.text.languages.items())}
+    if codes := [name for name, token in manifest.text.languages.items() if first_names[token] == name]:
         yield "Languages", ", ".join(codes[:LISTED]) + f" and {len(codes) - LISTED} more" * (len(codes) > LISTED)
     settings = (f"{name}={json.dumps(value)}" for name, value in manifest.generation.items())
     yield "Settings", ", ".join(text if len(text) <= WIDEST else f"{text[:WIDEST]}..." for text in settings)

@@ -120,7 +120,8 @@ def command(
     if len(files) == 1 and failed:
         raise SeqdraftError(failed[0].reason)
     if failed:
-        raise SeqdraftError(f"{len(failed)} of {counted(len(files), 'file')} could not be read. The others are done.")
+        rest = " The others are done." if len(failed) < len(files) else ""
+        raise SeqdraftError(f"{len(failed)} of {counted(len(files), 'file')} could not be read.{rest}")
 
 
 def _work(

@@ -1,5 +1,6 @@
 """Audio as 16 kHz mono samples, from an array or from any file that FFmpeg reads."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -12,10 +13,14 @@ import numpy as np
 
 from seqdraft.errors import InputError, SeqdraftError
 from seqdraft.extras import require
+from seqdraft.speech.truncation import lacks_its_end
+
+log = logging.getLogger("seqdraft")
 
 RATE = 16000
 IN_MEMORY = 8 << 20  # bytes of samples. A longer recording waits in a temporary file
 SHORTFALL = 0.25  # seconds by which a whole file may miss the length that it states
+LATEST_START = 600  # seconds. A track that claims to start later than this has a clock of its own
 CUT_OFF = "Copy it again, or keep what is there with `ffmpeg -i FILE whole.flac`."
 
 Sound = str | os.PathLike[str] | IO[bytes] | np.ndarray
@@ -65,7 +70,7 @@ def open_recording(sound: Any, index: int = 0) -> Recording:
     name = os.fspath(sound) if isinstance(sound, str | os.PathLike) else getattr(sound, "name", None)
     name = name if is_file and isinstance(name, str) else "the file" if is_file else "the audio"
     try:
-        recording = Recording(map(_finite, _decoded(sound) if is_file else _sliced(sound)))
+        recording = Recording(map(_finite, _decoded(sound, name) if is_file else _sliced(sound)))
     except _Unusable as error:
         raise InputError(f"{name} {error}", index) from error
     if not recording.samples:
@@ -110,7 +115,7 @@ def _sliced(sound: Any) -> Iterator[np.ndarray]:
         yield piece if piece.ndim == 1 else piece.mean(axis=1)
 
 
-def _decoded(sound: Any) -> Iterator[np.ndarray]:
+def _decoded(sound: Any, name: str) -> Iterator[np.ndarray]:
     require("audio", "Reading an audio file", "av")
     import av
 
@@ -127,8 +132,8 @@ def _decoded(sound: Any) -> Iterator[np.ndarray]:
             container = stack.enter_context(_opened(file))
             if not container.streams.audio:
                 raise _Unusable("has no audio track. Give a recording, or a video with sound.")
-            yield from _mono(_frames(container))
-            if _lacks_its_end(file, container.format.name):
+            yield from _samples(container, name)
+            if lacks_its_end(file, container.format.name):
                 raise _Unusable(f"is cut off: it ends before its audio does. {CUT_OFF}")
         except av.FFmpegError as error:
             raise _Unusable(
@@ -152,21 +157,38 @@ def _copied(file: IO[bytes], stack: ExitStack) -> IO[bytes]:
     return copy
 
 
-def _frames(container: Any) -> Iterator[Any]:
-    """Those of the main audio track. Every track counts towards the length that the file states."""
-    stream, reached = container.streams.best("audio"), 0.0
+def _samples(container: Any, name: str) -> Iterator[np.ndarray]:
+    """Those of the main audio track, after silence if it starts later than the picture."""
+    stream = container.streams.best("audio")
     if stream is None or stream.codec_context is None:
         raise _Unusable("is cut off, or in a codec that FFmpeg cannot decode. Copy it again, or convert it to FLAC.")
+    late = float((stream.start_time or 0) * stream.time_base) - (container.start_time or 0) / 1e6
+    if SHORTFALL < late < LATEST_START:
+        yield np.zeros(round(late * RATE), np.float32)
+    yield from _mono(_frames(container, stream, name))
+
+
+def _frames(container: Any, stream: Any, name: str) -> Iterator[Any]:
+    """Every track counts towards the length that the file states."""
+    import av
+
+    reached, packets, damaged = 0.0, 0, 0
     for packet in container.demux():
         if packet.pts is not None:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream.index == stream.index:
-            yield from packet.decode()
-    # Other formats state no length, and FFmpeg guesses one. An MP3 states it in the header that also gives a delay.
-    kind = container.format.name.split(",")[0]
-    states = kind in ("flac", "mov", "matroska", "aiff") or (kind == "mp3" and stream.start_time)
+            packets += 1
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:  # such as the tags between MP3s that have been joined, which players skip too
+                damaged += 1
+    if 2 * damaged >= packets > 1:
+        raise _Unusable("is not audio, or is cut off or damaged. Check that it plays, or copy it again.")
+    states = container.format.name.split(",")[0] in ("flac", "mov", "matroska", "aiff")  # for others it is a guess
     if states and (stated := (container.duration or 0) / 1e6) > reached + SHORTFALL:
         raise _Unusable(f"is cut off: it has {reached:.1f} of its {stated:.1f} seconds. {CUT_OFF}")
+    if damaged:
+        log.warning("%s has %d packets that are not audio or are damaged. They were skipped.", name, damaged)
 
 
 def _mono(frames: Iterable[Any]) -> Iterator[np.ndarray]:
@@ -185,22 +207,3 @@ def _then_none(frames: Iterable[Any]) -> Iterator[Any]:
         frame.pts = None  # only the order counts
         yield frame
     yield None
-
-
-def _lacks_its_end(file: IO[bytes], kind: str) -> bool:
-    """For the two formats in which FFmpeg takes whatever is there for the whole."""
-    size = file.seek(0, os.SEEK_END)
-    if kind == "wav":
-        file.seek(0)
-        head = file.read(1 << 16)
-        place = head.find(b"data", 12) + 8
-        stated = int.from_bytes(head[place - 4 : place], "little")
-        # A program that writes to a pipe cannot know the size, and states one near the largest.
-        return head.startswith(b"RIFF") and place > 8 and size - place + 1 < stated < 0x7FFF0000
-    if kind == "ogg":
-        file.seek(max(0, size - (1 << 17)))
-        tail = file.read()
-        page = tail[tail.rfind(b"OggS\0") :]
-        header = 27 + page[26] if len(page) > 26 else 27
-        return len(page) < header + sum(page[27:header])
-    return False

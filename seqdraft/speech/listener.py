@@ -130,7 +130,9 @@ class Listener:
                 settings, plan.capacity, prompt, forced, plan.shared, self.index, vocabulary, doubt=doubt, **needs
             )
             row = Row(features, guide, rules.opening(plan.planner is not None), plan.block_size is not None, rules)
-            key = noise_key(plan.seed, tuple(hashlib.sha256(features.values.data).digest()), count) if temperature else 0
+            key = (
+                noise_key(plan.seed, tuple(hashlib.sha256(features.values.data).digest()), count) if temperature else 0
+            )
             yield (search := open_search(row, settings, key, WindowSearch, WindowBeams))
             assert isinstance(search, WindowSearch | WindowBeams)
             self._steps += search.steps

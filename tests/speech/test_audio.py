@@ -48,6 +48,16 @@ def test_a_file_gives_its_samples_unless_it_is_cut_off(tmp_path, name):
             read(path)
 
 
+def test_joined_mp3s_of_different_rates(tmp_path):
+    parts = [write(tmp_path / "a.mp3", SAMPLES, rate=rate).read_bytes() for rate in (22050, 22050, 44100)]
+    assert len(read(io.BytesIO(b"".join(parts)))) == pytest.approx(3 * len(SAMPLES), rel=0.05)
+
+
+def test_sound_that_starts_after_the_picture_keeps_its_time(tmp_path):
+    samples = read(write(tmp_path / "a.mkv", SAMPLES, "flac", video_seconds=6, start=2))
+    assert np.abs(samples - np.pad(SAMPLES, (2 * RATE, 0))).max() < 1e-3
+
+
 def test_a_wav_that_was_written_to_a_pipe(tmp_path):
     whole = write(tmp_path / "a.wav", SAMPLES).read_bytes()
     at = whole.index(b"data") + 4

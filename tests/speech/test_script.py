@@ -7,7 +7,7 @@ from seqdraft.speech.transcript import Segment
 from tests import tiny
 from tests.speech.whispers import PLAIN, sound, timed
 
-SAMPLES = sound(7, 1)
+SAMPLES, FIRST_TIME = sound(7, 1), 73
 
 
 @pytest.mark.parametrize("timestamps", [True, False])
@@ -15,18 +15,19 @@ def test_a_known_text_takes_few_steps_and_a_wrong_one_changes_nothing(listener, 
     options = {
         "language": "de",
         "timestamps": timestamps,
-        "sequence_bias": [[[t], -6.0] for t in range(73, 174)],
+        "sequence_bias": [[[t], -6.0 * (not timestamps) - 2] for t in range(FIRST_TIME, 174)],
     } | PLAIN
     plain = listener().transcribe(SAMPLES, drafter="none", **options)
     cues = [cue(number, segment, 99, vtt=True) for number, segment in enumerate(plain.segments)]
     (tmp_path / "old.vtt").write_text(VTT_HEADER + "".join(cues), "utf-16", newline="\r\n")
-    steps = []
+    steps, times = [], []
     for guess in (tmp_path / "old.vtt", plain.text, tiny.sentences(1, longest=200)[0], ""):
-        result = listener().transcribe(SAMPLES, guess=guess, drafter="input", block_size=16, **options)
+        result = listener().transcribe(SAMPLES, guess=guess, drafter="input", block_size=16, trace=True, **options)
         assert timed(result) == timed(plain)
         steps.append(result.steps)
+        times.append(sum(token > FIRST_TIME for step in result.trace for token in step.accepted))
     assert max(steps[:2]) < 0.6 * min(steps[2:]), (steps, plain.steps)
-    assert steps[0] < steps[1] or not timestamps
+    assert times[0] > times[1] or not timestamps
 
 
 def test_the_place_in_a_script_survives_skips_and_refrains(listener):

@@ -1,5 +1,6 @@
 """Tiny random Whispers with windows of two seconds, sounds for them, and transformers' output as the oracle."""
 
+from fractions import Fraction
 from functools import cache
 
 import av
@@ -122,7 +123,7 @@ def timed(transcript):
     return [(segment.start, segment.end, segment.token_ids) for segment in transcript.segments]
 
 
-def write(path, samples, codec=None, rate=RATE, layout="mono", video_seconds=0, **options):
+def write(path, samples, codec=None, rate=RATE, layout="mono", video_seconds=0, start=0, **options):
     """Encode 16 kHz samples as a file of the kind that its suffix names, with the same sound in every channel."""
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec or container.default_audio_codec, rate=rate, layout=layout)
@@ -132,6 +133,7 @@ def write(path, samples, codec=None, rate=RATE, layout="mono", video_seconds=0, 
                 container.mux(video.encode(picture))
         channels = np.repeat(samples, stream.layout.nb_channels)[None]
         frame = av.AudioFrame.from_ndarray(channels, "flt", layout)
-        frame.sample_rate, frame.pts = RATE, 0
+        frame.sample_rate, frame.pts = RATE, start * RATE
+        frame.time_base = Fraction(1, RATE)
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return path

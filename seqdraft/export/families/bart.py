@@ -15,9 +15,10 @@ from seqdraft.export.readers.folder import Checkpoint, Loader
 POSITION_OFFSET = 2  # a learned table's first two rows are never used
 
 
-class Config(msgspec.Struct):
+class Sizes(msgspec.Struct, kw_only=True):
+    """The fields that Whisper has too."""
+
     vocab_size: Size
-    max_position_embeddings: Size
     d_model: Size
     encoder_layers: Size
     encoder_ffn_dim: Size
@@ -26,8 +27,12 @@ class Config(msgspec.Struct):
     decoder_ffn_dim: Size
     decoder_attention_heads: Size
     activation_function: str
-    scale_embedding: bool
     tie_word_embeddings: bool | None = None
+
+
+class Config(Sizes, kw_only=True):
+    max_position_embeddings: Size
+    scale_embedding: bool
 
     @property
     def target_vocabulary(self) -> int | None:

@@ -21,20 +21,10 @@ FEATURES = {"sampling_rate": 16000, "n_fft": 400, "hop_length": 160, "dither": 0
 MULTILINGUAL = 51865  # the smallest vocabulary that has languages, for a checkpoint that does not say
 
 
-class Config(msgspec.Struct):
-    vocab_size: Size
+class Config(bart.Sizes, kw_only=True):
     num_mel_bins: Size
     max_source_positions: Size
     max_target_positions: Size
-    d_model: Size
-    encoder_layers: Size
-    encoder_ffn_dim: Size
-    encoder_attention_heads: Size
-    decoder_layers: Size
-    decoder_ffn_dim: Size
-    decoder_attention_heads: Size
-    activation_function: str
-    tie_word_embeddings: bool | None = None
 
 
 def read(checkpoint: Checkpoint) -> Model:
