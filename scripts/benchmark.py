@@ -1,6 +1,6 @@
-"""Run the workloads of docs/benchmarks.md beside CTranslate2, and print that page's tables.
+"""Run the workloads of docs/benchmarks.md beside CTranslate2 and faster-whisper, and print that page's tables.
 
-python scripts/benchmark.py DATA RESULTS [--captions-bundle BUNDLE] [--only news] [--plot speed.png]
+python scripts/benchmark.py DATA RESULTS [--captions-bundle BUNDLE] [--only news] [--clips N] [--plot speed.png]
 
 DATA holds the files that docs/benchmarks.md lists. A run whose JSON is already in RESULTS is not repeated.
 """
@@ -9,10 +9,14 @@ import argparse
 import json
 import subprocess
 import sys
+import wave
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import floor
+
+from seqdraft.speech.audio import RATE, open_recording
 
 TRANSLATE = "translate English to German: "
 
@@ -34,6 +38,7 @@ WORKLOADS = {
     "summary": Workload("facebook/bart-large-cnn", "", "summarize/cnndm-dev.txt", 10, 40, 1),
     "captions": Workload("google-t5/t5-small", TRANSLATE, "translate/captions-dev.en.txt", 100, 100, 8),
 }
+SPEECH = ("clips", "lecture")
 SETTINGS = {"fp32, batch 1": ("fp32", 1), "int8, batch 1": ("int8", 1), "int8, batch 32": ("int8", 32)}
 DRAFTERS = ("input", "twin", "blockwise", "nar", "ar", "auto")
 
@@ -70,6 +75,47 @@ def bench(name: str, setting: str, arguments: argparse.Namespace) -> Report:
         command += ["--drafter", "auto"] * (precision == "int8" and not trained)  # it has only `input` to choose from
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
     return json.loads(result.read_bytes())
+
+
+def bench_speech(name: str, precision: str, arguments: argparse.Namespace) -> Report:
+    result = arguments.results / f"{name}-{precision}-1.json"
+    if not result.exists():
+        if name == "clips":
+            audio = arguments.data / "speech/librispeech"
+            references = audio / "transcripts.tsv"
+            flags = ["--no-timestamps", "--max-new-tokens", 128, "--limit", arguments.clips]
+        else:
+            (audio, references), flags = lecture(arguments.data / "speech/ljspeech", arguments.results), []
+        flags += ["--references", references, "--language", "en", "--temperature", 0, "--precision", precision]
+        flags += ["--threads", arguments.threads, "--device", "cpu", "--json", result]
+        flags += [word for drafter in arguments.speech_drafter or () for word in ("--drafter", drafter)]
+        command = [sys.executable, "-m", "seqdraft", "bench", arguments.whisper, audio, *flags]
+        subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+    return json.loads(result.read_bytes())
+
+
+def lecture(folder: Path, results: Path) -> tuple[Path, Path]:
+    """Join a folder's clips, and their transcripts, in order."""
+    lines = sorted(line.split("\t") for line in (folder / "transcripts.tsv").read_text("utf-8").splitlines())
+    audio, text = results / "lecture.wav", results / "lecture.txt"
+    with wave.open(str(audio), "wb") as joined:
+        joined.setparams((1, 2, RATE, 0, "NONE", ""))
+        for name, _ in lines:
+            with closing(open_recording(folder / name)) as clip:
+                joined.writeframes((clip.read(0, clip.samples).clip(-1, 1) * 32767).round().astype("int16").tobytes())
+    text.write_text(" ".join(words for _, words in lines) + "\n", "utf-8")
+    return audio, text
+
+
+def print_speech(reports: dict[tuple[str, str], Report]) -> None:
+    print("\n| Workload | Precision | System | Seconds | Ratio | Decoding | Ratio | Tokens per step | Peak MB | WER |")
+    print(f"|---|---|---|{'--:|' * 7}")
+    fields = ("seconds", "speed_over_ctranslate2", "decode_seconds", "decode_speed_over_ctranslate2", "tokens_per_step")
+    for key, report in reports.items():
+        for figures in (figures for figures in report["systems"] if not figures["error"]):
+            cells = [*key, figures["name"], *(f"{figures[field]:.2f}" if figures[field] else "" for field in fields)]
+            cells += [f"{figures['peak_memory_bytes'] / 1e6:,.0f}", f"{figures['quality']['WER']:.1f}"]
+            print(f"| {' | '.join(cells)} |")
 
 
 def system(report: Report, name: str) -> Report:
@@ -127,16 +173,25 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("results", type=Path)
     parser.add_argument("--captions-bundle", help="t5-small's bundle with a drafter trained on captions")
-    parser.add_argument("--only", action="append", choices=WORKLOADS)
+    parser.add_argument("--only", action="append", choices=[*WORKLOADS, *SPEECH])
+    parser.add_argument("--clips", type=int, default=20, help="how many the clips workload has")
+    parser.add_argument("--whisper", default="openai/whisper-small", help="the model or bundle for speech")
+    parser.add_argument("--speech-drafter", action="append", help="a drafter or a smaller Whisper; by default all")
+    parser.add_argument("--speech-precision", action="append", help="by default fp32 and int8")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     arguments.results.mkdir(parents=True, exist_ok=True)
-    reports = {
-        (name, setting): bench(name, setting, arguments) for name in arguments.only or WORKLOADS for setting in SETTINGS
+    names, precisions = arguments.only or [*WORKLOADS, *SPEECH], arguments.speech_precision or ("fp32", "int8")
+    reports = {(name, each): bench(name, each, arguments) for name in names if name in WORKLOADS for each in SETTINGS}
+    speech = {
+        (name, each): bench_speech(name, each, arguments) for name in names if name in SPEECH for each in precisions
     }
-    print_tables(reports, arguments)
-    if arguments.plot:
+    if reports:
+        print_tables(reports, arguments)
+    if speech:
+        print_speech(speech)
+    if arguments.plot and reports:
         draw(reports, arguments.plot)
 
 

@@ -14,6 +14,8 @@ from seqdraft.bundle.manifest import PRECISIONS
 from seqdraft.bundle.staging import staged_file
 from seqdraft.cli.console import progress
 from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags, as_arguments, flag, loading, panel
+from seqdraft.cli.recordings import Files, given, recordings, refuse_for_text, transcripts
+from seqdraft.cli.transcribe import TESTS, SpeechFlags
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.export.entry import find_bundle
 from seqdraft.generator import session_of
@@ -34,7 +36,9 @@ class ComparisonFlags:
     drafter: Annotated[
         list[str] | None, comparing("A drafter or a smaller model. Repeatable. By default all, and auto.")
     ] = None
-    limit: Annotated[int | None, comparing("Use only the first N lines that have text.", min=1, metavar="N")] = None
+    limit: Annotated[
+        int | None, comparing("Use only the first N lines that have text, or recordings.", min=1, metavar="N")
+    ] = None
     checkpoint: Annotated[str | None, comparing("The bundle's checkpoint, if it has moved since export.")] = None
 
     def lines(self, source: InputFlags) -> list[Line]:
@@ -61,46 +65,68 @@ def command(
     source: InputFlags,
     comparison: ComparisonFlags,
     decoding: DecodingFlags,
+    listening: SpeechFlags,
+    files: Files = None,
     variant: Annotated[
         list[str] | None,
         comparing("One more row, as drafter=ar,block-size=4,accept-top=3. Repeatable.", metavar="OPTIONS"),
     ] = None,
-    peers: Annotated[str, comparing("Other libraries to time, or none.")] = "ctranslate2,transformers",
+    peers: Annotated[str | None, comparing("ctranslate2,transformers, or for speech faster-whisper; or none.")] = None,
     repeats: Annotated[int | None, comparing("Passes over the input. By default 1, or 3 in batches.", min=1)] = None,
-    references: Annotated[list[Path] | None, comparing("Correct outputs, line for line. Repeatable.")] = None,
+    references: Annotated[
+        list[Path] | None, comparing("Correct outputs, line for line or as NAME<tab>TEXT for speech. Repeatable.")
+    ] = None,
     metric: Annotated[
-        str | None, comparing("bleu (with chrF; the default) or rouge. Without --references, against greedy's output.")
+        str | None, comparing("bleu (with chrF), rouge or wer. Without --references, against greedy's output.")
     ] = None,
     json_file: Annotated[Path | None, comparing("Write every figure to this file.", "--json")] = None,
     plot: Annotated[Path | None, comparing("Draw the results in this .png, .svg or .pdf file.")] = None,
 ) -> None:
     """Time each drafter and precision on your own file, beside other libraries, and say what to deploy."""
-    from seqdraft.evaluation.bench import PEERS, Bench
+    from seqdraft.evaluation.bench import Bench
     from seqdraft.evaluation.choice import choose
     from seqdraft.evaluation.plot import draw, plot_format
     from seqdraft.evaluation.quality import Scorer
     from seqdraft.evaluation.report import summarise
+    from seqdraft.evaluation.speech.bench import SpeechBench
+    from seqdraft.evaluation.speech.workload import SpeechWorkload
     from seqdraft.evaluation.table import render
     from seqdraft.evaluation.workload import Workload
 
-    libraries = list(dict.fromkeys(peers.lower().replace(",", " ").split())) if peers != "none" else []
-    for unknown in (name for name in libraries if name not in PEERS):
-        raise OptionError(f"Unknown peer {unknown!r}. Use {' or '.join(PEERS)}, both with a comma, or none.")
-    variants = [_variant(text) for text in variant or ()]
+    libraries = list(dict.fromkeys((peers or "").lower().replace(",", " ").split())) if peers != "none" else []
+    for unknown in (name for name in libraries if name not in Bench.peers + SpeechBench.peers):
+        raise OptionError(
+            f"Unknown peer {unknown!r}. Use {' or '.join(Bench.peers)}, both with a comma, or none. "
+            "For speech, use faster-whisper."
+        )
+    variants, references = [_variant(text) for text in variant or ()], references or []
     kind = plot_format(plot) if plot else ""
-    _check_outputs([json_file, plot], [source.input, *(references or ())])
-    lines = comparison.lines(source)
-    wanted = [_references(path, source.encoding, lines, whole=not comparison.limit) for path in references or ()]
-    scorer = Scorer("bleu" if metric is None else metric, wanted) if wanted or metric else None
+    _check_outputs([json_file, plot], [source.input, *references, *(files or ())])
+    settings, whole = (comparison.drafter or (), model.threads, model.max_cache_bytes, variants), not comparison.limit
 
     first, *others = model.each()
-    with first.open() as generator, source.numbering(lines):
-        workload = Workload(session_of(generator).bundle, [line.text for line in lines], decoding.options())
-        bench = Bench(workload, generator, comparison.drafter or (), model.threads, model.max_cache_bytes, variants)
+    with first.open() as generator:
+        bundle = session_of(generator).bundle
+        if bundle.manifest.architecture.audio:
+            sounds = list(islice(recordings(files, source, references), comparison.limit))
+            wanted = [transcripts(path, source.encoding, sounds, whole=whole) for path in references]
+            options = given(listening) | decoding.options(TESTS)
+            speech = SpeechBench(SpeechWorkload(bundle, list(map(str, sounds)), options), generator, *settings)
+            scorer = Scorer(metric or "wer", wanted, speech.writes_english(generator)) if wanted or metric else None
+            bench: Bench = speech
+        else:
+            refuse_for_text(files, given(listening))
+            lines = comparison.lines(source)
+            wanted = [_references(path, source.encoding, lines, whole=whole) for path in references]
+            scorer = Scorer("bleu" if metric is None else metric, wanted) if wanted or metric else None
+            with source.numbering(lines):
+                bench = Bench(Workload(bundle, [line.text for line in lines], decoding.options()), generator, *settings)
+    for unsuited in (name for name in libraries if name not in bench.peers):
+        raise OptionError(f"{unsuited} is no peer for this model. Use {' or '.join(bench.peers)}, or none.")
     for other in others:
         with other.open() as generator:
             bench.add_precision(generator)
-    for library in libraries:
+    for library in bench.peers if peers is None else libraries:
         bench.add_peer(library, comparison.checkpoint)
     fp32, notes = _full_precision(bench, first, comparison.checkpoint)
     repeats = repeats or (3 if (decoding.batch_size or 1) > 1 else 1)
@@ -108,7 +134,9 @@ def command(
         bench.run(repeats, lambda: advance(1))
 
     report = summarise(bench, scorer, fp32, notes)
-    report.choices = choose(report.systems, bench.beams, partial(_command, first, decoding, bench))
+    report.choices = choose(
+        report.systems, bench.beams, partial(_command, first, asdict(decoding) | given(listening), bench)
+    )
     print(render(report), flush=True)
     if json_file:
         with _writing(json_file) as staged:
@@ -118,15 +146,20 @@ def command(
             draw(report, staged, kind)
 
 
-def _command(model: ModelFlags, decoding: DecodingFlags, bench: "Bench", system: "Figures") -> list[str]:
+def _command(model: ModelFlags, flags: dict[str, Any], bench: "Bench", system: "Figures") -> list[str]:
     """The command line that generates as one row did."""
     from seqdraft.evaluation.workload import VARIABLE
 
     opening = asdict(model) | {"model": None, "device": bench.machine.device, "precision": system.precision}
-    given = asdict(decoding) | dict.fromkeys(VARIABLE) | system.options
+    flags = flags | dict.fromkeys(VARIABLE) | system.options
     if bench.workload.bundle.manifest.generation.get("do_sample"):
-        given["do_sample"] = False
-    return ["seqdraft", "generate", model.model, *as_arguments(opening | {"drafter": system.drafter} | given)]
+        flags["do_sample"] = False
+    words = (
+        ["transcribe", model.model, "FILE"]
+        if bench.workload.bundle.manifest.architecture.audio
+        else ["generate", model.model]
+    )
+    return ["seqdraft", *words, *as_arguments(opening | {"drafter": system.drafter} | flags)]
 
 
 def _variant(text: str) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from seqdraft.runtime.request.tokenizer import Text
 
 log = logging.getLogger("seqdraft")
 
-PEERS = ("ctranslate2", "transformers")
 WARM_UP = 3  # inputs that each system runs before any is timed, at batch size 1
 WARM_UP_CHARACTERS = 16_000  # in a batch; a whole batch of long articles would take as long as the run
 
@@ -53,6 +52,9 @@ class Entry:
 class Bench:
     """Building one checks the options and the inputs, before any slow work."""
 
+    peers: tuple[str, ...] = ("ctranslate2", "transformers")
+    system = Seqdraft
+
     def __init__(
         self,
         workload: Workload,
@@ -73,8 +75,8 @@ class Bench:
             Machine(engine.device, threads or available_cores(), engine.gpu),
             engine.hardware,
         )
-        self._shortest = min(zip(map(len, workload.sources(text)), workload.texts, strict=True))[1]
         self.beams, self.limit = workload.settings(text).beams.num_beams, workload.limit(text)
+        self._survey(generator)
         self._drafters, self._max_cache_bytes, self._variants = drafters, max_cache_bytes, variants
         self.workloads: dict[str, Workload] = {}  # by precision
         self.entries: list[Entry] = []
@@ -84,7 +86,7 @@ class Bench:
         """The same rows again, for a generator that is open on the same model at another precision."""
         precision = generator.precision
         self.workloads[precision] = workload = replace(self.workload, bundle=session_of(generator).bundle)
-        make = partial(Seqdraft, workload, self.machine, self._max_cache_bytes)
+        make = partial(self.system, workload, self.machine, self._max_cache_bytes)
         drafters = self._drafters or (*generator.drafters, "auto")
         if len(self.workloads) > 1:  # only fp32 has a twin
             drafters = [drafter for drafter in drafters if drafter not in KINDS or drafter in generator.drafters]
@@ -95,7 +97,7 @@ class Bench:
         rows += [(f"{options['drafter']} #{number}", options, shared) for number, options in enumerate(varied, 1)]
         for name, options, system in rows:
             # This also derives whatever a drafter needs on first use, which is no part of its peak memory.
-            lossy = generator.generate(self._shortest, **options).lossy
+            lossy = self._try(generator, options)
             beams, drafter = options["num_beams"], options["drafter"]
             name = name.removesuffix(" relaxed") + " (lossy)" if lossy else name
             self.entries.append(Entry(name, "seqdraft", precision, drafter, beams, lossy, system, options))
@@ -125,13 +127,30 @@ class Bench:
                 continue
             self.entries.append(entry := Entry(library, library, own, beams=self.beams))
             with _tolerated(entry):
-                require("bench", "It", library, "transformers", "torch")
-                if (checkpoint := find_checkpoint(workload.bundle.manifest, moved)) is None:
-                    raise SeqdraftError(f"It cannot run: {NO_CHECKPOINT}.")
-                if library == "transformers":
-                    entry.make = partial(Transformers, workload, self.machine, checkpoint)
-                else:
-                    entry.make = partial(CTranslate2, workload, self.machine, converted(workload, checkpoint))
+                entry.make = self._peer(library, workload, moved)
+
+    def _survey(self, generator: Generator) -> None:
+        """Check the inputs, and keep what the trials need of them."""
+        sources = self.workload.sources(session_of(generator).text)
+        self._shortest = min(zip(map(len, sources), self.workload.texts, strict=True))[1]
+
+    def _try(self, generator: Generator, options: Mapping[str, Any]) -> bool:
+        """-> whether these options are lossy"""
+        return generator.generate(self._shortest, **options).lossy
+
+    def _peer(self, library: str, workload: Workload, moved: str | None) -> Callable[[], System]:
+        require("bench", "It", library, "transformers", "torch")
+        if (checkpoint := find_checkpoint(workload.bundle.manifest, moved)) is None:
+            raise SeqdraftError(f"It cannot run: {NO_CHECKPOINT}.")
+        if library == "transformers":
+            return partial(Transformers, workload, self.machine, checkpoint)
+        return partial(CTranslate2, workload, self.machine, converted(workload, checkpoint))
+
+    def _warm_up(self) -> list[list[Any]]:
+        """The inputs of each untimed call."""
+        texts, batch_size = list(self.workload.texts), self.workload.options["batch_size"]
+        fitting = max(WARM_UP, sum(total <= WARM_UP_CHARACTERS for total in accumulate(map(len, texts))))
+        return [texts[: min(batch_size, fitting)]] if batch_size > 1 else [[text] for text in texts[:WARM_UP]]
 
     def calls(self) -> list[list[str]]:
         """The inputs of each timed call. A batched system gets them all, to sort and schedule as it can."""
@@ -140,9 +159,7 @@ class Bench:
 
     def run(self, repeats: int = 1, advance: Callable[[], None] = lambda: None) -> None:
         """Fill in the entries. `advance` is called after each round, when no system is being timed."""
-        texts, batch_size = list(self.workload.texts), self.workload.options["batch_size"]
-        fitting = max(WARM_UP, sum(total <= WARM_UP_CHARACTERS for total in accumulate(map(len, texts))))
-        warm_up = [texts[: min(batch_size, fitting)]] if batch_size > 1 else [[text] for text in texts[:WARM_UP]]
+        warm_up = self._warm_up()
         with ExitStack() as stack:
             owners = {entry.make: entry for entry in self.entries if entry.make is not None}
             processes = {make: stack.enter_context(closing(Worker(make))) for make in owners}
@@ -183,4 +200,4 @@ def fp32_outputs(bench: Bench, model: str, revision: str | None = None) -> list[
     options = workload.greedy_options() | {"max_new_tokens": bench.limit, "block_size": None, "batch_size": None}
     options |= workload.pick(BEAMS) if bench.beams > 1 else {}
     with Generator(model, "cpu", "fp32", bench.machine.threads, revision=revision) as generator:
-        return [Output(result.text, result.token_ids) for result in generator.generate(workload.texts, **options)]
+        return bench.system.outputs(generator, workload.texts, options)

@@ -35,7 +35,9 @@ def load_model(checkpoint: Checkpoint, precision: str = "fp32", *, merge: bool =
     import transformers
 
     if not isinstance(checkpoint, Adapted):
-        return _load(transformers.AutoModelForSeq2SeqLM, checkpoint, dtype=getattr(torch, TORCH_TYPES[precision]))
+        listens = checkpoint.config.get("model_type") == "whisper"
+        kind = transformers.AutoModelForSpeechSeq2Seq if listens else transformers.AutoModelForSeq2SeqLM
+        return _load(kind, checkpoint, dtype=getattr(torch, TORCH_TYPES[precision]))
     if find_spec("peft") is None:
         raise SeqdraftError("transformers needs peft to run a LoRA adapter. Run: pip install peft")
     from peft import PeftModel

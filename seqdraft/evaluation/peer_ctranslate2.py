@@ -42,7 +42,8 @@ def converted(workload: Workload, checkpoint: Checkpoint) -> Path:
             log.info("Converting %s for CTranslate2 to %s", checkpoint.name, path)
             with staged_folder(path) as staged:
                 _convert(checkpoint, manifest, staged)
-                _set_tokens(staged, start)
+                if manifest.architecture.audio is None:
+                    _set_tokens(staged, start)
             gc.collect()
     return path
 
@@ -65,6 +66,9 @@ def _convert(checkpoint: Checkpoint, manifest: Manifest, output: Path) -> None:
     with TemporaryDirectory() as folder:  # it opens a config of its own, and an adapter's folder has none
         model.config.save_pretrained(folder)
         Converter(folder).convert(str(output), quantization=COMPUTE_TYPES[manifest.precision], force=True)
+    if audio := manifest.architecture.audio:  # faster-whisper reads these two
+        tokenizer.backend_tokenizer.save(str(output / "tokenizer.json"))
+        (output / "preprocessor_config.json").write_text(json.dumps({"feature_size": audio.mels}))
 
 
 def _set_tokens(folder: Path, start: int) -> None:

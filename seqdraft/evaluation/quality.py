@@ -6,21 +6,32 @@ from statistics import mean
 from seqdraft.errors import OptionError
 from seqdraft.extras import require
 
-LIBRARIES = {"bleu": "sacrebleu", "rouge": "rouge_score"}
+LIBRARIES = {"bleu": "sacrebleu", "rouge": "rouge_score", "wer": "jiwer"}
 ROUGE = {"ROUGE-1": "rouge1", "ROUGE-2": "rouge2", "ROUGE-L": "rougeL"}
 
 
 class Scorer:
-    def __init__(self, metric: str, references: Sequence[Sequence[str]] = ()) -> None:
-        """`references` has a list for each file, with a text for each input. Without any, greedy's output serves."""
+    def __init__(self, metric: str, references: Sequence[Sequence[str]] = (), english: bool = True) -> None:
+        """`references` has a list for each file, with a text for each input. Without any, greedy's output serves.
+
+        `english` says which of Whisper's two normalisers comes before counting word errors.
+        """
         if metric not in LIBRARIES:
-            raise OptionError(f"Unknown metric {metric!r}. Use bleu (which adds chrF) or rouge.")
+            raise OptionError(f"Unknown metric {metric!r}. Use bleu (which adds chrF), rouge or wer.")
         require("bench", "Scoring outputs", LIBRARIES[metric])
-        self.metric, self.references = metric, references
+        if metric == "wer" and len(references) > 1:
+            raise OptionError("A word error rate takes one file of references. Leave the others out.")
+        self.metric, self.references, self._english = metric, references, english
 
     def __call__(self, outputs: Sequence[str], greedy: Sequence[str]) -> dict[str, float]:
-        """Scores from 0 to 100."""
+        """Scores out of 100."""
         references = self.references or [greedy]
+        if self.metric == "wer":
+            from jiwer import wer
+            from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
+
+            plain = EnglishTextNormalizer({}) if self._english else BasicTextNormalizer()
+            return {"WER": 100 * wer(list(map(plain, references[0])), list(map(plain, outputs)))}
         if self.metric == "bleu":
             from sacrebleu import BLEU, CHRF
 

@@ -20,7 +20,11 @@ from seqdraft.evaluation.workload import VARIABLE
 from seqdraft.runtime.request.tokenizer import Text
 
 LIBRARIES = ("seqdraft", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
-PEER_LIBRARIES = {"ctranslate2": ("ctranslate2",), "transformers": ("transformers", "torch")}
+PEER_LIBRARIES = {
+    "ctranslate2": ("ctranslate2",),
+    "transformers": ("transformers", "torch"),
+    "faster-whisper": ("faster-whisper", "ctranslate2"),
+}
 TUNING = ("OMP_", "GOMP_", "KMP_", "MKL_", "CT2_")  # environment variables that change a library's speed
 
 
@@ -55,6 +59,8 @@ class Figures:
     speed_over_greedy: float | None = None
     speed_over_ctranslate2: float | None = None
     time_split_seconds: dict[str, float] | None = None
+    decode_seconds: float | None = None
+    decode_speed_over_ctranslate2: float | None = None
     peak_memory_bytes: int | None = None
     identical_to_greedy: float | None = None
     identical_to_beam: float | None = None
@@ -90,7 +96,11 @@ def summarise(
     workload = bench.workload
     text, count = Text(workload.bundle), len(workload.texts)
     # A tokenizer normalises what it reads, so an exact copy need not have the source's very characters.
-    copies = [text.decode(text.encode(item, bench.limit, target=True)[0]).split() for item in workload.texts]
+    speech = workload.bundle.manifest.architecture.audio is not None
+    copies = [
+        None if speech else text.decode(text.encode(item, bench.limit, target=True)[0]).split()
+        for item in workload.texts
+    ]
     greedy = bench.entries[0]
     plain = [output.text for output in greedy.outputs[:count]]
     # Of each library's rows at one precision and beam, the first is the one that does not draft.
@@ -103,8 +113,10 @@ def summarise(
         outputs = entry.outputs[:count]
         figures.speed_over_greedy = _seconds(greedy) / _seconds(entry)
         precision = entry.precision if entry.precision in bench.workloads else greedy.precision
-        if rival := first.get(("ctranslate2", precision, entry.beams)):
+        if rival := first.get(("faster-whisper" if speech else "ctranslate2", precision, entry.beams)):
             figures.speed_over_ctranslate2 = _seconds(rival) / _seconds(entry)
+            if figures.decode_seconds:
+                figures.decode_speed_over_ctranslate2 = _spent(rival, "decode") / figures.decode_seconds
         figures.identical_to_greedy = _identical(entry, first["seqdraft", precision, 1].outputs[:count])
         if entry.beams > 1:
             figures.identical_to_beam = _identical(entry, first["seqdraft", precision, entry.beams].outputs[:count])
@@ -114,7 +126,7 @@ def summarise(
             figures.identical_to_fp32 = _identical(entry, fp32)
         for output, copy in zip(outputs, copies, strict=True):
             figures.outputs.append(Item(output.text, len(output.token_ids), output.steps, output.text.split() == copy))
-        figures.unchanged = sum(item.unchanged for item in figures.outputs) / count
+        figures.unchanged = None if speech else sum(item.unchanged for item in figures.outputs) / count
         figures.quality = scorer([output.text for output in outputs], plain) if scorer else None
     return Report(
         model=workload.bundle.manifest.origin.model,
@@ -146,9 +158,11 @@ def _own_figures(entry: Entry, several: bool) -> Figures:
     figures.tokens = tokens = sum(len(output.token_ids) for output in entry.outputs)
     figures.tokens_per_second = tokens / seconds
     figures.peak_memory_bytes = max(turn.peak_bytes for turn in entry.turns)
+    if "decode" in entry.turns[0].timings:
+        figures.decode_seconds = _spent(entry, "decode")
     if steps := sum(output.steps or 0 for output in entry.outputs):
         figures.tokens_per_step = tokens / steps
-        split = {part: sum(turn.timings[part] for turn in entry.turns) for part in ("encode", "draft", "verify")}
+        split = {part: _spent(entry, part) for part in ("encode", "draft", "verify")}
         figures.time_split_seconds = split | {"host": seconds - sum(split.values())}  # tokenising included
     if not all(turn.settled for turn in entry.turns):
         figures.notes.append("Its threads kept spinning between turns, which slows the others. Unset OMP_WAIT_POLICY.")
@@ -157,6 +171,10 @@ def _own_figures(entry: Entry, several: bool) -> Figures:
 
 def _seconds(entry: Entry) -> float:
     return sum(turn.seconds for turn in entry.turns)
+
+
+def _spent(entry: Entry, part: str) -> float:
+    return sum(turn.timings[part] for turn in entry.turns)
 
 
 def _identical(entry: Entry, expected: Sequence[Output]) -> float:

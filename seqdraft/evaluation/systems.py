@@ -49,9 +49,13 @@ class Seqdraft(System):
             self._generator.warmup(size, drafter)
 
     def generate(self, texts: Sequence[str], **options: Any) -> list[Output]:
-        results = self._generator.generate(texts, **options)
+        outputs = self.outputs(self._generator, texts, options)
         session_of(self._generator).engine.synchronize()
-        return [Output(result.text, result.token_ids, result.steps) for result in results]
+        return outputs
+
+    @staticmethod
+    def outputs(generator: Generator, texts: Sequence[str], options: Mapping[str, Any]) -> list[Output]:
+        return [Output(result.text, result.token_ids, result.steps) for result in generator.generate(texts, **options)]
 
     def timings(self) -> dict[str, float]:
         return asdict(self._generator.timings)

@@ -51,17 +51,25 @@ def _legend(systems: Sequence[Figures]) -> list[str]:
     def has(figure: str) -> bool:
         return any(getattr(system, figure) is not None for system in systems)
 
+    peer = "faster-whisper" if has("decode_seconds") else "CTranslate2"
+    better = (
+        "word errors in 100, after normalising"
+        if "WER" in (systems[0].quality or ())
+        else "scores out of 100; higher is nearer the standard"
+    )
     meanings = {
         "p50, p90, p99: the time within which that percentage of calls end.": True,
         "tokens/s: output tokens a second. tokens/step: those for each call to the model; drafts raise it.": True,
         f"times greedy: speed over that of the row {systems[0].name}, which does not draft.": True,
-        "times CT2: speed over CTranslate2's at the same precision.": has("speed_over_ctranslate2"),
+        f"times CT2: speed over {peer}'s at the same precision.": has("speed_over_ctranslate2"),
         "same: outputs equal to ours without drafts, at the row's own precision.": True,
         "peak MB: the most memory that its process held, without a GPU's.": True,
         "encode, draft, verify, host: shares of the time. Host is all outside the models.": True,
-        "unchanged: outputs that only repeat their source, which flatter the input drafter.": True,
+        "unchanged: outputs that only repeat their source, which flatter the input drafter.": has("unchanged"),
+        "decode: seconds without reading audio or encoding, and the speed of that alone over CT2's. "
+        "Projecting the encoder's output is encoding for us, and decoding for faster-whisper.": has("decode_seconds"),
         "same as fp32: outputs equal to the full-precision model's.": has("identical_to_fp32"),
-        f"{', '.join(systems[0].quality or ())}: scores out of 100; higher is nearer the standard.": has("quality"),
+        f"{', '.join(systems[0].quality or ())}: {better}.": has("quality"),
     }
     return [meaning for meaning, shown in meanings.items() if shown]
 
@@ -134,6 +142,8 @@ def _detail(systems: Sequence[Figures]) -> list[Column]:
 
     return [
         *map(part, PARTS),
+        ("decode", "s", lambda s: _fixed(s.decode_seconds, 2)),
+        ("times", "CT2", lambda s: _fixed(s.decode_speed_over_ctranslate2, 2)),
         ("un-", "changed", lambda s: _share(s.unchanged)),
         ("same as", "fp32", lambda s: _share(s.identical_to_fp32)),
         *map(score, systems[0].quality or ()),

@@ -1,0 +1,91 @@
+"""The audio that `bench`, `verify` and `train` are given, and its transcripts."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from seqdraft.cli.flags import InputFlags, flag
+from seqdraft.cli.output import is_stream
+from seqdraft.cli.transcribe import SpeechFlags
+from seqdraft.errors import InputError, OptionError, SeqdraftError
+from seqdraft.lines import line_error, read_lines
+from seqdraft.speech.audio import open_recording
+
+log = logging.getLogger("seqdraft")
+
+Files = Annotated[list[Path] | None, Argument(help="For speech: audio files or folders of them.", show_default=False)]
+
+
+def recordings(files: Sequence[Path] | None, source: InputFlags, skip: Sequence[Path] = ()) -> Iterator[Path]:
+    """Each is read through first. A folder gives those of its files that are audio, by name, less `skip`."""
+    paths = [path.expanduser() for path in (*(files or ()), source.input) if path]
+    if not paths:
+        raise OptionError("This model reads speech. Name audio files, or a folder of them.")
+    if source.field:
+        raise OptionError("--field does not apply to speech. Leave it out.")
+    skipped = {path.expanduser().resolve() for path in skip}
+    for path in paths:
+        if not path.is_dir():
+            if is_stream(path):
+                raise OptionError(f"{path} is a stream, and the audio is read several times. Save it to a file.")
+            if problem := _problem(path):
+                raise SeqdraftError(problem)
+            yield path
+            continue
+        found = False
+        for file in sorted(file for file in path.iterdir() if file.is_file() and file.resolve() not in skipped):
+            if problem := _problem(file):
+                log.warning("Left out: %s", problem)
+            else:
+                found = True
+                yield file
+        if not found:
+            raise SeqdraftError(f"{path} has no audio files. Name the folder that holds them.")
+
+
+def given(listening: SpeechFlags) -> dict[str, Any]:
+    """The options for speech that are not at their defaults."""
+    defaults = asdict(SpeechFlags())
+    return {name: value for name, value in listening.options().items() if value != defaults[name]}
+
+
+def refuse_for_text(files: Sequence[Path] | None, options: dict[str, Any]) -> None:
+    if files:
+        raise OptionError(f"This model reads text, not audio. For a file of lines, write -i {files[0]}.")
+    for name, value in options.items():
+        raise OptionError(f"{flag(f'no_{name}' if value is False else name)} is only for speech. Leave it out.")
+
+
+def transcripts(path: Path, encoding: str | None, files: Sequence[Path], *, whole: bool) -> list[str]:
+    """Lines of a file's name, a tab and its text, or else a line for each file. `whole` says that none is left out."""
+    lines = list(read_lines(path, encoding))
+    filled = [line for line in lines if not line.blank]
+    if not any("\t" in line.text.strip() for line in filled):
+        if len(lines) < len(files) or (whole and not all(line.blank for line in lines[len(files) :])):
+            raise SeqdraftError(
+                f"{path} has {len(lines):,} lines for {len(files):,} recordings. "
+                "Give a line for each, or lines of a file's name, a tab and its text."
+            )
+        return [line.text for line in lines[: len(files)]]
+    texts: dict[str, str] = {}
+    for line in filled:
+        name, _, text = line.text.partition("\t")
+        if texts.setdefault(name := Path(name.strip().strip('"')).name, text) != text:
+            raise line_error(path, line.number, f"{name} already has another text. Keep one.")
+    if len({file.name for file in files}) < len({file.resolve() for file in files}):
+        raise SeqdraftError(f"Two recordings have one name, so {path} cannot tell them apart. Rename one.")
+    for file in (file for file in files if not texts.keys() & {file.name, file.stem}):
+        raise SeqdraftError(f"{path} has no line for {file.name}. Add its name, a tab and its text.")
+    return [texts[file.name if file.name in texts else file.stem] for file in files]
+
+
+def _problem(path: Path) -> str | None:
+    try:
+        open_recording(path).close()
+    except InputError as error:
+        return str(error.reason)
+    return None

@@ -1,0 +1,1 @@
+"""What `bench` and `verify` do differently for a model that reads audio."""

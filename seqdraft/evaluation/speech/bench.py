@@ -1,0 +1,69 @@
+"""Timing transcription, from a file to its text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from seqdraft.errors import SeqdraftError
+from seqdraft.evaluation.bench import Bench
+from seqdraft.evaluation.original import find_checkpoint
+from seqdraft.evaluation.peer_ctranslate2 import converted
+from seqdraft.evaluation.speech.peer_faster_whisper import MISSING, FasterWhisper, faster_whisper_options
+from seqdraft.evaluation.speech.workload import SpeechWorkload
+from seqdraft.evaluation.systems import Output, Seqdraft, System
+from seqdraft.evaluation.workload import Workload
+from seqdraft.extras import require
+from seqdraft.generator import Generator, plan_of
+from seqdraft.speech.audio import RATE
+
+
+class Transcriber(Seqdraft):
+    @staticmethod
+    def outputs(generator: Generator, texts: Sequence[Any], options: Mapping[str, Any]) -> list[Output]:
+        results = generator.transcribe(list(texts), **options)
+        for error in filter(None, (result.error for result in results)):
+            raise SeqdraftError(error)
+        return [Output(result.text, result.token_ids, result.steps) for result in results]
+
+    def timings(self) -> dict[str, float]:
+        spent = super().timings()
+        return spent | {"decode": spent["draft"] + spent["verify"] + spent["host"]}
+
+
+class SpeechBench(Bench):
+    peers = ("faster-whisper",)
+    system = Transcriber
+    workload: SpeechWorkload
+
+    def writes_english(self, generator: Generator) -> bool:
+        """Going by the first recording, if the language is left to be detected."""
+        plan = plan_of(generator, self.workload.greedy_options())
+        language = plan.vocabulary.language(self.workload.options.get("language"))
+        if language is None:
+            language = generator.transcribe(self._opening, timestamps=False, max_new_tokens=1, temperature=0).language
+        return language == "en" or plan.listening.task == "translate"
+
+    def _survey(self, generator: Generator) -> None:
+        self._opening = self.workload.samples(0, 30 * RATE)
+        plan = plan_of(generator, self.workload.greedy_options() | {"num_beams": self.beams, "drafter": "none"})
+        self._peer_options = faster_whisper_options(self.workload, plan, self.limit)
+
+    def _try(self, generator: Generator, options: Mapping[str, Any]) -> bool:
+        plan = plan_of(generator, options)
+        if plan.planner:
+            plan.planner.load()
+        return plan.settings.acceptance.lossy
+
+    def _peer(self, library: str, workload: Workload, moved: str | None) -> Callable[[], System]:
+        require("bench", "It", "ctranslate2", "transformers", "torch")
+        if find_spec("faster_whisper") is None:
+            raise SeqdraftError(MISSING)
+        checkpoint = find_checkpoint(workload.bundle.manifest, moved)
+        assert checkpoint is not None
+        folder, precision = converted(workload, checkpoint), workload.bundle.manifest.precision
+        return partial(FasterWhisper, folder, precision, self.machine, *self._peer_options)
+
+    def _warm_up(self) -> list[list[Any]]:
+        """One window, since a whole recording may be the whole run."""
+        return [[self._opening] * min(self.workload.options["batch_size"], len(self.workload.texts))]

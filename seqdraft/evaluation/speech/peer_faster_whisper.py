@@ -1,0 +1,89 @@
+"""faster-whisper as a peer, with the same settings, on the checkpoint as CTranslate2 converts it."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from seqdraft.evaluation.peer_ctranslate2 import COMPUTE_TYPES
+from seqdraft.evaluation.systems import Machine, Output, System
+from seqdraft.evaluation.workload import Workload
+from seqdraft.runtime.request.options import FIELDS
+from seqdraft.speech.options import Plan
+from seqdraft.speech.vocabulary import TICK
+
+MISSING = (
+    "It is not installed. Run: pip install --no-deps faster-whisper. Without --no-deps it would bring "
+    "the CPU wheel of onnxruntime, which displaces the one that seqdraft uses."
+)
+LACKING = ("min_length", "min_new_tokens", "bad_words_ids", "sequence_bias", "exponential_decay_length_penalty")
+
+
+def faster_whisper_options(workload: Workload, plan: Plan, limit: int) -> tuple[dict[str, Any], int, list[str]]:
+    """-> the options of its `transcribe`, its `max_length`, and notes on what it cannot be given"""
+    listening, rules, beams = plan.listening, plan.settings.constraints, plan.settings.beams
+    generation = workload.bundle.manifest.generation
+    options = {
+        "language": plan.vocabulary.language(workload.options.get("language") or generation.get("language")),
+        "task": listening.task,
+        "initial_prompt": workload.options.get("prompt"),
+        "without_timestamps": not listening.timestamps,
+        "word_timestamps": listening.word_timestamps,
+        "vad_filter": listening.vad_filter,
+        "condition_on_previous_text": listening.condition_on_prev_tokens,
+        "temperature": [temperature for temperature, _ in plan.attempts],
+        "compression_ratio_threshold": listening.compression_ratio_threshold,
+        "log_prob_threshold": listening.logprob_threshold,
+        "no_speech_threshold": listening.no_speech_threshold,
+        "beam_size": beams.num_beams,
+        "best_of": 1,  # a fallback of ours draws one sample, where its default is five
+        "length_penalty": beams.length_penalty,
+        "repetition_penalty": rules.repetition_penalty,
+        "no_repeat_ngram_size": rules.no_repeat_ngram_size,
+        "suppress_tokens": list(rules.suppress_tokens),
+        "suppress_blank": bool(rules.begin_suppress_tokens),
+        "max_initial_timestamp": TICK * (generation.get("max_initial_timestamp_index") or plan.audio.positions),
+    }
+    lacking = [name for name in LACKING if workload.options.get(name) not in (None, FIELDS[name].default)]
+    notes = [f"It has no {name}, so its outputs can differ." for name in lacking]
+    if workload.options["batch_size"] > 1:
+        notes.append("It cannot batch recordings, so it took them one at a time.")
+    # CTranslate2 writes at most half of max_length, so its own max_new_tokens would stop a window early.
+    return options, min(2 * limit, plan.capacity + 1), notes
+
+
+class FasterWhisper(System):
+    def __init__(
+        self, folder: Path, precision: str, machine: Machine, options: dict[str, Any], length: int, notes: list[str]
+    ) -> None:
+        # CTranslate2 imports these if it can, only for converting, and they would count towards its memory.
+        sys.modules.update(dict.fromkeys({"torch", "transformers"} - sys.modules.keys()))
+        from faster_whisper import WhisperModel
+
+        device = "cpu" if machine.gpu is None else "cuda"
+        self._model = model = WhisperModel(
+            str(folder), device, machine.gpu or 0, COMPUTE_TYPES[precision], machine.threads
+        )
+        self._options, self.notes, model.max_length = options, notes, length
+        self._spent = {"encode": 0.0, "decode": 0.0}
+        model.encode = self._timed("encode", model.encode)
+        model.generate_with_fallback = self._timed("decode", model.generate_with_fallback)
+
+    def generate(self, texts: Sequence[Any]) -> list[Output]:
+        transcripts = [list(self._model.transcribe(sound, **self._options)[0]) for sound in texts]
+        return [
+            Output("".join(part.text for part in segments).strip(), [t for part in segments for t in part.tokens])
+            for segments in transcripts
+        ]
+
+    def timings(self) -> dict[str, float]:
+        return dict(self._spent)
+
+    def _timed(self, part: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            started, result = time.perf_counter(), method(*arguments)
+            self._spent[part] += time.perf_counter() - started
+            return result
+
+        return timed
