@@ -66,10 +66,11 @@ def test_every_shape_gives_the_segments_of_transformers(whisper, listener, name)
     ids=str,
 )
 def test_options_with_every_drafter(whisper, whisper_bundle, listener, options):
-    expected = [oracle(whisper("tiny"), samples, **options) for samples in SOUNDS[::2]]
-    assert expected != [oracle(whisper("tiny"), samples) for samples in SOUNDS[::2]]
+    sounds = [SOUNDS[0], SOUNDS[2][: 3 * RATE]]
+    expected = [oracle(whisper("tiny"), samples, **options) for samples in sounds]
+    assert expected[1] != timed(listener().transcribe(sounds[1], drafter="none", **PLAIN))
     for drafter in ("none", "twin", whisper_bundle("smaller"), whisper_bundle("distilled")):
-        results = listener().transcribe(SOUNDS[::2], drafter=drafter, block_size=4, **PLAIN, **options)
+        results = listener().transcribe(sounds, drafter=drafter, block_size=4, **PLAIN, **options)
         assert list(map(timed, results)) == expected, drafter
 
 

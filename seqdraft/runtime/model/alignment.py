@@ -5,7 +5,7 @@ import numpy as np
 from seqdraft.engines.base import Operation, Run
 from seqdraft.runtime.model.caches import FLOAT, INT
 from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.model.launch import Launcher, Spec, Tensors, Work
+from seqdraft.runtime.model.launch import Spec, Tensors, Work
 from seqdraft.runtime.search.rules import Ids
 
 
@@ -22,7 +22,7 @@ def attention_scores(verdict: Verdict, tokens: Ids) -> np.ndarray:
 
     inputs = {"tokens": Spec((1, count), INT), "source_lengths": Spec((1,), INT)}
     outputs = {"attention": Spec((1, len(audio.alignment_heads), count, batch.pool.extents["source"]), FLOAT)}
-    launch = Launcher(batch.engine, batch.scratch, "align").get(None, lambda: Work(inputs, outputs, operations))
+    launch = batch.aligner.get((row.slot, outputs["attention"]), lambda: Work(inputs, outputs, operations))
     launch.arrays["tokens"][0] = tokens + (0,) * (count - len(tokens))
     launch.arrays["source_lengths"][0] = len(row.source)
     launch.run()

@@ -39,6 +39,7 @@ class Batch:
         self.takes_trees = manifest.precision != "int8"
         self.scratch = Scratch(engine)
         self.launcher = Launcher(engine, self.scratch, "step")
+        self.aligner = Launcher(engine, self.scratch, "align")  # it runs while a step's arrays are still being read
         self.pool = Pool(
             engine, self.scratch, {"source": aligned(self.max_source), "capacity": aligned(capacity.cache)}
         )
