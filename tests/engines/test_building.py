@@ -55,8 +55,8 @@ def test_the_command_builds_a_profile_that_the_loop_keeps_within(bundle, generat
         with pytest.raises(OptionError, match="at most 6"):
             gpu.generate("ban", block_size=7)
         assert not simulated.device.calls
-        with pytest.raises(OptionError, match="--max-edits"):
-            gpu.generate("ban", suppress_tokens=list(range(10, 20)))
+        banning = {"suppress_tokens": list(range(10, 20))}  # more than the engine takes, so the host does it
+        assert tiny.ids(gpu.generate(TEXTS, **banning)) == tiny.ids(generator("t5").generate(TEXTS, **banning))
 
 
 def test_only_what_is_stale_is_built_again(built, rtx):

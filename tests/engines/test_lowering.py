@@ -97,4 +97,7 @@ def test_every_product_is_in_half_precision(name, precision, bundle):
         types = {tensor.name: tensor.data_type for tensor in graph.initializer}
         types |= {node.output[0]: node.attribute[0].i for node in graph.node if node.op_type == "Cast"}
         products = [types.get(node.input[1]) for node in graph.node if node.op_type in ("Gemm", "MatMul")]
-        assert set(products) == {onnx.TensorProto.FLOAT16 if precision == "fp16" else onnx.TensorProto.BFLOAT16}
+        half = onnx.TensorProto.FLOAT16 if precision == "fp16" else onnx.TensorProto.BFLOAT16
+        # A norm follows T5Gemma's feed-forward output, and would magnify whatever a smaller scale let underflow.
+        wide = sum(".ffn.out." in weight for weight in types) * (name.startswith("t5gemma") and precision == "fp16")
+        assert len(products) - wide == products.count(half) > 0

@@ -7,6 +7,8 @@ also has a CPU kernel, which is how the tests check the values, and none needs c
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+import onnx_ir as ir
+
 from seqdraft.export.graphs.builder import FLOAT, INT, Value
 from seqdraft.export.graphs.layers import KeysValues, Layers
 
@@ -26,7 +28,8 @@ class CudaLayers(Layers):
     @cached_property
     def _mixed(self) -> bool:
         """Whether norms can write half precision, and the stream can take it, with no casts between."""
-        return self.architecture.norm == "rms" and self.architecture.norm_first and self.attention_type != FLOAT
+        half = self.attention_type == ir.DataType.FLOAT16  # the provider has no such norm for bf16
+        return half and self.architecture.norm == "rms" and self.architecture.norm_first
 
     @cached_property
     def _sums(self) -> dict[Value, Sequence[Value | None]]:
