@@ -1,36 +1,47 @@
-"""The report script, which is meant for a machine that CI does not have."""
+"""The report script and its kit, which are meant for a machine that CI does not have."""
 
-import runpy
-import subprocess
-from pathlib import Path
+import re
+import sys
 
 import pytest
 import typer
 
-from seqdraft.cli import application
-
-SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_report.py"
+from scripts import gpu_kit, gpu_measures, gpu_report
 
 
-def test_every_step_is_a_valid_command_and_a_failure_is_reported(tmp_path, monkeypatch):
-    commands, ran = typer.main.get_command(application()).commands, []
+def test_a_right_device_passes_and_one_that_fails_does_not_stop_it(capsys):
+    assert gpu_measures.main("tiny", "fp32", "nonsense,cpu", "2", "16", "cpu")
+    report, errors = capsys.readouterr()
+    assert "Unknown device" in errors
+    assert int(re.search(r"(\d+) distinct", report)[1]) > 10
+    assert report.count("| 8 | 8 |") == report.count("passed") == 4
+    steps = [int(count) for count in re.findall(r"in (\d+) steps", report)]
+    assert steps[0] == 16 > steps[1] > steps[-1]
 
-    def run(command, **_):
-        if command[1:3] != ["-m", "seqdraft"]:
-            return subprocess.CompletedProcess(command, 0, "20 skipped")
-        name, *arguments = command[3:]
-        commands[name].make_context(name, arguments)
-        ran.append(name)
-        return subprocess.CompletedProcess(command, int(name == "build"), f"output of {name}")
 
-    (file := tmp_path / "sentences.txt").write_text("One.\n")
-    main = runpy.run_path(str(SCRIPT))["main"]
-    monkeypatch.setattr(subprocess, "run", run)
+def test_a_wrong_token_is_no_tie():
+    part = gpu_measures.Part(gpu_measures.random_model("tiny", "cpu"), "fp32", [1], 8)
+    outputs = part.theirs(2)
+    assert part.shortfall(outputs) <= gpu_measures.TIES["fp32"]
+    outputs[1][5] += 1
+    assert part.shortfall(outputs) > gpu_measures.TIES["bf16"]
+
+
+def test_a_part_that_crashes_or_hangs_does_not_stop_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_report, "PART", [sys.executable, "-uc", "import os, sys, time; exec(sys.argv[1])"])
+    monkeypatch.setattr(gpu_report, "SHARES", 1)
+    parts = "os.kill(*[os.getpid()] + [9]),print('so far'); time.sleep(99),print('fine')"
     with pytest.raises(typer.Exit) as ended:
-        main(file, precisions="fp16", batches="1", output=tmp_path)
+        gpu_report.main(parts, "fp16", minutes=0.1, output=tmp_path)
     assert ended.value.exit_code == 1
-    assert ran == ["export", "verify", "bench", "build", "verify", "bench"]
     report = (tmp_path / "report.md").read_text()
-    for line in ("| pytest -m gpu | FAILED |", "| build fp16 | FAILED |", "| verify fp16 on cuda | passed |"):
-        assert line in report
-    assert "output of bench" in report
+    assert re.findall(r"fp16 \| (.*) \|", report) == ["FAILED", "OUT OF TIME", "passed"]
+    assert all(words in report for words in ("random weights", "\nso far", "\nfine"))
+
+
+def test_the_kit_leaves_out_only_what_transformers_brings():
+    from importlib.metadata import requires
+
+    brought = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in requires("transformers") + requires("typer")}
+    assert set(gpu_kit.PRESENT) - brought <= {"transformers", "filelock", "onnxruntime>"}  # filelock is torch's
+    assert [each for each in gpu_kit.requirements() if "onnxruntime" in each] == ["onnxruntime-gpu>=1.32"]

@@ -164,6 +164,8 @@ class Gpu:
             return
         if status == self._api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise out_of_memory(need)
+        if status == self._api.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED:
+            raise SeqdraftError("Something that cannot be captured ran meanwhile, such as a wait for the whole GPU.")
         raise SeqdraftError(
             f"GPU {self.index} failed in {function} with {status.name}. CUDA does not recover from a fault, "
             "so start the program again."

@@ -108,10 +108,12 @@ class TensorRTProgram(Program):
             self._kernels.deserialize(self._kernels_file.read_bytes())
 
     def _save_kernels(self) -> None:
+        if (kernels := self._kernels.serialize()) is None:
+            return
         try:
             self._kernels_file.parent.mkdir(parents=True, exist_ok=True)
             with staged_file(self._kernels_file) as staged:
-                staged.write_bytes(memoryview(self._kernels.serialize()))
+                staged.write_bytes(memoryview(kernels))
         except OSError as error:
             log.warning("Could not save %s, so its kernels will be compiled again: %s", self._kernels_file, error)
 

@@ -11,6 +11,7 @@ import pytest
 from seqdraft import export_bundle
 from seqdraft.bundle.folder import describe_file
 from tests import tiny
+from tests.engines.null_gpu.conftest import ROOT
 
 pytestmark = pytest.mark.null_gpu
 
@@ -75,7 +76,11 @@ def test_trained_drafters(kind, precision, with_drafters, with_specdec, null_gpu
 
 @pytest.mark.parametrize("kind", ["blockwise", "nar", "ar"])
 def test_trained_drafters_with_beams(kind, with_drafters, null_gpu):
-    check(null_gpu, with_drafters("fp16"), [{"drafter": kind, "block_size": 2, "num_beams": 3}])
+    """The host steers their beams, so they have launches of their own: at most one for each beam."""
+    search = {"drafter": kind, "block_size": 2, "num_beams": 3}
+    (answer,) = null_gpu("steps", bundle=with_drafters("fp16"), searches=[search])
+    assert max(step["replays"] for step in answer["steps"]) <= 4
+    assert answer["call"]["launches"] == 0
 
 
 @pytest.mark.parametrize(
@@ -143,3 +148,12 @@ def test_the_command_runs_from_end_to_end(bundle, on_null_gpu):
     done = subprocess.run(command, input="\n".join(tiny.sentences(40)), capture_output=True, text=True, check=True)
     assert len([json.loads(line) for line in done.stdout.splitlines()]) == 40
     assert "onnxruntime" not in done.stderr
+
+
+def test_the_report_runs_and_sees_that_nothing_was_computed(on_null_gpu, tmp_path):
+    flags = ["--models", "tiny", "--precisions", "fp16", "--batches", "2", "--tokens", "8", "--torch-device", "cpu"]
+    assert subprocess.run([*on_null_gpu, ROOT / "scripts/gpu_report.py", *flags, "--output", tmp_path]).returncode == 1
+    report = (tmp_path / "report.md").read_text()
+    assert "Traceback" not in report
+    assert report.count("| FAILED |") == 1 + 2 * 3  # the part, and three searches on each device
+    assert report.count("| cuda | 2 |") == report.count("| cuda-portable | 2 |") == 2
