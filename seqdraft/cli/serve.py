@@ -13,9 +13,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from seqdraft.cli.flags import DecodingFlags, ModelFlags, panel, speed
+from seqdraft.bundle.folder import Bundle
+from seqdraft.cli.flags import DecodingFlags, ModelFlags, flag, panel, speed
+from seqdraft.cli.recordings import given
+from seqdraft.cli.transcribe import TESTS, SpeechFlags
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.serving.instance import environment, existing_ray, private_ray, require_ray
+from seqdraft.serving.protocol import body_limit
 from seqdraft.serving.workers import Model
 
 log = logging.getLogger("seqdraft")
@@ -27,21 +31,26 @@ http, scale = panel("HTTP"), panel("Ray")
 def command(
     model: ModelFlags,
     decoding: DecodingFlags,
+    listening: SpeechFlags,
     drafter: Annotated[str, speed("The drafter, as for generate.")] = "auto",
     host: Annotated[str, http("The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, http("The port to listen on.", min=1, max=65535)] = 8000,
     name: Annotated[str | None, http("The model's name for clients. By default its Hub id or folder's name.")] = None,
     api_key: Annotated[str | None, http(f"A key that clients must send. Better set in {KEY_VARIABLE}.")] = None,
     max_queue: Annotated[int, http("Outputs that a replica holds, running or waiting, before 429.", min=1)] = 256,
-    max_body_bytes: Annotated[int, http("The largest request body.", min=1)] = 1 << 20,
+    max_body_bytes: Annotated[
+        int | None, http("The largest request. By default 1 MiB, or 25 for speech.", min=1)
+    ] = None,
     timeout: Annotated[float, http("Seconds after which a request is given up; 0 for never.", min=0)] = 300,
     address: Annotated[str | None, scale("An existing Ray cluster. By default a private instance is started.")] = None,
     replicas: Annotated[int, scale("Copies of the model, each in its own process.", min=1)] = 1,
     gpus_per_replica: Annotated[float | None, scale("A replica's share of a GPU. By default 1.", min=0, max=1)] = None,
 ) -> None:
-    """Serve a model over OpenAI's completions and chat APIs. The decoding flags are each request's defaults."""
+    """Serve a model over OpenAI's completions, chat and audio APIs. Decoding flags are each request's defaults."""
     require_ray()
-    source, options = Model(**asdict(model)), decoding.options()
+    source, options = Model(**asdict(model)), given(listening) | decoding.options(TESTS)
+    for own in options.keys() & {"task", "word_timestamps"}:
+        raise OptionError(f"Each request chooses what {flag(own)} would. Leave it out.")
     options["drafter"] = (
         str(Path(drafter).resolve()) if os.path.dirname(drafter) and Path(drafter).exists() else drafter
     )
@@ -50,6 +59,7 @@ def command(
     if address is None:  # on a cluster, the port and the model are on other machines
         host = free_address(host, port)
         source = source.checked()
+        max_body_bytes = body_limit(max_body_bytes, Bundle.open(source.model).manifest)
     if key is None and not is_loopback(host):
         log.warning("Warning: anyone who can reach %s may use this model. Set %s to ask for a key.", host, KEY_VARIABLE)
 
@@ -60,7 +70,7 @@ def command(
     with (
         suppress(KeyboardInterrupt),
         _handling_stops(interrupt),
-        environment(proxy.environment(max_body_bytes)),
+        environment(proxy.environment(max_body_bytes) if max_body_bytes else {}),
         private_ray() if address is None else existing_ray(address),
         _handling_stops(interrupt),  # again, since joining a cluster installs Ray's own handler
     ):

@@ -5,8 +5,10 @@ from typing import Annotated
 
 from typer import Argument
 
+from seqdraft.bundle.folder import Bundle
 from seqdraft.cli.console import console
 from seqdraft.cli.flags import InputFlags, loading, panel
+from seqdraft.cli.recordings import Files, recordings, refuse_for_text
 from seqdraft.errors import InputError
 from seqdraft.lines import line_error
 from seqdraft.training import train_drafter
@@ -18,6 +20,7 @@ def command(
     bundle: Annotated[Path, Argument(help="The bundle to add the drafter to.", show_default=False)],
     kind: Annotated[str, drafter("ar (the fastest), nar or blockwise.", show_default=False)],
     inputs: InputFlags,
+    files: Files = None,
     size: Annotated[str, drafter("small for a CPU; base or paper for a GPU.")] = "small",
     own_encoder: Annotated[bool, drafter("Give it an encoder, starting from the model's.", "--own-encoder")] = False,
     fine_tune: Annotated[
@@ -32,16 +35,22 @@ def command(
     truncate: Annotated[int | None, targets("Cut longer sources to this many tokens.")] = None,
     src_lang: Annotated[str | None, targets("The source's language code, for a multilingual model.")] = None,
     tgt_lang: Annotated[str | None, targets("The output's language code, for a multilingual model.")] = None,
+    language: Annotated[str | None, targets("For speech: what is spoken. By default it is detected.")] = None,
+    task: Annotated[str, targets("For speech: transcribe or translate.")] = "transcribe",
+    timestamps: Annotated[bool, targets("For speech: with times.", "--timestamps/--no-timestamps")] = True,
     unset: Annotated[list[str] | None, targets("A setting of the checkpoint to turn off. Repeatable.")] = None,
     device: Annotated[str, loading("auto, cpu or cuda, with an index as in cuda:1.")] = "auto",
     threads: Annotated[int | None, loading("CPU threads. By default one for each core.")] = None,
 ) -> None:
     """Train a drafter on the model's own outputs for some sources, and add it to a bundle."""
+    listens = Bundle.open(bundle).manifest.architecture.audio is not None
+    if not listens:
+        refuse_for_text(files, {})
     try:
         result = train_drafter(
             bundle,
             kind,
-            (line.text for line in inputs.lines()),
+            recordings(files, inputs) if listens else (line.text for line in inputs.lines()),
             prefix=prefix,
             minutes=minutes,
             steps=steps,
@@ -56,12 +65,15 @@ def command(
             src_lang=src_lang,
             tgt_lang=tgt_lang,
             unset=unset or (),
+            language=language,
+            task=task,
+            timestamps=timestamps,
         )
     except InputError as error:
         raise line_error(inputs.input, error.index + 1, *error.parts) from error
     console.print(
         f"Wrote {result.checkpoint} after {result.minutes:.1f} min and {result.steps:,} steps: "
-        f"{result.tokens_per_step:.2f} tokens per step on held-out lines."
+        f"{result.tokens_per_step:.2f} tokens per step on held-out {'windows' if listens else 'lines'}."
     )
     if fine_tune:
         console.print(f"{result.bundle} is a new model, whose output differs from that of {bundle}.")

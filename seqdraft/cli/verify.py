@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import zip_longest
-from typing import TYPE_CHECKING
+from itertools import islice, zip_longest
+from typing import TYPE_CHECKING, Any
 
 from seqdraft.cli.bench import ComparisonFlags
-from seqdraft.cli.console import progress
+from seqdraft.cli.console import counted, progress
 from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags
+from seqdraft.cli.recordings import Files, given, recordings, refuse_for_text
+from seqdraft.cli.transcribe import TESTS, SpeechFlags
 from seqdraft.errors import SeqdraftError
 from seqdraft.generator import Generator, session_of
 from seqdraft.lines import Line
@@ -28,35 +30,53 @@ SAMPLES = (
 SHOWN = 5  # differences of each kind that are shown in full
 
 
-def command(model: ModelFlags, source: InputFlags, comparison: ComparisonFlags, decoding: DecodingFlags) -> None:
-    """Check that every drafter gives transformers' greedy output. Without -i, it uses a few sample sentences."""
+def command(
+    model: ModelFlags,
+    source: InputFlags,
+    comparison: ComparisonFlags,
+    decoding: DecodingFlags,
+    listening: SpeechFlags,
+    files: Files = None,
+) -> None:
+    """Check that every drafter gives transformers' greedy output. Without -i, text is a few sample sentences."""
     from seqdraft.evaluation.oracle import Oracle
     from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint
+    from seqdraft.evaluation.speech.oracle import SpeechOracle
+    from seqdraft.evaluation.speech.verify import SpeechVerification
+    from seqdraft.evaluation.speech.workload import SpeechWorkload
     from seqdraft.evaluation.verify import Verification
     from seqdraft.evaluation.workload import Workload
 
-    samples = [Line(number, text) for number, text in enumerate(SAMPLES, 1)][: comparison.limit]
-    lines = comparison.lines(source) if source.input else samples
-    with model.open() as generator, source.numbering(lines):
-        workload = Workload(session_of(generator).bundle, [line.text for line in lines], decoding.options())
-        verification = Verification(workload, generator, comparison.drafter or ())
-        checkpoint = find_checkpoint(workload.bundle.manifest, comparison.checkpoint)
-        oracle = Oracle(workload, checkpoint, model.threads) if checkpoint else None
-        what = f"{len(lines):,} {'' if source.input else 'sample '}line{'s' * (len(lines) > 1)}"
-        print(f"{model.model}, {generator.precision} on {generator.device}, {what}")
+    with model.open() as generator:
+        bundle, drafters = session_of(generator).bundle, comparison.drafter or ()
+        verification: Any
+        if speech := bundle.manifest.architecture.audio is not None:
+            names, what = list(map(str, islice(recordings(files, source), comparison.limit))), "recording"
+            workload = SpeechWorkload(bundle, names, given(listening) | decoding.options(TESTS))
+            verification = SpeechVerification(workload, generator, drafters)
+        else:
+            refuse_for_text(files, given(listening))
+            samples = [Line(number, text) for number, text in enumerate(SAMPLES, 1)][: comparison.limit]
+            lines, what = (comparison.lines(source), "line") if source.input else (samples, "sample line")
+            names, texts = [f"Line {line.number}" for line in lines], [line.text for line in lines]
+            with source.numbering(lines):
+                verification = Verification(Workload(bundle, texts, decoding.options()), generator, drafters)
+        checkpoint = find_checkpoint(bundle.manifest, comparison.checkpoint)
+        oracle = checkpoint and (SpeechOracle if speech else Oracle)(verification.workload, checkpoint, model.threads)
+        print(f"{model.model}, {generator.precision} on {generator.device}, {counted(len(names), what)}")
         if oracle is None:
             print(f"Checking only against the bundle's own greedy output: {NO_CHECKPOINT}.")
-        with progress("Expected outputs", len(lines)) as advance:
+        with progress("Expected outputs", len(names)) as advance:
             mismatches = verification.prepare(oracle, lambda: advance(1))
-        faults = _show_mismatches(mismatches, lines)
+        faults = _show_mismatches(mismatches, names)
         if generator.precision == "fp16":
             faults += _show_ranges(verification)
         print()
         checks = []
         for check in verification.checks():
-            print(_summary(check, len(lines), max(map(len, verification.runs))), flush=True)
+            print(_summary(check, len(names), max(map(len, verification.runs))), flush=True)
             checks.append(check)
-        faults += _show_differences(checks, lines, generator)
+        faults += _show_differences(checks, names, generator)
     if not checks:
         raise SeqdraftError("Nothing was checked. Name a drafter other than none.")
     if faults:
@@ -74,7 +94,7 @@ def _summary(check: "Check", count: int, width: int) -> str:
     return f"{check.name:{width}}  {check.tokens_per_step:5.2f} tokens/step  {same}{others}"
 
 
-def _show_differences(checks: Sequence["Check"], lines: Sequence[Line], generator: Generator) -> int:
+def _show_differences(checks: Sequence["Check"], inputs: Sequence[str], generator: Generator) -> int:
     """Each distinct difference once, with the runs that had it. -> the number of faults"""
     runs: dict[tuple[int, str, Difference], list[str]] = {}
     for check in checks:
@@ -88,7 +108,14 @@ def _show_differences(checks: Sequence["Check"], lines: Sequence[Line], generato
         found = sorted((key for key in runs if key[2].kind == kind), key=lambda key: key[0])
         for index, against, difference in found[:SHOWN]:
             names = "; ".join(runs[index, against, difference])
-            print(f"\nLine {lines[index].number}, output token {len(difference.before) + 1}: {kind} in {names}")
+            if difference.times:
+                ours, theirs = (" to ".join(map(str, times)) or "none" for times in difference.times)
+                print(
+                    f"\n{inputs[index]}: {kind} in the segments of {names}\n  seqdraft has {ours}, {against} {theirs}"
+                )
+                continue
+            where = inputs[index] + ("" if difference.window is None else f", window {difference.window + 1}")
+            print(f"\n{where}, output token {len(difference.before) + 1}: {kind} in {names}")
             if difference.before:
                 print(f"  after {generator.decode(difference.before[-12:], special_tokens=True)!r}")
             print(f"  seqdraft wrote {spelt(difference.found)}, {against} {spelt(difference.expected)}")
@@ -103,11 +130,11 @@ def _show_differences(checks: Sequence["Check"], lines: Sequence[Line], generato
     return sum(difference.kind == "fault" for _, _, difference in runs)
 
 
-def _show_mismatches(mismatches: Sequence["Mismatch"], lines: Sequence[Line]) -> int:
+def _show_mismatches(mismatches: Sequence["Mismatch"], inputs: Sequence[str]) -> int:
     for mismatch in mismatches[:SHOWN]:
         start = next(i for i, (a, b) in enumerate(zip_longest(mismatch.found, mismatch.expected)) if a != b)
         end = start + (30 if isinstance(mismatch.found, str) else 8)
-        print(f"\nLine {lines[mismatch.index].number}: fault in the tokenizer's {mismatch.what}, at place {start + 1}")
+        print(f"\n{inputs[mismatch.index]}: fault in the tokenizer's {mismatch.what}, at place {start + 1}")
         print(f"  seqdraft has {mismatch.found[start:end]!r}, transformers {mismatch.expected[start:end]!r}")
     if len(mismatches) > SHOWN:
         print(f"\n...and {len(mismatches) - SHOWN:,} more faults in the tokenizer.")

@@ -4,7 +4,7 @@ Running the fp16 graphs cannot tell: the CPU provider computes them in fp32 and 
 they are widened to fp32 here, with a probe on every tensor that a GPU would hold in fp16.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, Graphs, attention_names
 from seqdraft.export.entry import open_bundle
 from seqdraft.runtime.model.block import chain_distances
+from seqdraft.runtime.row import Features
 
 FP16_MAX = float(np.finfo(np.float16).max)
 _FLOAT, _FLOAT16 = 1, 10  # onnx.TensorProto's numbers
@@ -31,7 +32,7 @@ class Range(NamedTuple):
         return self.name.endswith((" mask", " masked scores"))
 
 
-def check_ranges(bundle: Bundle, sources: list[list[int]], outputs: list[list[int]]) -> list[Range]:
+def check_ranges(bundle: Bundle, sources: Sequence[Any], outputs: list[list[int]]) -> list[Range]:
     """Each fp16 tensor's peak while the model reads these sources and outputs, the largest first.
 
     Outputs have no start token. An fp32 bundle is measured as it would be once exported in fp16.
@@ -44,8 +45,11 @@ def check_ranges(bundle: Bundle, sources: list[list[int]], outputs: list[list[in
     for source, output in zip(sources, outputs, strict=True):
         # Each side ends in padding, whose overflow would spread to real positions as NaN.
         lengths, tokens = np.array([len(source)], np.int64), np.array([[start, *output[:-1], 0]], np.int64)
-        feeds = {"source": np.array([[*source, 0]], np.int64), "source_lengths": lengths}
-        cross = encoder.run(feeds, attention_names("cross", stack.layers))
+        if isinstance(source, Features):
+            feeds = {"source": np.zeros((1, len(source) + 1), np.int64), "features": source.values[None]}
+        else:
+            feeds = {"source": np.array([[*source, 0]], np.int64)}
+        cross = encoder.run(feeds | {"source_lengths": lengths}, attention_names("cross", stack.layers))
         empty = np.zeros((1, stack.kv_heads or stack.heads, tokens.shape[1], stack.head_dim), np.float32)
         feeds = {"tokens": tokens, "positions": np.arange(tokens.shape[1])[None], "source_lengths": lengths}
         feeds |= {"starts": np.zeros(1, np.int64), "distances": chain_distances(tokens.shape[1])[None].copy()}

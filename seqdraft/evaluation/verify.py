@@ -31,6 +31,8 @@ class Difference:
     expected: int | None
     margin: float | None = None  # between the top two logits, after the settings' rules
     behind: float | None = None  # between the two tokens' logits
+    window: int | None = None  # of speech, from 0
+    times: tuple[tuple, tuple] | None = None  # a segment's start and end, found and expected, if the tokens agree
 
 
 @dataclass(frozen=True)
@@ -58,21 +60,12 @@ class Verification:
         workload.allow("verify", ["num_beams"] * (workload.options.get("num_beams") == 1))
         self.workload, self._generator, self._text = workload, generator, Text(workload.bundle)
         self.sources = workload.sources(self._text)
-        self.runs = dict(self._runs(drafters or (*generator.drafters, "auto")))
+        self.runs = dict(runs_of(workload, drafters or (*generator.drafters, "auto")))
         for options in self.runs.values():
             generator.generate([], **options)
         self._oracle: Oracle | None = None
         self.expected: list[list[int]] = []
         self._judge = cache(self._against_oracle)  # drafters that go astray mostly do so together
-
-    def _runs(self, drafters: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-        options = self.workload.greedy_options()
-        yield "greedy", options | {"drafter": "none", "block_size": None}
-        block = min(FIXED_BLOCK, self.workload.bundle.manifest.capacity.block)
-        for drafter in (drafter for drafter in drafters if drafter != "none"):
-            yield drafter, options | {"drafter": drafter}
-            if options.get("block_size") is None and drafter != "auto":
-                yield f"{drafter}, block {block}", options | {"drafter": drafter, "block_size": block}
 
     def prepare(self, oracle: Oracle | None, advance: Callable[[], None] = lambda: None) -> list[Mismatch]:
         """Find the expected outputs. The oracle reads our source ids, so a tokenizer's fault shows only once."""
@@ -149,6 +142,16 @@ class Verification:
         options = self.runs["greedy"] | {"target_prefix": output, "logprobs": True, "max_new_tokens": 1}
         result = self._generator.generate(self.workload.texts[index], **options)
         return (result.logprobs or [])[len(output) - 1]
+
+
+def runs_of(workload: Workload, drafters: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    options = workload.greedy_options()
+    yield "greedy", options | {"drafter": "none", "block_size": None}
+    block = min(FIXED_BLOCK, workload.bundle.manifest.capacity.block)
+    for drafter in (drafter for drafter in drafters if drafter != "none"):
+        yield drafter, options | {"drafter": drafter}
+        if options.get("block_size") is None and drafter != "auto":
+            yield f"{drafter}, block {block}", options | {"drafter": drafter, "block_size": block}
 
 
 def _margin(scores: np.ndarray) -> float:

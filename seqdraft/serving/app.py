@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,9 +21,10 @@ from seqdraft.generator import Generator, request_of
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.request.stream import AsyncStream, finished
 from seqdraft.serving.answers import Answer, outputs
+from seqdraft.serving.audio import AudioQuestion, read_form
 from seqdraft.serving.logprobs import Logprobs
 from seqdraft.serving.metrics import Metrics, Page, Snapshot
-from seqdraft.serving.protocol import Question, Refusal
+from seqdraft.serving.protocol import Question, Refusal, body_limit
 from seqdraft.serving.service import Service, stopping
 
 log = logging.getLogger("seqdraft")
@@ -31,13 +32,14 @@ log = logging.getLogger("seqdraft")
 DISCONNECTED = 499  # never sent: the usual way to count a client that left
 HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+AUDIO = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
 
 
 @dataclass(frozen=True)
 class ServerConfig:
     name: str  # what clients call the model
     max_queue: int
-    max_body_bytes: int
+    max_body_bytes: int | None  # None for the usual limit
     api_key: str | None = field(default=None, repr=False)
     options: Mapping[str, Any] = field(default_factory=dict)  # for `generate`, unless a request says otherwise
     timeout: float = 0  # seconds for a request, or 0 for no limit
@@ -79,13 +81,13 @@ class Application:
         self._config, self._replicas = config, replicas
         self.service = service = Service(generator, config.options, config.max_queue)
         self._card = {"id": config.name, "object": "model", "created": int(time.time()), "owned_by": "seqdraft"}
-        self.metrics = Metrics(
-            running=lambda: sum(len(job.active) for job in service.jobs),
-            queued=lambda: sum(len(job.waiting) for job in service.jobs),
-        )
+        self.metrics = Metrics(service.running, service.queued)
+        self._most_bytes = body_limit(config.max_body_bytes, service.session.bundle.manifest)
+        text = {COMPLETIONS: partial(self._complete, chat=False), CHAT: partial(self._complete, chat=True)}
+        audio = {path: partial(self._listen, task=task) for path, task in AUDIO.items()}
+        self._own = audio if service.listens else text
         self._routes: dict[str, tuple[str, Callable[[Reply], Awaitable[None]]]] = {
-            COMPLETIONS: ("POST", partial(self._complete, chat=False)),
-            CHAT: ("POST", partial(self._complete, chat=True)),
+            **{path: ("POST", handler) for path, handler in self._own.items()},
             "/v1/models": ("GET", lambda reply: reply.json({"object": "list", "data": [self._card]})),
             f"/v1/models/{config.name}": ("GET", lambda reply: reply.json(self._card)),
             "/health": ("GET", self._health),
@@ -106,7 +108,7 @@ class Application:
             status = refusal.status
             await (reply.events(refusal.body, last=True) if reply.streaming else reply.json(refusal.body, status))
         finally:
-            if scope["path"] in (COMPLETIONS, CHAT):
+            if scope["path"] in self._own:
                 self.metrics.requests.labels(status).inc()
 
     def _route(self, request: HttpRequest) -> Callable[[Reply], Awaitable[None]]:
@@ -115,6 +117,9 @@ class Application:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
                 raise Refusal(401, "invalid_api_key", "The API key is missing or wrong. Send it as a Bearer token.")
+        if path in (COMPLETIONS, CHAT, *AUDIO) and path not in self._own:
+            reads = "speech, not text" if self.service.listens else "text, not speech"
+            raise Refusal(400, "wrong_route", f"{self._config.name} reads {reads}. Use {' or '.join(self._own)}.")
         if path not in self._routes:
             raise Refusal(404, "not_found", f"There is no {path:.100} here. Use: {', '.join(self._routes)}.")
         method, handler = self._routes[path]
@@ -134,12 +139,31 @@ class Application:
         await reply.json({"status": "ok"})
 
     async def _complete(self, reply: Reply, chat: bool) -> None:
-        question, name = Question(await self._body(reply.request), chat), self._config.name
-        if question.model not in (None, name):
-            raise Refusal(404, "model_not_found", f"The model here is {name!r}, not {question.model!r:.100}.", "model")
-        with self.service.place_for(question.outputs):
+        question = Question(b"".join([chunk async for chunk in self._body(reply.request)]), chat)
+        await self._attend(question.model, question.outputs, partial(self._answer, question), reply)
+
+    async def _listen(self, reply: Reply, task: str) -> None:
+        form = await read_form(reply.request.headers, self._body(reply.request))
+        try:
+            question = AudioQuestion(form, task)
+            await self._attend(question.model, 1, partial(self._transcribe, question), reply)
+        finally:
+            await form.close()
+
+    async def _transcribe(self, question: AudioQuestion, reply: Reply) -> None:
+        result = await question.transcript(self.service.generator, self._config.options, self.service.threads)
+        self.metrics.completed(0, [result], time.perf_counter() - reply.arrived)
+        await reply.whole(*question.response(result, self.service.generator))
+
+    async def _attend(
+        self, model: str | None, outputs: int, answer: Callable[[Reply], Awaitable[None]], reply: Reply
+    ) -> None:
+        """Answer, unless the queue is full, or the client leaves, or time runs out."""
+        if model not in (None, name := self._config.name):
+            raise Refusal(404, "model_not_found", f"The model here is {name!r}, not {model!r:.100}.", "model")
+        with self.service.place_for(outputs):
             # The body has been read, so the only message still to come is that the client has left.
-            rivals = self._answer(question, reply), reply.request.receive(), self.service.out_of_time.wait()
+            rivals = answer(reply), reply.request.receive(), self.service.out_of_time.wait()
             answered, left, stopped = tasks = [asyncio.ensure_future(each) for each in rivals]
             try:
                 # Ray's proxy has the same limit, but a header of the client's can turn that off.
@@ -189,13 +213,16 @@ class Application:
         self.metrics.completed(answer.prompt_tokens, [stream.result], time.perf_counter() - reply.arrived)
         await reply.events(*answer.last_chunks(stream.result), last=True)
 
-    async def _body(self, request: HttpRequest) -> bytes:
-        body, most = bytearray(), self._config.max_body_bytes
+    async def _body(self, request: HttpRequest) -> AsyncGenerator[bytes, None]:
+        """One that states too great a length is refused unread."""
+        size, most, stated = 0, self._most_bytes, request.headers.get("content-length", "")
+        refusal = Refusal(413, "body_too_large", f"The body is over {most:,} bytes. Send less in one request.")
+        if stated.isdecimal() and float(stated) > most:
+            raise refusal
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > most:
-                raise Refusal(413, "body_too_large", f"The body is over {most:,} bytes. Send less in one request.")
-        return bytes(body)
+            if (size := size + len(chunk)) > most:
+                raise refusal
+            yield chunk
 
     def _failure(self, error: Exception) -> Refusal:
         log.error("A request failed", exc_info=error)

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.registry import Collector
 
 from seqdraft.runtime.result import Result
+from seqdraft.speech.transcript import Transcript
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 TOKENS = (1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -31,7 +32,7 @@ class Metrics:
             "seqdraft_tokens_per_step", "An output's tokens over its verifier calls.", buckets=TOKENS, registry=ours
         )
 
-    def completed(self, prompt_tokens: int, results: Sequence[Result], seconds: float) -> None:
+    def completed(self, prompt_tokens: int, results: Sequence[Result | Transcript], seconds: float) -> None:
         self.latency.observe(seconds)
         self._read.inc(prompt_tokens)
         for result in results:

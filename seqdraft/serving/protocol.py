@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.request.inputs import Item, listed
 from seqdraft.runtime.request.options import FIELDS, READING, Acceptance, Report
@@ -36,6 +37,11 @@ RENAMED = {
 # The library's options that a request may set. Drafting, batching and lossy rules are the operator's choice.
 SETTINGS = [name for name in (*READING, *FIELDS) if name not in Acceptance.__struct_fields__ + Report.__struct_fields__]
 CUTS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
+
+
+def body_limit(given: int | None, manifest: Manifest) -> int:
+    """25 MiB is OpenAI's limit for audio, by which its clients already split their files."""
+    return given or (25 << 20 if manifest.architecture.audio else 1 << 20)
 
 
 class Refusal(Exception):

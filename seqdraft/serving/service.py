@@ -3,14 +3,20 @@
 import asyncio
 import logging
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from seqdraft.errors import OptionError
-from seqdraft.generator import Generator, request_of, session_of
+from seqdraft.extras import require
+from seqdraft.generator import Generator, plan_of, request_of, session_of
 from seqdraft.runtime.loop import BATCH_SIZE, Job
 from seqdraft.runtime.request.stream import finished
 from seqdraft.serving.protocol import Refusal
+from seqdraft.speech.audio import RATE
+from seqdraft.speech.options import RECORDINGS
 
 log = logging.getLogger("seqdraft")
 
@@ -23,21 +29,34 @@ class Service:
         self.jobs: set[Job] = set()
         self.suspect = False  # a request has failed, and nothing has shown since whether the model still works
         self.stopping, self.out_of_time = False, asyncio.Event()
+        self.listens = self.session.bundle.manifest.architecture.audio is not None
+        # A recording is read and cut into windows on a thread of its own. Their windows share the loop's batch.
+        self.threads = ThreadPoolExecutor(max(BATCH_SIZE, options.get("batch_size") or 0), "seqdraft-audio")
+
+    def running(self) -> int:
+        return self._windows() if self.listens else sum(len(job.active) for job in self.jobs)
+
+    def queued(self) -> int:
+        return max(0, self._held - self._windows()) if self.listens else sum(len(job.waiting) for job in self.jobs)
 
     def warm_up(self) -> None:
         """Run every batch size that requests can make. A flag that would fail every request fails here."""
-        self._trial_options()
+        if self.listens:
+            require("audio", "Serving speech", "av")
+            require("serve", "Serving speech", "python_multipart")
+        else:
+            self._trial_options()
         # Each request is a call of its own, so they are capped together.
-        self.session.limit_rows(self._options.get("batch_size") or BATCH_SIZE)
+        self.session.limit_rows(self._options.get("batch_size") or (RECORDINGS if self.listens else BATCH_SIZE))
         self.generator.warmup(self.session.batch.max_rows, self._options.get("drafter", "auto"))
+        if self.listens:
+            self._trial_window()
 
     async def works(self) -> bool:
         """A failure may be one input's or the device's. Only a short trial can tell."""
         if self.suspect:
             try:
-                options = await asyncio.to_thread(self._trial_options)
-                request = request_of(self.generator, ["a"], options | {"max_new_tokens": 1})
-                await finished(self.session.turns, request.job)
+                await (asyncio.to_thread(self._trial_window) if self.listens else self._trial_text())
             except Exception as error:
                 log.error("The model has stopped working: %s", error)
                 return False
@@ -66,6 +85,19 @@ class Service:
             yield
         finally:
             self._held -= outputs
+
+    def _windows(self) -> int:
+        return sum(len(job.active) for job in self.session.loop.jobs if not job.over)
+
+    def _trial_window(self) -> None:
+        """Without the silence test, which would spare the model. It loads what the encoder loads on first use."""
+        plan_of(self.generator, self._options)
+        plain = {"temperature": 0, "no_speech_threshold": None, "vad_filter": False, "timestamps": False}
+        self.generator.transcribe(np.zeros(RATE, np.float32), **{**self._options, **plain, "max_new_tokens": 1})
+
+    async def _trial_text(self) -> None:
+        options = await asyncio.to_thread(self._trial_options)
+        await finished(self.session.turns, request_of(self.generator, ["a"], options | {"max_new_tokens": 1}).job)
 
     def _trial_options(self) -> dict[str, Any]:
         """The server's, with any language in place of those that are left for each request to name."""

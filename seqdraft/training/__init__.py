@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from seqdraft.bundle.drafters import DESIGNS, KINDS
@@ -13,7 +14,9 @@ from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.generator import Generator
 from seqdraft.runtime.request.inputs import Item
 from seqdraft.runtime.request.options import whole_number
+from seqdraft.speech.audio import Sound
 from seqdraft.training.distil import Distiller
+from seqdraft.training.distil_speech import SpeechDistiller
 from seqdraft.training.settings import SIZES, TrainingResult, TrainingRun, can_train_encoder
 
 __all__ = ["TrainingResult", "train_drafter"]
@@ -24,7 +27,7 @@ MINUTES = 10.0
 def train_drafter(
     bundle: str | os.PathLike[str],
     kind: str,
-    sources: Iterable[Item],
+    sources: Iterable[Item] | Iterable[Sound],
     *,
     prefix: str | None = None,
     minutes: float | None = None,
@@ -40,11 +43,15 @@ def train_drafter(
     src_lang: str | None = None,
     tgt_lang: str | None = None,
     unset: Iterable[str] = (),
+    language: str | None = None,
+    task: str = "transcribe",
+    timestamps: bool = True,
 ) -> TrainingResult:
     """Train a drafter of that `kind` on the model's own outputs for `sources`, and add it to `bundle`.
 
-    Each source is a text or its token ids. Training ends at `minutes` or `steps`, and after 10 minutes if
-    neither is given. `fine_tune` names a new folder for a verifier that is tuned along with `blockwise` heads,
+    Each source is a text or its token ids, or for speech a recording.
+    Training ends at `minutes` or `steps`, and after 10 minutes if neither is given.
+    `fine_tune` names a new folder for a verifier that is tuned along with `blockwise` heads,
     which changes its output; `bundle` is then left as it is. docs/training.md has the rest.
     """
     if kind not in KINDS:
@@ -78,6 +85,13 @@ def train_drafter(
     if own_encoder and not can_train_encoder(opened.manifest.architecture):
         family = opened.manifest.architecture.family
         raise OptionError(Option("own_encoder"), f" is not implemented for {family} models. Leave it out.")
+    listens = opened.manifest.architecture.audio is not None
+    reading = {"prefix": prefix, "truncate": truncate, "src_lang": src_lang, "tgt_lang": tgt_lang}
+    speech: dict[str, Any] = {"language": language, "task": None if task == "transcribe" else task}
+    speech |= {} if timestamps else {"timestamps": False}
+    for name, value in (reading | {"fine_tune": fine_tune} if listens else speech).items():
+        if value is not None:
+            raise OptionError(Option(name), f" does not apply to {'speech' if listens else 'text'}. Leave it out.")
     _check_destination(opened, settings.fine_tune)
     if settings.fine_tune:
         _check_whole_checkpoint(opened)
@@ -87,14 +101,13 @@ def train_drafter(
     from seqdraft.training import run
 
     torch_device = run.torch_device(device)
-    given = {"max_new_tokens": max_new_tokens, "tgt_lang": tgt_lang}
+    given = {"max_new_tokens": max_new_tokens, "tgt_lang": tgt_lang} | speech
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     options |= dict.fromkeys(name.replace("-", "_") for name in ([unset] if isinstance(unset, str) else unset))
-    with Generator(opened.path, device, threads=threads) as generator:
-        distiller = Distiller(generator, options)
-        reading = {"prefix": prefix, "truncate": truncate, "src_lang": src_lang, "tgt_lang": tgt_lang}
-        shards, start = distiller.shards(distiller.encoded(sources, reading)), distiller.start
-    return run.train(opened, settings, shards, options, start, torch_device)
+    with Generator(opened.path, device, threads=threads) as generator, TemporaryFile() as waiting:
+        distiller = SpeechDistiller(generator, options, waiting) if listens else Distiller(generator, options)
+        shards = distiller.shards(distiller.encoded(sources, reading))
+    return run.train(opened, settings, shards, options, distiller.start, torch_device, distiller.prompt_length)
 
 
 def _check_destination(bundle: Bundle, fine_tune: Path | None) -> None:

@@ -15,6 +15,7 @@ from seqdraft.training.distil import Example, read_shard
 
 WINDOW_BYTES = 192 << 20  # of shards that are shuffled together
 HELD_OUT_TOKENS = 4096  # of targets
+HELD_OUT_SOURCE = 65536  # positions, which bind only for audio and the longest texts
 HELD_OUT_SHARDS = 16
 FEWEST = 10
 
@@ -32,16 +33,17 @@ class Batch(NamedTuple):
 
 
 class Corpus:
-    def __init__(self, shards: Sequence[Path], vocabulary: int, device: torch.device) -> None:
-        self._shards, self._device = shards, device
+    def __init__(self, shards: Sequence[Path], vocabulary: int, device: torch.device, prompt_length: int = 0) -> None:
+        """Every target starts with a forced prompt of that length."""
+        self._shards, self._device, self.prompt_length = shards, device, prompt_length
         self.counts = np.zeros(vocabulary, np.int64)  # of each token in the targets
         self.uncopied = np.zeros(vocabulary, np.int64)  # the same, where the token is not in the source
-        self.lines = 0
+        self.lines = self._positions = 0
         for shard in shards:
             for example in read_shard(shard, ("source", "target")):
                 np.add.at(self.counts, example.target, 1)
                 np.add.at(self.uncopied, example.target[(example.target[:, None] != example.source).all(1)], 1)
-                self.lines += 1
+                self.lines, self._positions = self.lines + 1, self._positions + len(example.source)
         if self.lines < FEWEST:
             raise SeqdraftError(
                 f"There are only {self.lines} different sources to train on. Give at least {FEWEST}; "
@@ -91,7 +93,8 @@ class Corpus:
         """A tenth of the lines at most, spread over the corpus, since neighbours are often alike."""
         shards = self._shards[:: -(-len(self._shards) // HELD_OUT_SHARDS)]
         mean = self.counts.sum() / self.lines
-        each = max(1, round(min(self.lines // 10, HELD_OUT_TOKENS / mean) / len(shards)))
+        most = min(self.lines // 10, HELD_OUT_TOKENS / mean, HELD_OUT_SOURCE * self.lines / self._positions)
+        each = max(1, round(most / len(shards)))
         held = []
         for shard in shards:
             examples = read_shard(shard)

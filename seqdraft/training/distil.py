@@ -20,7 +20,6 @@ from seqdraft.bundle.staging import cache_folder, digest, staged_file
 from seqdraft.errors import SeqdraftError
 from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.request.inputs import Item
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.search.rules import Ids
 from seqdraft.runtime.session import Session
@@ -66,15 +65,17 @@ def read_shard(path: Path, parts: Sequence[str] = Example._fields) -> list[Examp
 class Distiller:
     """Takes over a generator, whose loop records its states from then on."""
 
+    prompt_length = 0  # tokens that start every target, and are forced and never drafted
+
     def __init__(self, generator: Generator, options: Mapping[str, Any]) -> None:
         self._generator, self._options = generator, options
-        self.start = cast(int, self._call(options).settings.constraints.decoder_start_token_id)
+        self.start = self._start()
         self._recorder = _Recorder(session_of(generator))
         manifest = session_of(generator).bundle.manifest
         model = (manifest.fingerprint, manifest.precision, manifest.generation, manifest.capacity.output)
         self.folder = cache_folder() / "distilled" / digest(SHARD_VERSION, model, sorted(options.items()))
 
-    def encoded(self, sources: Iterable[Item], reading: Mapping[str, Any]) -> Iterator[Ids]:
+    def encoded(self, sources: Iterable[Any], reading: Mapping[str, Any]) -> Iterator[Ids]:
         """The ids of each source that is not blank. `reading` has the options of `generate` that shape a source."""
         reader = self._call({**self._options, **reading}).reader
         for index, item in enumerate(sources):
@@ -118,19 +119,15 @@ class Distiller:
     def distil(self, sources: Sequence[Ids]) -> None:
         """Write the shard of these sources, no two of which are the same."""
         memories, states = self._recorder.restart()
-        limits = {"batch_size": BATCH_SIZE, "batch_tokens": BATCH_TOKENS}
-        results = self._generator.generate(
-            sources, drafter="none", do_sample=False, warn_unknown=False, **limits, **self._options
-        )
-        targets = [result.token_ids for result in results]
+        keys, targets = zip(*self._outputs(sources), strict=True)
         arrays = {
             "source": np.concatenate(sources, dtype=np.int32),
             "source_ends": np.cumsum([len(source) for source in sources]),
             "target": np.concatenate(targets, dtype=np.int32),
             "target_ends": np.cumsum([len(target) for target in targets]),
-            "memory": np.concatenate([memories.pop(source) for source in sources]),
+            "memory": np.concatenate([memories.pop(key) for key in keys]),
             "states": np.concatenate(
-                [states.pop(source)[: len(target)] for source, target in zip(sources, targets, strict=True)]
+                [states.pop(key)[: len(target)] for key, target in zip(keys, targets, strict=True)]
             ),
         }
         try:
@@ -143,6 +140,17 @@ class Distiller:
                 "SEQDRAFT_CACHE to another folder. What has been distilled so far is kept."
             ) from error
 
+    def _start(self) -> int:
+        return cast(int, self._call(self._options).settings.constraints.decoder_start_token_id)
+
+    def _outputs(self, sources: Sequence[Ids]) -> list[tuple[object, Sequence[int]]]:
+        """Each source's key in the recorder, and its greedy output."""
+        limits = {"batch_size": BATCH_SIZE, "batch_tokens": BATCH_TOKENS}
+        results = self._generator.generate(
+            sources, drafter="none", do_sample=False, warn_unknown=False, **limits, **self._options
+        )
+        return [(source, result.token_ids) for source, result in zip(sources, results, strict=True)]
+
     def _call(self, options: Mapping[str, Any]) -> Request:
         return Request(
             session_of(self._generator).batch, session_of(self._generator).text, {**options, "do_sample": False}
@@ -150,25 +158,26 @@ class Distiller:
 
 
 class _Recorder:
-    """Keeps, by source, each row's encoder output and decoder states in float16."""
+    """Keeps each row's encoder output and decoder states in float16: by its source's ids, or for audio by the row."""
 
     def __init__(self, session: Session) -> None:
         self._batch, self._memory = session.batch, session.observe(self._record)
         self.restart()
 
-    def restart(self) -> tuple[dict[Ids, np.ndarray], dict[Ids, list[np.ndarray]]]:
-        self._memories: dict[Ids, np.ndarray] = {}
-        self._states: dict[Ids, list[np.ndarray]] = {}
+    def restart(self) -> tuple[dict[object, np.ndarray], dict[object, list[np.ndarray]]]:
+        self._memories: dict[object, np.ndarray] = {}
+        self._states: dict[object, list[np.ndarray]] = {}
         return self._memories, self._states
 
     def _record(self, verdicts: Sequence[Verdict]) -> None:
         download, last = self._batch.engine.download, verdicts[-1]
         hidden = _halved(download(last.decoder.states.tensor().rows(0, last.first + len(last.ids))))
         for block, ids, first, *_ in verdicts:
-            if (source := block.row.source) not in self._memories:
+            source = block.row.source
+            if (key := source if isinstance(source, tuple) else block.row) not in self._memories:
                 memory = download(self._batch.pool.view(self._memory).rows(block.row.slot, 1))
-                self._memories[source], self._states[source] = _halved(memory[0, 0, : len(source)]), []
-            self._states[source] += list(hidden[first : first + len(ids)])
+                self._memories[key], self._states[key] = _halved(memory[0, 0, : len(source)]), []
+            self._states[key] += list(hidden[first : first + len(ids)])
 
 
 def _halved(array: np.ndarray) -> np.ndarray:

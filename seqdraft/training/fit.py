@@ -98,10 +98,10 @@ class Fit:
 
     @torch.no_grad()
     def _tokens_per_step(self) -> float:
-        tokens = steps = 0
+        tokens, steps, forced = 0, 0, self._corpus.prompt_length
         for batch in self._corpus.held_out_batches(self._batch_tokens):
-            tokens += int(batch.valid.sum())
-            steps += int(count_steps(self._network, self._network.refreshed(batch), BLOCK_SIZE).sum())
+            tokens += int(batch.valid[:, forced:].sum())
+            steps += int(count_steps(self._network, self._network.refreshed(batch), BLOCK_SIZE, forced).sum())
         return tokens / steps
 
     def _snapshot(self) -> dict[str, torch.Tensor]:

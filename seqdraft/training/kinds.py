@@ -127,10 +127,10 @@ class Blockwise(Network):
 
 
 @torch.no_grad()
-def count_steps(network: Network, batch: Batch, block_size: int) -> Tensor:
+def count_steps(network: Network, batch: Batch, block_size: int, prompt_length: int = 0) -> Tensor:
     """The verifier calls [batch] that the loop would make for these targets with exact acceptance."""
     lengths, newest = batch.valid.sum(1), torch.zeros_like(batch.valid)
-    done, steps = torch.zeros_like(lengths), torch.zeros_like(lengths)
+    done, steps = torch.full_like(lengths, prompt_length), torch.zeros_like(lengths)
     source = network.read(batch)
     while len(going := (done < lengths).nonzero()[:, 0]):
         newest[going, done[going]] = True

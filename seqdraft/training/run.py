@@ -45,9 +45,10 @@ def train(
     options: Mapping[str, Any],
     start: int,
     device: torch.device,
+    prompt_length: int = 0,
 ) -> TrainingResult:
     """`options` are those that the targets were generated with, and `start` is the verifier's start token."""
-    corpus = Corpus(shards, bundle.manifest.architecture.decoder.vocab_size, device)
+    corpus = Corpus(shards, bundle.manifest.architecture.decoder.vocab_size, device, prompt_length)
     config = configure(settings, bundle.manifest, corpus.counts, corpus.uncopied)
     saved = cache_folder() / "training" / f"{digest(config, settings.seed, settings.fine_tune, shards)}.pt"
     threads = torch.get_num_threads()
@@ -77,10 +78,12 @@ def train(
         bundle = _export_like(bundle, settings.fine_tune)
     add_to(bundle, network)
     saved.unlink(missing_ok=True)
+    # The shards do not keep audio, so for speech the figure is training's own count of the loop's steps.
+    speech = bundle.manifest.architecture.audio is not None
     return TrainingResult(
         bundle=bundle.path,
         checkpoint=folder_in(bundle, settings.kind),
-        tokens_per_step=_measure(bundle, settings, corpus, options),
+        tokens_per_step=fit.progress.best if speech else _measure(bundle, settings, corpus, options),
         untrained_tokens_per_step=fit.progress.untrained,
         steps=fit.progress.steps,
         minutes=fit.progress.seconds / 60,

@@ -51,8 +51,8 @@ class TrainingResult:
 
 
 def can_train_encoder(architecture: Architecture) -> bool:
-    """Training's layers have no rotary positions, and so none of what comes with them."""
-    return architecture.rope_theta is None
+    """Training's layers have no rotary positions, and so none of what comes with them, and read no audio."""
+    return architecture.rope_theta is None and architecture.audio is None
 
 
 def configure(settings: TrainingRun, manifest: Manifest, counts: np.ndarray, uncopied: np.ndarray) -> Config:
@@ -60,6 +60,7 @@ def configure(settings: TrainingRun, manifest: Manifest, counts: np.ndarray, unc
     kind, size, verifier = settings.kind, settings.size, manifest.architecture
     width = min(size.width, -(-verifier.width // 32) * 32)  # a drafter wider than its verifier would not pay
     copies = TARGET_TOKENIZER not in manifest.files and verifier.encoder.vocab_size <= verifier.decoder.vocab_size
+    copies = copies and verifier.audio is None
     needed = uncopied if copies and uncopied.any() else counts
     order = np.argsort(-needed, kind="stable")
     enough = int(np.searchsorted(np.cumsum(needed[order]), size.coverage * needed.sum())) + 1

@@ -1,0 +1,122 @@
+"""transformers' Whisper in fp32, made to write our tokens so that it can judge every one of them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seqdraft.errors import SeqdraftError
+from seqdraft.evaluation.original import first_line, load_model, load_tokenizer
+from seqdraft.evaluation.speech.workload import SpeechWorkload
+from seqdraft.evaluation.workload import GENERATION
+from seqdraft.export.readers.folder import Checkpoint
+from seqdraft.extras import require
+from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.search.timestamps import log_total
+from seqdraft.speech.audio import RATE
+from seqdraft.speech.spectrogram import HOP
+
+Timed = tuple[float, float, Ids]  # a segment's start, end and tokens
+
+
+class Departure(NamedTuple):
+    """A place where transformers would not have written our token."""
+
+    window: int
+    place: int
+    expected: int | None  # None where it would have ended
+    behind: float  # how far the logits would have to move
+
+
+class _Lost(Exception):
+    """transformers has gone where our output cannot follow."""
+
+
+class SpeechOracle:
+    def __init__(self, workload: SpeechWorkload, checkpoint: Checkpoint, threads: int | None = None) -> None:
+        require("torch", "verify", "torch", "transformers")
+        import torch
+        from transformers import WhisperFeatureExtractor
+
+        if threads:
+            torch.set_num_threads(threads)
+        self._model, self._tokenizer = load_model(checkpoint, merge=False), load_tokenizer(checkpoint)
+        config, settings, get = self._model.config, self._model.generation_config, workload.options.get
+        self._window = 2 * config.max_source_positions * HOP
+        self._extractor = WhisperFeatureExtractor(config.num_mel_bins, chunk_length=self._window // RATE)
+        self._times = settings.no_timestamps_token_id + 1
+        self._options = workload.pick(GENERATION, ["condition_on_prev_tokens"])
+        self._options |= {"return_timestamps": get("timestamps", True), "return_segments": True, "num_beams": 1}
+        if getattr(settings, "is_multilingual", False):
+            language = None if get("language") == "auto" else get("language")
+            self._options |= {"task": get("task", "transcribe"), "language": language}
+        if prompt := get("prompt", "").strip():
+            ids = self._tokenizer(f" {prompt}", add_special_tokens=False).input_ids
+            room = config.max_target_positions // 2 - 1
+            self._options["prompt_ids"] = torch.tensor([settings.prev_sot_token_id, *ids[-room:]])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        end = self._model.config.eos_token_id
+        return str(self._tokenizer.decode([token for token in ids if token < end])).strip()
+
+    def follow(self, samples: np.ndarray, outputs: Sequence[Ids]) -> tuple[list[Departure], list[Timed] | None]:
+        """`outputs` has each window's tokens after the first. -> its objections, and its segments if it got through"""
+        import torch
+
+        departures: list[Departure] = []
+        raw: list[np.ndarray] = []  # the logits of the first call, which detects the language, and of the latest
+        window, place = -1, math.inf
+
+        def keep(_: Any, __: Any, logits: Any) -> None:
+            raw[1:] = [logits[0, -1].numpy().copy()]
+
+        def check_end() -> None:
+            if window >= 0 and place + 1 < len(outputs[window]):
+                departures.append(Departure(window, int(place) + 1, None, math.inf))
+                raise _Lost
+
+        def steer(ids: Any, scores: Any) -> Any:  # a caller's processor runs after Whisper's own
+            nonlocal window, place
+            row, read = scores[0].numpy(), ids[0, 1:].tolist()
+            if len(read) != place + 1 or tuple(read) != outputs[window][: len(read)]:
+                check_end()
+                window += 1
+            place, ours = len(read), outputs[window] if window < len(outputs) else ()
+            for at, token in enumerate([*read, int(row.argmax())]):
+                if at >= len(ours) or (at < place and token != ours[at]):
+                    detected = at < len(ours) and not window and len(raw) > 1 and not self._options.get("language")
+                    behind = float(raw[0][token] - raw[0][ours[at]]) if detected else math.inf
+                    departures.append(Departure(window, at, token, behind))
+                    raise _Lost
+            if token != ours[place]:
+                departures.append(Departure(window, place, token, self._behind(raw[-1], row, ours[place])))
+            forced = torch.full_like(scores, -torch.inf)
+            forced[0, ours[place]] = 0
+            return forced
+
+        whole = {"truncation": False, "padding": "longest"} if len(samples) > self._window else {}
+        features = self._extractor(samples, sampling_rate=RATE, return_tensors="pt", **whole).input_features
+        try:
+            with torch.inference_mode(), self._model.proj_out.register_forward_hook(keep):
+                made = self._model.generate(features, logits_processor=[steer], **self._options)
+            check_end()
+        except _Lost:
+            return departures, None
+        except ValueError as error:
+            raise SeqdraftError(f"transformers cannot transcribe with these options. {first_line(error)}") from error
+        if window + 1 < len(outputs):
+            return [*departures, Departure(window + 1, 0, None, math.inf)], None
+        segments = [(float(s["start"]), float(s["end"]), tuple(s["tokens"].tolist())) for s in made["segments"][0]]
+        return departures, [(round(start, 3), round(end, 3), ids) for start, end, ids in segments if ids]
+
+    def _behind(self, raw: np.ndarray, scores: np.ndarray, token: int) -> float:
+        """Between text and a time, it is the times' summed probability that decides."""
+        best, times = int(scores.argmax()), scores[self._times :]
+        if not self._options["return_timestamps"] or (best < self._times) == (token < self._times):
+            return float(scores[best] - scores[token])
+        if token < self._times:
+            return abs(log_total(times) - float(raw[token]))
+        if not np.isfinite(scores[token]):
+            return math.inf
+        return max(float(scores[best]) - log_total(times), float(times.max() - scores[token]))

@@ -1,0 +1,115 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+
+import openai
+import pytest
+
+from scripts.check_serving import wait_until
+from seqdraft import Generator
+from seqdraft.generator import session_of
+from seqdraft.speech.subtitles import read_cues
+from tests.speech import whispers
+from tests.speech.conftest import whisper, whisper_bundle  # noqa: F401
+
+ROUTE = "/v1/audio/transcriptions"
+
+
+@pytest.fixture
+def model(request):
+    with Generator(request.getfixturevalue("whisper_bundle")(), "cpu", threads=1) as generator:
+        yield generator
+
+
+@pytest.fixture
+def server(model, site):
+    server = site({"temperature": 0}, model, max_body_bytes=None)
+    server.application.service.warm_up()
+    return server
+
+
+@pytest.fixture
+def talk(tmp_path):
+    return whispers.write(tmp_path / "talk.flac", whispers.sound(5, 2))
+
+
+def ask(server, file, **parameters):
+    return server.client.audio.transcriptions.create(**{"model": "tiny", "file": file} | parameters)
+
+
+def test_every_format_has_the_library_transcript(server, model, talk):
+    expected = model.transcribe(talk, temperature=0, word_timestamps=True)
+    assert ask(server, talk).text == ask(server, talk, response_format="text").strip() == expected.text != ""
+    for name in ("srt", "vtt"):
+        subtitles = ask(server, talk, response_format=name)
+        assert subtitles.startswith("WEBVTT") == (name == "vtt")
+        assert " ".join(text for *_, text in read_cues(subtitles)).split() == expected.text.split()
+    full = ask(server, talk, response_format="verbose_json", timestamp_granularities=["word", "segment"])
+    assert [(each.start, each.end, each.tokens) for each in full.segments] == whispers.timed(expected)
+    words = [(word.text.strip(), word.start, word.end) for each in expected.segments for word in each.words]
+    assert [(word.word, word.start, word.end) for word in full.words] == words != []
+    assert full.duration == 5
+    assert server.metric("seqdraft_requests_total", status="200") == 5
+
+
+def test_parameters_reach_the_model(server, model, talk):
+    texts = [ask(server, talk, language="de", prompt="ban kin").text, ask(server, talk, language="de").text]
+    texts.append(server.client.audio.translations.create(model="tiny", file=talk).text)
+    options = {"language": "de", "prompt": "ban kin"}, {"language": "de"}, {"task": "translate"}
+    assert texts == [model.transcribe(talk, temperature=0, **each).text for each in options]
+    assert len(set(texts)) == 3
+    sampled = ask(server, talk, temperature=0.5, response_format="verbose_json")
+    assert {each.temperature for each in sampled.segments} == {0.5}
+
+
+def test_requests_share_batches_and_a_timeout_frees_its_row(server, site, model, talk, monkeypatch):
+    expected, loop, sizes = ask(server, talk).text, session_of(model).loop, []
+    step = loop.step
+    monkeypatch.setattr(loop, "step", lambda: (step(), sizes.append(len(loop.batch.rows)), time.sleep(0.004)))
+    with ThreadPoolExecutor(3) as pool:
+        assert [each.text for each in pool.map(lambda _: ask(server, talk), range(3))] == [expected] * 3
+    assert max(sizes) > 1
+
+    monkeypatch.setattr(loop, "step", lambda: (step(), sizes.append(0), time.sleep(0.1)))
+    hasty = site({"drafter": "none"}, model, max_body_bytes=None, timeout=0.3)
+    with pytest.raises(openai.APIStatusError, match="408"):
+        ask(hasty, talk)
+    sizes.clear()
+    wait_until(lambda: not hasty.application.service.running())
+    assert len(sizes) <= 2
+
+
+def test_bad_requests_are_named(server, talk):
+    for file, parameters, name in (
+        (("notes.mp3", b"not audio"), {}, "file"),
+        (("empty.wav", b""), {}, "file"),
+        (talk, {"language": "klingon"}, "language"),
+        (talk, {"temperature": 7}, "temperature"),
+        (talk, {"response_format": "pdf"}, "response_format"),
+        (talk, {"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+        (talk, {"extra_body": {"colour": "red"}}, "colour"),
+    ):
+        with pytest.raises(openai.BadRequestError) as caught:
+            ask(server, file, **parameters)
+        assert caught.value.param == name
+    for kind in ("application/json", "multipart/form-data", "multipart/form-data; boundary=x"):
+        assert server.ask(ROUTE, b"{}", {"content-type": kind})[0] == 400
+    assert not server.application.service.suspect
+    server.application.service.suspect = True
+    assert server.ask("/health")[0] == 200
+
+
+def test_a_large_upload_is_refused_before_it_is_sent(server):
+    with closing(HTTPConnection("127.0.0.1", server.port, timeout=20)) as connection:
+        headers = {"content-type": "multipart/form-data; boundary=x", "content-length": str((25 << 20) + 1)}
+        connection.request("POST", ROUTE, None, headers)
+        response = connection.getresponse()
+        assert (response.status, b"26,214,400" in response.read()) == (413, True)
+
+
+def test_each_kind_of_model_refuses_the_other_routes(server, site, talk):
+    with pytest.raises(openai.BadRequestError, match="reads speech, not text"):
+        server.complete("ban")
+    with pytest.raises(openai.BadRequestError, match="reads text, not speech"):
+        ask(site(), talk)
