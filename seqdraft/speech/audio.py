@@ -196,7 +196,7 @@ def _mono(frames: Iterable[Any]) -> Iterator[np.ndarray]:
     import av
 
     for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-        resampler = av.AudioResampler("flt", rate=RATE)
+        resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
         for frame in _then_none(alike):
             for part in resampler.resample(frame):
                 yield part.to_ndarray().reshape(part.samples, -1).mean(axis=1)
