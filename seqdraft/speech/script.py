@@ -1,10 +1,12 @@
 """A guess at what a recording says, as a script or as old subtitles, and how far through it the model has got."""
 
 import os
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from seqdraft.errors import Option, OptionError
 from seqdraft.lines import read_lines
 from seqdraft.runtime.search.rules import Ids
 from seqdraft.speech.options import Plan
@@ -16,6 +18,8 @@ RUN = 3  # tokens by which a place in the script is known again
 
 class Script:
     def __init__(self, guess: Any, plan: Plan) -> None:
+        if isinstance(guess, str) and re.fullmatch(r"\S+\.(srt|vtt|txt)", guess, re.IGNORECASE):
+            raise OptionError(Option("guess", guess), " would be taken for the words spoken. For a file, give a Path.")
         if isinstance(guess, os.PathLike):
             guess = "\n".join(line.text for line in read_lines(Path(guess).expanduser()))
         self._plan, self._place = plan, 0

@@ -55,6 +55,7 @@ def test_an_error_in_a_processor_ends_the_call_and_frees_its_rows(listener):
         ("tiny", {"temperature": ()}, "temperature"),
         ("tiny", {"beam_size": 5}, "Use num_beams"),
         ("tiny", {"prompt": [9999]}, "prompt"),
+        ("tiny", {"guess": "old.srt"}, "give a Path"),
         ("tiny", {"target_prefix": [9] * 60}, "room for"),
         ("tiny", {"word_timestamp": True}, "word_timestamps"),
     ],

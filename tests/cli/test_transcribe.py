@@ -1,4 +1,5 @@
 """`seqdraft transcribe`."""
+# ruff: noqa: F811
 
 import json
 from functools import partial
@@ -8,6 +9,7 @@ import pytest
 from seqdraft.cli.output import FileOutput
 from seqdraft.speech.subtitles import read_cues
 from tests.cli.running import child, run
+from tests.speech.conftest import listener, whisper, whisper_bundle  # noqa: F401
 from tests.speech.whispers import sound, write
 
 FLAGS = ("--device", "cpu", "--threads", 1, "--drafter", "none", "--temperature", 0, "--max-new-tokens", 14)
