@@ -55,15 +55,16 @@ def attention_kernels(bundle, length):
 
 
 def served(bundle, options, batches):
-    """What requests add to the server's warm-up."""
+    """What requests add to the server's warm-up. Runs are the captures that hold a graph, and not just copies."""
     from seqdraft.serving.service import Service
 
     with Generator(bundle, "cuda") as generator:
         Service(generator, options, 64).warm_up()
-        warm = counts()
+        runs = session_of(generator).engine.captures._runs
+        warm, ready = counts(), set(runs)
         for count in batches * 3:
             generator.generate([SOURCE * (1 + row % 4) for row in range(count)], **OPTIONS | options)
-        return counts(warm)
+        return {**counts(warm), "new_runs": len(runs - ready), "lost_runs": len(ready - runs)}
 
 
 def during_capture(interruption, mode=None):

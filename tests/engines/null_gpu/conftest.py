@@ -25,7 +25,8 @@ def attempt(on_null_gpu):
 
         def ask(case, **arguments):
             print(json.dumps([case, arguments], default=str), file=child.stdin, flush=True)
-            assert (line := child.stdout.readline()), "The process died. Run the case by hand to see its last words."
+            line = child.stdout.readline()
+            assert line, "The process died. Run the case by hand to see its last words."
             return json.loads(line).values()
 
         yield ask

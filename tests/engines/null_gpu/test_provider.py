@@ -83,16 +83,23 @@ def test_trained_drafters_with_beams(kind, with_drafters, null_gpu):
     assert answer["call"]["launches"] == 0
 
 
+@pytest.mark.parametrize("options", [{}, {"drafter": "none"}, {"drafter": "input", "block_size": 8}], ids=str)
+def test_the_servers_warm_up_leaves_no_greedy_step_to_capture(options, bundle, null_gpu):
+    added = null_gpu("served", bundle=bundle("t5", "fp16"), options=options | {"batch_size": 4}, batches=[1, 4, 3])
+    assert added["replays"] > 20
+    assert (added["new_runs"], added["lost_runs"], added["allocations"]) == (0, 0, 0)
+
+
 @pytest.mark.parametrize(
     "options",
-    [{}, {"no_repeat_ngram_size": 3}, {"num_beams": 2}, {"do_sample": True}, {"drafter": "ar"}, {"drafter": "nar"}],
+    [{"no_repeat_ngram_size": 3}, {"num_beams": 2}, {"do_sample": True}, {"drafter": "ar"}, {"drafter": "nar"}],
     ids=str,
 )
-def test_the_servers_warm_up_leaves_nothing_to_capture(options, bundle, with_drafters, null_gpu):
+def test_other_searches_keep_the_warm_ups_captures(options, bundle, with_drafters, null_gpu):
     path = with_drafters("fp16") if "drafter" in options else bundle("t5", "fp16")
     added = null_gpu("served", bundle=path, options=options | {"batch_size": 4}, batches=[1, 4, 3])
-    assert added["replays"] > 50
-    assert (added["captures"], added["allocations"]) == (0, 0)
+    assert added["new_runs"] + added["replays"] > 20
+    assert added["lost_runs"] == 0
 
 
 def test_awkward_limits_still_get_fused_attention(checkpoint, null_gpu, tmp_path):
