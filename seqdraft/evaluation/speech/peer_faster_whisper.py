@@ -58,7 +58,7 @@ class FasterWhisper(System):
         self, folder: Path, precision: str, machine: Machine, options: dict[str, Any], length: int, notes: list[str]
     ) -> None:
         # CTranslate2 imports these if it can, only for converting, and they would count towards its memory.
-        sys.modules.update(dict.fromkeys({"torch", "transformers"} - sys.modules.keys()))
+        sys.modules.update(dict.fromkeys({"torch", "transformers"} - sys.modules.keys()))  # type: ignore[arg-type]
         from faster_whisper import WhisperModel
 
         device = "cpu" if machine.gpu is None else "cuda"
