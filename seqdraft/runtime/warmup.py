@@ -14,6 +14,7 @@ def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:
     widths = engine.buckets("block", batch.max_block + 1)[::-1]
     audio = batch.bundle.manifest.architecture.audio
     lengths = [batch.max_source] if audio else engine.buckets("source", batch.max_source)[::-1]
+    sized = not engine.waits
     try:
         # Largest first, so that every buffer gets its lasting address before a call is captured with it.
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):
@@ -24,7 +25,12 @@ def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:
                 for keys in reversed(engine.buckets("keys", capacity.cache)):
                     batch.pool.resize("capacity", keys, ())
                     for width in (width for width in widths for _ in range(2) if width <= keys):
-                        decoder.run([Block(row, (0,) * width, keys - width, width) for row in rows])
+                        blocks = [Block(row, (0,) * width, keys - width, width) for row in rows]
+                        if not sized:  # beams move the most, and a buffer that grew later would drop these captures
+                            rows[0].needs = "beams"
+                            decoder.run(blocks)
+                            rows[0].needs, sized = "ids", True
+                        decoder.run(blocks)
         batch.seat(set(batch.rows), [])
     except BaseException:
         batch.clear()

@@ -57,8 +57,9 @@ def _copy(layers: Layers, config: SpecDecConfig, positions: Value, in_source: Va
     g = layers.graph
     values = g.op("Squeeze", g.input("nar.embedded", FLOAT, _embedded_dims(config)), [1])
     keys = g.op("Add", values, _positions(g, config, "encoder", values))
-    queries = g.op("Unsqueeze", g.cast(layers.linear(positions, "copy"), FLOAT), [0])
-    scores = g.op("MatMul", queries, g.op("Transpose", keys, perm=[0, 2, 1]))
+    queries = g.op("Transpose", g.cast(layers.linear(positions, "copy"), FLOAT))
+    # The batched operand goes first: CUDA broadcasts the other way through host pointers, which cannot be captured.
+    scores = g.op("Transpose", g.op("MatMul", keys, queries), perm=[0, 2, 1])
     return g.op("MatMul", g.op("Softmax", g.op("Where", in_source, scores, -1e30), axis=2), values)
 
 
