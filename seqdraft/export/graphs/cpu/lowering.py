@@ -16,6 +16,8 @@ from seqdraft.export.graphs.speech import source_graphs
 from seqdraft.export.quantize import LINEAR, balanced_head, by_block, by_output
 from seqdraft.export.weights import Weights, write_weights
 
+Tensors = Mapping[str, ir.ExternalTensor]
+
 WIDE = "wide."  # before the names of the weights that only `wide_twin` reads
 
 
@@ -40,7 +42,7 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     with np.errstate(invalid="ignore"):  # weights that are not finite are reported when they give such scores
         write_weights(folder / CPU_WEIGHTS, in_a_step, store)
     both = {**full, **Weights(folder / CPU_WEIGHTS)}
-    roles: list[tuple[str, Callable[[Builder, Architecture], None], Mapping[str, ir.ExternalTensor]]]
+    roles: list[tuple[str, Callable[[Builder, Architecture], None], Tensors]]
     roles = [(role, build, full) for role, build in source_graphs(architecture).items()]
     roles += [("body", shortlist.body_graph, full), ("head", shortlist.head_graph, full), ("twin", twin_graph, both)]
     roles.append(("wide_twin", twin_graph, _wide(full, both)))
@@ -53,7 +55,7 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     return records
 
 
-def _wide(full: Weights, both: dict[str, ir.ExternalTensor]) -> dict[str, ir.ExternalTensor]:
+def _wide(full: Tensors, both: Tensors) -> dict[str, ir.ExternalTensor]:
     """The twin's weights for whole int8 products, which are noisier but far faster on the several tokens of beams."""
     weights = {**full, **{name.removeprefix(WIDE): both[name] for name in both if name.startswith(WIDE)}}
     weights |= {name: both[name] for name in ("head.smoothing", "head.shift.weight")}
