@@ -97,7 +97,8 @@ def test_the_servers_warm_up_leaves_no_greedy_step_to_capture(options, bundle, n
 )
 def test_other_searches_keep_the_warm_ups_captures(options, bundle, with_drafters, null_gpu):
     path = with_drafters("fp16") if "drafter" in options else bundle("t5", "fp16")
-    added = null_gpu("served", bundle=path, options=options | {"batch_size": 4}, batches=[1, 4, 3])
+    limits = {"batch_size": 4, "max_new_tokens": 20}  # so that the beams, which share a row, fit in its cache
+    added = null_gpu("served", bundle=path, options=options | limits, batches=[1, 4, 3])
     assert added["new_runs"] + added["replays"] > 20
     assert added["lost_runs"] == 0
 
