@@ -65,6 +65,11 @@ def transcripts(path: Path, encoding: str | None, files: Sequence[Path], *, whol
     lines = list(read_lines(path, encoding))
     filled = [line for line in lines if not line.blank]
     if not any("\t" in line.text.strip() for line in filled):
+        names = tuple(file.name for file in files)
+        for line in (line for line in filled if line.text.lstrip(' "').startswith(names)):
+            raise line_error(
+                path, line.number, "it starts with a recording's name. Put a tab between that and its text."
+            )
         if len(lines) < len(files) or (whole and not all(line.blank for line in lines[len(files) :])):
             raise SeqdraftError(
                 f"{path} has {len(lines):,} lines for {len(files):,} recordings. "
@@ -74,6 +79,8 @@ def transcripts(path: Path, encoding: str | None, files: Sequence[Path], *, whol
     texts: dict[str, str] = {}
     for line in filled:
         name, _, text = line.text.partition("\t")
+        if "\t" in text.strip():
+            raise line_error(path, line.number, "it has more than two columns. Keep the file's name and its text.")
         if texts.setdefault(name := Path(name.strip().strip('"')).name, text) != text:
             raise line_error(path, line.number, f"{name} already has another text. Keep one.")
     if len({file.name for file in files}) < len({file.resolve() for file in files}):

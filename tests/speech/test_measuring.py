@@ -52,6 +52,8 @@ def test_transcripts_must_cover_the_recordings(folder, tmp_path):
         (["a"], "1 lines for 2"),
         (["0.wav\ta"], "no line for 1.wav"),
         (["0\ta", "0\tb"], "another"),
+        (["0.wav,a", "1.wav,b"], "Put a tab"),
+        (["0.wav\ta\tnote", "1.wav\tb"], "two columns"),
     ):
         with pytest.raises(SeqdraftError, match=problem):
             transcripts(write_lines(path, lines), None, files, whole=True)
