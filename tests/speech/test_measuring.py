@@ -104,10 +104,10 @@ def test_verify_finds_other_weights_and_wrong_times(whisper, whisper_bundle, fol
 @pytest.mark.real
 def test_faster_whisper_is_timed_with_the_same_limit(folder, tmp_path):
     pytest.importorskip("faster_whisper")
-    flags = ("--language", "en", "--no-timestamps", "--temperature", 0, "--max-new-tokens", 2, "--drafter", "none")
-    flags += ("--unset", "no-speech-threshold")
+    flags = ("--language", "en", "--no-timestamps", "--temperature", 0, "--max-new-tokens", 6, "--drafter", "none")
+    flags += ("--unset", "no-speech-threshold", "--suppress-tokens", 50257)  # it may not end before the limit
     ran = run("bench", "openai/whisper-tiny", folder / "0.wav", *CPU, *flags, "--json", tmp_path / "out.json")
     assert ran.status == 0, ran.err
     ours, theirs = json.loads((tmp_path / "out.json").read_text())["systems"]
-    assert (theirs["name"], theirs["error"], theirs["tokens"], ours["tokens"]) == ("faster-whisper", None, 2, 2)
+    assert (theirs["name"], theirs["error"], theirs["tokens"], ours["tokens"]) == ("faster-whisper", None, 6, 6)
     assert ours["decode_speed_over_ctranslate2"] == theirs["decode_seconds"] / ours["decode_seconds"]
