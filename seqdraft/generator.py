@@ -30,7 +30,7 @@ from seqdraft.runtime.result import Result
 from seqdraft.runtime.search.callbacks import Observer
 from seqdraft.runtime.session import Session
 from seqdraft.speech.audio import Sound
-from seqdraft.speech.options import Plan
+from seqdraft.speech.options import Transcribing
 from seqdraft.speech.transcript import Transcript
 from seqdraft.speech.transcription import Segments, transcribe
 
@@ -292,8 +292,8 @@ def request_of(
     return request
 
 
-def plan_of(generator: Generator, options: Mapping[str, Any], observer: Observer | None = None) -> Plan:
+def plan_of(generator: Generator, options: Mapping[str, Any], observer: Observer | None = None) -> Transcribing:
     """The options of a call to `transcribe`, checked."""
-    plan = Plan(generator._session, options, generator._planner, observer)
+    plan = Transcribing(generator._session, options, generator._planner, observer)
     warn_once(plan.settings.ignored + plan.settings.unapplied, generator._said)
     return plan

@@ -57,7 +57,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     verifier: str  # the fingerprint in its bundle's manifest
 
 
-class Config(Header, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class DrafterConfig(Header, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A drafter that `seqdraft train` made. Its design has the name of its kind."""
 
     width: Size

@@ -24,7 +24,6 @@ from seqdraft.lines import Line, read_lines
 if TYPE_CHECKING:
     from seqdraft.evaluation.bench import Bench
     from seqdraft.evaluation.report import Figures
-    from seqdraft.evaluation.systems import Output
 
 comparing = panel("Comparison")
 
@@ -86,7 +85,7 @@ def command(
     from seqdraft.evaluation.bench import Bench
     from seqdraft.evaluation.choice import choose
     from seqdraft.evaluation.plot import draw, plot_format
-    from seqdraft.evaluation.quality import Scorer
+    from seqdraft.evaluation.quality import QualityJudge
     from seqdraft.evaluation.report import summarise
     from seqdraft.evaluation.speech.bench import SpeechBench
     from seqdraft.evaluation.speech.workload import SpeechWorkload
@@ -112,13 +111,15 @@ def command(
             wanted = [transcripts(path, source.encoding, sounds, whole=whole) for path in references]
             options = given(listening) | decoding.options(TESTS)
             speech = SpeechBench(SpeechWorkload(bundle, list(map(str, sounds)), options), generator, *settings)
-            scorer = Scorer(metric or "wer", wanted, speech.writes_english(generator)) if wanted or metric else None
+            scorer = (
+                QualityJudge(metric or "wer", wanted, speech.writes_english(generator)) if wanted or metric else None
+            )
             bench: Bench = speech
         else:
             refuse_for_text(files, given(listening))
             lines = comparison.lines(source)
             wanted = [_references(path, source.encoding, lines, whole=whole) for path in references]
-            scorer = Scorer("bleu" if metric is None else metric, wanted) if wanted or metric else None
+            scorer = QualityJudge("bleu" if metric is None else metric, wanted) if wanted or metric else None
             with source.numbering(lines):
                 bench = Bench(Workload(bundle, [line.text for line in lines], decoding.options()), generator, *settings)
     for unsuited in (name for name in libraries if name not in bench.peers):
@@ -182,7 +183,7 @@ def _variant(text: str) -> dict[str, Any]:
     return options
 
 
-def _full_precision(bench: "Bench", model: ModelFlags, moved: str | None) -> "tuple[list[Output] | None, list[str]]":
+def _full_precision(bench: "Bench", model: ModelFlags, moved: str | None) -> "tuple[list[SystemOutput] | None, list[str]]":
     """-> the fp32 output where only lower precisions are timed, and a note if that cannot be had"""
     from seqdraft.evaluation.bench import fp32_outputs
 

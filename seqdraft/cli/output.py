@@ -56,7 +56,7 @@ class Output:
             self._file.flush()
 
 
-class Record(msgspec.Struct):
+class ResumePoint(msgspec.Struct):
     """What is safely in a partial file, and what it was made from."""
 
     run: dict[str, Any]
@@ -75,7 +75,7 @@ class FileOutput(Output):
         self._partial, self._state = (path.with_name(path.name + end) for end in (".partial", ".partial.json"))
         # A finished run leaves nothing beside its output, so the proof that it finished goes to the cache.
         self._receipt = cache_folder() / "finished" / f"{digest(str(path))}.json"
-        self._record, self._hash, self.complete = Record({}), hashlib.sha256(), False
+        self._record, self._hash, self.complete = ResumePoint({}), hashlib.sha256(), False
         self.interactive = False
         if path.is_dir():
             raise SeqdraftError(f"{path} is a folder. Name a file for the output.")
@@ -91,7 +91,7 @@ class FileOutput(Output):
             )
 
     def begin(self, run: dict[str, Any]) -> int:
-        self._record = Record(msgspec.json.decode(msgspec.json.encode(run)))  # as it will be read back
+        self._record = ResumePoint(msgspec.json.decode(msgspec.json.encode(run)))  # as it will be read back
         earlier = self._earlier if self._partial.exists() else None
         if earlier and earlier.lines and self._resume:
             self._continue(earlier)
@@ -120,7 +120,7 @@ class FileOutput(Output):
             _append(self._partial, data)
             self._hash.update(data)
             written = FileRecord(record.written.size + len(data), self._hash.hexdigest())
-            _save(record := Record(record.run, record.lines + len(lines), written), self._state)
+            _save(record := ResumePoint(record.run, record.lines + len(lines), written), self._state)
             self._record = record
 
     def kept(self) -> list[bytes]:
@@ -131,7 +131,11 @@ class FileOutput(Output):
         """Finish, with something made from the lines in place of them. If it is `whole`, --resume will skip it."""
         with _writing(str(self._path)), staged_file(self._path) as staged:
             _append(staged, content)
-        self._record, self.complete, self._resume = Record(self._record.run, 0, describe_file(self._path)), True, whole
+        self._record, self.complete, self._resume = (
+            ResumePoint(self._record.run, 0, describe_file(self._path)),
+            True,
+            whole,
+        )
         self._partial.unlink(missing_ok=True)
         self.finish()
 
@@ -156,7 +160,7 @@ class FileOutput(Output):
             self._partial.unlink(missing_ok=True)
             self._state.unlink(missing_ok=True)
 
-    def _continue(self, earlier: Record) -> None:
+    def _continue(self, earlier: ResumePoint) -> None:
         now, then = self._record.run, earlier.run
         changed = [name for name in sorted({*now, *then}) if now.get(name, ...) != then.get(name, ...)]
         with self._partial.open("r+b") as file:
@@ -252,14 +256,14 @@ def _writing(name: str) -> Iterator[None]:
         ) from error
 
 
-def _read(path: Path) -> Record | None:
+def _read(path: Path) -> ResumePoint | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Record)
+        return msgspec.json.decode(path.read_bytes(), type=ResumePoint)
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
         return None
 
 
-def _save(record: Record, path: Path) -> None:
+def _save(record: ResumePoint, path: Path) -> None:
     with staged_file(path) as staged:
         _append(staged, msgspec.json.encode(record))
 

@@ -20,7 +20,7 @@ from seqdraft.cli.transcribe import TESTS, SpeechFlags
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.serving.instance import environment, existing_ray, private_ray, require_ray
 from seqdraft.serving.protocol import body_limit
-from seqdraft.serving.workers import Model
+from seqdraft.serving.workers import ModelToOpen
 
 log = logging.getLogger("seqdraft")
 
@@ -48,7 +48,7 @@ def command(
 ) -> None:
     """Serve a model over OpenAI's completions, chat and audio APIs. Decoding flags are each request's defaults."""
     require_ray()
-    source, options = Model(**asdict(model)), given(listening) | decoding.options(TESTS)
+    source, options = ModelToOpen(**asdict(model)), given(listening) | decoding.options(TESTS)
     for own in options.keys() & {"task", "word_timestamps"}:
         raise OptionError(f"Each request chooses what {flag(own)} would. Leave it out.")
     options["drafter"] = (

@@ -15,7 +15,7 @@ from seqdraft.cli.windows import with_pauses
 from seqdraft.documents.document import Document
 from seqdraft.documents.notes import Note
 from seqdraft.documents.passage import Passage
-from seqdraft.documents.rewriter import Answer, Rewriter, reading_options
+from seqdraft.documents.rewriter import Rewriter, Rewritten, reading_options
 from seqdraft.errors import InputError
 from seqdraft.generator import Generator
 from seqdraft.lines import Line, input_name, line_error, read_whole, text_field
@@ -59,7 +59,7 @@ class LineTask:
                     generator.encode(line.text, **reading)
             yield line
 
-    def answers(self, generator: Generator, window: list[Line]) -> Iterator[tuple[list[Line], list[Answer]]]:
+    def answers(self, generator: Generator, window: list[Line]) -> Iterator[tuple[list[Line], list[Rewritten]]]:
         """The lines before a bad one come before its error."""
         filled = [line for line in window if not line.blank]
         try:
@@ -69,9 +69,9 @@ class LineTask:
             if before := [line for line in window if line.number < bad]:
                 yield from self.answers(generator, before)
             raise line_error(self._source.input, bad, *error.parts) from error
-        yield window, [Answer(BLANK) if line.blank else self._noted(next(answers)) for line in window]
+        yield window, [Rewritten(BLANK) if line.blank else self._noted(next(answers)) for line in window]
 
-    def _generate(self, generator: Generator, lines: list[Line]) -> list[Answer]:
+    def _generate(self, generator: Generator, lines: list[Line]) -> list[Rewritten]:
         texts = [line.text for line in lines]
         if self._split:
             return Rewriter(generator, self._split, self._options).lines(texts)
@@ -79,9 +79,9 @@ class LineTask:
             name: [text_field(self._source.input, line, field, optional=True) for line in lines]
             for name, field in self._fields.items()
         }
-        return list(map(Answer, generator.generate(texts, **self._options, **each, warn_unknown=False)))
+        return list(map(Rewritten, generator.generate(texts, **self._options, **each, warn_unknown=False)))
 
-    def _noted(self, answer: Answer) -> Answer:
+    def _noted(self, answer: Rewritten) -> Rewritten:
         joined = not self._keeps_breaks and BREAK.search(answer.result.text)
         return answer._replace(notes=answer.notes | {JOINED}) if joined else answer
 
@@ -118,7 +118,7 @@ class DocumentTask:
                 rewriter.check(passage)
             yield passage
 
-    def answers(self, generator: Generator, window: list[Passage]) -> Iterator[tuple[list[Passage], list[Answer]]]:
+    def answers(self, generator: Generator, window: list[Passage]) -> Iterator[tuple[list[Passage], list[Rewritten]]]:
         with self._document.numbering(window):
             answers = Rewriter(generator, self._split, self._options).passages(window)
         yield window, answers

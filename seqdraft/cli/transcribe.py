@@ -21,7 +21,7 @@ from seqdraft.generator import plan_of
 from seqdraft.lines import is_stdin, read_lines
 from seqdraft.speech.audio import stated_seconds
 from seqdraft.speech.listener import Listener
-from seqdraft.speech.options import Plan
+from seqdraft.speech.options import Transcribing
 from seqdraft.speech.transcription import events, listeners
 
 log = logging.getLogger("seqdraft")
@@ -125,7 +125,7 @@ def command(
 
 
 def _work(
-    plan: Plan,
+    plan: Transcribing,
     targets: Sequence[Target],
     run: dict[str, Any],
     resume: bool,

@@ -22,7 +22,7 @@ UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\
 FULL_STOPS = tuple("。！？")  # no space follows them, which a translation needs
 
 
-class Answer(NamedTuple):
+class Rewritten(NamedTuple):
     """For one line or passage. Its result has the whole new text, and the tokens of all its sentences."""
 
     result: Result
@@ -59,7 +59,7 @@ class Rewriter:
             for source in filter(None, (each.strip() if isinstance(each, str) else each.source for each in found)):
                 self._generator.encode(source, **self._reading)
 
-    def lines(self, texts: Sequence[str]) -> list[Answer]:
+    def lines(self, texts: Sequence[str]) -> list[Rewritten]:
         """The splitting alone: the model reads every character."""
         notes: list[set[Note]] = [set() for _ in texts]
         cut = list(map(self._cut, texts, notes))
@@ -69,10 +69,10 @@ class Rewriter:
             own = [next(results) for piece in pieces if piece.strip()]
             outputs = (result.text.strip() for result in own)
             new = [piece.replace(piece.strip(), next(outputs), 1) if piece.strip() else piece for piece in pieces]
-            answers.append(Answer(_combined(_joined(pieces, new), own), frozenset(noted)))
+            answers.append(Rewritten(_combined(_joined(pieces, new), own), frozenset(noted)))
         return answers
 
-    def passages(self, passages: Sequence[Passage]) -> list[Answer]:
+    def passages(self, passages: Sequence[Passage]) -> list[Rewritten]:
         """All their sentences are one call. A sentence that comes back without its markup goes again in pieces."""
         notes: list[set[Note]] = [set() for _ in passages]
         results: list[list[Result]] = [[] for _ in passages]
@@ -94,7 +94,7 @@ class Rewriter:
         for slot, own, noted in zip(slots, results, notes, strict=True):
             old = [spelt(each.parts) for each in slot]
             new = [done.get(each, text) for each, text in zip(slot, old, strict=True)]
-            answers.append(Answer(_combined(_joined(old, new), own), frozenset(noted)))
+            answers.append(Rewritten(_combined(_joined(old, new), own), frozenset(noted)))
         return answers
 
     def _sentences(self, passage: Passage, notes: set[Note]) -> list[Sentence]:

@@ -13,7 +13,7 @@ from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint, first_line
 from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
 from seqdraft.evaluation.peer_transformers import Transformers, transformers_precision
-from seqdraft.evaluation.systems import Machine, Output, Seqdraft, System
+from seqdraft.evaluation.systems import Machine, Seqdraft, System, SystemOutput
 from seqdraft.evaluation.workers import Turn, Worker
 from seqdraft.evaluation.workload import BEAMS, RELAXED, Workload
 from seqdraft.extras import require
@@ -44,7 +44,7 @@ class Entry:
     error: str | None = None  # why a peer has no figures
 
     @property
-    def outputs(self) -> list[Output]:
+    def outputs(self) -> list[SystemOutput]:
         """One for each input, and then again for each further repeat."""
         return [output for turn in self.turns for output in turn.outputs]
 
@@ -194,7 +194,7 @@ def _tolerated(entry: Entry) -> Iterator[None]:
         log.warning("%s is left out. %s", entry.name, entry.error)
 
 
-def fp32_outputs(bench: Bench, model: str, revision: str | None = None) -> list[Output]:
+def fp32_outputs(bench: Bench, model: str, revision: str | None = None) -> list[SystemOutput]:
     """The untimed output of an fp32 bundle or a checkpoint, with the run's beams: a lower precision's standard."""
     workload = bench.workload
     options = workload.greedy_options() | {"max_new_tokens": bench.limit, "block_size": None, "batch_size": None}

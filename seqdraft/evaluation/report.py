@@ -14,8 +14,8 @@ import psutil
 from seqdraft.engines.ort.cpu import processor_name
 from seqdraft.evaluation.bench import Bench, Entry
 from seqdraft.evaluation.choice import Choice
-from seqdraft.evaluation.quality import Scorer
-from seqdraft.evaluation.systems import Output
+from seqdraft.evaluation.quality import QualityJudge
+from seqdraft.evaluation.systems import SystemOutput
 from seqdraft.evaluation.workload import VARIABLE
 from seqdraft.runtime.request.tokenizer import Text
 
@@ -90,7 +90,10 @@ class Report:
 
 
 def summarise(
-    bench: Bench, scorer: Scorer | None = None, fp32: Sequence[Output] | None = None, notes: Sequence[str] = ()
+    bench: Bench,
+    scorer: QualityJudge | None = None,
+    fp32: Sequence[SystemOutput] | None = None,
+    notes: Sequence[str] = (),
 ) -> Report:
     """`fp32` is the full-precision output, where only lower precisions were timed."""
     workload = bench.workload
@@ -177,7 +180,7 @@ def _spent(entry: Entry, part: str) -> float:
     return sum(turn.timings[part] for turn in entry.turns)
 
 
-def _identical(entry: Entry, expected: Sequence[Output]) -> float:
+def _identical(entry: Entry, expected: Sequence[SystemOutput]) -> float:
     """The share of inputs whose token ids were the expected ones in every repeat."""
     outputs, count = entry.outputs, len(expected)
     same = [all(out.token_ids == want.token_ids for out in outputs[i::count]) for i, want in enumerate(expected)]

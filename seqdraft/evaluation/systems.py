@@ -11,7 +11,7 @@ from seqdraft.runtime.request.options import as_tuple
 from seqdraft.runtime.request.tokenizer import Text
 
 
-class Output(NamedTuple):
+class SystemOutput(NamedTuple):
     text: str
     token_ids: list[int]  # without the start token, with the end token
     steps: int | None = None  # verifier calls, where the system counts them
@@ -29,7 +29,7 @@ class System(ABC):
     notes: Sequence[str] = ()  # where it could not be given what the others were
 
     @abstractmethod
-    def generate(self, texts: Sequence[str]) -> list[Output]:
+    def generate(self, texts: Sequence[str]) -> list[SystemOutput]:
         """Return only when the device has finished."""
 
     def timings(self) -> dict[str, float]:
@@ -48,14 +48,16 @@ class Seqdraft(System):
         for size, drafter in dict.fromkeys((row["batch_size"] * row["num_beams"], row["drafter"]) for row in rows):
             self._generator.warmup(size, drafter)
 
-    def generate(self, texts: Sequence[str], **options: Any) -> list[Output]:
+    def generate(self, texts: Sequence[str], **options: Any) -> list[SystemOutput]:
         outputs = self.outputs(self._generator, texts, options)
         session_of(self._generator).engine.synchronize()
         return outputs
 
     @staticmethod
-    def outputs(generator: Generator, texts: Sequence[str], options: Mapping[str, Any]) -> list[Output]:
-        return [Output(result.text, result.token_ids, result.steps) for result in generator.generate(texts, **options)]
+    def outputs(generator: Generator, texts: Sequence[str], options: Mapping[str, Any]) -> list[SystemOutput]:
+        return [
+            SystemOutput(result.text, result.token_ids, result.steps) for result in generator.generate(texts, **options)
+        ]
 
     def timings(self) -> dict[str, float]:
         return asdict(self._generator.timings)
@@ -75,6 +77,6 @@ class Peer(System):
     def decode(self, sources: list[list[int]]) -> list[list[int]]:
         """Each source's output, in order, from batches of similar lengths."""
 
-    def generate(self, texts: Sequence[str]) -> list[Output]:
+    def generate(self, texts: Sequence[str]) -> list[SystemOutput]:
         sources = [list(self._reader.source(text, index).ids) for index, text in enumerate(texts)]
-        return [Output(self.text.decode(ids), ids) for ids in self.decode(sources)]
+        return [SystemOutput(self.text.decode(ids), ids) for ids in self.decode(sources)]

@@ -12,7 +12,7 @@ import psutil
 
 from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.original import first_line
-from seqdraft.evaluation.systems import Output, System
+from seqdraft.evaluation.systems import System, SystemOutput
 
 QUIET = 0.02  # seconds without work that count as idle: longer than a tick of any system's CPU clock
 PATIENCE = 1.0  # seconds to wait for that
@@ -22,7 +22,7 @@ class Turn(NamedTuple):
     """One timed call."""
 
     seconds: float
-    outputs: list[Output]
+    outputs: list[SystemOutput]
     timings: dict[str, float]
     peak_bytes: int  # of the process so far
     settled: bool  # its threads went idle afterwards

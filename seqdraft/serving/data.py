@@ -9,7 +9,7 @@ from seqdraft.errors import InputError, Option, OptionError, SeqdraftError
 from seqdraft.runtime.request.notices import lost_text
 from seqdraft.runtime.request.options import whole_number
 from seqdraft.serving.instance import is_private, require_ray
-from seqdraft.serving.workers import Model, place
+from seqdraft.serving.workers import ModelToOpen, place
 
 log = logging.getLogger("seqdraft")
 
@@ -46,7 +46,7 @@ def generate_dataset(
         raise OptionError("Workers open the model themselves, so give a path or a Hub id. Export it first.")
     if any(name.startswith("accept_") for name in options):
         log.warning("Relaxed acceptance is lossy: outputs may differ from the model's own.")
-    source = Model(os.fspath(model), **{name: options.pop(name) for name in LOADING if name in options})
+    source = ModelToOpen(os.fspath(model), **{name: options.pop(name) for name in LOADING if name in options})
     placed, resources = place(source.exported() if is_private() else source, workers, gpus_per_worker)
     if workers > 1:  # a block goes to one worker, however large it is
         dataset = dataset.repartition(target_num_rows_per_block=rows_per_task)
@@ -66,7 +66,7 @@ def generate_dataset(
 class Generate:
     """One worker. Ray Data restarts it if it dies, and runs its unfinished tasks again."""
 
-    def __init__(self, model: Model, column: str, output_column: str, options: dict[str, Any]) -> None:
+    def __init__(self, model: ModelToOpen, column: str, output_column: str, options: dict[str, Any]) -> None:
         self._generator = model.open()
         self._column, self._output_column, self._options = column, output_column, options
 

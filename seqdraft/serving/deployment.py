@@ -16,7 +16,7 @@ from seqdraft.serving.app import ServerConfig
 from seqdraft.serving.instance import is_private
 from seqdraft.serving.ray_internals import serve_client
 from seqdraft.serving.replica import DRAIN_SECONDS, Board, Replica
-from seqdraft.serving.workers import Model, place
+from seqdraft.serving.workers import ModelToOpen, place
 
 NAME = "seqdraft"
 SPARE = 64  # requests past the queue's bound that a replica takes: refusals, health checks and scrapes
@@ -26,7 +26,7 @@ LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 @contextmanager
 def deployed(
-    model: Model, config: ServerConfig, *, host: str, port: int, replicas: int, gpus: float | None
+    model: ModelToOpen, config: ServerConfig, *, host: str, port: int, replicas: int, gpus: float | None
 ) -> Iterator[None]:
     """Serve on the Ray instance that this process has joined, for the length of the block."""
     model, resources = place(model, replicas, gpus)

@@ -9,7 +9,7 @@ from msgspec import Meta
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.request.inputs import Item, listed
-from seqdraft.runtime.request.options import FIELDS, READING, Acceptance, Report
+from seqdraft.runtime.request.options import FIELDS, READING, Acceptance, Reporting
 
 Positive = Annotated[int, Meta(ge=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -35,7 +35,9 @@ RENAMED = {
     "logit_bias": "sequence_bias",
 }
 # The library's options that a request may set. Drafting, batching and lossy rules are the operator's choice.
-SETTINGS = [name for name in (*READING, *FIELDS) if name not in Acceptance.__struct_fields__ + Report.__struct_fields__]
+SETTINGS = [
+    name for name in (*READING, *FIELDS) if name not in Acceptance.__struct_fields__ + Reporting.__struct_fields__
+]
 CUTS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
 
 

@@ -12,7 +12,7 @@ from seqdraft.errors import Part, SeqdraftError
 from seqdraft.serving.app import Application, ServerConfig
 from seqdraft.serving.metrics import Snapshot
 from seqdraft.serving.ray_internals import listen_on_loopback
-from seqdraft.serving.workers import Model
+from seqdraft.serving.workers import ModelToOpen
 
 DRAIN_SECONDS = 8  # for requests under way at a stop; Docker kills a container after ten
 
@@ -54,7 +54,7 @@ class Board:
 
 
 class Replica:
-    def __init__(self, model: Model, config: ServerConfig, board: Any, private: bool, several: bool) -> None:
+    def __init__(self, model: ModelToOpen, config: ServerConfig, board: Any, private: bool, several: bool) -> None:
         self._board, self._several = board, several
         self._listening: asyncio.Task[None] | None = None
         board.starting.remote()

@@ -19,7 +19,7 @@ log = logging.getLogger("seqdraft")
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelToOpen:
     """The arguments of a `Generator`, to be sent to a worker."""
 
     model: str
@@ -63,7 +63,7 @@ class Model:
         return Generator(**asdict(self))
 
 
-def place(model: Model, workers: int, gpus: float | None) -> tuple[Model, dict[str, float]]:
+def place(model: ModelToOpen, workers: int, gpus: float | None) -> tuple[ModelToOpen, dict[str, float]]:
     """The model as each worker should open it, and the resources for Ray to reserve for one worker."""
     import ray
 
@@ -92,11 +92,11 @@ def place(model: Model, workers: int, gpus: float | None) -> tuple[Model, dict[s
     return placed, {"num_cpus": 0 if private else threads, "num_gpus": gpus}
 
 
-def _suits_cluster(model: Model) -> bool:
+def _suits_cluster(model: ModelToOpen) -> bool:
     """Ask a node that has a GPU, without waiting for that to be free."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     node = next(node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU"))
     there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
-    return bool(ray.get(ray.remote(num_cpus=0, scheduling_strategy=there)(Model.suits_gpu).remote(model)))
+    return bool(ray.get(ray.remote(num_cpus=0, scheduling_strategy=there)(ModelToOpen.suits_gpu).remote(model)))

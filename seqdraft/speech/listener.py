@@ -19,10 +19,10 @@ from seqdraft.runtime.search.choice import open_search
 from seqdraft.runtime.search.rules import Ids, Rules
 from seqdraft.runtime.search.sampling import noise_key
 from seqdraft.speech.audio import open_recording
-from seqdraft.speech.options import Plan
+from seqdraft.speech.options import Transcribing
 from seqdraft.speech.script import Script
 from seqdraft.speech.searches import Probe, WindowBeams, WindowRules, WindowSearch
-from seqdraft.speech.segments import Span, as_earlier_text, cut
+from seqdraft.speech.segments import Stretch, as_earlier_text, cut
 from seqdraft.speech.spectrogram import FRAME, HOP, Spectrogram
 from seqdraft.speech.transcript import Segment, Window
 from seqdraft.speech.vocabulary import TICK
@@ -45,7 +45,7 @@ class Attempt(NamedTuple):
 
 
 class Listener:
-    def __init__(self, plan: Plan, sound: Any, index: int, own: dict[str, Any]) -> None:
+    def __init__(self, plan: Transcribing, sound: Any, index: int, own: dict[str, Any]) -> None:
         """`own` has this recording's value for each of FOR_EACH."""
         self._plan, self._sound, self.index, self._vocabulary = plan, sound, index, plan.vocabulary
         stated = own["language"] or plan.session.bundle.manifest.generation.get("language")
@@ -148,7 +148,7 @@ class Listener:
         marks |= {"no_speech_prob": rules.no_speech, "compression_ratio": ratio}
         return Attempt(tokens, weights, logprobs[rules.begin :], search.trace, marks, silent)
 
-    def _segment(self, attempt: Attempt, span: Span) -> Segment:
+    def _segment(self, attempt: Attempt, span: Stretch) -> Segment:
         return Segment(
             start=self._seconds(span.start),
             end=self._seconds(span.end, ending=span.end > span.start),
@@ -159,7 +159,7 @@ class Listener:
         )
 
     def _with_words(
-        self, features: Features, attempt: Attempt, spans: list[Span], segments: list[Segment], heard: int
+        self, features: Features, attempt: Attempt, spans: list[Stretch], segments: list[Segment], heard: int
     ) -> Generator[Search, None, list[Segment]]:
         """The text is read once more, without times or earlier text, to see where the alignment heads look."""
         vocabulary, language = self._vocabulary, self._language or "en"

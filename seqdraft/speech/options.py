@@ -55,7 +55,7 @@ class Listening(msgspec.Struct, frozen=True):
     no_speech_threshold: Annotated[float, Meta(ge=0, le=1)] | None = 0.6
 
 
-class Plan:
+class Transcribing:
     """Everything is checked here, before any audio is read."""
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import Any
 from seqdraft.errors import Option, OptionError
 from seqdraft.lines import read_lines
 from seqdraft.runtime.search.rules import Ids
-from seqdraft.speech.options import Plan
+from seqdraft.speech.options import Transcribing
 from seqdraft.speech.subtitles import read_cues
 from seqdraft.speech.vocabulary import TICK
 
@@ -17,7 +17,7 @@ RUN = 3  # tokens by which a place in the script is known again
 
 
 class Script:
-    def __init__(self, guess: Any, plan: Plan) -> None:
+    def __init__(self, guess: Any, plan: Transcribing) -> None:
         if isinstance(guess, str) and re.fullmatch(r"\S+\.(srt|vtt|txt)", guess, re.IGNORECASE):
             raise OptionError(Option("guess", guess), " would be taken for the words spoken. For a file, give a Path.")
         if isinstance(guess, os.PathLike):

@@ -10,7 +10,7 @@ from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.search.base import Search
 from seqdraft.speech.listener import Listener
-from seqdraft.speech.options import FOR_EACH, Plan
+from seqdraft.speech.options import FOR_EACH, Transcribing
 from seqdraft.speech.searches import Probe
 from seqdraft.speech.transcript import Segment, Transcript, Window, joined
 
@@ -30,7 +30,7 @@ def listed(audio: Any) -> tuple[list[Any], bool]:
     return ([sounds], True) if sounds and isinstance(sounds[0], Number) else (sounds, False)
 
 
-def listeners(plan: Plan, sounds: Sequence[Any]) -> list[Listener]:
+def listeners(plan: Transcribing, sounds: Sequence[Any]) -> list[Listener]:
     columns = {name: _one_each(name, plan.options.get(name), len(sounds)) for name in FOR_EACH}
     return [
         Listener(plan, sound, index, {name: column[index] for name, column in columns.items()})
@@ -38,7 +38,7 @@ def listeners(plan: Plan, sounds: Sequence[Any]) -> list[Listener]:
     ]
 
 
-def events(plan: Plan, waiting: Iterable[Listener]) -> Generator[Event, None, None]:
+def events(plan: Transcribing, waiting: Iterable[Listener]) -> Generator[Event, None, None]:
     """The reader's thread does the work. A recording is taken from `waiting`, and read, only when there is room."""
     turns, waiting = plan.session.turns, iter(waiting)
     running: dict[Job, tuple[int, Generator[Search | Window, None, None]]] = {}
@@ -77,7 +77,7 @@ def events(plan: Plan, waiting: Iterable[Listener]) -> Generator[Event, None, No
             work.close()
 
 
-def transcribe(plan: Plan, audio: Any) -> Transcript | list[Transcript]:
+def transcribe(plan: Transcribing, audio: Any) -> Transcript | list[Transcript]:
     sounds, single = listed(audio)
     windows: list[list[Window]] = [[] for _ in sounds]
     failed: dict[int, Transcript] = {}
@@ -97,7 +97,7 @@ def transcribe(plan: Plan, audio: Any) -> Transcript | list[Transcript]:
 class Segments(Iterator[Segment]):
     """One recording's segments, each window's as soon as it is settled. `result` is set after the last."""
 
-    def __init__(self, plan: Plan, audio: Any, owner: object) -> None:
+    def __init__(self, plan: Transcribing, audio: Any, owner: object) -> None:
         """`owner` is the Generator, which closes itself when it is dropped."""
         sounds, _ = listed(audio)
         if len(sounds) != 1:

@@ -8,7 +8,7 @@ from seqdraft.errors import InputError
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.base import Search
 from seqdraft.speech.listener import Listener
-from seqdraft.speech.options import FOR_EACH, Plan
+from seqdraft.speech.options import FOR_EACH, Transcribing
 from seqdraft.speech.searches import WindowSearch
 from seqdraft.speech.transcript import Window
 from seqdraft.speech.transcription import events
@@ -20,7 +20,7 @@ class Heard(NamedTuple):
 
 
 class _Witness(Listener):
-    def __init__(self, plan: Plan, sound: Any, index: int, first_only: bool) -> None:
+    def __init__(self, plan: Transcribing, sound: Any, index: int, first_only: bool) -> None:
         super().__init__(plan, sound, index, {name: plan.options.get(name) for name in FOR_EACH})
         self.heard, self._first_only = Heard([], []), first_only
 
@@ -36,7 +36,7 @@ class _Witness(Listener):
                         return
 
 
-def witness(plan: Plan, sounds: Sequence[Any], *, first_only: bool = False) -> list[Heard]:
+def witness(plan: Transcribing, sounds: Sequence[Any], *, first_only: bool = False) -> list[Heard]:
     """Transcribe with one beam, or only each recording's first window. A row holds on to its window's features."""
     witnesses = [_Witness(plan, sound, index, first_only) for index, sound in enumerate(sounds)]
     with closing(events(plan, witnesses)) as news:

@@ -20,7 +20,7 @@ HELD_OUT_SHARDS = 16
 FEWEST = 10
 
 
-class Batch(NamedTuple):
+class Minibatch(NamedTuple):
     source: Tensor  # [batch, source] ids
     inside: Tensor  # [batch, source], false at padding
     memory: Tensor  # [batch, source, verifier width]
@@ -28,8 +28,8 @@ class Batch(NamedTuple):
     valid: Tensor  # [batch, target], false at padding
     states: Tensor  # [batch, target, verifier width]; each chose the token at its place in `target`
 
-    def rows(self, index: Tensor | slice) -> "Batch":
-        return Batch(*(part[index] for part in self))
+    def rows(self, index: Tensor | slice) -> "Minibatch":
+        return Minibatch(*(part[index] for part in self))
 
 
 class Corpus:
@@ -52,14 +52,14 @@ class Corpus:
         self.held_out = self._hold_out()
         self._excluded = {example.source.tobytes() for example in self.held_out}
 
-    def sample(self, tokens: int) -> Batch:
+    def sample(self, tokens: int) -> Minibatch:
         """One batch of training examples, for statistics."""
         return next(self.batches(tokens, seed=0, by_length=False))
 
-    def held_out_batches(self, tokens: int) -> list[Batch]:
+    def held_out_batches(self, tokens: int) -> list[Minibatch]:
         return [self._collate(group) for group in _groups(sorted(self.held_out, key=_length), tokens)]
 
-    def batches(self, tokens: int, seed: int, skip: int = 0, *, by_length: bool = True) -> Iterator[Batch]:
+    def batches(self, tokens: int, seed: int, skip: int = 0, *, by_length: bool = True) -> Iterator[Minibatch]:
         """Endless batches of about that many target tokens, in an order fixed by `seed`."""
         for epoch in count():
             rng = random.Random(f"{seed} {epoch}")
@@ -102,7 +102,7 @@ class Corpus:
             held += [Example(*(part.copy() for part in example)) for example in picked]  # lets the shard go
         return held
 
-    def _collate(self, examples: Sequence[Example]) -> Batch:
+    def _collate(self, examples: Sequence[Example]) -> Minibatch:
         def padded(arrays: Sequence[np.ndarray], dtype: torch.dtype) -> Tensor:
             stacked = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
             for row, array in zip(stacked, arrays, strict=True):
@@ -110,7 +110,7 @@ class Corpus:
             return torch.from_numpy(stacked).to(self._device).to(dtype)
 
         sources, targets, memories, states = zip(*examples, strict=True)
-        return Batch(
+        return Minibatch(
             padded(sources, torch.long),
             padded([np.ones(len(source), bool) for source in sources], torch.bool),
             padded(memories, torch.float32),

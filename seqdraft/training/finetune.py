@@ -7,10 +7,10 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from seqdraft.bundle.drafters import Config
+from seqdraft.bundle.drafters import DrafterConfig
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import SeqdraftError
-from seqdraft.training.corpus import Batch, Corpus
+from seqdraft.training.corpus import Corpus, Minibatch
 from seqdraft.training.kinds import Blockwise
 
 TEMPERATURE = 0.25  # below 1, since it is the best token that greedy decoding needs kept
@@ -19,7 +19,9 @@ TEMPERATURE = 0.25  # below 1, since it is the best token that greedy decoding n
 class FineTuned(Blockwise):
     """The encoder, the embeddings and the output rows stay frozen, so what the heads took from them stays true."""
 
-    def __init__(self, config: Config, bundle: Bundle, corpus: Corpus, generator: torch.Generator, start: int) -> None:
+    def __init__(
+        self, config: DrafterConfig, bundle: Bundle, corpus: Corpus, generator: torch.Generator, start: int
+    ) -> None:
         """`start` is the verifier's start token."""
         super().__init__(config, bundle, corpus, generator)
         # The usual rate suits a width of 512. A narrower layer needs larger steps to change its output as much.
@@ -45,7 +47,7 @@ class FineTuned(Blockwise):
         if own.shape != distilled.shape or (own - distilled).norm() > 0.15 * distilled.norm():
             raise SeqdraftError(f"{origin.model} has changed since the bundle was made from it. Export it again.")
 
-    def refreshed(self, batch: Batch) -> Batch:
+    def refreshed(self, batch: Minibatch) -> Minibatch:
         decoded = self._model.get_decoder()(
             input_ids=functional.pad(batch.target[:, :-1], (1, 0), value=self._first),
             encoder_hidden_states=batch.memory,
@@ -54,7 +56,7 @@ class FineTuned(Blockwise):
         )
         return batch._replace(states=decoded.last_hidden_state)
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
+    def loss(self, batch: Minibatch, progress: float) -> Tensor:
         """The decoder is held to the original's distributions, so that only the heads give it a reason to change.
 
         With the original's tokens as labels, it learns to lean on the tokens before, and its own output drifts.

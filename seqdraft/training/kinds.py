@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqdraft.training.corpus import Batch
-from seqdraft.training.network import Network, Source
+from seqdraft.training.corpus import Minibatch
+from seqdraft.training.network import Network, Reading
 
 FADE = 0.7  # a drafted token counts only if all before it are right, so each matters this much less
 GLANCE = 0.3  # the share of nar's mistakes that is revealed at first
@@ -15,18 +15,18 @@ GLANCE_UNTIL = 0.4  # the progress at which that share has fallen to nothing
 class Autoregressive(Network):
     """A small decoder. The token that a step starts from also carries the verifier's state that chose it."""
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
+    def loss(self, batch: Minibatch, progress: float) -> Tensor:
         source = self.read(batch)
         hidden = self._hidden(batch, source, self.random(*batch.target.shape) < 0.25)
         losses = self.surprise(self.shares(hidden, source, self.head()), batch.source, batch.target)
         return _mean(losses + self.state_error(hidden, batch.states), batch.valid)
 
-    def propose(self, batch: Batch, source: Source, newest: Tensor, count: int) -> Tensor:
+    def propose(self, batch: Minibatch, source: Reading, newest: Tensor, count: int) -> Tensor:
         hidden = self._hidden(batch, source, newest)  # reading the target is reading the draft, while that is right
         places = (_last(newest)[:, None] + torch.arange(count, device=self.device)).clamp(max=newest.shape[1] - 1)
         return self.shares(_take(hidden, places), source, self.head())
 
-    def _hidden(self, batch: Batch, source: Source, newest: Tensor) -> Tensor:
+    def _hidden(self, batch: Minibatch, source: Reading, newest: Tensor) -> Tensor:
         positions = torch.arange(newest.shape[1], device=self.device)[None]
         x = self.embed_inputs(batch) + self.from_states(batch, newest)
         return _decode(self, x, positions, positions[:, None] <= positions[..., None], source)
@@ -38,7 +38,7 @@ class NonAutoregressive(Network):
     The prefix is causal, so it can be cached, and one pass over a target trains several blocks of masks.
     """
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
+    def loss(self, batch: Minibatch, progress: float) -> Tensor:
         (rows, length), source, head = batch.target.shape, self.read(batch), self.head()
         # Lengths vary so that any k works later, and short ones, which matter more, come more often.
         masks = 1 + int(float(self.random(1)) ** 1.5 * (self.config.block - 1))
@@ -62,13 +62,19 @@ class NonAutoregressive(Network):
         losses = losses + self.state_error(hidden, torch.cat([batch.states, _take(batch.states, places)], 1))
         return _mean(losses, torch.cat([batch.valid, inside * (FADE ** (ahead - 1)).repeat(starts.shape[1])], 1))
 
-    def propose(self, batch: Batch, source: Source, newest: Tensor, count: int) -> Tensor:
+    def propose(self, batch: Minibatch, source: Reading, newest: Tensor, count: int) -> Tensor:
         starts, length = _last(newest)[:, None], newest.shape[1]
         hidden = self._hidden(batch, source, newest, starts, min(count, self.config.block) - 1)
         return self.shares(torch.cat([_take(hidden, starts), hidden[:, length:]], 1), source, self.head())
 
     def _hidden(
-        self, batch: Batch, source: Source, newest: Tensor, starts: Tensor, masks: int, revealed: Tensor | None = None
+        self,
+        batch: Minibatch,
+        source: Reading,
+        newest: Tensor,
+        starts: Tensor,
+        masks: int,
+        revealed: Tensor | None = None,
     ) -> Tensor:
         """The target's places, then a block of masks for each of `starts`. -> [batch, target + all masks, width]"""
         (rows, length), blocks = newest.shape, starts.shape[1]
@@ -87,10 +93,10 @@ class NonAutoregressive(Network):
 class Blockwise(Network):
     """One feed-forward layer on the verifier's state and the token that it chose, with an output for each place."""
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
+    def loss(self, batch: Minibatch, progress: float) -> Tensor:
         return self.heads_loss(batch, batch.states)
 
-    def heads_loss(self, batch: Batch, states: Tensor) -> Tensor:
+    def heads_loss(self, batch: Minibatch, states: Tensor) -> Tensor:
         """The heads read the batch's states, and learn to foretell its tokens and `states` [batch, target, width]."""
         source, head, (rows, length) = self.read(batch), self.head(), batch.target.shape
         inner, residual = self._inner(batch, batch.valid)
@@ -107,7 +113,7 @@ class Blockwise(Network):
             total = total + (losses * part.valid[:, ahead:]).sum()
         return total / batch.valid.sum() / 2
 
-    def propose(self, batch: Batch, source: Source, newest: Tensor, count: int) -> Tensor:
+    def propose(self, batch: Minibatch, source: Reading, newest: Tensor, count: int) -> Tensor:
         # The heads see only the newest token and its state, so the rest of a long target is left out.
         starts = _last(newest)[:, None]
         pair = (starts - 1).clamp(min=0).expand(-1, 2)
@@ -116,7 +122,7 @@ class Blockwise(Network):
         x = self.layers.linear(inner, "heads.out").view(len(inner), self.config.block, -1)[:, :count]
         return self.shares(self._normed(x + residual), source, self.head())
 
-    def _inner(self, batch: Batch, where: Tensor) -> tuple[Tensor, Tensor]:
+    def _inner(self, batch: Minibatch, where: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's activations and its residual, each [batch, target, ...]."""
         tokens = self.embed_inputs(batch)
         inner = self.from_states(batch, where, "heads.state") + self.layers.linear(tokens, "heads.token")
@@ -127,7 +133,7 @@ class Blockwise(Network):
 
 
 @torch.no_grad()
-def count_steps(network: Network, batch: Batch, block_size: int, prompt_length: int = 0) -> Tensor:
+def count_steps(network: Network, batch: Minibatch, block_size: int, prompt_length: int = 0) -> Tensor:
     """The verifier calls [batch] that the loop would make for these targets with exact acceptance."""
     lengths, newest = batch.valid.sum(1), torch.zeros_like(batch.valid)
     done, steps = torch.full_like(lengths, prompt_length), torch.zeros_like(lengths)
@@ -143,7 +149,7 @@ def count_steps(network: Network, batch: Batch, block_size: int, prompt_length: 
     return steps
 
 
-def _decode(network: Network, x: Tensor, positions: Tensor, visible: Tensor, source: Source) -> Tensor:
+def _decode(network: Network, x: Tensor, positions: Tensor, visible: Tensor, source: Reading) -> Tensor:
     layers = network.layers
     x, mask = layers.placed(x, positions), layers.mask(visible, positions)
     for layer, projected in enumerate(source.projected):

@@ -11,7 +11,7 @@ from seqdraft.bundle.manifest import Architecture, Stack
 
 
 @dataclass(frozen=True)
-class Layers:
+class TorchLayers:
     weights: Mapping[str, Tensor]
     architecture: Architecture
     stack: Stack

@@ -13,32 +13,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqdraft.bundle.drafters import POSITIONS, REACH, Config
+from seqdraft.bundle.drafters import POSITIONS, REACH, DrafterConfig
 from seqdraft.bundle.folder import WEIGHTS, Bundle
 from seqdraft.export.drafters.trained import decoder_shapes, encoder_shapes
 from seqdraft.export.weights import Weights
-from seqdraft.training.corpus import Batch, Corpus
-from seqdraft.training.layers import Layers
+from seqdraft.training.corpus import Corpus, Minibatch
+from seqdraft.training.layers import TorchLayers
 from seqdraft.training.optimiser import PRETRAINED_RATE
 
 STATE_LOSS = 2.0  # the weight of predicting the verifier's next state, which says far more than its token does
 
 
-class Source(NamedTuple):
+class Reading(NamedTuple):
     """A batch's sources, as the drafter has read them."""
 
     mask: Tensor  # [batch, 1, source], additive
     keys: Tensor  # [batch, source, width], to point at
     projected: list[Tensor]  # for each layer, [batch, source, 2 * width]
 
-    def rows(self, index: Tensor | slice) -> "Source":
-        return Source(self.mask[index], self.keys[index], [layer[index] for layer in self.projected])
+    def rows(self, index: Tensor | slice) -> "Reading":
+        return Reading(self.mask[index], self.keys[index], [layer[index] for layer in self.projected])
 
 
 class Network(ABC):
     pretrained_rate = PRETRAINED_RATE  # for weights that start from the verifier's
 
-    def __init__(self, config: Config, bundle: Bundle, corpus: Corpus, generator: torch.Generator) -> None:
+    def __init__(self, config: DrafterConfig, bundle: Bundle, corpus: Corpus, generator: torch.Generator) -> None:
         """`generator` is on the CPU, so that a seed means the same on every device."""
         self.config, self.verifier, self.generator = config, bundle.manifest.architecture, generator
         sample, stored = corpus.sample(8192), Weights(bundle.path / WEIGHTS)
@@ -59,34 +59,34 @@ class Network(ABC):
         for name, weight in self.weights.items():
             weight.requires_grad_(name != "encoder.embedding")
         architecture = config.architecture(self.verifier)
-        self.layers = Layers(self.weights, architecture, architecture.decoder, "decoder")
+        self.layers = TorchLayers(self.weights, architecture, architecture.decoder, "decoder")
 
     @abstractmethod
-    def loss(self, batch: Batch, progress: float) -> Tensor:
+    def loss(self, batch: Minibatch, progress: float) -> Tensor:
         """`progress` runs from 0 to 1 over the training."""
 
     @abstractmethod
-    def propose(self, batch: Batch, source: Source, newest: Tensor, count: int) -> Tensor:
+    def propose(self, batch: Minibatch, source: Reading, newest: Tensor, count: int) -> Tensor:
         """The probabilities [batch, count, outputs] of each row's next tokens, as `shares` gives them.
 
         `newest` [batch, target] marks the lengths that the output has had at the start of a step. The draft
         follows the last of them, and need only be right as far as its first mistake.
         """
 
-    def refreshed(self, batch: Batch) -> Batch:
+    def refreshed(self, batch: Minibatch) -> Minibatch:
         """The batch with the verifier's present states, which are the distilled ones unless it is being tuned."""
         return batch
 
-    def read(self, batch: Batch) -> Source:
+    def read(self, batch: Minibatch) -> Reading:
         memory, layers = batch.memory, self.layers
         if self.config.own_encoder:
-            encoder = Layers(self.weights, self.verifier, self.verifier.encoder, "encoder")
+            encoder = TorchLayers(self.weights, self.verifier, self.verifier.encoder, "encoder")
             memory = encoder.encode(batch.source, batch.inside)
         places = torch.arange(memory.shape[1], device=self.device).clamp(max=POSITIONS - 1)
         x = functional.linear(memory, *self._folded("memory", "memory")) + self.weights["memory.positions"][places]
         x = layers.norm(x, "memory.norm")
         count = self.config.attention_layers
-        return Source(
+        return Reading(
             torch.where(batch.inside, 0.0, -1e30)[:, None],
             layers.linear(x, "pointer") * self.config.width**-0.5 if self.config.copies else x,
             [layers.linear(x, f"decoder.{layer}.cross.kv") for layer in range(count)],
@@ -98,12 +98,12 @@ class Network(ABC):
         corrections = functional.embedding(self._slots[distinct], self.weights["embedding.corrections"])
         return functional.embedding(index, self.layers.linear(self._inputs[distinct], "embedding") + corrections)
 
-    def embed_inputs(self, batch: Batch) -> Tensor:
+    def embed_inputs(self, batch: Minibatch) -> Tensor:
         """The token that the decoder reads before it chooses each of the target's. -> [batch, target, width]"""
         start = self.weights["embedding.own"][:1].expand(len(batch.target), 1, -1)
         return torch.cat([start, self.embed(batch.target[:, :-1])], 1)
 
-    def from_states(self, batch: Batch, where: Tensor, name: str = "state") -> Tensor:
+    def from_states(self, batch: Minibatch, where: Tensor, name: str = "state") -> Tensor:
         """Project the state that chose each input token. Zero at the start, and outside `where` [batch, target]."""
         rows, places = where[:, 1:].nonzero(as_tuple=True)
         projected = functional.linear(batch.states[rows, places], *self._folded(name, "state"))
@@ -114,7 +114,7 @@ class Network(ABC):
         rows = functional.pad(self.layers.linear(self._outputs, "outputs"), (0, 0, 0, 1))
         return (rows + self.weights["outputs.corrections"]) * self.config.width**-0.5
 
-    def shares(self, hidden: Tensor, source: Source, head: Tensor) -> Tensor:
+    def shares(self, hidden: Tensor, source: Reading, head: Tensor) -> Tensor:
         """[batch, length, width] -> probabilities of the shortlist, of any other token, and of each source place."""
         logits = functional.linear(hidden, head, self.weights["head.bias"])
         if self.config.copies:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.bundle.drafters import DESIGNS, FORMAT_VERSION, Config, Kind
+from seqdraft.bundle.drafters import DESIGNS, FORMAT_VERSION, DrafterConfig, Kind
 from seqdraft.bundle.folder import TARGET_TOKENIZER
 from seqdraft.bundle.manifest import Architecture, Manifest
 
@@ -55,7 +55,7 @@ def can_train_encoder(architecture: Architecture) -> bool:
     return architecture.rope_theta is None and architecture.audio is None
 
 
-def configure(settings: TrainingRun, manifest: Manifest, counts: np.ndarray, uncopied: np.ndarray) -> Config:
+def configure(settings: TrainingRun, manifest: Manifest, counts: np.ndarray, uncopied: np.ndarray) -> DrafterConfig:
     """`counts` [vocabulary] is how often each token is in a target, and `uncopied` how often its source lacks it."""
     kind, size, verifier = settings.kind, settings.size, manifest.architecture
     width = min(size.width, -(-verifier.width // 32) * 32)  # a drafter wider than its verifier would not pay
@@ -67,7 +67,7 @@ def configure(settings: TrainingRun, manifest: Manifest, counts: np.ndarray, unc
     # Rows come in multiples of 8 with the one for all other tokens, which suits every matrix kernel.
     listed = order[: min(size.shortlist, -(-(enough + 1) // 8) * 8) - 1]
     attends = DESIGNS[kind].attends
-    return Config(
+    return DrafterConfig(
         format="seqdraft-drafter",
         format_version=FORMAT_VERSION,
         kind=kind,

@@ -12,9 +12,9 @@ from seqdraft import extras
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation import bench, workers
-from seqdraft.evaluation.quality import Scorer
+from seqdraft.evaluation.quality import QualityJudge
 from seqdraft.evaluation.report import summarise
-from seqdraft.evaluation.systems import Output
+from seqdraft.evaluation.systems import SystemOutput
 from seqdraft.evaluation.table import render
 from seqdraft.evaluation.workers import Turn, Worker
 from seqdraft.evaluation.workload import Workload
@@ -150,11 +150,15 @@ def test_the_figures_follow_from_the_turns(bundle, generator):
     measured = bench.Bench(workload, generator("t5"), ["input"])
     greedy, drafted = measured.entries
     drafted.name = "/a/long/path/to/a/smaller/model/that/does/not/fit/in/the/table"
-    copy, other, odd = Output("ban bar", [4, 5, 1], 3), Output("dor", [9, 1], 2), Output("dun", [8, 1], 1)
+    copy, other, odd = (
+        SystemOutput("ban bar", [4, 5, 1], 3),
+        SystemOutput("dor", [9, 1], 2),
+        SystemOutput("dun", [8, 1], 1),
+    )
     parts = {"encode": 0.01, "draft": 0.02, "verify": 0.05}
     greedy.turns = [Turn(seconds, [out], parts, 5, True) for seconds, out in [(0.2, copy), (0.4, other)] * 2]
     drafted.turns = [Turn(0.1, [out], parts, peak, False) for peak, out in enumerate([copy, other, copy, odd])]
-    report = summarise(measured, Scorer("rouge", [["ban bar", "kin"], ["sun", "dor kin kar"]]), [other, other])
+    report = summarise(measured, QualityJudge("rouge", [["ban bar", "kin"], ["sun", "dor kin kar"]]), [other, other])
     slow, fast = report.systems
     assert slow.latency_ms == pytest.approx({"p50": 300, "p90": 400, "p99": 400})
     assert (fast.speed_over_greedy, fast.tokens_per_second, fast.tokens_per_step) == pytest.approx((3, 25, 10 / 9))

@@ -156,13 +156,15 @@ def test_the_ray_data_example_keeps_each_output_with_its_id(address, bundle, exp
 def test_a_cluster_that_cannot_serve_as_asked_is_refused_and_left_alone(server, address, client, bundle, expected):
     from seqdraft.serving.app import ServerConfig
     from seqdraft.serving.deployment import deployed
-    from seqdraft.serving.workers import Model
+    from seqdraft.serving.workers import ModelToOpen
 
     usual = {"host": "127.0.0.1", "port": server.port, "replicas": 1, "gpus": 0}
     refusals = [({"port": 1}, f"--port {server.port}"), ({}, "already serves"), ({"gpus": 1, "replicas": 99}, "GPUs")]
     with existing_ray(address):
         for changes, cause in refusals:
-            attempt = deployed(Model(str(bundle("t5"))), ServerConfig("second", 1, 1, timeout=300), **usual | changes)
+            attempt = deployed(
+                ModelToOpen(str(bundle("t5"))), ServerConfig("second", 1, 1, timeout=300), **usual | changes
+            )
             with pytest.raises(SeqdraftError, match=cause), attempt:
                 pass
     assert client.text(TEXTS[0]) == expected[0]

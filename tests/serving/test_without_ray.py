@@ -14,7 +14,7 @@ from seqdraft import SeqdraftError
 from seqdraft.cli import application, serve
 from seqdraft.serving import instance, proxy, workers
 from seqdraft.serving.data import Generate
-from seqdraft.serving.workers import Model, place
+from seqdraft.serving.workers import ModelToOpen, place
 
 
 class Reached(Exception):
@@ -75,7 +75,7 @@ def test_neither_the_library_nor_the_command_line_imports_ray():
 def test_two_workers_share_what_ray_has(monkeypatch, bundle, cluster, device, share, opened, reserved):
     monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"cluster_resources": lambda: cluster}))
     monkeypatch.setattr(workers, "driver_installed", lambda: True)
-    model, resources = place(Model(str(bundle("t5")), device), 2, share)
+    model, resources = place(ModelToOpen(str(bundle("t5")), device), 2, share)
     assert ((model.device, model.threads), (resources["num_cpus"], resources["num_gpus"])) == (opened, reserved)
 
 
@@ -90,7 +90,7 @@ def test_two_workers_share_what_ray_has(monkeypatch, bundle, cluster, device, sh
     ],
 )
 def test_a_worker_names_the_row_or_column_that_it_cannot_use(bundle, columns, cause):
-    worker = Generate(Model(str(bundle("t5")), "cpu", threads=1), "text", "output", {})
+    worker = Generate(ModelToOpen(str(bundle("t5")), "cpu", threads=1), "text", "output", {})
     with pytest.raises(SeqdraftError, match=cause):
         worker(pyarrow.table(columns))
 
@@ -111,7 +111,7 @@ def test_a_gpu_that_the_model_cannot_use_is_not_asked_for(monkeypatch, bundle, p
     cluster = {"CPU": 8, "GPU": 1, instance.PRIVATE: 1}
     monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"cluster_resources": lambda: cluster}))
     monkeypatch.setattr(workers, "driver_installed", lambda: nvidia)
-    model, resources = place(Model(str(bundle("t5", precision))), 2, None)
+    model, resources = place(ModelToOpen(str(bundle("t5", precision))), 2, None)
     assert (model.device, resources["num_gpus"]) == ("cpu", 0)
 
 

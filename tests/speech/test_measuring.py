@@ -7,7 +7,7 @@ import torch
 
 from seqdraft.cli.recordings import transcripts
 from seqdraft.errors import SeqdraftError
-from seqdraft.evaluation.quality import Scorer
+from seqdraft.evaluation.quality import QualityJudge
 from seqdraft.speech.listener import Listener
 from tests.cli.running import run, write_lines
 from tests.speech import whispers
@@ -41,8 +41,8 @@ def test_bench_scores_and_times_each_drafter(whisper_bundle, listener, folder, t
 
 
 def test_words_are_normalised_for_their_language():
-    assert Scorer("wer", [["mister hale has twenty one"]])(["Mr. Hale has 21."], []) == {"WER": 0}
-    assert Scorer("wer", [["für um zwei"]], english=False)(["Für zwei."], [])["WER"] == pytest.approx(100 / 3)
+    assert QualityJudge("wer", [["mister hale has twenty one"]])(["Mr. Hale has 21."], []) == {"WER": 0}
+    assert QualityJudge("wer", [["für um zwei"]], english=False)(["Für zwei."], [])["WER"] == pytest.approx(100 / 3)
 
 
 def test_transcripts_must_cover_the_recordings(folder, tmp_path):

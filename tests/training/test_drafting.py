@@ -247,3 +247,16 @@ def test_a_drafter_follows_an_output_that_goes_back(full, monkeypatch):
         spy(monkeypatch, "ar", misled)
         results = generator.generate(TEXTS, "", "ar", 4, trace=True, **LIMIT)
     assert [result.trace for result in results] == [result.trace for result in expected]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_longer_source_joins_rows_in_flight(full, generator, kind):
+    """Widening the caches must not leave a float's bytes among the source ids that a drafter looks up."""
+    options = {"block_size": 2, "min_new_tokens": 20, "max_new_tokens": 20}
+    with Generator(full, "cpu", threads=1) as drafted:
+        streams = [drafted.stream(text, drafter=kind, **options) for text in ("ban ber", "kan")]
+        for stream in streams:
+            next(stream)
+        drafted.generate(" ".join(["kin dor"] * 12), drafter=kind, block_size=2, max_new_tokens=5)
+        assert list(streams[0])
+    assert streams[0].result.token_ids == generator("t5").generate("ban ber", **options).token_ids

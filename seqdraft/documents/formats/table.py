@@ -18,13 +18,13 @@ TITLE_ROWS = 50  # the most rows above the header
 FORMULA = re.compile(r"(?![-+]?[\d.,]+%?\Z)(?:[\t\r]|\s*[-+=@＝＋－＠])")  # a plain number is none
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     cells: list[str]
     text: str
     end: str
 
 
-class Layout(NamedTuple):
+class TableShape(NamedTuple):
     dialect: dict[str, Any]  # for `csv.reader`
     header: int
     names: list[str]
@@ -51,11 +51,11 @@ def passages(text: str, field: str | None, delimiters: str) -> Iterator[Passage]
             yield Passage(index + 1, before, parts(cell), finish=partial(_cell, layout.dialect, row.end))
 
 
-def _read(text: str, field: str | None, delimiters: str) -> tuple[Layout, list[Row]]:
+def _read(text: str, field: str | None, delimiters: str) -> tuple[TableShape, list[TableRow]]:
     """The header is the first row that names the field, and the delimiter is the one that makes it do so."""
     dialects: list[dict[str, Any]] = [{"delimiter": delimiter} for delimiter in delimiters]
     dialects.append({"delimiter": "\t", "quoting": csv.QUOTE_NONE})  # most programs do not quote between tabs
-    starts = [Layout(dialect, *row) for dialect in dialects for row in enumerate(_start(text, dialect))]
+    starts = [TableShape(dialect, *row) for dialect in dialects for row in enumerate(_start(text, dialect))]
     found = [layout for layout in starts if field is not None and _plain(field) in map(_plain, layout.names)]
     if not found:
         widest = max(starts, key=lambda layout: (_filled(layout) > 1, -layout.header, _filled(layout)))
@@ -73,12 +73,12 @@ def _read(text: str, field: str | None, delimiters: str) -> tuple[Layout, list[R
     raise errors[0]
 
 
-def _rows(text: str, dialect: dict[str, Any], strict: bool = True) -> Iterator[Row]:
+def _rows(text: str, dialect: dict[str, Any], strict: bool = True) -> Iterator[TableRow]:
     file, place, index = io.StringIO(text, newline=""), 0, 0
     try:
         for cells in csv.reader(iter(file.readline, ""), strict=strict, **dialect):
             whole, place, index = text[place : file.tell()], file.tell(), index + 1
-            yield Row(cells, content := whole.rstrip("\r\n"), whole[len(content) :])
+            yield TableRow(cells, content := whole.rstrip("\r\n"), whole[len(content) :])
     except csv.Error as error:
         reason = f'its quotation marks do not pair up ({error}). Put the cell in quotes, and write each " in it as "".'
         raise InputError(reason, index) from error
@@ -89,7 +89,7 @@ def _start(text: str, dialect: dict[str, Any]) -> Iterator[list[str]]:
         yield from (row.cells for row in islice(_rows(text, dialect, strict=False), TITLE_ROWS + 1))
 
 
-def _checked(layout: Layout, rows: list[Row]) -> list[Row]:
+def _checked(layout: TableShape, rows: list[TableRow]) -> list[TableRow]:
     for index, row in islice(enumerate(rows), layout.header, None):
         if any(cell.strip() for cell in row.cells[len(layout.names) :]):
             raise InputError(
@@ -100,7 +100,7 @@ def _checked(layout: Layout, rows: list[Row]) -> list[Row]:
     return rows
 
 
-def _column(layout: Layout, field: str) -> int:
+def _column(layout: TableShape, field: str) -> int:
     names = layout.names
     found = [i for i, name in enumerate(names) if name == field]
     found = found or [i for i, name in enumerate(names) if _plain(name) == _plain(field)]
@@ -121,5 +121,5 @@ def _plain(name: str) -> str:
     return " ".join(normalize("NFKC", name).strip(' "').casefold().split())
 
 
-def _filled(layout: Layout) -> int:
+def _filled(layout: TableShape) -> int:
     return sum(bool(name.strip()) for name in layout.names)

@@ -11,7 +11,7 @@ from seqdraft.evaluation.original import find_checkpoint
 from seqdraft.evaluation.peer_ctranslate2 import converted
 from seqdraft.evaluation.speech.peer_faster_whisper import MISSING, FasterWhisper, faster_whisper_options
 from seqdraft.evaluation.speech.workload import SpeechWorkload
-from seqdraft.evaluation.systems import Output, Seqdraft, System
+from seqdraft.evaluation.systems import Seqdraft, System, SystemOutput
 from seqdraft.evaluation.workload import Workload
 from seqdraft.extras import require
 from seqdraft.generator import Generator, plan_of
@@ -20,11 +20,11 @@ from seqdraft.speech.audio import RATE
 
 class Transcriber(Seqdraft):
     @staticmethod
-    def outputs(generator: Generator, texts: Sequence[Any], options: Mapping[str, Any]) -> list[Output]:
+    def outputs(generator: Generator, texts: Sequence[Any], options: Mapping[str, Any]) -> list[SystemOutput]:
         results = generator.transcribe(list(texts), **options)
         for error in filter(None, (result.error for result in results)):
             raise SeqdraftError(error)
-        return [Output(result.text, result.token_ids, result.steps) for result in results]
+        return [SystemOutput(result.text, result.token_ids, result.steps) for result in results]
 
     def timings(self) -> dict[str, float]:
         spent = super().timings()

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from seqdraft.evaluation.peer_ctranslate2 import COMPUTE_TYPES
-from seqdraft.evaluation.systems import Machine, Output, System
+from seqdraft.evaluation.systems import Machine, System, SystemOutput
 from seqdraft.evaluation.workload import Workload
 from seqdraft.runtime.request.options import FIELDS
-from seqdraft.speech.options import Plan
+from seqdraft.speech.options import Transcribing
 from seqdraft.speech.vocabulary import TICK
 
 MISSING = (
@@ -20,7 +20,7 @@ MISSING = (
 LACKING = ("min_length", "min_new_tokens", "bad_words_ids", "sequence_bias", "exponential_decay_length_penalty")
 
 
-def faster_whisper_options(workload: Workload, plan: Plan, limit: int) -> tuple[dict[str, Any], int, list[str]]:
+def faster_whisper_options(workload: Workload, plan: Transcribing, limit: int) -> tuple[dict[str, Any], int, list[str]]:
     """-> the options of its `transcribe`, its `max_length`, and notes on what it cannot be given"""
     listening, rules, beams = plan.listening, plan.settings.constraints, plan.settings.beams
     generation = workload.bundle.manifest.generation
@@ -70,10 +70,10 @@ class FasterWhisper(System):
         model.encode = self._timed("encode", model.encode)
         model.generate_with_fallback = self._timed("decode", model.generate_with_fallback)
 
-    def generate(self, texts: Sequence[Any]) -> list[Output]:
+    def generate(self, texts: Sequence[Any]) -> list[SystemOutput]:
         transcripts = [list(self._model.transcribe(sound, **self._options)[0]) for sound in texts]
         return [
-            Output("".join(part.text for part in segments).strip(), [t for part in segments for t in part.tokens])
+            SystemOutput("".join(part.text for part in segments).strip(), [t for part in segments for t in part.tokens])
             for segments in transcripts
         ]
 

@@ -1,4 +1,4 @@
-"""Adding a trained drafter to a bundle. Each design turns a checkpoint into a `Plan`."""
+"""Adding a trained drafter to a bundle. Each design turns a checkpoint into a `DrafterParts`."""
 
 import shutil
 from pathlib import Path
@@ -12,7 +12,7 @@ from seqdraft.bundle.graphs import CPU_WEIGHTS, Target
 from seqdraft.bundle.manifest import GraphRecord
 from seqdraft.bundle.staging import staged_folder
 from seqdraft.export.drafters import specdec
-from seqdraft.export.drafters.plan import Plan, Shapes
+from seqdraft.export.drafters.parts import DrafterParts, Shapes
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.quantize import by_block
 from seqdraft.export.readers.folder import Checkpoint, Loader
@@ -29,7 +29,7 @@ def attach(bundle: Bundle, checkpoint: Path) -> None:
     files.check_verifier(checkpoint, header, bundle)
     if (checkpoint / files.FILES).exists():
         files.check_files(checkpoint, files.CONFIG, files.CHECKPOINT)
-    plan: Plan = resolve_name(f"{__name__}.{design.plan}")(bundle, checkpoint)
+    plan: DrafterParts = resolve_name(f"{__name__}.{design.plan}")(bundle, checkpoint)
     manifest = bundle.manifest
     loaders = _checked_weights(checkpoint, plan.shapes)
     with staged_folder(files.folder_in(bundle, header.kind)) as folder:

@@ -1,4 +1,4 @@
-"""SpecDec's `block` drafter: from its `.pt` file to a drafter's checkpoint, and from that to a `Plan`."""
+"""SpecDec's `block` drafter: from its `.pt` file to a drafter's checkpoint, and from that to a `DrafterParts`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +12,10 @@ from seqdraft.bundle.drafters import SpecDecConfig
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.manifest import Architecture, Size
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.drafters.plan import Plan, Shapes
+from seqdraft.export.drafters.parts import DrafterParts, Shapes
 from seqdraft.export.graphs.specdec import draft_graph, source_graph
 from seqdraft.export.readers.fairseq import is_fairseq
-from seqdraft.export.readers.fairseq.network import SIDES, Network
+from seqdraft.export.readers.fairseq.network import SIDES, FairseqNetwork
 from seqdraft.export.readers.fairseq.saved import Saved
 from seqdraft.export.weights import storage, write_weights
 
@@ -37,7 +37,7 @@ def converted(bundle: Bundle, path: Path) -> Iterator[Path]:
             f"{path} is not a SpecDec drafter: its arch is {saved.arch[:60]!r}, not 'block'. Give the NAT drafter's "
             "file here, and the autoregressive verifier's as the model."
         )
-    network = Network(saved, scaled=False)  # the authors' code ignores no_scale_embedding
+    network = FairseqNetwork(saved, scaled=False)  # the authors' code ignores no_scale_embedding
     architecture = network.architecture
     if manifest.architecture.family != "fairseq" or _sizes(architecture) != _sizes(manifest.architecture):
         source, target = _sizes(architecture)
@@ -70,7 +70,7 @@ def converted(bundle: Bundle, path: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
-def plan(bundle: Bundle, checkpoint: Path) -> Plan:
+def plan(bundle: Bundle, checkpoint: Path) -> DrafterParts:
     config = files.read_config(checkpoint, SpecDecConfig)
     architecture = config.architecture
     widths = {stack.heads * stack.head_dim for stack in (architecture.encoder, architecture.decoder)}
@@ -78,7 +78,7 @@ def plan(bundle: Bundle, checkpoint: Path) -> Plan:
     if not usable or architecture.gated or _sizes(architecture) != _sizes(bundle.manifest.architecture):
         raise files.damaged(checkpoint, "its config does not describe a SpecDec drafter for this verifier")
     graphs = {"source": source_graph, "draft": draft_graph}
-    return Plan(_shapes(config), {name: partial(build, config=config) for name, build in graphs.items()})
+    return DrafterParts(_shapes(config), {name: partial(build, config=config) for name, build in graphs.items()})
 
 
 def _sizes(architecture: Architecture) -> tuple[int, int]:

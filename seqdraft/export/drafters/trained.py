@@ -4,39 +4,39 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from seqdraft.bundle.drafters import POSITIONS, REACH, Config, damaged, read_config
+from seqdraft.bundle.drafters import POSITIONS, REACH, DrafterConfig, damaged, read_config
 from seqdraft.bundle.folder import WEIGHTS, Bundle
 from seqdraft.bundle.graphs import memory_width
 from seqdraft.bundle.manifest import Architecture
-from seqdraft.export.drafters.plan import Plan, Shapes
+from seqdraft.export.drafters.parts import DrafterParts, Shapes
 from seqdraft.export.graphs import drafters as graphs
 from seqdraft.export.weights import Weights
 
 
-def ar_plan(bundle: Bundle, checkpoint: Path) -> Plan:
+def ar_plan(bundle: Bundle, checkpoint: Path) -> DrafterParts:
     """It reads its weights once for every token, so on a CPU their size is most of its time."""
-    plan, config = _plan(bundle, checkpoint, graphs.decoder_graph), read_config(checkpoint, Config)
+    plan, config = _plan(bundle, checkpoint, graphs.decoder_graph), read_config(checkpoint, DrafterConfig)
     parts = ("self.qkv", "self.out", "cross.q", "cross.out", "ffn.in", "ffn.out")
     linear = ("head", "state", *(f"decoder.{layer}.{part}" for layer in range(config.layers) for part in parts))
     return plan._replace(quantised=linear) if config.width >= 128 else plan
 
 
-def nar_plan(bundle: Bundle, checkpoint: Path) -> Plan:
+def nar_plan(bundle: Bundle, checkpoint: Path) -> DrafterParts:
     return _plan(bundle, checkpoint, graphs.decoder_graph)
 
 
-def blockwise_plan(bundle: Bundle, checkpoint: Path) -> Plan:
+def blockwise_plan(bundle: Bundle, checkpoint: Path) -> DrafterParts:
     return _plan(bundle, checkpoint, graphs.blockwise_graph)
 
 
-def _plan(bundle: Bundle, checkpoint: Path, draft_graph: Callable[..., None]) -> Plan:
-    config, verifier = read_config(checkpoint, Config), bundle.manifest.architecture
+def _plan(bundle: Bundle, checkpoint: Path, draft_graph: Callable[..., None]) -> DrafterParts:
+    config, verifier = read_config(checkpoint, DrafterConfig), bundle.manifest.architecture
     if config.design != config.kind or config.width % config.heads:
         raise damaged(checkpoint, "its config's kind, design, width and heads do not agree")
     if max(config.shortlist) >= verifier.decoder.vocab_size:
         raise damaged(checkpoint, "its shortlist has tokens that the verifier does not")
     builders = {"source": graphs.source_graph, "draft": draft_graph}
-    return Plan(
+    return DrafterParts(
         decoder_shapes(config, verifier) | (encoder_shapes(bundle) if config.own_encoder else {}),
         {name: partial(build, config=config, verifier=verifier) for name, build in builders.items()},
     )
@@ -52,7 +52,7 @@ def encoder_shapes(bundle: Bundle) -> Shapes:
     }
 
 
-def decoder_shapes(config: Config, verifier: Architecture) -> Shapes:
+def decoder_shapes(config: DrafterConfig, verifier: Architecture) -> Shapes:
     width, outputs = config.width, len(config.shortlist) + 1  # the last output stands for every other token
     own_tokens = config.block if config.kind == "nar" else 1  # its start token, then one mask for each place
     shapes: Shapes = {

@@ -30,7 +30,7 @@ class Sizes(msgspec.Struct, kw_only=True):
     tie_word_embeddings: bool | None = None
 
 
-class Config(Sizes, kw_only=True):
+class BartConfig(Sizes, kw_only=True):
     max_position_embeddings: Size
     scale_embedding: bool
 
@@ -40,7 +40,7 @@ class Config(Sizes, kw_only=True):
         return None
 
 
-Positions = Callable[[Renamer, str, Config], Loader]  # for the module of that name -> [positions, width]
+Positions = Callable[[Renamer, str, BartConfig], Loader]  # for the module of that name -> [positions, width]
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class Layout:
     embedding_norm: bool
 
 
-def learned(names: Renamer, module: str, config: Config) -> Loader:
+def learned(names: Renamer, module: str, config: BartConfig) -> Loader:
     table = names.loader((config.max_position_embeddings + POSITION_OFFSET, config.d_model), f"{module}.weight")
     return lambda: table()[POSITION_OFFSET:]
 
 
-def sinusoidal(names: Renamer, module: str, config: Config) -> Loader:
+def sinusoidal(names: Renamer, module: str, config: BartConfig) -> Loader:
     """All the sines and then all the cosines. Where a checkpoint stores the table, transformers uses that."""
     rows, width = config.max_position_embeddings, config.d_model
     if names.find(f"{module}.weight"):
@@ -73,12 +73,12 @@ def sinusoidal(names: Renamer, module: str, config: Config) -> Loader:
 def read(checkpoint: Checkpoint) -> Model:
     # Old configurations used these fields to turn BART into the other families.
     config = read_config(
-        checkpoint, Config, normalize_before=False, add_final_layer_norm=False, static_position_embeddings=False
+        checkpoint, BartConfig, normalize_before=False, add_final_layer_norm=False, static_position_embeddings=False
     )
     return describe(checkpoint, config, Layout(learned, norm_first=False, embedding_norm=True))
 
 
-def describe(checkpoint: Checkpoint, config: Config, layout: Layout) -> Model:
+def describe(checkpoint: Checkpoint, config: BartConfig, layout: Layout) -> Model:
     if config.activation_function not in ACTIVATIONS:
         raise unsupported(checkpoint, "activation_function")
 
@@ -100,7 +100,9 @@ def describe(checkpoint: Checkpoint, config: Config, layout: Layout) -> Model:
     return describe_model(checkpoint, architecture, _weights(checkpoint, config, layout, architecture))
 
 
-def _weights(checkpoint: Checkpoint, config: Config, layout: Layout, architecture: Architecture) -> dict[str, Loader]:
+def _weights(
+    checkpoint: Checkpoint, config: BartConfig, layout: Layout, architecture: Architecture
+) -> dict[str, Loader]:
     names, width = Renamer(checkpoint, root="model."), config.d_model
     names.embeddings(
         architecture, shared=config.target_vocabulary is None, tied=config.tie_word_embeddings is not False

@@ -12,14 +12,14 @@ from seqdraft.export.families.renamer import Renamer
 from seqdraft.export.readers.folder import Checkpoint, Loader
 
 
-class Config(bart.Config):
+class M2M100Config(bart.BartConfig):
     d_model: Annotated[int, Meta(ge=4, le=1 << 22)]
     pad_token_id: int = 1
 
 
-def positions(names: Renamer, module: str, config: bart.Config) -> Loader:
+def positions(names: Renamer, module: str, config: bart.BartConfig) -> Loader:
     """fairseq's sinusoids, whose positions count from just after the padding token's id."""
-    assert isinstance(config, Config)
+    assert isinstance(config, M2M100Config)
     names.find(f"{module}.weights")  # old checkpoints store the table, and transformers ignores it
     half, first = config.d_model // 2, config.pad_token_id + 1
 
@@ -36,4 +36,4 @@ def positions(names: Renamer, module: str, config: bart.Config) -> Loader:
 
 def read(checkpoint: Checkpoint) -> Model:
     layout = bart.Layout(positions, norm_first=True, embedding_norm=False)
-    return bart.describe(checkpoint, read_config(checkpoint, Config), layout)
+    return bart.describe(checkpoint, read_config(checkpoint, M2M100Config), layout)

@@ -8,7 +8,7 @@ from seqdraft.export.readers.folder import Checkpoint
 LAYOUT = bart.Layout(bart.sinusoidal, norm_first=False, embedding_norm=False)
 
 
-class Config(bart.Config):
+class MarianConfig(bart.BartConfig):
     decoder_vocab_size: Size | None = None
     share_encoder_decoder_embeddings: bool = True
 
@@ -18,4 +18,4 @@ class Config(bart.Config):
 
 
 def read(checkpoint: Checkpoint) -> Model:
-    return bart.describe(checkpoint, read_config(checkpoint, Config), LAYOUT)
+    return bart.describe(checkpoint, read_config(checkpoint, MarianConfig), LAYOUT)

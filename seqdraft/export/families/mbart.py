@@ -8,4 +8,4 @@ LAYOUT = bart.Layout(bart.learned, norm_first=True, embedding_norm=True)
 
 
 def read(checkpoint: Checkpoint) -> Model:
-    return bart.describe(checkpoint, read_config(checkpoint, bart.Config), LAYOUT)
+    return bart.describe(checkpoint, read_config(checkpoint, bart.BartConfig), LAYOUT)

@@ -12,7 +12,7 @@ from seqdraft.export.families.renamer import Renamer
 from seqdraft.export.readers.folder import Checkpoint, Loader
 
 
-class Config(msgspec.Struct):
+class T5Config(msgspec.Struct):
     vocab_size: Size
     d_model: Size
     d_kv: Size
@@ -31,7 +31,7 @@ class Config(msgspec.Struct):
 
 
 def read(checkpoint: Checkpoint) -> Model:
-    family, config = checkpoint.config["model_type"], read_config(checkpoint, Config)
+    family, config = checkpoint.config["model_type"], read_config(checkpoint, T5Config)
     if config.feed_forward_proj.removeprefix("gated-") not in ACTIVATIONS:
         raise unsupported(checkpoint, "feed_forward_proj")
     if config.dense_act_fn not in ACTIVATIONS:
@@ -56,7 +56,7 @@ def read(checkpoint: Checkpoint) -> Model:
     return describe_model(checkpoint, architecture, _weights(checkpoint, config, architecture))
 
 
-def _weights(checkpoint: Checkpoint, config: Config, architecture: Architecture) -> dict[str, Loader]:
+def _weights(checkpoint: Checkpoint, config: T5Config, architecture: Architecture) -> dict[str, Loader]:
     names = Renamer(checkpoint)
     width, inner = config.d_model, config.num_heads * config.d_kv
     names.embeddings(architecture, shared=True, tied=config.tie_word_embeddings is not False)
@@ -91,7 +91,7 @@ def _weights(checkpoint: Checkpoint, config: Config, architecture: Architecture)
     return names.finish()
 
 
-def _by_distance(buckets: Loader, config: Config, *, bidirectional: bool) -> Loader:
+def _by_distance(buckets: Loader, config: T5Config, *, bidirectional: bool) -> Loader:
     """Spread the bias from buckets to [heads, 2 * reach + 1] by key position minus query position.
 
     The graph then needs no logarithm, whose rounding at a bucket's edge differs between devices.

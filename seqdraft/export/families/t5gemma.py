@@ -47,14 +47,14 @@ class StackConfig(msgspec.Struct):
         return Stack(*sizes, kv_heads=self.num_key_value_heads, windows=windows)
 
 
-class Config(msgspec.Struct):
+class T5GemmaConfig(msgspec.Struct):
     encoder: StackConfig
     decoder: StackConfig
     tie_word_embeddings: bool | None = None
 
 
 def read(checkpoint: Checkpoint) -> Model:
-    config = read_config(checkpoint, Config)
+    config = read_config(checkpoint, T5GemmaConfig)
     encoder, decoder = config.encoder, config.decoder
     _check(checkpoint, encoder, decoder)
     same_width = encoder.hidden_size == decoder.hidden_size
@@ -97,7 +97,7 @@ def _check(checkpoint: Checkpoint, encoder: StackConfig, decoder: StackConfig) -
         )
 
 
-def _weights(checkpoint: Checkpoint, config: Config) -> dict[str, Loader]:
+def _weights(checkpoint: Checkpoint, config: T5GemmaConfig) -> dict[str, Loader]:
     names = Renamer(checkpoint, root="model.")
     source, target = ((stack.vocab_size, stack.hidden_size) for stack in (config.encoder, config.decoder))
     table, heads = "decoder.embed_tokens.weight", ("lm_head.out_proj.weight", HEAD)

@@ -21,14 +21,14 @@ FEATURES = {"sampling_rate": 16000, "n_fft": 400, "hop_length": 160, "dither": 0
 MULTILINGUAL = 51865  # the smallest vocabulary that has languages, for a checkpoint that does not say
 
 
-class Config(bart.Sizes, kw_only=True):
+class WhisperConfig(bart.Sizes, kw_only=True):
     num_mel_bins: Size
     max_source_positions: Size
     max_target_positions: Size
 
 
 def read(checkpoint: Checkpoint) -> Model:
-    config = read_config(checkpoint, Config)
+    config = read_config(checkpoint, WhisperConfig)
     if config.activation_function not in ACTIVATIONS:
         raise unsupported(checkpoint, "activation_function")
     for name, value in checkpoint.json("preprocessor_config.json").items():
@@ -67,7 +67,7 @@ def read(checkpoint: Checkpoint) -> Model:
     )
 
 
-def _weights(checkpoint: Checkpoint, config: Config) -> dict[str, Loader]:
+def _weights(checkpoint: Checkpoint, config: WhisperConfig) -> dict[str, Loader]:
     names, width = Renamer(checkpoint, root="model."), config.d_model
     table, head = "decoder.embed_tokens.weight", "proj_out.weight"
     tied = config.tie_word_embeddings is not False

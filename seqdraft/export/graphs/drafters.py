@@ -6,7 +6,7 @@ graph gives `ids` and `confidence` [batch, picks, ALTERNATIVES] for the places t
 
 import numpy as np
 
-from seqdraft.bundle.drafters import POSITIONS, Config
+from seqdraft.bundle.drafters import POSITIONS, DrafterConfig
 from seqdraft.bundle.graphs import ALTERNATIVES, memory_width
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
@@ -14,7 +14,7 @@ from seqdraft.export.graphs.layers import Layers
 from seqdraft.export.graphs.transformer import decode, encode, layers_for, project_memory
 
 
-def source_graph(g: Builder, config: Config, verifier: Architecture) -> None:
+def source_graph(g: Builder, config: DrafterConfig, verifier: Architecture) -> None:
     """The source -> the cross-attention keys and values, and what the head needs to point at its tokens."""
     source, wide = g.input("source", INT, ["batch", "source"]), memory_width(verifier)
     if config.own_encoder:
@@ -33,7 +33,7 @@ def source_graph(g: Builder, config: Config, verifier: Architecture) -> None:
     g.output(f"{config.kind}.source", g.op("Unsqueeze", source, [1, 3]), INT, ["batch", 1, "source", 1])
 
 
-def decoder_graph(g: Builder, config: Config, verifier: Architecture) -> None:
+def decoder_graph(g: Builder, config: DrafterConfig, verifier: Architecture) -> None:
     """`ar` and `nar`: a block as the verifier takes it, whose masks may also see `config.block` places ahead."""
     tokens, positions = (g.input(name, INT, ["batch", "block"]) for name in ("tokens", "positions"))
     layers, lengths = _layers(g, config, verifier, tokens), g.input("source_lengths", INT, ["batch"])
@@ -46,7 +46,7 @@ def decoder_graph(g: Builder, config: Config, verifier: Architecture) -> None:
     _choose(layers, config, picked(g, hidden, tokens, picks), picks, lengths)
 
 
-def blockwise_graph(g: Builder, config: Config, verifier: Architecture) -> None:
+def blockwise_graph(g: Builder, config: DrafterConfig, verifier: Architecture) -> None:
     """Each row's newest token and the state that chose it -> the tokens of the heads that `picks` lists."""
     layers, width = _layers(g, config, verifier, g.input("tokens", INT, ["batch", 1])), config.width
     state, stated = _state(g, verifier), g.op("Less", g.op("Unsqueeze", g.input("stated", INT, ["batch"]), [1]), 1)
@@ -81,7 +81,7 @@ def output_alternatives(g: Builder, shares: Value, tokens: Value | None = None) 
     g.output("confidence", confidence, FLOAT, ["batch", "picks", ALTERNATIVES])
 
 
-def _layers(g: Builder, config: Config, verifier: Architecture, tokens: Value) -> Layers:
+def _layers(g: Builder, config: DrafterConfig, verifier: Architecture, tokens: Value) -> Layers:
     return layers_for(g, config.architecture(verifier), "decoder", tokens)
 
 
@@ -90,7 +90,7 @@ def _state(g: Builder, verifier: Architecture) -> Value:
     return g.op("Gather", g.input("states", FLOAT, ["nodes", verifier.width]), g.input("state_places", INT, ["batch"]))
 
 
-def _choose(layers: Layers, config: Config, hidden: Value, picks: Value, lengths: Value) -> None:
+def _choose(layers: Layers, config: DrafterConfig, hidden: Value, picks: Value, lengths: Value) -> None:
     """Output the likeliest tokens and their probabilities for `hidden` [batch * picks, width].
 
     One softmax covers the shortlist, every other token as one, and the source's positions. A token's
@@ -116,7 +116,7 @@ def _choose(layers: Layers, config: Config, hidden: Value, picks: Value, lengths
 
 
 def _with_copies(
-    g: Builder, config: Config, vocabulary: int, shares: Value, best: Value, ids: Value, picks: Value
+    g: Builder, config: DrafterConfig, vocabulary: int, shares: Value, best: Value, ids: Value, picks: Value
 ) -> tuple[Value, Value]:
     """The source's tokens, then the shortlist's `best`, each token once. -> their probabilities and ids"""
     listed = len(config.shortlist)

@@ -14,7 +14,7 @@ from seqdraft.export.graphs.masks import Masks, block_masks, encoder_masks
 LOWERINGS: dict[Target, type[Layers]] = {"portable": Layers, "cpu": CpuLayers, "cuda": CudaLayers}
 
 
-class States(NamedTuple):
+class Decoded(NamedTuple):
     layers: Layers
     hidden: Value  # [tokens, width], as the head reads it
     dims: Dims  # of the tokens
@@ -44,7 +44,7 @@ def verify_graph(g: Builder, architecture: Architecture) -> None:
     output_choices(decoder_states(g, architecture))
 
 
-def output_choices(states: States) -> None:
+def output_choices(states: Decoded) -> None:
     g, logits = states.layers.graph, head(states.layers, states.hidden)
     g.output("logits", logits, FLOAT, [*states.dims, states.layers.stack.vocab_size])
     g.output("ids", choose(g, logits), INT, states.dims)
@@ -67,7 +67,7 @@ def capped(layers: Layers, logits: Value) -> Value:
     return g.op("Mul", g.op("Tanh", g.op("Div", logits, cap)), cap) if cap else logits
 
 
-def decoder_states(g: Builder, architecture: Architecture) -> States:
+def decoder_states(g: Builder, architecture: Architecture) -> Decoded:
     """The verify graph as far as `hidden`. The CPU's takes its tokens packed."""
     packed = g.target == "cpu"
     dims: Dims = [1, "nodes"] if packed else ["batch", "block"]
@@ -75,7 +75,7 @@ def decoder_states(g: Builder, architecture: Architecture) -> States:
     layers = (PackedLayers if packed else LOWERINGS[g.target])(g, architecture, "decoder", tokens)
     hidden = decode(layers, layers.embed(positions), g.input("source_lengths", INT, ["batch"]))
     g.output("hidden", g.op("Reshape", hidden, g.shape(tokens, 2, layers.width)), FLOAT, [*dims, layers.width])
-    return States(layers, scaled(layers, hidden), dims)
+    return Decoded(layers, scaled(layers, hidden), dims)
 
 
 def scaled(layers: Layers, hidden: Value) -> Value:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from seqdraft.bundle.drafters import Config, read_config
+from seqdraft.bundle.drafters import DrafterConfig, read_config
 from seqdraft.bundle.graphs import ALTERNATIVES, Graph, Graphs
 from seqdraft.engines.base import Operation, Tensor
 from seqdraft.runtime.drafters.trained import TrainedDrafter, write_inputs
@@ -25,7 +25,7 @@ NOWHERE = 1 << 20  # a place past any block
 class DistilledDrafter(TrainedDrafter):
     def __init__(self, verifier: Decoder, text: Text, folder: Path, graphs: Graphs) -> None:
         super().__init__(verifier, text, folder, graphs)
-        self.config = config = read_config(folder, Config)
+        self.config = config = read_config(folder, DrafterConfig)
         architecture, kind = self.batch.bundle.manifest.architecture, config.kind
         self.reach = config.block
         self.start = architecture.decoder.vocab_size  # its own first token; nar's masks follow

@@ -100,10 +100,9 @@ class Pool:
         # A lone first row without heads lies in the same place at every extent.
         if moving := [field for field in fields if live and (max(live) or field.heads > 1)]:
             shapes = {field: (max(live) + 1, field.heads, extent, field.dim) for field in moving}
-            most = max(math.prod(shape) * field.dtype.itemsize for field, shape in shapes.items())
-            address = self._scratch.whole("pool.spare", most, np.dtype(np.uint8)).address
-            for field, shape in shapes.items():
-                spare = Tensor(address, shape, field.dtype)
+            most = max(map(math.prod, shapes.values()))
+            for field, shape in shapes.items():  # a spare for each type, since what it held lands in the padding
+                spare = self._scratch.whole("pool.spare", most, field.dtype).view(*shape)
                 copies += row_copies(self.view(field), spare, same)
                 copies += row_copies(spare, self._buffers[field].view(*shape), same)
         self.copy(copies)

@@ -12,7 +12,7 @@ from seqdraft.runtime.planning.single import SURE, allowed, within
 from seqdraft.runtime.search.beams import BeamSearch
 
 
-class Offer(NamedTuple):
+class LevelsOffer(NamedTuple):
     forecast: Forecast
     chances: list[float]  # that each level will be reached
 
@@ -41,18 +41,18 @@ class BeamPolicy(Policy):
 
     def offer(
         self, stage: Stage, searches: Sequence[BeamSearch], price: float, most: int, earlier: Any = None
-    ) -> list[Offer]:
+    ) -> list[LevelsOffer]:
         if earlier is None:
             self._made, self._before = [], {search: search.level for search in searches}
         forecasts, calibration = self._ask(stage, searches, most), stage.calibration
         self._made += [(search, forecast, calibration) for search, forecast in zip(searches, forecasts, strict=True)]
-        offers = [Offer(forecast, calibration.chances(_levels(forecast), price)) for forecast in forecasts]
+        offers = [LevelsOffer(forecast, calibration.chances(_levels(forecast), price)) for forecast in forecasts]
         return [max(pair, key=lambda offer: sum(offer.chances)) for pair in zip(offers, earlier or offers, strict=True)]
 
-    def gain(self, offers: Sequence[Offer], price: float) -> float:
+    def gain(self, offers: Sequence[LevelsOffer], price: float) -> float:
         return sum(chance - price for offer in offers for chance in offer.chances) / len(offers)
 
-    def commit(self, searches: Sequence[BeamSearch], offers: Sequence[Offer], price: float) -> bool:
+    def commit(self, searches: Sequence[BeamSearch], offers: Sequence[LevelsOffer], price: float) -> bool:
         for search, (forecast, chances) in zip(searches, offers, strict=True):
             if chances:
                 self._give(search, forecast, len(chances))

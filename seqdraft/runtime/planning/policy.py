@@ -29,7 +29,7 @@ STALL = 4  # a step that takes this many times the usual, and as many units more
 
 
 @dataclass
-class Record:
+class Payoff:
     """Tokens and time for each row in a step, averaged with more weight on recent steps."""
 
     tokens: float = 1.0
@@ -52,7 +52,7 @@ class Record:
 class Stage:
     drafter: BaseDrafter
     calibration: Calibration = field(default_factory=Calibration)
-    records: dict[int, Record] = field(default_factory=dict)  # by batch class
+    records: dict[int, Payoff] = field(default_factory=dict)  # by batch class
     loaded: bool = False
 
 
@@ -68,7 +68,7 @@ class Policy(ABC):
         self.decoder, self.costs, self._rests = decoder, costs, rests
         self.pending: Pending | None = None  # work that a drafter has left for the decoder's launch
         self.may_queue = False
-        self._overall: dict[int, Record] = {}
+        self._overall: dict[int, Payoff] = {}
         self._clock = 0.0  # units of time spent
         self._asked: tuple[Stage, int, float] | None = None
         self._in_vain = 0  # asks in a row that brought nothing worth verifying
@@ -105,7 +105,7 @@ class Policy(ABC):
         started, size, breadth = time.perf_counter(), self.decoder.batch.size, self.breadth(searches)
         kind, slope = batch_class(size), self.costs.slope(size)
         plain = 1 + slope * (breadth - 1)  # a step without a draft
-        overall = self._overall.setdefault(kind, Record(cost=plain, steps=2))
+        overall = self._overall.setdefault(kind, Payoff(cost=plain, steps=2))
         rate = max(1 / plain, overall.tokens / overall.cost)
         stage, price = self.stages[0], rate * slope * breadth
         offers = self.offer(stage, searches, price, most)
@@ -125,7 +125,7 @@ class Policy(ABC):
         if not stage.loaded:  # its first answer includes loading its graphs
             stage.loaded = True
             return
-        cost, record = self.costs.latest + self.costs.units(seconds), stage.records.setdefault(kind, Record())
+        cost, record = self.costs.latest + self.costs.units(seconds), stage.records.setdefault(kind, Payoff())
         if record.steps >= 2:
             cost = min(cost, STALL * (record.cost + 1))
         self._clock += cost
@@ -137,7 +137,7 @@ class Policy(ABC):
         """The costly drafter whose steps have brought more than `profit` tokens over their price."""
         best = None
         for stage in self.stages[1:]:
-            record = stage.records.setdefault(kind, Record())
+            record = stage.records.setdefault(kind, Payoff())
             due = record.steps < 2 or record.steps * record.cost < TRIAL or self._clock >= record.due(rate)
             promising = PROMISE * rate * (slope * breadth + stage.drafter.token_cost(slope, breadth)) < 1
             if profit <= GOOD_DRAFT and due and promising:

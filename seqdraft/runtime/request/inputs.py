@@ -15,7 +15,7 @@ Item = str | Sequence[int]  # a text, or its token ids
 INVISIBLE = re.compile(r"[\s\u200b-\u200f\u2060\ufeff]*")
 
 
-class Source(NamedTuple):
+class Tokenised(NamedTuple):
     ids: Ids
     truncated: bool
 
@@ -106,7 +106,7 @@ class Reader:
                 limit=limit,
             )
 
-    def source(self, item: Item, index: int) -> Source:
+    def source(self, item: Item, index: int) -> Tokenised:
         complete = True
         if isinstance(item, str):
             body, complete = self._encode(self.prefix + item, index, target=False)
@@ -127,7 +127,7 @@ class Reader:
             raise InputError((problem, Option("truncate", self._limit), "."), index, limit=self._limit)
         if isinstance(item, str):  # a tokenizer can have tokens that the model was never resized for
             _check_range(ids, self._manifest.architecture.encoder.vocab_size, index)
-        return Source(ids, truncated)
+        return Tokenised(ids, truncated)
 
     def target(self, item: Item, index: int) -> Ids:
         """Output-side ids for a text, without special tokens."""
@@ -136,7 +136,7 @@ class Reader:
             return checked_ids(item, vocabulary, index)
         return _check_range(self._encode(item, index, target=True)[0], vocabulary, index)
 
-    def copy_of(self, item: Item, source: Source, index: int) -> Ids:
+    def copy_of(self, item: Item, source: Tokenised, index: int) -> Ids:
         """The source as the output would spell it, without the task prefix and the special tokens."""
         if self._text.shared and not (self.prefix and isinstance(item, str)):
             start = len(self._before) if source.ids[: len(self._before)] == self._before else 0

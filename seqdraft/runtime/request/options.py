@@ -89,13 +89,13 @@ class Acceptance(Group, frozen=True):
         return self.accept_top > 1 or self.accept_distance > 0 or self.accept_min_block > 1
 
 
-class Report(Group, frozen=True):
+class Reporting(Group, frozen=True):
     num_return_sequences: Annotated[int, Meta(ge=1, le=1 << 16)] = 1
     logprobs: bool = False
     trace: bool = False
 
 
-GROUPS = (Lengths, Constraints, Stopping, Sampling, Beams, Acceptance, Report)
+GROUPS = (Lengths, Constraints, Stopping, Sampling, Beams, Acceptance, Reporting)
 FIELDS = {field.name: field for group in GROUPS for field in msgspec.structs.fields(group)}
 # Options about the inputs, which `Request` reads.
 READING = ("prefix", "truncate", "src_lang", "tgt_lang", "target_prefix", "guess")
@@ -117,7 +117,7 @@ class Settings:
     sampling: Sampling
     beams: Beams
     acceptance: Acceptance
-    report: Report
+    report: Reporting
     ignored: tuple[Notice, ...] = ()  # about the call's settings that have no effect
     unapplied: tuple[Notice, ...] = ()  # and about the checkpoint's
 

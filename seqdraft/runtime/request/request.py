@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.request.inputs import Item, Reader, Source, is_blank, one_each
+from seqdraft.runtime.request.inputs import Item, Reader, Tokenised, is_blank, one_each
 from seqdraft.runtime.request.options import CALLBACKS, READING, Settings, as_tuple, resolve
 from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.result import Result
@@ -26,7 +26,7 @@ from seqdraft.runtime.search.tables import Tables
 
 class Input(NamedTuple):
     text: str | None  # None where token ids were given
-    source: Source
+    source: Tokenised
     searches: list[Search]  # none for a blank text
 
 
@@ -64,7 +64,7 @@ class Request:
         for index, (item, prefix, guess) in enumerate(zip(items, prefixes, guesses, strict=True)):
             text, forced = str(item) if isinstance(item, str) else None, self.forced_prefix(prefix, index)
             if is_blank(item) and not (forced and forced[-1] in ends):  # a whole output is still scored
-                self.inputs.append(Input(text, Source((), False), []))
+                self.inputs.append(Input(text, Tokenised((), False), []))
                 continue
             source = self.reader.source(item, index)
             self.text.check_target(source.ids, self._options)

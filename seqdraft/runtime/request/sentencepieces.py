@@ -16,7 +16,7 @@ class Encoding(NamedTuple):
     ids: list[int]
 
 
-class Vocabulary(ABC):
+class TokenTable(ABC):
     def __init__(self, vocabulary: Tokenizer) -> None:
         self.get_vocab, self.id_to_token = vocabulary.get_vocab, vocabulary.id_to_token
         self.model, self.get_added_tokens_decoder = vocabulary.model, vocabulary.get_added_tokens_decoder
@@ -28,7 +28,7 @@ class Vocabulary(ABC):
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str: ...
 
 
-class Pieces(Vocabulary):
+class Pieces(TokenTable):
     """Cuts a text at its added tokens, has a subclass split what lies between, and looks the pieces up."""
 
     def __init__(self, vocabulary: Tokenizer) -> None:

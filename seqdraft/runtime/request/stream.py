@@ -21,7 +21,7 @@ class Piece(str):
     logprobs: list[float] | None = None
 
 
-class Pieces:
+class PieceCutter:
     """Pieces of text that join to the whole output. `result` is set once the last has been read.
 
     Closing a stream, or dropping it, frees its slot. `close` may be called from any thread.
@@ -74,7 +74,7 @@ class Pieces:
         return piece
 
 
-class Stream(Pieces, Iterator[Piece]):
+class Stream(PieceCutter, Iterator[Piece]):
     """The reader's thread does the work, so the output runs no further ahead than other calls take it."""
 
     def __next__(self) -> Piece:
@@ -88,7 +88,7 @@ class Stream(Pieces, Iterator[Piece]):
         raise StopIteration
 
 
-class AsyncStream(Pieces, AsyncIterator[Piece]):
+class AsyncStream(PieceCutter, AsyncIterator[Piece]):
     """The output is written in the background, so a slow reader gets longer pieces."""
 
     async def __anext__(self) -> Piece:

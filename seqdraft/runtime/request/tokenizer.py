@@ -20,7 +20,7 @@ from seqdraft.bundle.manifest import LANGUAGE
 from seqdraft.bundle.through_transformers import load_tokenizer
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.request.long_texts import encode_start
-from seqdraft.runtime.request.sentencepieces import Bytes, MarianPieces, Pieces, SentencePieces, Vocabulary
+from seqdraft.runtime.request.sentencepieces import Bytes, MarianPieces, Pieces, SentencePieces, TokenTable
 from seqdraft.runtime.request.transformers_tokenizer import TransformersTokenizer
 from seqdraft.runtime.search.rules import Ids
 
@@ -160,7 +160,7 @@ class Text:
         return text
 
 
-def _open(bundle: Bundle) -> tuple[Tokenizer | Vocabulary, Tokenizer | Vocabulary]:
+def _open(bundle: Bundle) -> tuple[Tokenizer | TokenTable, Tokenizer | TokenTable]:
     """The source's tokenizer and the target's, which may be one object."""
     scheme, source = bundle.manifest.text.scheme, _load(bundle, TOKENIZER)
     target = _load(bundle, TARGET_TOKENIZER) if TARGET_TOKENIZER in bundle.manifest.files else source

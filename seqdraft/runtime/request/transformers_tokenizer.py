@@ -6,10 +6,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from seqdraft.runtime.request.sentencepieces import Encoding, Vocabulary
+from seqdraft.runtime.request.sentencepieces import Encoding, TokenTable
 
 
-class TransformersTokenizer(Vocabulary):
+class TransformersTokenizer(TokenTable):
     _switching = threading.Lock()  # to encode a target, some classes change their own state for a moment
 
     def __init__(self, vocabulary: Tokenizer, tokenizer: Any, *, target: bool) -> None:

@@ -13,7 +13,7 @@ from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
 from seqdraft.export.graphs.cpu.layers import CpuLayers
 from seqdraft.export.graphs.cpu.products import int8_product
 from seqdraft.export.graphs.heads import NODES
-from seqdraft.export.graphs.transformer import States, decoder_states, output_choices, scaled
+from seqdraft.export.graphs.transformer import Decoded, decoder_states, output_choices, scaled
 from seqdraft.export.quantize import by_output
 
 SHORTLIST = 16
@@ -80,7 +80,7 @@ def exact_scores(g: Builder, hidden: Value, ids: Value) -> Value:
     return g.op("Add", scores, g.op("Gather", g.weight("head.bias"), ids)) if "head.bias" in g.weights else scores
 
 
-def _states(g: Builder, architecture: Architecture) -> States:
+def _states(g: Builder, architecture: Architecture) -> Decoded:
     hidden = g.input("hidden", FLOAT, [*NODES, architecture.width])
     layers = CpuLayers(g, architecture, "decoder", hidden)  # which reads only its first two sizes
-    return States(layers, scaled(layers, g.op("Reshape", hidden, [-1, architecture.width])), NODES)
+    return Decoded(layers, scaled(layers, g.op("Reshape", hidden, [-1, architecture.width])), NODES)

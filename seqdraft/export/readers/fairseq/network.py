@@ -36,7 +36,7 @@ IN_A_STACK = re.compile(r"(encoder|decoder)\.")
 Depth = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 
 
-class Network:
+class FairseqNetwork:
     """Checks each weight's shape as it takes it, before any is read."""
 
     def __init__(self, saved: Saved, *, scaled: bool) -> None:

@@ -9,7 +9,7 @@ from seqdraft.bundle.manifest import Origin, TextFormat
 from seqdraft.bundle.staging import digest
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.export.families.description import Model
-from seqdraft.export.readers.fairseq.network import Network
+from seqdraft.export.readers.fairseq.network import FairseqNetwork
 from seqdraft.export.readers.fairseq.saved import Saved
 from seqdraft.export.readers.fairseq.tokenizer import GPT2_CODES, GPT2_PIECES, make_tokenizer
 from seqdraft.export.readers.fairseq.vocabulary import BOS, EOS, PAD, UNK, read_dictionary
@@ -76,7 +76,7 @@ class FairseqCheckpoint:
 
     def model(self) -> Model:
         saved, bart = self._saved, self._saved.arch.startswith("bart")
-        network = Network(saved, scaled=not saved.get("no_scale_embedding", bool, bart))
+        network = FairseqNetwork(saved, scaled=not saved.get("no_scale_embedding", bool, bart))
         architecture, weights = network.architecture, network.finish()
         source = self._symbols("source", self._dictionaries[0], architecture.encoder.vocab_size)
         target = self._symbols("target", self._dictionaries[1], architecture.decoder.vocab_size)

@@ -8,7 +8,7 @@ from seqdraft.export.graphs.builder import Builder
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Plan(NamedTuple):
+class DrafterParts(NamedTuple):
     shapes: Shapes  # every weight that the checkpoint must have
     graphs: Mapping[str, Callable[[Builder], None]]  # by role
     quantised: tuple[str, ...] = ()  # linear layers that the graph `quantised` holds in 8 bits; none for no such graph
