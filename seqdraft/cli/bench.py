@@ -183,7 +183,9 @@ def _variant(text: str) -> dict[str, Any]:
     return options
 
 
-def _full_precision(bench: "Bench", model: ModelFlags, moved: str | None) -> "tuple[list[SystemOutput] | None, list[str]]":
+def _full_precision(
+    bench: "Bench", model: ModelFlags, moved: str | None
+) -> "tuple[list[SystemOutput] | None, list[str]]":
     """-> the fp32 output where only lower precisions are timed, and a note if that cannot be had"""
     from seqdraft.evaluation.bench import fp32_outputs
 

@@ -57,7 +57,7 @@ def with_drafters(bundle, tmp_path_factory):
 @pytest.fixture(scope="session")
 def with_specdec(tmp_path_factory):
     """`with_specdec("fp16")` is a fairseq verifier's bundle with SpecDec's drafter."""
-    from tests.fairseq import test_drafter as drafter
+    from tests.export.readers.fairseq import test_drafter as drafter
 
     path = drafter.export(tmp_path_factory.mktemp("specdec"), drafter.taught_weights())
     return cache(lambda precision="fp32": open_bundle(path, precision).path)

@@ -2,7 +2,7 @@
 
 from seqdraft import Generator
 from tests import tiny
-from tests.fairseq import test_drafter as drafter
+from tests.export.readers.fairseq import test_drafter as drafter
 
 
 def test_it_drafts_as_on_the_cpu(with_specdec, on_gpu):

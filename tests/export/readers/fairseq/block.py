@@ -5,7 +5,7 @@ from argparse import Namespace
 import torch
 from torch.nn import functional
 
-from tests.fairseq import saving
+from tests.export.readers.fairseq import saving
 
 WIDTH, HEADS, MASKS, UNK = 64, 2, 6, 3
 LAYERS = {"encoder": 1, "decoder": 2}

@@ -13,7 +13,7 @@ from seqdraft.engines.tensorrt.build import build_engines
 from seqdraft.runtime.drafters.specdec import SpecDecDrafter
 from tests import tiny
 from tests.engines.rules import breaches
-from tests.fairseq import block, saving
+from tests.export.readers.fairseq import block, saving
 
 TEXTS, LIMIT = tiny.sentences(6, seed=3), 16
 SIZES = {"max_source": 32, "max_output": 24, "max_block": 8}

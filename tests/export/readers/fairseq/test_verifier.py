@@ -10,7 +10,7 @@ import torch
 from seqdraft import Generator, SeqdraftError, export_bundle
 from seqdraft.export.readers.fairseq import FairseqCheckpoint
 from tests import tiny
-from tests.fairseq import saving
+from tests.export.readers.fairseq import saving
 
 TEXTS = tiny.sentences(6, seed=3)
 
