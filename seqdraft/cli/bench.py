@@ -24,6 +24,7 @@ from seqdraft.lines import Line, read_lines
 if TYPE_CHECKING:
     from seqdraft.evaluation.bench import Bench
     from seqdraft.evaluation.report import Figures
+    from seqdraft.evaluation.systems import SystemOutput
 
 comparing = panel("Comparison")
 

@@ -84,8 +84,10 @@ def stated_seconds(path: Path) -> float:
     require("audio", "Reading an audio file", "av")
     import av
 
-    with suppress(av.FFmpegError, OSError), path.open("rb") as file, _opened(file) as container:
-        return (container.duration or 0) / 1e6
+    with suppress(av.FFmpegError, OSError), path.open("rb") as file:
+        if file.peek(1):  # PyAV prints a traceback for an empty one
+            with _opened(file) as container:
+                return (container.duration or 0) / 1e6
     return 0.0
 
 

@@ -41,12 +41,12 @@ class Alignment:
         self._cursors: list[Cursor] = [(0, 0, 0)]
         self.foreseen: dict[Ids, int] = {}  # a few rejected tokens -> what the model chose in place of the last
 
-    def note(self, rejected: Ids, choices: Sequence[int]) -> None:
+    def note(self, rejected: Ids, choices: Sequence[int], always: bool) -> None:
         """A block is scored past its first wrong token, and so shows most of the edits still to come.
 
         If the model would keep none of it, the output is no edit of the guide here, and it shows nothing.
         """
-        if any(map(eq, rejected, choices)):
+        if always or any(map(eq, rejected, choices)):
             contexts = zip(rejected, rejected[1:], rejected[2:], strict=False)
             self.foreseen.update(zip(contexts, choices[CONTEXT:], strict=False))
 
@@ -101,7 +101,7 @@ class InputDrafter(BaseDrafter):
         if (alignment := row.state.get(self)) is None:
             alignment = row.state[self] = Alignment(row.guide, self.text.starts_word)
         if row.overruled:
-            alignment.note(*row.overruled)
+            alignment.note(*row.overruled, always=row.lossy)
         copied, sure = _copied(row, alignment, row.output, block_size)
         tokens: Ids = ()
         confidence: tuple[float, ...] = ()

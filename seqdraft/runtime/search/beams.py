@@ -80,6 +80,8 @@ class BeamSearch(Search):
     def advance(self, verdict: Verdict) -> None:
         self._record(verdict)
         self.catch_up()
+        if not self.hypotheses and self.row.cached > (batch := verdict.decoder.batch).last_start:
+            self.make_room(batch)  # now, since others write or reserve past its end before its next block
 
     def release(self) -> None:
         super().release()
