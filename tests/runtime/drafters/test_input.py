@@ -59,6 +59,13 @@ def test_edits_that_a_rejected_block_showed_are_in_the_next_draft(fresh):
     assert drafter.draft([row], 5)[0].tokens == second.tokens[:5]
 
 
+@pytest.mark.parametrize("always", [False, True])
+def test_a_wholly_rejected_block_teaches_only_lossy_rows_whose_output_depends_on_it(always):
+    alignment = Alignment((1, 2, 3, 4), bool)
+    alignment.note((1, 2, 3, 4), [5, 6, 7, 8], always)
+    assert bool(alignment.foreseen) == always
+
+
 @pytest.mark.parametrize("name", ["t5", "bart"])
 def test_the_first_draft_is_the_source_without_its_prefix(name, generator):
     text, prefix = " ".join(tiny.WORDS[:6]), f"{tiny.WORDS[20]} "

@@ -1,10 +1,13 @@
 """Slots are refilled, grown and compacted, and no row notices its neighbours."""
 
+import asyncio
 import re
 
 import pytest
 
 from seqdraft import Generator, OptionError
+from seqdraft.generator import session_of
+from seqdraft.runtime.model.caches import Pool
 from tests import tiny
 from tests.runtime.support import STYLES, Scripted, Watcher, record_runs
 
@@ -98,3 +101,29 @@ def test_max_cache_bytes_bounds_the_batch(bundle, greedy, generator):
         capped, free = (each.generate(list(greedy)[:3], drafter="none", **beams) for each in (ours, generator("t5")))
         assert tiny.ids(capped) == tiny.ids(free)
         assert sum(result.steps for result in capped) > sum(result.steps for result in free) == 3 * 40
+
+
+@pytest.mark.parametrize("drafter", ["none", "twin"])
+def test_beams_stay_within_the_cache_limit_while_other_rows_join(bundle, greedy, monkeypatch, drafter):
+    resize, excess = Pool.resize, []
+
+    def watched(pool, axis, size, live):
+        excess.append(size - pool.largest[axis])
+        resize(pool, axis, size, live)
+
+    monkeypatch.setattr(Pool, "resize", watched)
+    with pytest.raises(OptionError) as caught:
+        Generator(bundle("t5"), "cpu", max_cache_bytes=1)
+    each = int(re.search(r"take ([\d,]+) bytes", str(caught.value))[1].replace(",", ""))
+    with Generator(bundle("t5"), "cpu", threads=1, max_cache_bytes=4 * each - 1) as ours:
+        longest = session_of(ours).bundle.manifest.capacity.output
+        options = {"num_beams": 9, "min_new_tokens": longest, "max_new_tokens": longest}
+
+        async def side_by_side():
+            await asyncio.gather(
+                ours.agenerate(list(greedy)[:2], drafter=drafter, **options),
+                ours.agenerate(list(greedy) * 12, drafter="twin", batch_size=1, max_new_tokens=2),
+            )
+
+        asyncio.run(side_by_side())
+    assert max(excess) <= 0
