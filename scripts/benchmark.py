@@ -1,12 +1,13 @@
 """Run the workloads of docs/benchmarks.md beside CTranslate2 and faster-whisper, and print that page's tables.
 
-python scripts/benchmark.py DATA RESULTS [--captions-bundle BUNDLE] [--only news] [--clips N] [--plot speed.png]
+python scripts/benchmark.py DATA RESULTS [--captions-bundle BUNDLE] [--only news] [--share 0.4] [--plot speed.png]
 
 DATA holds the files that docs/benchmarks.md lists. A run whose JSON is already in RESULTS is not repeated.
 """
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import wave
@@ -40,23 +41,25 @@ WORKLOADS = {
 }
 SPEECH = ("clips", "lecture")
 SETTINGS = {"fp32, batch 1": ("fp32", 1), "int8, batch 1": ("int8", 1), "int8, batch 32": ("int8", 32)}
+BEAMS = 4  # in fp32, on half the lines, for the workloads that have no trained drafter
 DRAFTERS = ("input", "twin", "blockwise", "nar", "ar", "auto")
 
 Report = dict[str, Any]
 
 
-def bench(name: str, setting: str, arguments: argparse.Namespace) -> Report:
-    workload, (precision, batch) = WORKLOADS[name], SETTINGS[setting]
-    result = arguments.results / f"{name}-{precision}-{batch}.json"
+def bench(name: str, precision: str, batch: int, beams: int, arguments: argparse.Namespace) -> Report:
+    workload, share = WORKLOADS[name], arguments.share / min(beams, 2)
+    result = arguments.results / f"{name}-{precision}-{batch}{'-beams' * (beams > 1)}.json"
     if not result.exists():
         trained = arguments.captions_bundle if name == "captions" else None
         flags = {
             "--input": arguments.data / workload.file,
-            "--limit": workload.lines if batch == 1 else workload.lines_in_batches,
+            "--limit": math.ceil(share * workload.lines) if batch == 1 else workload.lines_in_batches,
             "--prefix": workload.prefix,
             "--precision": precision,
             "--batch-size": batch,
-            "--repeats": workload.repeats_in_batches if batch > 1 else 1,
+            "--repeats": math.ceil(share * workload.repeats_in_batches) if batch > 1 else 1,
+            "--num-beams": beams,
             "--max-new-tokens": 128,
             "--truncate": 512,
             "--threads": arguments.threads,
@@ -72,7 +75,7 @@ def bench(name: str, setting: str, arguments: argparse.Namespace) -> Report:
             trained or workload.model,
             *(p for f in flags.items() for p in f),
         ]
-        command += ["--drafter", "auto"] * (precision == "int8" and not trained)  # it has only `input` to choose from
+        command += ["--drafter", "auto"] * (beams > 1 or (precision == "int8" and not trained))
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
     return json.loads(result.read_bytes())
 
@@ -148,6 +151,19 @@ def print_tables(reports: dict[tuple[str, str], Report], arguments: argparse.Nam
         print(f"| {name} | {setting} | {' | '.join(speeds.get(drafter, '') for drafter in DRAFTERS)} |")
 
 
+def print_beams(reports: dict[str, Report]) -> None:
+    print("\n| Workload | `auto` | Undrafted | CTranslate2 | Ratio | Fewer calls |\n|---|--:|--:|--:|--:|--:|")
+    names = (f"auto, beam {BEAMS}", f"beam {BEAMS}", "ctranslate2")
+    for name, report in reports.items():
+        auto, plain = (system(report, each) for each in names[:2])
+        cells = [name, *(f"{milliseconds(report, each):,.0f}" for each in names)]
+        cells += [
+            f"{auto['speed_over_ctranslate2']:.2f}x",
+            f"{auto['tokens_per_step'] / plain['tokens_per_step']:.1f}x",
+        ]
+        print(f"| {' | '.join(cells)} |")
+
+
 def draw(reports: dict[tuple[str, str], Report], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -174,6 +190,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("--captions-bundle", help="t5-small's bundle with a drafter trained on captions")
     parser.add_argument("--only", action="append", choices=[*WORKLOADS, *SPEECH])
+    parser.add_argument("--share", type=float, default=1, help="of each text workload's lines, or repeats in batches")
     parser.add_argument("--clips", type=int, default=20, help="how many the clips workload has")
     parser.add_argument("--whisper", default="openai/whisper-small", help="the model or bundle for speech")
     parser.add_argument("--speech-drafter", action="append", help="a drafter or a smaller Whisper; by default all")
@@ -183,12 +200,16 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.results.mkdir(parents=True, exist_ok=True)
     names, precisions = arguments.only or [*WORKLOADS, *SPEECH], arguments.speech_precision or ("fp32", "int8")
-    reports = {(name, each): bench(name, each, arguments) for name in names if name in WORKLOADS for each in SETTINGS}
+    texts = [name for name in names if name in WORKLOADS]
+    reports = {(name, each): bench(name, *SETTINGS[each], 1, arguments) for name in texts for each in SETTINGS}
+    beams = {name: bench(name, "fp32", 1, BEAMS, arguments) for name in texts if name != "captions"}
     speech = {
         (name, each): bench_speech(name, each, arguments) for name in names if name in SPEECH for each in precisions
     }
     if reports:
         print_tables(reports, arguments)
+    if beams:
+        print_beams(beams)
     if speech:
         print_speech(speech)
     if arguments.plot and reports:
