@@ -133,7 +133,7 @@ def test_minutes_bound_the_training_and_a_stall_is_not_charged(bundle, copy, mon
     assert result.steps == 18 - (fit.STALL - 1)
 
 
-def test_the_best_weights_are_kept(bundle, copy, monkeypatch, caplog):
+def test_the_best_weights_are_kept(bundle, copy, cache, monkeypatch, caplog):
     step = Optimiser.step
 
     def spoil(self, progress):
