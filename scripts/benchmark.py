@@ -36,7 +36,7 @@ WORKLOADS = {
         "google/flan-t5-base", "Rewrite this sentence in correct English: ", "edit/jfleg-dev.src.txt", 100, 100, 4
     ),
     "news": Workload("google-t5/t5-small", TRANSLATE, "translate/news-dev.en.txt", 100, 100, 8),
-    "summary": Workload("facebook/bart-large-cnn", "", "summarize/cnndm-dev.txt", 10, 40, 1),
+    "summary": Workload("facebook/bart-large-cnn", "", "summarize/cnndm-dev.txt", 10, 32, 1),
     "captions": Workload("google-t5/t5-small", TRANSLATE, "translate/captions-dev.en.txt", 100, 100, 8),
 }
 SPEECH = ("clips", "lecture")

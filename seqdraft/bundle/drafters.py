@@ -5,7 +5,15 @@ from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from seqdraft.bundle.folder import DRAFTER_KINDS, DRAFTERS, Bundle, DrafterKind, describe_file, drafter_folders
+from seqdraft.bundle.folder import (
+    DRAFTER_KINDS,
+    DRAFTERS,
+    Bundle,
+    DrafterKind,
+    describe_file,
+    drafter_folders,
+    graphs_checksum,
+)
 from seqdraft.bundle.graphs import Graph, Graphs
 from seqdraft.bundle.manifest import Architecture, FileRecord, GraphRecord, Precision, Record, Size, Stack
 from seqdraft.errors import SeqdraftError
@@ -108,6 +116,7 @@ class Contents(Record, frozen=True):
     graph_version: int
     files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*$")], FileRecord]
     graphs: dict[str, GraphRecord] = msgspec.field(default_factory=dict)
+    graphs_sha256: str = ""
 
 
 HeaderType = TypeVar("HeaderType", bound=Header)
@@ -157,7 +166,9 @@ def check_verifier(folder: Path, header: Header, bundle: Bundle) -> None:
 
 def record_files(folder: Path, bundle: Bundle, graphs: dict[str, GraphRecord]) -> None:
     records = {file.name: describe_file(file) for file in sorted(folder.iterdir())}
-    contents = Contents(bundle.manifest.precision, bundle.manifest.graph_version, records, graphs)
+    contents = Contents(
+        bundle.manifest.precision, bundle.manifest.graph_version, records, graphs, graphs_checksum(graphs)
+    )
     (folder / FILES).write_bytes(msgspec.json.format(msgspec.json.encode(contents)) + b"\n")
 
 
@@ -165,6 +176,8 @@ def check_files(folder: Path, *names: str) -> Contents:
     """Check the named files of a drafter in a bundle, or all of them."""
     try:
         contents = msgspec.json.decode((folder / FILES).read_bytes(), type=Contents)
+        if contents.graphs_sha256 != graphs_checksum(contents.graphs):
+            raise damaged(folder, f"the list of graphs in {FILES} does not match its checksum")
         for name in names or (CONFIG, *contents.files):
             if not (file := folder / name).is_file():
                 raise damaged(folder, f"{name} is missing")

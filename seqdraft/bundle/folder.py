@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
-from seqdraft.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest
+from seqdraft.bundle.manifest import FORMAT_VERSION, FileRecord, GraphRecord, Manifest
 from seqdraft.errors import SeqdraftError
 
 MANIFEST = "manifest.json"
@@ -68,6 +68,8 @@ def read_manifest(path: Path) -> Manifest:
         raise damaged(path, f"{MANIFEST} cannot be read ({error})") from error
     if manifest.architecture_sha256 != checksum(fields["architecture"]):
         raise damaged(path, f"the architecture in {MANIFEST} does not match its checksum")
+    if manifest.graphs_sha256 != graphs_checksum(manifest.graphs):
+        raise damaged(path, f"the list of graphs in {MANIFEST} does not match its checksum")
     return manifest
 
 
@@ -95,6 +97,10 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, str], int]:
 def checksum(record: object) -> str:
     """Of a piece of JSON, however it is laid out."""
     return hashlib.sha256(msgspec.json.encode(msgspec.to_builtins(record), order="sorted")).hexdigest()
+
+
+def graphs_checksum(graphs: dict[str, GraphRecord]) -> str:
+    return checksum(graphs) if graphs else ""
 
 
 def describe_file(path: Path) -> FileRecord:

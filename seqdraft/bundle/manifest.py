@@ -142,4 +142,5 @@ class Manifest(Record, frozen=True):
     files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,99}\Z")], FileRecord]
     architecture_sha256: str  # the graphs were written for it, so it cannot be edited
     graphs: dict[str, GraphRecord] = {}  # by file
+    graphs_sha256: str = ""  # format 1 has neither
     prefix: str = ""  # goes before each text, unless a call gives its own

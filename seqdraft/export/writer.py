@@ -16,6 +16,7 @@ from seqdraft.bundle.folder import (
     checksum,
     describe_file,
     drafter_folders,
+    graphs_checksum,
     is_bundle,
 )
 from seqdraft.bundle.graphs import CPU_WEIGHTS, GRAPH_VERSION, Target
@@ -110,7 +111,11 @@ def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Seque
     graphs = _write_graphs(folder, manifest)
     files = {file.name: describe_file(file) for file in sorted(folder.iterdir())}
     manifest = msgspec.structs.replace(
-        manifest, files=files, graphs=graphs, architecture_sha256=checksum(manifest.architecture)
+        manifest,
+        files=files,
+        graphs=graphs,
+        graphs_sha256=graphs_checksum(graphs),
+        architecture_sha256=checksum(manifest.architecture),
     )
     (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
     for checkpoint in dict.fromkeys(Path(drafter).expanduser().resolve() for drafter in drafters):

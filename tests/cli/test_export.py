@@ -176,3 +176,12 @@ def test_any_manifest_gives_output_or_a_message(bundle, scratch, data):
     (scratch / "manifest.json").write_text(json.dumps(manifest))
     ran = run("generate", scratch, *FAST, "--max-new-tokens", 3, "--max-cache-bytes", 1 << 24, stdin=b"ban tor\n")
     assert ran.out.count("\n") == 1 if ran.status == 0 else "seqdraft: " in ran.err
+
+
+def test_an_edited_list_of_graphs_is_damage(copy):
+    manifest = json.loads((copy / "manifest.json").read_text())
+    manifest["graphs"]["encoder.cpu.onnx"]["inputs"][0] = "renamed"
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    ran = run("generate", copy, *FAST, stdin=b"ban tor\n")
+    assert ran.status != 0
+    assert "list of graphs" in ran.err
