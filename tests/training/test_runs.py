@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import sys
 import tracemalloc
 from types import SimpleNamespace
@@ -133,7 +132,7 @@ def test_minutes_bound_the_training_and_a_stall_is_not_charged(bundle, copy, mon
     assert result.steps == 18 - (fit.STALL - 1)
 
 
-def test_the_best_weights_are_kept(bundle, copy, cache, monkeypatch, caplog):
+def test_the_best_weights_are_kept(bundle, copy, cache, monkeypatch):
     step = Optimiser.step
 
     def spoil(self, progress):
@@ -142,10 +141,10 @@ def test_the_best_weights_are_kept(bundle, copy, cache, monkeypatch, caplog):
             matrix.data.normal_(generator=torch.Generator().manual_seed(0))
 
     monkeypatch.setattr(Optimiser, "step", spoil)
-    monkeypatch.setattr(logging.getLogger("seqdraft"), "propagate", True)
-    with caplog.at_level(logging.INFO, "seqdraft"):
-        result = drafters.train(copy(bundle("t5")), "blockwise", steps=18)
-    scores = [record.args[-1] for record in caplog.records if "loss" in record.msg]
+    reports = []
+    monkeypatch.setattr(fit, "log", SimpleNamespace(info=lambda *report: reports.append(report)))
+    result = drafters.train(copy(bundle("t5")), "blockwise", steps=18)
+    scores = [report[-1] for report in reports if "loss" in report[0]]
     assert result.tokens_per_step == pytest.approx(max(scores), abs=0.03)
     assert scores[-1] < max(scores) - 0.1
 
