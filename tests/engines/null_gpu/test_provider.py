@@ -18,6 +18,7 @@ pytestmark = pytest.mark.null_gpu
 PRECISIONS = ("fp32", "fp16", "bf16")
 FAMILIES = ("t5", "t5-gated", "bart", "mbart", "marian", "m2m100", "pegasus", "umt5", "t5gemma", "t5gemma-uneven")
 PLAIN, DRAFTED = {"drafter": "none"}, {"drafter": "input", "block_size": 4}
+SAMPLED = {"do_sample": True, "seed": 1}  # unseeded, a call may meet a shape that none before it has captured
 SEARCHES = [
     PLAIN,
     DRAFTED | {"batch_size": 3},
@@ -25,8 +26,8 @@ SEARCHES = [
     DRAFTED | {"logprobs": True},
     PLAIN | {"num_beams": 4},
     DRAFTED | {"num_beams": 3, "block_size": 2},
-    PLAIN | {"do_sample": True, "top_k": 50, "seed": 1},
-    DRAFTED | {"do_sample": True, "top_k": 0, "seed": 1},
+    PLAIN | SAMPLED | {"top_k": 50},
+    DRAFTED | SAMPLED | {"top_k": 0},
 ]
 
 
@@ -67,7 +68,7 @@ def test_trained_drafters(kind, precision, with_drafters, with_specdec, null_gpu
     path, kind = (with_specdec(precision), "nar") if kind == "specdec" else (with_drafters(precision), kind)
     chain = {"drafter": kind, "block_size": 2, "max_new_tokens": 24}
     tree = chain | {"block_size": 8 if path == with_specdec(precision) else 16}
-    searches = [chain, tree, chain | {"no_repeat_ngram_size": 3, "batch_size": 2}, chain | {"do_sample": True}]
+    searches = [chain, tree, chain | {"no_repeat_ngram_size": 3, "batch_size": 2}, chain | SAMPLED]
     chains, trees, *_ = check(null_gpu, path, searches)
     assert chains[0]["nodes"] == 3
     assert trees[0]["kind"] != chains[0]["kind"]
@@ -92,7 +93,7 @@ def test_the_servers_warm_up_leaves_no_greedy_step_to_capture(options, bundle, n
 
 @pytest.mark.parametrize(
     "options",
-    [{"no_repeat_ngram_size": 3}, {"num_beams": 2}, {"do_sample": True}, {"drafter": "ar"}, {"drafter": "nar"}],
+    [{"no_repeat_ngram_size": 3}, {"num_beams": 2}, SAMPLED, {"drafter": "ar"}, {"drafter": "nar"}],
     ids=str,
 )
 def test_other_searches_keep_the_warm_ups_captures(options, bundle, with_drafters, null_gpu):
