@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from seqdraft.errors import Option
+from seqdraft.runtime.request.notices import NAMED, named_places
 from seqdraft.runtime.result import Result
 
 log = logging.getLogger("seqdraft")
-
-NAMED = 5  # places listed in a warning
 
 
 class Note(NamedTuple):
@@ -46,7 +45,6 @@ class Notes:
 
     def warn(self) -> None:
         for note, (count, numbers) in self._places.items():
-            more = f" and {count - NAMED:,} more" if count > NAMED else ""
-            places = f"{self._unit}{'s' * (count > 1)} {', '.join(map(str, numbers))}{more}"
+            places = named_places(self._unit, map(str, numbers), count)
             log.warning(note.message.format(places), *note.options)
         self._places = {}

@@ -137,3 +137,8 @@ class Engine(ABC):
     def synchronize(self) -> None:
         """Wait for all that has been asked for."""
         return
+
+    def _load_graphs(self, operations: Sequence[Operation]) -> None:
+        for operation in operations:
+            if isinstance(operation, Run):
+                self.load(operation.graph)

@@ -8,7 +8,7 @@ from seqdraft.engines.base import Engine
 from seqdraft.runtime.drafters.registry import Drafters
 from seqdraft.runtime.loop import Loop
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.caches import FLOAT, Field
+from seqdraft.runtime.model.caches import Field, memory_field
 from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.request.options import NO_DECODING, resolve
@@ -45,7 +45,7 @@ class Session:
 
     def observe(self, observer: Callable[[Sequence[Verdict]], None]) -> Field:
         """Show every call of the verifier to `observer`. Return the field that keeps the encoder's output."""
-        memory = Field("memory", "source", 1, memory_width(self.bundle.manifest.architecture), FLOAT)
+        memory = memory_field(memory_width(self.bundle.manifest.architecture))
         self.batch.encoder = self.batch.encoder._replace(fields=(*self.batch.encoder.fields, memory))
         self.loop.verifier.observer = observer
         return memory

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.search.logarithms import log_softmax
 from seqdraft.runtime.search.rules import Ids
 
 CONTEXT = 8  # tokens that can decide the next one's text: its leading space, or the first bytes of its character
@@ -23,12 +24,11 @@ class Logprobs:
 
     def observe(self, index: int, output: Ids, scores: np.ndarray) -> None:
         """`scores` [vocabulary] are the model's own, after this output for the prompt with this index."""
-        shifted = scores.astype(np.float64) - scores.max()
+        logprobs = log_softmax(scores.astype(np.float64))
         count = min(self._count, len(scores))
-        ids = np.argpartition(-shifted, count - 1)[:count]
-        ids = ids[np.argsort(-shifted[ids])]
-        logprobs = shifted[ids] - np.log(np.exp(shifted).sum())
-        self._best[hash((index, output))] = list(zip(ids.tolist(), logprobs.tolist(), strict=True))
+        ids = np.argpartition(-logprobs, count - 1)[:count]
+        ids = ids[np.argsort(-logprobs[ids])]
+        self._best[hash((index, output))] = list(zip(ids.tolist(), logprobs[ids].tolist(), strict=True))
 
     def report(self, index: int, output: Ids, logprobs: Sequence[float], offset: int) -> dict[str, Any]:
         """For the last tokens of `output`, as many as there are `logprobs`. Their text starts at `offset`."""

@@ -13,7 +13,7 @@ from msgspec import Meta
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.drafters.script import ScriptDrafter
 from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.request.options import CALLBACKS, FIELDS, RUNNING, Settings, resolve, whole_number
+from seqdraft.runtime.request.options import CALLBACKS, FIELDS, RUNNING, Acceptance, Settings, resolve, whole_number
 from seqdraft.runtime.request.request import shared_rules
 from seqdraft.runtime.request.scheduling import drafting
 from seqdraft.runtime.request.unsupported import check_names
@@ -160,7 +160,7 @@ def _heated(temperature: float, attempt: int) -> dict[str, Any]:
     """The settings for one temperature. A fallback samples, whatever the first attempt did."""
     if not temperature:
         return {"do_sample": False}
-    exact = dict.fromkeys(("num_beams", "accept_top", "accept_tolerance", "accept_distance", "accept_min_block"))
+    exact = dict.fromkeys(("num_beams", *Acceptance.__struct_fields__))
     plain = exact | dict.fromkeys(("length_penalty", "early_stopping")) if attempt else {}
     return {"do_sample": True, "temperature": temperature} | plain
 

@@ -15,9 +15,9 @@ from seqdraft.runtime.search.acceptance import Exact, Kept
 from seqdraft.runtime.search.base import Hypothesis, Search
 from seqdraft.runtime.search.beams import BeamSearch, Followers
 from seqdraft.runtime.search.branches import Node
+from seqdraft.runtime.search.logarithms import log_total
 from seqdraft.runtime.search.rules import Ids, Rules, Shared
 from seqdraft.runtime.search.single import SingleSearch
-from seqdraft.runtime.search.timestamps import log_total
 from seqdraft.speech.vocabulary import Vocabulary
 
 Found = TypeVar("Found")

@@ -50,8 +50,7 @@ def events(plan: Transcribing, waiting: Iterable[Listener]) -> Generator[Event, 
                     yield index, item
                     continue
                 job = Job([item], plan.planner, plan.block_size, None, None)
-                job.encoders = plan.planner.encoders if plan.planner else ()
-                job.planner = None if isinstance(item, Probe) else plan.planner
+                job.planner = None if isinstance(item, Probe) else plan.planner  # a probe keeps its encoders
                 running[job] = index, work
                 turns.submit(job)
                 return

@@ -10,7 +10,7 @@ import numpy as np
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, aligned
-from seqdraft.engines.base import Axis, Engine, Operation, Run, Tensor
+from seqdraft.engines.base import Axis, Engine, Operation, Tensor
 from seqdraft.engines.gpu.captures import Captures, Program, Routine
 from seqdraft.engines.gpu.driver import ALONE, Gpu, Transfer
 from seqdraft.errors import SeqdraftError
@@ -85,9 +85,7 @@ class GpuEngine(Engine):
     def prepare(
         self, operations: Sequence[Operation], send: Tensor | None = None, receive: Tensor | None = None
     ) -> Callable[[], None]:
-        for operation in operations:
-            if isinstance(operation, Run):
-                self.load(operation.graph)
+        self._load_graphs(operations)
         up = None if send is None else (send.address, self.mirror(send).ctypes.data, send.nbytes)
         down = None if receive is None else (self.mirror(receive).ctypes.data, receive.address, receive.nbytes)
         return partial(self._launch, up, self.captures.routine(tuple(operations)), down)

@@ -91,9 +91,7 @@ class CpuEngine(Engine):
     def prepare(
         self, operations: Sequence[Operation], send: Tensor | None = None, receive: Tensor | None = None
     ) -> Callable[[], None]:
-        for operation in operations:
-            if isinstance(operation, Run):
-                self.load(operation.graph)
+        self._load_graphs(operations)
         return partial(self._perform, operations)
 
     def bucket(self, axis: Axis, size: int) -> int:

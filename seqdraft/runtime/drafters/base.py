@@ -31,6 +31,9 @@ class Forecast(NamedTuple):
     confidence: Sequence[float]  # for each level, that all its beams are in the drafts if those before it were
 
 
+NO_FORECAST = Forecast((), ())
+
+
 class BaseDrafter(ABC):
     """Only `draft` must be written. Making one must not use the engine, since another thread may be stepping."""
 

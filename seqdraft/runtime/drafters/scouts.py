@@ -13,7 +13,6 @@ from seqdraft.runtime.search.beams import Beam, BeamSearch
 from seqdraft.runtime.search.branches import Branches, Node
 
 DISAGREEMENT = 1.0  # the usual difference between two models' log-probabilities of a beam
-NO_FORECAST = Forecast((), ())
 
 
 class Scout(BeamSearch):

@@ -10,13 +10,13 @@ import numpy as np
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import OptionError
-from seqdraft.runtime.drafters.base import BaseDrafter, Forecast
+from seqdraft.runtime.drafters.base import NO_FORECAST, BaseDrafter, Forecast
 from seqdraft.runtime.drafters.draft import NOTHING, Draft
 from seqdraft.runtime.drafters.input import InputDrafter
 from seqdraft.runtime.drafters.run_ahead import Runner, guessing_needs, run_ahead
-from seqdraft.runtime.drafters.scouts import NO_FORECAST, order_holds, scout_apart
+from seqdraft.runtime.drafters.scouts import order_holds, scout_apart
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.caches import FLOAT, Field
+from seqdraft.runtime.model.caches import Field, memory_field
 from seqdraft.runtime.model.decoder import Decoder, Verdict
 from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.model.verifier import open_verifier
@@ -24,7 +24,7 @@ from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.row import Features, Needs, Row, Source, shared_length
 from seqdraft.runtime.search.beams import BeamSearch
-from seqdraft.runtime.search.timestamps import log_total
+from seqdraft.runtime.search.logarithms import log_total
 
 LEAST = 0.45  # the chance of the whole draft below which a further token is not worth a call of the model
 
@@ -57,7 +57,7 @@ class ModelDrafter(BaseDrafter):
         ours, theirs = (batch.bundle.manifest.architecture for batch in (self.batch, own))
         self._memory: Field | None = None  # the verifier's encoding, where this model's would be the same
         if ours.audio and theirs.audio and ours.audio.encoder_sha256 == theirs.audio.encoder_sha256:
-            self._memory = Field("memory", "source", 1, ours.width, FLOAT)
+            self._memory = memory_field(ours.width)
             self.encoders = [Encoder(self.batch.encoder.graph, (self._memory,))]
             own.encoder = own.encoder._replace(graph=own.graphs["project"])
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from seqdraft.runtime.drafters.base import BaseDrafter, Forecast
+from seqdraft.runtime.drafters.base import NO_FORECAST, BaseDrafter, Forecast
 from seqdraft.runtime.drafters.draft import NOTHING, Draft
 from seqdraft.runtime.drafters.run_ahead import Runner, guessing_needs, run_ahead
-from seqdraft.runtime.drafters.scouts import NO_FORECAST, scout_in_place
+from seqdraft.runtime.drafters.scouts import scout_in_place
 from seqdraft.runtime.drafters.twin_noise import Noise
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.decoder import Decoder, Verdict

@@ -33,6 +33,11 @@ def attention_fields(name: str, axis: Extent, stack: Stack, target: Target, dtyp
     return [Field(each, axis, *cache_shape(stack, target), dtype) for each in attention_names(name, stack.layers)]
 
 
+def memory_field(width: int) -> Field:
+    """The encoder's output."""
+    return Field("memory", "source", 1, width, FLOAT)
+
+
 class Scratch:
     """Named buffers that are reused at any shape, and replaced only by a larger one."""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import Engine, Operation, Run, row_copies
-from seqdraft.runtime.model.caches import FLOAT, INT, Field, Pool, Scratch
+from seqdraft.runtime.model.caches import FLOAT, INT, Field, Pool, Scratch, memory_field
 from seqdraft.runtime.model.launch import Launcher, Spec, Tensors, Work
 from seqdraft.runtime.row import Features, Row
 
@@ -98,7 +98,7 @@ class Sources:
         count, width = shape
 
         def operations(tensors: Tensors) -> list[Operation]:
-            for name, _, heads, dim, dtype in (*_written(encoders), Field("memory", "source", 1, self._width, FLOAT)):
+            for name, _, heads, dim, dtype in (*_written(encoders), memory_field(self._width)):
                 tensors[name] = self._scratch.get(f"source.{name}", (count, heads, width, dim), dtype)
             return [Run.of(encoder.graph, tensors) for encoder in encoders]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from seqdraft.runtime.drafters.base import Forecast
+from seqdraft.runtime.drafters.base import NO_FORECAST, Forecast
 from seqdraft.runtime.drafters.draft import Draft, pruned
 from seqdraft.runtime.model.block import tree_layout
 from seqdraft.runtime.planning.calibration import Calibration
@@ -74,7 +74,7 @@ class BeamPolicy(Policy):
         for search in searches:
             search.make_room(batch)
         if (depth := min(depth, (batch.max_block + 1) // self.breadth(searches) - 1)) <= 0:
-            return [Forecast((), ())] * len(searches)
+            return [NO_FORECAST] * len(searches)
         return stage.drafter.forecast(searches, depth)
 
     def _give(self, search: BeamSearch, forecast: Forecast, depth: int) -> None:

@@ -8,7 +8,7 @@ from seqdraft.runtime.result import Result
 
 log = logging.getLogger("seqdraft")
 
-NAMED = 5  # inputs listed in one warning
+NAMED = 5  # places listed in one warning
 
 
 def warn_once(notices: Iterable[Notice], said: set[Notice]) -> None:
@@ -30,5 +30,10 @@ def lost_text(results: Sequence[Result], noun: str = "input", name: Callable[[in
             if any(getattr(each, field) for each in result.hypotheses or (result,))
         ]
         if places:
-            more = f" and {len(places) - NAMED:,} more" if len(places) > NAMED else ""
-            yield message.format(f"{noun}{'s' * (len(places) > 1)} {', '.join(map(name, places[:NAMED]))}{more}")
+            yield message.format(named_places(noun, map(name, places[:NAMED]), len(places)))
+
+
+def named_places(noun: str, names: Iterable[str], count: int) -> str:
+    """`names` are those of the first NAMED among `count`."""
+    more = f" and {count - NAMED:,} more" if count > NAMED else ""
+    return f"{noun}{'s' * (count > 1)} {', '.join(names)}{more}"

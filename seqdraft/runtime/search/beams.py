@@ -19,6 +19,7 @@ from seqdraft.runtime.request.options import Beams
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.base import Hypothesis, Search
 from seqdraft.runtime.search.branches import BranchBlock, Branches, Node
+from seqdraft.runtime.search.logarithms import log_softmax
 
 
 class Beam(NamedTuple):
@@ -110,7 +111,7 @@ class BeamSearch(Search):
                 continue
             if (token := forced.get(node.position)) is not None:
                 value = (
-                    _log_softmax(np.asarray(record))[token]
+                    log_softmax(np.asarray(record))[token]
                     if on_host
                     else arrays["target_logprobs"][verdict.first + index]
                 )
@@ -121,9 +122,9 @@ class BeamSearch(Search):
 
     def _followers(self, node: Node) -> Followers:
         if isinstance(node.scores, np.ndarray):  # the rules run on the host, and only for what is really reached
-            logprobs = _log_softmax(node.scores)
+            logprobs = log_softmax(node.scores)
             scores = self.row.rules.process(node.output or (), logprobs)
-            scores = _log_softmax(scores) if self.options.renormalize_logits and scores.max() > -np.inf else scores
+            scores = log_softmax(scores) if self.options.renormalize_logits and scores.max() > -np.inf else scores
             best = np.argpartition(-scores, min(self._count, len(scores)) - 1)[: self._count]
             best = best[np.lexsort((best, -scores[best]))]
             node.scores = Followers(best.tolist(), scores[best], logprobs[best].tolist())
@@ -201,8 +202,3 @@ def _in_lanes(beams: list[Beam], width: int) -> list[Beam]:
     for beam in beams:
         lanes.append(spare.pop() if beam.lane in lanes else beam.lane)
     return [Beam(total, node, lane) for (total, node, _), lane in zip(beams, lanes, strict=True)]
-
-
-def _log_softmax(scores: np.ndarray) -> np.ndarray:
-    shifted = scores - scores.max()
-    return np.asarray(shifted - np.log(np.exp(shifted).sum()))

@@ -11,6 +11,7 @@ from seqdraft.runtime.row import Row
 from seqdraft.runtime.search import Step
 from seqdraft.runtime.search.acceptance import Exact
 from seqdraft.runtime.search.base import Hypothesis, Search
+from seqdraft.runtime.search.logarithms import log_softmax
 from seqdraft.runtime.search.rules import Ids
 
 
@@ -79,6 +80,4 @@ def logprob(verdict: Verdict, node: int, token: int) -> float:
             return float(arrays["target_logprobs"][place])
         if len(found := np.flatnonzero(arrays["top_ids"][place] == token)):
             return float(arrays["top_logprobs"][place, found[0]])
-    logits = verdict.logits(node).astype(np.float64)
-    logits -= logits.max()
-    return float(logits[token] - np.log(np.exp(logits).sum()))
+    return float(log_softmax(verdict.logits(node).astype(np.float64))[token])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seqdraft.runtime.search.history import Ids
+from seqdraft.runtime.search.logarithms import log_total
 
 
 class Timestamps(NamedTuple):
@@ -29,9 +30,3 @@ class Timestamps(NamedTuple):
             scores[first:] = -np.inf
         if log_total(scores[first:]) > scores[:first].max():
             scores[:first] = -np.inf
-
-
-def log_total(scores: np.ndarray) -> float:
-    """The logarithm of the sum of their exponentials."""
-    best = float(scores.max(initial=-np.inf))
-    return best if best == -np.inf else best + float(np.log(np.exp(scores - best).sum()))

@@ -1,0 +1,14 @@
+"""Sums of probabilities that are given as scores, taken so that they cannot overflow."""
+
+import numpy as np
+
+
+def log_softmax(scores: np.ndarray) -> np.ndarray:
+    shifted = scores - scores.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+def log_total(scores: np.ndarray) -> float:
+    """The logarithm of the sum of their exponentials."""
+    best = float(scores.max(initial=-np.inf))
+    return best if best == -np.inf else best + float(np.log(np.exp(scores - best).sum()))
