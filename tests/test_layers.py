@@ -4,11 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from importlinter.cli import lint_imports
-
 
 def test_imports_keep_the_contracts_in_pyproject():
-    assert lint_imports(config_filename=str(Path(__file__).parents[1] / "pyproject.toml"), no_cache=True) == 0
+    """In a process of its own, since the linter disables every logger that exists."""
+    program = "from importlinter.cli import lint_imports; raise SystemExit(lint_imports(no_cache=True))"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
 
 
 def test_exporting_needs_no_torch_and_opening_what_was_exported_imports_no_heavy_library(checkpoint):

@@ -241,7 +241,8 @@ def test_the_command(bundle, copy, tmp_path):
     assert "Line 42 of" in refused.err
     ran = run("train", folder, *flags, "-i", file, "--field", "en", "--truncate", 20, "--max-new-tokens", 6)
     assert (ran.status, ran.out) == (0, "")
-    assert all(part in ran.err for part in ("min left", "Before training", f"Wrote {folder / 'drafters' / 'ar'}"))
+    for part in ("min left", "Before training", f"Wrote {folder / 'drafters' / 'ar'}"):
+        assert part in ran.err
 
 
 @pytest.mark.parametrize(
