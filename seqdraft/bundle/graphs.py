@@ -10,6 +10,7 @@ GRAPH_VERSION = 4  # graphs of any other are written again from the lasting part
 
 Target = Literal["portable", "cpu", "cuda"]
 CPU_WEIGHTS = "cpu.safetensors"  # the quantised copies that the CPU's graphs read
+ROUGH, ROUGH_SCALES = "rough", "rough.scales"  # the twin's int8 copy of a window's cross-attention caches
 
 CANDIDATES = 128  # ids that the `scores` graph returns for each node
 TOP = 32  # of those, the most that an option may ask for, which leaves room for bans and ties
@@ -30,7 +31,7 @@ class Graph(NamedTuple):
     @property
     def steady(self) -> bool:
         """Whether its shapes come again and again, as those of a graph that reads whole sources do not."""
-        return self.role not in ("encoder", "source")
+        return self.role not in ("encoder", "source", "twin_source")
 
 
 class Graphs:

@@ -33,6 +33,16 @@ def balanced_head(
     return rest, shift / smoothing, smoothing
 
 
+def balanced(name: str, weight: np.ndarray, peaks: np.ndarray | None) -> dict[str, np.ndarray]:
+    """`by_output`, with half of the imbalance between the input's `peaks` [inputs] moved into the weights."""
+    if peaks is None:
+        return by_output(name, weight)
+    columns = np.linalg.norm(weight, axis=0)
+    sizes = np.maximum(columns, 0.05 * columns.mean() + 1e-30) / np.maximum(peaks, np.median(peaks))
+    balance = np.sqrt(sizes / np.median(sizes), dtype=np.float32)
+    return by_output(name, weight / balance) | {f"{name}.balance": balance}
+
+
 def by_output(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
     """[outputs, inputs] -> int8 [inputs, outputs] and a scale for each output: an int8 bundle's form.
 

@@ -23,7 +23,8 @@ _CODES = {
     "I8": np.dtype(np.int8),
     "U8": np.dtype(np.uint8),
 }
-_HEADER_BYTES_PER_WEIGHT = 320  # beside four times its name
+_MOST_PARTS = 8  # tensors that are stored for one weight
+_HEADER_BYTES_PER_PART = 128  # beside its name
 
 # A weight's name and float32 values -> the tensors that are stored for it
 Storage = Callable[[str, np.ndarray], dict[str, np.ndarray]]
@@ -59,7 +60,7 @@ def write_weights(path: Path, weights: Mapping[str, Loader], store: Storage) -> 
     The safetensors library wants every weight in memory at once, so the file is laid out here: room
     for the header, the data, and then the header itself.
     """
-    room = sum(_HEADER_BYTES_PER_WEIGHT + 4 * len(name) for name in weights) // 4096 * 4096 + 8192
+    room = _MOST_PARTS * sum(_HEADER_BYTES_PER_PART + len(name) for name in weights) // 4096 * 4096 + 8192
     header: dict[str, object] = {}
     aliases: dict[str, str] = {}
     seen: dict[object, str] = {}

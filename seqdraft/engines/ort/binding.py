@@ -13,7 +13,7 @@ from seqdraft.engines.base import Tensor
 from seqdraft.errors import SeqdraftError
 
 # onnx.TensorProto's numbers. NumPy's own types cannot name bfloat16.
-ELEMENT_TYPES = {"float32": 1, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "bfloat16": 16}
+ELEMENT_TYPES = {"float32": 1, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "bfloat16": 16}
 
 
 class BoundSession:

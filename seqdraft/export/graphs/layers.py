@@ -52,6 +52,12 @@ class Layers:
         x = g.cast(x, self.compute_type(name))
         return g.op("Gemm", g.op("Relu", x) if rectify else x, *g.parameters(name), transB=1)
 
+    def linear_by_token(self, x: Value, name: str) -> Value:
+        """[batch * length, inputs] -> [batch, length, outputs]"""
+        g, weight = self.graph, self.graph.weights[f"{name}.weight"]
+        outputs = weight.shape.numpy()[weight.dtype == ir.DataType.INT8]
+        return g.op("Reshape", self.linear(x, name), g.shape(self.tokens, 2, outputs))
+
     def linears(self, x: Value, name: str, count: int) -> Sequence[Value]:
         """A layer of `count` fused projections, as that many results."""
         return self.graph.ops("Split", count, self.linear(x, name), axis=1, num_outputs=count)
@@ -83,11 +89,7 @@ class Layers:
 
     def cross_attention(self, x: Value, layer: int, mask: Value, source: KeysValues) -> Value:
         name = f"{self.side}.{layer}.cross"
-
-        def branch(x: Value) -> Value:
-            return self.attend(self.heads(self.linear(x, f"{name}.q"), [self.stack.heads])[0], source, mask)
-
-        return self.residual(x, name, branch)
+        return self.residual(x, name, lambda x: self.attend_to_source(x, name, mask, source))
 
     def feed_forward(self, x: Value, layer: int) -> Value:
         name, architecture = f"{self.side}.{layer}.ffn", self.architecture
@@ -156,6 +158,9 @@ class Layers:
         self.cache_output(cache, written)
         return self.attend(query, written, mask)
 
+    def attend_to_source(self, x: Value, name: str, mask: Value, source: KeysValues) -> Value:
+        return self.attend(self.heads(self.linear(x, f"{name}.q"), [self.stack.heads])[0], source, mask)
+
     def attend(self, query: Value, keys_values: KeysValues, mask: Value) -> Value:
         """-> [tokens, heads * head_dim]"""
         g, stack = self.graph, self.stack
@@ -203,6 +208,9 @@ class Layers:
         """The graph inputs `name.key` and `name.value`."""
         dims = self.cache_dims(axis)
         return [self.graph.input(f"{name}.{part}", self.attention_type, dims) for part in ("key", "value")]
+
+    def source_input(self, name: str) -> KeysValues:
+        return self.cache_input(name, "source")
 
     def cache_output(self, cache: Cache, written: Sequence[Value]) -> None:
         """The outputs that the runtime binds over the cache's inputs."""

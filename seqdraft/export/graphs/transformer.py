@@ -53,13 +53,10 @@ def output_choices(states: Decoded) -> None:
 def head(layers: Layers, hidden: Value) -> Value:
     """[batch * block, width] -> [batch, block, vocabulary]"""
     g = layers.graph
-    if "head.smoothing" in g.weights:  # see quantize.balanced_head
-        smoothed = g.op("Mul", hidden, g.weight("head.smoothing"))
-        logits = g.op("Add", layers.linear(smoothed, "head"), layers.linear(smoothed, "head.shift"))
-    else:
-        logits = layers.linear(hidden, "head")
-    logits = g.cast(g.op("Reshape", logits, g.shape(layers.tokens, 2, layers.stack.vocab_size)), FLOAT)
-    return capped(layers, logits)
+    if "head.smoothing" not in g.weights:
+        return capped(layers, g.cast(layers.linear_by_token(hidden, "head"), FLOAT))
+    smoothed = g.op("Mul", hidden, g.weight("head.smoothing"))  # see quantize.balanced_head
+    return capped(layers, g.op("Add", *(layers.linear_by_token(smoothed, name) for name in ("head", "head.shift"))))
 
 
 def capped(layers: Layers, logits: Value) -> Value:
@@ -67,12 +64,12 @@ def capped(layers: Layers, logits: Value) -> Value:
     return g.op("Mul", g.op("Tanh", g.op("Div", logits, cap)), cap) if cap else logits
 
 
-def decoder_states(g: Builder, architecture: Architecture) -> Decoded:
+def decoder_states(g: Builder, architecture: Architecture, on_cpu: type[PackedLayers] = PackedLayers) -> Decoded:
     """The verify graph as far as `hidden`. The CPU's takes its tokens packed."""
     packed = g.target == "cpu"
     dims: Dims = [1, "nodes"] if packed else ["batch", "block"]
     tokens, positions = (g.input(name, INT, dims) for name in ("tokens", "positions"))
-    layers = (PackedLayers if packed else LOWERINGS[g.target])(g, architecture, "decoder", tokens)
+    layers = (on_cpu if packed else LOWERINGS[g.target])(g, architecture, "decoder", tokens)
     hidden = decode(layers, layers.embed(positions), g.input("source_lengths", INT, ["batch"]))
     g.output("hidden", g.op("Reshape", hidden, g.shape(tokens, 2, layers.width)), FLOAT, [*dims, layers.width])
     return Decoded(layers, scaled(layers, hidden), dims)
@@ -109,7 +106,7 @@ def decode(layers: Layers, x: Value, lengths: Value, prefix: str = "", ahead: in
     g, count = layers.graph, layers.stack.layers
     starts, masks = g.input("starts", INT, ["batch"]), block_masks(layers, ahead)
     caches = [layers.cache_input(f"{prefix}self.{layer}", "capacity") for layer in range(count)]
-    sources = [layers.cache_input(f"{prefix}cross.{layer}", "source") for layer in range(count)]
+    sources = [layers.source_input(f"{prefix}cross.{layer}") for layer in range(count)]
     unpadded = layers.padding_mask(g.range(sources[0][0], 2), lengths)
     for layer in range(count):
         x = layers.self_attention(x, layer, masks(layer), Cache(caches[layer], starts))

@@ -67,7 +67,9 @@ def scout_in_place(search: BeamSearch) -> Scout | None:
     for _, node, _ in search.beams:
         nodes.append(stand_in := Node(node.parent, node.token, node.output))
         stand_in.place, stand_in.sees, stand_in.scores = node.place, node.sees, node.scores if node.place >= 0 else None
-    return Scout(search, search.branches.beyond(replace(search.row)), nodes, clears=False)
+    scout = Scout(search, search.branches.beyond(replace(search.row)), nodes, clears=False)
+    scout.lanes = search.lanes  # which hold the notes of the drafters that help it
+    return scout
 
 
 def scout_apart(search: BeamSearch, row: Row, cache: Sequence[Field] | None = None) -> Scout:

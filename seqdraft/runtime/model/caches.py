@@ -1,7 +1,7 @@
 """The runtime's buffers: a pool of row slots for the caches, and scratch space for everything else."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -22,10 +22,13 @@ class Field(NamedTuple):
     """One cache tensor: [slots, heads, extent, dim]."""
 
     name: str
-    axis: Extent
+    axis: Extent | None  # None for an extent of 1
     heads: int
     dim: int
     dtype: np.dtype
+
+    def shape(self, rows: int, extents: Mapping[Extent, int]) -> tuple[int, int, int, int]:
+        return rows, self.heads, extents[self.axis] if self.axis else 1, self.dim
 
 
 def attention_fields(name: str, axis: Extent, stack: Stack, target: Target, dtype: np.dtype) -> list[Field]:
@@ -81,7 +84,7 @@ class Pool:
         self._views: tuple[int, dict[str, Tensor]] | None = None
 
     def row_bytes(self, fields: Iterable[Field]) -> int:
-        return sum(field.heads * self.largest[field.axis] * field.dim * field.dtype.itemsize for field in fields)
+        return sum(math.prod(field.shape(1, self.largest)) * field.dtype.itemsize for field in fields)
 
     def provide(self, fields: Iterable[Field], slots: int, live: Sequence[int]) -> None:
         """Make sure that these fields exist and that there are this many slots, keeping the `live` ones."""
@@ -132,14 +135,13 @@ class Pool:
             self._engine.prepare(copies)()
 
     def view(self, field: Field, rows: int | None = None) -> Tensor:
-        return self._buffers[field].view(rows or self.slots, field.heads, self.extents[field.axis], field.dim)
+        return self._buffers[field].view(*field.shape(rows or self.slots, self.extents))
 
     def tensors(self, rows: int) -> dict[str, Tensor]:
         """Every field's first `rows` slots by graph name, with each cache's output bound over its input."""
         if self._views is None or self._views[0] != rows:
             views = {field.name: self.view(field, rows) for field in self._buffers}
-            written = [field.name for field in self._buffers if field.axis == "capacity"]
-            self._views = (rows, views | {updated(name): views[name] for name in written})
+            self._views = (rows, views | {updated(name): view for name, view in views.items()})
         return self._views[1]
 
     def clear(self) -> None:
@@ -157,4 +159,4 @@ class Pool:
             self._engine.free(old)
 
     def _allocate(self, field: Field) -> Tensor:
-        return self._engine.allocate((self.slots, field.heads, self.largest[field.axis], field.dim), field.dtype)
+        return self._engine.allocate(field.shape(self.slots, self.largest), field.dtype)

@@ -25,10 +25,10 @@ OUTPUTS: dict[str, tuple[np.dtype, int]] = {
     "logits": (FLOAT, 1 << 30),
     "top_ids": (INT32, CANDIDATES),
     **dict.fromkeys(("top_scores", "top_logprobs"), (FLOAT, CANDIDATES)),
-    **dict.fromkeys(("target_logprobs", "mass", "margin"), (FLOAT, 0)),
+    **dict.fromkeys(("target_logprobs", "mass"), (FLOAT, 0)),
     "tied": (BOOL, 0),
     "ranked": (INT, RANKED),
-    "ranked_scores": (FLOAT, RANKED),
+    **dict.fromkeys(("ranked_scores", "ranked_logprobs"), (FLOAT, RANKED)),
 }
 
 
@@ -243,7 +243,7 @@ class Decoder:
     def _chain(self, shape: Shape) -> tuple[list[Graph], list[str]]:
         """The graphs that these needs call for, and the outputs to fetch."""
         graphs, needs, heads = list(self.graphs), shape.needs, self.batch.graphs
-        wanted = ["ids", "margin", *["logits"] * ("logits" in needs)]
+        wanted = ["ids", *["logits"] * ("logits" in needs)]
         if shape.edits and not needs.isdisjoint(("ids", "ranks", "scores")):
             graphs.append(heads["rules"])
             wanted.append("ruled_ids")

@@ -21,8 +21,8 @@ SIMILAR = 0.8  # the shortest source in a chunk, as a share of the longest
 class Encoder(NamedTuple):
     """A graph that runs once for each source, with the caches that its decoder uses.
 
-    It may read `source`, `source_lengths` and the main encoder's `memory`. It writes each field that
-    lies along the source.
+    It may read `source`, `source_lengths` and what the main encoder wrote. It writes each field that does not
+    lie along the output.
     """
 
     graph: Graph
@@ -98,8 +98,9 @@ class Sources:
         count, width = shape
 
         def operations(tensors: Tensors) -> list[Operation]:
-            for name, _, heads, dim, dtype in (*_written(encoders), memory_field(self._width)):
-                tensors[name] = self._scratch.get(f"source.{name}", (count, heads, width, dim), dtype)
+            for field in (*_written(encoders), memory_field(self._width)):
+                sizes = field.shape(count, {"source": width})
+                tensors[field.name] = self._scratch.get(f"source.{field.name}", sizes, field.dtype)
             return [Run.of(encoder.graph, tensors) for encoder in encoders]
 
         return Work({"source": Spec(shape, INT), "source_lengths": Spec((count,), INT)}, {}, operations)
@@ -125,4 +126,4 @@ def inherit_slots(leaving: Sequence[Row], joining: Sequence[Row], extra: Sequenc
 
 
 def _written(encoders: Sequence[Encoder]) -> list[Field]:
-    return [field for encoder in encoders for field in encoder.fields if field.axis == "source"]
+    return [field for encoder in encoders for field in encoder.fields if field.axis != "capacity"]

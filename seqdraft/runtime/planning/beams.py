@@ -10,6 +10,7 @@ from seqdraft.runtime.planning.calibration import Calibration
 from seqdraft.runtime.planning.policy import Policy, Stage
 from seqdraft.runtime.planning.single import SURE, allowed, within
 from seqdraft.runtime.search.beams import BeamSearch
+from seqdraft.runtime.search.rules import Ids
 
 
 class LevelsOffer(NamedTuple):
@@ -22,6 +23,7 @@ class BeamPolicy(Policy):
         super().__init__(*arguments, **options)
         self._before: dict[BeamSearch, int] = {}
         self._made: list[tuple[BeamSearch, Forecast, Calibration]] = []
+        self._reached: list[set[Ids]] = []  # by each of those forecasts
 
     def breadth(self, searches: Sequence[BeamSearch]) -> int:
         return max(search.options.num_beams for search in searches)
@@ -56,16 +58,14 @@ class BeamPolicy(Policy):
         for search, (forecast, chances) in zip(searches, offers, strict=True):
             if chances:
                 self._give(search, forecast, len(chances))
-        self._made = [(search, _reached(search, forecast), calibration) for search, forecast, calibration in self._made]
+        self._reached = [_reached(search, forecast) for search, forecast, _ in self._made]
         return any(offer.chances for offer in offers)
 
     def review(self) -> float:
-        """Even a forecast that was not verified shows whether its first level was right."""
-        for search, (outputs, confidence), calibration in self._made:
-            gained = search.level - self._before[search]
-            if gained and not search.hypotheses:
-                right = all(beam.node.output in outputs for beam in search.beams)
-                calibration.learn(_levels(Forecast((), confidence)), [*range(gained - 1), gained - 1 if right else -1])
+        """Even a forecast that was not verified shows how far it was right."""
+        for (search, forecast, calibration), outputs in zip(self._made, self._reached, strict=True):
+            right = [outputs.issuperset(beams) for beams in search.passed]
+            calibration.learn(_levels(forecast), [at if each else -1 for at, each in enumerate(right)])
         tokens = sum(search.level - level + bool(search.hypotheses) for search, level in self._before.items())
         return tokens / len(self._before)
 
@@ -91,12 +91,12 @@ def _levels(forecast: Forecast) -> Draft:
     return Draft(range(len(forecast.confidence)), forecast.confidence)
 
 
-def _reached(search: BeamSearch, forecast: Forecast) -> Any:
-    """Every output in a forecast, with its confidence."""
+def _reached(search: BeamSearch, forecast: Forecast) -> set[Ids]:
+    """Every output in a forecast."""
     outputs = set()
     for beam, draft in zip(search.beams, forecast.drafts, strict=False):
         known = [beam.node.output or ()]
         for token, parent in zip(draft.tokens, draft.tree(), strict=True):
             known.append((*known[parent + 1], token))
         outputs.update(known)
-    return outputs, forecast.confidence
+    return outputs

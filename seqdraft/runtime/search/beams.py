@@ -20,6 +20,7 @@ from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.base import Hypothesis, Search
 from seqdraft.runtime.search.branches import BranchBlock, Branches, Node
 from seqdraft.runtime.search.logarithms import log_softmax
+from seqdraft.runtime.search.rules import Ids
 
 
 class Beam(NamedTuple):
@@ -49,7 +50,8 @@ class BeamSearch(Search):
         self.margin = math.inf  # at the latest level, between the last beam that went on and the first that did not
         # Enough that every beam goes on even if each offers every end token.
         self._count = options.num_beams * max(2, 1 + len(row.rules.ends))
-        self._lanes: dict[int, Row] = {}
+        self.lanes: dict[int, Row] = {}
+        self.passed: list[list[Ids]] = []  # the beams of each level that the latest verdict led through
 
     @property
     def level(self) -> int:
@@ -60,8 +62,8 @@ class BeamSearch(Search):
         """The beams as rows, for a drafter."""
         rows = []
         for _, node, lane in self.beams:
-            if (row := self._lanes.get(lane)) is None:
-                row = self._lanes[lane] = replace(self.row)
+            if (row := self.lanes.get(lane)) is None:
+                row = self.lanes[lane] = replace(self.row)
             row.output, row.cached, row.slot = node.output or (), node.position, self.row.slot
             rows.append(row)
         return rows
@@ -79,6 +81,7 @@ class BeamSearch(Search):
         return self.branches.block(batch, list(needed), drafted)
 
     def advance(self, verdict: Verdict) -> None:
+        self.passed = []
         self._record(verdict)
         self.catch_up()
         if not self.hypotheses and self.row.cached > (batch := verdict.decoder.batch).last_start:
@@ -86,7 +89,7 @@ class BeamSearch(Search):
 
     def release(self) -> None:
         super().release()
-        self.beams, self.branches, self._lanes = [], Branches(self.row), {}
+        self.beams, self.passed, self.branches, self.lanes = [], [], Branches(self.row), {}
 
     def catch_up(self) -> None:
         """Go on for as long as every beam has scores."""
@@ -161,6 +164,7 @@ class BeamSearch(Search):
             return
         self.retire(beams)
         self.beams = _in_lanes(running, width)
+        self.passed.append([beam.node.output or () for beam in running])
 
     def retire(self, beams: Sequence[Beam]) -> None:
         """Let go of what only a live beam needs."""

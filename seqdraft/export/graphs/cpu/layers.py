@@ -11,10 +11,10 @@ from seqdraft.export.graphs.layers import Cache, KeysValues, Layers
 
 
 class CpuLayers(Layers):
-    @property
+    @cached_property
     def quantised(self) -> bool:
-        """Whether this is an int8 bundle's own model, and not a twin that only guesses."""
-        return f"{self.side}.0.self.qkv.scale" in self.graph.weights and "exact.weight" not in self.graph.weights
+        """Whether this is an int8 bundle's own model, whose scores must not depend on the block."""
+        return f"{self.side}.0.self.qkv.scale" in self.graph.weights
 
     @cached_property
     def _made(self) -> dict[object, Value]:
@@ -26,10 +26,19 @@ class CpuLayers(Layers):
         if f"{name}.scales" in g.weights:
             x = block_product(g, g.op("Relu", x) if rectify else x, name)
         elif f"{name}.scale" in g.weights:  # it applies ReLU by rounding, and with one more bit
-            x = int8_product(g, x, name, self.tokens, rectify)
+            x = int8_product(g, x, name, self.tokens, rectify=rectify, head=name == "head")
         else:
             return super().linear(x, name, rectify=rectify)
         return g.op("Add", x, g.weight(f"{name}.bias")) if f"{name}.bias" in g.weights else x
+
+    def linear_by_token(self, x: Value, name: str) -> Value:
+        """A graph's output that is only reshaped gets copied, so the input is reshaped instead."""
+        g = self.graph
+        if not self._is_float(name):
+            return super().linear_by_token(x, name)
+        weight, *bias = g.parameters(name)
+        x = g.op("com.microsoft.FusedMatMul", g.op("Reshape", x, g.shape(self.tokens, 2, -1)), weight, transB=1)
+        return g.op("Add", x, *bias) if bias else x
 
     def linears(self, x: Value, name: str, count: int) -> Sequence[Value]:
         """Several float products take less time than one whose result is then copied apart."""
@@ -129,4 +138,9 @@ class PackedLayers(CpuLayers):
         sizes = {"num_heads": stack.heads, "kv_num_heads": self.kv_heads, "scale": self.attention_scale}
         x, *written = g.ops("com.microsoft.GroupQueryAttention", 3, *operands, **sizes)
         self.cache_output(cache, written)
-        return g.op("Gather", g.op("Reshape", x, [-1, stack.heads * stack.head_dim]), self._places)
+        return self.packed(x)
+
+    def packed(self, x: Value) -> Value:
+        """[batch, block, heads * head_dim] -> [nodes, heads * head_dim]"""
+        g = self.graph
+        return g.op("Gather", g.op("Reshape", x, [-1, self.stack.heads * self.stack.head_dim]), self._places)

@@ -1,6 +1,7 @@
 """What an fp32 bundle holds for the CPU alone: the twin, a shortlisted head, and leaner forms of the rest."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ from seqdraft.bundle.folder import WEIGHTS
 from seqdraft.bundle.graphs import CPU_WEIGHTS
 from seqdraft.bundle.manifest import Architecture, GraphRecord
 from seqdraft.export.graphs.builder import Builder
-from seqdraft.export.graphs.cpu import shortlist
-from seqdraft.export.graphs.cpu.twin import twin_graph
+from seqdraft.export.graphs.cpu import rough_source, shortlist
+from seqdraft.export.graphs.cpu.layers import PackedLayers
+from seqdraft.export.graphs.cpu.outliers import channel_peaks
+from seqdraft.export.graphs.cpu.twin import WideLayers, twin_graph
 from seqdraft.export.graphs.speech import source_graphs
-from seqdraft.export.quantize import LINEAR, balanced_head, by_block, by_output
+from seqdraft.export.quantize import LINEAR, balanced, balanced_head, by_block
 from seqdraft.export.weights import Weights, write_weights
 
 Tensors = Mapping[str, ir.ExternalTensor]
@@ -24,6 +27,7 @@ WIDE = "wide."  # before the names of the weights that only `wide_twin` reads
 def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, GraphRecord]:
     stored = Weights(folder / WEIGHTS)
     full, loaders = dict(stored), stored.loaders()
+    peaks = channel_peaks(folder, stored, architecture)
     in_a_step = {
         name: load
         for name, load in loaders.items()
@@ -33,7 +37,7 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     def store(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
         if name != "head.weight":
             layer = name.removesuffix(".weight")
-            return by_block(layer, weight, 8) | by_output(f"{WIDE}{layer}", weight)
+            return by_block(layer, weight, 8) | balanced(f"{WIDE}{layer}", weight, peaks.get(layer))
         rest, shift, smoothing = balanced_head(loaders, architecture, weight)
         bias = loaders["head.bias"]() if "head.bias" in loaders else np.zeros(1)
         balance = {"head.shift.weight": shift, "head.smoothing": smoothing}
@@ -44,8 +48,12 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     both = {**full, **Weights(folder / CPU_WEIGHTS)}
     roles: list[tuple[str, Callable[[Builder, Architecture], None], Tensors]]
     roles = [(role, build, full) for role, build in source_graphs(architecture).items()]
-    roles += [("body", shortlist.body_graph, full), ("head", shortlist.head_graph, full), ("twin", twin_graph, both)]
-    roles.append(("wide_twin", twin_graph, _wide(full, both)))
+    roles += [("body", shortlist.body_graph, full), ("head", shortlist.head_graph, full)]
+    narrow = rough_source.RoughSourceLayers if rough_source.suits(architecture) else PackedLayers
+    roles.append(("twin", partial(twin_graph, lowering=narrow), both))
+    roles.append(("wide_twin", partial(twin_graph, lowering=WideLayers), _wide(full, both)))
+    if rough_source.suits(architecture):
+        roles.append(("twin_source", rough_source.twin_source_graph, {}))
     if not architecture.logit_cap:  # under a cap, scores that the bound tells apart can round to the same
         roles.append(("shortlist", shortlist.shortlist_graph, both))
     records: dict[str, GraphRecord] = {}
@@ -56,7 +64,7 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
 
 
 def _wide(full: Tensors, both: Tensors) -> dict[str, ir.ExternalTensor]:
-    """The twin's weights for whole int8 products, which are noisier but far faster on the several tokens of beams."""
+    """The twin's weights for whole int8 products, which are noisier but far faster on several tokens."""
     weights = {**full, **{name.removeprefix(WIDE): both[name] for name in both if name.startswith(WIDE)}}
     weights |= {name: both[name] for name in ("head.smoothing", "head.shift.weight")}
     rough = {f"head.{part}": both[f"shortlist.{part}"] for part in ("weight", "scale")}

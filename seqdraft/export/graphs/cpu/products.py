@@ -7,7 +7,7 @@ from seqdraft.export.graphs.builder import FLOAT, Builder, Value
 BYTE = ir.DataType.UINT8
 
 
-def int8_product(g: Builder, x: Value, name: str, tokens: Value, rectify: bool) -> Value:
+def int8_product(g: Builder, x: Value, name: str, tokens: Value, *, rectify: bool = False, head: bool = False) -> Value:
     """[rows, inputs] -> [rows, outputs], with a row for each of `tokens`. `rectify` applies ReLU to `x`.
 
     Each row has its own scale and the sums are exact, so a row's result depends on nothing beside it.
@@ -18,10 +18,20 @@ def int8_product(g: Builder, x: Value, name: str, tokens: Value, rectify: bool) 
     peak = g.op("Relu", g.op("ReduceMax", x, [1])) if rectify else g.op("ReduceMax", g.op("Abs", x), [1])
     scale = g.op("Mul", peak, 1 / steps)
     integers = g.op("QuantizeLinear", x, scale, g.filled(tokens, zero, BYTE), axis=1, block_size=inputs)
-    weights = g.weight(f"{name}.weight"), scale, g.weight(f"{name}.scale")
+    # The operator copies its columns' scales one by one at every call, which for a head takes a tenth of its time.
+    columns = g.weight(f"{name}.scale")
+    weights = g.weight(f"{name}.weight"), scale, 1.0 if head else columns
     product = g.op("com.microsoft.MatMulIntegerToFloat", integers, *weights, g.constant(zero, BYTE))
     product.dtype = FLOAT
-    return product
+    return g.op("Mul", product, columns) if head else product
+
+
+def rough_product(g: Builder, x: Value, name: str) -> Value:
+    """A whole linear layer, in fewer operators than `int8_product` takes, with one scale for all the rows."""
+    weight, *bias = g.parameters(name)
+    columns = g.weight(f"{name}.scale")
+    unscaled = [None, g.op("Div", *bias, columns)] if bias else []
+    return g.op("Mul", g.op("com.microsoft.DynamicQuantizeMatMul", x, weight, 1.0, *unscaled), columns)
 
 
 def block_product(g: Builder, x: Value, name: str) -> Value:

@@ -60,7 +60,7 @@ def shortlist_graph(g: Builder, architecture: Architecture) -> None:
     """
     layers, hidden, _ = _states(g, architecture)
     x, count = g.op("Mul", hidden, g.weight("head.smoothing")), min(RANKED, architecture.decoder.vocab_size)
-    rough = int8_product(g, x, "shortlist", layers.tokens, rectify=False)
+    rough = int8_product(g, x, "shortlist", layers.tokens, head=True)
     norm, peak = g.op("ReduceL2", x, [1]), g.op("ReduceMax", g.op("Abs", x), [1])
     sizes = g.op("Pad", g.op("Concat", norm, peak, axis=1), [0, 0, 0, 1], 1.0)
     upper = g.op("Gemm", sizes, g.weight("shortlist.bound"), rough)  # no exact score, less the shift, is above this

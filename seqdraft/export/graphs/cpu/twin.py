@@ -1,21 +1,44 @@
 """The twin: a quantised copy of the decoder that drafts for the fp32 one, in the same caches."""
 
+from seqdraft.bundle.graphs import RANKED
 from seqdraft.bundle.manifest import Architecture
-from seqdraft.export.graphs.builder import FLOAT, INT, Builder
+from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
+from seqdraft.export.graphs.cpu.layers import PackedLayers
+from seqdraft.export.graphs.cpu.products import rough_product
 from seqdraft.export.graphs.cpu.shortlist import exact_scores
 from seqdraft.export.graphs.transformer import capped, decoder_states, head
 
-RESCORED = 6  # ids that the 4-bit head passes on to be scored with the real one
+
+class WideLayers(PackedLayers):
+    """Whole int8 products. The twin only guesses, so a token's scores may depend on the tokens beside it."""
+
+    quantised = False
+
+    def linear(self, x: Value, name: str, *, rectify: bool = False) -> Value:
+        """Outliers differ vastly between an output's first tokens and the rest, so there each token has its scale."""
+        g = self.graph
+        if f"{name}.balance" in g.weights:
+            x = g.op("Mul", x, g.weight(f"{name}.balance"))
+        elif f"{name}.scale" in g.weights and not name.endswith("ffn.out"):
+            return rough_product(g, x, name)
+        return super().linear(x, name, rectify=rectify)
 
 
-def twin_graph(g: Builder, architecture: Architecture) -> None:
-    """The verify graph's inputs and outputs, and `margin`: how far the best score is ahead of the next."""
-    layers, hidden, dims = decoder_states(g, architecture)
+def twin_graph(g: Builder, architecture: Architecture, lowering: type[PackedLayers]) -> None:
+    """The verify graph's inputs -> `logits`, and the best few ids in order with their scores.
+
+    Those few are scored again with the fp32 head.
+    """
+    layers, hidden, dims = decoder_states(g, architecture, lowering)
     vocabulary = architecture.decoder.vocab_size
-    count, rough = min(RESCORED, vocabulary), head(layers, hidden)
+    count, rough = min(RANKED, vocabulary), head(layers, hidden)
     _, shortlist = g.ops("TopK", 2, rough, [count], axis=2, sorted=0)
     scores = g.op("Unsqueeze", capped(layers, exact_scores(g, hidden, g.op("Squeeze", shortlist, [0]))), [0])
-    g.output("logits", g.op("ScatterElements", rough, shortlist, scores, axis=2), FLOAT, [*dims, vocabulary])
-    best, places = g.ops("TopK", 2, scores, [2], axis=2)
-    g.output("ids", g.op("Gather", g.op("GatherElements", shortlist, places, axis=2), 0, axis=2), INT, dims)
-    g.output("margin", g.op("MatMul", best, [1.0, -1.0]), FLOAT, dims)
+    logits = g.op("ScatterElements", rough, shortlist, scores, axis=2)
+    g.output("logits", logits, FLOAT, [*dims, vocabulary])
+    best, places = g.ops("TopK", 2, scores, [count], axis=2)
+    ranked = g.op("GatherElements", shortlist, places, axis=2)
+    logprobs = g.op("GatherElements", g.op("LogSoftmax", logits, axis=2), ranked, axis=2)
+    g.output("ranked", ranked, INT, [*dims, count])
+    g.output("ranked_scores", best, FLOAT, [*dims, count])
+    g.output("ranked_logprobs", logprobs, FLOAT, [*dims, count])
