@@ -8,8 +8,8 @@ from seqdraft.runtime.model.decoder import Decoder, Shape, by_node
 from seqdraft.runtime.model.edits import EDITS
 from seqdraft.runtime.model.launch import Arrays
 
-FEW = 2  # tokens in a call, up to which the twin's narrow form is faster than its wide one
-TOKEN_COST = 0.15  # of a call, for each further token
+FEW = 3  # tokens in a call, up to which the twin's narrow form is faster than its wide one
+TOKEN_COST = 0.25  # of a call, for each further token
 LOWEST = np.float32(-1e30)  # in place of a banned id's score, so that a margin is always a number
 
 
@@ -22,9 +22,10 @@ class TwinDecoder(Decoder):
     def _chain(self, shape: Shape) -> tuple[list[Graph], list[str]]:
         wanted = ["ranked", "ranked_logprobs" if "beams" in shape.needs else "ranked_scores"]
         wanted += [*["logits"] * ("logits" in shape.needs), *(EDITS if shape.edits else ())]
-        # Only the narrow form reads the int8 copy of a window, which saves more than its products lose.
-        narrow = shape.nodes[1] <= FEW or (shape.width == 1 and "twin_source" in self.batch.graphs)
-        return [self.graphs[0 if narrow else 1]], wanted
+        # The narrow form takes one row, or one token from each. Only it reads the int8 copy of a window.
+        fits = "beams" not in shape.needs and (shape.caches[0] == 1 or shape.width == 1)
+        pays = shape.nodes[1] <= FEW or (shape.width == 1 and "twin_source" in self.batch.graphs)
+        return [self.graphs[0 if fits and pays else 1]], wanted
 
     def _read(self, arrays: Arrays, shape: Shape) -> tuple[list[int], Arrays]:
         beams = "beams" in shape.needs

@@ -204,11 +204,13 @@ class Decoder:
             if "counts" in arrays:
                 arrays["counts"][:] = lengths
             if len(tokens) == size * width:
-                arrays["places"][:] = arrays["spread"].reshape(-1)[:] = np.arange(len(tokens))
+                arrays["spread"].reshape(-1)[:] = places = np.arange(len(tokens))
             else:
                 real = self._steps[:width] < np.array(lengths)[:, None]
-                arrays["places"][:], positions = np.flatnonzero(real), positions[real]
+                places, positions = np.flatnonzero(real), positions[real]
                 arrays["spread"][:] = np.array(firsts)[:, None] + self._steps[:width] * real
+            if "places" in arrays:
+                arrays["places"][:] = places
         if "positions" in arrays:
             arrays["positions"].reshape(-1)[:] = positions.reshape(-1)
 

@@ -132,13 +132,17 @@ class PackedLayers(CpuLayers):
         if "last" not in self._made:
             self._made["last"] = g.op("Add", g.convert(g.op("Sub", cache.starts, 1), INT32), self._counts)
             self._made["keys"] = g.convert(g.op("Shape", cache.keys_values[0], start=2, end=3), INT32)
-        padded = g.op("Gather", self.projected(x, name), self.grid)
+        padded = self.padded(self.projected(x, name))
         operands = [padded, None, None, *cache.keys_values, self._made["last"], self._made["keys"]]
         operands += [*[None] * 3, mask, *[None] * 5, self._counts]
         sizes = {"num_heads": stack.heads, "kv_num_heads": self.kv_heads, "scale": self.attention_scale}
         x, *written = g.ops("com.microsoft.GroupQueryAttention", 3, *operands, **sizes)
         self.cache_output(cache, written)
         return self.packed(x)
+
+    def padded(self, x: Value) -> Value:
+        """[nodes, width] -> [batch, block, width]"""
+        return self.graph.op("Gather", x, self.grid)
 
     def packed(self, x: Value) -> Value:
         """[batch, block, heads * head_dim] -> [nodes, heads * head_dim]"""

@@ -12,9 +12,8 @@ from seqdraft.bundle.graphs import CPU_WEIGHTS
 from seqdraft.bundle.manifest import Architecture, GraphRecord
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu import rough_source, shortlist
-from seqdraft.export.graphs.cpu.layers import PackedLayers
 from seqdraft.export.graphs.cpu.outliers import channel_peaks
-from seqdraft.export.graphs.cpu.twin import WideLayers, twin_graph
+from seqdraft.export.graphs.cpu.twin import NarrowLayers, WideLayers, twin_graph
 from seqdraft.export.graphs.speech import source_graphs
 from seqdraft.export.quantize import LINEAR, balanced, balanced_head, by_block
 from seqdraft.export.weights import Weights, write_weights
@@ -49,7 +48,7 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     roles: list[tuple[str, Callable[[Builder, Architecture], None], Tensors]]
     roles = [(role, build, full) for role, build in source_graphs(architecture).items()]
     roles += [("body", shortlist.body_graph, full), ("head", shortlist.head_graph, full)]
-    narrow = rough_source.RoughSourceLayers if rough_source.suits(architecture) else PackedLayers
+    narrow = rough_source.RoughSourceLayers if rough_source.suits(architecture) else NarrowLayers
     roles.append(("twin", partial(twin_graph, lowering=narrow), both))
     roles.append(("wide_twin", partial(twin_graph, lowering=WideLayers), _wide(full, both)))
     if rough_source.suits(architecture):

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from seqdraft.bundle.graphs import ROUGH, ROUGH_SCALES, attention_names, updated
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.graphs.builder import FLOAT, INT32, Builder, Dims, Value
-from seqdraft.export.graphs.cpu.layers import PackedLayers
+from seqdraft.export.graphs.cpu.twin import NarrowLayers
 from seqdraft.export.graphs.layers import KeysValues
 
 INT8 = ir.DataType.INT8
@@ -21,7 +21,7 @@ def suits(architecture: Architecture) -> bool:
     return architecture.audio is not None and not architecture.decoder.head_dim % 8
 
 
-class RoughSourceLayers(PackedLayers):
+class RoughSourceLayers(NarrowLayers):
     """The operator takes one row, or one token from each of several."""
 
     def source_input(self, name: str) -> KeysValues:
@@ -35,7 +35,7 @@ class RoughSourceLayers(PackedLayers):
     def attend_to_source(self, x: Value, name: str, mask: Value, source: KeysValues) -> Value:
         """The keys' scales go into the queries, and the values' into the result."""
         g, stack, first = self.graph, self.stack, 2 * int(name.split(".")[1])
-        queries = g.op("Mul", g.op("Gather", self.linear(x, f"{name}.q"), self.grid), self._scales[first])
+        queries = g.op("Mul", self.padded(self.linear(x, f"{name}.q")), self._scales[first])
         if "nothing" not in self._made:  # no keys are added
             self._made["nothing"] = g.op("Slice", queries, [0], [0], [1])
             self._made["source"] = g.convert(g.op("Shape", source[0], start=2, end=3), INT32)
