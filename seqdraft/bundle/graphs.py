@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from seqdraft.bundle.manifest import Architecture, GraphRecord, Stack
 
-GRAPH_VERSION = 4  # graphs of any other are written again from the lasting part
+GRAPH_VERSION = 5  # graphs of any other are written again from the lasting part
 
 Target = Literal["portable", "cpu", "cuda"]
 CPU_WEIGHTS = "cpu.safetensors"  # the quantised copies that the CPU's graphs read
