@@ -12,6 +12,8 @@ from contextlib import ExitStack
 from itertools import pairwise
 from unittest.mock import patch
 
+import numpy as np
+
 from scripts.null_gpu.counters import counts, library
 from seqdraft import Generator
 from seqdraft.engines.gpu import captures
@@ -23,6 +25,9 @@ SOURCE, OPTIONS = [0, 0, 0, 7, 0, 0, 9, 0, 0, 0, 0, 8], {"max_new_tokens": 40, "
 
 
 def generate(generator, **options):
+    if session_of(generator).bundle.manifest.architecture.audio:
+        sounds = [np.zeros(16000, np.float32)] * options.get("batch_size", 1)
+        return generator.transcribe(sounds, **{"max_new_tokens": 20, "no_speech_threshold": None} | options)
     return generator.generate([SOURCE] * options.get("batch_size", 1), **OPTIONS | options)
 
 
@@ -39,7 +44,7 @@ def steps(bundle, searches, device="cuda"):
                 generate(generator, **options)
             each = [
                 {name: now[name] - then[name] for name in now}
-                | {"nodes": len(block.tokens), "kind": type(block).__name__}
+                | {"start": block.start, "nodes": len(block.tokens), "kind": type(block).__name__}
                 for (then, _), (now, block) in pairwise(marks)
             ]
             answers.append({"call": counts(before), "steps": each})

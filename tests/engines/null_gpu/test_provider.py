@@ -12,6 +12,7 @@ from seqdraft import export_bundle
 from seqdraft.bundle.folder import describe_file
 from tests import tiny
 from tests.engines.null_gpu.conftest import ROOT
+from tests.speech.conftest import whisper, whisper_bundle  # noqa: F401
 
 pytestmark = pytest.mark.null_gpu
 
@@ -31,11 +32,12 @@ SEARCHES = [
 ]
 
 
-def check(null_gpu, bundle, searches, **more):
+def check(null_gpu, bundle, searches, first=0, **more):
     """Each step is one launch and one wait, and nothing in a warm call is loose. -> the steps of each search"""
     answers = null_gpu("steps", bundle=bundle, searches=searches, **more)
     for search, answer in zip(searches, answers, strict=True):
-        assert {(step["replays"], step["waits"]) for step in answer["steps"]} == {(1, 1)}, search
+        trips = {(step["replays"], step["waits"]) for step in answer["steps"] if step["start"] >= first}
+        assert trips == {(1, 1)}, search
         assert [answer["call"][name] for name in ("launches", "captures", "allocations")] == [0, 0, 0], search
     return [answer["steps"] for answer in answers]
 
@@ -73,6 +75,16 @@ def test_trained_drafters(kind, precision, with_drafters, with_specdec, null_gpu
     assert chains[0]["nodes"] == 3
     assert trees[0]["kind"] != chains[0]["kind"]
     check(null_gpu, path, [chain], device="cuda-portable")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_speech(precision, whisper_bundle, null_gpu):  # noqa: F811
+    plain = PLAIN | {"language": "en", "temperature": 0}
+    scripted = plain | {"drafter": "auto", "guess": " ".join([tiny.WORDS[0]] * 20), "block_size": 4}
+    searches = [plain, plain | {"timestamps": False}, plain | {"batch_size": 2}, plain | {"num_beams": 3}, scripted]
+    # A window opens with its encoder, and then the chance of no speech is fetched from the four tokens of its prompt.
+    steps = check(null_gpu, whisper_bundle("tiny", precision), searches, first=5)
+    assert max(step["nodes"] for step in steps[-1]) > 1
 
 
 @pytest.mark.parametrize("kind", ["blockwise", "nar", "ar"])

@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from seqdraft import Generator, OptionError
+from seqdraft import Generator, OptionError, export_bundle
+from seqdraft.export.graphs.cpu import outliers
 from seqdraft.generator import session_of
 from seqdraft.runtime.drafters.twin_noise import Noise
 from tests import tiny
@@ -21,12 +22,43 @@ def test_the_twin_is_mostly_right(name, batch_size, generator):
     assert 36 * len(TEXTS) / sum(result.steps for result in results) > 5
 
 
+@pytest.mark.parametrize("batch_size", [1, 5])
+@pytest.mark.parametrize(
+    "rules",
+    [{"no_repeat_ngram_size": 2}, {"repetition_penalty": 1.5}, {"num_beams": 3, "no_repeat_ngram_size": 2}],
+    ids=str,
+)
+def test_the_twin_follows_the_rules(rules, batch_size, generator):
+    options = {"min_new_tokens": 24, "max_new_tokens": 24, **rules}
+    results = generator("t5").generate(TEXTS, "", "twin", 4, batch_size, **options)
+    assert tiny.ids(results) == tiny.ids(generator("t5").generate(TEXTS, drafter="none", **options))
+    assert 24 * len(TEXTS) / sum(result.steps for result in results) > 3
+
+
+def test_outlying_channels_do_not_spoil_the_wide_twin(tmp_path, monkeypatch):
+    model, tokenizer = tiny.build("t5")
+    for block in model.decoder.block:  # the same function, with one channel of its products' inputs far larger
+        block.layer[2].layer_norm.weight.data[3] *= 300
+        block.layer[2].DenseReluDense.wi.weight.data[:, 3] /= 300
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "checkpoint")
+
+    def tokens_per_step(name):
+        with Generator(export_bundle(tmp_path / "checkpoint", tmp_path / name), "cpu", threads=1) as generator:
+            results = generator.generate(TEXTS, "", "twin", 8, 12, min_new_tokens=36, max_new_tokens=36)
+        return 36 * len(TEXTS) / sum(result.steps for result in results)
+
+    assert tokens_per_step("balanced") > 5
+    monkeypatch.setattr(outliers, "STANDS_OUT", math.inf)
+    assert tokens_per_step("as it is") < 4
+
+
 def test_a_wrong_twin_changes_nothing(bundle, generator, monkeypatch):
     """It writes into the verifier's own caches, so here it writes rubbish."""
     with Generator(bundle("t5"), threads=1) as spoiled:
 
         def misread(role, tensors):
-            if role == "twin":
+            if role.endswith("twin"):
                 session_of(spoiled).engine.view(tensors["tokens"])[:] //= 2
 
         before_each_run(spoiled, monkeypatch, misread)
@@ -71,4 +103,4 @@ def test_the_twin_does_not_read_a_long_forced_prefix_at_every_step(fresh, monkey
     options = {"target_prefix": [[7] * 40] * 2, "min_new_tokens": 4, "max_new_tokens": 4}
     expected, runs = tiny.ids(fresh.generate(TEXTS[:2], drafter="none", **options)), record_runs(fresh, monkeypatch)
     assert tiny.ids(fresh.generate(TEXTS[:2], drafter="twin", **options)) == expected
-    assert 0 < sum(name == "twin" for name, _ in runs) < 20
+    assert 0 < sum(name.endswith("twin") for name, _ in runs) < 20

@@ -103,6 +103,14 @@ def test_auto_takes_the_twin_only_where_it_pays(machine, twin, most):
     assert spent["auto"] <= 1.03 * min(spent.values())
 
 
+def test_a_drafter_gets_no_credit_for_the_levels_of_beams_that_another_supplied(machine):
+    generator, _ = machine(0.02, twin=0.1)
+    results = generator.generate(TEXTS, num_beams=3, **LONG | {"trace": False})
+    assert sum(result.steps for result in results) < 20 * len(TEXTS), "the twin must be at work"
+    copying = session_of(generator).drafters.planner("auto").beams.stages[0].calibration
+    assert copying.chances(Draft([0], [0.2]), 0)[0] < 0.1, "a random model does not copy"
+
+
 def test_a_fit_that_noise_made_steep_does_not_end_drafting_for_good():
     costs = Costs(0.06)
     for block in [1, 2] * 20:
@@ -132,7 +140,7 @@ def test_the_twin_is_not_even_tried_where_tokens_are_dear(machine, monkeypatch):
     generator, _ = machine(0.3, twin=0.9)
     runs = record_runs(generator, monkeypatch)
     generator.generate(TEXTS * 2, **LONG | {"batch_size": 32})
-    assert all(tensors["starts"].shape[0] < 32 for name, tensors in runs if name == "twin")
+    assert all(tensors["starts"].shape[0] < 32 for name, tensors in runs if name.endswith("twin"))
     assert sum(tensors["starts"].shape[0] == 32 for name, tensors in runs if name == "body") > 20
 
 

@@ -1,0 +1,20 @@
+"""The twin drafts speech from an int8 copy of each window's keys and values."""
+
+import pytest
+
+from tests.runtime.support import record_runs
+from tests.speech.whispers import PLAIN, sound, timed
+
+SOUNDS = [sound(1.9, seed) for seed in range(5)]
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_it_is_mostly_right_as_recordings_change_slots(batch_size, listener, monkeypatch):
+    options = {"language": "en", "timestamps": False, "min_new_tokens": 30, "batch_size": batch_size, **PLAIN}
+    plain, runs = listener().transcribe(SOUNDS, drafter="none", **options), record_runs(listener(), monkeypatch)
+    drafted = listener().transcribe(SOUNDS, drafter="twin", block_size=8, **options)
+    assert list(map(timed, drafted)) == list(map(timed, plain))
+    assert len({tuple(result.token_ids) for result in plain}) > 1, "the output must depend on the sound"
+    assert sum(result.steps for result in plain) > 4 * sum(result.steps for result in drafted)
+    assert sum(role == "twin_source" for role, _ in runs) == len(SOUNDS)
+    assert any(role == "twin" and tensors["rough.0.key"].shape[0] == batch_size for role, tensors in runs)
