@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from seqdraft.bundle.manifest import Architecture, GraphRecord, Stack
+from seqdraft.bundle.manifest import Architecture, GraphRecord, Stack, Target
 
 GRAPH_VERSION = 5  # graphs of any other are written again from the lasting part
 
-Target = Literal["portable", "cpu", "cuda"]
 CPU_WEIGHTS = "cpu.safetensors"  # the quantised copies that the CPU's graphs read
 ROUGH, ROUGH_SCALES = "rough", "rough.scales"  # the twin's int8 copy of a window's cross-attention caches
 

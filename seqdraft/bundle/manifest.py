@@ -11,6 +11,7 @@ FORMAT_VERSION = 2  # of the lasting part: the manifest, the weights and the tok
 
 LANGUAGE = -1  # stands for the language's token in a `TextFormat` template
 
+Target = Literal["portable", "cpu", "cuda"]  # the form of a graph. Every engine runs the portable one
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 FLOAT_TYPES: dict[str, np.dtype] = {  # of attention and its caches
@@ -123,7 +124,7 @@ class GraphRecord(Record, frozen=True):
     """What an ONNX file is for."""
 
     role: str
-    target: Literal["portable", "cpu", "cuda"]  # every engine runs the portable form
+    target: Target
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 

@@ -7,7 +7,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from seqdraft.bundle.graphs import Graph, Target
+from seqdraft.bundle.graphs import Graph
+from seqdraft.bundle.manifest import Target
+
+BYTE = np.dtype(np.uint8)
 
 # The dynamic dimensions that an engine may pad or limit, under the names that they have in every graph.
 Axis = Literal["batch", "block", "source", "capacity", "keys", "edits"]

@@ -19,8 +19,8 @@ from seqdraft.bundle.folder import (
     graphs_checksum,
     is_bundle,
 )
-from seqdraft.bundle.graphs import CPU_WEIGHTS, GRAPH_VERSION, Target
-from seqdraft.bundle.manifest import FORMAT_VERSION, Architecture, Capacity, GraphRecord, Manifest, Precision
+from seqdraft.bundle.graphs import CPU_WEIGHTS, GRAPH_VERSION
+from seqdraft.bundle.manifest import FORMAT_VERSION, Architecture, Capacity, GraphRecord, Manifest, Precision, Target
 from seqdraft.bundle.staging import staged_folder
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.drafters import attach

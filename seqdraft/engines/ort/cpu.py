@@ -17,11 +17,10 @@ import psutil
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph
-from seqdraft.engines.base import Axis, Engine, Operation, Run, Tensor
+from seqdraft.engines.base import BYTE, Axis, Engine, Operation, Run, Tensor
 from seqdraft.engines.ort.binding import BoundSession, mapped_weights
 from seqdraft.errors import Option, SeqdraftError
 
-BYTE = np.dtype(np.uint8)
 LOOKING_UP = ("encoder", "body", "shortlist", "twin", "wide_twin")  # roles that read only a few rows of a table
 
 

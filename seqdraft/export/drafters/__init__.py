@@ -8,8 +8,8 @@ import numpy as np
 
 from seqdraft.bundle import drafters as files
 from seqdraft.bundle.folder import Bundle, read_header
-from seqdraft.bundle.graphs import CPU_WEIGHTS, Target
-from seqdraft.bundle.manifest import GraphRecord
+from seqdraft.bundle.graphs import CPU_WEIGHTS
+from seqdraft.bundle.manifest import GraphRecord, Target
 from seqdraft.bundle.staging import staged_folder
 from seqdraft.export.drafters import specdec
 from seqdraft.export.drafters.parts import DrafterParts, Shapes

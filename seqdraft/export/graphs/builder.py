@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from seqdraft.bundle.graphs import Target
-from seqdraft.bundle.manifest import GraphRecord
+from seqdraft.bundle.manifest import GraphRecord, Target
 
 OPSET = 24
 IR_VERSION = 11

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from seqdraft.bundle.graphs import Target, memory_width
-from seqdraft.bundle.manifest import Architecture
+from seqdraft.bundle.graphs import memory_width
+from seqdraft.bundle.manifest import Architecture, Target
 from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Dims, Value
 from seqdraft.export.graphs.cpu.layers import CpuLayers, PackedLayers
 from seqdraft.export.graphs.cuda import CudaLayers

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from seqdraft.bundle.graphs import Target, attention_names, cache_shape, updated
-from seqdraft.bundle.manifest import Stack
+from seqdraft.bundle.graphs import attention_names, cache_shape, updated
+from seqdraft.bundle.manifest import Stack, Target
 from seqdraft.engines.base import Copy, Engine, Tensor, row_copies
 
 FLOAT = np.dtype(np.float32)

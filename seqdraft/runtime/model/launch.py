@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.engines.base import Engine, Operation, Tensor
+from seqdraft.engines.base import BYTE, Engine, Operation, Tensor
 from seqdraft.runtime.model.caches import Scratch
 
-BYTE = np.dtype(np.uint8)
 INPUT_ALIGNMENT = 256  # bytes, for every tensor that TensorRT binds
 REMEMBERED = 2048  # launches. A CPU pads nothing, so their shapes have no end
 
