@@ -53,7 +53,8 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     roles.append(("wide_twin", partial(twin_graph, lowering=WideLayers), _wide(full, both)))
     if rough_source.suits(architecture):
         roles.append(("twin_source", rough_source.twin_source_graph, {}))
-    if not architecture.logit_cap:  # under a cap, scores that the bound tells apart can round to the same
+    # Under a cap, scores that the bound tells apart can round to the same. Speech's rules want every score.
+    if not architecture.logit_cap and not architecture.audio:
         roles.append(("shortlist", shortlist.shortlist_graph, both))
     records: dict[str, GraphRecord] = {}
     for role, build, weights in roles:
