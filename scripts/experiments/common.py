@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import seqdraft
-from seqdraft.bundle.staging import digest, staged_file, staged_folder
+from seqdraft.bundle.cache import digest
+from seqdraft.bundle.staging import staged_file, staged_folder
 from seqdraft.lines import read_lines
 
 log = logging.getLogger("seqdraft.experiments")

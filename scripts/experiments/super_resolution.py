@@ -23,7 +23,8 @@ import pixel_images
 import pixel_results
 
 from seqdraft import SeqdraftError, export_bundle, train_drafter
-from seqdraft.bundle.staging import digest, staged_file
+from seqdraft.bundle.cache import digest
+from seqdraft.bundle.staging import staged_file
 
 HEADS = "drafters/blockwise"  # in a bundle, where it appears only when it is whole
 

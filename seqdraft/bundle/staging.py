@@ -1,29 +1,14 @@
 """Writing files and folders so that an interruption leaves the old version or the new one."""
 
 import glob
-import hashlib
-import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import gettempdir
 
-from filelock import FileLock
-from platformdirs import user_cache_path
-
+from seqdraft.bundle.cache import cache_folder, lock
 from seqdraft.errors import SeqdraftError
-
-
-def cache_folder() -> Path:
-    """Where everything derived goes. Deleting it loses nothing but time."""
-    return Path(os.environ.get("SEQDRAFT_CACHE") or user_cache_path("seqdraft")).expanduser()
-
-
-def digest(*parts: object) -> str:
-    """A short stable name for a cache entry."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def sibling(path: Path, purpose: str) -> Path:
@@ -70,15 +55,6 @@ def staged_folder(destination: Path, check: Callable[[Path], None] = lambda _: N
         ) from error
     finally:
         shutil.rmtree(staged, ignore_errors=True)
-
-
-def lock(path: Path, purpose: str) -> FileLock:
-    """A lock on `path` between the processes that share a cache. It is kept there so as not to litter."""
-    folder = cache_folder() / "locks"
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    folder = folder if os.access(folder, os.W_OK) else Path(gettempdir())
-    return FileLock(folder / f"seqdraft-{digest(str(path), purpose, str(Path.home()))}.lock")
 
 
 def _sweep(destination: Path) -> None:

@@ -14,9 +14,10 @@ from typing import IO, Any
 import msgspec
 from filelock import Timeout
 
+from seqdraft.bundle.cache import cache_folder, digest, lock
 from seqdraft.bundle.folder import TOKENIZERS, describe_file
 from seqdraft.bundle.manifest import FileRecord
-from seqdraft.bundle.staging import cache_folder, digest, lock, staged_file
+from seqdraft.bundle.staging import staged_file
 from seqdraft.cli.console import console, counted
 from seqdraft.cli.flags import flag
 from seqdraft.errors import OptionError, SeqdraftError

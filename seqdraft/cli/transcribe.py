@@ -11,11 +11,11 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from seqdraft.bundle.staging import digest
+from seqdraft.bundle.cache import digest
 from seqdraft.cli.console import console, counted, progress
 from seqdraft.cli.flags import DecodingFlags, ModelFlags, flag, panel, speed, typed
 from seqdraft.cli.output import deciding, is_stream
-from seqdraft.cli.transcripts import SUFFIXES, Target, choose_targets
+from seqdraft.cli.transcripts import SUFFIXES, Destination, choose_destinations
 from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.generator import plan_of
 from seqdraft.lines import is_stdin, read_lines
@@ -102,18 +102,18 @@ def command(
     if guess is not None:
         options["guess"] = "\n".join(line.text for line in read_lines(guess.expanduser(), encoding))
     files = [file.expanduser() for file in files]
-    targets = choose_targets(files, output, format)
-    if resume and any(map(is_stream, (*files, targets[0].path))):
+    destinations = choose_destinations(files, output, format)
+    if resume and any(map(is_stream, (*files, destinations[0].path))):
         raise OptionError("--resume needs regular files for the audio and for -o, not pipes or standard streams.")
-    if listening.word_timestamps and targets[0].format != "jsonl":
+    if listening.word_timestamps and destinations[0].format != "jsonl":
         raise OptionError("--word-timestamps needs --format jsonl, since the others hold only segments. Add that.")
     with model.open() as generator:
         plan, started = plan_of(generator, options), time.perf_counter()
-        run = deciding(generator, options | {"format": targets[0].format, "guess": digest(options.get("guess"))})
-        show = not quiet and not (targets[0].path is None and sys.stdout.isatty())  # a bar would garble the text
+        run = deciding(generator, options | {"format": destinations[0].format, "guess": digest(options.get("guess"))})
+        show = not quiet and not (destinations[0].path is None and sys.stdout.isatty())  # a bar would garble the text
         stated = [0.0 if is_stream(file) else stated_seconds(file) for file in files]
         with progress("Seconds of audio", round(sum(stated)) or None, show=show) as advance:
-            seconds, failed = _work(plan, targets, run, resume, stated, advance)
+            seconds, failed = _work(plan, destinations, run, resume, stated, advance)
         if not quiet and seconds:
             took, device = time.perf_counter() - started, f"{generator.precision} on {generator.device}"
             console.print(f"{seconds:,.1f} s of audio in {took:,.1f} s, {device}.", style="dim")
@@ -126,15 +126,19 @@ def command(
 
 def _work(
     plan: Transcribing,
-    targets: Sequence[Target],
+    destinations: Sequence[Destination],
     run: dict[str, Any],
     resume: bool,
     stated: Sequence[float],
     advance: Callable[[int], None],
 ) -> tuple[float, list[InputError]]:
     """-> the seconds of audio that this run did, and why any file could not be read"""
-    by_index = {index: target for target in targets for index in target.files}
-    sounds = [sys.stdin.buffer if is_stdin(file) else file for target in targets for file in target.files.values()]
+    by_index = {index: destination for destination in destinations for index in destination.files}
+    sounds = [
+        sys.stdin.buffer if is_stdin(file) else file
+        for destination in destinations
+        for file in destination.files.values()
+    ]
     everyone, reached = listeners(plan, sounds), [0.0] * len(sounds)
     seconds, failed = 0.0, []
 
@@ -144,14 +148,14 @@ def _work(
         return time - before
 
     def waiting() -> Iterator[Listener]:
-        for target in targets:
-            stack.callback(target.close)
-            if not target.open(run, resume):
-                for index in target.files:
+        for destination in destinations:
+            stack.callback(destination.close)
+            if not destination.open(run, resume):
+                for index in destination.files:
                     reach(index, stated[index])
                 continue
-            for index in target.files:
-                for window in target.windows[index]:
+            for index in destination.files:
+                for window in destination.windows[index]:
                     everyone[index].pass_over(window)
                     reach(index, window.reached)
                 yield everyone[index]

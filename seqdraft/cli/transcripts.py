@@ -50,7 +50,7 @@ class Writer:
                 yield cue(self._cues, segment, window.duration, vtt=self._format == "vtt")
 
 
-class Target:
+class Destination:
     """One output, and the recordings that go into it by their index among the inputs."""
 
     def __init__(self, path: Path | None, format: str, files: Mapping[int, Path]) -> None:
@@ -114,7 +114,7 @@ class Target:
             del self._unfinished[0]
 
 
-def choose_targets(files: Sequence[Path], output: str | None, format: str | None) -> list[Target]:
+def choose_destinations(files: Sequence[Path], output: str | None, format: str | None) -> list[Destination]:
     """An `output` that is a folder, or that ends as one does, gets a file for each recording."""
     if format is not None and format not in SUFFIXES:
         raise OptionError(f"--format takes one of {', '.join(SUFFIXES)}, not {format!r}.")
@@ -124,7 +124,7 @@ def choose_targets(files: Sequence[Path], output: str | None, format: str | None
         for index, file in enumerate(files):
             if (other := named.setdefault(each := path / (file.stem + SUFFIXES[format]), index)) != index:
                 raise OptionError(f"{files[other]} and {file} would both be written to {each}. Rename one.")
-        targets = [Target(each, format, {index: files[index]}) for each, index in named.items()]
+        destinations = [Destination(each, format, {index: files[index]}) for each, index in named.items()]
         path.mkdir(parents=True, exist_ok=True)
     else:
         suffix = path.suffix.lower() if path else ""
@@ -133,12 +133,12 @@ def choose_targets(files: Sequence[Path], output: str | None, format: str | None
             raise OptionError(f"{path} does not end in {', '.join(SUFFIXES.values())}. Rename it, or give --format.")
         if format in ("srt", "vtt") and len(files) > 1:
             raise OptionError("Subtitles are for one recording. For several, name a folder, as in -o subtitles/.")
-        targets = [Target(path, format or "text", dict(enumerate(files)))]
+        destinations = [Destination(path, format or "text", dict(enumerate(files)))]
     read = {(status.st_dev, status.st_ino) for file in files if (status := file_status(file, sys.stdin))}
-    for target in targets:
-        if (status := file_status(target.path, sys.stdout)) and (status.st_dev, status.st_ino) in read:
-            raise OptionError(f"The output {target.path} is the same file as an input. Choose another output.")
-    return targets
+    for destination in destinations:
+        if (status := file_status(destination.path, sys.stdout)) and (status.st_dev, status.st_ino) in read:
+            raise OptionError(f"The output {destination.path} is the same file as an input. Choose another output.")
+    return destinations
 
 
 def _is_readable(file: Path) -> bool:

@@ -8,8 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from seqdraft.bundle.cache import cache_folder, digest, lock
 from seqdraft.bundle.manifest import Manifest
-from seqdraft.bundle.staging import cache_folder, digest, lock, staged_folder
+from seqdraft.bundle.staging import staged_folder
 from seqdraft.evaluation.original import load_model, load_tokenizer
 from seqdraft.evaluation.systems import Machine, Peer
 from seqdraft.evaluation.workload import Workload

@@ -13,10 +13,10 @@ from typing import Any, Protocol, TypeGuard
 
 import msgspec
 
+from seqdraft.bundle.cache import cache_folder, digest, lock
 from seqdraft.bundle.folder import Bundle, drafter_folders, is_bundle
 from seqdraft.bundle.graphs import GRAPH_VERSION
 from seqdraft.bundle.manifest import FORMAT_VERSION, PRECISIONS, Precision
-from seqdraft.bundle.staging import cache_folder, digest, lock
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.families import read_model
 from seqdraft.export.readers import hub

@@ -4,8 +4,8 @@ import json
 import textwrap
 from pathlib import Path
 
+from seqdraft.bundle.cache import digest
 from seqdraft.bundle.manifest import Manifest
-from seqdraft.bundle.staging import digest
 
 CARD = "README.md"
 SIGNATURE = "\n<!-- Written by seqdraft, which leaves it alone once it is edited: "

@@ -64,7 +64,7 @@ class Transcript:
         return [token for segment in self.segments for token in segment.token_ids]
 
 
-def joined(windows: Sequence[Window]) -> Transcript:
+def whole_transcript(windows: Sequence[Window]) -> Transcript:
     """`windows` are all of one recording's."""
     segments = tuple(segment for window in windows for segment in window.segments)
     return Transcript(

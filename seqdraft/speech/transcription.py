@@ -12,7 +12,7 @@ from seqdraft.runtime.search.base import Search
 from seqdraft.speech.listener import Listener
 from seqdraft.speech.options import FOR_EACH, Transcribing
 from seqdraft.speech.searches import Probe
-from seqdraft.speech.transcript import Segment, Transcript, Window, joined
+from seqdraft.speech.transcript import Segment, Transcript, Window, whole_transcript
 
 log = logging.getLogger("seqdraft")
 
@@ -20,7 +20,7 @@ log = logging.getLogger("seqdraft")
 Event = tuple[int, Window | InputError | None]
 
 
-def listed(audio: Any) -> tuple[list[Any], bool]:
+def listed_recordings(audio: Any) -> tuple[list[Any], bool]:
     """The recordings, and whether one was given by itself."""
     if isinstance(audio, str | bytes | Mapping) or not isinstance(audio, Iterable):
         return [audio], True
@@ -77,7 +77,7 @@ def events(plan: Transcribing, waiting: Iterable[Listener]) -> Generator[Event, 
 
 
 def transcribe(plan: Transcribing, audio: Any) -> Transcript | list[Transcript]:
-    sounds, single = listed(audio)
+    sounds, single = listed_recordings(audio)
     windows: list[list[Window]] = [[] for _ in sounds]
     failed: dict[int, Transcript] = {}
     with closing(events(plan, listeners(plan, sounds))) as news:
@@ -89,7 +89,7 @@ def transcribe(plan: Transcribing, audio: Any) -> Transcript | list[Transcript]:
                     raise event
                 log.warning("%s", event)
                 failed[index] = Transcript(text="", language=None, segments=(), duration=0, steps=0, error=event.reason)
-    results = [failed.get(index) or joined(each) for index, each in enumerate(windows)]
+    results = [failed.get(index) or whole_transcript(each) for index, each in enumerate(windows)]
     return results[0] if single else results
 
 
@@ -98,7 +98,7 @@ class Segments(Iterator[Segment]):
 
     def __init__(self, plan: Transcribing, audio: Any, owner: object) -> None:
         """`owner` is the Generator, which closes itself when it is dropped."""
-        sounds, _ = listed(audio)
+        sounds, _ = listed_recordings(audio)
         if len(sounds) != 1:
             raise OptionError("A stream takes one recording, not several. Open one for each.")
         self._events, self._owner = events(plan, listeners(plan, sounds)), owner
@@ -113,7 +113,7 @@ class Segments(Iterator[Segment]):
             if isinstance(event, InputError):
                 raise event
             if event is None:
-                self.result = joined(self._windows)
+                self.result = whole_transcript(self._windows)
             else:
                 self._windows.append(event)
                 self._ready, self.language = iter(event.segments), event.language

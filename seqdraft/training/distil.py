@@ -16,7 +16,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from seqdraft.bundle.staging import cache_folder, digest, staged_file
+from seqdraft.bundle.cache import cache_folder, digest
+from seqdraft.bundle.staging import staged_file
 from seqdraft.errors import SeqdraftError
 from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.model.decoder import Verdict

@@ -11,9 +11,10 @@ import msgspec
 import torch
 from safetensors.numpy import save_file
 
+from seqdraft.bundle.cache import cache_folder, digest
 from seqdraft.bundle.drafters import CHECKPOINT, DESIGNS, folder_in, write_config
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.staging import cache_folder, digest, staged_folder
+from seqdraft.bundle.staging import staged_folder
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.export.drafters import attach
 from seqdraft.export.entry import export_bundle

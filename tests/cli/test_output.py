@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 from seqdraft import Generator
-from seqdraft.bundle.staging import lock
+from seqdraft.bundle.cache import lock
 from tests import tiny
 from tests.cli.running import FAST, child, full_disk, run, write_lines
 

@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 from seqdraft import InputError, OptionError, SeqdraftError, export_bundle
+from seqdraft.bundle.cache import cache_folder
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.staging import cache_folder
 from seqdraft.cli import application
 from seqdraft.engines.tensorrt import child_process as compiler
 from seqdraft.engines.tensorrt import plans

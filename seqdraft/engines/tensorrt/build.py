@@ -4,10 +4,10 @@ import logging
 import os
 from pathlib import Path
 
+from seqdraft.bundle.cache import lock
 from seqdraft.bundle.drafters import portable_graphs
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import GRAPH_VERSION
-from seqdraft.bundle.staging import lock
 from seqdraft.engines import check_gpu_precision
 from seqdraft.engines.gpu.driver import Gpu
 from seqdraft.engines.tensorrt import plans

@@ -13,8 +13,9 @@ from typing import Any
 
 import msgspec
 
+from seqdraft.bundle.cache import cache_folder, digest
 from seqdraft.bundle.folder import describe_file
-from seqdraft.bundle.staging import cache_folder, digest, staged_file
+from seqdraft.bundle.staging import staged_file
 from seqdraft.engines.gpu.driver import Gpu
 from seqdraft.engines.tensorrt.plans import RTX, Plan, Receipt, Recipe, release
 from seqdraft.errors import SeqdraftError

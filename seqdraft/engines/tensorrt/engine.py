@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from seqdraft.bundle.cache import cache_folder, digest, lock
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, aligned
-from seqdraft.bundle.staging import cache_folder, digest, lock, staged_file
+from seqdraft.bundle.staging import staged_file
 from seqdraft.engines.base import Axis, Tensor
 from seqdraft.engines.gpu.driver import ALONE, out_of_memory
 from seqdraft.engines.gpu.engine import GpuEngine, Program

@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
+from seqdraft.bundle.cache import cache_folder, digest
 from seqdraft.bundle.folder import ENGINES, WEIGHTS, Bundle, describe_file
 from seqdraft.bundle.graphs import ALTERNATIVES, aligned
 from seqdraft.bundle.manifest import Capacity, FileRecord, Record, Size
-from seqdraft.bundle.staging import cache_folder, digest
 from seqdraft.errors import Option, OptionError, SeqdraftError
 
 RTX = "tensorrt_rtx"

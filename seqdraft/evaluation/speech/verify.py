@@ -12,7 +12,7 @@ from seqdraft.evaluation.verify import FAR, TIE, Check, Difference, Mismatch, ru
 from seqdraft.generator import Generator, plan_of
 from seqdraft.runtime.row import Source
 from seqdraft.runtime.search.rules import Ids
-from seqdraft.speech.transcript import joined
+from seqdraft.speech.transcript import whole_transcript
 from seqdraft.speech.witness import witness
 
 # transformers has no fallback or silence test by default, and only a window that was not sampled can match.
@@ -67,7 +67,7 @@ class SpeechVerification:
         plan, results = plan_of(self._generator, self.runs[name]), []
         for start in range(0, len(paths), 2 * plan.batch_size):  # a few at a time, since their features are kept
             for rows, windows in witness(plan, paths[start : start + 2 * plan.batch_size]):
-                whole = joined(windows)
+                whole = whole_transcript(windows)
                 segments = [(each.start, each.end, tuple(each.token_ids)) for each in whole.segments]
                 results.append(Written(tuple(row.output for row in rows), segments, whole.text, whole.steps))
                 if name == "greedy" and self._generator.precision == "fp16":

@@ -12,8 +12,8 @@ import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the bfloat16
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from seqdraft.bundle.cache import digest
 from seqdraft.bundle.manifest import Origin
-from seqdraft.bundle.staging import digest
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.readers import hub
 from seqdraft.export.readers.pickled import StoredTensor, read_pickle

@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from seqdraft.bundle.cache import cache_folder, digest
 from seqdraft.bundle.folder import MANIFEST
-from seqdraft.bundle.staging import cache_folder, digest
 from seqdraft.errors import SeqdraftError
 
 ENTRY_FILES = ("config.json", "adapter_config.json", MANIFEST)  # of a model, an adapter and a bundle

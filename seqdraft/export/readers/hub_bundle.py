@@ -8,8 +8,9 @@ from pathlib import Path
 import msgspec
 
 from seqdraft.bundle import drafters
+from seqdraft.bundle.cache import cache_folder, digest, lock
 from seqdraft.bundle.folder import DRAFTER_KINDS, DRAFTERS, MANIFEST, Bundle, read_manifest
-from seqdraft.bundle.staging import cache_folder, digest, lock, staged_folder
+from seqdraft.bundle.staging import staged_folder
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.readers.folder import Checkpoint, unreadable
 

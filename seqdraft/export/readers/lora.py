@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from seqdraft.bundle.staging import digest
+from seqdraft.bundle.cache import digest
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.readers import hub
 from seqdraft.export.readers.folder import WEIGHT_FILES, Checkpoint, Loader, read_tensors

@@ -6,8 +6,8 @@ import weakref
 
 import tensorrt_rtx as real
 
+from seqdraft.bundle.cache import cache_folder
 from seqdraft.bundle.drafters import portable_graphs
-from seqdraft.bundle.staging import cache_folder
 from seqdraft.engines.tensorrt import plans
 from seqdraft.engines.tensorrt.adapt import adapted_model
 from seqdraft.engines.tensorrt.child_process import input_ranges

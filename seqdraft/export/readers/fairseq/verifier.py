@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from seqdraft.bundle.cache import digest
 from seqdraft.bundle.folder import TARGET_TOKENIZER, TOKENIZER, describe_file
 from seqdraft.bundle.manifest import Origin, TextFormat
-from seqdraft.bundle.staging import digest
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.export.families.description import Model
 from seqdraft.export.readers.fairseq.network import FairseqNetwork
