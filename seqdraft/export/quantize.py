@@ -8,6 +8,7 @@ from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.readers.folder import Loader
 
 LINEAR = (".qkv.weight", ".q.weight", ".kv.weight", ".in.weight", ".out.weight", "head.weight")
+NEGLIGIBLE = 1e-20  # smaller weights are stored as zeros, since dividing a bias by their scale could overflow
 
 
 def balanced_head(
@@ -52,7 +53,7 @@ def by_output(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
     """
     pairs = weight[:, 0:-1:2] + weight[:, 1::2]
     peak = np.maximum(np.abs(weight).max(axis=1), np.abs(pairs).max(axis=1, initial=0))
-    scale = np.where(peak > 0, peak / np.float32(127), np.float32(1))  # rounding adds at most 1 to a pair
+    scale = np.where(peak > NEGLIGIBLE, peak / np.float32(127), np.float32(1))  # rounding adds at most 1 to a pair
     integers = np.rint(weight / scale[:, None]).astype(np.int8)
     return {f"{name}.weight": integers.T, f"{name}.scale": scale}
 
@@ -69,7 +70,7 @@ def by_block(name: str, weight: np.ndarray, bits: int) -> dict[str, np.ndarray]:
     # The range is lopsided, so the value of largest magnitude is mapped to its longer, negative end.
     high, low = blocks.max(axis=2), blocks.min(axis=2)
     scales = np.where(high > -low, high, low) / np.float32(-zero)
-    scales[scales == 0] = 1
+    scales[np.abs(scales) < NEGLIGIBLE] = 1
     blocks /= scales[..., None]
     blocks += zero + 0.5
     integers = np.minimum(blocks, 2 * zero - 1, out=blocks).astype(np.uint8)

@@ -67,6 +67,22 @@ def test_a_wrong_twin_changes_nothing(bundle, generator, monkeypatch):
     assert tiny.ids(results) == tiny.ids(generator("t5").generate(TEXTS, drafter="none"))
 
 
+@pytest.mark.parametrize("factor", [1e-18, 1e-39])
+def test_weights_that_have_decayed_to_nothing(factor, tmp_path):
+    """Their scale must not overflow the bias: what the twin writes stays in the verifier's caches."""
+    model, tokenizer = tiny.build("bart", d_model=24)
+    for layer in model.model.decoder.layers:
+        layer.fc1.weight.data[:8] *= factor
+        layer.fc1.bias.data[:8] = 0.5
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    options = {"num_beams": 3, "min_new_tokens": 30, "max_new_tokens": 30}
+    with Generator(tmp_path, "cpu", threads=1) as generator:
+        results = generator.generate(TEXTS, "", "twin", 3, 6, **options)
+    assert tiny.ids(results) == tiny.oracle(tmp_path, TEXTS, **options)
+    assert 30 * len(TEXTS) / sum(result.steps for result in results) > 2
+
+
 def test_the_twin_is_refused_by_name_at_other_precisions(generator):
     with pytest.raises(OptionError, match="twin drafts only for fp32 on the CPU"):
         generator("t5", "int8").generate(TEXTS, drafter="twin")
