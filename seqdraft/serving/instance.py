@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
@@ -56,7 +57,7 @@ def private_ray() -> Iterator[None]:
     # gRPC would send Ray's traffic to a company's http_proxy. It reads no_proxy only if this is not set.
     exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
     direct = {"no_grpc_proxy": ",".join(filter(None, ("127.0.0.1,localhost,::1", exempt)))}
-    with environment(TUNING | dict(os.environ) | ENVIRONMENT | direct), ExitStack() as stack:
+    with environment(TUNING | dict(os.environ) | ENVIRONMENT | direct), sigterm_restored(), ExitStack() as stack:
         import ray
 
         from seqdraft.engines.ort.cpu import available_cores
@@ -99,6 +100,17 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
+def sigterm_restored() -> Iterator[None]:
+    """Ray's handler outlives Ray, and the program's forked children would inherit it."""
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if before is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
 def _children_deaf_to_stops() -> Iterator[None]:
     """systemd and `timeout` signal every process at once. Those started here inherit a mask, and wait for us."""
     if sys.platform == "win32":
@@ -120,16 +132,17 @@ def existing_ray(address: str) -> Iterator[None]:
     require_ray()
     import ray
 
-    try:
-        ray.init(address, logging_level=logging.WARNING)
-    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise SeqdraftError(
-            f"Could not join the Ray cluster at {address}: {error}\nCheck the address, or leave it out."
-        ) from error
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    with sigterm_restored():
+        try:
+            ray.init(address, logging_level=logging.WARNING)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise SeqdraftError(
+                f"Could not join the Ray cluster at {address}: {error}\nCheck the address, or leave it out."
+            ) from error
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def is_private() -> bool:

@@ -5,6 +5,7 @@ import json
 import os
 import runpy
 import secrets
+import signal
 import socket
 import sys
 import tempfile
@@ -29,7 +30,7 @@ from scripts.check_serving import (
 )
 from seqdraft import SeqdraftError
 from seqdraft.serving import generate_dataset
-from seqdraft.serving.instance import ENVIRONMENT, existing_ray
+from seqdraft.serving.instance import ENVIRONMENT, existing_ray, sigterm_restored
 from tests import tiny
 from tests.serving.clients import Site
 
@@ -69,6 +70,13 @@ def address(server):
     (store,) = [process for process in server.process.children() if process.name() == "gcs_server"]
     (port,) = {each.laddr.port for each in store.net_connections() if each.status == psutil.CONN_LISTEN}
     return f"127.0.0.1:{port}"
+
+
+@pytest.fixture(autouse=True)
+def _no_handler_is_left():
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    assert signal.signal(signal.SIGTERM, before) is before
 
 
 @pytest.fixture
@@ -148,7 +156,8 @@ def test_the_ray_data_example_keeps_each_output_with_its_id(address, bundle, exp
     (corpus := tmp_path / "corpus.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     arguments = [bundle("t5"), corpus, tmp_path / "out", "--workers", 1, "--address", address]
     monkeypatch.setattr(sys, "argv", ["ray_data.py", *map(str, arguments)])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ray_data.py"))
+    with sigterm_restored():  # the example calls Ray itself
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ray_data.py"))
     written = [json.loads(line) for path in (tmp_path / "out").iterdir() for line in path.read_text().splitlines()]
     assert sorted(written, key=lambda row: row["id"]) == [row | {"output": expected[i]} for i, row in enumerate(rows)]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -95,15 +96,18 @@ def test_a_worker_names_the_row_or_column_that_it_cannot_use(bundle, columns, ca
         worker(pyarrow.table(columns))
 
 
-def test_a_ray_that_cannot_start_is_one_message(monkeypatch):
+def test_a_ray_that_cannot_start_is_one_message_and_leaves_no_handler(monkeypatch):
     def fail(*_, **__):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         raise Exception("The current node timed out during startup.")
 
+    before = signal.getsignal(signal.SIGTERM)
     with monkeypatch.context() as patch:
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray reads it on import, and later tests join one
         patch.setattr("ray.init", fail)
         with pytest.raises(SeqdraftError, match="could not start: The current node"), instance.private_ray():
             pass
+    assert signal.getsignal(signal.SIGTERM) is before
 
 
 @pytest.mark.parametrize(("precision", "nvidia"), [("fp32", False), ("int8", True)])
