@@ -42,6 +42,8 @@ def test_another_model_at_the_same_path_has_another_pickle_and_refuses_the_old(c
 def test_a_pool_maps_a_bound_method(fresh, greedy):
     with multiprocessing.get_context("fork").Pool(2) as pool:
         assert tiny.ids(pool.map_async(fresh.generate, greedy, 6).get(60)) == list(greedy.values())
+        pool.close()  # ending it by signal can hang, if any library has left a handler for SIGTERM
+        pool.join()
 
 
 def test_a_child_forked_during_a_step_works(bundle, greedy):
