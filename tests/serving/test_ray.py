@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import math
 import os
 import runpy
 import secrets
@@ -10,6 +11,7 @@ import socket
 import sys
 import tempfile
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -192,9 +194,13 @@ def test_sigterm_to_every_process_drains_and_leaves_none_behind(server, client):
         while running(server.process):
             late.add(ask({"max_tokens": 1}))
 
-    late = set()
+    # About two seconds' work on this machine: under way at the signal, and well inside the time allowed to drain.
+    late, long = set(), {"temperature": 1, "min_new_tokens": 48}
+    each = min(timeit.repeat(lambda: ask(long | {"n": 16}), number=1, repeat=3)) / 16
+    outputs = min(200, math.ceil(2 / each))
+    wait_until(lambda: not client.metric("seqdraft_running"))  # the other replica's figure can be a second old
     with ThreadPoolExecutor(1) as pool:
-        under_way = pool.submit(ask, {"n": 200, "temperature": 1, "min_new_tokens": 48})
+        under_way = pool.submit(ask, long | {"n": outputs})
         wait_until(lambda: under_way.done() or client.metric("seqdraft_running"))
         assert server.stop(signal_all) == []
     assert (server.process.returncode, under_way.result()) == (0, 200)
