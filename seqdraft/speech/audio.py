@@ -149,7 +149,9 @@ def _opened(file: IO[bytes]) -> Any:
     """FFmpeg is given an open file and no protocol, so that neither a name nor a playlist makes it fetch more."""
     import av
 
-    return av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="replace")
+    # Before 19, which needs Python 3.12, PyAV refuses tags that are not UTF-8 unless it is told not to.
+    tags: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(file, "r", container_options={"protocol_whitelist": "none"}, **tags)
 
 
 def _copied(file: IO[bytes], stack: ExitStack) -> IO[bytes]:

@@ -58,6 +58,11 @@ def test_sound_that_starts_after_the_picture_keeps_its_time(tmp_path):
     assert np.abs(samples - np.pad(SAMPLES, (2 * RATE, 0))).max() < 1e-3
 
 
+def test_tags_need_not_be_utf8(tmp_path):
+    whole = write(tmp_path / "a.wav", SAMPLES).read_bytes()
+    assert len(read(io.BytesIO(whole.replace(b"Lavf", "Zoë ".encode("latin-1"), 1)))) == len(SAMPLES)
+
+
 def test_a_wav_that_was_written_to_a_pipe(tmp_path):
     whole = write(tmp_path / "a.wav", SAMPLES).read_bytes()
     at = whole.index(b"data") + 4
