@@ -41,7 +41,7 @@ class Generator:
     """Generates from a bundle, a checkpoint folder or a Hub id. It is safe to share between threads and tasks.
 
     A checkpoint is exported into the user's cache on first use. A transformers model in memory needs its
-    `tokenizer`. `max_cache_bytes` caps the model's attention caches, not a drafter's, and with them the batch.
+    `tokenizer`. `max_cache_bytes` caps the attention caches of the model and its drafters, and with them the batch.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.batch import NO_CLAIM, Batch
 from seqdraft.runtime.model.decoder import Scorer
 from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.model.verifier import open_verifier
@@ -84,6 +84,7 @@ class Job:
         self.unfinished = len(self.waiting)
         self.planner, self.block_size = planner, block_size
         self.encoders: Sequence[Encoder] = planner.encoders if planner else ()
+        self.claim = planner.claim if planner else NO_CLAIM
         self.batch_size = batch_size or BATCH_SIZE
         self.batch_tokens = batch_tokens or (None if batch_size else BATCH_TOKENS)
         self.error: BaseException | None = None
@@ -144,6 +145,7 @@ class Loop:
         waiting = [job for job in self.jobs if job.waiting]
         if not waiting and not self._leaving:
             return
+        waiting = self._affordable(waiting)
         asked = [min(job.batch_size, job.unfinished) for job in waiting]
         free = min(max([BATCH_SIZE, *asked]), self.batch.max_rows) - len(self.batch.rows) + len(self._leaving)
         joining: list[Row] = []
@@ -157,6 +159,16 @@ class Loop:
             self.batch.seat(self._leaving, joining, sorted(encoders), self._upcoming(len(joining)))
             self._leaving = set()
             self._arrange()
+
+    def _affordable(self, waiting: list[Job]) -> list[Job]:
+        """Where a drafter's caches do not fit beside those in use, the batch drains, and the oldest jobs go first."""
+        if all(self.batch.grant(job.claim) for job in waiting):
+            return waiting
+        if len(self.batch.rows) > len(self._leaving):
+            return []
+        self.batch.revoke()
+        self._leaving = set()
+        return [job for job in waiting if self.batch.grant(job.claim)]
 
     def _upcoming(self, joined: int) -> Iterable[Row]:
         """The inputs that will be admitted next, if that is certain, up to a batch with those that have just joined."""

@@ -41,7 +41,7 @@ class Session:
 
     def limit_rows(self, rows: int) -> None:
         """Keep all calls together to this many rows."""
-        self.batch.max_rows = min(self.batch.max_rows, rows)
+        self.batch.row_limit = min(self.batch.row_limit, rows)
 
     def observe(self, observer: Callable[[Sequence[Verdict]], None]) -> Field:
         """Show every call of the verifier to `observer`. Return the field that keeps the encoder's output."""
@@ -57,6 +57,9 @@ class Session:
                 self.engine.load(self.batch.graphs[name])
             if planner:
                 planner.load()
+                if not self.batch.grant(planner.claim):
+                    self.batch.revoke()
+                    self.batch.grant(planner.claim)
             run_shapes(self.loop.verifier, resolve(self.bundle.manifest, NO_DECODING), batch_size)
 
     def release(self) -> None:

@@ -38,6 +38,7 @@ class BaseDrafter(ABC):
     """Only `draft` must be written. Making one must not use the engine, since another thread may be stepping."""
 
     encoders: Sequence[Encoder] = ()  # that must run for each source that it may draft for
+    batches: Sequence[Batch] = ()  # in which it keeps caches apart from the verifier's
     own_caches = False  # it holds one output in each slot, so it cannot be asked about two beams of a row at once
 
     def __init__(self, verifier: Decoder, text: Text) -> None:

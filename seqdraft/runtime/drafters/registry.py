@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from seqdraft.runtime.drafters.twin import TwinDrafter
 from seqdraft.runtime.drafters.user import UserDrafter
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.decoder import Decoder
-from seqdraft.runtime.planning.planner import Planner
+from seqdraft.runtime.planning.planner import Planner, claim_of
 from seqdraft.runtime.request.tokenizer import Text
 
 REMEMBERED = 8  # users' drafters whose record of acceptance is kept between calls
@@ -78,15 +79,29 @@ class Drafters:
             )
         if reason := self._missing.get(name):
             raise OptionError(reason)
+        if name != "auto":
+            drafter = KINDS[name].make(self._verifier, self._text)
+            self._verifier.batch.check_fits(claim_of([drafter]))
+            return [drafter]
         # Each trained drafter reads every source that it might draft for, so `auto` takes only the best.
         lesser = [kind for kind in self.available if kind in DRAFTER_KINDS][1:]
-        kinds = [kind for kind in self.available if kind not in lesser] if name == "auto" else [name]
-        return [KINDS[kind].make(self._verifier, self._text) for kind in kinds]
+        chosen: list[BaseDrafter] = []
+        for kind in (kind for kind in self.available if kind not in lesser):
+            drafter = KINDS[kind].make(self._verifier, self._text)
+            if self._verifier.batch.rows_with(claim_of([*chosen, drafter])):  # within max_cache_bytes
+                chosen.append(drafter)
+        return chosen
 
     def _model(self, bundle: Bundle) -> BaseDrafter:
         check_compatible(bundle, self._verifier.batch, self._text)
-        self._batches.append(Batch(self._open_engine(bundle), bundle))
-        return ModelDrafter(self._verifier, self._text, self._batches[-1])
+        with ExitStack() as stack:
+            stack.callback((engine := self._open_engine(bundle)).close)
+            own = Batch(engine, bundle, self._verifier.batch.max_cache_bytes)
+            drafter = ModelDrafter(self._verifier, self._text, own)
+            self._verifier.batch.check_fits(claim_of([drafter]))
+            stack.pop_all()
+        self._batches.append(own)
+        return drafter
 
     def _for_object(self, drafter: Any) -> Planner:
         if not callable(getattr(drafter, "draft", None)) or isinstance(drafter, type):

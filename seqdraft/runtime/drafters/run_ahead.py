@@ -46,16 +46,22 @@ class Greedy(Exact):
 class Runner(SingleSearch):
     """A stand-in for one row, which notes how clear each of its choices was."""
 
-    def __init__(self, row: Row, clarity: Callable[[Verdict, int, np.ndarray | None], float]) -> None:
-        """`clarity` is also given the node's scores, if rules on the host made them."""
+    def __init__(self, row: Row, clarity: Callable[[Verdict, int, np.ndarray | None], float], certain: float) -> None:
+        """`clarity` is also given the node's scores, if rules on the host made them.
+
+        A forced token is not chosen from any scores, so its clarity is `certain`.
+        """
         self._greedy = Greedy()
         super().__init__(row, self._greedy)
-        self._clarity, self.start, self._notes = clarity, len(row.output), True
+        self._clarity, self._certain, self.start, self._notes = clarity, certain, len(row.output), True
         self.clarities: list[float] = []
 
     def note(self, verdict: Verdict, tokens: Ids, nodes: Sequence[int]) -> None:
-        scores = self._greedy.scores
-        self.clarities += [self._clarity(verdict, node, scores.pop(node, None)) for node in nodes[: len(tokens)]]
+        scores, forced = self._greedy.scores, self.row.rules.forced
+        self.clarities += [
+            self._certain if place in forced else self._clarity(verdict, node, scores.pop(node, None))
+            for place, node in enumerate(nodes[: len(tokens)], len(self.row.output))
+        ]
 
     def guesses(self) -> Ids:
         return self.row.output[self.start :]

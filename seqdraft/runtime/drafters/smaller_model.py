@@ -50,7 +50,7 @@ class ModelDrafter(BaseDrafter):
 
     def __init__(self, verifier: Decoder, text: Text, own: Batch) -> None:
         super().__init__(verifier, text)
-        self.own, self._decoder = own, open_verifier(own)
+        self.own, self.batches, self._decoder = own, [own], open_verifier(own)
         self._planner = Planner(self._decoder, [InputDrafter(self._decoder, text)])
         self._reach = own.bundle.manifest.capacity.output
         self._stand_ins: dict[Row, Row] = {}
@@ -66,7 +66,7 @@ class ModelDrafter(BaseDrafter):
             for row, other in stand_ins.items():
                 other.cached = min(other.cached, len(row.output), shared_length(other.output, row.output) + 1)
                 other.output = row.output
-            runners = [Runner(other, _probability) for other in stand_ins.values()]
+            runners = [Runner(other, _probability, 1.0) for other in stand_ins.values()]
             depth = min(block_size, self._reach - max((len(row.output) for row in stand_ins), default=0))
             sure = run_ahead(self._decoder, self._planner, runners, depth, float, LEAST) if runners else []
         drafts = {
@@ -86,7 +86,8 @@ class ModelDrafter(BaseDrafter):
     @contextmanager
     def _seated(self, rows: Sequence[Row], needs: Needs, length: Callable[[Row], int]) -> Iterator[dict[Row, Row]]:
         """Rows beyond the smaller model's own limits get no stand-in."""
-        own, old = self.own, self._stand_ins
+        own = self.own
+        old = self._stand_ins if own.rows else {}  # its caches may have been freed for another drafter's
         able = [row for row in rows if len(row.source) <= own.max_source and length(row) < self._reach][: own.max_rows]
         fresh: dict[str, Any] = {"top_k": 0, "lossy": False, "cached": 0, "slot": -1, "newest_state": None}
         new = {
@@ -99,7 +100,6 @@ class ModelDrafter(BaseDrafter):
                 own.seat(set(old.values()) - set(new.values()), [row for row in new.values() if row.slot < 0])
             yield new
         except BaseException:
-            self._stand_ins = {}
             own.clear()
             raise
 

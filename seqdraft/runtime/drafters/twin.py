@@ -11,7 +11,7 @@ from seqdraft.runtime.drafters.base import NO_FORECAST, BaseDrafter, Forecast
 from seqdraft.runtime.drafters.draft import NOTHING, Draft
 from seqdraft.runtime.drafters.run_ahead import Runner, guessing_needs, run_ahead
 from seqdraft.runtime.drafters.scouts import Scout, scout_in_place
-from seqdraft.runtime.drafters.twin_decoder import TwinDecoder
+from seqdraft.runtime.drafters.twin_decoder import LOWEST, TwinDecoder
 from seqdraft.runtime.drafters.twin_noise import Noise
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.caches import FLOAT, Field, attention_fields
@@ -60,7 +60,7 @@ class TwinDrafter(BaseDrafter):
         for row, runner in self._guessed:
             self._noise.learn(runner.clarities, runner.guesses(), row.output[runner.start :])
         # A row that is still reading a forced prefix has no room, and the twin would read it all again at every step.
-        runners = {row: Runner(_stand_in(row), _margin) for row in rows if row.room(block_size)}
+        runners = {row: Runner(_stand_in(row), _margin, -float(LOWEST)) for row in rows if row.room(block_size)}
         self._guessed = [(row, runner) for row, runner in runners.items() if not row.fixed_block and not row.sampled]
         if not runners:
             return [NOTHING] * len(rows)

@@ -1,6 +1,7 @@
 """The rows that are being decoded together, and the slots that hold their caches."""
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,16 @@ SETTLED = 12  # calls between one copy of the caches and another that only narro
 NARROWER = 0.75  # the share of an extent that rows must fit in for it to be narrowed
 USUAL_OUTPUT = 48  # tokens. An output is taken to be as long as its source, up to this; a wrong guess costs a copy
 UNLIMITED = 1 << 30
+
+
+class Claim(NamedTuple):
+    """The caches that some drafters need for each row, beside the model's own."""
+
+    fields: frozenset[Field]  # in the model's pool
+    batches: frozenset["Batch"]  # of smaller models
+
+
+NO_CLAIM = Claim(frozenset(), frozenset())
 
 
 class Batch:
@@ -47,9 +58,15 @@ class Batch:
         layout = manifest.architecture.decoder, graph.target, FLOAT_TYPES[manifest.precision]
         self._own = attention_fields("self", "capacity", *layout)
         self.encoder = Encoder(graph, (*attention_fields("cross", "source", *layout), *self._own))
-        self.max_rows = self._max_rows(max_cache_bytes)
+        self.max_cache_bytes, self.row_limit = max_cache_bytes, UNLIMITED
+        self.check_fits(NO_CLAIM)
+        self._granted, self._affordable = NO_CLAIM, self.rows_with(NO_CLAIM)
         self._calls = 0  # since the caches were last laid out
         self._sources = Sources(engine, self.scratch, self.pool, memory_width(manifest.architecture))
+
+    @property
+    def max_rows(self) -> int:
+        return min(self._affordable, self.row_limit)
 
     def seat(
         self,
@@ -115,21 +132,51 @@ class Batch:
         self.pool.clear()
         self.scratch.clear()
 
-    def _max_rows(self, max_cache_bytes: int | None) -> int:
-        most, each = self.engine.limit("batch") or 1 << 16, self.pool.row_bytes(self.encoder.fields)
-        if max_cache_bytes is None:
+    def rows_with(self, claim: Claim) -> int:
+        """The most rows whose caches, and those of this claim, stay within `max_cache_bytes`."""
+        most = self.engine.limit("batch") or 1 << 16
+        if self.max_cache_bytes is None:
             return most
-        most = min(most, max_cache_bytes // each)
-        while most and self.engine.bucket("batch", most) * each > max_cache_bytes:
+        each = self._row_bytes(claim)
+        most = min(most, self.max_cache_bytes // each)
+        while most and self.engine.bucket("batch", most) * each > self.max_cache_bytes:
             most -= 1
-        if not most:
+        return most
+
+    def check_fits(self, claim: Claim) -> None:
+        if not self.rows_with(claim):
+            each, whose = self._row_bytes(claim), " with this drafter's" if any(claim) else ""
             raise OptionError(
                 Option("max_cache_bytes"),
-                f" is {max_cache_bytes:,}, but one row's caches take {each:,} bytes. "
+                f" is {self.max_cache_bytes:,}, but one row's caches{whose} take {each:,} bytes. "
                 "Raise it, or export with a smaller --max-source and --max-output.",
                 limit=each,
             )
-        return most
+
+    def grant(self, claim: Claim) -> bool:
+        """Count these caches too, if they fit beside the slots that are allocated. This can lower `max_rows`."""
+        if self.max_cache_bytes is None:
+            return True
+        joint = Claim(self._granted.fields | claim.fields, self._granted.batches | claim.batches)
+        if joint == self._granted:
+            return True
+        rows, slots = self.rows_with(joint), max(batch.pool.slots for batch in (self, *joint.batches))
+        if not rows or slots > self.engine.bucket("batch", rows):
+            return False
+        self._granted, self._affordable = joint, rows
+        for batch in joint.batches:
+            batch.row_limit = rows
+        return True
+
+    def revoke(self) -> None:
+        """Free every cache, the drafters' too, so that other claims can be granted. No row may be under way."""
+        for batch in (self, *self._granted.batches):
+            batch.clear()
+        self._granted, self._affordable = NO_CLAIM, self.rows_with(NO_CLAIM)
+
+    def _row_bytes(self, claim: Claim) -> int:
+        apart = sum(batch.pool.row_bytes(batch.encoder.fields) for batch in claim.batches)
+        return self.pool.row_bytes(claim.fields.union(self.encoder.fields)) + apart
 
     def _make_room(self, staying: Sequence[Row], fields: Sequence[Field]) -> None:
         live = [row.slot for row in staying]
@@ -137,7 +184,9 @@ class Batch:
         self.pool.provide(fields, self.engine.bucket("batch", doubled), live)
         longest = max(len(row.source) for row in self.rows)
         usual = min(longest, USUAL_OUTPUT, self.pool.largest["capacity"])
-        needs: dict[Extent, int] = {"source": longest, "capacity": max(usual, *(row.cached + 1 for row in self.rows))}
+        # A trained drafter's cache has the same extent, and its tree of beams can be larger than the verifier's.
+        used = [places for row in self.rows for places in (row.cached + 1, *map(len, row.held.values()))]
+        needs: dict[Extent, int] = {"source": longest, "capacity": max(usual, *used)}
         slack = NARROWER if self._calls >= SETTLED else 0
         for axis, need in needs.items():
             if not live or not slack * self.pool.extents[axis] < need <= self.pool.extents[axis]:

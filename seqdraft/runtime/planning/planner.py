@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from seqdraft.runtime.drafters.base import BaseDrafter
+from seqdraft.runtime.model.batch import Claim
 from seqdraft.runtime.model.decoder import Decoder, Pending
 from seqdraft.runtime.planning.beams import BeamPolicy
 from seqdraft.runtime.planning.policy import Policy
@@ -11,11 +12,17 @@ from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.search.beams import BeamSearch
 
 
+def claim_of(drafters: Sequence[BaseDrafter]) -> Claim:
+    fields = [field for drafter in drafters for encoder in drafter.encoders for field in encoder.fields]
+    return Claim(frozenset(fields), frozenset(batch for drafter in drafters for batch in drafter.batches))
+
+
 class Planner:
     def __init__(self, decoder: Decoder, drafters: Sequence[BaseDrafter], *, foreign: bool = False) -> None:
         """`drafters` come cheapest first. `foreign` marks a user's, which is asked at every step."""
         self.drafters, self.foreign, self._decoder = drafters, foreign, decoder
         self.encoders = [encoder for drafter in drafters for encoder in drafter.encoders]
+        self.claim = claim_of(drafters)
         self.single = SinglePolicy(decoder, decoder.costs, drafters, rests=not foreign)
         self.beams = BeamPolicy(decoder, decoder.beam_costs, drafters, rests=not foreign)
 
