@@ -18,12 +18,14 @@ log = logging.getLogger("seqdraft")
 def open_engine(bundle: Bundle, device: str, threads: int | None) -> Engine:
     """The named device or an error, never another one. `auto` takes the fastest that works, and says which."""
     named = (
-        re.fullmatch(r"auto|cpu|(cuda|cuda-portable|tensorrt)(?::([0-9]{1,4}))?", device)
+        re.fullmatch(r"auto|cpu|(cuda|cuda-onnx|cuda-portable|tensorrt)(?::([0-9]{1,4}))?", device)
         if isinstance(device, str)
         else None
     )
     if not named:
-        raise OptionError(f"Unknown device {device!r}. Use auto, cpu, cuda, cuda-portable or tensorrt, as in cuda:1.")
+        raise OptionError(
+            f"Unknown device {device!r}. Use auto, cpu, cuda, cuda-onnx, cuda-portable or tensorrt, as in cuda:1."
+        )
     if named[1]:
         check_gpu_precision(bundle)
         return _open_gpu(bundle, named[1], int(named[2] or 0))
@@ -63,7 +65,8 @@ def _open_gpu(bundle: Bundle, kind: str, index: int) -> Engine:
     engines: dict[str, Callable[[Bundle, int], Engine]] = {
         "tensorrt": TensorRTEngine,
         "cuda": CudaEngine,
-        "cuda-portable": partial(CudaEngine, portable=True),
+        "cuda-onnx": partial(CudaEngine, name=kind),
+        "cuda-portable": partial(CudaEngine, name=kind),
     }
     engine: Engine = engines[kind](bundle, index)
     try:

@@ -83,7 +83,9 @@ class Engine(ABC):
 
     device: str  # as the user names it: "cpu", "cuda:0", "tensorrt:0"
     hardware: str  # for reports
+    kernels = "ONNX graphs"  # for reports: what runs the model, and why if something faster does not
     gpu: int | None = None  # the CUDA device's index
+    driver_version: str | None = None  # of the GPU's driver
     targets: tuple[Target, ...]  # the forms of a graph that it runs, best first
     waits: bool  # reading a result means waiting for a device, so a step should do it only once
     token_cost: float  # a first guess at what one more token adds to a call, as a share of that call
@@ -136,6 +138,10 @@ class Engine(ABC):
     def buckets(self, axis: Axis, most: int) -> list[int]:
         """The sizes up to `bucket(axis, most)` that `warmup` should run ahead of time."""
         return [self.bucket(axis, 1)]
+
+    def peak_memory(self) -> int | None:
+        """The most bytes of a GPU's memory that were seen in use, beyond what was in use when the engine opened."""
+        return None
 
     def synchronize(self) -> None:
         """Wait for all that has been asked for."""

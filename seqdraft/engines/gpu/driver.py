@@ -75,6 +75,7 @@ class Gpu:
                 api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             )
         )
+        self.capability, self.version = (major, minor), f"CUDA {version // 1000}.{version % 1000 // 10}"
         model = self._call("cuDeviceGetName", 256, self._device).partition(b"\0")[0].decode()
         self.name = f"{model} (compute capability {major}.{minor})"
         # The primary context is the one that TensorRT, ONNX Runtime and torch use too.
@@ -97,6 +98,11 @@ class Gpu:
 
     def free(self, address: int) -> None:
         self._call("cuMemFree", address)
+
+    def used_memory(self) -> int:
+        """Bytes in use on the whole GPU, by every library and process."""
+        self._check("cuMemGetInfo", results := self._api.cuMemGetInfo())
+        return int(results[2] - results[1])
 
     def allocate_pinned(self, size: int) -> int:
         return int(self._call("cuMemHostAlloc", size, 0, need=f"{size:,} bytes of pinned host memory"))

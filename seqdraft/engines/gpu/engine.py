@@ -35,6 +35,9 @@ class GpuEngine(Engine):
         self._programs: dict[Graph, Program] = {}
         self.captures = Captures(self.driver, self._programs)
         self._closed = False
+        self.driver_version = self.driver.version
+        with self.driver:
+            self._used_before = self._most_used = self.driver.used_memory()
 
     @abstractmethod
     def _open(self, graph: Graph) -> Program: ...
@@ -48,6 +51,7 @@ class GpuEngine(Engine):
 
     def free(self, tensor: Tensor) -> None:
         self.frees += 1
+        self.peak_memory()  # the libraries keep what they take, so use falls only here
         with self.driver, ALONE:
             self.captures.forget_memory(range(tensor.address, tensor.address + self._sizes[tensor.address]))
             self.driver.free(tensor.address)
@@ -89,6 +93,11 @@ class GpuEngine(Engine):
         up = None if send is None else (send.address, self.mirror(send).ctypes.data, send.nbytes)
         down = None if receive is None else (self.mirror(receive).ctypes.data, receive.address, receive.nbytes)
         return partial(self._launch, up, self.captures.routine(tuple(operations)), down)
+
+    def peak_memory(self) -> int:
+        with self.driver:
+            self._most_used = max(self._most_used, self.driver.used_memory())
+        return self._most_used - self._used_before
 
     def synchronize(self) -> None:
         with self.driver:

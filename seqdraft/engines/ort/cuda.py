@@ -28,11 +28,11 @@ _WARNING, _ERROR = 2, 3  # ONNX Runtime's log levels
 
 
 class CudaEngine(GpuEngine):
-    def __init__(self, bundle: Bundle, index: int, *, portable: bool = False) -> None:
-        """`portable` runs the graphs that TensorRT compiles, in place of the provider's own lowering."""
+    def __init__(self, bundle: Bundle, index: int, name: str = "cuda") -> None:
+        """The device `cuda-portable` runs the graphs that TensorRT compiles, and not the provider's own lowering."""
         super().__init__(bundle, "cuda", index)
-        self.device = f"cuda-portable:{index}" if portable else self.device
-        self.targets = ("portable",) if portable else ("cuda", "portable")
+        self.device = f"{name}:{index}"
+        self.targets = ("portable",) if name == "cuda-portable" else ("cuda", "portable")
 
     def _open(self, graph: Graph) -> Program:
         if PROVIDER not in ort.get_available_providers():

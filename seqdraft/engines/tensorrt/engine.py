@@ -27,6 +27,7 @@ _errors: deque[str] = deque(maxlen=4)  # TensorRT's calls return False or None, 
 
 class TensorRTEngine(GpuEngine):
     targets = ("portable",)
+    kernels = "TensorRT engines"
 
     def __init__(self, bundle: Bundle, index: int) -> None:
         self.library = plans.load_library()

@@ -178,6 +178,10 @@ class Driver:
         return real.CUdeviceptr(address)
 
     @_entry
+    def cuMemGetInfo(self):
+        return OK, self._device.bytes - sum(block.size for block in self._device.memory.values()), self._device.bytes
+
+    @_entry
     def cuMemFree(self, address):
         del self._device.memory[int(address)]
 
