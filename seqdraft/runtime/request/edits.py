@@ -1,17 +1,17 @@
 """What changed between a source and its output."""
 
-from difflib import SequenceMatcher
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 import regex
+from rapidfuzz.distance import LCSseq
 
-# A word with its accents and apostrophes, or any other single character as a reader sees it. Scripts that
-# put no spaces between words go by character, or a whole clause would count as one word.
-WORD = regex.compile(
-    r"(?:[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]|(?<=\p{L})['’](?=\p{L}))+|(?!\s)\X",
-    regex.VERSION1,
-)
+# Of a script that puts spaces between words. The others go by character, or a whole clause would count as one word.
+LETTER = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]"
+# A word with its accents and apostrophes, or any other single character as a reader sees it.
+WORD = regex.compile(rf"(?:{LETTER}|(?<=\p{{L}})['’](?=\p{{L}}))+|(?!\s)\X", regex.VERSION1)
+WINDOW = 4096  # words that are aligned at a time, since aligning takes time in the square of their number
 
 
 class Edit(NamedTuple):
@@ -26,16 +26,30 @@ class Edit(NamedTuple):
 def edits(source: str, output: str) -> tuple[Edit, ...]:
     """The changes of whole words, in order and apart. Making them all turns `source` into `output` exactly."""
     ours, theirs = list(WORD.finditer(source)), list(WORD.finditer(output))
-    matcher = SequenceMatcher(None, [word[0] for word in ours], [word[0] for word in theirs], autojunk=False)
-    kept = [
-        (ours[i + n].span(), theirs[j + n].span()) for i, j, size in matcher.get_matching_blocks() for n in range(size)
-    ]
+    shared = _shared_words([word[0] for word in ours], [word[0] for word in theirs])
+    kept = [(ours[i].span(), theirs[j].span()) for i, j in shared]
     found, here, there = [], 0, 0
     for (start, end), (begin, finish) in [*kept, ((len(source), 0), (len(output), 0))]:
         if source[here:start] != output[there:begin]:
             found.append(_trimmed(here, source[here:start], output[there:begin]))
         here, there = end, finish
     return tuple(found)
+
+
+def _shared_words(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """The places in both lists of the words that stay."""
+    here = there = 0
+    while here < len(ours) and there < len(theirs):
+        blocks = LCSseq.editops(ours[here : here + WINDOW], theirs[there : there + WINDOW]).as_matching_blocks()
+        pairs = [(block.a + n, block.b + n) for block in blocks for n in range(block.size)]
+        if max(len(ours) - here, len(theirs) - there) <= WINDOW:
+            yield from ((here + i, there + j) for i, j in pairs)
+            return
+        # Near a window's end the alignment may be wrong, for lack of what follows. The next window takes that again.
+        pairs = [pair for pair in pairs if max(pair) < WINDOW // 2]
+        yield from ((here + i, there + j) for i, j in pairs)
+        i, j = pairs[-1] if pairs else (WINDOW // 2, WINDOW // 2)
+        here, there = here + i + 1, there + j + 1
 
 
 def _trimmed(start: int, old: str, new: str) -> Edit:

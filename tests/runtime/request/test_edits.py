@@ -1,3 +1,4 @@
+import random
 from itertools import pairwise
 
 import pytest
@@ -21,6 +22,15 @@ from seqdraft.runtime.request.edits import edits
 )
 def test_changes_are_whole_words(source, output, expected):
     assert list(edits(source, output)) == expected
+
+
+@pytest.mark.parametrize("vocabulary", [3, 5000])
+def test_a_long_text_gets_no_more_edits_than_were_made(vocabulary):
+    words = [f"w{n}" for n in random.Random(0).choices(range(vocabulary), k=30_000)]
+    changed = [word if place % 50 else "new words" for place, word in enumerate(words)]
+    found = edits(" ".join(words), " ".join(changed))
+    assert sum(len(edit.old.split()) for edit in found) == 600
+    assert sum(len(edit.new.split()) for edit in found) == 1200
 
 
 TEXT = st.lists(st.sampled_from(["a", "ab", " ", "  ", "\n", ".", "'", "é", "\u0301", "好", "😀"])).map("".join)
