@@ -39,6 +39,8 @@ def json_line(line: Line, result: Result, with_edits: bool = False) -> bytes:
 
 def _fields(result: Result, source: str | None) -> dict[str, Any]:
     fields = {name: getattr(result, name) for name in ALWAYS}
+    if result.restored_output:
+        fields |= {"restored_source": result.restored_source, "restored_output": result.restored_output}
     if source is not None:  # a blank line was never read, so it has not changed
         fields["edits"] = [] if result is BLANK else [edit._asdict() for edit in edits(source, result.text)]
     if result.logprobs is not None:

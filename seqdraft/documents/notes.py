@@ -36,8 +36,8 @@ class Notes:
         applies = {
             TRUNCATED: result.truncated,
             CUT_OFF: result.finish_reason == "length",
-            UNKNOWN_SOURCE: result.unknown_source > 0,
-            UNKNOWN_OUTPUT: result.unknown_output > 0,
+            UNKNOWN_SOURCE: result.lost_source > 0,
+            UNKNOWN_OUTPUT: result.lost_output > 0,
         }
         for note in (*filter(applies.get, applies), *sorted(others)):
             count, numbers = self._places.get(note, (0, []))

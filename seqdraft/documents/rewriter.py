@@ -155,4 +155,6 @@ def _combined(text: str, results: Sequence[Result]) -> Result:
         trace=tuple(step for result in results for step in result.trace),
         unknown_source=sum(result.unknown_source for result in results),
         unknown_output=sum(result.unknown_output for result in results),
+        restored_source=sum(result.restored_source for result in results),
+        restored_output=sum(result.restored_output for result in results),
     )

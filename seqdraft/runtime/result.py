@@ -24,6 +24,18 @@ class Result:
     source: str | None = field(default=None, repr=False, compare=False)  # the input's text, without the prefix
     unknown_source: int = 0  # tokens that stand for characters which the tokenizer lacks
     unknown_output: int = 0
+    restored_source: int = 0  # those of `unknown_source` whose characters are back in `text`
+    restored_output: int = 0  # those of `unknown_output` that got the source's characters
+
+    @property
+    def lost_source(self) -> int:
+        """Unknown tokens of the source whose characters `text` lacks."""
+        return self.unknown_source - self.restored_source
+
+    @property
+    def lost_output(self) -> int:
+        """Unknown tokens of the output that match nothing in the source, and so left a gap in `text`."""
+        return self.unknown_output - self.restored_output
 
     @cached_property
     def edits(self) -> tuple[Edit, ...] | None:

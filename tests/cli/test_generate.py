@@ -157,12 +157,12 @@ def test_a_stream_is_answered_up_to_its_bad_line(generate):
 
 
 def test_a_file_is_checked_before_any_work(generate, tmp_path):
-    path = write_lines(tmp_path / "in", [*TEXTS * 5, "ban " * 25_000_000])
+    path = write_lines(tmp_path / "in", [*TEXTS * 5, "ban " * 2_500_000])
     started = time.process_time()
     ran = generate("-i", path, "--batch-size", 1)
     assert time.process_time() - started < 10
     assert (ran.status, ran.out) == (1, "")
-    assert re.search(r"Line 31 of .*100,000,000 characters.*limit is 64.*--truncate", ran.err)
+    assert re.search(r"Line 31 of .*10,000,000 characters.*limit is 64.*--truncate", ran.err)
     path.unlink()
 
 

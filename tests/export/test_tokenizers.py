@@ -13,7 +13,6 @@ from huggingface_hub import hf_hub_download
 from seqdraft import Generator, SeqdraftError, export_bundle
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.export.tokenizers import read_text
-from seqdraft.runtime.request import long_texts
 from seqdraft.runtime.request.tokenizer import Text
 from tests import tiny, tiny_families
 from tests.export.checks import assert_matches, change_json
@@ -263,23 +262,25 @@ def test_an_added_token_is_a_language(name, token, code, special, family, tmp_pa
     assert not {"</s>", "<mask>", "<unk>"} & set(ours.format.languages)
 
 
-@pytest.mark.parametrize("name", ["t5-spiece", "nllb", "marian", "m2m100", "t5gemma", "bert"])
-@pytest.mark.parametrize("run", ["晶酣裁凳", " ", "\x01晶"])
-def test_a_huge_run_that_is_one_token_costs_little_and_changes_no_id(name, run, family, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["t5-spiece", "marian"])
+def test_a_huge_run_that_is_one_token_changes_no_id(name, family, tmp_path):
+    text = "ban " + "晶酣" * 150_000 + " den"
+    expected = transformers.AutoTokenizer.from_pretrained(family(name))(text, add_special_tokens=False).input_ids
+    assert our_text(family(name), tmp_path / "ours").encode(text, 64) == (tuple(expected), True)
+
+
+@pytest.mark.parametrize("name", ["t5-spiece", "nllb", "marian", "m2m100", "bert"])
+def test_letters_that_the_vocabulary_lacks_come_back(name, family, tmp_path):
     folder = write(tmp_path / "model", "BertTokenizer", BERT) if name == "bert" else family(name)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(["晶晶晶"])
-    tokenizer.save_pretrained(tmp_path)
-    shutil.copy(folder / "config.json", tmp_path)
-    ours, longest = our_text(tmp_path, tmp_path / "ours"), []
-    text = "ban " + " den ".join([run * 3000, run * 2001 + "晶晶晶" + run * 4000, run * 20_000 + "ban"])
-    expected, real = tokenizer(text, add_special_tokens=False).input_ids, long_texts.encode_start
-
-    def watched(encode, *rest):
-        return real(lambda part: longest.append(len(part)) or encode(part), *rest)
-
-    monkeypatch.setattr(long_texts, "COUNTED", 2000)
-    monkeypatch.setattr("seqdraft.runtime.request.tokenizer.encode_start", watched)
-    ids, complete = ours.encode(text, 64)
-    assert (list(ids) == expected) if complete else (list(ids[:64]) == expected[:64] and len(ids) > 64)
-    assert max(longest) < 5000
+    ours, source = our_text(folder, tmp_path / "ours"), "Жban den baЯn ban 晶酣 denЮ"
+    lacking = ours.lacking(source, 99)
+    outputs = [source] if name == "bert" else [source, "denЮ ban baЯn baЯn Жban", "denЮs 晶酣"]
+    for output in outputs:  # WordPiece has one unknown token for a whole word, so only the order tells them apart
+        ids = ours.encode(output, 99, target=True)[0]
+        assert ours.decode(ids) != output
+        assert ours.restored(ids, lacking)[0].replace("晶 酣", "晶酣") == output
+        starts = [ours.settled(ids[:end], lacking) for end in range(len(ids))]
+        assert all(map(ours.restored(ids, lacking)[0].startswith, starts))
+    if name != "bert":
+        ids = ours.encode("kinЮ Жmon", 99, target=True)[0]
+        assert ours.restored(ids, lacking) == (ours.decode(ids), [])

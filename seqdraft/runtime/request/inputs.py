@@ -13,6 +13,7 @@ from seqdraft.runtime.search.rules import Ids
 
 Item = str | Sequence[int]  # a text, or its token ids
 INVISIBLE = re.compile(r"[\s\u200b-\u200f\u2060\ufeff]*")
+MAX_CHARACTERS = 10_000_000  # in one text. Tokenising takes about a hundred bytes of memory for each.
 
 
 class Tokenised(NamedTuple):
@@ -158,6 +159,9 @@ class Reader:
         return ids[:end] if closed and end else ids
 
     def _encode(self, text: str, index: int, *, target: bool) -> tuple[Ids, bool]:
+        if len(text) > MAX_CHARACTERS:
+            problem = f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
+            raise InputError(problem, index, limit=MAX_CHARACTERS)
         try:
             return self._text.encode(text, max(self._limit, self._manifest.capacity.output), target=target)
         except (TypeError, UnicodeError) as error:

@@ -21,8 +21,8 @@ def warn_once(notices: Iterable[Notice], said: set[Notice]) -> None:
 def lost_text(results: Sequence[Result], noun: str = "input", name: Callable[[int], str] = str) -> Iterator[str]:
     """Name the results that unknown tokens took text from."""
     for field, message in (
-        ("unknown_source", "The model could not read some characters of {}: its tokenizer lacks them."),
-        ("unknown_output", "The model wrote unknown tokens for {}, so the text lacks something there."),
+        ("lost_source", "The model could not read some characters of {}: its tokenizer lacks them."),
+        ("lost_output", "The model wrote unknown tokens for {}, so the text lacks something there."),
     ):
         places = [
             index

@@ -13,6 +13,7 @@ from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.request.inputs import Item, Reader, Tokenised, is_blank, one_each
 from seqdraft.runtime.request.options import CALLBACKS, READING, Settings, as_tuple, resolve
 from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.request.unknown_letters import Lacking
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.base import Hypothesis, Search
@@ -28,6 +29,12 @@ class Input(NamedTuple):
     text: str | None  # None where token ids were given
     source: Tokenised
     searches: list[Search]  # none for a blank text
+    lacking: Sequence[Lacking] = ()  # the source's letters that the vocabulary lacks
+    lacking_in_prefix: Sequence[Lacking] = ()  # and those of `target_prefix`
+
+    @property
+    def restorable(self) -> list[Lacking]:
+        return [*self.lacking, *self.lacking_in_prefix]
 
 
 class Request:
@@ -78,7 +85,8 @@ class Request:
                 searches.append(
                     self._search(Row(source.ids, guide, rules.opening(drafting), fixed_block, rules), source.ids)
                 )
-            self.inputs.append(Input(text, source, searches))
+            lacking = self._lacking(text and self.reader.prefix + text, source.ids, target=False)
+            self.inputs.append(Input(text, source, searches, lacking, self._lacking(prefix, forced, target=True)))
         return [search for each in self.inputs for search in each.searches]
 
     def forced_prefix(self, prefix: Item | None, index: int) -> Ids:
@@ -111,9 +119,16 @@ class Request:
             results.append(replace(ranked[0], hypotheses=tuple(ranked)) if count > 1 else ranked[0])
         return results
 
+    def _lacking(self, item: Item | None, ids: Ids, *, target: bool) -> list[Lacking]:
+        if not isinstance(item, str) or not (count := self.text.count_unknown(ids, target=target)):
+            return []
+        return self.text.lacking(item, len(ids), target=target)[:count]  # `truncate` may have cut off the others
+
     def _result(self, given: Input, search: Search, hypothesis: Hypothesis) -> Result:
+        text, used = self.text.restored(hypothesis.output, given.restorable)
+        letters = {given.restorable[index].letters for index in used}
         return Result(
-            text=self.text.decode(hypothesis.output),
+            text=text,
             token_ids=list(hypothesis.output),
             steps=search.steps,
             finish_reason=search.row.rules.finish_reason(hypothesis.output),
@@ -125,6 +140,8 @@ class Request:
             source=self.text.decode_source(given.source.ids) if given.text is None else given.text,
             unknown_source=self.text.count_unknown(given.source.ids, target=False),
             unknown_output=self.text.count_unknown(hypothesis.output, target=True),
+            restored_source=sum(each.letters in letters for each in given.lacking),
+            restored_output=len(used),
         )
 
     def _blank(self, given: Input) -> Result:

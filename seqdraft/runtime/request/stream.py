@@ -60,7 +60,8 @@ class PieceCutter:
         if self._job.unfinished:
             assert self._search is not None
             self._seen = len(output := self._search.row.output)
-            text, ids, logprobs = self._request.text.settled(output), list(output), self._search.logprobs
+            text = self._request.text.settled(output, self._request.inputs[0].restorable)
+            ids, logprobs = list(output), self._search.logprobs
             ids = ids[: len(logprobs)]  # a long forced prefix is scored a block at a time
         else:
             (self.result,) = self._collect()

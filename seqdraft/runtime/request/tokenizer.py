@@ -19,14 +19,15 @@ from seqdraft.bundle.folder import (
 from seqdraft.bundle.manifest import LANGUAGE
 from seqdraft.bundle.through_transformers import load_tokenizer
 from seqdraft.errors import Option, OptionError
-from seqdraft.runtime.request.long_texts import encode_start
 from seqdraft.runtime.request.sentencepieces import Bytes, MarianPieces, Pieces, SentencePieces, TokenTable
 from seqdraft.runtime.request.transformers_tokenizer import TransformersTokenizer
+from seqdraft.runtime.request.unknown_letters import Lacking, UnknownTokens, contexts, matches
 from seqdraft.runtime.search.rules import Ids
 
 # transformers' clean_up_tokenization_spaces, in its order.
 TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 OWN_CHOICE = "auto"  # as tgt_lang: name no language, and let the model write whichever it will
+HEAD = 200_000  # characters. If this much of a text is far over the limit on tokens, the rest is not tokenised.
 
 
 class Text:
@@ -36,6 +37,8 @@ class Text:
         self.shared = self._source is self._target  # a text has the same ids on both sides
         self._languages = set(self.format.languages.values())
         self._configured = bundle.manifest.generation.get(self.format.target_language_setting)
+        self._unknown_source = UnknownTokens(self._source, self._unknown_token(self._source))
+        self._unknown_target = UnknownTokens(target, self._unknown_token(target))
         architecture = bundle.manifest.architecture
         self._sizes = architecture.encoder.vocab_size, architecture.decoder.vocab_size
 
@@ -62,6 +65,11 @@ class Text:
             raise OptionError(Option(option, code), f" is not a language of this model. Try {self._codes(str(code))}.")
         return None if code is None else languages[code]
 
+    @property
+    def reads_language(self) -> bool:
+        """Whether the model is told the source's language."""
+        return LANGUAGE in self.format.before + self.format.after
+
     def template(self, src_lang: str | None, tgt_lang: str | None = None) -> tuple[Ids, Ids]:
         """The special tokens before and after a source."""
         before, after = self.format.before, self.format.after
@@ -70,7 +78,7 @@ class Text:
             and (target := self.language("tgt_lang", tgt_lang)) is not None
         ):
             before = (target, *before)
-        if LANGUAGE not in before + after:
+        if not self.reads_language:
             if src_lang is not None:
                 raise OptionError(
                     Option("src_lang"), " applies only to models that are told the source's language. Leave it out."
@@ -111,12 +119,9 @@ class Text:
     def encode(self, text: str, enough: int, *, target: bool = False) -> tuple[Ids, bool]:
         """Ids without special tokens, and whether that is all of them. Of a huge text, only `enough` are sure."""
         tokenizer = self._target if target else self._source
-        ids, complete = encode_start(
-            lambda part: tokenizer.encode(part, add_special_tokens=False).ids,
-            text,
-            enough,
-            lambda: (token.content for token in tokenizer.get_added_tokens_decoder().values()),
-        )
+        ids, complete = tokenizer.encode(text[:HEAD], add_special_tokens=False).ids, len(text) <= HEAD
+        if not complete and len(ids) <= 2 * enough + 256:  # a cut changes only the tokens near it
+            ids, complete = tokenizer.encode(text, add_special_tokens=False).ids, True
         if (unknown := self.format.unknown) is not None:
             ids = [token if token < self._sizes[target] else unknown for token in ids]
         if self.format.scheme == "bytes" and not target and tuple(ids[-1:]) == self.format.after:
@@ -126,8 +131,18 @@ class Text:
     def count_unknown(self, ids: Sequence[int], *, target: bool) -> int:
         """How many ids stand for no text: the unknown token, and any that lie past the tokenizer's vocabulary."""
         tokenizer = self._target if target else self._source
-        unknown = None, getattr(tokenizer.model, "unk_token", None) or self.format.unknown_token
+        unknown = None, self._unknown_token(tokenizer)
         return sum(tokenizer.id_to_token(token) in unknown for token in ids)
+
+    def lacking(self, text: str, most_words: int, *, target: bool = False) -> list[Lacking]:
+        """The letters of a text's first words that become unknown tokens."""
+        unknown = self._unknown_target if target else self._unknown_source
+        return unknown.lacking(text, lambda word: self.encode(word, len(word), target=target)[0], most_words)
+
+    def restored(self, ids: Sequence[int], lacking: Sequence[Lacking]) -> tuple[str, list[int]]:
+        """An output's text with `lacking` letters for its unknown tokens, and the index of each that was used."""
+        text, used = self._restored(ids, lacking, finished=True)
+        return self._tidy(text), used
 
     def decode_source(self, ids: Sequence[int]) -> str:
         return str(self._source.decode(list(ids)))
@@ -139,15 +154,32 @@ class Text:
         """The text with its special tokens and before tidying, which is what stop strings are matched against."""
         return str(self._target.decode(list(ids), skip_special_tokens=False))
 
-    def settled(self, ids: Sequence[int]) -> str:
+    def settled(self, ids: Sequence[int], lacking: Sequence[Lacking] = ()) -> str:
         """The start of an unfinished output's text that no later token can change."""
-        text = self._target.decode(list(ids)).rstrip("\N{REPLACEMENT CHARACTER}").rstrip()
+        text = self._restored(ids, lacking, finished=False)[0].rstrip("\N{REPLACEMENT CHARACTER}").rstrip()
         if self.format.scheme == "transformers":  # it may join or tidy in any way, so the last two words wait
             text = " ".join(text.split(" ")[:-2]).rstrip()
         end = len(text)
         while self.format.clean_up_spaces and " " in text[max(0, end - 3) : end]:
             end -= 1  # a space this near the end may yet be tidied away
         return self._tidy(text[:end])
+
+    def _restored(self, ids: Sequence[int], lacking: Sequence[Lacking], *, finished: bool) -> tuple[str, list[int]]:
+        places = self._unknown_target.places(ids) if lacking else []
+        texts = self._unknown_target.split(ids, places) if places else []
+        if len(texts) != len(places) + 1:
+            return self._target.decode(list(ids)), []
+        written = list(contexts(texts))
+        if not finished and len(written[-1].after) >= len(texts[-1]):  # the word may go on, and so match another
+            ids, written = ids[: places[-1]], written[:-1]
+        found = zip(places, matches(written, lacking), strict=False)
+        used = {place: index for place, index in found if index is not None}
+        letters = [*(lacking[index].letters for index in used.values()), ""]
+        texts = self._unknown_target.split(ids, list(used))
+        return "".join(text + each for text, each in zip(texts, letters, strict=True)), list(used.values())
+
+    def _unknown_token(self, tokenizer: Tokenizer | TokenTable) -> str:
+        return getattr(tokenizer.model, "unk_token", None) or self.format.unknown_token
 
     def _codes(self, like: str = "") -> str:
         codes = list(self.format.languages)

@@ -70,6 +70,19 @@ def test_unknown_tokens_are_counted_and_their_inputs_named(generator, caplog):
     assert ["wrote unknown tokens for input 1" in message for message in caplog.messages] == [True]
 
 
+def test_unknown_letters_are_put_back_in_the_text_and_the_stream(generator, caplog):
+    ours, ids = generator("t5"), generator("t5").encode("ber Zoë ban 晶")
+    result = ours.generate("ban Zoë ber 晶", target_prefix=ids)
+    assert (result.text, result.token_ids) == ("ber Zoë ban 晶", ids)
+    assert (result.unknown_source, result.lost_source, result.unknown_output, result.lost_output) == (2, 0, 2, 0)
+    assert "".join(ours.stream("ban Zoë ber 晶", target_prefix=ids, block_size=1)) == result.text
+    assert ours.generate("ban", target_prefix="Łódź ber", suppress_tokens=[2], **LIMIT).text.startswith("Łódź ber")
+    assert not caplog.messages
+    result = ours.generate("ban Zoë", target_prefix=ids)
+    assert (result.text, result.lost_source, result.lost_output) == ("ber Zoë ban", 0, 1)
+    assert ["wrote unknown tokens" in message for message in caplog.messages] == [True]
+
+
 def test_edits_lead_from_the_source_without_its_prefix_to_the_text(generator):
     ours = generator("t5")
     whole = {"target_prefix": ours.encode("ban kin dan")}
@@ -99,9 +112,11 @@ def test_truncation_is_the_tokenizers(checkpoint, generator, name, length):
 
 
 def test_a_huge_text_is_refused_or_cut(generator):
-    huge = "ban ber " * 2_000_000
-    with pytest.raises(InputError, match=r"16,000,000 characters.*limit is 64"):
+    huge = "ban ber " * 1_250_000
+    with pytest.raises(InputError, match=r"10,000,000 characters.*limit is 64"):
         generator("t5").generate(huge)
+    with pytest.raises(InputError, match=r"10,000,001 characters, and the limit is 10,000,000"):
+        generator("t5").generate(huge + "!", truncate=9)
     assert generator("t5").encode(huge, truncate=9) == [*generator("t5").encode("ban ber " * 4, truncate=9)[:8], 1]
 
 
