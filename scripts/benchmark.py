@@ -90,7 +90,7 @@ def bench_speech(name: str, precision: str, arguments: argparse.Namespace) -> Re
         else:
             (audio, references), flags = lecture(arguments.data / "speech/ljspeech", arguments.results), []
         flags += ["--references", references, "--language", "en", "--temperature", 0, "--precision", precision]
-        flags += ["--threads", arguments.threads, "--device", "cpu", "--json", result]
+        flags += ["--num-beams", 1, "--threads", arguments.threads, "--device", "cpu", "--json", result]
         flags += [word for drafter in arguments.speech_drafter or () for word in ("--drafter", drafter)]
         command = [sys.executable, "-m", "seqdraft", "bench", arguments.whisper, audio, *flags]
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)

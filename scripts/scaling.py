@@ -43,7 +43,7 @@ def main() -> None:
             runs.append((passages, {"truncate": length, "min_new_tokens": length // 4, "max_new_tokens": length // 4}))
         print("| Inputs | Source tokens | Output tokens | Seconds | ms a token | Peak MB |\n|--:|--:|--:|--:|--:|--:|")
         for texts, options in runs:
-            print(fresh.submit(measure, arguments, texts, options).result(), flush=True)
+            print(fresh.submit(measure, arguments, texts, options | {"num_beams": 1}).result(), flush=True)
 
 
 if __name__ == "__main__":

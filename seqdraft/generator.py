@@ -22,7 +22,7 @@ from seqdraft.runtime.processes import Sessions
 from seqdraft.runtime.request.checks import Notice
 from seqdraft.runtime.request.inputs import Item, Reader, checked_ids, listed, sources_of
 from seqdraft.runtime.request.notices import lost_text, warn_once
-from seqdraft.runtime.request.options import whole_number
+from seqdraft.runtime.request.options import for_stream, whole_number
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.request.scheduling import schedule, scoring
 from seqdraft.runtime.request.stream import AsyncStream, Collect, Stream, finish, finished
@@ -145,11 +145,11 @@ class Generator:
         self,
         audio: Sound | Sequence[Sound],
         language: str | Sequence[str | None] | None = None,
-        task: str = "transcribe",
+        task: str | None = None,
         timestamps: bool = True,
         **options: Any,
     ) -> Transcript | list[Transcript]:
-        """What is said in a file, a path or an array of 16 kHz samples, or in each of a list of them.
+        """What is said in a file, a path or an array of samples, or in each of a list of them.
 
         It takes the options of `generate`, and those for speech that docs/speech.md lists.
         """
@@ -160,7 +160,7 @@ class Generator:
         self,
         audio: Sound,
         language: str | None = None,
-        task: str = "transcribe",
+        task: str | None = None,
         timestamps: bool = True,
         **options: Any,
     ) -> Segments:
@@ -226,7 +226,7 @@ class Generator:
         items, _ = sources_of(text, "text", options)
         if len(items) != 1:
             raise OptionError("stream takes one ", Option("text"), ", not several. Call it once for each.")
-        return self._prepare(items, options)
+        return self._prepare(items, for_stream(options))
 
     def _collect(self, request: Request, warn_unknown: bool) -> list[Result]:
         results = request.results()

@@ -96,8 +96,9 @@ def variant(**options: object) -> str:
 
 
 def bench(work: Path, name: str, model: str | Path, sources: Sequence[str], **flags: object) -> Report:
-    """`seqdraft bench` on the CPU, in fp32 at batch 1. A list repeats its flag. -> its JSON, with systems in order"""
-    flags = {"input": text_file(work, f"{name}-input.txt", sources), "device": "cpu", "precision": "fp32", **flags}
+    """`seqdraft bench` on the CPU, greedy in fp32 at batch 1. A list repeats its flag. -> its JSON"""
+    usual = {"device": "cpu", "precision": "fp32", "num_beams": 1}
+    flags = {"input": text_file(work, f"{name}-input.txt", sources), **usual, **flags}
     arguments = [str(model)]
     for flag, given in flags.items():
         arguments += [

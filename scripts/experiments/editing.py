@@ -74,7 +74,7 @@ def measure(name: str, checkpoint: Path, rows: Rows, arguments: argparse.Namespa
 
     def generate_stock(output: Path) -> None:
         with Generator(arguments.model, "cpu", threads=arguments.threads) as generator:
-            results = generator.generate(sources, drafter="none", **options)
+            results = generator.generate(sources, drafter="none", num_beams=1, **options)
         output.write_text(json.dumps([result.text for result in results]))
 
     settings = [open_checkpoint(arguments.model, None, latest=False).identity(), sources, options]

@@ -154,8 +154,11 @@ def _command(model: ModelFlags, flags: dict[str, Any], bench: "Bench", system: "
 
     opening = asdict(model) | {"model": None, "device": bench.machine.device, "precision": system.precision}
     flags = flags | dict.fromkeys(VARIABLE) | system.options
-    if bench.workload.bundle.manifest.generation.get("do_sample"):
+    checkpoint = bench.workload.bundle.manifest.generation
+    if checkpoint.get("do_sample"):
         flags["do_sample"] = False
+    if system.beams != (checkpoint.get("num_beams") or 1):
+        flags["num_beams"] = system.beams
     words = (
         ["transcribe", model.model, "FILE"]
         if bench.workload.bundle.manifest.architecture.audio

@@ -37,7 +37,7 @@ class ModelFlags:
     precision: Annotated[str | None, loading("fp32, fp16, bf16 or int8. By default the bundle's.")] = None
     threads: Annotated[int | None, loading("CPU threads. By default one for each core.")] = None
     revision: Annotated[str | None, loading("A branch, tag or commit of a Hub model.")] = None
-    max_cache_bytes: Annotated[int | None, loading("A cap on the attention caches, and so on the batch.")] = None
+    max_cache_bytes: Annotated[int | None, loading("A cap on the attention caches, drafters' too.")] = None
 
     def open(self) -> Generator:
         return Generator(**asdict(self))
@@ -115,7 +115,7 @@ class DecodingFlags:
     typical_p: Annotated[float | None, sampling("Sample among the most typical tokens with this probability.")] = None
     seed: Annotated[int | None, sampling("Makes samples repeatable.")] = None
 
-    num_beams: Annotated[str | None, beams("Beams: 1 by default, or checkpoint for its own.", metavar="N")] = None
+    num_beams: Annotated[str | None, beams("Beams: by default the checkpoint's; 1 for greedy.", metavar="N")] = None
     length_penalty: Annotated[float | None, beams("Higher values favour longer outputs.")] = None
     early_stopping: Annotated[str | None, beams("true, false or never, as in transformers.")] = None
     renormalize_logits: Annotated[bool | None, beams("Normalise after the constraints.", "--renormalize-logits")] = None

@@ -38,7 +38,7 @@ def command(
     listening: SpeechFlags,
     files: Files = None,
 ) -> None:
-    """Check that every drafter gives transformers' greedy output. Without -i, text is a few sample sentences."""
+    """Check that every drafter gives transformers' output. Without -i, text is a few sample sentences."""
     from seqdraft.evaluation.oracle import Oracle
     from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint
     from seqdraft.evaluation.speech.oracle import SpeechOracle
@@ -119,6 +119,10 @@ def _show_differences(checks: Sequence["Check"], inputs: Sequence[str], generato
             if difference.before:
                 print(f"  after {generator.decode(difference.before[-12:], special_tokens=True)!r}")
             print(f"  seqdraft wrote {spelt(difference.found)}, {against} {spelt(difference.expected)}")
+            if parting := difference.parting:
+                print(f"  in transformers' search it lost by {parting.behind:.3g} in log-probability")
+                if parting.closest < parting.behind:
+                    print(f"  the closest call between two beams until then was {parting.closest:.3g}")
             if difference.margin is not None and math.isfinite(difference.margin):
                 print(f"  the margin between the top two logits is {difference.margin:.3g}")
             if difference.behind is not None and not math.isfinite(difference.behind):

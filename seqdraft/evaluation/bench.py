@@ -69,7 +69,9 @@ class Bench:
         Each of `variants` adds a row, with those options in place of the exact ones.
         """
         workload.allow("bench", BEAMS, RELAXED)
-        self.workload = workload = replace(workload, options={"batch_size": 1, **workload.options})
+        # As in `generate`, relaxed acceptance does without the checkpoint's beams.
+        usual = {"batch_size": 1} | ({"num_beams": 1} if workload.pick(RELAXED) else {})
+        self.workload = workload = replace(workload, options={**usual, **workload.options})
         engine, text = session_of(generator).engine, Text(workload.bundle)
         self.machine, self.hardware = (
             Machine(engine.device, threads or available_cores(), engine.gpu),
@@ -197,7 +199,7 @@ def _tolerated(entry: Entry) -> Iterator[None]:
 def fp32_outputs(bench: Bench, model: str, revision: str | None = None) -> list[SystemOutput]:
     """The untimed output of an fp32 bundle or a checkpoint, with the run's beams: a lower precision's standard."""
     workload = bench.workload
-    options = workload.greedy_options() | {"max_new_tokens": bench.limit, "block_size": None, "batch_size": None}
-    options |= workload.pick(BEAMS) if bench.beams > 1 else {}
+    options = workload.search_options(bench.beams)
+    options |= {"max_new_tokens": bench.limit, "block_size": None, "batch_size": None}
     with Generator(model, "cpu", "fp32", bench.machine.threads, revision=revision) as generator:
         return bench.system.outputs(generator, workload.texts, options)

@@ -1,6 +1,6 @@
 """transformers in fp32, one input at a time, with its own tokenizer: what the output should be."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from seqdraft.evaluation.workload import Workload
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.extras import require
 from seqdraft.runtime.request.tokenizer import OWN_CHOICE
+from seqdraft.runtime.search.rules import Ids
 
 
 class Oracle:
@@ -40,12 +41,12 @@ class Oracle:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def generate(self, source: Sequence[int], **options: Any) -> list[int]:
-        """The greedy output, without the start token."""
+        """The output, without the start token."""
         import torch
 
         ids = torch.tensor([list(source)])
         with torch.inference_mode():
-            output = self._model.generate(ids, attention_mask=torch.ones_like(ids), **self._options, **options)
+            output = self._model.generate(ids, attention_mask=torch.ones_like(ids), **self._options | options)
         return list(output[0, 1:].tolist())
 
     def scores(self, source: Sequence[int], output: Sequence[int]) -> np.ndarray:
@@ -65,5 +66,15 @@ class Oracle:
                 scores[0, output[len(rows) - 1]] = 0
             return scores
 
-        self.generate(source, logits_processor=transformers.LogitsProcessorList([steer]))
+        self.generate(source, num_beams=1, logits_processor=transformers.LogitsProcessorList([steer]))
         return np.stack(rows)
+
+    def watch_beams(self, source: Sequence[int], observe: Callable[[list[Ids], np.ndarray], None]) -> None:
+        """Search again, and show each level's beams with their scores [beams, vocabulary] after the rules."""
+        import transformers
+
+        def watch(read: Any, scores: Any) -> Any:
+            observe([tuple(ids[1:]) for ids in read.tolist()], scores.numpy())
+            return scores
+
+        self.generate(source, logits_processor=transformers.LogitsProcessorList([watch]))

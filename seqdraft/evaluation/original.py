@@ -64,14 +64,16 @@ def generate_options(workload: Workload, model: Any, language: Mapping[str, int]
     """
     options, manifest = {**workload.pick(GENERATION, BEAMS), **language}, workload.bundle.manifest
     if options.get("num_beams") == "checkpoint":
-        options["num_beams"] = model.generation_config.num_beams or 1
+        del options["num_beams"]
+    elif "num_beams" in options:
+        options["num_beams"] = options["num_beams"] or 1
     for bound in ("max", "min"):
         if f"{bound}_length" in options:
             options.setdefault(f"{bound}_new_tokens", None)
     merged, room = model.generation_config.to_dict() | options, manifest.capacity.output
     limit = merged.get("max_new_tokens") or (merged.get("max_length") or room + 1) - 1
     fixed = {"max_new_tokens": min(limit, room), "max_length": None, "do_sample": False, "num_return_sequences": 1}
-    return {"num_beams": 1} | options | fixed | {"use_cache": True, "return_dict_in_generate": False}
+    return options | fixed | {"use_cache": True, "return_dict_in_generate": False}
 
 
 def _load(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:

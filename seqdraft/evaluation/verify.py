@@ -8,9 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from seqdraft.errors import Option, OptionError
+from seqdraft.evaluation.beam_trail import BeamTrail, Parting
 from seqdraft.evaluation.oracle import Oracle
-from seqdraft.evaluation.workload import Workload
+from seqdraft.evaluation.workload import BEAMS, Workload
 from seqdraft.generator import Generator
+from seqdraft.runtime.request.options import as_tuple
 from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.search.rules import Ids
@@ -18,6 +21,7 @@ from seqdraft.runtime.search.rules import Ids
 # Logits this close may change places with the order of a sum. int8 sums are exact, so it has no ties.
 TIE = {"fp32": 1e-3, "fp16": 0.1, "bf16": 0.5, "int8": -math.inf}
 FAR = 5.0  # a lower precision does not explain a token that fp32 finds e^5 = 150 times less likely than its best
+CLOSE_CALL = 1e-4  # between two other beams. Narrower than a tie, since a long search has many chances of one
 FIXED_BLOCK = 8  # left to itself, a drafter that does not pay is never asked, and so would not be checked
 
 
@@ -33,6 +37,7 @@ class Difference:
     behind: float | None = None  # between the two tokens' logits
     window: int | None = None  # of speech, from 0
     times: tuple[tuple, tuple] | None = None  # a segment's start and end, found and expected, if the tokens agree
+    parting: Parting | None = None  # with beams
 
 
 @dataclass(frozen=True)
@@ -57,21 +62,26 @@ class Verification:
     """Building one checks the options and the inputs. Without an oracle, greedy is the only standard."""
 
     def __init__(self, workload: Workload, generator: Generator, drafters: Sequence[str] = ()) -> None:
-        workload.allow("verify", ["num_beams"] * (workload.options.get("num_beams") == 1))
+        workload.allow("verify", BEAMS)
         self.workload, self._generator, self._text = workload, generator, Text(workload.bundle)
         self.sources = workload.sources(self._text)
-        self.runs = dict(runs_of(workload, drafters or (*generator.drafters, "auto")))
+        self._settings = workload.settings(self._text)
+        self.beams = self._settings.beams.num_beams
+        self.runs = dict(runs_of(workload, drafters or (*generator.drafters, "auto"), self.beams))
+        self._plain = next(iter(self.runs))  # the run without drafts
         for options in self.runs.values():
             generator.generate([], **options)
         self._oracle: Oracle | None = None
         self.expected: list[list[int]] = []
-        self._judge = cache(self._against_oracle)  # drafters that go astray mostly do so together
+        self._judge = cache(self._against_beams if self.beams > 1 else self._against_oracle)  # drafters err together
 
     def prepare(self, oracle: Oracle | None, advance: Callable[[], None] = lambda: None) -> list[Mismatch]:
         """Find the expected outputs. The oracle reads our source ids, so a tokenizer's fault shows only once."""
         self._oracle, mismatches = oracle, []
         if oracle is None:
-            self.expected = [result.token_ids for result in self._generate("greedy")]
+            if self.beams > 1:
+                raise OptionError("Beams can be checked only against transformers. Pass ", Option("num_beams", 1), ".")
+            self.expected = [result.token_ids for result in self._generate(self._plain)]
             return []
         for index, (text, source) in enumerate(zip(self.workload.texts, self.sources, strict=True)):
             self.expected.append(output := oracle.generate(source))
@@ -83,17 +93,19 @@ class Verification:
         return mismatches
 
     def checks(self) -> Iterator[Check]:
-        """One for each run. Below fp32, only greedy is held to transformers, and the drafters to greedy."""
+        """One for each run. Below fp32, drafters are held to the bundle's greedy output, unless there are beams."""
         greedy = self.expected
         for name in self.runs:
-            if name == "greedy" and self._oracle is None:
+            if name == self._plain and self._oracle is None:
                 continue
             results = self._generate(name)
             outputs = [result.token_ids for result in results]
             rate = sum(map(len, outputs)) / sum(result.steps for result in results)
-            if name == "greedy":
+            if name == self._plain:
                 greedy = outputs
-            if self._oracle is not None and (name == "greedy" or self._generator.precision == "fp32"):
+            if self._oracle is not None and (
+                name == self._plain or self._generator.precision == "fp32" or self.beams > 1
+            ):
                 found = {i: self._judge(i, tuple(ids)) for i, ids in enumerate(outputs) if ids != self.expected[i]}
                 yield Check(name, "transformers", rate, found)
             else:
@@ -124,9 +136,28 @@ class Verification:
             return Difference("fault", output[: len(scores)], output[len(scores)], None)
         return harmless[0]
 
+    def _against_beams(self, index: int, output: Ids) -> Difference:
+        """The output must keep the rules, and have lost transformers' search only narrowly or after a close call."""
+        assert self._oracle is not None
+        source, winner = self.sources[index], tuple(self.expected[index])
+        scores = self._oracle.scores(source, output)
+        for place, (row, token) in enumerate(zip(scores, output, strict=False)):
+            if row[token] == -math.inf:
+                return Difference("fault", output[:place], token, int(row.argmax()), behind=math.inf)
+        place, found, expected = _first_difference(output, winner)
+        if len(scores) != len(output):
+            return Difference("fault", output[:place], found, expected)
+        trail = BeamTrail(output, self._settings.beams, as_tuple(self._settings.constraints.eos_token_id))
+        self._oracle.watch_beams(source, trail.observe)
+        parting = trail.parting(winner)
+        if self._generator.precision == "fp32":
+            kind: Any = "tie" if parting.behind <= TIE["fp32"] or parting.closest <= CLOSE_CALL else "fault"
+        else:
+            kind = "rounding" if parting.behind <= FAR else "fault"
+        return Difference(kind, output[:place], found, expected, parting=parting)
+
     def _against_greedy(self, index: int, output: Sequence[int], greedy: Sequence[int]) -> Difference:
-        pairs = enumerate(zip([*output, None], [*greedy, None], strict=False))
-        place, (found, expected) = next((place, pair) for place, pair in pairs if pair[0] != pair[1])
+        place, found, expected = _first_difference(output, greedy)
         before, margin = tuple(output[:place]), None
         if found is None or expected is None:
             return Difference("fault", before, found, expected)
@@ -139,19 +170,25 @@ class Verification:
 
     def _logprob(self, index: int, output: Ids) -> float:
         """The bundle's own, of the last token."""
-        options = self.runs["greedy"] | {"target_prefix": output, "logprobs": True, "max_new_tokens": 1}
+        options = self.runs[self._plain] | {"target_prefix": output, "logprobs": True, "max_new_tokens": 1}
         result = self._generator.generate(self.workload.texts[index], **options)
         return (result.logprobs or [])[len(output) - 1]
 
 
-def runs_of(workload: Workload, drafters: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    options = workload.greedy_options()
-    yield "greedy", options | {"drafter": "none", "block_size": None}
+def runs_of(workload: Workload, drafters: Sequence[str], beams: int = 1) -> Iterator[tuple[str, dict[str, Any]]]:
+    options = workload.search_options(beams)
+    yield f"beam {beams}" if beams > 1 else "greedy", options | {"drafter": "none", "block_size": None}
     block = min(FIXED_BLOCK, workload.bundle.manifest.capacity.block)
     for drafter in (drafter for drafter in drafters if drafter != "none"):
         yield drafter, options | {"drafter": drafter}
         if options.get("block_size") is None and drafter != "auto":
             yield f"{drafter}, block {block}", options | {"drafter": drafter, "block_size": block}
+
+
+def _first_difference(output: Sequence[int], other: Sequence[int]) -> tuple[int, int | None, int | None]:
+    """-> its place, and each one's token there, or None where one has ended"""
+    pairs = enumerate(zip([*output, None], [*other, None], strict=False))
+    return next((place, *pair) for place, pair in pairs if pair[0] != pair[1])
 
 
 def _margin(scores: np.ndarray) -> float:

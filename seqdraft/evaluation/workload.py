@@ -40,6 +40,10 @@ class Workload:
         fixed = {"num_beams": 1, "do_sample": False, "warn_unknown": False}  # a warning would come with every call
         return self.pick(READING, SCHEDULING, GENERATION) | fixed
 
+    def search_options(self, beams: int) -> dict[str, Any]:
+        """For exact decoding with this many beams."""
+        return self.greedy_options() | (self.pick(BEAMS) | {"num_beams": beams} if beams > 1 else {})
+
     def allow(self, command: str, *groups: Sequence[str]) -> None:
         """Refuse the options that would make the outputs impossible to compare."""
         comparable = self.pick(READING, SCHEDULING, GENERATION, *groups).keys() - UNMATCHED

@@ -9,7 +9,7 @@ from msgspec import Meta
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.request.inputs import Item, listed
-from seqdraft.runtime.request.options import FIELDS, READING, Acceptance, Reporting
+from seqdraft.runtime.request.options import FIELDS, READING, Acceptance, Reporting, for_stream
 
 Positive = Annotated[int, Meta(ge=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -126,6 +126,7 @@ class Question:
                 given[ours] = [([token], bias) for token, bias in value.items()] if theirs == "logit_bias" else value
         replaced = {f"{bound}_new_tokens" for bound in ("max", "min") if f"{bound}_length" in given}
         options = {name: value for name, value in defaults.items() if name not in replaced} | given
+        options = for_stream(options) if self.stream else options
         if self.alternatives is not None:
             options["logprobs"] = True
         if self._instructions:

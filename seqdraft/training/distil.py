@@ -32,6 +32,7 @@ SHARD_LINES = 1024
 SHARD_TOKENS = 32768  # of source
 BATCH_SIZE = 64
 BATCH_TOKENS = 8192
+GREEDY = {"do_sample": False, "num_beams": 1}  # a drafter learns one output at a time, whatever the checkpoint asks
 
 
 class Example(NamedTuple):
@@ -69,7 +70,7 @@ class Distiller:
     prompt_length = 0  # tokens that start every target, and are forced and never drafted
 
     def __init__(self, generator: Generator, options: Mapping[str, Any]) -> None:
-        self._generator, self._options = generator, options
+        self._generator, self._options = generator, dict(options)
         self.start = self._start()
         self._recorder = _Recorder(session_of(generator))
         manifest = session_of(generator).bundle.manifest
@@ -148,14 +149,13 @@ class Distiller:
         """Each source's key in the recorder, and its greedy output."""
         limits = {"batch_size": BATCH_SIZE, "batch_tokens": BATCH_TOKENS}
         results = self._generator.generate(
-            sources, drafter="none", do_sample=False, warn_unknown=False, **limits, **self._options
+            sources, drafter="none", warn_unknown=False, **limits, **self._options | GREEDY
         )
         return [(source, result.token_ids) for source, result in zip(sources, results, strict=True)]
 
     def _call(self, options: Mapping[str, Any]) -> Request:
-        return Request(
-            session_of(self._generator).batch, session_of(self._generator).text, {**options, "do_sample": False}
-        )
+        session = session_of(self._generator)
+        return Request(session.batch, session.text, {**options, **GREEDY})
 
 
 class _Recorder:

@@ -20,6 +20,7 @@ from seqdraft.export.drafters import attach
 from seqdraft.export.entry import export_bundle
 from seqdraft.generator import Generator
 from seqdraft.training.corpus import Corpus
+from seqdraft.training.distil import GREEDY
 from seqdraft.training.fit import BLOCK_SIZE, Fit
 from seqdraft.training.network import Network
 from seqdraft.training.settings import TrainingResult, TrainingRun, configure
@@ -116,5 +117,5 @@ def _measure(bundle: Bundle, settings: TrainingRun, corpus: Corpus, options: Map
     sources = [example.source.tolist() for example in corpus.held_out]
     block_size = min(BLOCK_SIZE, bundle.manifest.capacity.block)
     with Generator(bundle.path, settings.device, threads=settings.threads) as generator:
-        results = generator.generate(sources, "", settings.kind, block_size, do_sample=False, **options)
+        results = generator.generate(sources, "", settings.kind, block_size, **{**options, **GREEDY})
     return sum(len(result.token_ids) for result in results) / sum(result.steps for result in results)

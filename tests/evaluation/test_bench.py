@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from seqdraft import extras
+from seqdraft import export_bundle, extras
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation import bench, workers
@@ -68,6 +68,20 @@ def test_a_batched_call_has_every_input_and_peers_use_the_same_beam(measure, tur
         assert systems[name]["identical_to_beam"] == 1 > systems[name]["identical_to_greedy"]
     assert systems["beam 3"]["speed_over_ctranslate2"] == 1
     assert systems["input"]["speed_over_ctranslate2"] is None
+
+
+@pytest.mark.usefixtures("turns")
+def test_the_peers_get_the_checkpoints_beams(measure, tmp_path):
+    folder = tiny.save(tmp_path / "checkpoint", "t5", generation={"num_beams": 3, "early_stopping": True})
+    path = export_bundle(folder, tmp_path / "bundle", max_source=64, max_output=16)
+    _, report, systems = measure(path)
+    for name in ("input, beam 3", "ctranslate2", "transformers"):
+        assert (systems[name]["beams"], systems[name]["identical_to_beam"]) == (3, 1)
+    assert all(systems[choice["name"]]["beams"] == 3 for choice in report["choices"])
+    for flags in (("--num-beams", 1), ("--accept-top", 2)):
+        _, report, systems = measure(path, "--peers", "transformers", *flags)
+        assert (systems["transformers"]["beams"], systems["transformers"]["identical_to_greedy"]) == (1, 1)
+        assert "--num-beams 1" in shlex.join(report["choices"][0]["command"])
 
 
 @pytest.mark.usefixtures("turns")

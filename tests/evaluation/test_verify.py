@@ -120,6 +120,42 @@ def test_a_tie_passes_but_hides_no_later_fault(later_fault, run, checkpoint, inp
         assert "Line 1, output token 1: tie in input" in out
 
 
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_the_checkpoints_beams_are_checked(name, run, inputs, tmp_path, monkeypatch):
+    model, tokenizer = tiny.build(name)
+    model.generation_config.update(num_beams=3, length_penalty=2.0, no_repeat_ngram_size=2)
+    path = exported(model, tokenizer, tmp_path)
+    out, error = run("verify", path, "-i", inputs, *SHORT)
+    assert error is None
+    for row in ("beam 3", "input, block 8"):
+        assert re.search(rf"^{row} +\S+ tokens/step  5 of 5 same as transformers$", out, re.M)
+    assert re.search(
+        "^greedy .* 2 of 2 same", run("verify", path, "-i", inputs, *SHORT, "--limit", 2, "--num-beams", 1)[0], re.M
+    )
+
+    generate = Generator.generate
+    monkeypatch.setattr(Generator, "generate", lambda *given, **options: generate(*given, **options | {"num_beams": 1}))
+    out, error = run("verify", path, "-i", inputs, *SHORT)
+    assert "fault" in error
+    assert "in transformers' search it lost by" in out
+    assert "tie" not in out, out
+
+
+def test_a_tie_between_beams_passes_and_so_does_int8s_rounding(run, checkpoint, bundle, inputs, tmp_path, monkeypatch):
+    beams = ("-i", inputs, *SHORT, "--num-beams", 3)
+    assert run("verify", bundle("t5", "int8"), *beams)[1] is None
+    other = tiny.save(tmp_path / "other", "t5-gated", seed=5)
+    assert "fault" in run("verify", bundle("t5", "int8"), *beams, "--checkpoint", other)[1]
+    first = tiny.oracle(checkpoint("t5"), TEXTS[:1], max_new_tokens=10, num_beams=3)[0][0]
+    model, tokenizer = tiny.build("t5")
+    double = tokenizer.bos_token_id
+    model.shared.weight.data[double] = model.shared.weight.data[first]
+    tamper(monkeypatch, lambda ids: [{first: double, double: first}.get(token, token) for token in ids])
+    out, error = run("verify", exported(model, tokenizer, tmp_path), *beams, "--limit", 1)
+    assert error is None
+    assert "tie in" in out
+
+
 def test_a_moved_checkpoint_is_asked_for_and_another_model_fails(run, inputs, tmp_path):
     path = exported(*tiny.build("t5"), tmp_path)
     moved = (tmp_path / "checkpoint").rename(tmp_path / "moved")
@@ -193,7 +229,6 @@ def test_a_bundle_without_a_transformers_checkpoint_is_held_to_its_own_greedy(ru
     ("flags", "message"),
     [
         (["--do-sample"], "--do-sample"),
-        (["--num-beams", 2], "--num-beams"),
         (["--accept-top", 2], "--accept-top"),
         (["--drafter", "imput"], "no drafter"),
         (["--prefix", "ban " * 62], "Line 1 of"),

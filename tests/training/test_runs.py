@@ -270,3 +270,12 @@ def test_the_papers_size_drafts_a_longer_block_than_the_bundle_takes(bundle, cop
     assert (config["layers"], config["block"]) == (6, 25)
     with Generator(result.bundle, "cpu", threads=1) as drafted:
         assert drafted.generate(FEW[0], "", "nar", 16).text == generator("t5").generate(FEW[0], drafter="none").text
+
+
+def test_targets_are_greedy_although_the_checkpoint_asks_for_beams(checkpoint, tmp_path):
+    folder = tiny.save(tmp_path / "checkpoint", "t5", generation={"num_beams": 3})
+    with Generator(export_bundle(folder, tmp_path / "bundle", max_source=64, max_output=16), "cpu", threads=1) as ours:
+        distiller, texts = Distiller(ours, {}), tiny.sentences(5)
+        (shard,) = distiller.shards(distiller.encoded(texts, {}))
+    greedy = tiny.oracle(checkpoint("t5"), texts, max_new_tokens=16)
+    assert [example.target.tolist() for example in read_shard(shard)] == greedy

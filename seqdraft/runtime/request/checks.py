@@ -56,7 +56,7 @@ def check_combinations(settings: "Settings", given: Mapping[str, Any], changed: 
     most = TOP // max(2, 1 + len(list(_flat(settings.constraints.eos_token_id))))
     if beams > max(1, most):
         problem = f" is {beams}, but at most {most} beams are supported. Ask for fewer."
-        raise OptionError(Option("num_beams"), problem, limit=most)
+        raise OptionError("" if "num_beams" in given else "The checkpoint's ", Option("num_beams"), problem, limit=most)
 
 
 def check_lengths(settings: "Settings", given: Mapping[str, Any], capacity: int) -> None:
@@ -84,10 +84,11 @@ def ignored(settings: "Settings", given: Mapping[str, Any], changed: Collection[
                 yield Option(name), " is ignored without ", Option("num_beams"), " above 1."
 
 
-def unapplied(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[Notice]:
-    if "num_beams" not in given and (beams := checkpoint.get("num_beams", 1)) != 1:
-        asks = f"The checkpoint asks for {beams} beams, but seqdraft uses one unless you set "
-        yield asks, Option("num_beams", "checkpoint"), " or a number."
+def unapplied(settings: "Settings", checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[Notice]:
+    beams = checkpoint.get("num_beams") or 1
+    if beams != 1 and settings.sampling.do_sample and given.keys().isdisjoint(("num_beams", "do_sample")):
+        asks = f"The checkpoint asks to sample with {beams} beams, but seqdraft samples with one. For its beams, pass "
+        yield asks, Option("do_sample", False), "."
     if "forced_decoder_ids" not in given and checkpoint.get("forced_decoder_ids"):
         name = "forced_decoder_ids"
         yield "The checkpoint's ", Option(name), " is ignored, as it is by transformers. To apply it, pass it yourself."

@@ -123,12 +123,15 @@ class Settings:
 
 
 def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
-    """Merge a call's options over the checkpoint's. An option given as None turns that setting off."""
+    """Merge a call's options over the checkpoint's. An option given as None turns that setting off.
+
+    The checkpoint's beams give way to what beams cannot do: samples, a trace or relaxed acceptance.
+    """
     check_names(options, (*FIELDS, *READING, *CALLBACKS, *RUNNING, "pad_token_id"))
     given = {name: _plain(value) for name, value in options.items()}
     if given.get("num_beams") == "checkpoint":
         given["num_beams"] = manifest.generation.get("num_beams")
-    ours = {"num_beams", "num_return_sequences", "seed", "logprobs", "trace", "forced_decoder_ids"}
+    ours = {"num_return_sequences", "seed", "logprobs", "trace", "forced_decoder_ids"}
     ours.update(Acceptance.__struct_fields__)
     for bound in ("max", "min"):
         if given.get(f"{bound}_length") is not None:
@@ -156,6 +159,8 @@ def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
         return kind(**{name: _convert(name, merged[name], name in given) for name in names})
 
     settings = Settings(*map(group, GROUPS))
+    if "num_beams" not in given and (settings.sampling.do_sample or settings.report.trace or settings.acceptance.lossy):
+        settings = replace(settings, beams=msgspec.structs.replace(settings.beams, num_beams=1))
     changed = {name for name, value in given.items() if _changes(name, value)}
     check_supported(merged, given, settings.sampling.do_sample)
     check_tokens(settings, manifest.architecture.decoder.vocab_size)
@@ -164,8 +169,13 @@ def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
     return replace(
         settings,
         ignored=tuple(ignored(settings, given, changed)),
-        unapplied=tuple(unapplied(manifest.generation, given)),
+        unapplied=tuple(unapplied(settings, manifest.generation, given)),
     )
+
+
+def for_stream(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Beams rank whole outputs, so a stream uses one unless the call itself names more."""
+    return {"num_beams": 1, **options}
 
 
 def as_tuple(tokens: Tokens | None) -> tuple[int, ...]:

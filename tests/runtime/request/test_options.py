@@ -1,7 +1,5 @@
 """Generation settings, from the checkpoint or the call, hold at every position of a draft."""
 
-import logging
-
 import numpy as np
 import pytest
 import torch
@@ -79,13 +77,31 @@ def test_a_saved_generation_config_carries_over(checkpoint, generator):
     assert tiny.ids(generator("bart").generate(TEXTS, **config, **LIMIT)) == expected
 
 
-def test_a_checkpoints_beams_are_not_used_and_that_is_said_once(opened, plain, caplog):
+def test_a_checkpoints_beams_are_used_unless_the_call_asks_for_what_they_cannot_give(opened, generator, plain, caplog):
     folder, ours = opened(num_beams=4, length_penalty=2.0, early_stopping=True)
-    with caplog.at_level(logging.WARNING, "seqdraft"):
-        assert [tiny.ids(ours.generate(TEXTS, **LIMIT)) for _ in range(2)] == [plain, plain]
-    assert sum("4 beams" in message for message in caplog.messages) == 1
     expected = tiny.oracle(folder, TEXTS, num_beams=4, **LIMIT)
-    assert tiny.ids(ours.generate(TEXTS, num_beams="checkpoint", **LIMIT)) == expected != plain
+    for options in ({}, {"num_beams": "checkpoint"}, {"temperature": 0}, {"do_sample": False, "trace": False}):
+        assert tiny.ids(ours.generate(TEXTS, **options, **LIMIT)) == expected != plain
+    for options in ({"num_beams": 1}, {"num_beams": None}, {"trace": True}):
+        assert tiny.ids(ours.generate(TEXTS, **options, **LIMIT)) == plain
+    for options in ({"do_sample": True, "seed": 3}, {"drafter": "input", "accept_top": 3}):
+        one = generator("t5").generate(TEXTS, **options, **LIMIT)
+        assert tiny.ids(ours.generate(TEXTS, **options, **LIMIT)) == tiny.ids(one)
+    assert ["".join(ours.stream(text, **LIMIT)) for text in TEXTS] == list(map(ours.decode, plain))
+    assert not any("beams" in message for message in caplog.messages)
+    with pytest.raises(OptionError, match="stream cannot be combined with num_beams"):
+        ours.stream(TEXTS[0], num_beams="checkpoint")
+    with pytest.raises(OptionError, match="trace cannot be combined with num_beams"):
+        ours.generate(TEXTS, num_beams=4, trace=True)
+
+
+def test_a_checkpoint_that_samples_with_too_many_beams_is_told_apart_from_the_call(opened, caplog):
+    _, ours = opened(num_beams=20, do_sample=True)
+    for _ in range(2):
+        ours.generate(TEXTS[0], max_new_tokens=2)
+    assert sum("samples with one" in message for message in caplog.messages) == 1
+    with pytest.raises(OptionError, match="The checkpoint's num_beams is 20"):
+        ours.generate(TEXTS, do_sample=False)
 
 
 def test_settings_that_transformers_ignores_are_said_once(fresh, plain, caplog):
