@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice, pairwise
-from os.path import commonprefix
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
 import regex
+from rapidfuzz.distance import Prefix
 
 from seqdraft.runtime.request.edits import LETTER
 
@@ -112,7 +112,7 @@ def matches(written: Sequence[Context], source: Sequence[Lacking]) -> list[int |
 @lru_cache(1 << 16)  # a stream asks again at every step
 def _likeness(ours: Context, theirs: Context) -> int | None:
     """How many letters two contexts share, or None if they are not of the same word. An ending may differ."""
-    shared = [len(commonprefix(pair)) for pair in zip(ours, theirs, strict=True)]
+    shared = [Prefix.similarity(*pair) for pair in zip(ours, theirs, strict=True)]
     agreed = [count for count, one, other in zip(shared, ours, theirs, strict=True) if one == other or count >= 3]
     return sum(shared) if len(agreed) == 2 or sum(agreed) >= 2 else None
 
