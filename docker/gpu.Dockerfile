@@ -1,7 +1,10 @@
 # UNBUILT: this file has never been built or run. From the repository's root:
 #
 #   docker build -f docker/gpu.Dockerfile -t seqdraft:gpu .
-#   docker run --gpus all --init --shm-size 1g -p 127.0.0.1:8000:8000 -v seqdraft:/home/seqdraft seqdraft:gpu t5-small
+#   docker run --gpus all --init --shm-size 1g -p 127.0.0.1:8000:8000 -v seqdraft:/home/seqdraft \
+#       -e SEQDRAFT_API_KEY seqdraft:gpu t5-small
+#
+# A container listens on every interface, so it refuses to start without a key, or --allow-no-key after the model.
 FROM python:3.11-slim
 
 # The extras bring the CUDA libraries, and the NVIDIA Container Toolkit mounts the driver.

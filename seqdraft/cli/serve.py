@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from shlex import quote
 from typing import Annotated
 
 from seqdraft.bundle.folder import Bundle
@@ -33,10 +34,11 @@ def command(
     decoding: DecodingFlags,
     listening: SpeechFlags,
     drafter: Annotated[str, speed("The drafter, as for generate.")] = "auto",
-    host: Annotated[str, http("The address to listen on.")] = "127.0.0.1",
+    host: Annotated[str, http("The address to listen on. Beyond loopback it needs a key.")] = "127.0.0.1",
     port: Annotated[int, http("The port to listen on.", min=1, max=65535)] = 8000,
     name: Annotated[str | None, http("The model's name for clients. By default its Hub id or folder's name.")] = None,
     api_key: Annotated[str | None, http(f"A key that clients must send. Better set in {KEY_VARIABLE}.")] = None,
+    allow_no_key: Annotated[bool, http("Listen beyond loopback although no key is set.", "--allow-no-key")] = False,
     max_queue: Annotated[int, http("Outputs that a replica holds, running or waiting, before 429.", min=1)] = 256,
     max_body_bytes: Annotated[
         int | None, http("The largest request. By default 1 MiB, or 25 for speech.", min=1)
@@ -56,12 +58,17 @@ def command(
     )
     name = name or (Path(model.model).resolve().name if Path(model.model).expanduser().exists() else model.model)
     key = read_key(api_key)
+    if key is None and not is_loopback(host):  # before the address is so much as tried
+        if not allow_no_key:
+            raise OptionError(
+                f"Anyone who can reach --host {quote(host)} could use this model. Set a key in {KEY_VARIABLE}, "
+                "or pass --allow-no-key if that is what you mean."
+            )
+        log.warning("Warning: anyone who can reach %s may use this model.", host)
     if address is None:  # on a cluster, the port and the model are on other machines
         host = free_address(host, port)
         source = source.checked()
         max_body_bytes = body_limit(max_body_bytes, Bundle.open(source.model).manifest)
-    if key is None and not is_loopback(host):
-        log.warning("Warning: anyone who can reach %s may use this model. Set %s to ask for a key.", host, KEY_VARIABLE)
 
     from seqdraft.serving import proxy
     from seqdraft.serving.app import ServerConfig
@@ -105,7 +112,7 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.lower() == "localhost"
 
 
 class Interrupt:

@@ -3,9 +3,11 @@
 import time
 import uuid
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from seqdraft.errors import Option
+from seqdraft.runtime.request.edits import edits
 from seqdraft.runtime.request.notices import lost_text
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.request.stream import Piece
@@ -34,11 +36,15 @@ class Answer:
     def whole(self, results: Sequence[Result]) -> Json:
         choices: list[Json] = []
         for prompt, result in enumerate(results):
-            for each in result.hypotheses or (result,):
+            for each in self._chosen(result):
                 ids, values = tuple(each.token_ids), each.logprobs or ()
                 report = self._logprobs.report(prompt, ids, values, 0) if self._logprobs else None
-                choices.append(self._choice(len(choices), self._cut(each.text), report, each))
+                choices.append(self._choice(len(choices), self._echo(prompt) + self._cut(each.text), report, each))
         return self._head | {"choices": choices, "usage": self._usage(results)} | self._remarks(results)
+
+    def opening(self) -> Json | None:
+        """The chunk that comes before any output."""
+        return self._head | {"choices": [self._choice(0, self._echo(0), None)]} if self._question.echo else None
 
     def chunk(self, piece: Piece) -> Json | None:
         """None while all the new text may be the start of a stop string."""
@@ -56,6 +62,20 @@ class Answer:
         usage = self._head | {"choices": [], "usage": self._usage([result])}
         return [self._head | {"choices": [choice]} | self._remarks([result]), *[usage] * self._question.usage]
 
+    def _chosen(self, result: Result) -> Sequence[Result]:
+        """Of more samples than were asked for, those with the highest log-probability per token. Beams come ranked."""
+        found, count = result.hypotheses or (result,), self._question.choices
+        if self._question.candidates == count:
+            return found
+        ranked = sorted(found, key=lambda each: -fmean(each.logprobs or [0])) if result.score is None else found
+        return ranked[:count]
+
+    def _echo(self, prompt: int) -> str:
+        if not self._question.echo:
+            return ""
+        given = self._request.inputs[prompt]
+        return self._request.text.decode_source(given.source.ids) if given.text is None else given.text
+
     def _cut(self, text: str, unfinished: bool = False) -> str:
         ends = [found for stop in self._stops if (found := text.find(stop)) >= 0]
         for stop in self._stops if unfinished else ():
@@ -66,6 +86,8 @@ class Answer:
         choice: Json = {"index": index, "logprobs": logprobs, "finish_reason": result and result.finish_reason}
         if result and (result.unknown_source or result.unknown_output):
             choice |= {"unknown_source": result.unknown_source, "unknown_output": result.unknown_output}
+        if result and self._question.edits:
+            choice["edits"] = [edit._asdict() for edit in edits(result.source or "", self._cut(result.text))]
         if not self._question.chat:
             return choice | {"text": text}
         if not self._question.stream:

@@ -22,15 +22,18 @@ from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.request.stream import AsyncStream, finished
 from seqdraft.serving.answers import Answer, outputs
 from seqdraft.serving.audio import AudioQuestion, read_form
+from seqdraft.serving.audio_answers import AudioAnswer
 from seqdraft.serving.logprobs import Logprobs
 from seqdraft.serving.metrics import Metrics, Page, Snapshot
-from seqdraft.serving.protocol import Question, Refusal, body_limit
+from seqdraft.serving.protocol import Question, body_limit
+from seqdraft.serving.refusal import HEADERS, Refusal
 from seqdraft.serving.service import Service, stopping
+from seqdraft.speech.transcript import Segment
 
 log = logging.getLogger("seqdraft")
 
 DISCONNECTED = 499  # never sent: the usual way to count a client that left
-HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+HEAD_START = 0.5  # seconds, at most, by which a request is given up here before Ray's proxy would give it up
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 AUDIO = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
 
@@ -53,8 +56,9 @@ class Reply:
         self.arrived = time.perf_counter()
         self.streaming = False
 
-    async def whole(self, body: bytes, kind: str, status: int = 200) -> None:
-        await Response(body, status, HEADERS.get(status), kind)(self.request.scope, self.request.receive, self._send)
+    async def whole(self, body: bytes, kind: str, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
+        response = Response(body, status, headers or HEADERS.get(status), kind)
+        await response(self.request.scope, self.request.receive, self._send)
 
     async def json(self, value: object, status: int = 200) -> None:
         await self.whole(msgspec.json.encode(value), "application/json", status)
@@ -151,9 +155,19 @@ class Application:
             await form.close()
 
     async def _transcribe(self, question: AudioQuestion, reply: Reply) -> None:
-        result = await question.transcript(self.service.generator, self._config.options, self.service.threads)
+        answer = AudioAnswer(question, self.service.session)
+
+        async def tell(segment: Segment) -> None:
+            if not reply.streaming:
+                self.metrics.first_piece.observe(time.perf_counter() - reply.arrived)
+            await reply.events(answer.delta(segment))
+
+        result = await question.transcript(self.service.generator, self._config.options, self.service.threads, tell)
         self.metrics.completed(0, [result], time.perf_counter() - reply.arrived)
-        await reply.whole(*question.response(result, self.service.generator))
+        if question.stream:
+            await reply.events(answer.done(result), last=True)
+        else:
+            await reply.whole(*answer.whole(result), headers=answer.headers(result))
 
     async def _attend(
         self, model: str | None, outputs: int, answer: Callable[[Reply], Awaitable[None]], reply: Reply
@@ -166,14 +180,17 @@ class Application:
             rivals = answer(reply), reply.request.receive(), self.service.out_of_time.wait()
             answered, left, stopped = tasks = [asyncio.ensure_future(each) for each in rivals]
             try:
-                # Ray's proxy has the same limit, but a header of the client's can turn that off.
-                await asyncio.wait(tasks, timeout=self._config.timeout or None, return_when=asyncio.FIRST_COMPLETED)
+                # Ray's proxy has the same limit. But a client's header can turn that off, and its 408 invites a retry.
+                seconds = self._config.timeout - min(HEAD_START, self._config.timeout / 10)
+                await asyncio.wait(tasks, timeout=seconds or None, return_when=asyncio.FIRST_COMPLETED)
                 if answered.done():
                     if self.service.stopping:  # the answer has left the proxy only once its connection is done with
                         await asyncio.wait([left, stopped], timeout=1, return_when=asyncio.FIRST_COMPLETED)
                     answered.result()
                     return
-                late = Refusal(408, "timeout", f"The request took over {self._config.timeout:g} seconds. Ask for less.")
+                late = Refusal(
+                    408, "timeout", f"There was no answer in {self._config.timeout:g} seconds. Ask for less."
+                )
                 raise ClientDisconnect() if left.done() else stopping() if stopped.done() else late
             finally:
                 for task in tasks:
@@ -181,7 +198,7 @@ class Application:
 
     async def _answer(self, question: Question, reply: Reply) -> None:
         session, wanted = self.service.session, question.alternatives
-        options = question.options(self._config.options, session.bundle.manifest.prefix)
+        options = question.options(self._config.options, session.bundle.manifest)
         logprobs = None if wanted is None else Logprobs(session.text, wanted, question.chat)
         observer = logprobs.observe if logprobs and wanted else None
         try:
@@ -204,6 +221,8 @@ class Application:
         await reply.json(answer.whole(results))
 
     async def _stream(self, stream: AsyncStream, answer: Answer, reply: Reply) -> None:
+        if opening := answer.opening():
+            await reply.events(opening)
         async for piece in stream:
             if chunk := answer.chunk(piece):
                 if not reply.streaming:

@@ -2,8 +2,11 @@
 
 import os
 
+from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from seqdraft.serving.refusal import HEADERS
 
 LIMIT_VARIABLE = "SEQDRAFT_MAX_BODY_BYTES"
 # With these, a client could turn off the timeout, or leave work running after it has gone.
@@ -34,5 +37,11 @@ class Limits:
             size += len(message.get("body", b""))
             return message
 
+        async def marked(message: Message) -> None:
+            """Ray answers 408 itself for a request that has waited too long for a replica."""
+            if message["type"] == "http.response.start" and message["status"] == 408:
+                MutableHeaders(scope=message).update(HEADERS[408])
+            await send(message)
+
         headers = [header for header in scope.get("headers", ()) if header[0].lower() not in OVERRIDES]
-        await self._app({**scope, "headers": headers}, bounded, send)
+        await self._app({**scope, "headers": headers}, bounded, marked)

@@ -14,7 +14,7 @@ from seqdraft.extras import require
 from seqdraft.generator import Generator, plan_of, request_of, session_of
 from seqdraft.runtime.loop import BATCH_SIZE, Job
 from seqdraft.runtime.request.stream import finished
-from seqdraft.serving.protocol import Refusal
+from seqdraft.serving.refusal import Refusal
 from seqdraft.speech.audio import RATE
 from seqdraft.speech.options import RECORDINGS
 

@@ -57,3 +57,11 @@ class Site:
 
     def metric(self, name, **labels):
         return sum(sample.value for sample in self.samples(name, **labels))
+
+
+def edited(source, edits):
+    """The source after an answer's edits."""
+    for edit in reversed(edits):
+        assert source[edit["start"] : edit["end"]] == edit["old"]
+        source = source[: edit["start"]] + edit["new"] + source[edit["end"] :]
+    return source

@@ -1,11 +1,17 @@
+import inspect
 import json
 import re
+from collections import Counter
+from statistics import fmean
 
 import openai
 import pytest
 
+from seqdraft import Generator, export_bundle
+from seqdraft.serving.parameters import BOOKKEEPING, CHAT, COMMON, COMPLETION, UNSUPPORTED
 from tests import tiny
 from tests.runtime.support import teacher_forced
+from tests.serving.clients import edited
 
 TEXTS = tiny.sentences(8, seed=3)
 
@@ -26,6 +32,7 @@ def test_a_bare_request_is_decoded_as_the_library_would(site, generator):
     ("parameters", "options"),
     [
         ({"max_tokens": 3}, {"max_new_tokens": 3}),
+        ({"max_tokens": 4096}, {}),
         ({"temperature": 0, "top_p": 0.5}, {}),
         ({"temperature": 9.0, "seed": 4}, {"do_sample": True, "temperature": 9.0, "top_k": 0, "seed": 4}),
         (
@@ -122,9 +129,12 @@ REFUSED = [
     ({"prompt": "ban", "n": 10**12, "temperature": 1}, 400, "outputs"),
     ({"prompt": "ban", "n": 2}, 400, "^n needs a temperature above 0"),
     ({"prompt": "ban", "max_tokens": 0}, 400, "max_tokens"),
-    ({"prompt": "ban", "max_tokens": 49}, 400, "^max_tokens is 49"),
     ({"prompt": "ban", "temperature": "hot"}, 400, "temperature"),
-    ({"prompt": "ban", "echo": True}, 400, "echo is not supported"),
+    ({"prompt": "ban", "echo": True, "logprobs": 1}, 400, "leave out echo"),
+    ({"prompt": "ban", "suffix": "kin"}, 400, "suffix is not supported"),
+    ({"prompt": "ban", "best_of": 2}, 400, "^best_of needs a temperature above 0"),
+    ({"prompt": "ban", "best_of": 2, "n": 3, "temperature": 1}, 400, "at least n"),
+    ({"prompt": "ban", "presence_penalty": 3}, 400, "^presence_penalty is not valid"),
     ({"prompt": "ban", "stop": [""]}, 400, "^stop="),
     ({"prompt": "ban", "logprobs": 21}, 400, "^logprobs is not valid"),
     ({"prompt": "ban", "logit_bias": {"ban": 1}}, 400, "^logit_bias is not valid"),
@@ -173,7 +183,7 @@ def test_metrics_count_what_was_generated(site, generator):
     assert server.metric("seqdraft_tokens_per_step_sum") == pytest.approx(per_step)
 
 
-def test_chat_reads_the_last_message_after_the_instructions(site, generator):
+def test_chat_reads_the_last_message(site, generator):
     server, expected = site({"prefix": "ban "}), generator("t5").generate(TEXTS[0], "ban ")
     answer = server.chat(TEXTS[0])
     assert (answer.object, answer.choices[0].message.role) == ("chat.completion", "assistant")
@@ -183,16 +193,101 @@ def test_chat_reads_the_last_message_after_the_instructions(site, generator):
     )
     deltas = [chunk.choices[0].delta for chunk in server.chat(TEXTS[0], stream=True)]
     assert (deltas[0].role, "".join(delta.content for delta in deltas)) == ("assistant", expected.text)
-    system, reply = (
-        {"role": "system", "content": [{"type": "text", "text": "kin"}]},
-        {"role": "assistant", "content": "x"},
-    )
-    answer = server.chat(system, "dan", reply, TEXTS[0], max_completion_tokens=9)
-    assert answer.choices[0].message.content == generator("t5").generate(TEXTS[0], "kin ban ", max_new_tokens=9).text
+    reply, tool = {"role": "assistant", "content": None}, {"role": "tool", "tool_call_id": "1", "content": "x"}
+    answer = server.chat("dan", reply, tool, TEXTS[0], max_completion_tokens=9, max_tokens=99)
+    assert answer.choices[0].message.content == generator("t5").generate(TEXTS[0], "ban ", max_new_tokens=9).text
     assert "Earlier turns" in answer.warnings[0]
     for messages in (["dan", reply], [{"role": "user", "content": [{"type": "image_url"}]}], []):
         with pytest.raises(openai.BadRequestError, match="message"):
             server.chat(*messages)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "extra", "read"),
+    [
+        ("t5", {}, {}, "kin "),
+        ("t5", {"prefix": "ban "}, {"prefix": ""}, "kin "),
+        ("t5", {"prefix": "ban "}, {}, "ban "),
+        ("t5", {}, {"prefix": "ban "}, "ban "),
+        ("bart", {}, {}, ""),
+    ],
+)
+def test_a_system_message_is_read_only_where_it_can_be_the_instruction(site, generator, name, flags, extra, read):
+    system = {"role": "system", "content": [{"type": "text", "text": "kin"}]}
+    answer = site(flags, generator(name)).chat(system, TEXTS[0], extra_body=extra)
+    assert answer.choices[0].message.content == generator(name).generate(TEXTS[0], read).text
+    assert answer.usage.prompt_tokens == len(generator(name).encode(TEXTS[0], read))
+    assert ("system message was not read" in str(getattr(answer, "warnings", ""))) == (read != "kin ")
+
+
+def test_every_parameter_of_the_client_is_known_and_those_that_ask_for_nothing_are_taken(site):
+    server, tool = site(), {"type": "function", "function": {"name": "look_up"}}
+    for create, own in ((server.client.completions.create, COMPLETION), (server.client.chat.completions.create, CHAT)):
+        names = inspect.signature(create).parameters.keys() - {"extra_headers", "extra_query", "extra_body", "timeout"}
+        assert names <= {*own, *COMMON, *BOOKKEEPING, *UNSUPPORTED}
+    idle = {"metadata": {"team": "a"}, "service_tier": "flex", "safety_identifier": "u", "prompt_cache_key": "k"}
+    idle |= {"modalities": ["text"], "parallel_tool_calls": False, "tools": [tool], "tool_choice": "none"}
+    idle |= {"reasoning_effort": "none", "store": False, "stream_options": {"include_obfuscation": False}}
+    answer = server.chat(TEXTS[0], **idle)
+    assert answer.choices[0].message.content == server.text(TEXTS[0]) == server.text(TEXTS[0], extra_body=idle)
+    assert not hasattr(answer, "warnings")
+    assert "keeps no answers" in server.chat(TEXTS[0], store=True).warnings[0]
+    for name, value in {"tools": [tool], "modalities": ["audio"], "web_search_options": {}, "verbosity": "low"}.items():
+        with pytest.raises(openai.BadRequestError, match=f"{name} is not supported"):
+            server.chat(TEXTS[0], **{name: value})
+
+
+def test_a_prediction_is_drafted_from_and_never_changes_the_text(site):
+    server = site({"drafter": "input", "block_size": 16})
+    text, plain = server.text(TEXTS[0]), server.metric("seqdraft_tokens_per_step_sum")
+    for content in (text, [{"type": "text", "text": text}], "kin kin"):
+        prediction = {"type": "content", "content": content}
+        assert server.chat(TEXTS[0], prediction=prediction).choices[0].message.content == text
+    assert server.metric("seqdraft_tokens_per_step_sum") > 8 * plain
+    answer = site({"drafter": "none"}).chat(TEXTS[0], prediction=prediction)
+    assert (answer.choices[0].message.content, "prediction was not used" in answer.warnings[0]) == (text, True)
+
+
+def test_penalties_count_the_tokens_written_so_far(site, checkpoint):
+    def penalise(read, scores):
+        for token, count in Counter(read[0, 1:].tolist()).items():
+            scores[0, token] -= 0.5 * count + 1.5
+        return scores
+
+    server, tokenizer = site({"max_new_tokens": 20}), tiny.load(str(checkpoint("t5")))[1]
+    expected = tiny.oracle(checkpoint("t5"), TEXTS, logits_processor=[penalise], max_new_tokens=20)
+    texts = [choice.text for choice in server.complete(TEXTS, frequency_penalty=0.5, presence_penalty=1.5).choices]
+    assert texts == tokenizer.batch_decode(expected, skip_special_tokens=True)
+    assert texts != [choice.text for choice in server.complete(TEXTS).choices]
+
+
+def test_best_of_keeps_the_likeliest_samples_and_echo_puts_the_prompt_first(site):
+    server, sampling = site(), {"temperature": 5, "seed": 0, "max_tokens": 6}
+    every = server.complete(TEXTS[0], n=5, logprobs=0, **sampling).choices
+    ranked = sorted(every, key=lambda choice: -fmean(choice.logprobs.token_logprobs))
+    best = server.complete(TEXTS[0], n=2, best_of=5, **sampling).choices
+    assert [(choice.index, choice.text) for choice in best] == [(0, ranked[0].text), (1, ranked[1].text)]
+    streamed = "".join(chunk.choices[0].text for chunk in server.complete(TEXTS[0], echo=True, stream=True))
+    assert server.text(TEXTS[0], echo=True) == streamed == TEXTS[0] + server.text(TEXTS[0])
+
+
+def test_a_request_gets_the_checkpoints_beams_unless_it_streams_or_samples(site, generator, tmp_path):
+    folder = tiny.save(tmp_path / "checkpoint", "t5", generation={"num_beams": 3})
+    with Generator(export_bundle(folder, tmp_path / "bundle", max_output=48), "cpu", threads=1) as model:
+        server, library = site(model=model), generator("t5")
+        greedy, beams = ([each.text for each in library.generate(TEXTS, num_beams=count)] for count in (1, 3))
+        assert [choice.text for choice in server.complete(TEXTS, temperature=0).choices] == beams != greedy
+        assert ["".join(each.choices[0].text for each in server.complete(t, stream=True)) for t in TEXTS] == greedy
+        assert server.text(TEXTS[0], temperature=2, seed=1) == site().text(TEXTS[0], temperature=2, seed=1)
+
+
+def test_edits_turn_the_prompt_into_the_text(site):
+    server, asked = site(), {"extra_body": {"edits": True}}
+    choice = server.complete(TEXTS[0], stop=server.text(TEXTS[0])[12:17], **asked).choices[0]
+    assert edited(TEXTS[0], choice.edits) == choice.text != TEXTS[0]
+    *_, last = server.chat(TEXTS[0], stream=True, **asked)
+    assert edited(TEXTS[0], last.choices[0].edits) == server.text(TEXTS[0])
+    assert not hasattr(server.complete(TEXTS[0]).choices[0], "edits")
 
 
 def test_the_text_ends_before_a_stop_string_and_a_stream_never_sends_part_of_one(site, generator):

@@ -1,14 +1,17 @@
+import inspect
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 
+import numpy as np
 import openai
 import pytest
 
 from scripts.check_serving import wait_until
 from seqdraft import Generator
 from seqdraft.generator import session_of
+from seqdraft.serving.audio import PARAMETERS, SPEAKERS
 from seqdraft.speech.subtitles import read_cues
 from tests.speech import whispers
 from tests.speech.conftest import whisper, whisper_bundle  # noqa: F401
@@ -63,6 +66,31 @@ def test_parameters_reach_the_model(server, model, talk):
     assert {each.temperature for each in sampled.segments} == {0.5}
 
 
+def test_a_stream_has_each_segment_and_then_the_whole_text(server, model, talk):
+    expected = model.transcribe(talk, temperature=0, logprobs=True)
+    *deltas, done = ask(server, talk, stream=True, include=["logprobs"])
+    assert len(deltas) == len(expected.segments)
+    assert "".join(event.delta for event in deltas).strip() == done.text == expected.text
+    for entries in (done.logprobs, ask(server, talk, include=["logprobs"]).logprobs):
+        assert "".join(entry.token for entry in entries).strip() == expected.text
+        every = [value for each in expected.segments for value in each.logprobs]
+        assert all(pytest.approx(entry.logprob, abs=1e-4) in every for entry in entries)
+
+
+def test_every_parameter_of_the_client_is_known_and_silence_can_be_filtered(server, model, talk, tmp_path):
+    for route in (server.client.audio.transcriptions, server.client.audio.translations):
+        names = inspect.signature(route.create).parameters.keys()
+        assert {name for name in names if not name.startswith("extra_")} <= {"file", "timeout", *PARAMETERS, *SPEAKERS}
+    idle = {"metadata": {"team": "a"}, "service_tier": "auto", "user": "u"}
+    assert ask(server, talk, languages=["de"], extra_body=idle).text == ask(server, talk, language="de").text
+    quiet = whispers.write(tmp_path / "quiet.flac", np.random.default_rng(0).normal(0, 1e-3, 32000).astype(np.float32))
+    assert ask(server, quiet).text != "" == model.transcribe(quiet, vad_filter=True).text
+    for create in (server.client.audio.transcriptions.create, server.client.audio.translations.create):
+        assert create(model="tiny", file=quiet, extra_body={"vad_filter": True}).text == ""
+    for strategy in ("auto", {"type": "server_vad"}):
+        assert ask(server, quiet, chunking_strategy=strategy).text == ""
+
+
 def test_requests_share_batches_and_a_timeout_frees_its_row(server, site, model, talk, monkeypatch):
     expected, loop, sizes = ask(server, talk).text, session_of(model).loop, []
     step = loop.step
@@ -88,6 +116,10 @@ def test_bad_requests_are_named(server, talk):
         (talk, {"temperature": 7}, "temperature"),
         (talk, {"response_format": "pdf"}, "response_format"),
         (talk, {"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+        (talk, {"known_speaker_names": ["Ann"]}, "known_speaker_names"),
+        (talk, {"chunking_strategy": {"type": "server_vad", "threshold": 0.9}}, "chunking_strategy"),
+        (talk, {"languages": ["de", "klingon"]}, "languages"),
+        (talk, {"stream": True, "response_format": "srt"}, "stream"),
         (talk, {"extra_body": {"colour": "red"}}, "colour"),
     ):
         with pytest.raises(openai.BadRequestError) as caught:

@@ -135,6 +135,9 @@ def test_the_timeout_holds_in_the_replica(gated):
     server = gated[1](timeout=0.2)
     assert server.ask("/v1/completions", {"prompt": "ban"}, {"x-request-timeout-seconds": "0"})[0] == 408
     assert held(server) == 0
+    with pytest.raises(openai.APIStatusError, match="408"):
+        server.client.with_options(max_retries=2).completions.create(model="tiny", prompt="ban")
+    assert server.metric("seqdraft_requests_total", status="408") == 2, "the client should not have tried again"
 
 
 @pytest.mark.parametrize("in_time", [True, False])

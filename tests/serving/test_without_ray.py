@@ -1,11 +1,14 @@
 """What is settled before Ray starts, and the parts of the adapters that need none."""
 
 import asyncio
+import json
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow
 import pytest
@@ -40,18 +43,35 @@ def test_wrong_flags_fail_before_ray_starts(run):
     assert "API key" in str(run("--api-key", ""))
 
 
-@pytest.mark.parametrize(
-    ("flags", "warns"),
-    [
-        ([], False),
-        (["--host", "::1"], False),
-        (["--host", "0.0.0.0"], True),
-        (["--host", "::", "--api-key", "k"], False),
-    ],
-)
-def test_listening_beyond_loopback_without_a_key_warns(run, caplog, flags, warns):
-    assert isinstance(run("--address", "unused", *flags), Reached)  # with an address, nothing is bound here
-    assert (serve.KEY_VARIABLE in caplog.text) == warns
+@pytest.fixture
+def unbound(monkeypatch):
+    """Whatever the command decides, it stops before it opens a socket."""
+
+    def stop(*_, **__):
+        raise Reached
+
+    monkeypatch.setattr(socket, "create_server", stop)
+
+
+@pytest.mark.usefixtures("unbound")
+@pytest.mark.parametrize("cluster", [[], ["--address", "unused"]])
+def test_listening_beyond_loopback_needs_a_key_or_a_flag(run, monkeypatch, cluster):
+    for host in ("127.0.0.1", "::1", "localhost"):
+        assert isinstance(run("--host", host, *cluster), Reached)
+    for host in ("0.0.0.0", "::", "", "192.0.2.1", "server.invalid"):
+        assert re.search("SEQDRAFT_API_KEY.*--allow-no-key", str(run("--host", host, *cluster)))
+        for consent in (["--api-key", "k"], ["--allow-no-key"]):
+            assert isinstance(run("--host", host, *cluster, *consent), Reached)
+    monkeypatch.setenv(serve.KEY_VARIABLE, "k")
+    assert isinstance(run("--host", "0.0.0.0", *cluster), Reached)
+
+
+@pytest.mark.usefixtures("unbound")
+@pytest.mark.parametrize("image", ["cpu", "gpu"])
+def test_a_container_does_not_start_without_a_key(run, image):
+    recipe = (Path(__file__).parents[2] / f"docker/{image}.Dockerfile").read_text()
+    _, _, *flags = json.loads(recipe.rpartition("ENTRYPOINT")[2])
+    assert serve.KEY_VARIABLE in str(run(*flags))
 
 
 def test_a_missing_extra_is_named(run, monkeypatch):
@@ -143,3 +163,16 @@ def test_the_proxy_keeps_little_of_a_large_body_and_no_header_that_lifts_a_limit
     headers = [(b"host", b"here"), (b"x-request-timeout-seconds", b"0")]
     asyncio.run(proxy.Limits(buffer, 100)({"type": "http", "headers": headers}, receive, None))
     assert seen == [headers[:1], 60, 60]
+
+
+def test_the_proxys_own_timeout_is_not_to_be_retried():
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    async def late(scope, receive, send):
+        await send({"type": "http.response.start", "status": 408, "headers": [[b"content-type", b"text/plain"]]})
+
+    asyncio.run(proxy.Limits(late, 100)({"type": "http"}, None, send))
+    assert (b"x-should-retry", b"false") in sent[0]["headers"]
