@@ -91,8 +91,19 @@ def line_error(path: Path | None, number: int, *reason: Part) -> SeqdraftError:
     return SeqdraftError(f"Line {number} of {input_name(path)}: ", *reason)
 
 
-def unknown_encoding(encoding: str | None) -> OptionError:
-    return OptionError(f"Unknown encoding {encoding!r}. Use one such as utf-8, utf-16 or cp1252.")
+def codec_for(start: bytes, encoding: str | None) -> str:
+    """The codec for data that starts so: the one named, or else UTF-8, -16 or -32. It never guesses at others.
+
+    The name has the byte order, so a byte order mark is read as any other character, and can be written back.
+    """
+    try:
+        name = codecs.lookup(encoding or json.detect_encoding(start)).name.removesuffix("-sig")
+        "".encode(name).decode(name)  # some codecs, such as hex, are not for text
+    except (LookupError, ValueError) as error:
+        raise OptionError(f"Unknown encoding {encoding!r}. Use one such as utf-8, utf-16 or cp1252.") from error
+    if name in ("utf-16", "utf-32"):
+        name += "-be" if start.startswith("\ufeff".encode(f"{name}-be")) else "-le"
+    return name
 
 
 @contextmanager
@@ -116,11 +127,7 @@ def _stdin() -> io.BufferedReader:
 
 
 def _decoded(binary: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
-    try:
-        name = encoding or json.detect_encoding(binary.peek(4))  # UTF-8, -16 or -32: it never guesses at others
-        return io.TextIOWrapper(binary, name, "seqdraft.mark", newline="\n")
-    except (LookupError, ValueError) as error:
-        raise unknown_encoding(encoding) from error
+    return io.TextIOWrapper(binary, codec_for(binary.peek(4), encoding), "seqdraft.mark", newline="\n")
 
 
 def _split(stream: io.TextIOWrapper, path: Path | None) -> Iterator[str]:

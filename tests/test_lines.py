@@ -52,6 +52,7 @@ def test_wide_text_without_a_mark(read, encoding):
 def test_a_named_encoding(read):
     assert read("café\n".encode("cp1252"), encoding="cp1252") == ["café"]
     assert read("a\nb".encode("utf-16-le"), encoding="utf-16-le") == ["a", "b"]
+    assert read("a\nb".encode("utf-16-le"), encoding="utf-16") == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,6 @@ def test_a_named_encoding(read):
         ("a\nb\n".encode("utf-16") + b"c", {}, "Line 3 of .*not valid UTF-16"),
         ("日本\nb".encode("utf-16-le"), {}, "Line 1 of .*--encoding"),
         (b"one\0two\0", {}, "Line 1 of .*NUL.*--encoding utf-16-le"),
-        ("a\nb".encode("utf-16-le"), {"encoding": "utf-16"}, "Line 1 of .*--encoding"),
         (gzip.compress(b"a\n", mtime=0), {}, "compressed"),
         (b"a", {"encoding": "utf-9"}, "Unknown encoding 'utf-9'"),
         (b"a", {"encoding": "hex"}, "Unknown encoding 'hex'"),
@@ -71,7 +71,7 @@ def test_a_named_encoding(read):
         (b'{\n"a": "x"\n}', {"field": "a"}, "Line 1 of .*one whole object a line"),
         (b"[" * 100_000, {"field": "a"}, "not JSON"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_bad_input_gets_its_line_and_a_fix(read, data, options, message):
     with pytest.raises(SeqdraftError, match=message):

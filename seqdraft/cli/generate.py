@@ -3,7 +3,8 @@
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,16 +19,17 @@ from seqdraft.cli.results import BLANK, Statistics, colourless, diff, json_line,
 from seqdraft.cli.tasks import DocumentTask, LineTask
 from seqdraft.cli.windows import windows
 from seqdraft.documents.document import check_format
-from seqdraft.documents.formats import FORMATS
+from seqdraft.documents.formats import FORMATS, LINES, format_of
 from seqdraft.documents.notes import Notes
-from seqdraft.documents.rewriter import check_split
-from seqdraft.errors import OptionError
+from seqdraft.documents.rewriter import Rewriter, check_split
+from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.generator import Generator
 from seqdraft.lines import Line, is_stdin
 from seqdraft.runtime.loop import BATCH_SIZE
 from seqdraft.runtime.result import Result
 
 writing, documents = panel("Output"), panel("Documents")
+JSON_LINES = (".jsonl", ".ndjson")
 
 
 @dataclass
@@ -75,30 +77,37 @@ def command(
     sink: OutputFlags,
     decoding: DecodingFlags,
     format: Annotated[
-        str | None, documents(f"{', '.join(FORMATS)}. Only the prose changes. For a table, --field names the column.")
+        str | None,
+        documents(f"{', '.join(FORMATS)} or {LINES}. By default the input's extension decides, or else it is {LINES}."),
     ] = None,
     split: Annotated[str | None, documents("sentences, or chunks of as many as fit: decode each by itself.")] = None,
     drafter: Annotated[str, speed("auto, none, input, twin, blockwise, nar, ar, or a smaller model.")] = "auto",
     guess_field: Annotated[str | None, speed("The JSON field with a guess at each output, to draft from.")] = None,
     target_prefix_field: Annotated[str | None, texts("The JSON field with the start of each output.")] = None,
 ) -> None:
-    """Generate one line of output for each line of input, or with --format a whole document."""
+    """Generate one line of output for each line of input, or rewrite the prose of a document."""
     if sink.quiet:
         logging.getLogger("seqdraft").setLevel(logging.WARNING)
     options = decoding.options() | sink.options() | {"drafter": drafter}
     fields = {name: field for name, field in (("guess", guess_field), ("target_prefix", target_prefix_field)) if field}
-    _check_flags(source, sink, format, split, fields, options)
-    if format is None:
-        _advise_format(source)
+    guessed = format is None and (format := format_of(source.input)) is not None
+    format = None if format == LINES else format
+    with _naming_format(format if guessed else None):
+        _check_flags(source, format, split, fields, options)
+    if format is None and source.field is None and source.input and source.input.suffix.lower() in JSON_LINES:
+        console.print(f"Reading {source.input} as plain text. For JSON Lines, add --field NAME.", style="yellow")
     unit = "passage" if format else "line"
     with open_output(sink.output and sink.output.expanduser(), source.input, sink.resume, unit) as output:
-        task: LineTask | DocumentTask = (
-            DocumentTask(source, format, split, options)
-            if format
-            else LineTask(source, fields, split, options, sink.spelling(), sink.jsonl)
-        )
+        with _naming_format(format if guessed else None):
+            task: LineTask | DocumentTask = (
+                DocumentTask(source, format, split, options, sink.jsonl, sink.edits)
+                if format
+                else LineTask(source, fields, split, options, sink.spelling(), sink.jsonl)
+            )
+        output.needs_mark = task.needs_mark
         with model.open() as generator:
-            generator.generate([], **options)  # a wrong option fails now, not once some input has come
+            # A wrong option fails now, not once some input has come.
+            generator.generate([], **Rewriter(generator, split, options).options if format or split else options)
             shaped: dict[str, Any] = {f"{name}_field": field for name, field in fields.items()}
             shaping = {"format": format, "split": split, "edits": sink.edits, "encoding": format and source.encoding}
             shaped |= {"field": source.field, "jsonl": sink.jsonl}
@@ -111,8 +120,10 @@ def command(
             statistics, batch = Statistics(unit), (decoding.batch_size or BATCH_SIZE, decoding.batch_tokens)
             typed = not format and is_stream(source.input) and sys.stdin is not None and sys.stdin.isatty()
             changes = sink.diff and not (sink.diff_is_output and not format)
-            _work(generator, task, output, done, batch, statistics, typed=typed, changes=changes, quiet=sink.quiet)
-            summary = statistics.summary(generator)
+            losses = _work(
+                generator, task, output, done, batch, statistics, typed=typed, changes=changes, quiet=sink.quiet
+            )
+            summary = statistics.summary(generator, losses)
     if not sink.quiet:
         console.print(summary, style="dim")
 
@@ -128,7 +139,8 @@ def _work(
     typed: bool,
     changes: bool,
     quiet: bool,
-) -> None:
+) -> set[str]:
+    """Return the ways in which text was lost."""
     notes = Notes(task.unit)
     show = not (quiet or typed or output.interactive)  # a bar would garble the text around it
     try:
@@ -151,21 +163,14 @@ def _work(
                     notes.warn()
     finally:
         notes.warn()
+    return notes.losses
 
 
 def _check_flags(
-    source: InputFlags,
-    sink: OutputFlags,
-    format: str | None,
-    split: str | None,
-    fields: dict[str, str],
-    options: dict[str, Any],
+    source: InputFlags, format: str | None, split: str | None, fields: dict[str, str], options: dict[str, Any]
 ) -> None:
     if format is not None:
         check_format(format, source.field)
-        if sink.jsonl:
-            given = "--edits" if sink.edits else "--jsonl"
-            raise OptionError(f"{given} writes JSON Lines, and --format writes a document. --diff shows its changes.")
     if pieces := "--format" if format is not None else "--split" if split is not None else None:
         check_split(split, options)
     for name in fields:
@@ -177,10 +182,13 @@ def _check_flags(
             raise OptionError(f"{flag(name)}-field cannot be combined with {flag(name)}. Leave one out.")
 
 
-def _advise_format(source: InputFlags) -> None:
-    suffix = source.input.suffix.lower() if source.input else ""
-    if source.field is None and suffix in (".jsonl", ".ndjson"):
-        console.print(f"Reading {source.input} as plain text. For JSON Lines, add --field NAME.", style="yellow")
-    for name in (name for name, format in FORMATS.items() if suffix in format.suffixes):
-        advice = f"Reading {source.input} as one item a line. To keep its structure, add --format {name}."
-        console.print(advice, style="yellow")
+@contextmanager
+def _naming_format(guessed: str | None) -> Iterator[None]:
+    """An error may be the first that a user hears of the format which their file's extension chose."""
+    try:
+        yield
+    except OptionError as error:
+        if guessed is None:
+            raise
+        advice = f" The file's extension made its format {guessed}. For one text a line, add --format {LINES}."
+        raise SeqdraftError(*error.parts, advice) from error

@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,18 +44,30 @@ def file_status(path: Path | None, standard: IO[Any]) -> os.stat_result | None:
 class Output:
     """Takes whole lines, or a document's passages. This one passes them straight on to a stream."""
 
+    needs_mark = False  # whether to start with a byte order mark, if any of the output is not ASCII
+
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
         self.interactive = file.isatty()
+        self._held: list[bytes] = []
 
     def begin(self, run: dict[str, Any]) -> int:
         """Return how many lines are already there. `run` is all that they depend on."""
         return 0
 
     def write(self, lines: list[bytes]) -> None:
+        if self.needs_mark and not self.interactive:  # nothing can go out before it is known what comes first
+            self._held += lines
+            if all(line.isascii() for line in lines):
+                return
+            lines, self._held, self.needs_mark = [BOM_UTF8, *self._held], [], False
         with _writing(self._name):
             self._file.writelines(lines)
             self._file.flush()
+
+    def finish(self) -> None:
+        self.needs_mark = False
+        self.write(self._held)
 
 
 class ResumePoint(msgspec.Struct):
@@ -145,7 +158,10 @@ class FileOutput(Output):
             if not self._record.lines:
                 self.write([])
             with _writing(str(self._path)):
-                self._partial.replace(self._path)
+                if self.needs_mark and not (data := self._partial.read_bytes()).isascii():
+                    self._put_marked(data)
+                else:
+                    self._partial.replace(self._path)
         if self._resume:
             with suppress(OSError):  # without it, resuming again only repeats the work
                 self._receipt.parent.mkdir(parents=True, exist_ok=True)
@@ -160,6 +176,13 @@ class FileOutput(Output):
         elif not ((saved := _read(self._state)) and saved.lines):
             self._partial.unlink(missing_ok=True)
             self._state.unlink(missing_ok=True)
+
+    def _put_marked(self, data: bytes) -> None:
+        with staged_file(self._path) as staged:
+            _append(staged, BOM_UTF8 + data)
+            shutil.copymode(self._partial, staged)
+        self._record = ResumePoint(self._record.run, self._record.lines, describe_file(self._path))
+        self._partial.unlink()
 
     def _continue(self, earlier: ResumePoint) -> None:
         now, then = self._record.run, earlier.run
@@ -192,7 +215,8 @@ def open_output(path: Path | None, source: Path | None, resume: bool, unit: str 
             raise SeqdraftError("The output is the same file as the input. Choose another output.")
     if path is None or is_stream(path):
         with _stream(path) as file:
-            yield Output(file, "standard output" if path is None or str(path) == "-" else str(path))
+            yield (stream := Output(file, "standard output" if path is None or str(path) == "-" else str(path)))
+            stream.finish()
         return
     with open_file(path, resume, unit) as output:
         yield output

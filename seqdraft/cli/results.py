@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
@@ -10,6 +11,8 @@ from rich.console import Console
 from rich.text import Text
 
 from seqdraft.cli.console import console, counted
+from seqdraft.documents.document import Document
+from seqdraft.documents.passage import Passage
 from seqdraft.generator import Generator
 from seqdraft.lines import Line
 from seqdraft.runtime.request.edits import edits
@@ -33,7 +36,21 @@ def json_line(line: Line, result: Result, with_edits: bool = False) -> bytes:
             while name in given or name in record:
                 name = f"input_{name}"
         record[name] = value
-    text = BREAK.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(record | fields, ensure_ascii=False))
+    return _json(record | fields)
+
+
+def json_passage(document: Document, passage: Passage, result: Result, with_edits: bool) -> bytes:
+    """Where a passage is in its file, and its result's fields. Nothing for one that has no prose."""
+    if not result.steps:
+        return b""
+    start, end = document.span(passage)
+    record = {document.unit: passage.number, "start": start, "end": end} | _fields(result, None)
+    changes = {"edits": [edit._asdict() for edit in document.edits(passage, result.text)]} if with_edits else {}
+    return _json(record | changes)
+
+
+def _json(record: dict[str, Any]) -> bytes:
+    text = BREAK.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(record, ensure_ascii=False))
     return text.encode(errors="backslashreplace") + b"\n"  # half a surrogate pair stays the escape that it came as
 
 
@@ -120,12 +137,14 @@ class Statistics:
         self._steps += sum(result.steps for result in results)
         self._lossy |= any(result.lossy for result in results)
 
-    def summary(self, generator: Generator) -> str:
+    def summary(self, generator: Generator, losses: Collection[str]) -> str:
+        """`losses` are the ways in which text went missing."""
         done = f"{counted(self._items, self._unit)}, {counted(self._tokens, 'token')} in {self._seconds:.2f} s"
         rate = f": {self._tokens / self._steps:.2f} tokens per step" if self._steps else ""
         precision = generator.precision
-        exact = (
-            "lossless" if precision == "fp32" else f"equal to plain {precision} decoding, which may differ from fp32"
-        )
-        loss = f", {'lossy (relaxed acceptance)' if self._lossy else exact}" if self._steps else ""
-        return f"{done} on {generator.device} ({precision}){rate}{loss}"
+        remarks = ["lossy (relaxed acceptance)"] if self._lossy else []
+        if precision != "fp32" and not self._lossy:
+            remarks.append(f"equal to plain {precision} decoding, which may differ from fp32")
+        remarks += [f"with {' and '.join(sorted(losses))}"] if losses else []
+        verdict = f", {', '.join(remarks or ['lossless'])}" if self._steps else ""
+        return f"{done} on {generator.device} ({precision}){rate}{verdict}"

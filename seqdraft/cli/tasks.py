@@ -10,7 +10,7 @@ from typing import Any
 from seqdraft.cli.console import console
 from seqdraft.cli.flags import InputFlags
 from seqdraft.cli.output import file_status, is_stream
-from seqdraft.cli.results import BLANK, BREAK
+from seqdraft.cli.results import BLANK, BREAK, json_passage
 from seqdraft.cli.windows import with_pauses
 from seqdraft.documents.document import Document
 from seqdraft.documents.notes import Note
@@ -27,7 +27,7 @@ JOINED = Note("Line breaks became spaces on {}. --jsonl keeps them.")
 class LineTask:
     """Making one reads a file through, before the model is loaded. `fields` names each per-line option's field."""
 
-    unit = "line"
+    unit, needs_mark = "line", False
     total: int | None  # unknown for a stream, as the checksum is
     checksum: str | None
 
@@ -50,10 +50,11 @@ class LineTask:
         return islice(self._source.lines(), done, None)
 
     def check(self, generator: Generator) -> Iterator[Line]:
-        rewriter, reading = Rewriter(generator, self._split, self._options), reading_options(self._options)
+        rewriter = Rewriter(generator, self._split, self._options) if self._split else None
+        reading = reading_options(self._options)
         for line in self._source.lines():
             with self._source.numbering([line]):
-                if self._split:
+                if rewriter:
                     rewriter.check(line.text)
                 elif not line.blank:
                     generator.encode(line.text, **reading)
@@ -100,12 +101,15 @@ class LineTask:
 
 
 class DocumentTask:
-    """Making one parses the document, before the model is loaded."""
+    """Making one parses the document, before the model is loaded. With `jsonl`, each passage gives a record."""
 
-    def __init__(self, source: InputFlags, format: str, split: str | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self, source: InputFlags, format: str, split: str | None, options: dict[str, Any], jsonl: bool, edits: bool
+    ) -> None:
         data, self._split, self._options = read_whole(source.input), split, options
         self._document = Document(data, format, source.field, source.encoding, input_name(source.input))
         self.unit, self.total = self._document.unit, len(self._document.passages)
+        self._jsonl, self._edits, self.needs_mark = jsonl, edits, self._document.needs_mark and not jsonl
         self.checksum = None if is_stream(source.input) else hashlib.sha256(data).hexdigest()
 
     def items(self, done: int) -> Iterable[Passage]:
@@ -124,4 +128,6 @@ class DocumentTask:
         yield window, answers
 
     def written(self, passage: Passage, result: Result) -> bytes:
+        if self._jsonl:
+            return json_passage(self._document, passage, result, self._edits)
         return self._document.encoded(passage, result.text)

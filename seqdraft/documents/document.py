@@ -1,24 +1,23 @@
 """A document: from its bytes to passages, and back to bytes of the same kind."""
 
-import codecs
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
-from json import detect_encoding
 
-from seqdraft.documents.formats import FORMATS
+from seqdraft.documents.formats import FORMATS, LINES
 from seqdraft.documents.passage import Passage
 from seqdraft.errors import InputError, Option, OptionError, Part, SeqdraftError
-from seqdraft.lines import unknown_encoding
+from seqdraft.lines import codec_for
+from seqdraft.runtime.request.edits import Edit, edits
 
 BOM = "\ufeff"
 
 
 def check_format(format: str, field: str | None) -> None:
-    if format not in FORMATS:
-        raise OptionError(Option("format"), f" is {format!r}. Use one of: {', '.join(FORMATS)}.")
+    if not isinstance(format, str) or format not in FORMATS:
+        raise OptionError(Option("format"), f" is {format!r}. Use one of: {', '.join([*FORMATS, LINES])}.")
     if field is not None and FORMATS[format].unit != "row":
         raise OptionError(Option("field"), f" names a table's column, and {format} has none. Leave it out.")
 
@@ -44,14 +43,29 @@ class Document:
             first, *others = read(body, field) if self.unit == "row" else read(body)
         except InputError as error:
             raise self._error(error.index + 1, *error.parts) from error
-        self.passages = [replace(first, before=text[: len(text) - len(body)] + first.before), *others]
+        self._mark = text[: len(text) - len(body)]
+        self.passages = [replace(first, before=self._mark + first.before), *others]
+        # Excel reads a CSV as UTF-8 only if it starts with a byte order mark. One in plain ASCII had no need of it.
+        self.needs_mark = format == "csv" and self._encoding == "utf-8" and text.isascii()
 
     def lines(self) -> list[Passage]:
         """Of a text, in place of its passages: each line as it is, for the splitting alone."""
         text = "".join(passage.written(passage.text) for passage in self.passages)
         cut = re.split(r"(\A\ufeff|\r*\n)", text)
         numbers = accumulate(("\n" in end for end in cut[1::2]), initial=1)
-        return list(map(Passage, numbers, ["", *cut[1::2]], cut[::2]))
+        starts = list(accumulate(map(len, cut), initial=-len(self._mark)))[::2]
+        lines = zip(numbers, ["", *cut[1::2]], cut[::2], starts, strict=True)
+        return [Passage(number, before, line, start=start) for number, before, line, start in lines]
+
+    def span(self, passage: Passage) -> tuple[int, int]:
+        """Where a passage is among the file's characters. A byte order mark counts as one."""
+        start = len(self._mark) + passage.start
+        return start, start + len(passage.in_place(passage.text)[0])
+
+    def edits(self, passage: Passage, text: str) -> list[Edit]:
+        """The changes that give a passage its new text, with offsets into the file."""
+        shift, _ = self.span(passage)
+        return [Edit(shift + start, shift + end, old, new) for start, end, old, new in edits(*passage.in_place(text))]
 
     @contextmanager
     def numbering(self, passages: Sequence[Passage]) -> Iterator[None]:
@@ -69,14 +83,9 @@ class Document:
             raise self._error(passage.number, reason, " Save the input as UTF-8.") from error
 
     def _decoded(self, data: bytes, encoding: str | None) -> str:
+        self._encoding = codec_for(data, encoding)
         try:
-            name = codecs.lookup(encoding or detect_encoding(data)).name.removesuffix("-sig")
-            if name in ("utf-16", "utf-32"):  # with the byte order named, its mark is kept as any other character
-                name += "-be" if data.startswith(BOM.encode(f"{name}-be")) else "-le"
-            self._encoding = name
-            return data.decode(name)
-        except LookupError as error:
-            raise unknown_encoding(encoding) from error
+            return data.decode(self._encoding)
         except UnicodeError as error:
             line = data[: getattr(error, "start", 0)].count(b"\n") + 1
             raise SeqdraftError(

@@ -1,15 +1,27 @@
-"""The public `generate_document`."""
+"""The public `generate_document`, and the same for the server."""
 
 import os
+from codecs import BOM_UTF8
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from seqdraft.documents.document import Document
+from seqdraft.documents.formats import LINES, format_of
 from seqdraft.documents.notes import Notes
-from seqdraft.documents.rewriter import Rewriter, check_split
+from seqdraft.documents.passage import Passage
+from seqdraft.documents.rewriter import Generate, Rewriter, check_split, combined
 from seqdraft.errors import Option, OptionError
 from seqdraft.generator import Generator
 from seqdraft.lines import read_whole
+from seqdraft.runtime.request.edits import Edit
+from seqdraft.runtime.result import Result
+
+
+class Rewrite(NamedTuple):
+    result: Result  # its text is the new document, and its tokens are those of all the sentences
+    edits: tuple[Edit, ...]  # with offsets into the document as it was given
+    warnings: list[str]
+    source_tokens: int
 
 
 @overload
@@ -31,25 +43,51 @@ def generate_document(
     """The document with its prose put through the model, a sentence at a time, and all else as it was.
 
     A string is the document itself, and gives a string. Bytes or a `Path` give bytes in the same encoding.
-    `format` is text, markdown, srt, vtt, csv or tsv, and `field` names a table's column. `split="chunks"` gives the
-    model as many sentences as fit. `split` with no format does the splitting alone, and keeps nothing from the
-    model; with neither, the format is text. Further options are those of `Generator.generate`.
+    `format` is text, markdown, srt, vtt, csv, tsv or lines, and `field` names a table's column. `split="chunks"` gives
+    the model as many sentences as fit. With no format, a path's extension gives it. Failing that it is text, or with
+    `split` it is lines, which keeps nothing from the model. Further options are those of `Generator.generate`.
     """
     check_split(split, options)
     rewriter, name = Rewriter(generator, split, options), "the document"
     if isinstance(document, os.PathLike):
-        name, document = os.fspath(document), read_whole(Path(document))
+        path = Path(document)
+        name, format, document = os.fspath(document), format or format_of(path), read_whole(path)
     if not isinstance(document, str | bytes):
         raise OptionError(Option("document"), f" must be a string, bytes or a Path, not {type(document).__name__}.")
-    whole = split is not None and format is None
-    parsed = Document(document, format or "text", field, encoding, name)
-    passages, notes = parsed.lines() if whole else parsed.passages, Notes(parsed.unit)
-    with parsed.numbering(passages):
-        answers = rewriter.lines([line.text for line in passages]) if whole else rewriter.passages(passages)
+    format = format or (LINES if split else "text")
+    parsed = Document(document, "text" if format == LINES else format, field, encoding, name)
+    results, notes = _results(rewriter, parsed, format)
+    notes.warn()
+    if isinstance(document, str):
+        return "".join(passage.written(result.text) for passage, result in results.items())
+    data = b"".join(parsed.encoded(passage, result.text) for passage, result in results.items())
+    return BOM_UTF8 + data if parsed.needs_mark and not data.isascii() else data
+
+
+def rewrite(
+    generator: Generator,
+    text: str,
+    format: str | None = None,
+    *,
+    field: str | None = None,
+    split: str | None = None,
+    generate: Generate | None = None,
+    **options: Any,
+) -> Rewrite:
+    """As `generate_document` for a string, with all that a caller may want to report. It logs no warning."""
+    check_split(split, options)
+    rewriter, format = Rewriter(generator, split, options, generate), format or (LINES if split else "text")
+    parsed = Document(text, "text" if format == LINES else format, field, None)
+    results, notes = _results(rewriter, parsed, format)
+    new = "".join(passage.written(result.text) for passage, result in results.items())
+    changes = tuple(edit for passage, result in results.items() for edit in parsed.edits(passage, result.text))
+    return Rewrite(combined(new, list(results.values())), changes, notes.messages(), rewriter.source_tokens())
+
+
+def _results(rewriter: Rewriter, document: Document, format: str) -> tuple[dict[Passage, Result], Notes]:
+    passages, notes = document.lines() if format == LINES else document.passages, Notes(document.unit)
+    with document.numbering(passages):
+        answers = rewriter.lines([line.text for line in passages]) if format == LINES else rewriter.passages(passages)
     for passage, answer in zip(passages, answers, strict=True):
         notes.add(passage.number, *answer)
-    notes.warn()
-    texts = [answer.result.text for answer in answers]
-    if isinstance(document, str):
-        return "".join(passage.written(text) for passage, text in zip(passages, texts, strict=True))
-    return b"".join(map(parsed.encoded, passages, texts))
+    return {passage: answer.result for passage, answer in zip(passages, answers, strict=True)}, notes

@@ -1,10 +1,12 @@
 """What a format makes of a file: passages of prose, and inside them what the model must not touch."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from seqdraft.documents.notes import Note
 
 LINE = re.compile(r"(?!\Z)([^\r\n]*)(\r*\n|\r|\Z)")  # its text and its end
 
@@ -15,6 +17,7 @@ class Role(Enum):
     OPEN = auto()  # markup that belongs to the text after it
     CLOSE = auto()  # ...or before it
     MARK = auto()  # ...or to neither, as an emoji
+    TIME = auto()  # when a caption's next word is spoken. The model never sees it.
     WRAP = auto()  # a line break that reads as a space, with the next line's indentation
     SEAM = auto()  # a wrap that cannot be left out, as between two cues
     STOP = auto()  # no sentence runs across it
@@ -26,6 +29,18 @@ WORDS, MARKUP, SPACES = (Role.WORD, Role.SLOT), (Role.OPEN, Role.CLOSE, Role.MAR
 class Kept(NamedTuple):
     text: str
     role: Role
+    pieces: "tuple[str | Passage, ...]" = ()  # of `text`, where it has prose of its own, as an image has its alt text
+
+
+class Entity(str):
+    """A character of prose that the file spells in another way, as `&eacute;`."""
+
+    spelling: str
+
+    def __new__(cls, character: str, spelling: str) -> Self:
+        made = super().__new__(cls, character)
+        made.spelling = spelling
+        return made
 
 
 Part = str | Kept  # a single character of prose, or something to keep
@@ -39,11 +54,20 @@ def is_space(part: Part) -> bool:
     return part.role in SPACES if isinstance(part, Kept) else part.isspace()
 
 
-def spelt(parts: Iterable[Part]) -> str:
-    return "".join(part.text if isinstance(part, Kept) else part for part in parts)
+def spelt(parts: Iterable[Part], rewritten: "Mapping[Passage, str] | None" = None) -> str:
+    """As the file holds them. `rewritten` has the new text of the passages inside what is kept."""
+
+    def spelling(part: Part) -> str:
+        if isinstance(part, str):
+            return part.spelling if isinstance(part, Entity) else part
+        if rewritten and part.pieces:
+            return "".join(piece if isinstance(piece, str) else rewritten[piece] for piece in part.pieces)
+        return part.text
+
+    return "".join(map(spelling, parts))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Passage:
     """A paragraph, a cue or a cell. In order, a document's passages hold every character of it."""
 
@@ -52,6 +76,14 @@ class Passage:
     parts: Sequence[Part] = ()
     escape: Callable[[str], str] = str  # keeps the model's words from reading as markup
     finish: Callable[[str], str] = str  # the whole new text as the file holds it
+    start: int = 0  # the offset of its text in the document
+    notes: frozenset[Note] = frozenset()  # about how it was read
+
+    @property
+    def inner(self) -> "list[Passage]":
+        """The passages inside what it keeps."""
+        pieces = (piece for part in self.parts if isinstance(part, Kept) for piece in part.pieces)
+        return [piece for piece in pieces if isinstance(piece, Passage)]
 
     @property
     def text(self) -> str:
@@ -59,6 +91,10 @@ class Passage:
 
     def written(self, text: str) -> str:
         return self.before + self.finish(text)
+
+    def in_place(self, text: str) -> tuple[str, str]:
+        """What the document holds from `start`, and what would put the new text there."""
+        return self.text, self.finish(text)
 
 
 def one_line(text: str) -> str:

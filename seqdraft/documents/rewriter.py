@@ -1,15 +1,16 @@
 """Sending texts through the model a sentence or a chunk at a time, and putting the outputs together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import regex
 
-from seqdraft.documents.notes import BETWEEN_WORDS, IN_PIECES, UNANSWERED, Note
+from seqdraft.documents.notes import BETWEEN_WORDS, IN_PIECES, LOOP_KEPT, LOOPED, UNANSWERED, Note
 from seqdraft.documents.passage import MARKUP, WORDS, Part, Passage, Role, one_line, role, spelt
-from seqdraft.documents.sentences import UNSEEN, chunk_ends, sentence_ends
+from seqdraft.documents.sentences import UNSEEN, chunk_ends, language_of, sentence_ends
 from seqdraft.documents.standins import Sentence
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.extras import require
@@ -17,9 +18,12 @@ from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.result import Result
 
 SPLITS = ("sentences", "chunks")
-SEEN = dict.fromkeys(WORDS, "X") | dict.fromkeys(MARKUP, UNSEEN)  # by the sentence splitter
+SEEN = dict.fromkeys(WORDS, "X") | dict.fromkeys((*MARKUP, Role.TIME), UNSEEN)  # by the sentence splitter
 UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]")
 FULL_STOPS = tuple("。！？")  # no space follows them, which a translation needs
+STRETCH = 12  # characters. Prose seldom repeats so many, and a loop does nothing else.
+
+Generate = Callable[..., list[Result]]  # in place of `Generator.generate`, for a caller that must be able to cancel
 
 
 class Rewritten(NamedTuple):
@@ -35,7 +39,7 @@ def check_split(split: str | None, options: dict[str, Any]) -> None:
     for name in ("num_return_sequences", "guess"):
         if options.get(name) not in (None, 1):
             raise OptionError(Option(name), " is for a whole text, but this one is decoded in pieces. Leave it out.")
-    require("documents", "Splitting text into sentences", "sentencex")
+    require("documents", "Splitting text into sentences", "sentencex", "langcodes")
 
 
 def reading_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -44,58 +48,81 @@ def reading_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class Rewriter:
-    """An `InputError` from any method has the index of the line or passage."""
+    """An `InputError` from any method has the index of the line or passage.
 
-    def __init__(self, generator: Generator, split: str | None, options: dict[str, Any]) -> None:
-        self._generator, self._chunks, self._options = generator, split == "chunks", options
-        self._reading = reading_options(options)
-        self._language = (options.get("src_lang") or "en")[:2]
-        self._most = options.get("truncate") or session_of(generator).batch.max_source
+    `src_lang` names the language to split in, even for a model that is not told it. `options` are the model's share.
+    """
+
+    def __init__(
+        self, generator: Generator, split: str | None, options: dict[str, Any], generate: Generate | None = None
+    ) -> None:
+        session, code = session_of(generator), options.get("src_lang")
+        language = language_of(session.text.format.source_language if code is None else code)
+        if not session.text.reads_language and code is not None:
+            if language is None:
+                raise OptionError(Option("src_lang", code), " is not a language's code. Use one such as de or pt-BR.")
+            options = {name: value for name, value in options.items() if name != "src_lang"}
+        self._generator, self._split, self.options = generator, split, options
+        self._reading, self._language = reading_options(options), language or "en"
+        self._most = options.get("truncate") or session.batch.max_source
+        self._call: Generate = generate or generator.generate
+        self._read: list[str] = []
+
+    def source_tokens(self) -> int:
+        """How many the model has read so far."""
+        reading = self._reading | {"truncate": self.options.get("truncate")}
+        return sum(len(self._generator.encode(source, **reading)) for source in self._read)
 
     def check(self, item: str | Passage) -> None:
         """Raise now if a sentence is too long."""
-        if self._options.get("truncate") is None:
-            found = self._cut(item, set()) if isinstance(item, str) else self._sentences(item, set())
-            for source in filter(None, (each.strip() if isinstance(each, str) else each.source for each in found)):
-                self._generator.encode(source, **self._reading)
+        if self.options.get("truncate") is not None:
+            return
+        if isinstance(item, str):
+            sources = [piece.strip() for piece in self._cut(item, set())]
+        else:
+            sources = [each.source for passage in (*item.inner, item) for each in self._sentences(passage, set())]
+        for source in filter(None, sources):
+            self._generator.encode(source, **self._reading)
 
     def lines(self, texts: Sequence[str]) -> list[Rewritten]:
-        """The splitting alone: the model reads every character."""
+        """The splitting alone, if any: the model reads every character, and all that it writes is kept."""
         notes: list[set[Note]] = [set() for _ in texts]
         cut = list(map(self._cut, texts, notes))
         jobs = [(index, piece.strip()) for index, pieces in enumerate(cut) for piece in pieces if piece.strip()]
-        results, answers = iter(self._generate(jobs)), []
+        results, answers = iter(self._generate(jobs, notes, keep_loops=True)), []
         for pieces, noted in zip(cut, notes, strict=True):
             own = [next(results) for piece in pieces if piece.strip()]
             outputs = (result.text.strip() for result in own)
             new = [piece.replace(piece.strip(), next(outputs), 1) if piece.strip() else piece for piece in pieces]
-            answers.append(Rewritten(_combined(_joined(pieces, new), own), frozenset(noted)))
+            answers.append(Rewritten(combined(_joined(pieces, new), own), frozenset(noted)))
         return answers
 
     def passages(self, passages: Sequence[Passage]) -> list[Rewritten]:
         """All their sentences are one call. A sentence that comes back without its markup goes again in pieces."""
-        notes: list[set[Note]] = [set() for _ in passages]
+        notes = [set(passage.notes) for passage in passages]
         results: list[list[Result]] = [[] for _ in passages]
-        slots: list[list[Sentence]] = list(map(self._sentences, passages, notes))
-        done: dict[Sentence, str] = {}
-        while jobs := [(i, each) for i, slot in enumerate(slots) for each in slot if each.source and each not in done]:
-            outputs, again = self._generate([(index, each.source) for index, each in jobs]), {}
-            for (index, sentence), result in zip(jobs, outputs, strict=True):
-                output = one_line(result.text).strip()
-                if (text := sentence.restored(output, passages[index].escape) if output else "") is None:
+        # An inner passage comes before its owner, whose text includes it.
+        owners = {each: index for index, passage in enumerate(passages) for each in (*passage.inner, passage)}
+        sentences = {passage: self._sentences(passage, notes[index]) for passage, index in owners.items()}
+        done: dict[Sentence, Sequence[Part]] = {}
+        while jobs := [(at, each) for at in owners for each in sentences[at] if each.source and each not in done]:
+            outputs, again = self._generate([(owners[at], each.source) for at, each in jobs], notes), {}
+            for (passage, sentence), result in zip(jobs, outputs, strict=True):
+                if (parts := sentence.restored(one_line(result.text).strip(), passage.escape)) is None:
                     again[sentence] = sentence.pieces()
-                    notes[index].add(IN_PIECES)
-                    continue
-                done[sentence] = text or spelt(sentence.parts)
-                notes[index].update([] if text else [UNANSWERED])
-                results[index].append(result)
-            slots = [[piece for each in slot for piece in again.get(each, [each])] for slot in slots]
-        answers = []
-        for slot, own, noted in zip(slots, results, notes, strict=True):
-            old = [spelt(each.parts) for each in slot]
-            new = [done.get(each, text) for each, text in zip(slot, old, strict=True)]
-            answers.append(Rewritten(_combined(_joined(old, new), own), frozenset(noted)))
-        return answers
+                    notes[owners[passage]].add(IN_PIECES)
+                else:
+                    done[sentence] = parts
+                    results[owners[passage]].append(result)
+            sentences = {at: [piece for each in sentences[at] for piece in again.get(each, [each])] for at in owners}
+        texts: dict[Passage, str] = {}
+        for passage, own in sentences.items():
+            new = [spelt(done.get(each, each.parts), texts) for each in own]
+            texts[passage] = _joined([spelt(each.parts) for each in own], new)
+        return [
+            Rewritten(combined(texts[passage], own), frozenset(noted))
+            for passage, own, noted in zip(passages, results, notes, strict=True)
+        ]
 
     def _sentences(self, passage: Passage, notes: set[Note]) -> list[Sentence]:
         sentences = []
@@ -106,7 +133,7 @@ class Rewriter:
         return sentences
 
     def _cut(self, text: str, notes: set[Note]) -> list[str]:
-        return [text[start:end] for start, end in self._spans(text, None, notes)]
+        return [text[start:end] for start, end in self._spans(text, None, notes)] if self._split else [text]
 
     def _spans(self, text: str, parts: list[Part] | None, notes: set[Note]) -> Iterator[tuple[int, int]]:
         def fits(start: int, end: int) -> bool:
@@ -117,13 +144,35 @@ class Rewriter:
                 return False
 
         ends = whole = sentence_ends(text, self._language)
-        if self._chunks and not set(ends := list(chunk_ends(text, whole, fits, self._most))) <= set(whole):
+        if self._split == "chunks" and not set(ends := list(chunk_ends(text, whole, fits, self._most))) <= set(whole):
             notes.add(BETWEEN_WORDS)
         return pairwise([0, *ends])
 
-    def _generate(self, jobs: list[tuple[int, str]]) -> list[Result]:
+    def _generate(
+        self, jobs: list[tuple[int, str]], notes: Sequence[set[Note]], keep_loops: bool = False
+    ) -> list[Result]:
+        """Each job is an index into `notes` and a source. Where the model fails, the result's text is that source."""
+        sources = [source for _, source in jobs]
         with _renumbered([index for index, _ in jobs]):
-            return self._generator.generate([source for _, source in jobs], **self._options | {"warn_unknown": False})
+            results = self._call(sources, **self.options | {"warn_unknown": False})
+        self._read += sources
+        for place, ((index, source), result) in enumerate(zip(jobs, results, strict=True)):
+            if (loops := _loops(source, result.text)) and keep_loops:
+                notes[index].add(LOOP_KEPT)
+            elif loops or not result.text.strip():
+                notes[index].add(LOOPED if loops else UNANSWERED)
+                results[place] = replace(result, text=source, finish_reason="stop", unknown_output=0, restored_output=0)
+        return results
+
+
+def _loops(source: str, output: str) -> bool:
+    """Whether an output has outgrown its source, and mostly repeats itself, as the source does not."""
+
+    def repeated(text: str) -> int:
+        stretches = [text[start : start + STRETCH] for start in range(len(text) - STRETCH + 1)]
+        return len(stretches) - len(set(stretches))
+
+    return len(output) > 1.5 * len(source) and repeated(output) > max(len(output) / 2, 2 * repeated(source) + STRETCH)
 
 
 @contextmanager
@@ -142,8 +191,8 @@ def _joined(old: Sequence[str], new: Sequence[str]) -> str:
     return "".join(pieces)
 
 
-def _combined(text: str, results: Sequence[Result]) -> Result:
-    scored = bool(results) and results[0].logprobs is not None
+def combined(text: str, results: Sequence[Result]) -> Result:
+    scored = any(result.logprobs is not None for result in results)
     return Result(
         text=text,
         token_ids=[token for result in results for token in result.token_ids],

@@ -4,24 +4,27 @@ A model mangles a tag or a URL, and its vocabulary may not even have the charact
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 
 import numpy as np
 
-from seqdraft.documents.passage import MARKUP, SPACES, WORDS, Kept, Part, Role, is_space, role, spelt
-from seqdraft.runtime.request.edits import edits
+from seqdraft.documents.markup import ENTITY
+from seqdraft.documents.passage import MARKUP, SPACES, WORDS, Entity, Kept, Part, Role, is_space, role, spelt
+from seqdraft.runtime.request.edits import WORD, edits
 
 # Not before a dash, a sign or "1.", which at the start of a line may begin a list or a heading.
 BREAKABLE = re.compile(r"""(?<=\S) (?=[\w"'„“«(¿¡])(?!\d+[.)]\s)""")
 OPENS_BLOCK = re.compile(r"[>|]|[*_]+\Z|```|~~~|\$\$|<(?:[!?]|pre|script|style|textarea)")  # nor before these, if kept
+UNREAD = (*MARKUP, Role.TIME, Role.STOP)  # at either end of a sentence
 
 
 class Sentence:
     """`source` is empty where there is no prose. Spaces and markup at either end never reach the model."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        inner = [i for i, part in enumerate(parts) if not is_space(part) and role(part) not in (*MARKUP, Role.STOP)]
+        inner = [i for i, part in enumerate(parts) if not is_space(part) and role(part) not in UNREAD]
         prose = any(isinstance(part, str) and part.isalpha() for part in parts)
         start, end = (inner[0], inner[-1] + 1) if prose else (0, 0)
         self.parts, self._lead, self._body, self._tail = parts, parts[:start], parts[start:end], parts[end:]
@@ -31,7 +34,7 @@ class Sentence:
         self._glued: list[list[bool]] = []  # for each, whether a space before it and one after it are only ours
         self._wraps: list[tuple[int, Kept]] = []
         self.source = ""
-        for spaces, group in groupby(self._body, is_space):
+        for spaces, group in groupby((part for part in self._body if role(part) is not Role.TIME), is_space):
             run = list(group)
             if not spaces:
                 self._add_word(run)
@@ -51,10 +54,10 @@ class Sentence:
             self._glued.append([left, right])
             self.source += " " * (left and isinstance(before, str)) + f"{self._letter}{len(self._kept)}" + " " * right
 
-    def restored(self, output: str, escape: Callable[[str], str]) -> str | None:
+    def restored(self, output: str, escape: Callable[[str], str]) -> Sequence[Part] | None:
         """The sentence with the model's words. None if the model lost, repeated or misplaced a stand-in."""
         if output.split() == self.source.split():
-            return spelt(self.parts)
+            return self.parts
         words, numbers = [output], []
         if self._kept:
             cut = re.split(rf"{self._letter}(\d{{1,9}})", output, flags=re.IGNORECASE)
@@ -69,12 +72,23 @@ class Sentence:
                 words[index + 1] = re.sub(r"\A-(?=[^\W\d])", "", words[index + 1])  # it made a compound: X1-Leitfaden
             words[index] = words[index].rstrip() if left else re.sub(r"(?<=\w)\Z", " ", words[index])
             words[index + 1] = words[index + 1].lstrip() if right else re.sub(r"\A(?=\w)", " ", words[index + 1])
-        body: list[Part] = list(escape(words[0]))
+        body: list[Part] = self._escaped(words[0], escape)
         for number, text in zip(numbers, words[1:], strict=True):
-            body += [self._kept[number], *escape(text)]
+            body += [self._kept[number], *self._escaped(text, escape)]
         if numbers and _empty_pairs([*self._lead, *body, *self._tail]) > _empty_pairs(self.parts):
             return None
-        return spelt([*self._lead, *body, *self._tail]) if self._wrap(body) else None
+        return [*self._lead, *_timed(self._body, body), *self._tail] if self._wrap(body) else None
+
+    def _escaped(self, words: str, escape: Callable[[str], str]) -> list[Part]:
+        """A character that the source spelt as an entity is spelt so again."""
+        entities = {
+            str(part): part for part in self._body if isinstance(part, Entity) and ENTITY.fullmatch(part.spelling)
+        }
+        parts: list[Part] = []
+        for known, group in groupby(words, entities.__contains__):
+            run = "".join(group)
+            parts += map(entities.__getitem__, run) if known else escape(run)
+        return parts
 
     def _wrap(self, body: list[Part]) -> bool:
         """Put the line breaks back: by the same words after a correction, as far along after a translation."""
@@ -102,6 +116,32 @@ class Sentence:
         cuts = next(roles for roles in ((Role.SEAM,), MARKUP, WORDS) if present.intersection(roles))
         runs = [list(run) for _, run in groupby(self._body, lambda part: role(part) in cuts)]
         return [Sentence(parts) for run in (self._lead, *runs, self._tail) for parts in _apart(run)]
+
+
+def _timed(old: Sequence[Part], new: list[Part]) -> list[Part]:
+    """`new` with each of the times in `old`, in order, and as far along in its words."""
+    times = [(index, part) for index, part in enumerate(old) if role(part) is Role.TIME]
+    if not times:
+        return new
+    ours, theirs = _word_spans([part for part in old if role(part) is not Role.TIME]), _word_spans(new)
+    timed: list[Part] = []
+    place = 0
+    for earlier, (index, time) in enumerate(times):
+        offset = index - earlier
+        passed = bisect_left(ours, (offset, 0))  # the words that start before it
+        count = round(passed * len(theirs) / len(ours))
+        if not theirs or (count and offset <= ours[passed - 1][1]) or count == len(theirs):
+            wanted = theirs[count - 1][1] if theirs else 0
+        else:
+            wanted = theirs[count][0]
+        timed += [*new[place:wanted], time]
+        place = max(place, wanted)
+    return timed + new[place:]
+
+
+def _word_spans(parts: Sequence[Part]) -> list[tuple[int, int]]:
+    text = "".join(part if isinstance(part, str) else " " if is_space(part) else "X" for part in parts)
+    return [word.span() for word in WORD.finditer(text)]
 
 
 def _apart(run: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]]:

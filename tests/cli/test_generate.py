@@ -43,7 +43,9 @@ def test_a_checkpoint_gives_transformers_text_line_for_line(checkpoint):
     flags = ("--prefix", "ban ", "--max-new-tokens", 8, "--batch-size", 2, "--threads", 1)
     ran = run("generate", checkpoint("t5"), *flags, stdin="\r\n".join(texts).encode("utf-16"))
     assert (ran.status, ran.out.split("\n")) == (0, [*expected, ""])
-    assert re.search(r"22 lines, \d+ tokens in .* s on \S+ \(fp32\): [\d.]+ tokens per step, lossless", ran.err)
+    assert re.search(
+        r"22 lines, \d+ tokens in .* s on \S+ \(fp32\): [\d.]+ tokens per step, with outputs cut off", ran.err
+    )
 
 
 def test_every_option_has_a_flag():

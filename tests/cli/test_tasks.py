@@ -90,13 +90,71 @@ def test_edits_and_the_diff(generate, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "format"), [("a.MD", "markdown"), ("a.srt", "srt"), ("a.tsv", "tsv"), ("a.txt", None)]
+    ("name", "flags", "expected"),
+    [
+        ("a.MD", (), "    a\n"),
+        ("a.mdx", (), "    a\n"),
+        ("a.txt", (), "    A\n"),
+        ("a.md", ("--format", "lines"), "    A\n"),
+    ],
 )
-def test_a_documents_name_gets_advice_and_changes_nothing(generate, tmp_path, name, format):
-    (path := tmp_path / name).write_text("# ban\n")
-    ran = generate("-i", path, "-q")
-    assert ran.out == generate(stdin="# ban\n").out
-    assert f"add --format {format}." in ran.err if format else "--format" not in ran.err
+def test_a_files_extension_gives_its_format(generate, monkeypatch, tmp_path, name, flags, expected):
+    scripted(monkeypatch, shout)
+    (path := tmp_path / name).write_text("    a\n")
+    assert generate("-i", path, "-q", *flags) == (0, expected, "")
+
+
+@pytest.mark.parametrize("name", ["a.srt", "a.vtt", "a.csv", "a.TSV"])
+def test_a_file_that_belies_its_extension_gets_the_way_out(generate, tmp_path, name):
+    (path := tmp_path / name).write_text("ban\n")
+    ran = generate("-i", path)
+    assert (ran.status, ran.out) == (1, "")
+    assert "add --format lines" in ran.err
+
+
+@pytest.mark.parametrize(("last", "mark"), [("ä", "\ufeff"), ("b", "")])
+def test_a_csv_gets_a_mark_for_excel_however_late_it_needs_one(generate, monkeypatch, tmp_path, last, mark):
+    scripted(monkeypatch, lambda text: last if text == "z" else text)
+    (source := tmp_path / "in.csv").write_text("text\n" + "a\n" * 20 + "z\n")
+    flags, output = ("-i", source, "--field", "text", "--batch-size", 1), tmp_path / "out.csv"
+    expected = f"{mark}text,output\n" + "a,a\n" * 20 + f"z,{last}\n"
+    assert generate(*flags).out == expected
+    assert generate(*flags, "-o", output, "--resume").status == 0
+    assert "already complete" in generate(*flags, "-o", output, "--resume").err
+    assert (output.read_text("utf-8"), len(list(tmp_path.iterdir()))) == (expected, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "source", "places"),
+    [
+        ("markdown", "# Zoë\r\n\r\n> It have\r\n> `have` and have.\r\n", [("line", 1), ("line", 3)]),
+        ("csv --field text", 'n, text\n"1", "It ""have"", too"\n2, I have\n3\n', [("row", 2), ("row", 3)]),
+    ],
+)
+def test_a_documents_edits_have_offsets_into_the_file(generate, monkeypatch, flags, source, places):
+    scripted(monkeypatch, correct)
+    records = list(map(json.loads, generate("--edits", "--format", *flags.split(), stdin=source).out.splitlines()))
+    assert [next(iter(record.items())) for record in records] == places
+    changes = [edit for record in records for edit in record["edits"]]
+    assert [(source[edit["start"] : edit["end"]], edit["new"]) for edit in changes] == [("have", "has")] * 2
+    assert all(record["start"] <= edit["start"] < record["end"] for record in records for edit in record["edits"])
+
+
+def test_the_summary_says_lossless_only_when_nothing_was_lost(generate):
+    whole = ("--target-prefix", "ber</s>")
+    assert generate(*whole, stdin="ban ban").err.endswith("lossless\n")
+    for flags, stdin, loss in [
+        ((*whole, "--truncate", 2), "ban ban", "sources cut"),
+        (whole, "ban 好", "characters lost"),
+        (("--min-new-tokens", 2, "--max-new-tokens", 2, "--suppress-tokens", 2), "ban", "outputs cut off"),
+        (("--target-prefix", "</s>", "--format", "text"), "ban", "sentences left as they were"),
+    ]:
+        assert generate(*flags, stdin=stdin).err.endswith(f"per step, with {loss}\n")
+
+
+def test_a_model_with_no_languages_takes_one_for_splitting(generate):
+    assert generate("--split", "sentences", "--src-lang", "de", stdin="ban").status == 0
+    assert "--src-lang applies only" in generate("--src-lang", "de", stdin="ban").err
 
 
 @pytest.mark.parametrize(
@@ -104,7 +162,6 @@ def test_a_documents_name_gets_advice_and_changes_nothing(generate, tmp_path, na
     [
         ("--format docx", "--format is 'docx'"),
         ("--format csv", "--field must name the column"),
-        ("--format srt --edits", "--edits writes JSON Lines"),
         ("--split words", "--split is 'words'"),
         ("--split sentences --jsonl --num-return-sequences 2", "--num-return-sequences is for a whole text"),
         ("--split sentences --field a --guess-field b", "--guess-field is for a whole line"),

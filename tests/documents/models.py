@@ -52,7 +52,7 @@ title: Keep me
 
 # «The title» #
 
-[![a badge](b.svg)](https://example.org) [named] ![a picture](p.png "its title")
+[![«a badge»](b.svg)](https://example.org) [named] ![«a picture»](p.png "its title")
 
 «Run» `pip install
 x` «and read the» [«short guide»](docs/guide.md "Guide")«, the» [«other one»][named] «or» <https://example.org/x>«.»

@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from seqdraft import Generator, SeqdraftError, extras, generate_document
+from seqdraft.documents.entry import rewrite as rewrite_with_edits
+from seqdraft.documents.sentences import language_of
 from tests import tiny
 from tests.documents.models import SAMPLES, careless, copy, plain, shout, shouted
 
@@ -32,6 +34,7 @@ def test_markup_survives_a_model_that_drops_it(rewrite, format, caplog):
 
 PIECES = [*"\n\n\r\t  *_`[]()<>{}|\\#-.!$&\xa0\f", "ab", "Cd", "X1", "1.", "> ", "    ", "```", "<b>", "</b>", "[^a]: "]
 PIECES += ["[a](b)", "\n|-|-|\n", "\n\n0:01.0 --> 0:02.0\n", "好。", "%s", "<div>", "---\n", "\u2028"]
+PIECES += ["\n!!! x\n", "\n:::", "{note}", "<T>\n", "</T>", "\n: ", "![", "&#233;", "{%", "%}", "<0:01.0>", ' alt="']
 
 
 @settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -81,10 +84,43 @@ def test_nothing_is_lost_in_silence(rewrite, caplog):
     assert "wrote nothing for a sentence on line 3" in caplog.text
 
 
+@pytest.mark.parametrize("reply", ["ha " * 200, "Gut, und " + "dann ging er " * 9, "ne" * 30])
+def test_a_sentence_on_which_the_model_loops_stays(rewrite, caplog, reply):
+    model = {"Yes.": "Ja.", "Ha ha ha ha.": reply, "no " * 29 + "no": "nein " * 29 + "nein"}.get
+    assert rewrite(model, "no " * 29 + "no\n\nYes. Ha ha ha ha.") == "nein " * 29 + "nein\n\nJa. Ha ha ha ha."
+    assert "repeated itself in a sentence on line 3," in caplog.text
+
+
+def test_any_model_can_be_told_the_language_to_split_in(rewrite):
+    rewrite(copy, "Am 3. Mai kam er. Gut.", src_lang="deu_Latn")
+    assert rewrite.calls == [["Am 3. Mai kam er.", "Gut."]]
+    codes = {"spa_Latn": "es", "jpn_Jpan": "ja", "arb_Arab": "ar", "en_XX": "en", "pt-BR": "pt", "german": None}
+    assert {code: language_of(code) for code in codes} == codes
+
+
+def test_a_paths_extension_gives_its_format(rewrite, tmp_path):
+    (path := tmp_path / "page.MDX").write_bytes(b"    a\n\nb `c`")
+    assert rewrite(shout, path) == b"    a\n\nB `c`"
+    assert rewrite(shout, path, "lines") == b"    A\n\nB `C`"
+
+
+@pytest.mark.parametrize("format", [*SAMPLES, "lines"])
+def test_edits_have_offsets_into_the_document(rewrite, generator, format):
+    text = "\ufeff" + plain(SAMPLES.get(format, SAMPLES["text"])).replace("\n", "\r\n")
+    expected = rewrite(shout, text, format)
+    made = rewrite_with_edits(generator("t5"), text, format, split="chunks" if format == "lines" else None)
+    for start, end, old, new in reversed(made.edits):
+        assert text[start:end] == old
+        text = text[:start] + new + text[end:]
+    assert text == made.result.text == expected
+    assert made.source_tokens > 5
+
+
 @pytest.mark.parametrize(
     ("document", "options", "message"),
     [
         ("a", {"format": "docx"}, "format is 'docx'"),
+        ("a", {"src_lang": "german"}, "src_lang='german' is not a language's code"),
         ("a", {"split": "words"}, "split is 'words'"),
         ("a", {"format": "srt"}, "No line has a cue's times"),
         ("a", {"format": "markdown", "field": "a"}, "field names a table's column"),

@@ -9,7 +9,7 @@ from seqdraft.documents.passage import LINE, Kept, Part, Passage, Role
 
 BULLET = r"(?:[-*+•–—>\#]++|\(?(?:\d{1,3}(?:\.\d+)*|[a-z])[.)])[^\S\n]+"
 KEPT = pattern(
-    rf"""(?P<STOP> (?<![^\n])(?:{BULLET})+ | \t | [^\S\n]{{3,}} | (?<!\S)\|(?!\S) )
+    last=rf"""(?P<STOP> (?<![^\n])(?:{BULLET})+ | \t | [^\S\n]{{3,}} | (?<!\S)\|(?!\S) )
        | (?P<OPEN> (?<!\S)[*_]++(?=\w) ) | (?P<CLOSE> (?<=\S)[*_]++(?!\w) )"""
 )
 EDGES = re.compile(r"(\s*(?:>\s*)*)(.*)", re.DOTALL)  # indentation and the marks of a quoted mail, then the text
@@ -23,7 +23,7 @@ def passages(text: str) -> Iterator[Passage]:
         if not blank:
             numbers, lines = zip(*group, strict=True)
             start, end = lines[0].start(), lines[-1].end(1)
-            yield Passage(numbers[0], text[place:start], parts(text[start:end]))
+            yield Passage(numbers[0], text[place:start], parts(text[start:end]), start=start)
             place = end
     yield Passage(0, text[place:])
 

@@ -21,11 +21,33 @@ from tests.documents.models import copy, shout
         ("csv", "text\n=a\n-5\n- b\n@c d\n", "text,output\n=a,'=A\n-5,-5\n- b,'- B\n@c d,'@c D\n"),
         ("tsv", 'n\ttext\n1\t"a\tb"\n2\tc "d"\n', 'n\ttext\toutput\n1\t"a\tb"\t"A\tB"\n2\tc "d"\tC "D"\n'),
         ("tsv", 'n\ttext\n1\t"a" b\n2\t"c\n', 'n\ttext\toutput\n1\t"a" b\t"A" B\n2\t"c\t"C\n'),
+        ("tsv", 'n\ttext\n1\t"a\n2\tb\n3\tc"\n', 'n\ttext\toutput\n1\t"a\t"A\n2\tb\tB\n3\tc"\tC"\n'),
+        ("tsv", 'text\tn\n"a\t5"\n', 'text\tn\toutput\n"a\t5"\t"A\n'),
+        ("tsv", 'n\ttext\n1\t"a\nb"\n', 'n\ttext\toutput\n1\t"a\nb"\t"A\nB"\n'),
         ("csv", "", ""),
     ],
 )
 def test_each_row_stays_and_gains_a_cell(rewrite, format, source, expected):
     assert rewrite(shout, source, format, field="text") == expected
+
+
+@pytest.mark.parametrize(("format", "source"), [("csv", 'n,text\n1,"a\n2,b"\n'), ("tsv", 'text\n"a\nb"\n')])
+def test_a_quotation_that_may_have_merged_rows_is_named(rewrite, caplog, format, source):
+    rewrite(copy, source, format, field="text")
+    assert "read as one cell, on row 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("source", "reply", "expected"),
+    [
+        (b"text\na", "\xe4", "\ufefftext,output\na,\xe4"),
+        (b"text\na", "b", "text,output\na,b"),
+        (b"\xef\xbb\xbftext\na", "\xe4", "\ufefftext,output\na,\xe4"),
+        (b"text\n\xc3\xa4", "\xe4", "text,output\n\xe4,\xe4"),
+    ],
+)
+def test_a_csv_that_excel_could_open_gets_a_mark_once_it_needs_one(rewrite, source, reply, expected):
+    assert rewrite(lambda _: reply, source, "csv", field="text") == expected.encode()
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
