@@ -274,6 +274,20 @@ int cuStreamEndCapture(void *stream, Graph **graph) { return end_capture(graph);
 int cuGraphInstantiateWithFlags(Graph **ready, Graph *graph) { return instantiate(ready, graph); }
 int cuGraphExecDestroy() { return cudaGraphExecDestroy(); }
 int cuGraphLaunch(Graph *graph) { return replay(graph); }
+int cuModuleLoadData(void **module, const char *code) {
+    if (memory_is_frozen()) return fault("a module loaded during capture");
+    *module = malloc(64);
+    return memcmp(code, "\177ELF", 4) ? fault("a module that is not machine code") : 0;
+}
+int cuModuleUnload(void *module) { free(module); return 0; }
+int cuModuleGetFunction(const char **function, void *module, const char *name) { *function = strdup(name); return 0; }
+typedef struct { unsigned grid[3], block[3], shared; void *stream; const int *attributes; unsigned attribute_count; } Launch;
+int cuLaunchKernelEx(const Launch *config, const char *function, void **arguments) {
+    if (!config->grid[0] || !config->grid[1] || !config->grid[2] || config->grid[1] > 65535 || config->grid[2] > 65535 ||
+        config->block[0] > 1024 || config->shared > (unsigned)attribute(8) || !config->stream || !arguments[0])
+        return fault("a launch that no card takes");
+    return launch(function);
+}
 GIVES(cuDriverGetVersion, 13000) GIVES(cuDeviceGetCount, 1)
 HANDLE(cuStreamCreate) HANDLE(cuEventCreate)
 int cuCtxSynchronize() { return wait_for_every_stream("cuCtxSynchronize"); }

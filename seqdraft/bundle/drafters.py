@@ -1,5 +1,7 @@
 """A trained drafter's files: all that training, export and runtime share. docs/training.md describes them."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, TypeVar
 
@@ -15,7 +17,7 @@ from seqdraft.bundle.folder import (
     graphs_checksum,
 )
 from seqdraft.bundle.graphs import Graph, Graphs
-from seqdraft.bundle.manifest import Architecture, FileRecord, GraphRecord, Precision, Record, Size, Stack
+from seqdraft.bundle.manifest import Architecture, FileRecord, GraphRecord, Precision, Record, Size, Stack, Target
 from seqdraft.errors import SeqdraftError
 
 FORMAT_VERSION = 1
@@ -193,6 +195,15 @@ def portable_graphs(bundle: Bundle) -> list[Graph]:
     folders = {bundle.path: bundle.manifest.graphs}
     folders |= {folder: check_files(folder, CONFIG).graphs for folder in drafter_folders(bundle.path)}
     return [graph for folder, records in folders.items() for graph in Graphs(folder, records, ["portable"]).all()]
+
+
+def runnable_graphs(bundle: Bundle, targets: Sequence[Target]) -> list[Graph]:
+    """The graphs of the model and of its sound drafters, the encoder first. A damaged drafter fails when it is used."""
+    graphs = sorted(Graphs(bundle.path, bundle.manifest.graphs, targets).all(), key=lambda each: each.role != "encoder")
+    for folder in drafter_folders(bundle.path):
+        with suppress(SeqdraftError):
+            graphs += Graphs(folder, check_files(folder).graphs, targets).all()
+    return graphs
 
 
 def damaged(folder: Path, problem: str) -> SeqdraftError:

@@ -58,13 +58,14 @@ def _best_gpu(bundle: Bundle) -> Engine | None:
 
 
 def _open_gpu(bundle: Bundle, kind: str, index: int) -> Engine:
+    from seqdraft.engines.fused.cuda.choice import open_cuda
     from seqdraft.engines.gpu.self_test import try_graph
     from seqdraft.engines.ort.cuda import CudaEngine
     from seqdraft.engines.tensorrt.engine import TensorRTEngine
 
     engines: dict[str, Callable[[Bundle, int], Engine]] = {
         "tensorrt": TensorRTEngine,
-        "cuda": CudaEngine,
+        "cuda": open_cuda,
         "cuda-onnx": partial(CudaEngine, name=kind),
         "cuda-portable": partial(CudaEngine, name=kind),
     }

@@ -15,6 +15,7 @@ CUDA_MAJOR = 13  # of the libraries that the extras install
 ALONE = threading.RLock()
 
 Transfer = tuple[int, int, int]  # to, from and bytes
+Sizes = tuple[tuple[int, ...], int, int]  # of a launch: its grid, a block's threads, and its bytes of shared memory
 
 
 def driver_installed() -> bool:
@@ -38,8 +39,12 @@ def load_bindings(extra: str) -> Any:
     return driver
 
 
-def out_of_memory(need: str) -> SeqdraftError:
-    return SeqdraftError(
+class OutOfMemory(SeqdraftError):
+    """Unlike a fault, this leaves the GPU usable."""
+
+
+def out_of_memory(need: str) -> OutOfMemory:
+    return OutOfMemory(
         f"The GPU ran out of memory for {need}. Lower ",
         Option("batch_size"),
         ", set ",
@@ -90,10 +95,10 @@ class Gpu:
     def __exit__(self, *_: object) -> None:
         self._api.cuCtxPopCurrent()  # unchecked: after a fault it would hide the first error
 
-    def allocate(self, size: int) -> int:
-        """Zeroed device memory."""
+    def allocate(self, size: int, zeroed: bool) -> int:
         address = int(self._call("cuMemAlloc", size, need=f"{size:,} bytes of buffers"))
-        self._call("cuMemsetD8Async", address, 0, size, self._stream)
+        if zeroed:
+            self._call("cuMemsetD8Async", address, 0, size, self._stream)
         return address
 
     def free(self, address: int) -> None:
@@ -125,6 +130,29 @@ class Gpu:
         copy.srcMemoryType = copy.dstMemoryType = self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE
         copy.srcDevice, copy.srcPitch, copy.dstDevice, copy.dstPitch, copy.WidthInBytes, copy.Height = runs
         self._call("cuMemcpy2DAsync", copy, self._stream)
+
+    def load_module(self, code: bytes) -> Any:
+        return self._call("cuModuleLoadData", code, need="its kernels")
+
+    def function(self, module: Any, symbol: bytes) -> Any:
+        return self._call("cuModuleGetFunction", module, symbol, need="its kernels")
+
+    def unload_module(self, module: Any) -> None:
+        self._call("cuModuleUnload", module)
+
+    def launcher(self, function: Any, sizes: Sizes, argument: bytes, *, overlap: bool) -> Callable[[], None]:
+        """A function that enqueues a kernel of one argument. With `overlap` it may start before the last one ends."""
+        api, config = self._api, self._api.CUlaunchConfig()
+        grid, config.blockDimX, config.sharedMemBytes = sizes
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+        config.blockDimY, config.blockDimZ, config.hStream = 1, 1, self._stream
+        if overlap:
+            attribute = api.CUlaunchAttribute()
+            attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        arguments = (ctypes.c_char_p * 1)(argument)  # which keeps the bytes alive
+        return lambda: self._call("cuLaunchKernelEx", config, function, ctypes.addressof(arguments), 0)
 
     def synchronize(self) -> None:
         self._check("cuStreamSynchronize", self._api.cuStreamSynchronize(self._stream))

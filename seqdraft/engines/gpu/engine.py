@@ -15,7 +15,9 @@ from seqdraft.engines.gpu.captures import Captures, Program, Routine
 from seqdraft.engines.gpu.driver import ALONE, Gpu, Transfer
 from seqdraft.errors import SeqdraftError
 
-__all__ = ["GpuEngine", "Program"]
+__all__ = ["GpuEngine", "Program", "power_of_two"]
+
+UPLOAD_BYTES = 8 << 20  # at a time, since pinning memory is slow
 
 
 class GpuEngine(Engine):
@@ -42,10 +44,10 @@ class GpuEngine(Engine):
     @abstractmethod
     def _open(self, graph: Graph) -> Program: ...
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype, *, zeroed: bool = True) -> Tensor:
         size = max(1, Tensor(0, shape, dtype).nbytes)
         with self.driver:
-            address = self.driver.allocate(size)
+            address = self.driver.allocate(size, zeroed)
         self._sizes[address] = size
         return Tensor(address, shape, dtype)
 
@@ -65,19 +67,19 @@ class GpuEngine(Engine):
         return self._mirrors[tensor.address]
 
     def upload(self, tensor: Tensor, array: np.ndarray) -> None:
+        """Convert the array to the tensor's type, and wait until it is there."""
+        values, most = np.asarray(array).reshape(-1), UPLOAD_BYTES // tensor.dtype.itemsize
         with self.driver:
-            pinned = self._pin(tensor.nbytes)
-            try:
-                np.ndarray(tensor.shape, tensor.dtype, pinned.data)[...] = array
-                self.driver.exchange((tensor.address, pinned.ctypes.data, tensor.nbytes), lambda: None, None)
-            finally:
-                self._unpin(pinned)
+            self._grow_spare(min(tensor.nbytes, UPLOAD_BYTES))
+            for start in range(0, len(values), most):
+                piece = values[start : start + most]
+                (staged := np.ndarray(piece.shape, tensor.dtype, self._spare.data))[:] = piece
+                target = tensor.address + start * tensor.dtype.itemsize
+                self.driver.exchange((target, staged.ctypes.data, staged.nbytes), lambda: None, None)
 
     def download(self, tensor: Tensor) -> np.ndarray:
         with self.driver:
-            if self._spare.size < tensor.nbytes:
-                old, self._spare = self._spare, self._pin(2 * tensor.nbytes)
-                self._unpin(old)
+            self._grow_spare(tensor.nbytes)
             self.driver.exchange(None, lambda: None, (self._spare.ctypes.data, tensor.address, tensor.nbytes))
         return np.ndarray(tensor.shape, tensor.dtype, self._spare.data).copy()
 
@@ -106,16 +108,16 @@ class GpuEngine(Engine):
     def bucket(self, axis: Axis, size: int) -> int:
         match axis:
             case "block":  # the newest token, and a draft of 4, 8, 16, ...
-                return min(1 + _power_of_two(size - 1, 4), max(size, self._most("block"))) if size > 1 else 1
+                return min(1 + power_of_two(size - 1, 4), max(size, self._most("block"))) if size > 1 else 1
             case "source":
-                return min(_power_of_two(size, 32), aligned(max(size, self._most("source"))))
+                return min(power_of_two(size, 32), aligned(max(size, self._most("source"))))
             case "capacity" | "keys":
-                padded, full = _power_of_two(size, 64), aligned(self._capacity.cache)
+                padded, full = power_of_two(size, 64), aligned(self._capacity.cache)
                 return full if size <= full < padded * 1.25 else padded
             case "edits":
-                padded = _power_of_two(size, 16)
+                padded = power_of_two(size, 16)
             case "batch":
-                padded = _power_of_two(size, 1)
+                padded = power_of_two(size, 1)
         return max(size, min(padded, self.limit(axis) or padded))
 
     def buckets(self, axis: Axis, most: int) -> list[int]:
@@ -127,16 +129,24 @@ class GpuEngine(Engine):
         self._closed = True
         # After a fault every call fails, and releasing the context is all that can be done.
         with suppress(SeqdraftError), self.driver, ALONE:
-            self.captures.forget_all()
-            while self._programs:
-                self._programs.popitem()[1].close()
-            while self._sizes:
-                self.driver.free(self._sizes.popitem()[0])
-            while self._mirrors:
-                self._unpin(self._mirrors.popitem()[1])
-            self._unpin(self._spare)
+            self._release()
         with suppress(SeqdraftError):
             self.driver.close()
+
+    def _release(self) -> None:
+        self.captures.forget_all()
+        while self._programs:
+            self._programs.popitem()[1].close()
+        while self._sizes:
+            self.driver.free(self._sizes.popitem()[0])
+        while self._mirrors:
+            self._unpin(self._mirrors.popitem()[1])
+        self._unpin(self._spare)
+
+    def _grow_spare(self, size: int) -> None:
+        if self._spare.size < size:
+            old, self._spare = self._spare, self._pin(power_of_two(size, 1 << 12))
+            self._unpin(old)
 
     def _launch(self, up: Transfer | None, routine: Routine, down: Transfer | None) -> None:
         with self.driver:
@@ -154,5 +164,5 @@ class GpuEngine(Engine):
             self.driver.free_pinned(pinned.ctypes.data)
 
 
-def _power_of_two(size: int, least: int) -> int:
+def power_of_two(size: int, least: int) -> int:
     return max(least, 1 << max(0, size - 1).bit_length())

@@ -1,0 +1,1 @@
+"""Our own kernels: a faster way to run some of the graphs, on the same tensors."""

@@ -1,0 +1,214 @@
+"""The kernel calls that a plan is made of. They say what to compute, and each device decides how."""
+
+from dataclasses import dataclass, fields
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from seqdraft.engines.base import Tensor
+
+
+class Weight(NamedTuple):
+    name: str
+    dtype: np.dtype
+
+
+class Buffer(NamedTuple):
+    """Memory of the plan's own. It holds nothing from one run to the next."""
+
+    name: str
+    size: int
+    dtype: np.dtype
+
+
+Operand = Tensor | Weight | Buffer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    WRITES: ClassVar[tuple[str, ...]]
+    SETTLED: ClassVar[tuple[str, ...]] = ()  # a device may read these while earlier calls still run
+
+    def written(self) -> list[Operand]:
+        parts = [part for field in fields(self) if isinstance(part := getattr(self, field.name), Call)]
+        return self._operands(self.WRITES) + [operand for part in parts for operand in part.written()]
+
+    def settled(self) -> list[Operand]:
+        return self._operands(self.SETTLED)
+
+    def _operands(self, names: tuple[str, ...]) -> list[Operand]:
+        return [operand for name in names if (operand := getattr(self, name)) is not None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embed(Call):
+    WRITES = ("stream",)
+
+    tokens: Tensor  # [batch, length]
+    positions: Tensor | None  # the same. Without them each row counts from 0
+    table: Weight
+    position_table: Weight | None
+    last_position: int
+    scale: float
+    width: int
+    stream: Buffer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Call):
+    """The fp32 stream on its way into a linear layer. With no `weight` it passes as it is."""
+
+    WRITES = ("kept",)
+
+    stream: Operand
+    count: int
+    width: int
+    weight: Weight | None = None
+    bias: Weight | None = None
+    centred: bool = False
+    epsilon: float = 0.0
+    kept: Operand | None = None  # takes the result in fp32, before `scale`
+    scale: float = 1.0
+    picks: Tensor | None = None  # [batch] or [batch, picks]: the rows to read, in place of all in order
+    pitch: int = 0  # a batch row's picks count from its index times this
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Call):
+    """`input @ weight.T`, and then by `ending`, where y is that plus the bias:
+
+    add: `result = residual + y`, in fp32, with the product times `scale`. A row's tokens before `starts` get no y.
+    activate: `result = activation(y + residual) * scale`.
+    gate: the same of the first half of the outputs, times the second half.
+    split: queries go to `result`, and keys and values into their caches at `starts`.
+    """
+
+    WRITES = ("result", "keys", "values")
+
+    input: Buffer | Norm
+    weight: Weight  # [outputs, inputs], with twice the rows for a gate
+    bias: Weight | None
+    count: int
+    length: int  # tokens in a row of the batch
+    inputs: int
+    outputs: int
+    ending: Literal["split", "add", "activate", "gate"]
+    result: Operand | None = None
+    residual: Buffer | None = None  # [count, outputs], or narrower and then repeated
+    scale: float = 1.0
+    activation: str = "relu"
+    keys: Operand | None = None  # [batch, capacity, key_width]
+    values: Operand | None = None
+    starts: Tensor | None = None  # [batch]
+    capacity: int = 0
+    key_width: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Call):
+    WRITES = ("result",)
+
+    queries: Buffer  # [batch, length, heads * head_dim]
+    keys: Operand  # [batch, capacity, heads * head_dim]
+    values: Operand
+    result: Buffer
+    batch: int
+    length: int
+    capacity: int
+    heads: int
+    head_dim: int
+    scale: float
+    bias: Weight | None = None  # [heads, 2 * reach + 1]
+    reach: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttendWithin(Attention):
+    SETTLED = ("counts",)
+
+    counts: Tensor  # [batch]: how many keys each row has
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttendToSource(Attention):
+    SETTLED = ("counts", "keys", "values")
+
+    counts: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttendToPast(Attention):
+    SETTLED = ("distances",)
+
+    distances: Tensor  # [batch, length, places]: 0 for a hidden key, or 1 + `ahead` + how far back it lies
+    ahead: int
+    longest: int  # no token sees more keys than this
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choose(Call):
+    WRITES = ("ids",)
+
+    logits: Tensor
+    ids: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edits(Call):
+    """The inputs that `Rules` and `Scores` share. These three have the names of their graphs' tensors."""
+
+    logits: Tensor
+    edit_ids: Tensor
+    edit_biases: Tensor
+    edit_penalties: Tensor
+    allowed: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules(Edits):
+    WRITES = ("ruled_ids", "ruled_logprobs")
+
+    ruled_ids: Tensor
+    ruled_logprobs: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores(Edits):
+    WRITES = ("top_ids", "top_scores", "top_logprobs", "target_logprobs", "mass", "tied")
+
+    targets: Tensor
+    last_kept: Tensor
+    beams: Tensor
+    top_ids: Tensor
+    top_scores: Tensor
+    top_logprobs: Tensor
+    target_logprobs: Tensor
+    mass: Tensor
+    tied: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Splice(Call):
+    WRITES = ("tokens",)
+
+    given: Tensor
+    drafted: Tensor
+    tokens: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alternatives(Call):
+    """A trained drafter's likeliest tokens, from its shortlist and from the source."""
+
+    WRITES = ("ids", "confidence")
+
+    logits: Buffer  # [batch, picks, listed + 1]
+    queries: Buffer  # [batch, picks, width]
+    keys: Tensor | None  # [batch, 1, source, width], if it points at the source
+    source: Tensor | None
+    counts: Tensor | None
+    shortlist: Weight
+    slots: Weight
+    listed: int
+    ids: Tensor  # [batch, picks, alternatives]
+    confidence: Tensor

@@ -1,0 +1,59 @@
+"""Which of a bundle's graphs the GPU's kernels can stand in for, and why not the others."""
+
+from pathlib import Path
+
+from seqdraft.bundle.folder import Bundle, drafter_folders
+from seqdraft.engines.fused.cuda import launches
+from seqdraft.engines.fused.network import Network, read_network
+from seqdraft.engines.fused.plan import inexpressible
+from seqdraft.errors import SeqdraftError
+
+OLDEST = (8, 0)  # compute capability, for the tensor cores' instructions
+
+
+def obstacle(bundle: Bundle, folder: Path) -> str | None:
+    """Why the model, or the drafter in that folder, must run on its graphs."""
+    if (precision := bundle.manifest.precision) not in ("fp16", "bf16"):
+        return f"the kernels take fp16 and bf16, and it is {precision}"
+    try:
+        network = read_network(bundle, folder)
+    except SeqdraftError:
+        return "it is damaged"
+    if network is None:
+        return "the kernels do not cover its design"
+    return inexpressible(network) or _misfit(network, bundle.manifest.capacity.source)
+
+
+def describe(bundle: Bundle) -> str:
+    """What runs on a GPU that passes the probe."""
+    if reason := obstacle(bundle, bundle.path):
+        return f"ONNX graphs, since {reason}"
+    exceptions = ["the audio encoder"] * bool(bundle.manifest.architecture.audio)
+    for folder in drafter_folders(bundle.path):
+        if reason := obstacle(bundle, folder):
+            exceptions.append(f"the {folder.name} drafter, since {reason}")
+    return "; ".join(["fused kernels", *(f"an ONNX graph for {each}" for each in exceptions)])
+
+
+def head_dims(network: Network) -> list[int]:
+    if network.drafter and not network.drafter.attention_layers:
+        return []
+    return sorted({network.architecture.encoder.head_dim, network.architecture.decoder.head_dim})
+
+
+def _misfit(network: Network, source: int) -> str | None:
+    """A size that the kernels do not take."""
+    model, drafter = network.architecture, network.drafter
+    if odd := [size for size in head_dims(network) if size not in launches.HEAD_DIMS]:
+        return f"its heads are {odd[0]} wide, and not 32, 64 or 128"
+    names = ("encoder.0.ffn.out", "decoder.0.ffn.out", "heads.out")
+    widths = [model.width, *(shape[1] for name in names if (shape := network.weights.shape(f"{name}.weight")))]
+    if odd := [width for width in widths if width % 8]:
+        return f"it has a layer {odd[0]} wide, which is no multiple of 8"
+    shared = {
+        "its max_output is too large": launches.past_bytes(1, network.longest + (drafter.block if drafter else 0)),
+        "its vocabulary is too large": launches.edits_bytes(model.decoder.vocab_size),
+    }
+    if drafter and drafter.copies:
+        shared["its max_source is too large"] = launches.alternatives_bytes(len(drafter.shortlist), source + 15)
+    return next((reason for reason, size in shared.items() if size > launches.MOST_SHARED), None)

@@ -1,0 +1,82 @@
+// A trained drafter's likeliest tokens, and putting those into the verifier's block.
+
+struct Alternatives {
+    Span<float> logits;        // [batch, picks, listed + 1]: the shortlist's, and one for every other token
+    Span<float> queries;       // [batch, picks, width]
+    Span<float> keys;          // [batch, capacity, width], for a drafter that can point at the source's tokens
+    Span<Int> source, counts;  // [batch, capacity] and [batch]
+    Span<int> shortlist;       // [listed]
+    Span<int> slots;           // [vocabulary]: each token's place in the shortlist, or `listed`
+    Span<Int> ids;             // [batch, picks, wanted]
+    Span<float> confidence;
+    int picks, listed, width, capacity, wanted;
+};
+
+// One softmax covers the logits and the source's positions. A token's probability is the sum over all the places where
+// it stands. A block takes one pick.
+PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
+    let_next_start();
+    wait_for_previous();
+    const Int pick = blockIdx.x, row = pick / a.picks, first_logit = pick * (a.listed + 1);
+    const int count = a.keys ? smaller((int)a.counts.load(row), a.capacity) : 0;
+    const auto pointed = shared<float>(RANKING_BYTES, count), copied = shared<float>(RANKING_BYTES + 4 * count, count);
+    const auto tokens = shared<int>(RANKING_BYTES + 8 * count, count);
+    const Marks in_source(RANKING_BYTES + 12 * count, a.listed + 1);
+
+    LogTotal all;
+    each_value(a.logits, first_logit, a.listed + 1, [&](int, float logit) { all.add(logit); });
+    for (int first = 0; first < count; first += HEAD_THREADS / 8) {  // 8 lanes share a position
+        const int position = first + thread() / 8;
+        float score = 0;
+        _Pragma("unroll 4") for (int channel = thread() % 8 * 4; position < count && channel < a.width; channel += 32) {
+            const Floats query = a.queries.load<Floats>(pick * a.width + channel);
+            const Floats key = a.keys.load<Floats>((row * a.capacity + position) * a.width + channel);
+            UNROLL for (int j = 0; j < 4; j++) score = fmaf(query.at[j], key.at[j], score);
+        }
+        score = sum_over<8>(score);
+        if (position >= count || thread() % 8) continue;
+        const int token = a.source.load(row * a.capacity + position);
+        pointed.store(position, score), tokens.store(position, token), in_source.set(a.slots.load(token));
+        all.add(score);
+    }
+    const float log_total = all.in_block();
+
+    // The first place of each of the source's tokens takes all its probability, and the others are marked -1.
+    for (int position = thread(); position < count; position += HEAD_THREADS) {
+        const int token = tokens.load(position), slot = a.slots.load(token);
+        float share = slot < a.listed ? exponential(a.logits.load(first_logit + slot) - log_total) : 0.f;
+        bool first = true;
+        for (int other = 0; other < count; other++)
+            if (tokens.load(other) == token) first &= other >= position, share += exponential(pointed.load(other) - log_total);
+        copied.store(position, first ? share : -1.f);
+    }
+
+    const auto best = best_ranks(a.wanted, [&](auto visit) {
+        for (int position = thread(); position < count; position += HEAD_THREADS)
+            if (copied.load(position) != -1) visit(rank_of(copied.load(position), position));
+        each_value(a.logits, first_logit, a.listed, [&](int slot, float logit) {
+            if (!in_source.has(slot)) visit(rank_of(exponential(logit - log_total), count + slot));
+        });
+    });
+    if (thread() >= a.wanted) return;
+    const Rank rank = larger(best.load(thread()), rank_of(0, count));  // where there are too few, a token with no chance
+    const int index = index_of(rank);
+    a.ids.store(pick * a.wanted + thread(), Int{index < count ? tokens.load(index) : a.shortlist.load(index - count)});
+    a.confidence.store(pick * a.wanted + thread(), score_of(rank));
+}
+
+constexpr int SPLICE_THREADS = 128;
+
+struct Splice {
+    Span<Int> given, drafted, tokens;  // an entry of `given` is a token, or -1 less a place in its row of `drafted`
+    int count, length, guesses;
+};
+
+PLAIN_KERNEL(SPLICE_THREADS) splice(Splice a) {
+    let_next_start();
+    wait_for_previous();
+    const int node = blockIdx.x * SPLICE_THREADS + thread();
+    if (node >= a.count) return;
+    const Int given = a.given.load(node);
+    a.tokens.store(node, given < 0 ? a.drafted.load((Int)(node / a.length) * a.guesses - 1 - given) : given);
+}

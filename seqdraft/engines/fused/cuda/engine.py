@@ -1,0 +1,146 @@
+"""The CUDA engine with our kernels in place of every graph that has a plan. ONNX Runtime runs the others."""
+
+import math
+import struct
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import Graph
+from seqdraft.engines.base import BYTE, Axis, Tensor
+from seqdraft.engines.fused.calls import Buffer, Weight
+from seqdraft.engines.fused.cuda import compiler, coverage
+from seqdraft.engines.fused.cuda.launches import ARRIVALS, Launch, kernel_names, launches
+from seqdraft.engines.fused.network import Network, read_network
+from seqdraft.engines.fused.plan import has_plan, plan
+from seqdraft.engines.gpu.driver import ALONE
+from seqdraft.engines.gpu.engine import Program, power_of_two
+from seqdraft.engines.ort.cuda import CudaEngine
+from seqdraft.errors import SeqdraftError
+
+OVERLAPS = (9, 0)  # the compute capability from which a kernel may start before the one before it ends
+REMEMBERED = 128  # shapes of one graph. A capture needs its own only while it is made
+
+
+class FusedEngine(CudaEngine):
+    def __init__(self, bundle: Bundle, index: int) -> None:
+        super().__init__(bundle, index)
+        self.kernels = coverage.describe(bundle)
+        self.functions: dict[str, Any] = {}  # by kernel. They belong to this GPU's context
+        self._modules: list[Any] = []
+        self._networks: dict[Path, Network | None] = {}
+        self._weights: dict[tuple[Network, str, np.dtype], Tensor] = {}
+
+    def bucket(self, axis: Axis, size: int) -> int:
+        if axis == "block" and size > 1:  # the kernels take tokens in tiles of 8
+            return min(power_of_two(size, 8), max(size, self._most("block")))
+        return super().bucket(axis, size)
+
+    def network(self, graph: Graph) -> Network | None:
+        """The network whose plan stands in for this graph, if there is one."""
+        if (folder := graph.path.parent) not in self._networks:
+            covered = not coverage.obstacle(self._bundle, folder)
+            self._networks[folder] = read_network(self._bundle, folder) if covered else None
+        network = self._networks[folder]
+        return network if network and has_plan(network, graph.role) else None
+
+    def weight(self, network: Network, weight: Weight) -> Tensor:
+        """On the device, where tied weights lie once."""
+        key = network, network.weights.stored_name(weight.name), weight.dtype
+        if key not in self._weights:
+            array = network.weights[weight.name]
+            tensor = self.allocate(array.shape, weight.dtype, zeroed=False)
+            self.upload(tensor, array)
+            self._weights[key] = tensor
+        return self._weights[key]
+
+    def _open(self, graph: Graph) -> Program:
+        if (network := self.network(graph)) is None:
+            return super()._open(graph)
+        missing = [name for name in kernel_names(coverage.head_dims(network)) if name not in self.functions]
+        made = compiler.compiled(missing, self._bundle.manifest.precision, self.driver.capability)
+        with ALONE:
+            for name, (symbol, code) in zip(missing, made, strict=True):
+                self._modules.append(self.driver.load_module(code))
+                self.functions[name] = self.driver.function(self._modules[-1], symbol)
+        return FusedProgram(self, graph, network)
+
+    def _release(self) -> None:
+        super()._release()
+        while self._modules:
+            with suppress(SeqdraftError):
+                self.driver.unload_module(self._modules.pop())
+
+
+class FusedProgram(Program):
+    def __init__(self, engine: FusedEngine, graph: Graph, network: Network) -> None:
+        self._engine, self._graph, self._network = engine, graph, network
+        self._buffers: dict[str, Tensor] = {}
+        self._prepared = lru_cache(REMEMBERED)(self._prepare)
+
+    def run(self, tensors: tuple[Tensor, ...]) -> None:
+        for launch in self._prepared(tensors):
+            launch()
+
+    def pin(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
+        """The same shapes have been run, so the buffers are large enough and stay where they are."""
+        return partial(self.run, tensors)
+
+    def close(self) -> None:
+        self._prepared.cache_clear()
+
+    def _prepare(self, tensors: tuple[Tensor, ...]) -> list[Callable[[], None]]:
+        graph, gpu = self._graph, self._engine.driver
+        named = dict(zip(graph.inputs + graph.outputs, tensors, strict=True))
+        listed = launches(plan(self._network, graph.role, named), self._network.dtype)
+        self._provide(listed)
+        # The first waits for all that came before it, so that the others can race only with their own plan.
+        return [
+            gpu.launcher(
+                self._engine.functions[kernel],
+                (grid, threads, shared),
+                self._packed(fields),
+                overlap=index > 0 and gpu.capability >= OVERLAPS,
+            )
+            for index, (kernel, grid, threads, shared, fields) in enumerate(listed)
+        ]
+
+    def _provide(self, listed: Iterable[Launch]) -> None:
+        """Replace any buffer that these launches outgrow, and forget all that points at the old one."""
+        engine = self._engine
+        fields = [each for launch in listed for field in launch.fields for each in _flat(field)]
+        for name, size, dtype in {field for field in fields if isinstance(field, Buffer)}:
+            if (old := self._buffers.get(name)) and old.nbytes >= size * dtype.itemsize:
+                continue
+            if old:
+                self._prepared.cache_clear()
+                engine.captures.forget_graph(self._graph)
+                engine.free(self._buffers.pop(name))
+            size = power_of_two(size * dtype.itemsize, 256)
+            self._buffers[name] = engine.allocate((size,), BYTE, zeroed=name == ARRIVALS)
+
+    def _packed(self, fields: tuple[Any, ...]) -> bytes:
+        """A struct as the compiler lays it out. Its arrays come before its numbers."""
+        parts = []
+        for field in fields:
+            if isinstance(field, Weight):
+                field = self._engine.weight(self._network, field)
+            if isinstance(field, Tensor):
+                parts.append(struct.pack("Qq", field.address, math.prod(field.shape)))
+            elif isinstance(field, Buffer):
+                parts.append(struct.pack("Qq", self._buffers[field.name].address, field.size))
+            elif isinstance(field, tuple):
+                parts.append(self._packed(field))
+            else:
+                parts.append(bytes(16) if field is None else struct.pack("f" if type(field) is float else "i", field))
+        packed = b"".join(parts)
+        return packed + bytes(-len(packed) % 8)
+
+
+def _flat(field: Any) -> tuple[Any, ...]:
+    return field if type(field) is tuple else (field,)

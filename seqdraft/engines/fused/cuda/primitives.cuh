@@ -1,0 +1,91 @@
+// All that the kernels need of a GPU, from compute capability 8.0. The tests' emulator gives the same names on a CPU.
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads) __global__ __launch_bounds__(threads, 2) void
+
+typedef long long Int;
+typedef unsigned short half;  // fp16, or bf16 where BF16 is defined
+
+// An array in global or shared memory. Only the emulator reads its size, to check every access.
+// The address must never be `__restrict__`: the compiler could then move a load above `wait_for_previous`.
+template <class T> struct Span {
+    T* address;
+    Int size;
+
+    DEVICE explicit operator bool() const { return address != nullptr; }
+    template <class Value = T> DEVICE Value load(Int at) const { return *(const Value*)(address + at); }
+    template <class Value = T> DEVICE void store(Int at, Value value) const { *(Value*)(address + at) = value; }
+    DEVICE void prefetch(Int at) const { asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at)); }
+};
+
+template <class T> DEVICE Span<T> shared(int first_byte, int size) {
+    extern __shared__ __align__(16) char shared_memory[];
+    return {(T*)(shared_memory + first_byte), size};
+}
+
+#ifdef BF16
+#define HALF "bf16"
+DEVICE float widen(half value) { return __uint_as_float((unsigned)value << 16); }
+#else
+#define HALF "f16"
+DEVICE float widen(half value) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
+    return wide;
+}
+#endif
+
+DEVICE half narrow(float value) {
+    half rounded;
+    asm("cvt.rn." HALF ".f32 %0, %1;" : "=h"(rounded) : "f"(value));
+    return rounded;
+}
+
+DEVICE float exponential(float x) { return __expf(x); }
+
+// c[16, 8] += a[16, 16] b[16, 8] on tensor cores, spread over a warp as the PTX manual lays out mma.m16n8k16.
+DEVICE void multiply(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
+                 "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// The whole warp must reach these two together.
+template <class T> DEVICE T from_lane(T value, int flip) { return __shfl_xor_sync(0xffffffff, value, flip); }
+DEVICE unsigned lanes_where(bool condition) { return __ballot_sync(0xffffffff, condition); }
+
+// Atomic, in shared memory.
+DEVICE int count_up(Span<int> counters, int at) { return atomicAdd(counters.address + at, 1); }
+DEVICE void set_bits(Span<unsigned> words, int at, unsigned bits) { atomicOr(words.address + at, bits); }
+
+// Whether this block is the last of `expected` to get here. The last sees all that the others wrote before they
+// arrived, and leaves the counter at 0 for the next launch.
+DEVICE bool last_to_arrive(Span<unsigned> counters, Int at, unsigned expected) {
+    __syncthreads();
+    bool last = false;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        last = atomicInc(counters.address + at, expected - 1) == expected - 1;
+        __threadfence();
+    }
+    return __syncthreads_or(last);
+}
+
+// Start copying 8 values from global to shared memory, or zeros if they are not `present`.
+DEVICE void start_copy(Span<half> target, int to, Span<half> source, Int from, bool present) {
+    const unsigned address = __cvta_generic_to_shared(target.address + to);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(address), "l"(source.address + (present ? from : 0)), "r"(present ? 16 : 0) : "memory");
+}
+DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// From 9.0 on, a kernel starts while those before it still run, and reads its weights meanwhile. Until it has waited
+// it may write no global memory, and read none that its plan writes. Every block must wait.
+#if __CUDA_ARCH__ >= 900
+DEVICE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void wait_for_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+DEVICE void let_next_start() {}
+DEVICE void wait_for_previous() {}
+#endif

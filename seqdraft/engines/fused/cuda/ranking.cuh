@@ -1,0 +1,119 @@
+// What the heads share: a whole block finds the best few of many scores, or their sum.
+
+constexpr int HEAD_THREADS = 512, MOST_RANKED = 128, GATHERED = 1024;
+
+// A score and an index in one number, so that the higher score is the larger, and of equal ones the lower index.
+typedef unsigned long long Rank;
+
+DEVICE Rank rank_of(float score, int index) {
+    const unsigned bits = __float_as_uint(score + 0.f);  // adding 0 makes -0 equal to 0
+    return (Rank)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~(unsigned)index;
+}
+
+DEVICE int index_of(Rank rank) { return ~(unsigned)rank; }
+
+DEVICE float score_of(Rank rank) {
+    const unsigned bits = rank >> 32;
+    return __uint_as_float(bits >> 31 ? bits & ~(1u << 31) : ~bits);
+}
+
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+
+// Shared memory starts with a value for each warp, a counter, the best ranks, and the ranks that were gathered.
+constexpr int COUNTER_BYTE = 128, BEST_BYTE = 144, GATHERED_BYTE = BEST_BYTE + 8 * MOST_RANKED;
+constexpr int RANKING_BYTES = GATHERED_BYTE + 8 * GATHERED;
+
+// Give each lane of every warp the `value` of one of the block's warps.
+template <class T> DEVICE T from_each_warp(T value) {
+    const auto by_warp = shared<T>(0, HEAD_THREADS / 32);
+    __syncthreads();
+    if (lane() == 0) by_warp.store(warp(), value);
+    __syncthreads();
+    return by_warp.load(lane() % (HEAD_THREADS / 32));
+}
+
+template <class T> DEVICE T largest_in_block(T value) {
+    return largest_over<HEAD_THREADS / 32>(from_each_warp(largest_over<32>(value)));
+}
+
+DEVICE float sum_in_block(float value) { return sum_over<HEAD_THREADS / 32>(from_each_warp(sum_over<32>(value))); }
+
+// The block's threads share out `count` values from `start`, and call `visit(index, value)` for each.
+template <class Visit> DEVICE void each_value(Span<float> values, Int start, int count, Visit visit) {
+    constexpr int AT_ONCE = 8;
+    for (int first = thread(); first < count; first += AT_ONCE * HEAD_THREADS) {
+        float loaded[AT_ONCE];
+        UNROLL for (int i = 0; i < AT_ONCE; i++)
+            if (first + i * HEAD_THREADS < count) loaded[i] = values.load(start + first + i * HEAD_THREADS);
+        UNROLL for (int i = 0; i < AT_ONCE; i++)
+            if (first + i * HEAD_THREADS < count) visit(first + i * HEAD_THREADS, loaded[i]);
+    }
+}
+
+// The logarithm of a sum of exponentials, taken one score at a time.
+struct LogTotal {
+    float largest = LOWEST, total = 0;
+
+    DEVICE void add(float score) {
+        const float ratio = exponential(-fabsf(score - largest));
+        total = score > largest ? fmaf(total, ratio, 1.f) : total + ratio;
+        largest = fmaxf(largest, score);
+    }
+
+    DEVICE float in_block() const {
+        const float best = largest_in_block(largest);
+        return best + logf(sum_in_block(total * exponential(largest - best)));
+    }
+};
+
+// The `wanted` best of the ranks that `each(visit)` goes through, in order. They must differ. Missing ones are 0.
+//
+// The wanted-th best of any few ranks is a floor for the answer. The threads' own bests give a high one, and the few
+// ranks that reach it are gathered and sorted. If too many do, those that fitted give a higher floor.
+template <class Each> DEVICE Span<Rank> best_ranks(int wanted, Each each) {
+    const auto counter = shared<int>(COUNTER_BYTE, 1);
+    const auto best = shared<Rank>(BEST_BYTE, MOST_RANKED), gathered = shared<Rank>(GATHERED_BYTE, GATHERED);
+    const auto sort = [&](int count) {
+        if (thread() < wanted) best.store(thread(), Rank{0});
+        if (thread() == 0) counter.store(0, 0);
+        __syncthreads();
+        for (int i = thread(); i < count; i += HEAD_THREADS) {
+            const Rank own = gathered.load(i);
+            int better = 0;
+            for (int other = 0; other < count; other++) better += gathered.load(other) > own;
+            if (own && better < wanted) best.store(better, own);
+        }
+        __syncthreads();
+    };
+
+    Rank own_best = 0;
+    each([&](Rank rank) { own_best = larger(own_best, rank); });
+    own_best = largest_over<2>(own_best);
+    if (thread() % 2 == 0) gathered.store(thread() / 2, own_best);
+    sort(HEAD_THREADS / 2);
+    for (int count = GATHERED + 1; count > GATHERED;) {
+        const Rank floor = best.load(wanted - 1);
+        each([&](Rank rank) {
+            if (rank < floor) return;
+            if (const int place = count_up(counter, 0); place < GATHERED) gathered.store(place, rank);
+        });
+        __syncthreads();
+        count = counter.load(0);
+        __syncthreads();
+        sort(smaller(count, GATHERED));
+    }
+    return best;
+}
+
+// A bit for each of `count` things, in shared memory.
+struct Marks {
+    Span<unsigned> words;
+
+    DEVICE Marks(int first_byte, int count) : words(shared<unsigned>(first_byte, parts(count, 32))) {
+        for (int i = thread(); i < parts(count, 32); i += HEAD_THREADS) words.store(i, 0u);
+        __syncthreads();
+    }
+
+    DEVICE void set(int index) const { set_bits(words, index / 32, 1u << index % 32); }
+    DEVICE bool has(int index) const { return words.load(index / 32) >> index % 32 & 1; }
+};

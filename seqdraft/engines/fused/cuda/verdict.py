@@ -1,0 +1,75 @@
+"""Whether the kernels may run a bundle on a GPU. A probe decides that once, and the cache keeps its verdict."""
+
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import onnxruntime as ort
+
+from seqdraft.bundle.cache import cache_folder, digest, lock
+from seqdraft.bundle.drafters import FILES
+from seqdraft.bundle.folder import Bundle, describe_file, drafter_folders
+from seqdraft.bundle.staging import staged_file
+from seqdraft.engines.fused.cuda.compiler import nvrtc_version
+from seqdraft.engines.gpu.driver import Gpu
+from seqdraft.errors import SeqdraftError
+
+log = logging.getLogger("seqdraft")
+
+PROBE = (sys.executable, "-P", "-m", "seqdraft.engines.fused.cuda.probe")
+PATIENCE = 600  # seconds. A kernel can hang
+SKIP = "SEQDRAFT_SKIP_PROBE"  # for a driver that computes nothing
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    problem: str | None  # why the kernels must not be used
+    lasting: bool = True  # another try would end the same way
+
+
+def verdict_for(bundle: Bundle, gpu: Gpu, command: Sequence[str] = PROBE) -> Verdict:
+    try:
+        path = verdict_path(bundle, gpu)
+    except SeqdraftError as error:
+        return Verdict(f"they cannot be compiled: {error}", lasting=False)
+    if os.environ.get(SKIP):
+        return Verdict(None)
+    with lock(path, "probe"):  # a second process waits for the first one's verdict
+        with suppress(OSError, msgspec.MsgspecError):
+            return msgspec.json.decode(path.read_bytes(), type=Verdict)
+        log.info("Checking the fused kernels against the ONNX graphs, once for this bundle and GPU.")
+        verdict = _probed([*command, str(bundle.path), str(gpu.index)])
+        if verdict.lasting:
+            with suppress(OSError):  # without a cache, each opening probes
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with staged_file(path) as staged:
+                    staged.write_bytes(msgspec.json.encode(verdict))
+        return verdict
+
+
+def verdict_path(bundle: Bundle, gpu: Gpu) -> Path:
+    """Named by all that a verdict depends on, our own code included."""
+    code = [file for file in sorted(Path(__file__).parents[1].rglob("*")) if file.suffix in (".py", ".cuh")]
+    drafters = [file for folder in drafter_folders(bundle.path) if (file := folder / FILES).is_file()]
+    model = bundle.manifest.files, bundle.manifest.capacity
+    machine = gpu.name, gpu.version, nvrtc_version(), ort.__version__
+    return cache_folder() / "probes" / f"{digest(model, machine, [*map(describe_file, code + drafters)])}.json"
+
+
+def _probed(command: list[str]) -> Verdict:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # this seqdraft, however it was found
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE, env=environment)
+    except subprocess.TimeoutExpired:
+        return Verdict(f"their probe did not end within {PATIENCE} s")
+    except OSError as error:
+        return Verdict(f"their probe could not start: {error}", lasting=False)
+    with suppress(msgspec.MsgspecError):
+        return msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=Verdict)
+    said = done.stderr.strip().rpartition(b"\n")[2].decode(errors="replace")[:400]
+    stopped = done.returncode in (-2, -9, -15)  # by someone else, or for want of memory
+    return Verdict(f"their probe ended with status {done.returncode}: {said or 'it gave no reason'}", not stopped)

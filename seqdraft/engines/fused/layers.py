@@ -1,0 +1,144 @@
+"""A Transformer's layers as kernel calls: 8 for a decoder's, and 5 for an encoder's."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from seqdraft.engines.base import Tensor
+from seqdraft.engines.fused import calls
+from seqdraft.engines.fused.calls import Buffer, Call, Norm, Operand, Weight
+from seqdraft.engines.fused.network import Network
+
+FLOAT = np.dtype(np.float32)
+GATE_HEADROOM = 2.0**6  # a gate's product that can pass fp16's range is stored this much smaller
+
+
+class Layers:
+    """Lists the calls of one stack over one block of tokens.
+
+    A norm is never a call of its own where it can be the input of the next linear layer. So in a stack that
+    normalises after each branch, that norm stays pending until the next branch starts.
+    """
+
+    def __init__(self, network: Network, side: str, tokens: Tensor, positions: Tensor | None = None) -> None:
+        """`side` is encoder or decoder. `tokens` and `positions` are [batch, length]."""
+        self.network, self.side = network, side
+        self.architecture = architecture = network.architecture
+        self.stack = architecture.encoder if side == "encoder" else architecture.decoder
+        self.batch, self.length = tokens.shape
+        self.count, self.attention_width = self.batch * self.length, self.stack.heads * self.stack.head_dim
+        self.stream = self._residual = self.buffer("stream", architecture.width, FLOAT)
+        self._queries = self.buffer("queries", self.attention_width)
+        self._attended = self.buffer("attended", self.attention_width)
+        embed = calls.Embed(
+            tokens=tokens,
+            positions=positions,
+            table=Weight(f"{side}.embedding", network.dtype),
+            position_table=self.weight(f"{side}.positions"),
+            last_position=(architecture.max_positions or 1) - 1,
+            scale=(side == "encoder" and architecture.encoder_embedding_scale) or architecture.embedding_scale,
+            width=architecture.width,
+            stream=self.stream,
+        )
+        self.calls: list[Call] = [embed]
+        self._pending = f"{side}.embedding_norm" if f"{side}.embedding_norm.weight" in network.weights else None
+        if architecture.norm_first:
+            self._apply_pending()
+
+    def buffer(self, name: str, width: int, dtype: np.dtype | None = None) -> Buffer:
+        """-> [tokens, width]"""
+        return Buffer(name, self.count * width, dtype or self.network.dtype)
+
+    def weight(self, name: str, dtype: np.dtype = FLOAT) -> Weight | None:
+        return Weight(name, dtype) if name in self.network.weights else None
+
+    def norm(self, name: str | None, **fields: Any) -> Norm:
+        """Of the stream, unless `fields` say otherwise. With no name it changes nothing."""
+        defaults: dict[str, Any] = {"stream": self.stream, "count": self.count, "width": self.architecture.width}
+        if name:
+            defaults |= {"weight": self.weight(f"{name}.weight"), "bias": self.weight(f"{name}.bias")}
+            defaults |= {"centred": self.architecture.norm == "layer", "epsilon": self.architecture.epsilon}
+        return Norm(**defaults | fields)
+
+    def last_norm(self, **fields: Any) -> Norm:
+        """The stack's output."""
+        if f"{self.side}.final_norm.weight" not in self.network.weights:
+            return self.norm(self._pending, **fields)
+        self._apply_pending()
+        return self.norm(f"{self.side}.final_norm", **fields)
+
+    def linear(self, x: Buffer | Norm, name: str, ending: Any, **fields: Any) -> None:
+        rows, inputs = self.network.weights.shape(f"{name}.weight")
+        call = calls.Linear(
+            input=x,
+            weight=Weight(f"{name}.weight", self.network.dtype),
+            bias=self.weight(f"{name}.bias"),
+            count=x.count if isinstance(x, Norm) else self.count,
+            length=self.length,
+            inputs=inputs,
+            outputs=rows // 2 if ending == "gate" else rows,
+            ending=ending,
+            activation=self.architecture.activation,
+            **fields,
+        )
+        self.calls.append(call)
+
+    def attend_within(self, layer: int, lengths: Tensor) -> None:
+        own = [self.buffer(name, self.attention_width) for name in ("keys", "values")]
+        shared = self._project_self(layer, own, self.length, None)
+        self._attend(f"{self.side}.{layer}.self", calls.AttendWithin(**shared, counts=lengths))
+
+    def attend_to_past(self, layer: int, cache: Sequence[Tensor], starts: Tensor, distances: Tensor) -> None:
+        shared = self._project_self(layer, cache, cache[0].shape[2], starts)
+        ahead = self.network.drafter.block if self.network.drafter else 0
+        call = calls.AttendToPast(**shared, distances=distances, ahead=ahead, longest=self.network.longest)
+        self._attend(f"{self.side}.{layer}.self", call)
+
+    def attend_to_source(self, layer: int, cache: Sequence[Tensor], lengths: Tensor) -> None:
+        name = f"{self.side}.{layer}.cross"
+        self.linear(self._branch_input(name), f"{name}.q", "split", result=self._queries)
+        self._attend(name, calls.AttendToSource(**self._attention(cache, cache[0].shape[2]), counts=lengths))
+
+    def feed_forward(self, layer: int) -> None:
+        name, architecture = f"{self.side}.{layer}.ffn", self.architecture
+        inner = self.buffer("inner", self.network.weights.shape(f"{name}.out.weight")[1])
+        overflows = architecture.gated and architecture.wide_activations and self.network.dtype == np.float16
+        headroom, ending = GATE_HEADROOM if overflows else 1.0, "gate" if architecture.gated else "activate"
+        self.linear(self._branch_input(name), f"{name}.in", ending, result=inner, scale=1 / headroom)
+        self.linear(inner, f"{name}.out", "add", result=self.stream, residual=self._residual, scale=headroom)
+
+    def _apply_pending(self) -> None:
+        if self._pending:
+            self.calls.append(self.norm(self._pending, kept=self.stream))
+        self._pending = None
+
+    def _branch_input(self, name: str) -> Norm:
+        if self.architecture.norm_first:
+            return self.norm(f"{name}.norm")
+        earlier, self._pending = self._pending, f"{name}.norm"
+        self._residual = self.buffer("normalised", self.architecture.width, FLOAT) if earlier else self.stream
+        return self.norm(earlier, kept=self._residual if earlier else None)
+
+    def _project_self(
+        self, layer: int, cache: Sequence[Operand], capacity: int, starts: Tensor | None
+    ) -> dict[str, Any]:
+        """-> the fields of the attention that follows"""
+        name = f"{self.side}.{layer}.self"
+        places = {"keys": cache[0], "values": cache[1], "capacity": capacity, "key_width": self.attention_width}
+        self.linear(self._branch_input(name), f"{name}.qkv", "split", result=self._queries, starts=starts, **places)
+        bias = self.weight(f"{self.side}.{layer}.position_bias") or self.weight(f"{self.side}.position_bias")
+        reach = self.network.weights.shape(bias.name)[1] // 2 if bias else 0
+        return self._attention(cache, capacity) | {"bias": bias, "reach": reach}
+
+    def _attention(self, cache: Sequence[Operand], capacity: int) -> dict[str, Any]:
+        architecture, stack = self.architecture, self.stack
+        scale = architecture.attention_scale or (1 / math.sqrt(stack.head_dim) if architecture.scale_attention else 1.0)
+        operands = {"queries": self._queries, "keys": cache[0], "values": cache[1], "result": self._attended}
+        sizes = {"batch": self.batch, "length": self.length, "heads": stack.heads, "head_dim": stack.head_dim}
+        return operands | sizes | {"capacity": capacity, "scale": scale}
+
+    def _attend(self, name: str, call: Call) -> None:
+        self.calls.append(call)
+        self.linear(self._attended, f"{name}.out", "add", result=self.stream, residual=self._residual)

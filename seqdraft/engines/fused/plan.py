@@ -1,0 +1,134 @@
+"""From a graph's role and its tensors to the kernel calls that do the same. A plan is data, and knows no device."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from seqdraft.engines.base import Tensor
+from seqdraft.engines.fused import calls
+from seqdraft.engines.fused.calls import Buffer, Call, Norm, Operand, Weight
+from seqdraft.engines.fused.layers import FLOAT, Layers
+from seqdraft.engines.fused.network import Network
+
+Tensors = Mapping[str, Tensor]
+INT32 = np.dtype(np.int32)
+
+
+def plan(network: Network, role: str, tensors: Tensors) -> list[Call]:
+    """`tensors` has the graph's inputs and outputs, by their names in it."""
+    listed = ROLES[role](network, tensors)
+    check_settled(listed)
+    return listed
+
+
+def has_plan(network: Network, role: str) -> bool:
+    """Audio goes through convolutions and always has one shape, so its encoder stays a graph."""
+    return role in ROLES and not (role == "encoder" and network.architecture.audio)
+
+
+def inexpressible(network: Network) -> str | None:
+    """What the network has that no call does."""
+    model, stacks = network.architecture, (network.architecture.encoder, network.architecture.decoder)
+    features = {
+        "rotary positions": model.rope_theta,
+        "capped scores": model.attention_cap or model.logit_cap,
+        "sliding windows": any(any(stack.windows) for stack in stacks),
+        "heads that share their keys": any(stack.kv_heads not in (None, stack.heads) for stack in stacks),
+        "an encoder of another width": model.encoder_width not in (None, model.width),
+        "norms on its branches' outputs": "decoder.0.self.post_norm.weight" in network.weights,
+    }
+    return next((f"it has {name}" for name, present in features.items() if present), None)
+
+
+def check_settled(listed: Sequence[Call]) -> None:
+    """Any call may still be running when a later one starts. So none may write what another reads early."""
+    written = {operand for call in listed for operand in call.written()}
+    for early in {operand for call in listed for operand in call.settled()}:
+        if any(_overlap(early, operand) for operand in written):
+            raise AssertionError(f"The plan writes {early}, which one of its calls may read too soon.")
+
+
+def _overlap(first: Operand, second: Operand) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        lower, upper = (first, second) if first.address < second.address else (second, first)
+        return upper.address < lower.address + lower.nbytes
+    return first[0] == second[0]
+
+
+def _encoder(network: Network, tensors: Tensors) -> list[Call]:
+    layers, decoder = Layers(network, "encoder", tensors["source"]), network.architecture.decoder
+    for layer in range(layers.stack.layers):
+        layers.attend_within(layer, tensors["source_lengths"])
+        layers.feed_forward(layer)
+    memory = layers.last_norm(kept=tensors["memory"])
+    for layer in range(decoder.layers):
+        keys, values = _cache(tensors, f"cross.{layer}")
+        places = {"capacity": layers.length, "key_width": decoder.heads * decoder.head_dim}
+        layers.linear(memory, f"decoder.{layer}.cross.kv", "split", keys=keys, values=values, **places)
+    return layers.calls
+
+
+def _verify(network: Network, tensors: Tensors) -> list[Call]:
+    layers = Layers(network, "decoder", tensors["tokens"], tensors.get("positions"))
+    _decode(layers, tensors)
+    hidden = layers.last_norm(kept=tensors["hidden"], scale=network.architecture.output_scale)
+    layers.linear(hidden, "head", "add", result=tensors["logits"])
+    return [*layers.calls, calls.Choose(logits=tensors["logits"], ids=tensors["ids"])]
+
+
+def _decode(layers: Layers, tensors: Tensors, prefix: str = "") -> None:
+    for layer in range(layers.stack.layers):
+        layers.attend_to_past(layer, _cache(tensors, f"{prefix}self.{layer}"), tensors["starts"], tensors["distances"])
+        layers.attend_to_source(layer, _cache(tensors, f"{prefix}cross.{layer}"), tensors["source_lengths"])
+        layers.feed_forward(layer)
+
+
+def _cache(tensors: Tensors, name: str) -> tuple[Tensor, Tensor]:
+    return tensors[f"{name}.key"], tensors[f"{name}.value"]
+
+
+def _draft(network: Network, tensors: Tensors) -> list[Call]:
+    """A trained drafter, as export/graphs/drafters.py defines it."""
+    config, picks, states, stated = network.drafter, tensors["picks"], tensors["states"], tensors["stated"]
+    assert config is not None
+    layers, count = Layers(network, "decoder", tensors["tokens"], tensors.get("positions")), math.prod(picks.shape)
+    state = Norm(stream=states, count=layers.count, width=states.shape[1], picks=tensors["state_places"])
+    if config.attention_layers:
+        layers.linear(state, "state", "add", result=layers.stream, residual=layers.stream, starts=stated)
+        _decode(layers, tensors, f"{config.kind}.")
+        outputs, pitch = layers.stream, layers.length
+    else:
+        from_state, inner = layers.buffer("from state", 2 * config.ffn, FLOAT), layers.buffer("inner", config.ffn)
+        outputs, pitch = layers.buffer("heads", config.block * config.width, FLOAT), config.block
+        layers.linear(state, "heads.state", "add", result=from_state, starts=stated)
+        layers.linear(layers.norm(None), "heads.token", "gate", result=inner, residual=from_state)
+        layers.linear(state, "state", "add", result=layers.stream, residual=layers.stream, starts=stated)
+        layers.linear(inner, "heads.out", "add", result=outputs, residual=layers.stream)
+    listed = len(config.shortlist)
+    hidden, logits = Buffer("hidden", count * config.width, FLOAT), Buffer("logits", count * (listed + 1), FLOAT)
+    picked = layers.last_norm(stream=outputs, count=count, picks=picks, pitch=pitch, kept=hidden)
+    layers.linear(picked, "head", "add", result=logits)
+    alternatives = calls.Alternatives(
+        logits=logits,
+        queries=hidden,
+        keys=tensors.get(f"{config.kind}.pointer"),
+        source=tensors.get(f"{config.kind}.source"),
+        counts=tensors.get("source_lengths"),
+        shortlist=Weight("shortlist", INT32),
+        slots=Weight("slots", INT32),
+        listed=listed,
+        ids=tensors["ids"],
+        confidence=tensors["confidence"],
+    )
+    return [*layers.calls, alternatives]
+
+
+ROLES: dict[str, Callable[[Network, Tensors], list[Call]]] = {
+    "encoder": _encoder,
+    "verify": _verify,
+    "draft": _draft,
+    "rules": lambda _, tensors: [calls.Rules(**tensors)],
+    "scores": lambda _, tensors: [calls.Scores(**tensors)],
+    "splice": lambda _, tensors: [calls.Splice(**tensors)],
+}
