@@ -8,6 +8,7 @@ import onnxruntime as ort
 import pytest
 
 from seqdraft import Generator, SeqdraftError
+from seqdraft.bundle.cache import cache_folder
 from seqdraft.bundle.drafters import portable_graphs
 from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.gpu import driver
@@ -21,6 +22,12 @@ def rtx(monkeypatch):
     """TensorRT-RTX, even where `tensorrt` is installed too: only it builds without a GPU."""
     monkeypatch.setattr(plans, "installed_library", lambda: plans.RTX)
     return pytest.importorskip(plans.RTX)
+
+
+@pytest.fixture(scope="session")
+def shared_cubins(pytestconfig, _private_cache):
+    """Every worker uses the kernels that any of them has compiled."""
+    (cache_folder() / "cubins").symlink_to(pytestconfig.cache.mkdir("cubins"))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """`cuda.bindings.driver` without a GPU. Work waits on its stream until someone synchronises."""
 
 import bisect
+import ctypes
 import itertools
 import threading
 from collections import Counter
@@ -43,6 +44,8 @@ class Device:
 
     def __init__(self):
         self.count, self.version, self.bytes = 2, 13000, 1 << 30
+        self.capability, self.emulator, self.modules, self.launches_fail = (9, 0), None, set(), False
+        self.most_cleared = self.bytes  # a test may lower it, to leave larger buffers as NaN
         self.calls = Counter()
         self.copied = []  # the size of each copy between host and device
         self.memory, self.pinned = {}, {}  # address -> bytes
@@ -57,7 +60,7 @@ class Device:
 
     def leaks(self):
         held = {"memory": self.memory, "pinned": self.pinned, "streams": self.queues, "graphs": self.graphs}
-        return [name for name, left in (held | {"contexts": +self.retained}).items() if left]
+        return [name for name, left in (held | {"contexts": +self.retained, "modules": self.modules}).items() if left]
 
     def view(self, address, size, pinned=False):
         """The bytes at an address, and a check that they still belong to the same allocation."""
@@ -128,7 +131,7 @@ class Driver:
 
     @_entry
     def cuDeviceGetAttribute(self, attribute, device):
-        return 8 if attribute.name.endswith("MAJOR") else 9
+        return self._device.capability[attribute.name.endswith("MINOR")]
 
     @_entry
     def cuDeviceGetName(self, length, device):
@@ -198,7 +201,8 @@ class Driver:
     @_entry
     def cuMemsetD8Async(self, address, value, size, stream):
         target, alive = self._device.view(address, size)
-        self._device.enqueue(stream, lambda: (alive(), target.fill(value)))
+        if size <= self._device.most_cleared:
+            self._device.enqueue(stream, lambda: (alive(), target.fill(value)))
 
     @_entry
     def cuMemcpyHtoDAsync(self, device, host, size, stream):
@@ -231,6 +235,32 @@ class Driver:
         source, readable, target, writable = sides
         require(not np.shares_memory(source, target), "a copy onto itself")
         self._device.enqueue(stream, lambda: (readable(), writable(), np.copyto(target, source)))
+
+    @_entry
+    def cuModuleLoadData(self, code):
+        require(code.startswith(b"\x7fELF") and not self._device.recording, "not machine code, or during a capture")
+        self._device.modules.add(handle := next(self._device.handles))
+        return real.CUmodule(handle)
+
+    @_entry
+    def cuModuleGetFunction(self, module, symbol):
+        return real.CUfunction(self._device.emulator.find(symbol))
+
+    @_entry
+    def cuModuleUnload(self, module):
+        self._device.modules.remove(int(module))
+
+    @_entry
+    def cuLaunchKernelEx(self, config, function, arguments, extra):
+        sizes = config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.sharedMemBytes
+        require(min(sizes[:4]) > 0 and max(sizes[1:3]) < 1 << 16 and sizes[4] <= 48 << 10, "a launch that is too large")
+        require(not config.numAttrs or self._device.capability >= (9, 0), "this card cannot overlap kernels")
+        if self._device.launches_fail:
+            return (real.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,)
+        argument = ctypes.c_void_p.from_address(arguments).value
+        self._device.enqueue(
+            config.hStream, self._device.emulator.work(int(function), sizes, argument, config.numAttrs)
+        )
 
     @_entry
     def cuStreamBeginCapture(self, stream, mode):

@@ -18,7 +18,7 @@ class Kernel:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-        self.session = InferenceSession(described.SerializeToString(), options, ["CPUExecutionProvider"])
+        self.session = InferenceSession(without_bf16(described, folder), options, ["CPUExecutionProvider"])
         described = described.graph
         self.inputs = [value.name for value in described.input]
         self.outputs = [value.name for value in described.output]
@@ -55,14 +55,34 @@ class Kernel:
                 require(not np.may_share_memory(arrays[name], arrays[other]), f"{name} overlaps {other}")
 
         def run():
+            device.calls["graph runs"] += 1
             for alive in checks:
                 alive()
-            results = self.session.run(self.outputs, {name: arrays[name] for name in self.inputs})
+            results = self.session.run(self.outputs, {name: widened(arrays[name]) for name in self.inputs})
             for name, result in zip(self.outputs, results, strict=True):
                 require(result.shape == arrays[name].shape, f"{name} is not the shape that it declares")
                 arrays[name][...] = result
 
         return run
+
+
+def widened(array):
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def without_bf16(described, folder):
+    """The CPU has few kernels for it, so fp32 stands in. -> the serialised model"""
+    model, bf16 = onnx.ModelProto.FromString(described.SerializeToString()), onnx.TensorProto.BFLOAT16
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.data_type == bf16):
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(widened(onnx.numpy_helper.to_array(tensor, str(folder))), tensor.name)
+        )
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        if value.type.tensor_type.elem_type == bf16:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    for cast in (node.attribute[0] for node in model.graph.node if node.op_type == "Cast"):
+        cast.i = onnx.TensorProto.FLOAT if cast.i == bf16 else cast.i
+    return model.SerializeToString()
 
 
 @lru_cache(maxsize=32)

@@ -1,0 +1,53 @@
+"""NVRTC compiles every kernel for each generation of card, within that card's limits."""
+
+import re
+
+import pytest
+
+from seqdraft import SeqdraftError
+from seqdraft.engines.fused.cuda import compiler
+from seqdraft.engines.fused.cuda.launches import HEAD_DIMS, MOST_SHARED, kernel_names
+
+pytest.importorskip("cuda.bindings")
+
+REGISTERS = 1 << 16  # of a multiprocessor, on all of these
+SHARED = {(8, 0): 164 << 10, (8, 9): 100 << 10, (9, 0): 228 << 10, (12, 0): 100 << 10}
+RESERVED = 1 << 10  # bytes of shared memory that the system takes for each block
+USE = re.compile(
+    r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers([^\n]*)", re.S
+)
+
+
+@pytest.mark.parametrize(("capability", "precision"), [*((each, "fp16") for each in SHARED), ((9, 0), "bf16")], ids=str)
+def test_every_kernel_fits_twice_without_spilling(capability, precision):
+    options = (*compiler.options(precision, capability), "--ptxas-options=--verbose", "--no-cache")
+    symbols, _, ptx, log = compiler.compile_kernels(kernel_names(HEAD_DIMS), options)
+    threads = dict(re.findall(r"\.entry (\w+)\(.*?\.maxntid (\d+)", ptx, re.S))
+    used = USE.findall(log)
+    assert sorted(symbol.encode() for symbol, *_ in used) == sorted(symbols)
+    for symbol, stack, spilt, registers, rest in used:
+        assert (stack, spilt) == ("0", "0"), symbol
+        assert 2 * int(threads[symbol]) * -(-int(registers) // 8) * 8 <= REGISTERS, symbol
+        fixed = sum(map(int, re.findall(r"(\d+) bytes smem", rest)))  # launches add at most MOST_SHARED
+        assert fixed == 0, symbol
+    assert SHARED[capability] >= 2 * (MOST_SHARED + RESERVED)
+    assert "warning" not in log
+    assert "ld.global.nc" not in ptx  # such a load may move above the wait for the kernel before
+    assert ptx.count("griddepcontrol.wait") == len(symbols) * (capability >= (9, 0))
+
+
+def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEQDRAFT_CACHE", str(tmp_path))
+    first = compiler.compiled(["splice<>"], "fp16", (8, 0))
+    (file,) = (tmp_path / "cubins").iterdir()
+    written, content = file.stat().st_mtime_ns, file.read_bytes()
+    assert compiler.compiled(["splice<>"], "fp16", (8, 0)) == first
+    assert file.stat().st_mtime_ns == written
+    file.write_bytes(content[:-9] + b"damaged..")
+    assert compiler.compiled(["splice<>"], "fp16", (8, 0)) == first
+    assert file.read_bytes() == content
+
+
+def test_a_card_that_the_compiler_does_not_know():
+    with pytest.raises(SeqdraftError, match="could not compile splice"):
+        compiler.compiled(["splice<>"], "fp16", (99, 0))
