@@ -26,7 +26,7 @@ class ScriptDrafter(BaseDrafter):
         return [self._copy(row, block_size) for row in rows]
 
     def _copy(self, row: Row, block_size: int) -> Draft:
-        text, first, _ = self._times
+        text, first = self._times.text, self._times.first
         if self not in row.state:
             places = [place for place, token in enumerate(row.guide) if token < text]
             row.state[self] = Alignment(self._spoken(row.guide), self.text.starts_word), [-1, *places]

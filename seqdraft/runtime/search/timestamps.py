@@ -20,7 +20,7 @@ class Allowed(NamedTuple):
     added: int
 
     def apply(self, scores: np.ndarray) -> None:
-        """Ban all others in `scores` [vocabulary]. If the times together are likelier than any text, only they remain."""
+        """Ban all others in `scores` [vocabulary]. Times that together outweigh any text leave only times."""
         text_start, text_end, time_start, time_end, added = self
         scores[:text_start] = scores[text_end:time_start] = scores[time_end:added] = -np.inf
         best_text = max(scores[:text_end].max(initial=-np.inf), scores[added:].max(initial=-np.inf))
