@@ -285,8 +285,9 @@ DEEP = "".join("  " * depth + "- «An item»\n" for depth in range(400)) + "\n«
         '+++\n[extra]\ntitle = "Keep me"\n+++\n«Hello.»',
         '«See» ![«a *small*\ncat»](a.png) «and» <img src="a b" alt="«a dog»"> «but not» `![a bird](a.png)`«.»',
         "«The name» snake\\_case «stays.»",
+        "<!-- a\n\nnote --> «Some words.»\n\n{.wide}\n«More.»\n\n<button>«Red»</button>\n<button>«Pink»</button>",
     ],
-    ids=["mdx", "mkdocs", "myst", "jekyll", *"abcdefgh"],
+    ids=["mdx", "mkdocs", "myst", "jekyll", *"abcdefghi"],
 )
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_only_the_prose_changes(rewrite, sample, end):

@@ -18,7 +18,8 @@ LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")  # as the parser counts them
 FRONT_MATTER = re.compile(r"\s*(---|\+\+\+)[ \t]*\n(.*?)^(?:\1|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 SETTING = re.compile(r"""["']?[\w.-]+["']? *(?::(?:\s|\Z)|=)|\[+[\w.-]+]+\Z""")  # a key of YAML or TOML
 CODE_START = re.compile(rf"<!--.*?-->|<({CODE_TAGS})(?=[\s>])[^<>]*(?<!/)>", re.IGNORECASE | re.DOTALL)
-CODE = re.compile(rf"<(?:[!?]|(?:{CODE_TAGS})\b)", re.IGNORECASE)  # a block of HTML that has no prose
+# A block of HTML that has no prose. One that starts with a comment may have some after it.
+CODE = re.compile(rf"<(?:(?!!--(?s:.*?)-->[^\n]*?\w)[!?]|(?:{CODE_TAGS})\b)", re.IGNORECASE)
 
 
 def passages(text: str) -> Iterator[Passage]:

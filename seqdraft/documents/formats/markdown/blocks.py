@@ -78,7 +78,7 @@ UNINDENTED = regex.compile(r"[^\s)\]}]")  # and not the end of a function
 TAG = rf"</?(?:(?P<name>[A-Za-z][\w.-]*+)(?=[\s/>]){ATTRIBUTES})?>"
 TAGS_ALONE = regex.compile(rf"(?:(?:{TAG}|{BRACES})[ \t]*+)++$", regex.MULTILINE)
 COMPONENT = regex.compile(r"\A\{|</?[A-Z>]|=\{|\sclassName=|\smarkdown(?=[\s=>])")  # not plain HTML
-PLACEHOLDER = regex.compile(r"\{\{?\s*[\w.]")  # which is a word of its sentence, even on a line of its own
+PLACEHOLDER = regex.compile(r"\{\{?\s*\w[\w-]*+(?!=)")  # which is a word of its sentence, even on a line of its own
 REFERENCE_ROLE = regex.compile(r"\{(?:ref|doc|term|numref|download)\}(`)([^`<]+?) ?<[^`<>]+>`")
 
 
