@@ -41,7 +41,9 @@ class UnknownTokens:
         self._tokenizer, self._token = tokenizer, token
 
     def places(self, ids: Sequence[int]) -> list[int]:
-        return [place for place, token in enumerate(ids) if self._tokenizer.id_to_token(token) == self._token]
+        """Of those that decoding drops. fairseq prints `<unk>` as a word of its own, and so does its tokenizer here."""
+        places = [place for place, token in enumerate(ids) if self._tokenizer.id_to_token(token) == self._token]
+        return [] if places and self._tokenizer.decode([ids[places[0]]]).strip() else places
 
     def split(self, ids: Sequence[int], places: Sequence[int]) -> list[str]:
         """The decoded text, cut at the tokens at `places`.

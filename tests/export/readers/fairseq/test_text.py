@@ -13,6 +13,7 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.readers.fairseq.tokenizer import make_tokenizer
 from seqdraft.export.readers.fairseq.vocabulary import SPECIALS, read_codes, read_dictionary
+from seqdraft.runtime.request.unknown_letters import UnknownTokens
 from tests.export.readers.test_pickled import mutate
 
 RNG = random.Random(0)
@@ -79,6 +80,7 @@ def test_text_that_is_already_split():
     tokenizer, encode = load([*SPECIALS, "Gut@@", "ach", ":"], None)
     assert encode(" Gut@@ ach  Gutach :") == [4, 5, 3, 6]
     assert tokenizer.decode([4, 5, 3, 6, 4, 2]) == "Gutach <unk> : Gut"
+    assert UnknownTokens(tokenizer, tokenizer.model.unk_token).lacking("Zoë", encode, 9) == []  # it stays <unk>
 
 
 def test_gpt2_pieces_take_the_dictionarys_ids(tmp_path):
