@@ -38,7 +38,7 @@ def application() -> typer.Typer:
         """Faster generation for encoder-decoder Transformers, with the same output."""
 
     for name in COMMANDS:
-        app.command(name)(flatten(import_module(f"seqdraft.cli.{name}").command))
+        app.command(name.replace("_", "-"))(flatten(import_module(f"seqdraft.cli.{name}").command))
     return app
 
 

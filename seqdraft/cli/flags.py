@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
 from shlex import quote
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
@@ -207,14 +208,24 @@ PARSED: dict[str, tuple[Callable[[Any], Any], str]] = {  # how to read each flag
 }
 
 
+def _hidden(parameter: inspect.Parameter) -> inspect.Parameter:
+    kind, option = get_args(parameter.annotation)
+    (option := copy(option)).hidden = True
+    return parameter.replace(annotation=Annotated[kind, option])
+
+
 def flatten(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer each field of a dataclass parameter as a flag, and hand the command the dataclass."""
+    """Show typer each field of a dataclass parameter as a flag, and hand the command the dataclass.
+
+    The fields that a group lists in `HIDDEN` are left out of the help.
+    """
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
         if is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
-            parameters += inspect.signature(groups[name]).parameters.values()
+            hidden, fields = getattr(groups[name], "HIDDEN", ()), inspect.signature(groups[name]).parameters.values()
+            parameters += [_hidden(field) if field.name in hidden else field for field in fields]
         else:
             parameters.append(parameter)
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
-from seqdraft.cli.bench import ComparisonFlags
+from seqdraft.cli.comparison import ComparisonFlags, ExactFlags
 from seqdraft.cli.console import counted, progress
-from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags
+from seqdraft.cli.flags import InputFlags, ModelFlags
 from seqdraft.cli.recordings import Files, given, recordings, refuse_for_text
 from seqdraft.cli.transcribe import TESTS, SpeechFlags
 from seqdraft.errors import SeqdraftError
@@ -34,7 +34,7 @@ def command(
     model: ModelFlags,
     source: InputFlags,
     comparison: ComparisonFlags,
-    decoding: DecodingFlags,
+    decoding: ExactFlags,
     listening: SpeechFlags,
     files: Files = None,
 ) -> None:

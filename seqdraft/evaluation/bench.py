@@ -5,21 +5,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, cycle, islice
+from typing import Any, Literal, NamedTuple
 
 from seqdraft.engines.ort.cpu import available_cores
 from seqdraft.errors import OptionError, SeqdraftError
+from seqdraft.evaluation.clients import passes_for
 from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint, first_line
 from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
 from seqdraft.evaluation.peer_transformers import Transformers, transformers_precision
-from seqdraft.evaluation.systems import Machine, Seqdraft, System, SystemOutput
+from seqdraft.evaluation.systems import Machine, Seqdraft, System, SystemOutput, metered
 from seqdraft.evaluation.workers import Turn, Worker
 from seqdraft.evaluation.workload import BEAMS, RELAXED, Workload
 from seqdraft.extras import require
 from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.drafters.registry import KINDS
+from seqdraft.runtime.loop import BATCH_SIZE
+from seqdraft.runtime.request.options import whole_number
 from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.speech.options import RECORDINGS
 
 log = logging.getLogger("seqdraft")
 
@@ -34,12 +38,18 @@ class Entry:
     name: str
     library: str
     precision: str
+    machine: Machine
+    batch_size: int | None  # None where a server has its own
+    clients: int | None = None  # that send single requests. None where each call is one caller's
     drafter: str | None = None
     beams: int = 1
     lossy: bool = False
     make: Callable[[], System] | None = None  # entries that have the same one share a process
     options: Mapping[str, Any] = field(default_factory=dict)  # of `Generator.generate`; a peer has none
     turns: list[Turn] = field(default_factory=list)
+    batches: list[Turn] = field(default_factory=list)  # for latency, where a turn has more than one batch
+    first_tokens: list[Turn] = field(default_factory=list)  # each batch again, cut off after one token
+    kernels: str | None = None
     notes: list[str] = field(default_factory=list)
     error: str | None = None  # why a peer has no figures
 
@@ -49,8 +59,15 @@ class Entry:
         return [output for turn in self.turns for output in turn.outputs]
 
 
+class Round(NamedTuple):
+    """One call to each system."""
+
+    kind: Literal["turns", "batches", "first_tokens"] | None  # the list of an entry's that it goes in; None to warm up
+    texts: list[Any]
+
+
 class Bench:
-    """Building one checks the options and the inputs, before any slow work."""
+    """The rows for one device, batch size and number of clients. Building one checks the options and the inputs."""
 
     peers: tuple[str, ...] = ("ctranslate2", "transformers")
     system = Seqdraft
@@ -63,33 +80,37 @@ class Bench:
         threads: int | None = None,
         max_cache_bytes: int | None = None,
         variants: Sequence[Mapping[str, Any]] = (),
+        clients: int | None = None,
     ) -> None:
         """`generator` is open on the workload's bundle. Close it before `run`, to free its memory.
 
-        Each of `variants` adds a row, with those options in place of the exact ones.
+        Each of `variants` adds a row, with those options in place of the exact ones. With `clients`, every input
+        is a request of its own, and the batch size caps them together, as the server's does.
         """
         workload.allow("bench", BEAMS, RELAXED)
         # As in `generate`, relaxed acceptance does without the checkpoint's beams.
-        usual = {"batch_size": 1} | ({"num_beams": 1} if workload.pick(RELAXED) else {})
+        served = RECORDINGS if workload.bundle.manifest.architecture.audio else BATCH_SIZE
+        usual = {"batch_size": served if clients else 1} | ({"num_beams": 1} if workload.pick(RELAXED) else {})
         self.workload = workload = replace(workload, options={**usual, **workload.options})
         engine, text = session_of(generator).engine, Text(workload.bundle)
-        self.machine, self.hardware = (
-            Machine(engine.device, threads or available_cores(), engine.gpu),
-            engine.hardware,
-        )
+        threads = threads or available_cores()
+        self.machine = Machine(engine.device, threads, engine.gpu, engine.hardware, engine.driver_version)
+        self.batch_size: int = whole_number("batch_size", workload.options["batch_size"]) or 1
+        self.clients = clients
         self.beams, self.limit = workload.settings(text).beams.num_beams, workload.limit(text)
         self._survey(generator)
         self._drafters, self._max_cache_bytes, self._variants = drafters, max_cache_bytes, variants
         self.workloads: dict[str, Workload] = {}  # by precision
         self.entries: list[Entry] = []
+        self._entry = partial(Entry, machine=self.machine, batch_size=self.batch_size, clients=clients)
         self.add_precision(generator)
 
     def add_precision(self, generator: Generator) -> None:
         """The same rows again, for a generator that is open on the same model at another precision."""
         precision = generator.precision
         self.workloads[precision] = workload = replace(self.workload, bundle=session_of(generator).bundle)
-        make = partial(self.system, workload, self.machine, self._max_cache_bytes)
-        drafters = self._drafters or (*generator.drafters, "auto")
+        make = partial(self.system, workload, self.machine, self._max_cache_bytes, self.clients)
+        drafters = self._drafters or (("auto",) if self.clients else (*generator.drafters, "auto"))
         if len(self.workloads) > 1:  # only fp32 has a twin
             drafters = [drafter for drafter in drafters if drafter not in KINDS or drafter in generator.drafters]
         rows = [(name, options, partial(make, options)) for name, options in self._usual(drafters)]
@@ -100,9 +121,9 @@ class Bench:
         for name, options, system in rows:
             # This also derives whatever a drafter needs on first use, which is no part of its peak memory.
             lossy = self._try(generator, options)
-            beams, drafter = options["num_beams"], options["drafter"]
+            labels = {"drafter": options["drafter"], "beams": options["num_beams"], "lossy": lossy}
             name = name.removesuffix(" relaxed") + " (lossy)" if lossy else name
-            self.entries.append(Entry(name, "seqdraft", precision, drafter, beams, lossy, system, options))
+            self.entries.append(self._entry(name, "seqdraft", precision, make=system, options=options, **labels))
 
     def _usual(self, drafters: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         exact, relaxed = self.workload.greedy_options(), self.workload.pick(RELAXED)
@@ -127,9 +148,10 @@ class Bench:
             own = transformers_precision(precision) if library == "transformers" else precision
             if any((entry.library, entry.precision) == (library, own) for entry in self.entries):
                 continue
-            self.entries.append(entry := Entry(library, library, own, beams=self.beams))
+            self.entries.append(entry := self._entry(library, library, own, beams=self.beams))
             with _tolerated(entry):
-                entry.make = self._peer(library, workload, moved)
+                make = self._peer(library, workload, moved)
+                entry.make = make if self.machine.gpu is None else partial(metered, make, self.machine.gpu)
 
     def _survey(self, generator: Generator) -> None:
         """Check the inputs, and keep what the trials need of them."""
@@ -154,34 +176,71 @@ class Bench:
         fitting = max(WARM_UP, sum(total <= WARM_UP_CHARACTERS for total in accumulate(map(len, texts))))
         return [texts[: min(batch_size, fitting)]] if batch_size > 1 else [[text] for text in texts[:WARM_UP]]
 
-    def calls(self) -> list[list[str]]:
-        """The inputs of each timed call. A batched system gets them all, to sort and schedule as it can."""
-        texts = list(self.workload.texts)
-        return [texts] if self.workload.options["batch_size"] > 1 else [[text] for text in texts]
+    def passes(self) -> int:
+        """Over the input, by default. A batched pass is a single turn, so only repeats share the noise out."""
+        if self.clients:
+            return passes_for(self.clients, len(self.workload.texts))
+        return 3 if self.batch_size > 1 else 1
+
+    def rounds(self, repeats: int) -> list[Round]:
+        """For throughput, a batched system gets every input in one call, to sort and schedule as it can."""
+        texts, size = list(self.workload.texts), self.batch_size
+        warm_up = [Round(None, call) for call in self._warm_up()]
+        if self.clients:
+            crowd = list(islice(cycle(warm_up[0].texts), self.clients))
+            return [*warm_up, Round(None, crowd), Round("turns", texts * repeats)]
+        batches = [texts[start : start + size] for start in range(0, len(texts), size)]
+        batches = [batch for batch in batches if len(batch) == size] or batches  # a short one would flatter it
+        rounds = [Round("turns", call) for call in ([texts] if size > 1 else batches) * repeats]
+        rounds += [Round("batches", batch) for batch in batches if 1 < size < len(texts)]
+        if self.workload.bundle.manifest.architecture.audio is None:  # last, since `auto` would learn from them
+            rounds += [Round("first_tokens", batch) for batch in batches]
+        return warm_up + rounds
+
+    def groups(self) -> list[list[Entry]]:
+        """The rows that take turns. On a GPU each process runs alone, since its memory is read off the whole card."""
+        entries = [entry for entry in self.entries if entry.make is not None]
+        if self.machine.gpu is None:
+            return [entries]
+        return [[entry for entry in entries if entry.make is make] for make in dict.fromkeys(e.make for e in entries)]
 
     def run(self, repeats: int = 1, advance: Callable[[], None] = lambda: None) -> None:
-        """Fill in the entries. `advance` is called after each round, when no system is being timed."""
-        warm_up = self._warm_up()
-        with ExitStack() as stack:
-            owners = {entry.make: entry for entry in self.entries if entry.make is not None}
-            processes = {make: stack.enter_context(closing(Worker(make))) for make in owners}
-            for make, entry in owners.items():
-                with _tolerated(entry):
-                    entry.notes += processes[make].ready()
-            workers = [(entry, processes[entry.make]) for entry in self.entries if entry.make is not None]
-            # Only now, with every model loaded: `auto` measures the cost of a call while it warms up.
-            for index, call in enumerate(warm_up + self.calls() * repeats):
-                for entry, worker in rotated([pair for pair in workers if pair[0].error is None], index):
-                    with _tolerated(entry):
-                        turn = worker.run(call, **entry.options)
-                        entry.turns += [turn] * (index >= len(warm_up))
-                if index >= len(warm_up):
+        """Fill in the entries. `advance` is called after each round of each group, when no system is being timed."""
+        for group in self.groups():
+            with ExitStack() as stack:
+                workers = _started(group, stack)
+                # Only now, with every model loaded: `auto` measures the cost of a call while it warms up.
+                for index, (kind, texts) in enumerate(self.rounds(repeats)):
+                    for entry, worker in rotated([pair for pair in workers if pair[0].error is None], index):
+                        with _tolerated(entry):
+                            _take_turn(entry, worker, kind, texts)
                     advance()
+
+
+def _started(entries: Sequence[Entry], stack: ExitStack) -> list[tuple[Entry, Worker]]:
+    makes = dict.fromkeys(entry.make for entry in entries)
+    processes = {make: stack.enter_context(closing(Worker(make))) for make in makes if make}
+    for make, worker in processes.items():
+        sharing = [entry for entry in entries if entry.make is make]
+        with _tolerated(sharing[0]):
+            notes, kernels = worker.ready()
+            for entry in sharing:
+                entry.notes, entry.kernels = entry.notes + notes, kernels
+    return [(entry, processes[entry.make]) for entry in entries if entry.make]
+
+
+def _take_turn(entry: Entry, worker: Worker, kind: str | None, texts: Sequence[Any]) -> None:
+    if kind == "first_tokens" and entry.beams > 1:  # no token of theirs is settled until the end
+        return
+    turn = worker.run(texts, **{**entry.options, **({"max_new_tokens": 1} if kind == "first_tokens" else {})})
+    if kind:
+        getattr(entry, kind).append(turn)
 
 
 def rotated(items: list[Any], places: int) -> list[Any]:
     """Each system takes each place in turn, so that a drift in the machine's speed falls on all alike."""
-    return items[places % len(items) :] + items[: places % len(items)]
+    places %= max(1, len(items))
+    return items[places:] + items[:places]
 
 
 @contextmanager

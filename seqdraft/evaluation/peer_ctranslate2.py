@@ -129,10 +129,11 @@ class CTranslate2(Peer):
             lacking += ["renormalize_logits=False"] * bool(edits and not beams.renormalize_logits)
         self.notes = [f"It has no {name}, so its outputs can differ." for name in lacking]
 
-    def decode(self, sources: list[list[int]]) -> list[list[int]]:
+    def decode(self, sources: list[list[int]], limit: int | None) -> list[list[int]]:
         tokens = [[self._source_tokens[token] for token in source] for source in sources]
         prefixes = [self._prefix] * len(sources) if self._prefix else None
-        results = self._translator.translate_batch(tokens, prefixes, **self._options)
+        shorter = {"max_decoding_length": limit, "min_decoding_length": 0} if limit else {}
+        results = self._translator.translate_batch(tokens, prefixes, **self._options | shorter)
         outputs = [[self._ids[token] for token in result.hypotheses[0]] for result in results]
         for output in outputs:
             if self._last is not None and len(output) == self._limit:  # it cannot force the last token itself

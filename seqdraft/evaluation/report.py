@@ -1,22 +1,21 @@
-"""From a benchmark's raw turns to its figures. docs/measuring.md defines each field."""
+"""From a benchmark's rows to its report, which compares them. docs/measuring.md defines each field."""
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import numpy as np
 import psutil
 
 from seqdraft.engines.ort.cpu import processor_name
 from seqdraft.evaluation.bench import Bench, Entry
 from seqdraft.evaluation.choice import Choice
+from seqdraft.evaluation.figures import Figures, Item, own_figures
 from seqdraft.evaluation.quality import QualityJudge
-from seqdraft.evaluation.systems import SystemOutput
-from seqdraft.evaluation.workload import VARIABLE
+from seqdraft.evaluation.systems import Machine, SystemOutput
 from seqdraft.runtime.request.tokenizer import Text
 
 LIBRARIES = ("seqdraft", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
@@ -25,159 +24,115 @@ PEER_LIBRARIES = {
     "transformers": ("transformers", "torch"),
     "faster-whisper": ("faster-whisper", "ctranslate2"),
 }
+CTRANSLATE2 = ("ctranslate2", "faster-whisper")
 TUNING = ("OMP_", "GOMP_", "KMP_", "MKL_", "CT2_")  # environment variables that change a library's speed
-
-
-@dataclass
-class Item:
-    """What a system wrote for one input."""
-
-    text: str
-    tokens: int
-    steps: int | None
-    unchanged: bool
-
-
-@dataclass(kw_only=True)
-class Figures:
-    """One system's. Those that do not apply to it are None, and all are if it has an `error`."""
-
-    name: str
-    library: str
-    drafter: str | None
-    precision: str
-    beams: int
-    lossy: bool
-    options: dict[str, Any]
-    error: str | None
-    notes: list[str]
-    seconds: float | None = None
-    latency_ms: dict[str, float] | None = None
-    tokens: int | None = None
-    tokens_per_second: float | None = None
-    tokens_per_step: float | None = None
-    speed_over_greedy: float | None = None
-    speed_over_ctranslate2: float | None = None
-    time_split_seconds: dict[str, float] | None = None
-    decode_seconds: float | None = None
-    decode_speed_over_ctranslate2: float | None = None
-    peak_memory_bytes: int | None = None
-    identical_to_greedy: float | None = None
-    identical_to_beam: float | None = None
-    identical_to_fp32: float | None = None
-    unchanged: float | None = None
-    quality: dict[str, float] | None = None
-    call_seconds: list[float] = field(default_factory=list)
-    outputs: list[Item] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class Report:
+    """`repeats`, `batch_size` and `machine` are the first row's."""
+
     format_version: int = 1
     model: str
     precision: str
     inputs: int
     repeats: int
-    batch_size: int
+    batch_size: int | None
     options: dict[str, Any]
     machine: dict[str, Any]
+    devices: list[dict[str, Any]]
     versions: dict[str, str]
-    scored_against: str | None
-    fp32_quality: dict[str, float] | None
-    notes: list[str]
+    scored_against: str | None = None
+    fp32_quality: dict[str, float] | None = None
+    notes: list[str] = field(default_factory=list)
     systems: list[Figures]
+    max_latency_ms: float | None = None
     choices: list[Choice] = field(default_factory=list)
 
 
-def summarise(
-    bench: Bench,
-    scorer: QualityJudge | None = None,
-    fp32: Sequence[SystemOutput] | None = None,
-    notes: Sequence[str] = (),
-) -> Report:
-    """`fp32` is the full-precision output, where only lower precisions were timed."""
-    workload = bench.workload
-    text, count = Text(workload.bundle), len(workload.texts)
-    # A tokenizer normalises what it reads, so an exact copy need not have the source's very characters.
-    speech = workload.bundle.manifest.architecture.audio is not None
-    copies = [
-        None if speech else text.decode(text.encode(item, bench.limit, target=True)[0]).split()
-        for item in workload.texts
-    ]
-    greedy = bench.entries[0]
-    plain = [output.text for output in greedy.outputs[:count]]
-    # Of each library's rows at one precision and beam, the first is the one that does not draft.
-    first = {(entry.library, entry.precision, entry.beams): entry for entry in reversed(bench.entries) if entry.turns}
-    several = len(bench.workloads) > 1
-    systems = [_own_figures(entry, several) for entry in bench.entries]
-    for entry, figures in zip(bench.entries, systems, strict=True):
-        if entry.error is not None:
-            continue
-        outputs = entry.outputs[:count]
-        figures.speed_over_greedy = _seconds(greedy) / _seconds(entry)
-        precision = entry.precision if entry.precision in bench.workloads else greedy.precision
-        if rival := first.get(("faster-whisper" if speech else "ctranslate2", precision, entry.beams)):
-            figures.speed_over_ctranslate2 = _seconds(rival) / _seconds(entry)
-            if figures.decode_seconds:
-                figures.decode_speed_over_ctranslate2 = _spent(rival, "decode") / figures.decode_seconds
-        figures.identical_to_greedy = _identical(entry, first["seqdraft", precision, 1].outputs[:count])
-        if entry.beams > 1:
-            figures.identical_to_beam = _identical(entry, first["seqdraft", precision, entry.beams].outputs[:count])
-        if several and (full := first.get(("seqdraft", "fp32", entry.beams))):
-            figures.identical_to_fp32 = _identical(entry, full.outputs[:count])
-        elif fp32 and entry.beams == bench.beams:
-            figures.identical_to_fp32 = _identical(entry, fp32)
-        for output, copy in zip(outputs, copies, strict=True):
-            figures.outputs.append(Item(output.text, len(output.token_ids), output.steps, output.text.split() == copy))
-        figures.unchanged = None if speech else sum(item.unchanged for item in figures.outputs) / count
-        figures.quality = scorer([output.text for output in outputs], plain) if scorer else None
+def report_of(entries: Sequence[Entry], model: str, inputs: int, options: Mapping[str, Any]) -> Report:
+    """With each row's own figures, and no comparisons between them."""
+    machines = dict.fromkeys(entry.machine for entry in entries)
+    precisions = dict.fromkeys(entry.precision for entry in entries if entry.library in ("seqdraft", "server"))
+    sizes = {entry.batch_size for entry in entries}
+    systems = []
+    for entry in entries:
+        setup = [entry.machine.device] * (len(machines) > 1) + [f"batch {entry.batch_size}"] * (len(sizes) > 1)
+        setup += [f"{entry.clients} client{'s' * (entry.clients > 1)}"] if entry.clients else []
+        label = f"{entry.precision} {entry.name}" if len(precisions) > 1 else entry.name
+        systems.append(own_figures(entry, label, ", ".join(setup)))
     return Report(
-        model=workload.bundle.manifest.origin.model,
-        precision=",".join(bench.workloads),
-        inputs=count,
-        repeats=len(greedy.outputs) // count,
-        batch_size=workload.options["batch_size"],
-        options={**workload.options, "max_new_tokens": bench.limit},
-        machine=_machine(bench),
-        versions=_versions(bench.entries),
-        scored_against=("references" if scorer.references else "greedy") if scorer else None,
-        fp32_quality=scorer([output.text for output in fp32], plain) if scorer and fp32 else None,
-        notes=list(notes),
+        model=model,
+        precision=",".join(precisions),
+        inputs=inputs,
+        repeats=len(entries[0].outputs) // inputs,
+        batch_size=entries[0].batch_size,
+        options=dict(options),
+        machine=_machine(entries[0].machine),
+        devices=[{name: getattr(each, name) for name in ("device", "hardware", "driver")} for each in machines],
+        versions=_versions(entries),
         systems=systems,
     )
 
 
-def _own_figures(entry: Entry, several: bool) -> Figures:
-    """`several` says that the run has more than one precision."""
-    labels = ("name", "library", "drafter", "precision", "beams", "lossy", "error")
-    options = {name: entry.options[name] for name in VARIABLE if entry.options.get(name) is not None}
-    figures = Figures(**{label: getattr(entry, label) for label in labels}, options=options, notes=list(entry.notes))
-    figures.name = f"{entry.precision} {entry.name}" if several else entry.name
-    if entry.error is not None:
-        return figures
-    figures.call_seconds = [turn.seconds for turn in entry.turns]
-    figures.seconds = seconds = _seconds(entry)
-    figures.latency_ms = {f"p{rank}": 1000 * float(np.percentile(figures.call_seconds, rank)) for rank in (50, 90, 99)}
-    figures.tokens = tokens = sum(len(output.token_ids) for output in entry.outputs)
-    figures.tokens_per_second = tokens / seconds
-    figures.peak_memory_bytes = max(turn.peak_bytes for turn in entry.turns)
-    if "decode" in entry.turns[0].timings:
-        figures.decode_seconds = _spent(entry, "decode")
-    if steps := sum(output.steps or 0 for output in entry.outputs):
-        figures.tokens_per_step = tokens / steps
-        split = {part: _spent(entry, part) for part in ("encode", "draft", "verify")}
-        figures.time_split_seconds = split | {"host": seconds - sum(split.values())}  # tokenising included
-    if not all(turn.settled for turn in entry.turns):
-        figures.notes.append("Its threads kept spinning between turns, which slows the others. Unset OMP_WAIT_POLICY.")
-    return figures
+def summarise(
+    benches: Sequence[Bench],
+    scorer: QualityJudge | None = None,
+    fp32: Sequence[SystemOutput] | None = None,
+    notes: Sequence[str] = (),
+) -> Report:
+    """`benches` have the same inputs. `fp32` is the full-precision output, where only lower precisions were timed."""
+    workload, limit, beams = benches[0].workload, benches[0].limit, benches[0].beams
+    text, count, manifest = Text(workload.bundle), len(workload.texts), workload.bundle.manifest
+    entries = [entry for bench in benches for entry in bench.entries]
+    report = report_of(entries, manifest.origin.model, count, {**workload.options, "max_new_tokens": limit})
+    # A tokenizer normalises what it reads, so an exact copy need not have the source's very characters.
+    speech = manifest.architecture.audio is not None
+    copies = [
+        None if speech else text.decode(text.encode(item, limit, target=True)[0]).split() for item in workload.texts
+    ]
+    plain = [output.text for output in entries[0].outputs[:count]]
+    ran = [(entry, figures) for entry, figures in zip(entries, report.systems, strict=True) if entry.error is None]
+    # Of each library's rows that are otherwise alike, the first is the one that does not draft.
+    undrafted = {_kind(entry, entry.machine): entry for entry, _ in reversed(ran) if entry.library == "seqdraft"}
+    rivals = {_kind(entry, entry.machine.gpu): figures for entry, figures in ran if entry.library in CTRANSLATE2}
+    full = {entry.beams: entry.outputs[:count] for entry in undrafted.values() if entry.precision == "fp32"}
+    several = "," in report.precision or len(report.devices) > 1
+    standards: Mapping[int, Sequence[SystemOutput]] = {beams: fp32} if fp32 else full if several else {}
+    for entry, figures in ran:
+        figures.speed_over_greedy = _speed(figures) / _speed(report.systems[0])
+        own = entry  # transformers has no int8, and is then held to the rows beside which it ran
+        if _kind(own, entry.machine) not in undrafted:
+            own = replace(entry, precision=next(e.precision for e in entries if e.machine == entry.machine))
+        if rival := rivals.get(_kind(own, entry.machine.gpu)):
+            figures.speed_over_ctranslate2 = _speed(figures) / _speed(rival)
+            if figures.decode_seconds and rival.decode_seconds:
+                figures.decode_speed_over_ctranslate2 = rival.decode_seconds / figures.decode_seconds
+        figures.identical_to_greedy = _identical(
+            entry, undrafted[_kind(replace(own, beams=1), own.machine)].outputs[:count]
+        )
+        if entry.beams > 1:
+            figures.identical_to_beam = _identical(entry, undrafted[_kind(own, own.machine)].outputs[:count])
+        if standard := standards.get(entry.beams):
+            figures.identical_to_fp32 = _identical(entry, standard)
+        outputs = entry.outputs[:count]
+        for output, copy in zip(outputs, copies, strict=True):
+            figures.outputs.append(Item(output.text, len(output.token_ids), output.steps, output.text.split() == copy))
+        figures.unchanged = None if speech else sum(item.unchanged for item in figures.outputs) / count
+        figures.quality = scorer([output.text for output in outputs], plain) if scorer else None
+    report.scored_against = ("references" if scorer.references else "greedy") if scorer else None
+    report.fp32_quality = scorer([output.text for output in fp32], plain) if scorer and fp32 else None
+    report.notes = list(notes)
+    return report
 
 
-def _seconds(entry: Entry) -> float:
-    return sum(turn.seconds for turn in entry.turns)
+def _kind(entry: Entry, place: object) -> tuple[object, ...]:
+    """What two rows must share to be compared. `place` is a machine, or for a peer only its GPU."""
+    return place, entry.batch_size, entry.clients, entry.precision, entry.beams
 
 
-def _spent(entry: Entry, part: str) -> float:
-    return sum(turn.timings[part] for turn in entry.turns)
+def _speed(figures: Figures) -> float:
+    return figures.requests_per_second or 0
 
 
 def _identical(entry: Entry, expected: Sequence[SystemOutput]) -> float:
@@ -187,12 +142,12 @@ def _identical(entry: Entry, expected: Sequence[SystemOutput]) -> float:
     return sum(same) / count
 
 
-def _machine(bench: Bench) -> dict[str, Any]:
+def _machine(machine: Machine) -> dict[str, Any]:
     return {
-        "device": bench.machine.device,
-        "hardware": bench.hardware,
+        "device": machine.device,
+        "hardware": machine.hardware,
         "processor": processor_name(),
-        "threads": bench.machine.threads,
+        "threads": machine.threads,
         "memory_bytes": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.machine()}",
         "environment": {name: value for name, value in sorted(os.environ.items()) if name.startswith(TUNING)},

@@ -1,10 +1,14 @@
 """What `bench` times: text in and text out, through seqdraft or a peer."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple
 
+from seqdraft.engines.gpu.driver import Gpu
+from seqdraft.evaluation.clients import Timing, first_arrival, send_all
 from seqdraft.evaluation.workload import Workload
 from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.request.options import as_tuple
@@ -15,6 +19,7 @@ class SystemOutput(NamedTuple):
     text: str
     token_ids: list[int]  # without the start token, with the end token
     steps: int | None = None  # verifier calls, where the system counts them
+    timing: Timing | None = None  # where it was one client's request
 
 
 class Machine(NamedTuple):
@@ -23,10 +28,14 @@ class Machine(NamedTuple):
     device: str  # as seqdraft names it
     threads: int
     gpu: int | None = None  # its index, for the peers
+    hardware: str | None = None
+    driver: str | None = None  # the GPU's
 
 
 class System(ABC):
     notes: Sequence[str] = ()  # where it could not be given what the others were
+    kernels: str | None = None  # what runs the model, where it says
+    gpu_bytes: Callable[[], int | None] = staticmethod(lambda: None)  # that it holds, or has held
 
     @abstractmethod
     def generate(self, texts: Sequence[str]) -> list[SystemOutput]:
@@ -39,19 +48,42 @@ class System(ABC):
 
 class Seqdraft(System):
     def __init__(
-        self, workload: Workload, machine: Machine, max_cache_bytes: int | None, *rows: Mapping[str, Any]
+        self,
+        workload: Workload,
+        machine: Machine,
+        max_cache_bytes: int | None,
+        clients: int | None,
+        *rows: Mapping[str, Any],
     ) -> None:
         """`rows` has the options of each row of the results that it will run."""
         self._generator = Generator(
             workload.bundle.path, machine.device, threads=machine.threads, max_cache_bytes=max_cache_bytes
         )
+        self._clients, self._listens = clients, workload.bundle.manifest.architecture.audio is not None
+        session = session_of(self._generator)
+        self.kernels, self.gpu_bytes = session.engine.kernels, session.engine.peak_memory
+        if clients:  # as the server does, since each request is a call of its own
+            session.limit_rows(workload.options["batch_size"])
         for size, drafter in dict.fromkeys((row["batch_size"] * row["num_beams"], row["drafter"]) for row in rows):
             self._generator.warmup(size, drafter)
 
     def generate(self, texts: Sequence[str], **options: Any) -> list[SystemOutput]:
-        outputs = self.outputs(self._generator, texts, options)
+        if self._clients:
+            outputs = send_all(partial(self._request, options), texts, self._clients)
+        else:
+            outputs = self.outputs(self._generator, texts, options)
         session_of(self._generator).engine.synchronize()
         return outputs
+
+    def _request(self, options: Mapping[str, Any], text: str) -> SystemOutput:
+        started, first = time.perf_counter(), None
+        if self._listens or options["num_beams"] > 1:
+            (output,) = self.outputs(self._generator, [text], options)
+        else:
+            first = first_arrival(stream := self._generator.stream(text, **options), started)
+            assert stream.result is not None
+            output = SystemOutput(stream.result.text, stream.result.token_ids, stream.result.steps)
+        return output._replace(timing=Timing(time.perf_counter() - started, first, len(output.token_ids)))
 
     @staticmethod
     def outputs(generator: Generator, texts: Sequence[str], options: Mapping[str, Any]) -> list[SystemOutput]:
@@ -74,9 +106,22 @@ class Peer(System):
         self._reader = workload.reader(self.text)
 
     @abstractmethod
-    def decode(self, sources: list[list[int]]) -> list[list[int]]:
-        """Each source's output, in order, from batches of similar lengths."""
+    def decode(self, sources: list[list[int]], limit: int | None) -> list[list[int]]:
+        """Each source's output, in order, from batches of similar lengths. `limit` replaces the workload's."""
 
-    def generate(self, texts: Sequence[str]) -> list[SystemOutput]:
+    def generate(self, texts: Sequence[str], max_new_tokens: int | None = None) -> list[SystemOutput]:
         sources = [list(self._reader.source(text, index).ids) for index, text in enumerate(texts)]
-        return [SystemOutput(self.text.decode(ids), ids) for ids in self.decode(sources)]
+        return [SystemOutput(self.text.decode(ids), ids) for ids in self.decode(sources, max_new_tokens)]
+
+
+def metered(make: Callable[[], System], gpu: int) -> System:
+    """A peer whose GPU memory is read as our engines read theirs: all that is in use beyond what was before it."""
+    driver = Gpu(gpu, "cuda")
+
+    def used() -> int:
+        with driver:
+            return driver.used_memory()
+
+    before, system = used(), make()
+    system.gpu_bytes = lambda: used() - before
+    return system

@@ -24,8 +24,9 @@ class Turn(NamedTuple):
     seconds: float
     outputs: list[SystemOutput]
     timings: dict[str, float]
-    peak_bytes: int  # of the process so far
+    peak_bytes: int | None  # of the process so far
     settled: bool  # its threads went idle afterwards
+    gpu_bytes: int | None = None
 
 
 class Worker:
@@ -37,9 +38,10 @@ class Worker:
         self._process.start()
         theirs.close()
 
-    def ready(self) -> list[str]:
-        """Wait for the model to load. -> the system's notes"""
-        return list(self._exchange(None))
+    def ready(self) -> tuple[list[str], str | None]:
+        """Wait for the model to load. -> the system's notes and kernels"""
+        notes, kernels = self._exchange(None)
+        return notes, kernels
 
     def run(self, texts: Sequence[str], **options: Any) -> Turn:
         turn: Turn = self._exchange((texts, options))
@@ -70,7 +72,7 @@ def _serve(make: Callable[[], System], pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends this process
     try:
         system, peak = make(), 0
-        pipe.send(list(system.notes))
+        pipe.send((list(system.notes), system.kernels))
         while True:
             (texts, options), before = pipe.recv(), system.timings()
             started = time.perf_counter()
@@ -78,7 +80,7 @@ def _serve(make: Callable[[], System], pipe: Connection) -> None:
             seconds = time.perf_counter() - started
             timings = {part: spent - before[part] for part, spent in system.timings().items()}
             peak = max(peak, peak_memory())
-            pipe.send(Turn(seconds, outputs, timings, peak, settle()))
+            pipe.send(Turn(seconds, outputs, timings, peak, settle(), system.gpu_bytes()))
     except (EOFError, ConnectionError):
         return
     except Exception as error:

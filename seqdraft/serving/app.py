@@ -85,6 +85,7 @@ class Application:
         self._config, self._replicas = config, replicas
         self.service = service = Service(generator, config.options, config.max_queue)
         self._card = {"id": config.name, "object": "model", "created": int(time.time()), "owned_by": "seqdraft"}
+        self._card["seqdraft"] = service.description()
         self.metrics = Metrics(service.running, service.queued)
         self._most_bytes = body_limit(config.max_body_bytes, service.session.bundle.manifest)
         text = {COMPLETIONS: partial(self._complete, chat=False), CHAT: partial(self._complete, chat=True)}

@@ -13,6 +13,7 @@ from seqdraft.errors import OptionError
 from seqdraft.extras import require
 from seqdraft.generator import Generator, plan_of, request_of, session_of
 from seqdraft.runtime.loop import BATCH_SIZE, Job
+from seqdraft.runtime.request.options import FIELDS, resolve
 from seqdraft.runtime.request.stream import finished
 from seqdraft.serving.refusal import Refusal
 from seqdraft.speech.audio import RATE
@@ -38,6 +39,20 @@ class Service:
 
     def queued(self) -> int:
         return max(0, self._held - self._windows()) if self.listens else sum(len(job.waiting) for job in self.jobs)
+
+    def description(self) -> dict[str, Any]:
+        """What runs the model, and how it searches unless a request says. `bench --url` reports this."""
+        engine, manifest = self.session.engine, self.session.bundle.manifest
+        settings = {name: value for name, value in self._options.items() if name in FIELDS and name != "temperature"}
+        return {
+            "device": engine.device,
+            "hardware": engine.hardware,
+            "driver": engine.driver_version,
+            "kernels": engine.kernels,
+            "precision": manifest.precision,
+            "num_beams": resolve(manifest, settings).beams.num_beams,
+            "speech": self.listens,
+        }
 
     def warm_up(self) -> None:
         """Run every batch size that requests can make. A flag that would fail every request fails here."""

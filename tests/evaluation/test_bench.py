@@ -1,6 +1,5 @@
 """bench: its figures, the order of its turns, and what it says when something is missing."""
 
-import json
 import os
 import shlex
 import time
@@ -21,19 +20,6 @@ from seqdraft.evaluation.workload import Workload
 from tests import tiny
 
 TEXTS = tiny.sentences(5)
-SHORT = ("--max-new-tokens", 10, "--drafter", "input")
-
-
-@pytest.fixture
-def measure(run, inputs, tmp_path):
-    def call(*arguments):
-        out, error = run("bench", *arguments, "-i", inputs, *SHORT, "--json", tmp_path / "out.json")
-        assert error is None
-        assert max(map(len, out.splitlines())) <= 80
-        report = json.loads((tmp_path / "out.json").read_text())
-        return " ".join(out.split()), report, {system["name"]: system for system in report["systems"]}
-
-    return call
 
 
 def test_each_system_is_measured_in_a_process_of_its_own(measure, bundle, checkpoint, tmp_path):
@@ -56,14 +42,20 @@ def test_each_system_is_measured_in_a_process_of_its_own(measure, bundle, checkp
 
 def test_systems_alternate_in_rotating_order_after_a_warm_up(measure, turns, bundle):
     _, _, systems = measure(bundle("t5"), "--peers", "none", "--drafter", "auto", "--repeats", 2)
-    assert [texts for _, texts in turns] == [[text] for text in TEXTS[:3] + TEXTS * 2 for _ in range(3)]
+    assert [texts for _, texts in turns] == [[text] for text in TEXTS[:3] + TEXTS * 3 for _ in range(3)]
     assert [number for number, _ in turns[:12]] == [0, 1, 2, 1, 2, 0, 2, 0, 1, 0, 1, 2]
-    assert systems["auto"]["seconds"] == 10
+    assert systems["auto"]["seconds"] == 10, "the pass for first tokens is no part of it"
 
 
 def test_a_batched_call_has_every_input_and_peers_use_the_same_beam(measure, turns, bundle):
     _, _, systems = measure(bundle("t5"), "--batch-size", 2, "--num-beams", 3, "--early-stopping", "true")
-    assert [texts for number, texts in turns if number == 0] == [TEXTS[:2], TEXTS, TEXTS, TEXTS]
+    assert [texts for number, texts in turns if number == 0] == [
+        TEXTS[:2],
+        TEXTS,
+        TEXTS,
+        TEXTS,
+        *[TEXTS[:2], TEXTS[2:4]] * 2,
+    ]
     for name in ("beam 3", "ctranslate2", "transformers"):
         assert systems[name]["identical_to_beam"] == 1 > systems[name]["identical_to_greedy"]
     assert systems["beam 3"]["speed_over_ctranslate2"] == 1
@@ -125,12 +117,12 @@ def test_int8_is_compared_with_fp32(measure, bundle, generator):
     assert systems["ctranslate2"]["identical_to_fp32"] is not None
 
 
-@pytest.mark.usefixtures("turns")
-def test_several_precisions_end_with_what_to_deploy(measure, run, bundle, generator, inputs, monkeypatch):
-    def timed(entry):
-        return {"fp32": 4, "int8": 2}[entry.precision] - (entry.drafter == "input") - 0.5 * entry.lossy
+def test_several_precisions_end_with_what_to_deploy(measure, turns, run, bundle, generator, inputs):
+    def timed(system, _, options):
+        lossy = "accept_min_block" in options
+        return {"fp32": 4, "int8": 2}[system._generator.precision] - (options["drafter"] == "input") - 0.5 * lossy
 
-    monkeypatch.setattr("seqdraft.evaluation.report._seconds", timed)
+    turns.seconds = timed
     flags = ("--precision", "int8,fp32", "--peers", "none", "--prefix", "tur tor ", "--accept-min-block", 3)
     out, report, systems = measure(bundle("t5"), *flags)
     assert list(systems) == [f"{p} {name}" for p in ("fp32", "int8") for name in ("greedy", "input", "input (lossy)")]
@@ -172,7 +164,7 @@ def test_the_figures_follow_from_the_turns(bundle, generator):
     parts = {"encode": 0.01, "draft": 0.02, "verify": 0.05}
     greedy.turns = [Turn(seconds, [out], parts, 5, True) for seconds, out in [(0.2, copy), (0.4, other)] * 2]
     drafted.turns = [Turn(0.1, [out], parts, peak, False) for peak, out in enumerate([copy, other, copy, odd])]
-    report = summarise(measured, QualityJudge("rouge", [["ban bar", "kin"], ["sun", "dor kin kar"]]), [other, other])
+    report = summarise([measured], QualityJudge("rouge", [["ban bar", "kin"], ["sun", "dor kin kar"]]), [other, other])
     slow, fast = report.systems
     assert slow.latency_ms == pytest.approx({"p50": 300, "p90": 400, "p99": 400})
     assert (fast.speed_over_greedy, fast.tokens_per_second, fast.tokens_per_step) == pytest.approx((3, 25, 10 / 9))
@@ -212,6 +204,11 @@ def test_mistakes_are_found_before_anything_is_timed(run, turns, bundle, inputs,
         (["--peers", "onnx"], "Unknown peer"),
         (["--precision", "fp32,int4"], "cannot be 'int4'"),
         (["--drafter", "imput"], "no drafter"),
+        (["--batch-size", "1,0"], "--batch-size takes numbers"),
+        (["--concurrency", "many"], "--concurrency takes numbers"),
+        (["--concurrency", 2, "--peers", "transformers"], "do not batch separate requests"),
+        (["--max-latency", "soon"], "--max-latency takes milliseconds"),
+        (["--device", "gpu"], "Unknown device"),
         (["--variant", "num-beams=2"], "cannot use 'num-beams=2'"),
         (["--variant", "block-size=2,block-size=3"], "each once"),
         (["--variant", "block-size=2.5"], "--block-size must be a whole number"),

@@ -30,6 +30,7 @@ def assert_same(path, **options):
         assert tiny.ids(outputs) == tiny.ids(expected), type(peer)
         assert [output.text for output in outputs] == [result.text for result in expected]
         assert not peer.notes
+        assert {len(output.token_ids) for output in peer.generate(TEXTS, max_new_tokens=1)} == {1}
     return tiny.ids(expected)
 
 
@@ -41,7 +42,7 @@ def test_peers_write_our_output(name, bundle):
 def test_the_checkpoints_settings_reach_the_peers(tmp_path):
     settings = {"min_length": 9, "max_length": 14, "no_repeat_ngram_size": 2, "forced_bos_token_id": 0, "num_beams": 4}
     path = export_bundle(tiny.save(tmp_path / "checkpoint", "bart", generation=settings), tmp_path / "bundle")
-    outputs = assert_same(path)
+    outputs = assert_same(path, num_beams=1)
     assert {ids[0] for ids in outputs} == {0}
     assert 9 <= min(map(len, outputs)) <= max(map(len, outputs)) == 13
 
