@@ -2,12 +2,14 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
+from seqdraft.documents.entry import Rewrite
 from seqdraft.errors import Option
-from seqdraft.runtime.request.edits import edits
+from seqdraft.runtime.request.checks import Notice
+from seqdraft.runtime.request.edits import Edit, edits
 from seqdraft.runtime.request.notices import lost_text
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.request.stream import Piece
@@ -20,17 +22,54 @@ Json = dict[str, Any]
 
 
 class Answer:
-    """The response to one request. Its text ends before a stop string, where the library's includes it."""
+    """What the responses to all requests for text have in common."""
 
-    def __init__(self, model: str, question: Question, request: Request, logprobs: Logprobs | None) -> None:
-        self._question, self._request, self._logprobs = question, request, logprobs
-        self._stops = request.settings.stopping.strings
+    def __init__(self, model: str, question: Question, prompt_tokens: int, ignored: Sequence[Notice]) -> None:
+        self._question, self.prompt_tokens, self._ignored = question, prompt_tokens, ignored
         kind = "text_completion" if not question.chat else "chat.completion" + ".chunk" * question.stream
         name = f"{'chat' * question.chat}cmpl-{uuid.uuid4().hex}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
-        self.prompt_tokens = sum(len(each.source.ids) for each in request.inputs)
+        self._opened = False  # a stream has had its first chunk
+
+    def _listed(self, changes: Iterable[Edit]) -> Json:
+        return {"edits": [edit._asdict() for edit in changes]} if self._question.edits else {}
+
+    def _choice(self, index: int, text: str, logprobs: Json | None, result: Result | None = None) -> Json:
+        choice: Json = {"index": index, "logprobs": logprobs, "finish_reason": result and result.finish_reason}
+        if result and (result.unknown_source or result.unknown_output):
+            choice |= {"unknown_source": result.unknown_source, "unknown_output": result.unknown_output}
+        if not self._question.chat:
+            return choice | {"text": text}
+        if not self._question.stream:
+            return choice | {"message": {"role": "assistant", "content": text}}
+        role, self._opened = {} if self._opened else {"role": "assistant"}, True
+        return choice | {"delta": role | {"content": text}}
+
+    def _usage(self, results: Sequence[Result]) -> dict[str, int]:
+        read, written = self.prompt_tokens, sum(len(each.token_ids) for each in outputs(results))
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+    def _remarks(self, results: Sequence[Result], notes: Iterable[str]) -> Json:
+        """A client cannot see the server's log."""
+        question = self._question
+        ignored = [
+            "".join(question.spell(part) if isinstance(part, Option) else part for part in notice)
+            for notice in self._ignored
+        ]
+        remarks = {"lossy": results[0].lossy, "warnings": [*question.warnings, *ignored, *notes]}
+        return {name: value for name, value in remarks.items() if value}
+
+
+class TextAnswer(Answer):
+    """Its text ends before a stop string, where the library's includes it."""
+
+    def __init__(self, model: str, question: Question, request: Request, logprobs: Logprobs | None) -> None:
+        super().__init__(
+            model, question, sum(len(each.source.ids) for each in request.inputs), request.settings.ignored
+        )
+        self._request, self._logprobs, self._stops = request, logprobs, request.settings.stopping.strings
         # Of a stream: what has been written, and how many of its characters have been sent.
-        self._text, self._sent, self._offset, self._opened = "", 0, 0, False
+        self._text, self._sent, self._offset = "", 0, 0
         self._output: Ids = ()
 
     def whole(self, results: Sequence[Result]) -> Json:
@@ -39,8 +78,15 @@ class Answer:
             for each in self._chosen(result):
                 ids, values = tuple(each.token_ids), each.logprobs or ()
                 report = self._logprobs.report(prompt, ids, values, 0) if self._logprobs else None
-                choices.append(self._choice(len(choices), self._echo(prompt) + self._cut(each.text), report, each))
-        return self._head | {"choices": choices, "usage": self._usage(results)} | self._remarks(results)
+                choices.append(
+                    self._choice(len(choices), self._echo(prompt) + self._cut(each.text), report, each)
+                    | self._edits(each)
+                )
+        return (
+            self._head
+            | {"choices": choices, "usage": self._usage(results)}
+            | self._remarks(results, lost_text(results, "prompt"))
+        )
 
     def opening(self) -> Json | None:
         """The chunk that comes before any output."""
@@ -58,9 +104,12 @@ class Answer:
         return self._head | {"choices": [self._choice(0, text, report)]} if text or report else None
 
     def last_chunks(self, result: Result) -> list[Json]:
-        choice = self._choice(0, self._cut(result.text)[self._sent :], None, result)
+        choice = self._choice(0, self._cut(result.text)[self._sent :], None, result) | self._edits(result)
         usage = self._head | {"choices": [], "usage": self._usage([result])}
-        return [self._head | {"choices": [choice]} | self._remarks([result]), *[usage] * self._question.usage]
+        return [
+            self._head | {"choices": [choice]} | self._remarks([result], lost_text([result], "prompt")),
+            *[usage] * self._question.usage,
+        ]
 
     def _chosen(self, result: Result) -> Sequence[Result]:
         """Of more samples than were asked for, those with the highest log-probability per token. Beams come ranked."""
@@ -69,6 +118,9 @@ class Answer:
             return found
         ranked = sorted(found, key=lambda each: -fmean(each.logprobs or [0])) if result.score is None else found
         return ranked[:count]
+
+    def _edits(self, result: Result) -> Json:
+        return self._listed(edits(result.source or "", self._cut(result.text)) if self._question.edits else ())
 
     def _echo(self, prompt: int) -> str:
         if not self._question.echo:
@@ -82,32 +134,21 @@ class Answer:
             ends += [at for at in range(max(0, len(text) - len(stop)), len(text)) if stop.startswith(text[at:])]
         return text[: min(ends, default=None)]
 
-    def _choice(self, index: int, text: str, logprobs: Json | None, result: Result | None = None) -> Json:
-        choice: Json = {"index": index, "logprobs": logprobs, "finish_reason": result and result.finish_reason}
-        if result and (result.unknown_source or result.unknown_output):
-            choice |= {"unknown_source": result.unknown_source, "unknown_output": result.unknown_output}
-        if result and self._question.edits:
-            choice["edits"] = [edit._asdict() for edit in edits(result.source or "", self._cut(result.text))]
-        if not self._question.chat:
-            return choice | {"text": text}
-        if not self._question.stream:
-            return choice | {"message": {"role": "assistant", "content": text}}
-        role, self._opened = {} if self._opened else {"role": "assistant"}, True
-        return choice | {"delta": role | {"content": text}}
 
-    def _usage(self, results: Sequence[Result]) -> dict[str, int]:
-        read, written = self.prompt_tokens, sum(len(each.token_ids) for each in outputs(results))
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+class DocumentAnswer(Answer):
+    def __init__(self, model: str, question: Question, rewrites: Sequence[Rewrite], ignored: Sequence[Notice]) -> None:
+        super().__init__(model, question, sum(each.source_tokens for each in rewrites), ignored)
+        self._rewrites, self.results = rewrites, [each.result for each in rewrites]
 
-    def _remarks(self, results: Sequence[Result]) -> Json:
-        """A client cannot see the server's log."""
-        question = self._question
-        ignored = [
-            "".join(question.spell(part) if isinstance(part, Option) else part for part in notice)
-            for notice in self._request.settings.ignored
+    def whole(self) -> Json:
+        choices = [
+            self._choice(index, each.result.text, None, each.result) | self._listed(each.edits)
+            for index, each in enumerate(self._rewrites)
         ]
-        remarks = {"lossy": results[0].lossy, "warnings": [*question.warnings, *ignored, *lost_text(results, "prompt")]}
-        return {name: value for name, value in remarks.items() if value}
+        notes = [f"Prompt {index}: {note}" for index, each in enumerate(self._rewrites) for note in each.warnings]
+        return (
+            self._head | {"choices": choices, "usage": self._usage(self.results)} | self._remarks(self.results, notes)
+        )
 
 
 def outputs(results: Sequence[Result]) -> list[Result]:

@@ -20,9 +20,10 @@ from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.generator import Generator, request_of
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.request.stream import AsyncStream, finished
-from seqdraft.serving.answers import Answer, outputs
+from seqdraft.serving.answers import DocumentAnswer, TextAnswer, outputs
 from seqdraft.serving.audio import AudioQuestion, read_form
 from seqdraft.serving.audio_answers import AudioAnswer
+from seqdraft.serving.documents import Rewriting
 from seqdraft.serving.logprobs import Logprobs
 from seqdraft.serving.metrics import Metrics, Page, Snapshot
 from seqdraft.serving.protocol import Question, body_limit
@@ -200,6 +201,9 @@ class Application:
     async def _answer(self, question: Question, reply: Reply) -> None:
         session, wanted = self.service.session, question.alternatives
         options = question.options(self._config.options, session.bundle.manifest)
+        if question.document:
+            await self._rewrite(question, options, reply)
+            return
         logprobs = None if wanted is None else Logprobs(session.text, wanted, question.chat)
         observer = logprobs.observe if logprobs and wanted else None
         try:
@@ -207,21 +211,23 @@ class Application:
             stream = AsyncStream(session.turns, request, request.results) if question.stream else None
         except (InputError, OptionError) as error:
             raise question.refusal(error) from error
-        answer = Answer(self._config.name, question, request, logprobs)
-        self.service.jobs.add(request.job)
-        try:
+        answer = TextAnswer(self._config.name, question, request, logprobs)
+        with self.service.counting(request.job):
             await (self._stream(stream, answer, reply) if stream else self._whole(request, answer, reply))
-        finally:
-            request.job.cancelled = True
-            self.service.jobs.remove(request.job)
 
-    async def _whole(self, request: Request, answer: Answer, reply: Reply) -> None:
+    async def _rewrite(self, question: Question, options: Mapping[str, Any], reply: Reply) -> None:
+        rewrites = await (work := Rewriting(self.service, question, options)).run()
+        answer = DocumentAnswer(self._config.name, question, rewrites, work.ignored)
+        self.metrics.completed(answer.prompt_tokens, answer.results, time.perf_counter() - reply.arrived)
+        await reply.json(answer.whole())
+
+    async def _whole(self, request: Request, answer: TextAnswer, reply: Reply) -> None:
         await finished(self.service.session.turns, request.job)
         results = request.results()
         self.metrics.completed(answer.prompt_tokens, outputs(results), time.perf_counter() - reply.arrived)
         await reply.json(answer.whole(results))
 
-    async def _stream(self, stream: AsyncStream, answer: Answer, reply: Reply) -> None:
+    async def _stream(self, stream: AsyncStream, answer: TextAnswer, reply: Reply) -> None:
         if opening := answer.opening():
             await reply.events(opening)
         async for piece in stream:

@@ -84,6 +84,9 @@ COMMON: dict[str, Any] = dict.fromkeys(SETTINGS, Any) | {  # the library checks 
     "reasoning_effort": str,
     "prefix": str,
     "edits": bool,
+    "split": str,
+    "format": str,
+    "field": str,
     "stream": bool,
     "stream_options": StreamOptions,
 }

@@ -45,6 +45,7 @@ class Question:
         self.stream: bool = fields.get("stream", False)
         self.echo: bool = fields.get("echo", False)
         self.edits: bool = fields.get("edits", False)
+        self.document = {name: fields[name] for name in ("split", "format", "field") if name in fields}
         self.usage = bool(fields.get("stream_options", StreamOptions()).include_usage)
         self.alternatives: int | None = fields.get("logprobs")  # None if no log-probabilities are wanted
         self.warnings: list[str] = []
@@ -99,10 +100,24 @@ class Question:
         ):
             if wrong:
                 raise Refusal(400, "invalid_value", message, name)
+        if self.document:
+            self._check_document()
         if self._fields.get("store"):
             self.warnings.append("store has no effect: this server keeps no answers.")
         if self._fields.get("reasoning_effort", "none") not in ("none", "minimal"):
             self.warnings.append("reasoning_effort has no effect: this model does not reason before it answers.")
+
+    def _check_document(self) -> None:
+        """Its sentences are decoded apart, so nothing that follows one output can apply."""
+        if self.document.keys() == {"field"}:
+            raise Refusal(400, "invalid_value", "field names a table's column. Add the format csv or tsv.", "field")
+        if not all(isinstance(prompt, str) for prompt in self.prompts):
+            raise Refusal(400, "invalid_value", "split and format need text, not token ids.", self.about)
+        asked = {name: self._fields.get(name) for name in ("stream", "echo", "stop", "stop_strings", "prediction")}
+        asked |= {"logprobs": self.alternatives is not None, self._name("num_return_sequences"): self.candidates > 1}
+        for name in (name for name, value in asked.items() if value):
+            message = f"{name} is for a whole text, but split and format decode it in pieces. Leave it out."
+            raise Refusal(400, "invalid_value", message, name)
 
     def _given(self, capacity: int) -> dict[str, Any]:
         """The request's own options, under the library's names."""

@@ -31,8 +31,8 @@ class Service:
         self.suspect = False  # a request has failed, and nothing has shown since whether the model still works
         self.stopping, self.out_of_time = False, asyncio.Event()
         self.listens = self.session.bundle.manifest.architecture.audio is not None
-        # A recording is read and cut into windows on a thread of its own. Their windows share the loop's batch.
-        self.threads = ThreadPoolExecutor(max(BATCH_SIZE, options.get("batch_size") or 0), "seqdraft-audio")
+        # A recording or a document is read and cut up on a thread of its own. The pieces share the loop's batch.
+        self.threads = ThreadPoolExecutor(max(BATCH_SIZE, options.get("batch_size") or 0), "seqdraft-reader")
 
     def running(self) -> int:
         return self._windows() if self.listens else sum(len(job.active) for job in self.jobs)
@@ -100,6 +100,16 @@ class Service:
             yield
         finally:
             self._held -= outputs
+
+    @contextmanager
+    def counting(self, job: Job) -> Iterator[None]:
+        """The job is in the metrics for the length of the block, and is then given up if it has not finished."""
+        self.jobs.add(job)
+        try:
+            yield
+        finally:
+            job.cancelled = True
+            self.jobs.remove(job)
 
     def _windows(self) -> int:
         return sum(len(job.active) for job in self.session.loop.jobs if not job.over)

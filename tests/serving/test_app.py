@@ -7,7 +7,7 @@ from statistics import fmean
 import openai
 import pytest
 
-from seqdraft import Generator, export_bundle
+from seqdraft import Generator, export_bundle, generate_document
 from seqdraft.serving.parameters import BOOKKEEPING, CHAT, COMMON, COMPLETION, UNSUPPORTED
 from tests import tiny
 from tests.runtime.support import teacher_forced
@@ -131,6 +131,15 @@ REFUSED = [
     ({"prompt": "ban", "max_tokens": 0}, 400, "max_tokens"),
     ({"prompt": "ban", "temperature": "hot"}, 400, "temperature"),
     ({"prompt": "ban", "echo": True, "logprobs": 1}, 400, "leave out echo"),
+    ({"prompt": "ban", "format": "pdf"}, 400, "format"),
+    ({"prompt": "ban", "split": "words"}, 400, "^split is 'words'"),
+    ({"prompt": "ban", "field": "text"}, 400, "Add the format"),
+    ({"prompt": "a,b\n1,2", "format": "csv", "field": "c"}, 400, "'c'"),
+    ({"prompt": [5, 6], "format": "text"}, 400, "need text"),
+    ({"prompt": ["ban", "ban\n" + "ban " * 99], "split": "sentences"}, 400, "^Prompt 1: Line 2"),
+    ({"prompt": "ban", "format": "text", "stream": True}, 400, "^stream is for a whole text"),
+    ({"prompt": "ban", "split": "chunks", "n": 2, "temperature": 1}, 400, "^n is for a whole text"),
+    ({"prompt": "ban", "split": "chunks", "min_length": -1}, 400, "^min_length"),
     ({"prompt": "ban", "suffix": "kin"}, 400, "suffix is not supported"),
     ({"prompt": "ban", "best_of": 2}, 400, "^best_of needs a temperature above 0"),
     ({"prompt": "ban", "best_of": 2, "n": 3, "temperature": 1}, 400, "at least n"),
@@ -288,6 +297,28 @@ def test_edits_turn_the_prompt_into_the_text(site):
     *_, last = server.chat(TEXTS[0], stream=True, **asked)
     assert edited(TEXTS[0], last.choices[0].edits) == server.text(TEXTS[0])
     assert not hasattr(server.complete(TEXTS[0]).choices[0], "edits")
+
+
+@pytest.mark.parametrize(
+    ("page", "reading"),
+    [
+        (f"# {TEXTS[0]}\r\n\r\n```\r\nban\r\n```\r\n\r\n- {TEXTS[1]}\r\n", {"format": "markdown"}),
+        (f"id,text\n1,{TEXTS[0]}\n2,{TEXTS[1]}\n", {"format": "csv", "field": "text"}),
+        (" ".join(f"{text}. Ban" for text in TEXTS * 2), {"split": "sentences"}),
+        ("", {"format": "text"}),
+    ],
+    ids=["page", "table", "paragraph", "nothing"],
+)
+def test_a_paragraph_or_a_page_is_rewritten_as_the_library_would(site, generator, page, reading):
+    server, extra = site({"prefix": "ban "}), reading | {"edits": True}
+    expected = generate_document(generator("t5"), page, **reading, prefix="ban ", max_new_tokens=5)
+    answer = server.complete([page, page], max_tokens=5, extra_body=extra)
+    assert [choice.text for choice in answer.choices] == [expected] * 2
+    # A table gains a column for its outputs, and its edits are to the cells that were read.
+    in_place = re.sub(",[^,]*,", ",", expected).replace("output", "text") if "field" in reading else expected
+    assert edited(page, answer.choices[1].edits) == in_place
+    assert (expected != page) == (answer.usage.prompt_tokens > 0) == (answer.usage.completion_tokens > 0) == bool(page)
+    assert server.chat(page, max_tokens=5, extra_body=extra).choices[0].message.content == expected
 
 
 def test_the_text_ends_before_a_stop_string_and_a_stream_never_sends_part_of_one(site, generator):

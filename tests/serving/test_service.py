@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from scripts.check_serving import load, wait_until
-from seqdraft import Generator, OptionError
+from seqdraft import Generator, OptionError, SeqdraftError
 from seqdraft.generator import session_of
 from seqdraft.serving.service import Service
 from tests import tiny
@@ -138,6 +138,19 @@ def test_the_timeout_holds_in_the_replica(gated):
     with pytest.raises(openai.APIStatusError, match="408"):
         server.client.with_options(max_retries=2).completions.create(model="tiny", prompt="ban")
     assert server.metric("seqdraft_requests_total", status="408") == 2, "the client should not have tried again"
+
+
+def test_a_document_that_runs_out_of_time_frees_its_rows_and_a_failure_is_not_its_fault(gated):
+    gate, start = gated
+    page = {"prompt": "\n\n".join(TEXTS), "format": "text"}
+    server = start(timeout=2)
+    assert server.ask("/v1/completions", page)[0] == 408
+    wait_until(lambda: gate.batches and not held(server))
+    gate.allow()
+    assert server.text(TEXTS[0])
+    assert max(gate.batches[1:]) == 1 < gate.batches[0]
+    gate.error = SeqdraftError("The device is lost.")
+    assert server.ask("/v1/completions", page)[0] == 500
 
 
 @pytest.mark.parametrize("in_time", [True, False])
