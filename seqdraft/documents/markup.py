@@ -21,7 +21,7 @@ SOFT_HYPHEN = "\xad"
 # Each group is named after its role, or else is a SUFFIX, which stays with what is kept just before it.
 # The first that matches at a place wins.
 COMMON = rf"""
-    (?P<MARK> <!--.*?--> | <\d[\d:.]*+> | \{{\\[^{{}}]*+\}} )
+    (?P<MARK> <!--.*?--> | <\d[\d:.]*+> | \{{\\[^{{}}]*+\}} | \x1b\[[\d;]*+m )
   | (?P<WORD> (?i: <(?P<element>{CODE_TAGS})\b.*?</(?P=element)> ) | (?P<ticks>`++)[^`]++(?P=ticks) )
   | (?P<STOP> (?i: </?(?:{BLOCK_TAGS})(?=[\s/>]){ATTRIBUTES}> ) )
   | (?P<CLOSE> </[A-Za-z][^<>]*+> )

@@ -18,6 +18,7 @@ CUE = "00:01.000 --> 00:02.000\n"
         ("markdown", "<div><!-- <pre> --><svg/>\n\n«Hello.»\n\n<pre>code</pre><svg></svg>"),
         ("markdown", "[TOC]\n\n«A term»\n: «and its meaning»"),
         ("text", "«Call» model.to() «or» os.path.join«, e.g. in the U.S.A. today.»"),
+        ("text", "\x1b[32m«Coloured.»\x1b[0m"),
         ("vtt", f"WEBVTT\n \n{CUE}«Hello.»\n \na name\n{CUE} \n«Goodbye.»\n \nNOTE Keep this.\n"),
     ],
 )
