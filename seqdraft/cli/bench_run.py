@@ -93,7 +93,7 @@ class Run:
         name = self.model.model
         if server.about.get("speech"):
             if name and name != server.model and Path(name).name != server.model and Path(name).exists():
-                name, files = None, [Path(name), *files]  # without a model, the first argument is a recording
+                files, name = [Path(name), *files], None  # without a model, the first argument is a recording
             texts = list(map(str, islice(recordings(files, self.source), self.comparison.limit)))
         else:
             refuse_for_text(files, given(self.listening))
