@@ -17,7 +17,9 @@ from seqdraft.export.readers.folder import WEIGHT_FILES, Checkpoint, Loader, rea
 
 CONFIG = "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")  # a saved tokenizer has one or both
-TABLES = ("shared", "decoder.embed_tokens", "encoder.embed_tokens", "lm_head")  # saved once where they are tied
+# Saved once where they are tied. The head is last.
+TABLES = ("shared", "decoder.embed_tokens", "encoder.embed_tokens", "lm_head")
+SPEECH_TABLES = ("decoder.embed_tokens", "proj_out")
 
 # Settings that say what was trained or how. Their effect is all in the saved weights.
 TRAINING_FIELDS = {
@@ -107,7 +109,8 @@ class Adapted(Checkpoint):
     def config(self) -> dict[str, Any]:
         """The base's, with the vocabulary of any embedding that was resized and saved with the adapter."""
         config = self._base.config
-        saved = next((self._changes[key] for table in TABLES if (key := f"{table}.weight") in self._changes), None)
+        tables = (f"{table}.weight" for table in (*TABLES, *SPEECH_TABLES))
+        saved = next((self._changes[table] for table in tables if table in self._changes), None)
         if saved is None or config.get("share_encoder_decoder_embeddings") is False:
             return config
         return config | {"vocab_size": len(saved())}
@@ -147,6 +150,7 @@ def open_checkpoint(
 def merge(name: str, lora: Lora, base: Mapping[str, Loader], changes: Mapping[str, Loader]) -> dict[str, Loader]:
     """The base's weights with an adapter's applied, so that they compute what the unmerged model does."""
     weights, changes = _by_plain_name(base), _by_plain_name(changes)
+    tables = SPEECH_TABLES if "encoder.conv1.weight" in weights else TABLES
     # With a resized embedding, PEFT also saves both sides of a wrapper: the original, and the copy once more.
     whole = {key: load for key, load in changes.items() if ".lora_" not in key and ".modules_to_save." not in key}
     endings = tuple(module.removeprefix("model.") for module in lora.modules_to_save or ())
@@ -158,10 +162,10 @@ def merge(name: str, lora: Lora, base: Mapping[str, Loader], changes: Mapping[st
     in_place = {key.replace(".original_module.", "."): load for key, load in whole.items() if key not in copies}
     # What is loaded in place changes the weights that are tied to it. A trained copy does not.
     if shared := in_place.get("shared.weight"):
-        weights |= {f"{table}.weight": shared for table in TABLES[:3]}
+        weights |= {f"{table}.weight": shared for table in tables[:-1]}
     weights |= in_place
-    if tied := next((weights[key] for table in TABLES if (key := f"{table}.weight") in weights), None):
-        weights = {f"{table}.weight": tied for table in TABLES} | weights
+    if tied := next((weights[key] for table in tables if (key := f"{table}.weight") in weights), None):
+        weights = {f"{table}.weight": tied for table in tables} | weights
     weights |= copies
     modules: dict[str, dict[str, Loader]] = {}
     for key in (key for key in changes if ".lora_" in key):
@@ -170,7 +174,7 @@ def merge(name: str, lora: Lora, base: Mapping[str, Loader], changes: Mapping[st
     for module, parts in sorted(modules.items()):
         if f"{module}.weight" not in weights:
             raise SeqdraftError(f"The adapter {name} changes {module}, which its base model lacks.", *_RIGHT_BASE)
-        if set(parts) not in ({"A", "B"}, {"A", "B", "magnitude_vector"}, {"embedding_A", "embedding_B"}):
+        if set(parts) - {"magnitude_vector"} not in ({"A", "B"}, {"embedding_A", "embedding_B"}):
             raise SeqdraftError(
                 f"The adapter {name} has {', '.join(f'lora_{part}' for part in sorted(parts))} for {module}, which "
                 "seqdraft cannot merge. Merge it with PEFT's merge_and_unload(), and export the result."
@@ -183,17 +187,17 @@ _RIGHT_BASE = (" Name the model that it was trained on with ", Option("base"), "
 
 
 def _merged(name: str, lora: Lora, module: str, base: Loader, parts: Mapping[str, Loader]) -> np.ndarray:
-    weight = base()
-    if "A" in parts:
-        up, down = parts["B"](), parts["A"]()  # [outputs, rank], [rank, inputs]
-    else:
-        up, down = parts["embedding_A"]().T, parts["embedding_B"]().T
-    if (up.ndim, down.ndim) != (2, 2) or (len(up), down.shape[1]) != weight.shape or up.shape[1] != len(down):
-        raise SeqdraftError(f"The adapter {name} does not fit {module}, whose shape is {weight.shape}.", *_RIGHT_BASE)
-    weight = weight + (up @ down) * np.float32(lora.scale(module, len(down)))
+    stored, embeds = base(), "A" not in parts
+    weight = stored.T if embeds else stored  # [outputs, inputs], and for a convolution its kernel's size
+    up, down = (parts[f"embedding_{part}" if embeds else part]() for part in "BA")  # [outputs, rank], [rank, inputs]
+    fits = up.ndim == down.ndim == weight.ndim and (len(up), *down.shape[1:]) == weight.shape
+    if not fits or up[0].size != len(down):
+        raise SeqdraftError(f"The adapter {name} does not fit {module}, whose shape is {stored.shape}.", *_RIGHT_BASE)
+    change = up.reshape(len(up), -1) @ down.reshape(len(down), -1)
+    rows = weight.reshape(change.shape) + change * np.float32(lora.scale(module, len(down)))
     if "magnitude_vector" in parts:  # DoRA trains each row's length apart from its direction
-        weight *= (parts["magnitude_vector"]() / np.linalg.norm(weight, axis=1))[:, None]
-    return weight
+        rows *= (parts["magnitude_vector"]().ravel() / np.linalg.norm(rows, axis=1))[:, None]
+    return np.ascontiguousarray(rows.T) if embeds else rows.reshape(weight.shape)
 
 
 def _by_plain_name(weights: Mapping[str, Loader]) -> dict[str, Loader]:

@@ -49,6 +49,7 @@ def adapter(plain, tmp_path):
         ("t5-gated", {"target_modules": "all-linear", "use_rslora": True, "lora_alpha": 3}),
         ("t5", {"use_dora": True, "modules_to_save": ["lm_head", "final_layer_norm", "shared"]}),
         ("t5", {"target_modules": ["embed_tokens", "lm_head", "o"]}),
+        ("t5", {"target_modules": ["embed_tokens", "relative_attention_bias"], "use_dora": True}),
         ("t5", {"rows": 72}),
         ("t5", {"rows": 72, "modules_to_save": ["shared", "lm_head"]}),
         ("bart", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"^model\.decoder.*q_proj": 20}, "bias": "all"}),
