@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import floor
 
-from seqdraft.speech.audio import RATE, open_recording
+from seqdraft.speech.audio import open_recording
+from seqdraft.speech.recording import RATE
 
 TRANSLATE = "translate English to German: "
 
@@ -39,7 +40,7 @@ WORKLOADS = {
     "summary": Workload("facebook/bart-large-cnn", "", "summarize/cnndm-dev.txt", 10, 32, 1),
     "captions": Workload("google-t5/t5-small", TRANSLATE, "translate/captions-dev.en.txt", 100, 100, 8),
 }
-SPEECH = ("clips", "lecture")
+SPEECH = ("clips", "lecture", "batched")
 SETTINGS = {"fp32, batch 1": ("fp32", 1), "int8, batch 1": ("int8", 1), "int8, batch 32": ("int8", 32)}
 BEAMS = 4  # in fp32, on half the lines, for the workloads that have no trained drafter
 DRAFTERS = ("input", "twin", "blockwise", "nar", "ar", "auto")
@@ -89,6 +90,8 @@ def bench_speech(name: str, precision: str, arguments: argparse.Namespace) -> Re
             flags = ["--no-timestamps", "--max-new-tokens", 128, "--limit", arguments.clips]
         else:
             (audio, references), flags = lecture(arguments.data / "speech/ljspeech", arguments.results), []
+        if name == "batched":  # the lecture again, with the defaults of faster-whisper's BatchedInferencePipeline
+            flags = ["--batched", "--no-timestamps", "--batch-size", 8, "--repeats", 1]
         flags += ["--references", references, "--language", "en", "--temperature", 0, "--precision", precision]
         flags += ["--num-beams", 1, "--threads", arguments.threads, "--device", "cpu", "--json", result]
         flags += [word for drafter in arguments.speech_drafter or () for word in ("--drafter", drafter)]

@@ -19,7 +19,7 @@ from seqdraft.runtime.drafters.base import Draft, Drafter
 from seqdraft.runtime.request.edits import Edit
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.row import Row
-from seqdraft.speech.transcript import Segment, Transcript, Word
+from seqdraft.speech.transcript import Segment, Stretch, Transcript, Word
 from seqdraft.training import train_drafter
 
 __version__ = version("seqdraft")
@@ -34,6 +34,7 @@ __all__ = [
     "Row",
     "Segment",
     "SeqdraftError",
+    "Stretch",
     "Transcript",
     "Word",
     "build_engines",

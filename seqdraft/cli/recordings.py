@@ -91,6 +91,7 @@ def transcripts(path: Path, encoding: str | None, files: Sequence[Path], *, whol
 
 
 def _problem(path: Path) -> str | None:
+    """A file that has lost some sound gets a warning, and is used."""
     try:
         open_recording(path).close()
     except InputError as error:

@@ -36,7 +36,7 @@ def command(
     src_lang: Annotated[str | None, targets("The source's language code, for a multilingual model.")] = None,
     tgt_lang: Annotated[str | None, targets("The output's language code, for a multilingual model.")] = None,
     language: Annotated[str | None, targets("For speech: what is spoken. By default it is detected.")] = None,
-    task: Annotated[str, targets("For speech: transcribe or translate.")] = "transcribe",
+    task: Annotated[str | None, targets("For speech: transcribe or translate.")] = None,
     timestamps: Annotated[bool, targets("For speech: with times.", "--timestamps/--no-timestamps")] = True,
     unset: Annotated[list[str] | None, targets("A setting of the checkpoint to turn off. Repeatable.")] = None,
     device: Annotated[str, loading("auto, cpu or cuda, with an index as in cuda:1.")] = "auto",

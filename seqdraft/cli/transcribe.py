@@ -34,22 +34,30 @@ TESTS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshol
 class SpeechFlags:
     """The options of `Generator.transcribe` that `generate` does not have."""
 
-    language: Annotated[str | None, speech("What is spoken, as de or German. By default it is detected.")] = None
-    task: Annotated[str, speech("transcribe, or translate into English.")] = "transcribe"
+    language: Annotated[str | None, speech("As de or German. By default the checkpoint's, or else detected.")] = None
+    task: Annotated[str | None, speech("transcribe, or translate into English. By default the checkpoint's.")] = None
     prompt: Annotated[str | None, speech("Text to take for what was said before, such as names to spell.")] = None
+    hotwords: Annotated[str | None, speech("Words to prompt every window with, before any other text.")] = None
     timestamps: Annotated[bool, speech("Cut the text into timed segments.", "--timestamps/--no-timestamps")] = True
-    word_timestamps: Annotated[bool, speech("Time each word too, in JSON Lines.", "--word-timestamps")] = False
+    word_timestamps: Annotated[bool, speech("Time each word, and cues by them.", "--word-timestamps")] = False
     vad_filter: Annotated[bool, speech("Leave out long stretches without a voice.", "--vad-filter")] = False
+    clip_timestamps: Annotated[
+        str | None, speech("Only these parts: starts and ends in seconds, as 0,30,60,90.", metavar="TIMES")
+    ] = None
+    batched: Annotated[bool, speech("Cut a recording at its pauses, and decode the parts together.", "--batched")] = (
+        False
+    )
     condition_on_prev_tokens: Annotated[
         bool | None, speech("Prompt with the earlier text.", "--condition-on-prev-tokens/--no-condition-on-prev-tokens")
     ] = None
+    best_of: Annotated[int | None, fallback("Samples at each temperature above 0. By default 1.")] = None
     compression_ratio_threshold: Annotated[float | None, fallback("Sample again above this. By default 2.4.")] = None
     logprob_threshold: Annotated[float | None, fallback("Sample again below this mean. By default -1.")] = None
     no_speech_threshold: Annotated[float | None, fallback("Silence is likely above this. By default 0.6.")] = None
 
     def options(self) -> dict[str, Any]:
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        return given | ({"prompt": typed("prompt", self.prompt)} if self.prompt else {})
+        return given | {name: typed(name, given[name]) for name in ("prompt", "hotwords") if given.get(name)}
 
 
 @dataclass
@@ -105,8 +113,8 @@ def command(
     destinations = choose_destinations(files, output, format)
     if resume and any(map(is_stream, (*files, destinations[0].path))):
         raise OptionError("--resume needs regular files for the audio and for -o, not pipes or standard streams.")
-    if listening.word_timestamps and destinations[0].format != "jsonl":
-        raise OptionError("--word-timestamps needs --format jsonl, since the others hold only segments. Add that.")
+    if listening.word_timestamps and destinations[0].format == "text":
+        raise OptionError("--word-timestamps needs --format jsonl, srt or vtt, since text has no times. Add one.")
     with model.open() as generator:
         plan, started = plan_of(generator, options), time.perf_counter()
         run = deciding(generator, options | {"format": destinations[0].format, "guess": digest(options.get("guess"))})
@@ -122,6 +130,8 @@ def command(
     if failed:
         rest = " The others are done." if len(failed) < len(files) else ""
         raise SeqdraftError(f"{len(failed)} of {counted(len(files), 'file')} could not be read.{rest}")
+    if damaged := sum(len(destination.damaged) for destination in destinations):
+        raise SeqdraftError(f"The transcript is written, but sound was lost from {counted(damaged, 'file')}.")
 
 
 def _work(

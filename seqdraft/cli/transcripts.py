@@ -39,9 +39,9 @@ class Writer:
         for segment in window.segments:
             if self._format == "jsonl":
                 fields = {field: value for field, value in asdict(segment).items() if value is not None}
-                record = (
-                    {"file": name, "language": window.language} | fields | ({"lossy": True} if window.lossy else {})
-                )
+                record = {"file": name, "language": window.language} | fields
+                record |= {"lossy": True} if window.lossy else {}
+                record |= {"lost": [stretch._asdict() for stretch in window.lost]} if window.lost else {}
                 yield msgspec.json.encode(record).decode() + "\n"
             elif segment.text.strip() and self._format == "text":
                 yield " ".join(segment.text.split()) + "\n"
@@ -58,6 +58,7 @@ class Destination:
         self.windows: dict[int, list[Window]] = {index: [] for index in files}  # that have yet to be spelt
         self._unfinished, self._failed = list(files), 0
         self._ended: set[int] = set()
+        self.damaged: set[int] = set()  # those of which some sound was lost
         self._stack = ExitStack()
         self._output: Output | None = None
 
@@ -72,13 +73,13 @@ class Destination:
         places = list(self.files)
         for line in output.kept():
             place, window = msgspec.json.decode(line, type=tuple[int, Window])
-            self.windows[places[place]].append(window)
+            self._keep(places[place], window)
         if output.complete:
             self.close()
         return not output.complete
 
     def add(self, index: int, window: Window) -> None:
-        self.windows[index].append(window)
+        self._keep(index, window)
         if isinstance(self._output, FileOutput):
             self._output.write([msgspec.json.encode((list(self.files).index(index), window)) + b"\n"])
         else:
@@ -92,12 +93,17 @@ class Destination:
         if len(self._ended) < len(self.files):
             return
         if isinstance(self._output, FileOutput) and self._failed < len(self.files):
-            self._output.publish(b"".join(self._spelt()), whole=not self._failed)
+            self._output.publish(b"".join(self._spelt()), whole=not (self._failed or self.damaged))
         self.close()
 
     def close(self) -> None:
         """A file that has not been published stays partial."""
         self._stack.close()
+
+    def _keep(self, index: int, window: Window) -> None:
+        self.windows[index].append(window)
+        if window.lost:
+            self.damaged.add(index)
 
     def _pass_on(self) -> None:
         assert self._output is not None

@@ -38,6 +38,9 @@ class LoadedModel(Protocol):
 Location = str | os.PathLike[str]
 ModelSource = Location | LoadedModel
 
+# Raise this when a checkpoint would now be read as another model, so that the cache's older exports are not used.
+READER_VERSION = 2
+
 # Options that only one kind of model takes.
 FAIRSEQ_FILES = ("source_dict", "target_dict", "bpe_codes")
 ONLY_FOR = {
@@ -154,7 +157,8 @@ def find_bundle(model: Location, revision: str | None = None, *, latest: bool = 
 
 def _cache_path(model: Location, identity: str, precision: Precision) -> Path:
     name = re.sub(r"[^\w.-]", "-", Path(model).name)[:60].lstrip(".")
-    return cache_folder() / "bundles" / f"{name}-{precision}-{digest(identity, FORMAT_VERSION, GRAPH_VERSION)}"
+    key = digest(identity, FORMAT_VERSION, GRAPH_VERSION, READER_VERSION)
+    return cache_folder() / "bundles" / f"{name}-{precision}-{key}"
 
 
 def _cached(model: Location, identity: str, precision: Precision, revision: str | None) -> Bundle:

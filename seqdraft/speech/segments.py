@@ -1,33 +1,52 @@
-"""Cutting a window's tokens into segments at its times, as transformers does."""
+"""Cutting a window's tokens into segments at its times, as transformers does, and fitting them to the voice."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from seqdraft.runtime.search.rules import Ids
+from seqdraft.speech.vocabulary import Vocabulary
+
+# In ticks.
+LULL, MARGIN = 30, 12  # a silence longer than the first, at either end of a segment, is cut down to the second
+SPILL = 50  # by this much, the model's times may take in a neighbour's voice
 
 
-class Stretch(NamedTuple):
+class Span(NamedTuple):
     tokens: slice
     start: int  # ticks into the window
     end: int
 
 
-def cut(tokens: Ids, first_time: int, frames: int) -> tuple[list[Stretch], int]:
+def cut(tokens: Ids, vocabulary: Vocabulary, frames: int) -> tuple[list[Span], int]:
     """`tokens` have no prompt and no end token. -> the segments, and how many of the window's `frames` are done"""
-    ticks = [token - first_time for token in tokens]  # negative for text
+    ticks = list(map(vocabulary.tick, tokens))
     seams = [place for place in range(1, len(ticks)) if ticks[place - 1] >= 0 and ticks[place] >= 0]
     if not seams:
         last = next((tick for tick in reversed(ticks) if tick >= 0), 0)
-        return [Stretch(slice(0, len(ticks)), 0, last or frames // 2)], frames
+        return [Span(slice(0, len(ticks)), 0, last or frames // 2)], frames
     closed = ticks[-2] < 0 <= ticks[-1]  # or else the window ends within a segment, which the next one starts with
     bounds = pairwise([0, *seams, *[len(ticks)] * closed])
-    spans = [Stretch(slice(start, end), max(0, ticks[start]), ticks[end - 1]) for start, end in bounds]
+    spans = [Span(slice(start, end), max(0, ticks[start]), ticks[end - 1]) for start, end in bounds]
     if closed:
         return spans, frames
     spans[-1] = spans[-1]._replace(tokens=slice(spans[-1].tokens.start, seams[-1] + 1))
     return spans, 2 * spans[-1].end or frames  # moving by nothing would never end
 
 
-def as_earlier_text(tokens: Ids, first_time: int) -> Ids:
+def fitted(span: Span, voiced: Sequence[tuple[int, int]], heard: int) -> Span:
+    """Without the silence around its words, or any time past the `heard` ticks of sound. `voiced` is in ticks too."""
+    start, end = min(span.start, heard), min(span.end, heard)
+    own = [
+        (first, last) for first, last in voiced if min(last, end) - max(first, start) > min(SPILL, (last - first) / 2)
+    ]
+    if own and own[0][0] - start > LULL:
+        start = own[0][0] - MARGIN
+    if own and end - own[-1][1] > LULL:
+        end = own[-1][1] + MARGIN
+    return Span(span.tokens, start, end)
+
+
+def as_earlier_text(tokens: Ids, vocabulary: Vocabulary) -> Ids:
     """A segment's tokens in a later prompt, without the time that opened an unfinished segment after it."""
-    return tokens[:-1] if len(tokens) > 2 and tokens[-2] >= first_time else tokens
+    return tokens[:-1] if len(tokens) > 2 and vocabulary.tick(tokens[-2]) >= 0 else tokens

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from seqdraft.bundle.manifest import Audio
 from seqdraft.runtime.row import Features
-from seqdraft.speech.audio import RATE, Recording
+from seqdraft.speech.recording import RATE, Samples
 
 FFT, HOP = 400, 160  # samples in a frame, and from one frame to the next
 FRAME = HOP / RATE  # seconds
@@ -19,15 +19,15 @@ HANN = np.hanning(FFT + 1)[:-1].astype(np.float32)
 class Spectrogram:
     """A recording that is shorter than a window is padded with silence. A longer one's features are, with zeros."""
 
-    def __init__(self, recording: Recording, audio: Audio) -> None:
+    def __init__(self, recording: Samples, audio: Audio) -> None:
         self.recording, self._audio = recording, audio
         self._samples = max(recording.samples, audio.frames * HOP)
         self.frames = self._samples // HOP
-        self._latest: tuple[int, np.ndarray] | None = None
+        self._latest: tuple[int, np.ndarray, np.ndarray] | None = None  # a window's start, power and logs
 
     def window(self, start: int) -> Features:
         """The encoder's input from this frame on."""
-        floor, logs = self._loudest - RANGE, self._logs(start)
+        floor, logs = self._loudest - RANGE, self._spectra(start)[1]
         values = np.zeros((self._audio.frames, self._audio.mels), np.float32)
         values[: len(logs)] = (np.maximum(logs, floor) + 4) / 4
         return Features(values, self._audio.positions)
@@ -36,6 +36,10 @@ class Spectrogram:
         """The largest sample in the window from this frame on."""
         return float(np.abs(self.recording.read(start * HOP, (start + self._audio.frames) * HOP)).max())
 
+    def power(self, start: int) -> np.ndarray:
+        """The power spectrum of the window from this frame on. -> [frames, 201]"""
+        return self._spectra(start)[0]
+
     def powers(self) -> Iterator[np.ndarray]:
         """The whole recording's power spectrum, in pieces of [frames, 201]."""
         return map(self._power, range(0, self.frames, self._audio.frames))
@@ -43,16 +47,17 @@ class Spectrogram:
     @cached_property
     def _loudest(self) -> np.float32:
         # Backwards, which leaves the first window's at hand.
-        return max(self._logs(start).max() for start in reversed(range(0, self.frames, self._audio.frames)))
+        return max(self._spectra(start)[1].max() for start in reversed(range(0, self.frames, self._audio.frames)))
 
-    def _logs(self, start: int) -> np.ndarray:
-        """-> [frames, mels]"""
+    def _spectra(self, start: int) -> tuple[np.ndarray, np.ndarray]:
+        """-> the power [frames, 201], and the logarithms of its mel bands [frames, mels]"""
         if self._latest is None or self._latest[0] != start:
             # The filters are sparse, and a matrix product would leave BLAS's threads spinning against the engine's.
             bins, weights, firsts = _mel_filters(self._audio.mels)
-            mel = np.add.reduceat(self._power(start)[:, bins] * weights, firsts, axis=1)
-            self._latest = start, np.log10(np.maximum(mel, 1e-10))
-        return self._latest[1]
+            power = self._power(start)
+            mel = np.add.reduceat(power[:, bins] * weights, firsts, axis=1)
+            self._latest = start, power, np.log10(np.maximum(mel, 1e-10))
+        return self._latest[1:]
 
     def _power(self, start: int) -> np.ndarray:
         """Each frame is centred on its hop, and the recording is reflected at both ends."""

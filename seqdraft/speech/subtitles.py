@@ -20,9 +20,14 @@ def read_cues(text: str) -> Iterator[tuple[float, float, str]]:
 
 
 def cue(number: int, segment: Segment, duration: float, *, vtt: bool) -> str:
-    """The model may time a segment past the recording's end, or give it no length, and players drop such cues."""
-    text, start = " ".join(segment.text.split()), min(segment.start, duration)
-    times = (_clock(time, "." if vtt else ",") for time in (start, max(min(segment.end, duration), start + 0.01)))
+    """It lasts from the segment's first word to its last, if those are timed."""
+    words, text = segment.words, " ".join(segment.text.split())
+    start, end = (
+        (words[0].start, words[-1].end) if words and words[0].start < words[-1].end else (segment.start, segment.end)
+    )
+    # The model may time a segment past the recording's end, or give it no length, and players drop such cues.
+    start = min(start, duration)
+    times = (_clock(time, "." if vtt else ",") for time in (start, max(min(end, duration), start + 0.01)))
     if vtt:
         return f"{' --> '.join(times)}\n{html.escape(text, quote=False)}\n\n"
     return f"{number}\n{' --> '.join(times)}\n{re.sub('--+>', '->', text)}\n\n"

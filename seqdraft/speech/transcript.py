@@ -2,8 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from seqdraft.runtime.search import Step
+
+
+class Stretch(NamedTuple):
+    """Sound that could not be read, in seconds into the recording."""
+
+    start: float
+    end: float | None  # None where the file is cut off, and does not say how long it was
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class Segment:
     end: float
     text: str  # with the space before it, so that segments join
     token_ids: list[int]  # its times included
+    language: str | None = None  # the code of the language spoken
     words: tuple[Word, ...] | None = None  # with word_timestamps=True
     logprobs: list[float] | None = None  # of each token under the model, with logprobs=True
     # These four describe the whole window that it came from.
@@ -37,9 +46,12 @@ class Window:
 
     segments: tuple[Segment, ...]
     language: str | None
-    next_frame: int
+    language_probability: float | None = None
+    passage: int = 0
+    next_frame: int  # in that passage
     reached: float  # seconds of the recording that are done
     duration: float  # and that it has
+    lost: tuple[Stretch, ...] = ()  # in the whole recording
     steps: int = 0
     trusted: bool = True  # its text may prompt the next window
     lossy: bool = False
@@ -51,10 +63,12 @@ class Transcript:
     """The output for one recording."""
 
     text: str
-    language: str | None  # the code of the language spoken. None if it was to be detected, and nothing was heard
+    language: str | None  # the code of the first language spoken. None if it was to be detected, and nothing was heard
+    language_probability: float | None = None  # 1 if the language was not detected but given
     segments: tuple[Segment, ...]
     duration: float  # seconds
     steps: int  # verifier calls that this recording took part in
+    lost: tuple[Stretch, ...] = ()  # what could not be read of a damaged or cut-off file
     lossy: bool = False  # a relaxed acceptance rule was on, so this may not be the model's own output
     trace: tuple[Step, ...] = ()  # with trace=True
     error: str | None = None  # why this one of a list of recordings could not be read
@@ -67,9 +81,12 @@ class Transcript:
 def whole_transcript(windows: Sequence[Window]) -> Transcript:
     """`windows` are all of one recording's."""
     segments = tuple(segment for window in windows for segment in window.segments)
+    first = next((window for window in windows if window.segments), windows[-1])
     return Transcript(
         text="".join(segment.text for segment in segments).strip(),
-        language=windows[-1].language,
+        language=first.language,
+        language_probability=first.language_probability,
+        lost=windows[-1].lost,
         segments=segments,
         duration=windows[-1].duration,
         steps=sum(window.steps for window in windows),

@@ -1,6 +1,7 @@
 """One call to transcribe: the windows of several recordings, sharing the loop."""
 
 import logging
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from numbers import Number
@@ -9,10 +10,10 @@ from typing import Any
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.search.base import Search
-from seqdraft.speech.listener import Listener
+from seqdraft.speech.listener import Listener, Work
 from seqdraft.speech.options import FOR_EACH, Transcribing
 from seqdraft.speech.searches import Probe
-from seqdraft.speech.transcript import Segment, Transcript, Window, whole_transcript
+from seqdraft.speech.transcript import Segment, Stretch, Transcript, Window, whole_transcript
 
 log = logging.getLogger("seqdraft")
 
@@ -38,30 +39,68 @@ def listeners(plan: Transcribing, sounds: Sequence[Any]) -> list[Listener]:
     ]
 
 
+class _Lane:
+    """Work on a recording, or on one passage of it, with the windows that must wait for those before them."""
+
+    def __init__(self, listener: Listener, work: Work, queue: deque["_Lane"]) -> None:
+        """`queue` has the recording's lanes that have more to report, in order."""
+        self._listener, self._work, self._queue = listener, work, queue
+        self._windows: deque[Window] = deque()
+        self._over = False
+        queue.append(self)
+
+    def advance(self) -> Generator[Event, None, Search | None]:
+        """Go on to the next search, if there is one."""
+        for item in self._work:
+            if not isinstance(item, Window):
+                return item
+            self._windows.append(item)
+            yield from self._report()
+        self._over = True
+        yield from self._report()
+        return None
+
+    def _report(self) -> Iterator[Event]:
+        while self._queue:
+            while (first := self._queue[0])._windows:
+                yield self._listener.index, first._windows.popleft()
+            if not first._over:
+                return
+            self._queue.popleft()
+        self._listener.close()
+        yield self._listener.index, None
+
+
 def events(plan: Transcribing, waiting: Iterable[Listener]) -> Generator[Event, None, None]:
     """The reader's thread does the work. A recording is taken from `waiting`, and read, only when there is room."""
-    turns, waiting = plan.session.turns, iter(waiting)
-    running: dict[Job, tuple[int, Generator[Search | Window, None, None]]] = {}
+    turns, waiting, opened = plan.session.turns, iter(waiting), list[Listener]()
+    running: dict[Job, _Lane] = {}
+    ready: deque[_Lane] = deque()
 
-    def resume(index: int, work: Generator[Search | Window, None, None]) -> Iterator[Event]:
+    def resume(lane: _Lane) -> Iterator[Event]:
+        if search := (yield from lane.advance()):
+            job = Job([search], plan.planner, plan.block_size, None, None)
+            job.planner = None if isinstance(search, Probe) else plan.planner  # a probe keeps its encoders
+            running[job] = lane
+            turns.submit(job)
+
+    def start(listener: Listener) -> Iterator[Event]:
+        opened.append(listener)
         try:
-            for item in work:
-                if isinstance(item, Window):
-                    yield index, item
-                    continue
-                job = Job([item], plan.planner, plan.block_size, None, None)
-                job.planner = None if isinstance(item, Probe) else plan.planner  # a probe keeps its encoders
-                running[job] = index, work
-                turns.submit(job)
-                return
-            yield index, None
+            queue: deque[_Lane] = deque()
+            ready.extend([_Lane(listener, work, queue) for work in listener.works()])
         except InputError as error:
-            yield index, error
+            yield listener.index, error
 
     try:
         while True:
-            while len(running) < plan.batch_size and (listener := next(waiting, None)):
-                yield from resume(listener.index, listener.run())
+            while len(running) < plan.batch_size:
+                if ready:
+                    yield from resume(ready.popleft())
+                elif listener := next(waiting, None):
+                    yield from start(listener)
+                else:
+                    break
             if not running:
                 return
             jobs = list(running)
@@ -69,11 +108,12 @@ def events(plan: Transcribing, waiting: Iterable[Listener]) -> Generator[Event, 
             for error in filter(None, (plan.error, *(job.error for job in jobs))):
                 raise error
             for job in [job for job in jobs if job.over]:
-                yield from resume(*running.pop(job))
+                yield from resume(running.pop(job))
     finally:
-        for job, (_, work) in running.items():
+        for job in running:
             job.cancelled = True
-            work.close()
+        for listener in opened:
+            listener.close()
 
 
 def transcribe(plan: Transcribing, audio: Any) -> Transcript | list[Transcript]:
@@ -101,27 +141,60 @@ class Segments(Iterator[Segment]):
         sounds, _ = listed_recordings(audio)
         if len(sounds) != 1:
             raise OptionError("A stream takes one recording, not several. Open one for each.")
-        self._events, self._owner = events(plan, listeners(plan, sounds)), owner
+        (self._listener,) = listeners(plan, sounds)
+        self._events, self._owner = events(plan, [self._listener]), owner
         self._windows: list[Window] = []
-        self._ready: Iterator[Segment] = iter(())
-        self.language: str | None = None  # known from the first segment on
+        self._ready: deque[Segment] = deque()
+        self._first: Window | None = None  # that has any segments
         self.result: Transcript | None = None
 
+    @property
+    def duration(self) -> float:
+        """In seconds. Asking for it reads the audio, if that has not been done."""
+        return self._listener.recording.seconds
+
+    @property
+    def lost(self) -> tuple[Stretch, ...]:
+        return self._listener.recording.lost
+
+    @property
+    def language(self) -> str | None:
+        """The first that is spoken. Asking for it early works on until the first segment is ready."""
+        return opening.language if (opening := self._opening()) else None
+
+    @property
+    def language_probability(self) -> float | None:
+        return opening.language_probability if (opening := self._opening()) else None
+
     def __next__(self) -> Segment:
-        while (segment := next(self._ready, None)) is None:
-            _, event = next(self._events)
-            if isinstance(event, InputError):
-                raise event
-            if event is None:
-                self.result = whole_transcript(self._windows)
-            else:
-                self._windows.append(event)
-                self._ready, self.language = iter(event.segments), event.language
-        return segment
+        while not self._ready:
+            if not self._advance():
+                raise StopIteration
+        return self._ready.popleft()
 
     def close(self) -> None:
-        self._ready = iter(())
+        self._ready.clear()
         self._events.close()
+        self._listener.close()
+
+    def _opening(self) -> Window | Transcript | None:
+        while self._first is None and self._advance():
+            pass
+        return self._first or self.result
+
+    def _advance(self) -> bool:
+        """Take in one more window. Return whether there was one."""
+        if (news := next(self._events, None)) is None:
+            return False
+        if isinstance(event := news[1], InputError):
+            raise event
+        if event is None:
+            self.result = whole_transcript(self._windows)
+            return False
+        self._windows.append(event)
+        self._ready += event.segments
+        self._first = self._first or (event if event.segments else None)
+        return True
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -1,6 +1,7 @@
 """Whisper's special tokens, whose ids differ between checkpoints, and the prompts that are made of them."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 from seqdraft.bundle.manifest import Manifest
@@ -12,10 +13,16 @@ from seqdraft.runtime.search.timestamps import Timestamps
 
 TICK = 0.02  # seconds from one time token to the next, and from one of the encoder's positions to the next
 TASKS = ("transcribe", "translate")
+TIME = re.compile(r"<\|\d+\.\d+\|>")
 
 
 class Vocabulary:
-    def __init__(self, manifest: Manifest, text: Text) -> None:
+    def __init__(self, manifest: Manifest, text: Text, exact: bool = False) -> None:
+        """Words that fine-tuning added come after the times. If `exact`, the rules take them for times too.
+
+        That is what transformers does. They are still part of the text.
+        """
+        self._exact = exact
         self._text, settings = text, manifest.generation
         self.start: int = settings["decoder_start_token_id"]
         self.previous: int = settings["prev_sot_token_id"]
@@ -24,6 +31,11 @@ class Vocabulary:
         end = settings["eos_token_id"]
         self.end = min(as_tuple(end if isinstance(end, int) else tuple(end)))
         self.times = Timestamps(self.end, self.no_timestamps + 1, settings.get("max_initial_timestamp_index"))
+        assert manifest.architecture.audio is not None
+        added = self.times.first + manifest.architecture.audio.positions + 1
+        if not exact and any(map(self.is_text, range(added, manifest.architecture.decoder.vocab_size))):
+            self.times = self.times._replace(end=added)
+        self._forced: list[int] = settings.get("forced_prompt", [])
         self._tasks: dict[str, int] = settings.get("task_to_id", {})
         self._names = manifest.text.languages  # codes, and then names
         self.codes = {token: name for name, token in reversed(self._names.items())}  # empty if it has only English
@@ -43,6 +55,15 @@ class Vocabulary:
             raise OptionError(Option("language", name), f" is not a language of this model. {hint}")
         return self.codes[self._names[plain]]
 
+    def forced(self) -> tuple[str | None, str | None]:
+        """The language and the task in the checkpoint's `forced_decoder_ids`."""
+        tasks = {token: name for name, token in self._tasks.items()}
+        for token in set(self._forced) - {*self.codes, *tasks, self.no_timestamps}:
+            problem = f"The checkpoint's forced_decoder_ids has the token {token}, which is no language or task. Pass "
+            raise OptionError(problem, Option("language"), " or ", Option("task"), " to set those ids aside.")
+        language, task = (next(filter(None, map(names.get, self._forced)), None) for names in (self.codes, tasks))
+        return language, task
+
     def check_task(self, task: object) -> None:
         if task not in TASKS:
             raise OptionError(Option("task"), f" must be transcribe or translate, not {task!r}.")
@@ -58,8 +79,17 @@ class Vocabulary:
         """As the model would write it, after a space. Anything that spells a special token is left out."""
         return self.spoken(self._text.encode(f" {text.strip()}", 1 << 30, target=True)[0]) if text.strip() else ()
 
+    def is_text(self, token: int) -> bool:
+        if token < self.times.first:
+            return token < self.end
+        return bool(spelt := self._text.decode([token])) and not TIME.fullmatch(spelt.strip())
+
+    def tick(self, token: int) -> int:
+        """A time's ticks into its window. Negative for any other token."""
+        return token - self.times.first if self._exact or not self.is_text(token) else -1
+
     def spoken(self, tokens: Iterable[int]) -> Ids:
-        return tuple([token for token in tokens if token < self.end])
+        return tuple(filter(self.is_text, tokens))
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self._text.decode(self.spoken(tokens))

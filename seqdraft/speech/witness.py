@@ -1,13 +1,12 @@
 """A listener that keeps each window's row, for checking or learning from all that the model wrote."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
 from seqdraft.errors import InputError
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.search.base import Search
-from seqdraft.speech.listener import Listener
+from seqdraft.speech.listener import Listener, Work
 from seqdraft.speech.options import FOR_EACH, Transcribing
 from seqdraft.speech.searches import WindowSearch
 from seqdraft.speech.transcript import Window
@@ -24,8 +23,8 @@ class _Witness(Listener):
         super().__init__(plan, sound, index, {name: plan.options.get(name) for name in FOR_EACH})
         self.heard, self._first_only = Heard([], []), first_only
 
-    def run(self) -> Generator[Search | Window, None, None]:
-        with closing(super().run()) as work:
+    def run(self, numbers: Iterable[int]) -> Work:
+        with closing(super().run(numbers)) as work:
             for item in work:
                 yield item
                 if isinstance(item, WindowSearch):

@@ -44,7 +44,7 @@ def train_drafter(
     tgt_lang: str | None = None,
     unset: Iterable[str] = (),
     language: str | None = None,
-    task: str = "transcribe",
+    task: str | None = None,
     timestamps: bool = True,
 ) -> TrainingResult:
     """Train a drafter of that `kind` on the model's own outputs for `sources`, and add it to `bundle`.
@@ -87,7 +87,7 @@ def train_drafter(
         raise OptionError(Option("own_encoder"), f" is not implemented for {family} models. Leave it out.")
     listens = opened.manifest.architecture.audio is not None
     reading = {"prefix": prefix, "truncate": truncate, "src_lang": src_lang, "tgt_lang": tgt_lang}
-    speech: dict[str, Any] = {"language": language, "task": None if task == "transcribe" else task}
+    speech: dict[str, Any] = {"language": language, "task": task}
     speech |= {} if timestamps else {"timestamps": False}
     for name, value in (reading | {"fine_tune": fine_tune} if listens else speech).items():
         if value is not None:

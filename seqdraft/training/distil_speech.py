@@ -11,8 +11,9 @@ import numpy as np
 from seqdraft.bundle.graphs import memory_width
 from seqdraft.generator import Generator, plan_of, session_of
 from seqdraft.runtime.search.rules import Ids
-from seqdraft.speech.audio import RATE, open_recording
-from seqdraft.speech.listener import INAUDIBLE
+from seqdraft.speech.audio import open_recording
+from seqdraft.speech.hearing import INAUDIBLE
+from seqdraft.speech.recording import RATE
 from seqdraft.speech.spectrogram import HOP
 from seqdraft.speech.witness import witness
 from seqdraft.training.distil import Distiller
@@ -20,7 +21,7 @@ from seqdraft.training.distil import Distiller
 log = logging.getLogger("seqdraft")
 
 MOST_BYTES = 8 << 30  # of the encoder's output, which is nearly all that a shard holds
-GREEDY = {"drafter": "none", "temperature": 0, "no_speech_threshold": None}
+GREEDY = {"drafter": "none", "num_beams": 1, "temperature": 0, "no_speech_threshold": None}
 
 
 class SpeechDistiller(Distiller):
@@ -29,8 +30,8 @@ class SpeechDistiller(Distiller):
     def __init__(self, generator: Generator, options: Mapping[str, Any], waiting: IO[bytes]) -> None:
         """`waiting` is an empty file, in which the windows are kept until they have been distilled."""
         self._plan = plan = plan_of(generator, {**options, **GREEDY})
-        language = plan.vocabulary.language(options.get("language")) or "en"
-        self.prompt_length = len(plan.vocabulary.opening(language, plan.listening.task, plan.listening.timestamps)) - 1
+        language = plan.language(options.get("language")) or "en"
+        self.prompt_length = len(plan.vocabulary.opening(language, plan.task, plan.listening.timestamps)) - 1
         self._waiting = waiting
         self._places: dict[Ids, int] = {}  # by checksum
         super().__init__(generator, options)

@@ -40,6 +40,29 @@ def test_every_format_has_the_segments(transcribe, listener, tmp_path):
     assert "7.0 s of audio" in ran.err
 
 
+def test_cues_follow_their_words(transcribe, listener):
+    segments = listener().transcribe("long.flac", temperature=0, max_new_tokens=14, word_timestamps=True).segments
+    cues = list(read_cues(transcribe("long.flac", "--format", "srt", "--word-timestamps").out))
+    spoken = [(cue, each) for cue, each in zip(cues, segments, strict=True) if each.words[0].start < each.words[-1].end]
+    assert [cue[:2] for cue, _ in spoken] == [(each.words[0].start, each.words[-1].end) for _, each in spoken]
+    assert any(cue[:2] != (each.start, each.end) for cue, each in spoken)
+
+
+def test_a_damaged_file_is_transcribed_and_the_command_fails(transcribe, listener, tmp_path):
+    whole = (tmp_path / "long.flac").read_bytes()
+    (tmp_path / "long.flac").write_bytes(whole[:50000] + bytes(9000) + whole[59000:])
+    result = listener().transcribe("long.flac", temperature=0, max_new_tokens=14)
+    ((start, end),) = result.lost
+    assert (result.duration, result.error) == (7, None)
+    for _ in range(2):
+        ran = transcribe("long.flac", "-o", "a.jsonl", "--resume")
+        assert ran.status == 1
+        assert f"lost from {start:.2f} s to {end:.2f} s" in " ".join(ran.err.split())
+    records = list(map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines()))
+    assert [each["text"] for each in records] == [each.text for each in result.segments]
+    assert records[0]["lost"] == [{"start": start, "end": end}]
+
+
 def test_a_bad_file_is_named_and_the_others_are_done_in_order(transcribe, tmp_path):
     (tmp_path / "bad.mp3").touch()
     files = "long.flac", "bad.mp3", "shört.wav"
@@ -57,9 +80,12 @@ def test_a_bad_file_is_named_and_the_others_are_done_in_order(transcribe, tmp_pa
     assert not list(tmp_path.glob("bad.srt*"))
 
 
-@pytest.mark.parametrize("output", ["all.jsonl", "each/"])
-def test_resuming_gives_the_same_and_repeats_no_work(transcribe, tmp_path, monkeypatch, output):
-    arguments = "shört.wav", "long.flac", "--format", "jsonl", "--condition-on-prev-tokens", "--batch-size", 1
+@pytest.mark.parametrize(
+    ("output", "mode"),
+    [("all.jsonl", "--condition-on-prev-tokens"), ("each/", "--condition-on-prev-tokens"), ("all.jsonl", "--batched")],
+)
+def test_resuming_gives_the_same_and_repeats_no_work(transcribe, tmp_path, monkeypatch, output, mode):
+    arguments = "shört.wav", "long.flac", "--format", "jsonl", mode, "--batch-size", 1
     arguments += "--unset", "no-speech-threshold", "-o", output
     windows, save, stop = [], FileOutput.write, None
 
@@ -99,6 +125,7 @@ def test_resuming_gives_the_same_and_repeats_no_work(transcribe, tmp_path, monke
         (("-o", "a.doc"), "give --format"),
         (("--resume",), "regular files"),
         (("--word-timestamps",), "--format jsonl"),
+        (("--clip-timestamps", "9,3"), "--clip-timestamps"),
         (("--language", "klingon"), "--language klingon is not"),
         (("--temperature", "hot"), "takes numbers"),
         (("--guess", "missing.txt"), "missing.txt"),

@@ -132,9 +132,49 @@ def test_a_window_that_fails_a_test_is_sampled_without_being_encoded_again(liste
     assert greedy.segments == listener().transcribe(SOUNDS[1], **lenient, **short).segments
     for strict in ({"logprob_threshold": 0.0}, {"compression_ratio_threshold": 0.01}):
         encodings.clear()
-        results = listener().transcribe(SOUNDS[:2], word_timestamps=True, num_beams=2, **lenient | strict, **short)
-        assert [result.segments[0].temperature for result in results] == [1.0, 1.0]
+        results = listener().transcribe(
+            SOUNDS[:2], "de", word_timestamps=True, num_beams=2, **lenient | strict, **short
+        )
+        assert all(result.segments[0].temperature for result in results)
         assert encodings == ["encoder"] * 2
+
+
+def attempts(listener, **options):
+    """The first segment, and how many attempts were made."""
+    seen = []
+
+    def record(ids, scores):
+        seen.append(ids.shape[1])
+        return scores
+
+    options |= {"max_new_tokens": 6, "drafter": "none", "logits_processor": record, "no_speech_threshold": None}
+    first = listener().transcribe(SOUNDS[0], "en", timestamps=False, **options).segments[0]
+    return first, seen.count(seen[0])
+
+
+def test_if_every_temperature_fails_the_likeliest_attempt_is_kept(listener):
+    greedy, _ = attempts(listener, temperature=(0, 0), logprob_threshold=0.0)
+    for strict in ({"logprob_threshold": 0.0}, {"logprob_threshold": None, "compression_ratio_threshold": 0.01}):
+        kept, count = attempts(listener, temperature=(0, 20, 50), **strict)
+        assert (kept.token_ids, kept.temperature, count) == (greedy.token_ids, 0, 3)
+
+
+def test_a_loop_is_not_kept_for_being_likely(listener):
+    def loop(ids, scores):
+        scores[0, 9] += 30
+        return scores
+
+    options = {"temperature": (0, 100), "logprob_threshold": 0.0, "compression_ratio_threshold": 1.5}
+    result = listener().transcribe(SOUNDS[0], "en", timestamps=False, logits_processor=loop, **options)
+    assert result.segments[0].temperature == 100
+
+
+def test_the_best_of_several_samples_is_kept(listener):
+    found = [attempts(listener, temperature=3, seed=1, best_of=count, word_timestamps=True) for count in (1, 2, 8)]
+    means = [first.avg_logprob for first, _ in found]
+    assert [count for _, count in found] == [1, 2, 8]
+    assert means[0] <= means[1] <= means[2] != means[0]
+    assert attempts(listener, temperature=3, seed=1, best_of=8)[0].token_ids == found[2][0].token_ids
 
 
 def test_samples_follow_the_seed_and_not_the_drafter(listener):
@@ -174,6 +214,20 @@ def test_a_prompt_as_text_and_one_that_is_too_long(listener, caplog):
     result = listener().transcribe(SOUNDS[1], prompt=" ".join(tiny.WORDS[index] for index in ids), **PLAIN)
     assert "only the last 31" in caplog.text
     assert timed(result) == timed(listener().transcribe(SOUNDS[1], prompt=ids[-31:], **PLAIN))
+
+
+def test_hotwords_stay_in_front_of_the_earlier_text(listener):
+    prompts = set()
+
+    def record(ids, scores):
+        prompts.add(tuple(ids[0, 1 : ids[0].tolist().index(TEXT + 1)].tolist()))
+        return scores
+
+    options = {"condition_on_prev_tokens": True, "logits_processor": record, "prompt": [20], "max_new_tokens": 20}
+    listener().transcribe(SOUNDS[2], hotwords=" ".join(tiny.WORDS[9:11]), **options, **PLAIN)
+    assert (9, 10, 20) in prompts
+    assert {prompt[:2] for prompt in prompts} == {(9, 10)}
+    assert max(map(len, prompts)) == 31
 
 
 def test_a_target_prefix_starts_the_transcript(listener):

@@ -8,7 +8,7 @@ import torch
 from seqdraft.cli.recordings import transcripts
 from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.quality import QualityJudge
-from seqdraft.speech.listener import Listener
+from seqdraft.speech.hearing import Hearing
 from tests.cli.running import run, write_lines
 from tests.speech import whispers
 
@@ -94,8 +94,8 @@ def test_verify_finds_other_weights_and_wrong_times(whisper, whisper_bundle, fol
     assert ran.status == 1
     assert "1.wav, window 1, output token" in ran.out
 
-    segment = Listener._segment
-    monkeypatch.setattr(Listener, "_segment", lambda *given: replace(made := segment(*given), end=made.end + 0.02))
+    segment = Hearing._segment
+    monkeypatch.setattr(Hearing, "_segment", lambda *given: replace(made := segment(*given), end=made.end + 0.02))
     ran = run(*arguments)
     assert ran.status == 1
     assert "fault in the segments of greedy" in ran.out
@@ -103,7 +103,6 @@ def test_verify_finds_other_weights_and_wrong_times(whisper, whisper_bundle, fol
 
 @pytest.mark.real
 def test_faster_whisper_is_timed_with_the_same_limit(folder, tmp_path):
-    pytest.importorskip("faster_whisper")
     flags = ("--language", "en", "--no-timestamps", "--temperature", 0, "--max-new-tokens", 6, "--drafter", "none")
     flags += ("--unset", "no-speech-threshold", "--suppress-tokens", 50257)  # it may not end before the limit
     ran = run("bench", "openai/whisper-tiny", folder / "0.wav", *CPU, *flags, "--json", tmp_path / "out.json")

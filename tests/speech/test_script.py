@@ -1,5 +1,6 @@
 import pytest
 
+from seqdraft import OptionError
 from seqdraft.generator import plan_of
 from seqdraft.speech.script import Script
 from seqdraft.speech.subtitles import VTT_HEADER, cue, read_cues
@@ -28,6 +29,16 @@ def test_a_known_text_takes_few_steps_and_a_wrong_one_changes_nothing(listener, 
         times.append(sum(token > FIRST_TIME for step in result.trace for token in step.accepted))
     assert max(steps[:2]) < 0.6 * min(steps[2:]), (steps, plain.steps)
     assert times[0] > times[1] or not timestamps
+
+
+def test_a_guess_joins_the_drafter_that_is_named(listener):
+    plain = listener().transcribe(SAMPLES, drafter="none", **PLAIN)
+    for guess in ("ban", plain.text):
+        result = listener().transcribe(SAMPLES, guess=guess, drafter="twin", block_size=8, **PLAIN)
+        assert timed(result) == timed(plain)
+        assert result.steps < 0.6 * plain.steps
+    with pytest.raises(OptionError, match="guess cannot be combined"):
+        listener().transcribe(SAMPLES, guess="ban", drafter="none")
 
 
 def test_the_place_in_a_script_survives_skips_and_refrains(listener):

@@ -1,10 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from seqdraft import OptionError
+from seqdraft import InputError, OptionError
 from seqdraft.generator import session_of
-from tests.speech.whispers import PLAIN, sound, timed
+from tests.speech.whispers import PLAIN, RATE, sound, timed
 
 SOUNDS = [sound(seconds, seed) for seed, seconds in enumerate((4.5, 1, 2.5))]
 
@@ -35,6 +36,22 @@ def test_segments_come_before_the_rest_is_decoded(listener):
     assert list(stream) == []
 
 
+def test_a_stream_knows_its_duration_and_language_before_its_first_segment(listener):
+    samples = np.pad(SOUNDS[0], (3 * RATE, 0))
+    whole, stream = listener().transcribe(samples, temperature=0), listener().transcribe_stream(samples, temperature=0)
+    before = listener().timings.encode
+    assert (stream.duration, stream.lost, listener().timings.encode) == (7.5, (), before)
+    assert (stream.language, stream.language_probability) == (whole.language, whole.language_probability)
+    assert stream.result is None
+    assert tuple(stream) == whole.segments
+    assert listener().transcribe_stream(samples, "de", max_new_tokens=2).language_probability == 1
+    assert listener().transcribe_stream(np.zeros(RATE)).language is None
+    missing = listener().transcribe_stream("missing.wav")
+    for ask in (lambda: missing.duration, lambda: next(missing)):
+        with pytest.raises(InputError, match="No such file"):
+            ask()
+
+
 def test_an_error_in_a_processor_ends_the_call_and_frees_its_rows(listener):
     with pytest.raises(ZeroDivisionError):
         listener().transcribe(SOUNDS, logits_processor=lambda *_: 1 / 0)
@@ -57,6 +74,12 @@ def test_an_error_in_a_processor_ends_the_call_and_frees_its_rows(listener):
         ("tiny", {"prompt": [9999]}, "prompt"),
         ("tiny", {"guess": "old.srt"}, "give a Path"),
         ("tiny", {"target_prefix": [9] * 60}, "room for"),
+        ("tiny", {"clip_timestamps": "30,10"}, "its later end"),
+        ("tiny", {"clip_timestamps": "0:30"}, "in seconds"),
+        ("tiny", {"clip_timestamps": [{"start": 1}]}, "clip_timestamps"),
+        ("tiny", {"sampling_rate": 44.1}, "sampling_rate"),
+        ("tiny", {"best_of": 0}, "best_of"),
+        ("tiny", {"batched": True, "condition_on_prev_tokens": True}, "cannot be combined with batched"),
         ("tiny", {"word_timestamp": True}, "word_timestamps"),
     ],
 )

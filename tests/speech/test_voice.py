@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from seqdraft.speech.voice import Timeline
-from tests.speech.whispers import PLAIN, RATE
+from seqdraft.speech.recording import Excerpt, Recording
+from seqdraft.speech.segments import Span, fitted
+from tests.speech.whispers import FIRST_TIME, PLAIN, RATE, writing
 
 TIME = np.arange(20 * RATE) / RATE
 NOISES = {
@@ -25,5 +26,22 @@ def test_only_the_voice_is_transcribed_at_its_own_times(listener, noise):
 
 
 def test_a_time_at_a_cut_lies_on_its_own_side():
-    timeline = Timeline([(RATE, 2 * RATE), (5 * RATE, 7 * RATE)])
-    assert [timeline.original(time, ending) for time in (0, 1, 2) for ending in (False, True)] == [1, 1, 5, 2, 6, 6]
+    excerpt = Excerpt(Recording([TIME]), [(RATE, 2 * RATE), (5 * RATE, 7 * RATE)])
+    assert excerpt.read(RATE // 2, 4 * RATE)[:: RATE // 2].tolist() == [1.5, 5, 5.5, 6, 6.5, 0, 0]
+    assert [excerpt.original(time, ending) for time in (0, 1, 2) for ending in (False, True)] == [1, 1, 5, 2, 6, 6]
+
+
+@pytest.mark.parametrize("noise", ["nothing", "hiss"])
+def test_a_segment_does_not_hang_through_silence(listener, noise):
+    word = (VOICE * (abs(TIME - 6.17) < 0.17) + NOISES[noise])[round(5.2 * RATE) :][: round(1.95 * RATE)]
+    options = {"language": "en", "logits_processor": writing(FIRST_TIME, 9, FIRST_TIME + 100), "temperature": 0}
+    (segment,) = listener().transcribe(word, no_speech_threshold=1, word_timestamps=True, **options).segments
+    assert (segment.start, segment.end) == pytest.approx((0.6, 1.37), abs=0.1)
+    assert segment.start <= segment.words[0].start <= segment.words[0].end <= segment.end
+    (exact,) = listener().transcribe(word, no_speech_threshold=None, **options).segments
+    assert (exact.start, exact.end) == (0, 2)
+
+
+def test_a_neighbours_voice_does_not_hold_a_segment_open():
+    assert fitted(Span(slice(0), 100, 1500), [(0, 110), (700, 900)], 1000)[1:] == (688, 912)
+    assert fitted(Span(slice(0), 100, 1500), [], 1000)[1:] == (100, 1000)

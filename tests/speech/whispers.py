@@ -14,6 +14,7 @@ from tests import tiny
 RATE, WINDOW, POSITIONS, TARGET = 16000, 2, 100, 64
 LANGUAGES = ("en", "zh", "de", "es", "fr")
 TEXT = len(tiny.WORDS)
+FIRST_TIME = TEXT + 13  # where there are five languages
 PLAIN = {"temperature": 0, "no_speech_threshold": None}  # as transformers is by default
 
 # name -> mel bins, languages, the encoder's layers and the decoder's
@@ -119,14 +120,28 @@ def oracle(checkpoint, samples, timestamps=True, prompt=None, **options):
     return [(round(float(s["start"]), 3), round(float(s["end"]), 3), s["tokens"].tolist()) for s in made["segments"][0]]
 
 
+def writing(*script):
+    """A logits processor that has each window say these tokens, and end."""
+
+    def force(ids, scores):
+        written = ids[0].tolist()[3:]
+        scores[:] = -np.inf
+        scores[0, [*script, TEXT][len(written)]] = 0
+        return scores
+
+    return force
+
+
 def timed(transcript):
     return [(segment.start, segment.end, segment.token_ids) for segment in transcript.segments]
 
 
-def write(path, samples, codec=None, rate=RATE, layout="mono", video_seconds=0, start=0, **options):
+def write(path, samples, codec=None, rate=RATE, layout="mono", video_seconds=0, start=0, bit_rate=None, **options):
     """Encode 16 kHz samples as a file of the kind that its suffix names, with the same sound in every channel."""
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec or container.default_audio_codec, rate=rate, layout=layout)
+        if bit_rate:
+            stream.codec_context.bit_rate = bit_rate
         if video_seconds:
             video = container.add_stream("mpeg4", rate=1, width=16, height=16)
             for picture in [*(av.VideoFrame(16, 16, "yuv420p") for _ in range(video_seconds)), None]:

@@ -1,6 +1,7 @@
 """Timing transcription, from a file to its text."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -15,7 +16,8 @@ from seqdraft.evaluation.systems import Seqdraft, System, SystemOutput
 from seqdraft.evaluation.workload import Workload
 from seqdraft.extras import require
 from seqdraft.generator import Generator, plan_of
-from seqdraft.speech.audio import RATE
+from seqdraft.speech.options import WINDOWS
+from seqdraft.speech.recording import RATE
 
 
 class Transcriber(Seqdraft):
@@ -36,13 +38,17 @@ class SpeechBench(Bench):
     system = Transcriber
     workload: SpeechWorkload
 
+    def __init__(self, workload: SpeechWorkload, *arguments: Any, **settings: Any) -> None:
+        usual = {"batch_size": WINDOWS} if workload.options.get("batched") else {}
+        super().__init__(replace(workload, options={**usual, **workload.options}), *arguments, **settings)
+
     def writes_english(self, generator: Generator) -> bool:
         """Going by the first recording, if the language is left to be detected."""
         plan = plan_of(generator, self.workload.greedy_options())
-        language = plan.vocabulary.language(self.workload.options.get("language"))
+        language = plan.language(self.workload.options.get("language"))
         if language is None:
             language = generator.transcribe(self._opening, timestamps=False, max_new_tokens=1, temperature=0).language
-        return language == "en" or plan.listening.task == "translate"
+        return language == "en" or plan.task == "translate"
 
     def _survey(self, generator: Generator) -> None:
         self._opening = self.workload.samples(0, 30 * RATE)

@@ -1,7 +1,8 @@
 """transformers' Whisper in fp32, made to write our tokens so that it can judge every one of them."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +15,11 @@ from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.extras import require
 from seqdraft.runtime.search.logarithms import log_total
 from seqdraft.runtime.search.rules import Ids
-from seqdraft.speech.audio import RATE
+from seqdraft.speech.recording import RATE
 from seqdraft.speech.spectrogram import HOP
 
 Timed = tuple[float, float, Ids]  # a segment's start, end and tokens
+TIME = r"(<\|\d+\.\d+\|>)?"  # older tokenizers have no piece for one
 
 
 class Departure(NamedTuple):
@@ -42,6 +44,9 @@ class SpeechOracle:
         if threads:
             torch.set_num_threads(threads)
         self._model, self._tokenizer = load_model(checkpoint, merge=False), load_tokenizer(checkpoint)
+        for layer in self._model.model.encoder.children():
+            if hasattr(layer, "base_layer") and hasattr(layer.base_layer, "stride"):
+                layer.stride = layer.base_layer.stride  # the encoder reads it, and PEFT's wrapper has none
         config, settings, get = self._model.config, self._model.generation_config, workload.options.get
         self._window = 2 * config.max_source_positions * HOP
         self._extractor = WhisperFeatureExtractor(config.num_mel_bins, chunk_length=self._window // RATE)
@@ -49,16 +54,21 @@ class SpeechOracle:
         self._options = workload.pick(GENERATION, ["condition_on_prev_tokens"])
         self._options |= {"return_timestamps": get("timestamps", True), "return_segments": True, "num_beams": 1}
         if getattr(settings, "is_multilingual", False):
-            language = None if get("language") == "auto" else get("language")
-            self._options |= {"task": get("task", "transcribe"), "language": language}
+            self._options |= _language_and_task(self._model, get("language"), get("task"))
         if prompt := get("prompt", "").strip():
             ids = self._tokenizer(f" {prompt}", add_special_tokens=False).input_ids
             room = config.max_target_positions // 2 - 1
             self._options["prompt_ids"] = torch.tensor([settings.prev_sot_token_id, *ids[-room:]])
 
     def decode(self, ids: Sequence[int]) -> str:
-        end = self._model.config.eos_token_id
-        return str(self._tokenizer.decode([token for token in ids if token < end])).strip()
+        markers = range(self._model.config.eos_token_id, self._times)
+        pieces = zip(ids, self._tokenizer.convert_ids_to_tokens(list(ids)), strict=True)
+        words = [token for token, piece in pieces if token not in markers and not re.fullmatch(TIME, piece or "")]
+        return str(self._tokenizer.decode(words, skip_special_tokens=True)).strip()
+
+    def transcribe(self, samples: np.ndarray, beams: Mapping[str, Any]) -> list[Timed]:
+        """Its own segments, with these settings for beam search."""
+        return _timed(self._generate(samples, **beams))
 
     def follow(self, samples: np.ndarray, outputs: Sequence[Ids]) -> tuple[list[Departure], list[Timed] | None]:
         """`outputs` has each window's tokens after the first. -> its objections, and its segments if it got through"""
@@ -95,20 +105,26 @@ class SpeechOracle:
             forced[0, ours[place]] = 0
             return forced
 
-        whole = {"truncation": False, "padding": "longest"} if len(samples) > self._window else {}
-        features = self._extractor(samples, sampling_rate=RATE, return_tensors="pt", **whole).input_features
         try:
-            with torch.inference_mode(), self._model.proj_out.register_forward_hook(keep):
-                made = self._model.generate(features, logits_processor=[steer], **self._options)
+            with self._model.proj_out.register_forward_hook(keep):
+                made = self._generate(samples, logits_processor=[steer])
             check_end()
         except _Lost:
             return departures, None
-        except ValueError as error:
-            raise SeqdraftError(f"transformers cannot transcribe with these options. {first_line(error)}") from error
         if window + 1 < len(outputs):
             return [*departures, Departure(window + 1, 0, None, math.inf)], None
-        segments = [(float(s["start"]), float(s["end"]), tuple(s["tokens"].tolist())) for s in made["segments"][0]]
-        return departures, [(round(start, 3), round(end, 3), ids) for start, end, ids in segments if ids]
+        return departures, _timed(made)
+
+    def _generate(self, samples: np.ndarray, **options: Any) -> Any:
+        import torch
+
+        whole = {"truncation": False, "padding": "longest"} if len(samples) > self._window else {}
+        features = self._extractor(samples, sampling_rate=RATE, return_tensors="pt", **whole).input_features
+        try:
+            with torch.inference_mode():
+                return self._model.generate(features, **self._options | options)
+        except ValueError as error:
+            raise SeqdraftError(f"transformers cannot transcribe with these options. {first_line(error)}") from error
 
     def _behind(self, raw: np.ndarray, scores: np.ndarray, token: int) -> float:
         """Between text and a time, it is the times' summed probability that decides."""
@@ -120,3 +136,27 @@ class SpeechOracle:
         if not np.isfinite(scores[token]):
             return math.inf
         return max(float(scores[best]) - log_total(times), float(times.max() - scores[token]))
+
+
+def _timed(made: Any) -> list[Timed]:
+    segments = [(float(s["start"]), float(s["end"]), tuple(s["tokens"].tolist())) for s in made["segments"][0]]
+    return [(round(start, 3), round(end, 3), ids) for start, end, ids in segments if ids]
+
+
+def _language_and_task(model: Any, language: str | None, task: str | None) -> dict[str, str | None]:
+    """What to pass to `generate`. The checkpoint's own are left for it to read, so that a misreading of ours shows.
+
+    But where nothing names a task it would leave that token out, and Whisper was never trained without one.
+    """
+    settings = model.generation_config
+    if language == "auto":
+        settings.language = None
+        return {"task": task or getattr(settings, "task", None) or "transcribe"}
+    if language or task or getattr(settings, "language", None) or getattr(settings, "task", None):
+        return {"language": language, "task": task}
+    forced = getattr(settings, "forced_decoder_ids", None)
+    forced = dict((getattr(model.config, "forced_decoder_ids", None) if forced is None else forced) or ())
+    if 1 in forced and forced.get(2) in settings.task_to_id.values():
+        return {}
+    named = (name for name, token in settings.lang_to_id.items() if token == forced.get(1))
+    return {"language": next(named, None), "task": "transcribe"}

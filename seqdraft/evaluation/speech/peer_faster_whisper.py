@@ -1,8 +1,10 @@
 """faster-whisper as a peer, with the same settings, on the checkpoint as CTranslate2 converts it."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from seqdraft.evaluation.peer_ctranslate2 import COMPUTE_TYPES
 from seqdraft.evaluation.systems import Machine, System, SystemOutput
 from seqdraft.evaluation.workload import Workload
 from seqdraft.runtime.request.options import FIELDS
+from seqdraft.speech.audio import open_recording
 from seqdraft.speech.options import Transcribing
 from seqdraft.speech.vocabulary import TICK
 
@@ -25,8 +28,10 @@ def faster_whisper_options(workload: Workload, plan: Transcribing, limit: int) -
     listening, rules, beams = plan.listening, plan.settings.constraints, plan.settings.beams
     generation = workload.bundle.manifest.generation
     options = {
-        "language": plan.vocabulary.language(workload.options.get("language") or generation.get("language")),
-        "task": listening.task,
+        "language": (language := plan.language(workload.options.get("language"))),
+        "multilingual": language is None and not plan.exact,
+        "task": plan.task,
+        "hotwords": plan.vocabulary.decode(plan.hotwords) or None,
         "initial_prompt": workload.options.get("prompt"),
         "without_timestamps": not listening.timestamps,
         "word_timestamps": listening.word_timestamps,
@@ -37,7 +42,7 @@ def faster_whisper_options(workload: Workload, plan: Transcribing, limit: int) -
         "log_prob_threshold": listening.logprob_threshold,
         "no_speech_threshold": listening.no_speech_threshold,
         "beam_size": beams.num_beams,
-        "best_of": 1,  # a fallback of ours draws one sample, where its default is five
+        "best_of": listening.best_of,
         "length_penalty": beams.length_penalty,
         "repetition_penalty": rules.repetition_penalty,
         "no_repeat_ngram_size": rules.no_repeat_ngram_size,
@@ -47,7 +52,14 @@ def faster_whisper_options(workload: Workload, plan: Transcribing, limit: int) -
     }
     lacking = [name for name in LACKING if workload.options.get(name) not in (None, FIELDS[name].default)]
     notes = [f"It has no {name}, so its outputs can differ." for name in lacking]
-    if workload.options["batch_size"] > 1:
+    if listening.batched:
+        options |= {"batch_size": plan.batch_size, "vad_filter": True}
+        notes.append("This is its BatchedInferencePipeline, which always leaves out silence and has no fallback.")
+        if plan.clips:
+            notes.append("It cannot cut clips at their pauses, so it took whole recordings.")
+    elif plan.clips:
+        options["clip_timestamps"] = [time for clip in plan.clips for time in clip if math.isfinite(time)]
+    if workload.options["batch_size"] > 1 and len(workload.texts) > 1:
         notes.append("It cannot batch recordings, so it took them one at a time.")
     # CTranslate2 writes at most half of max_length, so its own max_new_tokens would stop a window early.
     return options, min(2 * limit, plan.capacity + 1), notes
@@ -59,19 +71,21 @@ class FasterWhisper(System):
     ) -> None:
         # CTranslate2 imports these if it can, only for converting, and they would count towards its memory.
         sys.modules.update(dict.fromkeys({"torch", "transformers"} - sys.modules.keys()))  # type: ignore[arg-type]
-        from faster_whisper import WhisperModel
+        from faster_whisper import BatchedInferencePipeline, WhisperModel
 
         device = "cpu" if machine.gpu is None else "cuda"
-        self._model = model = WhisperModel(
-            str(folder), device, machine.gpu or 0, COMPUTE_TYPES[precision], machine.threads
-        )
+        model = WhisperModel(str(folder), device, machine.gpu or 0, COMPUTE_TYPES[precision], machine.threads)
         self._options, self.notes, model.max_length = options, notes, length
         self._spent = {"encode": 0.0, "decode": 0.0}
         model.encode = self._timed("encode", model.encode)
-        model.generate_with_fallback = self._timed("decode", model.generate_with_fallback)
+        if "batch_size" in options:
+            self._model = BatchedInferencePipeline(model)
+            self._model.generate_segment_batched = self._timed("decode", self._model.generate_segment_batched)
+        else:
+            self._model, model.generate_with_fallback = model, self._timed("decode", model.generate_with_fallback)
 
     def generate(self, texts: Sequence[Any]) -> list[SystemOutput]:
-        transcripts = [list(self._model.transcribe(sound, **self._options)[0]) for sound in texts]
+        transcripts = [list(self._model.transcribe(_samples(sound), **self._options)[0]) for sound in texts]
         return [
             SystemOutput("".join(part.text for part in segments).strip(), [t for part in segments for t in part.tokens])
             for segments in transcripts
@@ -82,8 +96,15 @@ class FasterWhisper(System):
 
     def _timed(self, part: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
-            started, result = time.perf_counter(), method(*arguments)
-            self._spent[part] += time.perf_counter() - started
+            started, counted, result = time.perf_counter(), sum(self._spent.values()), method(*arguments)
+            within = sum(self._spent.values()) - counted  # a batch is encoded inside the call that decodes it
+            self._spent[part] += time.perf_counter() - started - within
             return result
 
         return timed
+
+
+def _samples(sound: Any) -> Any:
+    """By our reader, so that both pay the same for the same samples. Its own fails with PyAV 19."""
+    with closing(open_recording(sound)) as recording:
+        return recording.read(0, recording.samples)

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from seqdraft.errors import Option, OptionError
 from seqdraft.evaluation.speech.oracle import Departure, SpeechOracle, Timed
 from seqdraft.evaluation.speech.workload import SpeechWorkload
 from seqdraft.evaluation.verify import FAR, TIE, Check, Difference, Mismatch, runs_of
-from seqdraft.generator import Generator, plan_of
+from seqdraft.evaluation.workload import BEAMS
+from seqdraft.generator import Generator, plan_of, session_of
 from seqdraft.runtime.row import Source
 from seqdraft.runtime.search.rules import Ids
 from seqdraft.speech.transcript import whole_transcript
@@ -18,6 +20,7 @@ from seqdraft.speech.witness import witness
 # transformers has no fallback or silence test by default, and only a window that was not sampled can match.
 PLAIN = {"temperature": 0, "no_speech_threshold": None, "word_timestamps": False, "vad_filter": False}
 PLAIN |= dict.fromkeys(("logprob_threshold", "compression_ratio_threshold"))
+PLAIN |= dict.fromkeys(("batched", "best_of", "clip_timestamps", "hotwords"))
 
 
 class Written(NamedTuple):
@@ -29,17 +32,25 @@ class Written(NamedTuple):
 
 class SpeechVerification:
     def __init__(self, workload: SpeechWorkload, generator: Generator, drafters: Sequence[str] = ()) -> None:
-        workload.allow("verify", ["num_beams"] * (workload.options.get("num_beams") == 1))
+        workload.allow("verify", BEAMS)
         for name in (name for name in PLAIN if workload.options.get(name)):
-            raise OptionError("verify does not take ", Option(name), ": it compares greedy tokens. Leave it out.")
+            raise OptionError(
+                "verify does not take ", Option(name), ": it compares with transformers' defaults. Leave it out."
+            )
         self.workload, self._generator = workload, generator
-        self.runs = {name: run | PLAIN for name, run in runs_of(workload, drafters or (*generator.drafters, "auto"))}
+        drafters, beams = drafters or (*generator.drafters, "auto"), workload.settings(session_of(generator).text).beams
+        self.runs = {name: run | PLAIN for name, run in runs_of(workload, drafters)}
+        self._beams = workload.pick(BEAMS) | {"num_beams": beams.num_beams}
+        for name, run in runs_of(workload, drafters, beams.num_beams) if beams.num_beams > 1 else ():
+            suffix = "" if run["drafter"] == "none" else f", beam {beams.num_beams}"
+            self.runs[name + suffix] = run | PLAIN
         for options in self.runs.values():
-            plan_of(generator, options).vocabulary.language(options.get("language"))
+            plan_of(generator, options).language(options.get("language"))
         self.sources: list[Source] = []  # for the range check: each recording's first window, and its output
         self.expected: list[list[int]] = []
         self._greedy: list[Written] = []
         self._follow = cache(lambda index, outputs: self._oracle.follow(workload.samples(index), outputs))
+        self._searched = cache(lambda index: self._oracle.transcribe(workload.samples(index), self._beams))
 
     def prepare(self, oracle: SpeechOracle, advance: Callable[[], None] = lambda: None) -> list[Mismatch]:
         self._oracle, mismatches = oracle, []
@@ -56,10 +67,10 @@ class SpeechVerification:
         for name in self.runs:
             results = self._greedy if name == "greedy" else self._transcribe(name, self.workload.texts)
             tokens = sum(len(ids) for each in results for *_, ids in each.segments)
-            direct = name == "greedy" or self._generator.precision == "fp32"
-            judged = enumerate(
-                map(self._against_oracle if direct else self._against_greedy, range(len(results)), results)
-            )
+            beams = self.runs[name]["num_beams"] != 1
+            direct = name == "greedy" or beams or self._generator.precision == "fp32"
+            judge = self._against_beams if beams else self._against_oracle if direct else self._against_greedy
+            judged = enumerate(map(judge, range(len(results)), results))
             found = {index: difference for index, difference in judged if difference}
             yield Check(name, "transformers" if direct else "greedy", tokens / sum(r.steps for r in results), found)
 
@@ -80,12 +91,27 @@ class SpeechVerification:
         exact = self._generator.precision == "fp32"
         for fault in (each for each in departures if not 0 <= each.behind <= (TIE["fp32"] if exact else FAR)):
             return _difference("fault", written, fault)
+        if segments is not None and (difference := self._other_segments(written, segments)):
+            return difference
+        return _difference("tie" if exact else "rounding", written, departures[0]) if departures else None
+
+    def _against_beams(self, index: int, written: Written) -> Difference | None:
+        """transformers cannot be made to follow beams, so the outputs are compared as they are."""
+        segments = self._searched(index)
+        ours, theirs = ([token for *_, ids in each for token in ids] for each in (written.segments, segments))
+        for place, (found, expected) in enumerate(zip_longest(ours, theirs)):
+            if found != expected:
+                exact = self._generator.precision == "fp32"
+                return Difference("fault" if exact else "rounding", tuple(ours[:place]), found, expected)
+        return self._other_segments(written, segments)
+
+    def _other_segments(self, written: Written, segments: list[Timed]) -> Difference | None:
         # Without timestamps, transformers ends every segment at its window's end, and we at the recording's.
         compared = slice(0 if self.workload.options.get("timestamps", True) else 2, None)
-        pairs = zip([*written.segments, ()], [*segments, ()], strict=False) if segments is not None else ()
+        pairs = zip([*written.segments, ()], [*segments, ()], strict=False)
         for ours, theirs in (pair for pair in pairs if pair[0][compared] != pair[1][compared]):
             return Difference("fault", (), None, None, times=(ours[:2], theirs[:2]))
-        return _difference("tie" if exact else "rounding", written, departures[0]) if departures else None
+        return None
 
     def _against_greedy(self, index: int, written: Written) -> Difference | None:
         greedy = self._greedy[index].outputs

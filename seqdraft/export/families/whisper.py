@@ -96,7 +96,9 @@ def _special_tokens(checkpoint: Checkpoint, model: Model) -> tuple[dict[str, Any
 
     Many fine-tuned checkpoints are older than these settings, and then the tokenizer has the ids.
     """
-    settings = {name: value for name, value in model.generation.items() if name != "forced_decoder_ids"}
+    settings = dict(model.generation)
+    if prompt := _forced_prompt(checkpoint, settings.pop("forced_decoder_ids", None)):
+        settings["forced_prompt"] = prompt
     saved = model.tokenizers[TOKENIZER]
     find = Tokenizer.from_str(saved if isinstance(saved, str) else saved.decode()).token_to_id
     with quiet_transformers() as transformers:
@@ -112,6 +114,19 @@ def _special_tokens(checkpoint: Checkpoint, model: Model) -> tuple[dict[str, Any
     tokens = tokens or {f"<|{code}|>": find(f"<|{code}|>") for code in codes.values()}
     languages = {name.strip("<|>"): token for name, token in tokens.items() if token is not None}
     return settings, languages | {name: languages[code] for name, code in codes.items() if code in languages}
+
+
+def _forced_prompt(checkpoint: Checkpoint, forced: Any) -> list[int]:
+    """The tokens of `forced_decoder_ids`, in which older checkpoints name a language and a task.
+
+    For Whisper alone transformers still reads them, and looks in config.json too.
+    """
+    forced = checkpoint.config.get("forced_decoder_ids") if forced is None else forced
+    try:
+        pairs = msgspec.convert(forced or [], list[tuple[int, int | None]])
+    except msgspec.ValidationError as error:
+        raise SeqdraftError(f"The forced_decoder_ids of {checkpoint.name} are not valid: {error}.") from error
+    return [token for _, token in pairs if token is not None] if pairs and pairs[0][0] == 1 else []
 
 
 def _alignment_heads(listed: Any, decoder: Stack) -> tuple[tuple[int, int], ...]:

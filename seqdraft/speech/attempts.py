@@ -1,0 +1,97 @@
+"""Decoding one window, at higher and higher temperatures until its text passes the tests."""
+
+import hashlib
+import zlib
+from collections.abc import Generator
+from statistics import fmean
+from typing import NamedTuple
+
+from seqdraft.runtime.request.options import Settings
+from seqdraft.runtime.row import Features, Row
+from seqdraft.runtime.search import Step
+from seqdraft.runtime.search.base import Search
+from seqdraft.runtime.search.choice import open_search
+from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.search.sampling import noise_key
+from seqdraft.speech.options import Transcribing
+from seqdraft.speech.searches import WindowBeams, WindowRules, WindowSearch
+
+FAINT = 0.01  # in a window with no larger sample, the model's word that nobody speaks is taken, whatever it writes
+TRUSTED = 0.5  # the temperature from which a window's text does not prompt the next
+
+
+class Prompt(NamedTuple):
+    """All that a window's search starts from."""
+
+    tokens: Ids
+    forced: Ids  # the start of what is written after them
+    guide: Ids  # for the drafter
+    recording: int  # its place among the inputs
+
+
+class Attempt(NamedTuple):
+    tokens: Ids  # after the prompt, without the end token
+    weights: list[float]  # see WindowRules
+    logprobs: tuple[float, ...]
+    trace: list[Step]
+    temperature: float
+    avg_logprob: float | None
+    no_speech_prob: float
+    compression_ratio: float
+    silent: bool = False
+    trusted: bool = True  # its text may prompt the next window
+
+
+def decode(plan: Transcribing, features: Features, prompt: Prompt, peak: float) -> Generator[Search, None, Attempt]:
+    """If no attempt passes or proves to be silence, the likeliest is kept. `peak` is the window's largest sample."""
+    tests, made = plan.listening, list[Attempt]()
+
+    def loops(attempt: Attempt) -> bool:
+        return _beyond(attempt.compression_ratio, tests.compression_ratio_threshold)
+
+    def merit(attempt: Attempt) -> tuple[bool, float]:
+        return not loops(attempt), attempt.avg_logprob or 0  # the model is very sure of a loop
+
+    for temperature, settings in plan.attempts:
+        first = len(made)
+        for _ in range(tests.best_of if temperature else 1):
+            made.append((yield from _attempt(plan, features, prompt, temperature, settings, len(made))))
+        best = max(made[first:], key=merit)
+        unsure = _beyond(tests.logprob_threshold, best.avg_logprob)
+        silent = _beyond(best.no_speech_prob, tests.no_speech_threshold) and (unsure or peak < FAINT)
+        if silent or not (unsure or loops(best)):
+            best = best._replace(silent=silent)
+            break
+    else:
+        best = max(made, key=merit)
+    return best._replace(trusted=temperature < TRUSTED)
+
+
+def _attempt(
+    plan: Transcribing, features: Features, prompt: Prompt, temperature: float, settings: Settings, count: int
+) -> Generator[Search, None, Attempt]:
+    settings, vocabulary = plan.after(settings, prompt.tokens), plan.vocabulary
+    rules = WindowRules(
+        settings,
+        plan.capacity,
+        prompt.tokens,
+        prompt.forced,
+        plan.shared,
+        prompt.recording,
+        vocabulary,
+        weighs=plan.weighs,
+        doubt=plan.listening.no_speech_threshold,
+    )
+    row = Row(features, prompt.guide, rules.opening(plan.planner is not None), plan.block_size is not None, rules)
+    key = noise_key(plan.seed, tuple(hashlib.sha256(features.values.data).digest()), count) if temperature else 0
+    yield (search := open_search(row, settings, key, WindowSearch, WindowBeams))
+    assert isinstance(search, WindowSearch | WindowBeams)
+    output, logprobs, _ = search.hypotheses[0]
+    tokens, weights = output[rules.begin : len(output) - (output[-1] in rules.ends)], search.weights()
+    mean, text = fmean(weights) if weights else None, vocabulary.decode(tokens).strip().encode()
+    ratio = len(text) / len(zlib.compress(text))
+    return Attempt(tokens, weights, logprobs[rules.begin :], search.trace, temperature, mean, rules.no_speech, ratio)
+
+
+def _beyond(high: float | None, low: float | None) -> bool:
+    return high is not None and low is not None and high > low

@@ -1,0 +1,161 @@
+"""One window of audio on its way to segments."""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from seqdraft.runtime.model.alignment import attention_scores
+from seqdraft.runtime.row import Features, Row
+from seqdraft.runtime.search.base import Search
+from seqdraft.runtime.search.rules import Rules
+from seqdraft.speech.attempts import Attempt, Prompt, decode
+from seqdraft.speech.languages import chances
+from seqdraft.speech.options import Transcribing
+from seqdraft.speech.recording import Excerpt
+from seqdraft.speech.searches import Probe
+from seqdraft.speech.segments import LULL, Span, cut, fitted
+from seqdraft.speech.spectrogram import FRAME, HOP, Spectrogram
+from seqdraft.speech.transcript import Segment
+from seqdraft.speech.vocabulary import TICK
+from seqdraft.speech.voice import runs, voiced_spans
+from seqdraft.speech.words import token_ticks, words_of
+
+# Whisper finds words in silence, and is sure of them. So it is not asked about less than three steps of 16-bit audio.
+INAUDIBLE = 1e-4
+DOUBTFUL = -0.6  # the mean log-probability below which a segment may be the model's guess at another language
+MIXED = 0.8  # a window whose likeliest language has less of a chance may hold two
+TELLING = 0.07  # the share of a window that a voice must fill for its language to be told
+
+
+class Hearing:
+    def __init__(self, plan: Transcribing, spectrogram: Spectrogram, start: int) -> None:
+        """`start` is the window's first frame."""
+        self._plan, self._spectrogram, self.start = plan, spectrogram, start
+        self.done = self._frames = min(plan.audio.frames, spectrogram.frames - start)
+        self._heard = max(1, min(self._frames, spectrogram.recording.samples // HOP - start) // 2)  # ticks of sound
+        self._peak = spectrogram.peak(start)
+        self.audible = start * HOP < spectrogram.recording.samples or (plan.exact and start > 0)
+        self.audible &= self._peak >= INAUDIBLE or plan.listening.no_speech_threshold is None
+        self.attempt: Attempt | None = None
+        self.segments: list[Segment] = []
+        self._spans: list[Span] = []  # one for each segment, with the model's times
+        self._mixed = False
+
+    @cached_property
+    def _features(self) -> Features:
+        return self._spectrogram.window(self.start)
+
+    @cached_property
+    def _voiced(self) -> list[tuple[int, int]]:
+        """In ticks."""
+        spans = voiced_spans([self._spectrogram.power(self.start)], 2 * self._heard, 2 * LULL)
+        return [(start // 2, end // 2) for start, end in spans]
+
+    def tells_language(self, start: int = 0, end: int | None = None) -> bool:
+        """Whether there is voice enough between two ticks."""
+        return self._voice_in(start, end or self._heard) >= TELLING * self._plan.audio.positions
+
+    def languages(self) -> Generator[Search, None, dict[str, float]]:
+        found: dict[str, float] = yield from self._probe(partial(chances, self._plan.vocabulary.codes))
+        self._mixed = max(found.values()) < MIXED
+        return found
+
+    def transcribe(self, prompt: Prompt, language: str) -> Generator[Search, None, None]:
+        """Set `attempt`, `segments`, and the frames that are `done`."""
+        plan = self._plan
+        self.attempt = attempt = yield from decode(plan, self._features, prompt, self._peak)
+        if attempt.silent or not attempt.tokens:
+            return
+        self._spans, self.done = cut(attempt.tokens, plan.vocabulary, self._frames)
+        if plan.listening.batched and not self._voice_in(self.done // 2, self._heard):
+            self.done = self._frames  # the rest is the pause that the passage was cut at
+        spans = self._spans
+        if not plan.exact:
+            spans = [fitted(span, self._voiced, self._heard) for span in spans]
+        elif not plan.listening.timestamps:
+            spans = [span._replace(end=min(span.end, self._heard)) for span in spans]
+        self.segments = [self._segment(attempt, span, language) for span in spans]
+        if plan.listening.word_timestamps:
+            self.segments = yield from self._with_words(attempt, spans, language)
+
+    def doubtful(self) -> Iterator[tuple[int, "Hearing"]]:
+        """The parts that may be in another language than the rest: each one's first frame, and a window on it."""
+        whole, last_tick = self._spectrogram.recording, min(self._heard, self.done // 2)
+        parts = self._unsure()
+        if parts and parts[0][0] == 0 and parts[0][1] >= last_tick:  # all of it, whose language is known
+            seams = [span.end for span in self._spans if 0 < span.end < last_tick]
+            middle = min(seams, key=lambda tick: abs(2 * tick - last_tick), default=last_tick // 2)
+            parts = [(0, middle), (middle, last_tick)] if self._mixed else []
+        for start, end in (part for part in parts if self.tells_language(*part)):
+            first = self.start + 2 * start
+            # A part at the window's end may go on after it.
+            last = first + self._plan.audio.frames if end >= last_tick else self.start + 2 * end
+            part = Excerpt(whole, [(first * HOP, min(last * HOP, whole.samples))])
+            yield first, Hearing(self._plan, Spectrogram(part, self._plan.audio), 0)
+
+    def stop_at(self, frame: int) -> None:
+        """Give up the segments from one of the passage's frames on."""
+        self.done = frame - self.start
+        self.segments = [
+            each for each, span in zip(self.segments, self._spans, strict=True) if 2 * span.start < self.done
+        ]
+
+    def sounded(self) -> int:
+        """The frames that are done, less any padding."""
+        return min(self.done, 2 * self._heard)
+
+    def seconds(self, ticks: float, ending: bool = False) -> float:
+        """From a time in the window to one in the recording."""
+        return round(self._spectrogram.recording.original(self.start * FRAME + ticks * TICK, ending), 3)
+
+    def _unsure(self) -> list[tuple[int, int]]:
+        """The ticks that the model passed over or was unsure of, which is what it does with a second language."""
+        if self.attempt is None or not self._spans:
+            return []
+        unsure, weights = np.ones(self.done // 2, bool), self.attempt.weights
+        for span in self._spans:
+            unsure[span.start : span.end] = bool(weights) and fmean(weights[span.tokens]) < DOUBTFUL
+        return [(start, end) for start, end in runs(unsure)]
+
+    def _voice_in(self, start: int, end: int) -> int:
+        return sum(max(0, min(last, end) - max(first, start)) for first, last in self._voiced)
+
+    def _segment(self, attempt: Attempt, span: Span, language: str) -> Segment:
+        return Segment(
+            start=self.seconds(span.start),
+            end=self.seconds(span.end, ending=span.end > span.start),
+            text=self._plan.vocabulary.decode(attempt.tokens[span.tokens]),
+            token_ids=list(attempt.tokens[span.tokens]),
+            language=language,
+            logprobs=list(attempt.logprobs[span.tokens]) if self._plan.settings.report.logprobs else None,
+            temperature=attempt.temperature,
+            avg_logprob=attempt.avg_logprob,
+            no_speech_prob=attempt.no_speech_prob,
+            compression_ratio=attempt.compression_ratio,
+        )
+
+    def _with_words(
+        self, attempt: Attempt, spans: Sequence[Span], language: str
+    ) -> Generator[Search, None, list[Segment]]:
+        """The text is read once more, without times or earlier text, to see where the alignment heads look."""
+        vocabulary, task = self._plan.vocabulary, self._plan.task
+        opening = vocabulary.opening(language, task, timestamps=False)
+        read = (*opening, *vocabulary.spoken(attempt.tokens[: spans[-1].tokens.stop]), vocabulary.end)
+        scores = yield from self._probe(partial(attention_scores, tokens=read))
+        ticks, timed = token_ticks(scores[..., : self._heard], len(opening)), []
+        for span, segment in zip(spans, self.segments, strict=True):
+            pairs = zip(attempt.tokens[span.tokens], attempt.weights[span.tokens], strict=True)
+            spoken = [pair for pair in pairs if vocabulary.is_text(pair[0])]
+            own, ticks = ticks[: len(spoken) + 1].clip(span.start, span.end), ticks[len(spoken) :]
+            words = words_of(spoken, own, vocabulary.decode, "en" if task == "translate" else language, self.seconds)
+            timed.append(replace(segment, words=tuple(words)))
+        return timed
+
+    def _probe(self, look: Any) -> Generator[Search, None, Any]:
+        rules = Rules(self._plan.settings, self._plan.capacity, ())
+        yield (probe := Probe(Row(self._features, (), (), True, rules), look))
+        return probe.found

@@ -1,0 +1,59 @@
+"""Dividing a recording into the passages that are transcribed. No window reaches from one into the next."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from seqdraft.errors import Option
+from seqdraft.speech.options import Transcribing
+from seqdraft.speech.recording import RATE, Excerpt, Recording, Samples
+from seqdraft.speech.spectrogram import HOP, Spectrogram
+from seqdraft.speech.voice import runs, voiced_spans
+
+log = logging.getLogger("seqdraft")
+
+# In frames of 10 ms, and all faster-whisper's.
+PAUSE, MARGIN = 200, 40  # `vad_filter` leaves out silences longer than the first, less the second at each end
+BREATH = 16  # the shortest pause to cut at
+HUSH = 10 ** (-25 / 10)  # its power, beside that of the loud parts around it
+
+
+def passages(plan: Transcribing, recording: Recording) -> list[Samples]:
+    """There is always at least one, which may be empty."""
+    found: list[Samples] = [*_clips(plan, recording)] if plan.clips else [recording]
+    if plan.listening.vad_filter:
+        found = [_only_voice(Spectrogram(each, plan.audio)) for each in found]
+    if plan.listening.batched:
+        found = [Excerpt(each, [span]) for each in found for span in _between_pauses(each, plan.audio.frames)]
+    return found
+
+
+def _clips(plan: Transcribing, recording: Recording) -> Iterator[Excerpt]:
+    for clip in plan.clips:
+        if clip[0] >= recording.seconds:
+            message = "%s has a clip from %g s, but the recording ends at %g s."
+            log.warning(message, Option("clip_timestamps"), clip[0], recording.seconds)
+        start, end = (round(min(time, recording.seconds) * RATE) for time in clip)
+        yield Excerpt(recording, [(start, end)])
+
+
+def _only_voice(spectrogram: Spectrogram) -> Excerpt:
+    whole = spectrogram.recording
+    spans = voiced_spans(spectrogram.powers(), whole.samples // HOP, PAUSE)
+    return Excerpt(whole, [(max(0, (a - MARGIN) * HOP), min((b + MARGIN) * HOP, whole.samples)) for a, b in spans])
+
+
+def _between_pauses(whole: Samples, frames: int) -> Iterator[tuple[int, int]]:
+    """Spans of at most a window. The encoder's work is the same for any, so each is as long as a pause allows."""
+    start = 0
+    while whole.samples - start > frames * HOP:
+        power = whole.read(start, start + frames * HOP).reshape(frames, HOP).var(axis=1)
+        half = frames // 2
+        breaths = sliding_window_view(power[half:], BREATH).mean(axis=1)
+        first, last = runs(breaths <= max(HUSH * np.quantile(power, 0.9), breaths.min()))[-1]
+        end = start + (half + (first + last + BREATH) // 2) * HOP
+        yield start, end
+        start = end
+    yield start, whole.samples
