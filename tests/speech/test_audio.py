@@ -45,7 +45,8 @@ def test_a_file_gives_its_samples_and_a_cut_is_noticed(tmp_path, name):
     whole, samples = path.read_bytes(), read(path)
     assert not open_recording(path).lost
     assert abs(len(samples) - len(SAMPLES)) < 0.05 * RATE
-    assert np.abs(samples[1000:60000] - SAMPLES[1000:60000]).mean() < 0.06
+    delay = (len(samples) - len(SAMPLES)) * (name == "a.mp3")  # the encoder in PyAV 19 does not record its own
+    assert np.abs(samples[delay:][1000:60000] - SAMPLES[1000:60000]).mean() < 0.06
     for other in (io.BytesIO(whole), Pipe(whole), path.rename(tmp_path / "http: misnamed.txt")):
         assert np.array_equal(read(other), samples)
     for share in (0.01, 0.5, 0.8):
@@ -103,7 +104,7 @@ def timed_file(name, codec, times):
             frame = av.AudioFrame.from_ndarray(SAMPLES[None, :RATE], "flt", "mono")
             frame.sample_rate, frame.pts, frame.time_base = RATE, 0, Fraction(1, RATE)
             encoder = av.CodecContext.create(codec, "w")
-            encoder.sample_rate, encoder.layout, encoder.format = RATE, "mono", stream.format
+            encoder.sample_rate, encoder.layout, encoder.format = RATE, "mono", stream.codec_context.format
             for packet in [*encoder.encode(frame), *encoder.encode(None)]:
                 packet.pts = packet.dts = packet.pts + round(time * RATE)
                 packet.stream = stream

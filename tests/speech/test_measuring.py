@@ -110,3 +110,13 @@ def test_faster_whisper_is_timed_with_the_same_limit(folder, tmp_path):
     ours, theirs = json.loads((tmp_path / "out.json").read_text())["systems"]
     assert (theirs["name"], theirs["error"], theirs["tokens"], ours["tokens"]) == ("faster-whisper", None, 6, 6)
     assert ours["decode_speed_over_ctranslate2"] == theirs["decode_seconds"] / ours["decode_seconds"]
+
+
+@pytest.mark.real
+def test_a_batch_of_windows_is_timed_beside_faster_whispers(folder, tmp_path):
+    flags = ("--language", "en", "--no-timestamps", "--temperature", 0, "--max-new-tokens", 6, "--drafter", "none")
+    ran = run("bench", "openai/whisper-tiny", folder / "1.wav", *CPU, *flags, "--batched", "--json", tmp_path / "out")
+    assert ran.status == 0, ran.err
+    ours, theirs = json.loads((tmp_path / "out").read_text())["systems"]
+    assert (ours["error"], theirs["error"], ours["batch_size"]) == (None, None, 8)
+    assert "BatchedInferencePipeline" in " ".join(theirs["notes"])

@@ -146,7 +146,7 @@ def write(path, samples, codec=None, rate=RATE, layout="mono", video_seconds=0, 
             video = container.add_stream("mpeg4", rate=1, width=16, height=16)
             for picture in [*(av.VideoFrame(16, 16, "yuv420p") for _ in range(video_seconds)), None]:
                 container.mux(video.encode(picture))
-        channels = np.repeat(samples, stream.layout.nb_channels)[None]
+        channels = np.repeat(samples, stream.codec_context.layout.nb_channels)[None]
         frame = av.AudioFrame.from_ndarray(channels, "flt", layout)
         frame.sample_rate, frame.pts = RATE, start * RATE
         frame.time_base = Fraction(1, RATE)
