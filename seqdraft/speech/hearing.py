@@ -71,8 +71,8 @@ class Hearing:
         if attempt.silent or not attempt.tokens:
             return
         self._spans, self.done = cut(attempt.tokens, plan.vocabulary, self._frames)
-        if plan.listening.batched and not self._voice_in(self.done // 2, self._heard):
-            self.done = self._frames  # the rest is the pause that the passage was cut at
+        if plan.listening.batched:
+            self.attempt = attempt = yield from self._finish(prompt, attempt)
         spans = self._spans
         if not plan.exact:
             spans = [fitted(span, self._voiced, self._heard) for span in spans]
@@ -111,6 +111,24 @@ class Hearing:
     def seconds(self, ticks: float, ending: bool = False) -> float:
         """From a time in the window to one in the recording."""
         return round(self._spectrogram.recording.original(self.start * FRAME + ticks * TICK, ending), 3)
+
+    def _finish(self, prompt: Prompt, attempt: Attempt) -> Generator[Search, None, Attempt]:
+        """The model leaves a segment that ends near the window's edge for the next, in case it goes on.
+
+        A passage that was cut at a pause does not, so the model is made to write on. That spares a run of the encoder.
+        """
+        plan = self._plan
+        if self._voice_in(self.done // 2, self._heard) and attempt.temperature == 0:
+            kept = self._spans[-1].tokens.stop
+            longer = yield from decode(plan, self._features, prompt._replace(forced=attempt.tokens[:kept]), self._peak)
+            spans, done = cut(longer.tokens, plan.vocabulary, self._frames)
+            if not longer.silent and done > self.done:
+                weights = attempt.weights[:kept] + longer.weights[kept:]
+                mean = fmean(weights) if weights else None
+                attempt, self._spans, self.done = longer._replace(weights=weights, avg_logprob=mean), spans, done
+        if not self._voice_in(self.done // 2, self._heard):
+            self.done = self._frames
+        return attempt
 
     def _unsure(self) -> list[tuple[int, int]]:
         """The ticks that the model passed over or was unsure of, which is what it does with a second language."""

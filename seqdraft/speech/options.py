@@ -34,17 +34,25 @@ WINDOWS = 8  # at a time, with `batched`
 FOR_EACH = ("language", "prompt", "target_prefix", "guess")  # these take one value, or a list with one for each
 # Options of `generate` and of other programs that have no meaning here, or another name.
 INSTEAD: dict[str, str | None] = {
-    **dict.fromkeys(("prefix", "initial_prompt", "prompt_ids"), "prompt"),
+    **dict.fromkeys(("initial_prompt", "prompt_ids"), "prompt"),
     **dict.fromkeys(("return_timestamps", "without_timestamps"), "timestamps"),
     **dict.fromkeys(("truncate", "num_return_sequences", "forced_decoder_ids", "decoder_start_token_id")),
+    "prefix": "target_prefix",
+    "suppress_blank": "begin_suppress_tokens",
     "src_lang": "language",
     "tgt_lang": "task",
     "beam_size": "num_beams",
     "condition_on_previous_text": "condition_on_prev_tokens",
     "log_prob_threshold": "logprob_threshold",
     "return_token_timestamps": "word_timestamps",
-    **dict.fromkeys(("chunk_length_s", "stride_length_s"), "batched"),
 }
+# Those of faster-whisper and of transformers' pipeline that take more than a new name to port.
+FOREIGN = (
+    *("chunk_length", "chunk_length_s", "stride_length_s", "generate_kwargs", "return_language", "multilingual"),
+    *("vad_parameters", "patience", "log_progress", "max_initial_timestamp", "hallucination_silence_threshold"),
+    *("prompt_reset_on_temperature", "prepend_punctuations", "append_punctuations"),
+    *("language_detection_threshold", "language_detection_segments"),
+)
 
 Temperature = Annotated[float, Meta(ge=0, le=100)]
 
@@ -188,6 +196,8 @@ def _listening(options: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Lis
         if (value := options.get(name)) is not None and not (name == "num_return_sequences" and value == 1):
             fix = ("Use ", Option(other), ".") if other else ("Leave it out.",)
             raise OptionError(Option(name), " does not apply to speech. ", *fix)
+    for name in (name for name in FOREIGN if name in options):
+        raise OptionError(Option(name), " is another library's option. docs/migrating.md says what takes its place.")
     if options.get("batched") and options.get("condition_on_prev_tokens"):
         problem = " cannot be combined with "
         why = ", whose windows do not wait for the text before them. Leave one out."

@@ -43,7 +43,7 @@ def test_a_stream_knows_its_duration_and_language_before_its_first_segment(liste
     assert (stream.duration, stream.lost, listener().timings.encode) == (7.5, (), before)
     assert (stream.language, stream.language_probability) == (whole.language, whole.language_probability)
     assert stream.result is None
-    assert tuple(stream) == whole.segments
+    assert [(each.start, each.end, each.token_ids) for each in stream] == timed(whole)
     assert listener().transcribe_stream(samples, "de", max_new_tokens=2).language_probability == 1
     assert listener().transcribe_stream(np.zeros(RATE)).language is None
     missing = listener().transcribe_stream("missing.wav")
@@ -78,6 +78,7 @@ def test_an_error_in_a_processor_ends_the_call_and_frees_its_rows(listener):
         ("tiny", {"clip_timestamps": "0:30"}, "in seconds"),
         ("tiny", {"clip_timestamps": [{"start": 1}]}, "clip_timestamps"),
         ("tiny", {"sampling_rate": 44.1}, "sampling_rate"),
+        ("tiny", {"chunk_length_s": 30}, "migrating.md"),
         ("tiny", {"best_of": 0}, "best_of"),
         ("tiny", {"batched": True, "condition_on_prev_tokens": True}, "cannot be combined with batched"),
         ("tiny", {"word_timestamp": True}, "word_timestamps"),
