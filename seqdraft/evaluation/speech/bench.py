@@ -38,7 +38,7 @@ class SpeechBench(Bench):
     system = Transcriber
     workload: SpeechWorkload
 
-    def __init__(self, workload: SpeechWorkload, *arguments: Any, **settings: Any) -> None:
+    def __init__(self, workload: Workload, *arguments: Any, **settings: Any) -> None:
         usual = {"batch_size": WINDOWS} if workload.options.get("batched") else {}
         super().__init__(replace(workload, options={**usual, **workload.options}), *arguments, **settings)
 
