@@ -10,8 +10,8 @@ from pathlib import Path
 from seqdraft.export.entry import open_bundle
 from seqdraft.lines import read_lines
 from seqdraft.runtime.drafters.input import Alignment
-from seqdraft.runtime.request.tokenizer import Text
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.text.tokenizer import Text
 
 
 def steps(alignment: Alignment, source: Ids, target: Ids) -> int:

@@ -15,10 +15,10 @@ from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.export.entry import export_bundle
 from seqdraft.export.tokenizers.numbers import id_tokenizer
 from seqdraft.generator import Generator
-from seqdraft.runtime.drafters.base import Draft, Drafter
-from seqdraft.runtime.request.edits import Edit
+from seqdraft.runtime.draft import Draft
+from seqdraft.runtime.drafters.user import Drafter, Row
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.text.edits import Edit
 from seqdraft.speech.transcript import Segment, Stretch, Transcript, Word
 from seqdraft.training import train_drafter
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,23 +12,25 @@ from typing import Any, NamedTuple, Self, overload
 
 from seqdraft.bundle.folder import Bundle, checksum
 from seqdraft.engines import open_engine
+from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError, SeqdraftError
-from seqdraft.export.entry import ModelSource, open_bundle
-from seqdraft.runtime.drafters.base import Drafter
+from seqdraft.export.entry import ModelSource, in_half_precision, open_bundle
 from seqdraft.runtime.drafters.registry import KINDS
+from seqdraft.runtime.drafters.user import Drafter
 from seqdraft.runtime.loop import Timings
+from seqdraft.runtime.planners import Openers
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.processes import Sessions
-from seqdraft.runtime.request.checks import Notice
 from seqdraft.runtime.request.inputs import Item, Reader, checked_ids, listed, sources_of
 from seqdraft.runtime.request.notices import lost_text, warn_once
-from seqdraft.runtime.request.options import for_stream, whole_number
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.request.scheduling import schedule, scoring
 from seqdraft.runtime.request.stream import AsyncStream, Collect, Stream, finish, finished
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.search.callbacks import Observer
+from seqdraft.runtime.rules.callbacks import Observer
 from seqdraft.runtime.session import Session
+from seqdraft.runtime.settings.groups import Notice
+from seqdraft.runtime.settings.options import for_stream, whole_number
 from seqdraft.speech.audio import Sound
 from seqdraft.speech.options import Transcribing
 from seqdraft.speech.transcript import Transcript
@@ -65,7 +67,10 @@ class Generator:
 
     def __setstate__(self, reference: "Reference", bundle: Bundle | None = None) -> None:
         # A copy opens on first use: an error while unpickling would hang a multiprocessing pool.
-        self._reference, self._sessions = reference, Sessions(partial(_open, reference, bundle))
+        self._start(reference, partial(_open, reference, bundle))
+
+    def _start(self, reference: "Reference", open_session: Callable[[], Session]) -> None:
+        self._reference, self._sessions = reference, Sessions(open_session)
         self._release = weakref.finalize(self, self._sessions.release)
         self._smaller: dict[str, Bundle] = {}
         self._said: set[Notice] = set()
@@ -86,7 +91,7 @@ class Generator:
     @property
     def drafters(self) -> tuple[str, ...]:
         """The named drafters that this bundle has on this device, beside `auto` and `none`."""
-        return self._session.drafters.available
+        return self._session.planners.available
 
     @property
     def timings(self) -> Timings:
@@ -117,7 +122,7 @@ class Generator:
         options |= {"max_new_tokens": max_new_tokens, "truncate": truncate}
         items, single = sources_of(texts, "texts", options)
         request, collect = self._prepare(items, options)
-        finish(self._session.turns, request.job)
+        finish(self._session.scheduler, request.job)
         return collect()[0] if single else collect()
 
     async def agenerate(
@@ -126,16 +131,16 @@ class Generator:
         """`generate` for asyncio. Calls that overlap share batches, and cancelling one frees its rows."""
         items, single = sources_of(texts, "texts", options)
         request, collect = await asyncio.to_thread(self._prepare, items, options | {"prefix": prefix})
-        await finished(self._session.turns, request.job)
+        await finished(self._session.scheduler, request.job)
         return collect()[0] if single else await asyncio.to_thread(collect)
 
     def stream(self, text: Item | None = None, prefix: str | None = None, **options: Any) -> Stream:
         """Yield one text's output piece by piece, with the options of `generate`. Stop whenever you like."""
-        return Stream(self._session.turns, *self._prepare_one(text, options | {"prefix": prefix}))
+        return Stream(self._session.scheduler, *self._prepare_one(text, options | {"prefix": prefix}))
 
     def astream(self, text: Item | None = None, prefix: str | None = None, **options: Any) -> AsyncStream:
         """`stream` for `async for`."""
-        return AsyncStream(self._session.turns, *self._prepare_one(text, options | {"prefix": prefix}))
+        return AsyncStream(self._session.scheduler, *self._prepare_one(text, options | {"prefix": prefix}))
 
     @overload
     def transcribe(self, audio: Sound, *args: Any, **options: Any) -> Transcript: ...
@@ -235,7 +240,7 @@ class Generator:
         return results
 
     def _planner(self, drafter: Any) -> Planner | None:
-        return self._session.drafters.planner(self._resolve(drafter))
+        return self._session.planners.planner(self._resolve(drafter))
 
     def _resolve(self, drafter: Any) -> Any:
         """Open the bundle of a smaller model, where `drafter` names one."""
@@ -270,15 +275,25 @@ def _open(reference: Reference, bundle: Bundle | None) -> Session:
     path, identity, device, threads, cap = reference
     if _identity(bundle := bundle or open_bundle(path)) != identity:
         raise SeqdraftError(f"The bundle {path} has changed since this Generator was pickled. Open a new one.")
-    return Session(
-        bundle,
-        partial(open_engine, device=device, threads=threads),
-        lambda small, engine: open_engine(small, engine.device, threads),
-        cap,
-    )
+    return Session(bundle, openers(device, threads), cap)
 
 
 # For the package's own commands, server and training. These are not part of the public interface.
+def openers(device: str, threads: int | None) -> Openers:
+    def beside(other: Bundle, engine: Engine) -> Engine:
+        return open_engine(other, engine.device, threads)
+
+    return Openers(partial(open_engine, device=device, threads=threads), beside, in_half_precision)
+
+
+def generator_on(session: Session) -> Generator:
+    """For a session that the caller has opened, on an engine or a clock of its own."""
+    generator, bundle = Generator.__new__(Generator), session.bundle
+    generator._start(Reference(str(bundle.path), _identity(bundle), session.engine.device, None, None), lambda: session)
+    generator._sessions.current()
+    return generator
+
+
 def session_of(generator: Generator) -> Session:
     return generator._session
 

@@ -17,16 +17,6 @@ def _private_cache(tmp_path_factory):
     os.environ["SEQDRAFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _shortlist_tiny_heads():
-    """Tiny models stand in for real ones, so they take the path that those do."""
-    from seqdraft.runtime.model import verifier
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(verifier, "SMALL_HEAD", 0)
-        yield
-
-
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """`checkpoint("t5")` is the folder of a tiny model or family. It is shared, so copy it before changing it."""
@@ -53,6 +43,6 @@ def bundle(checkpoint, tmp_path_factory):
 @pytest.fixture(scope="session")
 def generator(bundle):
     """`generator("t5")` is an open Generator on the CPU. Do not close it."""
-    from seqdraft import Generator
+    from tests.watching import watched
 
-    return cache(lambda name, precision="fp32": Generator(bundle(name, precision), "cpu", threads=1))
+    return cache(lambda name, precision="fp32": watched(bundle(name, precision)))

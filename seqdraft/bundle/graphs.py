@@ -1,22 +1,43 @@
 """What the graphs and the runtime agree on: roles, tensors' names and sizes. docs/bundle.md lists them."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from seqdraft.bundle.manifest import Architecture, GraphRecord, Stack, Target
+import msgspec
+import numpy as np
 
-GRAPH_VERSION = 5  # graphs of any other are written again from the lasting part
+from seqdraft.bundle.manifest import Architecture, GraphRecord, Target
+
+GRAPH_VERSION = 6  # graphs of any other are written again from the lasting part
 
 CPU_WEIGHTS = "cpu.safetensors"  # the quantised copies that the CPU's graphs read
-ROUGH, ROUGH_SCALES = "rough", "rough.scales"  # the twin's int8 copy of a window's cross-attention caches
 
 CANDIDATES = 128  # ids that the `scores` graph returns for each node
 TOP = 32  # of those, the most that an option may ask for, which leaves room for bans and ties
 RANKED = 8  # ids that the shortlist puts in order, so that a ban on the best few needs no second look
-UNDECIDED = -2  # the id that the shortlist gives where it cannot prove which is next best
 ALTERNATIVES = 4  # ids that a trained drafter offers for each place
 ALIGNMENT = 16  # a GPU's fused attention takes only multiples of this many keys
+
+
+# Whisper's timestamp rules, as the graphs take them for each token: one of these phases, the latest time, and then
+# the first id after the text, the first time, the first time that is too late to open with, and the end of the times.
+OPENING, IN_TEXT, CLOSED, OPENED = range(4)
+NEVER = 1 << 30  # an id past any vocabulary
+NO_TIMESTAMPS = (IN_TEXT, NEVER, NEVER, NEVER, NEVER, NEVER)
+
+
+class TensorType(NamedTuple):
+    dtype: np.dtype
+    dims: tuple[int | str, ...]  # a name stands for a size that each call chooses
+
+    def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple([sizes[dim] if isinstance(dim, str) else dim for dim in self.dims])
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{','.join(map(str, self.dims))}]"
 
 
 class Graph(NamedTuple):
@@ -25,7 +46,16 @@ class Graph(NamedTuple):
     target: Target
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    slight: bool = False  # its user knows that a run is too little work to share between threads
+    types: tuple[str, ...]
+    single_threaded: bool = False  # a run is too little work to share between threads
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    @property
+    def signature(self) -> dict[str, TensorType]:
+        """Each buffer that it needs. A cache is written in place, so its output is not listed."""
+        return _signature(self)
 
     @property
     def steady(self) -> bool:
@@ -38,7 +68,7 @@ class Graphs:
 
     def __init__(self, folder: Path, records: Mapping[str, GraphRecord], targets: Sequence[Target]) -> None:
         self._by_role = {
-            record.role: Graph(folder / Path(name).name, record.role, target, record.inputs, record.outputs)
+            record.role: Graph(folder / Path(name).name, *msgspec.structs.astuple(record))
             for target in reversed(targets)
             for name, record in records.items()
             if record.target == target
@@ -54,6 +84,16 @@ class Graphs:
         return list(self._by_role.values())
 
 
+@lru_cache(maxsize=256)
+def _signature(graph: Graph) -> dict[str, TensorType]:
+    signature, caches = {}, set(map(updated, graph.inputs))
+    for name, text in zip(graph.inputs + graph.outputs, graph.types, strict=True):
+        dtype, *dims = re.findall(r"[^\[\],]+", text)
+        if name not in caches:
+            signature[name] = TensorType(np.dtype(dtype), tuple(int(dim) if dim.isdigit() else dim for dim in dims))
+    return signature
+
+
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
@@ -61,17 +101,6 @@ def aligned(size: int) -> int:
 def memory_width(architecture: Architecture) -> int:
     """Of the encoder's output."""
     return architecture.encoder_width or architecture.width
-
-
-def cache_shape(stack: Stack, target: Target) -> tuple[int, int]:
-    """The fixed sizes of a cache [batch, heads, length, dim]. CUDA's kernels read the heads side by side."""
-    heads = stack.kv_heads or stack.heads
-    return (1, heads * stack.head_dim) if target == "cuda" else (heads, stack.head_dim)
-
-
-def attention_names(kind: str, layers: int) -> list[str]:
-    """Graph names of a cache's tensors: `self.0.key`, `self.0.value`, `self.1.key`, ..."""
-    return [f"{kind}.{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
 
 
 def updated(name: str) -> str:

@@ -6,7 +6,7 @@ import ml_dtypes
 import msgspec
 import numpy as np
 
-FORMAT_VERSION = 2  # of the lasting part: the manifest, the weights and the tokenizers
+FORMAT_VERSION = 3  # of the lasting part: the manifest, the weights and the tokenizers
 
 
 LANGUAGE = -1  # stands for the language's token in a `TextFormat` template
@@ -120,13 +120,14 @@ class FileRecord(Record, frozen=True):
     sha256: str
 
 
-class GraphRecord(Record, frozen=True):
+class GraphRecord(Record, frozen=True, omit_defaults=True):
     """What an ONNX file is for."""
 
     role: str
     target: Target
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    types: tuple[str, ...] = ()  # of the inputs and then the outputs, as in "int64[batch,block]". From format 3
 
 
 class Manifest(Record, frozen=True):

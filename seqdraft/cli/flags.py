@@ -16,8 +16,8 @@ from seqdraft import errors
 from seqdraft.errors import InputError, OptionError
 from seqdraft.generator import Generator
 from seqdraft.lines import Line, line_error, read_lines
-from seqdraft.runtime.request.options import FIELDS
-from seqdraft.runtime.request.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING
+from seqdraft.runtime.settings.options import FIELDS
+from seqdraft.runtime.settings.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING
 
 
 def panel(title: str) -> Callable[..., Any]:

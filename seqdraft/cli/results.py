@@ -15,8 +15,8 @@ from seqdraft.documents.document import Document
 from seqdraft.documents.passage import Passage
 from seqdraft.generator import Generator
 from seqdraft.lines import Line
-from seqdraft.runtime.request.edits import edits
 from seqdraft.runtime.result import Result
+from seqdraft.runtime.text.edits import edits
 
 BLANK = Result(text="", token_ids=[], steps=0, finish_reason="blank")
 ALWAYS = ("text", "token_ids", "steps", "finish_reason", "truncated", "lossy", "unknown_source", "unknown_output")

@@ -10,7 +10,7 @@ from seqdraft.documents.formats import FORMATS, LINES
 from seqdraft.documents.passage import Passage
 from seqdraft.errors import InputError, Option, OptionError, Part, SeqdraftError
 from seqdraft.lines import codec_for
-from seqdraft.runtime.request.edits import Edit, edits
+from seqdraft.runtime.text.edits import Edit, edits
 
 BOM = "\ufeff"
 

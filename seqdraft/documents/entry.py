@@ -13,8 +13,8 @@ from seqdraft.documents.rewriter import Generate, Rewriter, check_split, combine
 from seqdraft.errors import Option, OptionError
 from seqdraft.generator import Generator
 from seqdraft.lines import read_whole
-from seqdraft.runtime.request.edits import Edit
 from seqdraft.runtime.result import Result
+from seqdraft.runtime.text.edits import Edit
 
 
 class Rewrite(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 
 from seqdraft.documents.markup import ENTITY
 from seqdraft.documents.passage import MARKUP, SPACES, WORDS, Entity, Kept, Part, Role, is_space, role, spelt
-from seqdraft.runtime.request.edits import WORD, edits
+from seqdraft.runtime.text.edits import WORD, edits
 
 # Not before a dash, a sign or "1.", which at the start of a line may begin a list or a heading.
 BREAKABLE = re.compile(r"""(?<=\S) (?=[\w"'„“«(¿¡])(?!\d+[.)]\s)""")

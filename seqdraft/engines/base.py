@@ -9,11 +9,16 @@ import numpy as np
 
 from seqdraft.bundle.graphs import Graph
 from seqdraft.bundle.manifest import Target
+from seqdraft.errors import SeqdraftError
 
 BYTE = np.dtype(np.uint8)
 
 # The dynamic dimensions that an engine may pad or limit, under the names that they have in every graph.
 Axis = Literal["batch", "block", "source", "capacity", "keys", "edits"]
+
+
+class OutOfMemory(SeqdraftError):
+    """Unlike a fault, this leaves the device usable."""
 
 
 class Tensor(NamedTuple):
@@ -88,6 +93,9 @@ class Engine(ABC):
     driver_version: str | None = None  # of the GPU's driver
     targets: tuple[Target, ...]  # the forms of a graph that it runs, best first
     waits: bool  # reading a result means waiting for a device, so a step should do it only once
+    small_head = 1 << 19  # weights of a head that take less time to read than a shortlist of ids takes to make
+    most_steps = 1  # greedy steps that are worth running in one launch
+    twin_obstacle: str | None = "it needs fp32 on the CPU or on cuda"  # why no half-precision copy can draft beside it
     token_cost: float  # a first guess at what one more token adds to a call, as a share of that call
     encoder_tokens: int  # the most source tokens, padding included, worth encoding in one call
     frees = 0  # so far. Whatever was prepared before the latest may hold a stale address
@@ -138,6 +146,9 @@ class Engine(ABC):
     def buckets(self, axis: Axis, most: int) -> list[int]:
         """The sizes up to `bucket(axis, most)` that `warmup` should run ahead of time."""
         return [self.bucket(axis, 1)]
+
+    def free_memory(self) -> float:
+        return math.inf
 
     def peak_memory(self) -> int | None:
         """The most bytes of a GPU's memory that were seen in use, beyond what was in use when the engine opened."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.runtime.request.options import Beams
-from seqdraft.runtime.search.logarithms import log_softmax
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.rules.logarithms import log_softmax
+from seqdraft.runtime.settings.groups import Beams
 
 
 class Parting(NamedTuple):

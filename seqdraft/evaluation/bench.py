@@ -21,8 +21,8 @@ from seqdraft.extras import require
 from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.drafters.registry import KINDS
 from seqdraft.runtime.loop import BATCH_SIZE
-from seqdraft.runtime.request.options import whole_number
-from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.settings.options import whole_number
+from seqdraft.runtime.text.tokenizer import Text
 from seqdraft.speech.options import RECORDINGS
 
 log = logging.getLogger("seqdraft")

@@ -9,8 +9,8 @@ from seqdraft.evaluation.original import generate_options, load_model, load_toke
 from seqdraft.evaluation.workload import Workload
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.extras import require
-from seqdraft.runtime.request.tokenizer import OWN_CHOICE
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.text.tokenizer import OWN_CHOICE
 
 
 class Oracle:

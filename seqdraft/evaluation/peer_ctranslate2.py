@@ -15,8 +15,8 @@ from seqdraft.evaluation.original import load_model, load_tokenizer
 from seqdraft.evaluation.systems import Machine, Peer
 from seqdraft.evaluation.workload import Workload
 from seqdraft.export.readers.folder import Checkpoint
-from seqdraft.runtime.request.options import FIELDS, as_tuple
-from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.settings.options import FIELDS, as_tuple
+from seqdraft.runtime.text.tokenizer import Text
 
 log = logging.getLogger("seqdraft")
 

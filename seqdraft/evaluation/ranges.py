@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.graphs import Graph, Graphs, attention_names
+from seqdraft.bundle.graphs import Graph, Graphs
 from seqdraft.export.entry import open_bundle
 from seqdraft.runtime.model.block import chain_distances
+from seqdraft.runtime.model.caches import output_fields, source_fields
 from seqdraft.runtime.row import Features
 
 FP16_MAX = float(np.finfo(np.float16).max)
@@ -49,11 +50,13 @@ def check_ranges(bundle: Bundle, sources: Sequence[Any], outputs: list[list[int]
             feeds = {"source": np.zeros((1, len(source) + 1), np.int64), "features": source.values[None]}
         else:
             feeds = {"source": np.array([[*source, 0]], np.int64)}
-        cross = encoder.run(feeds | {"source_lengths": lengths}, attention_names("cross", stack.layers))
+        cross = encoder.run(
+            feeds | {"source_lengths": lengths}, [field.name for field in source_fields(graphs["encoder"])]
+        )
         empty = np.zeros((1, stack.kv_heads or stack.heads, tokens.shape[1], stack.head_dim), np.float32)
         feeds = {"tokens": tokens, "positions": np.arange(tokens.shape[1])[None], "source_lengths": lengths}
         feeds |= {"starts": np.zeros(1, np.int64), "distances": chain_distances(tokens.shape[1])[None].copy()}
-        decoder.run(feeds | cross | dict.fromkeys(attention_names("self", stack.layers), empty), [])
+        decoder.run(feeds | cross | {field.name: empty for field in output_fields(graphs["verify"])}, [])
     return sorted([*encoder.ranges(), *decoder.ranges()], key=lambda found: -found.peak)
 
 

@@ -16,7 +16,7 @@ from seqdraft.evaluation.choice import Choice
 from seqdraft.evaluation.figures import Figures, Item, own_figures
 from seqdraft.evaluation.quality import QualityJudge
 from seqdraft.evaluation.systems import Machine, SystemOutput
-from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.text.tokenizer import Text
 
 LIBRARIES = ("seqdraft", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
 PEER_LIBRARIES = {

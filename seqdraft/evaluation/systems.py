@@ -11,8 +11,8 @@ from seqdraft.engines.gpu.driver import Gpu
 from seqdraft.evaluation.clients import Timing, first_arrival, send_all
 from seqdraft.evaluation.workload import Workload
 from seqdraft.generator import Generator, session_of
-from seqdraft.runtime.request.options import as_tuple
-from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.settings.options import as_tuple
+from seqdraft.runtime.text.tokenizer import Text
 
 
 class SystemOutput(NamedTuple):
@@ -118,10 +118,10 @@ def metered(make: Callable[[], System], gpu: int) -> System:
     """A peer whose GPU memory is read as our engines read theirs: all that is in use beyond what was before it."""
     driver = Gpu(gpu, "cuda")
 
-    def used() -> int:
+    def free() -> int:
         with driver:
-            return driver.used_memory()
+            return driver.free_memory()
 
-    before, system = used(), make()
-    system.gpu_bytes = lambda: used() - before
+    before, system = free(), make()
+    system.gpu_bytes = lambda: before - free()
     return system

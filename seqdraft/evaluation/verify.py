@@ -13,10 +13,10 @@ from seqdraft.evaluation.beam_trail import BeamTrail, Parting
 from seqdraft.evaluation.oracle import Oracle
 from seqdraft.evaluation.workload import BEAMS, Workload
 from seqdraft.generator import Generator
-from seqdraft.runtime.request.options import as_tuple
-from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.settings.options import as_tuple
+from seqdraft.runtime.text.tokenizer import Text
 
 # Logits this close may change places with the order of a sum. int8 sums are exact, so it has no ties.
 TIE = {"fp32": 1e-3, "fp16": 0.1, "bf16": 0.5, "int8": -math.inf}

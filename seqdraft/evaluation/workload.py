@@ -6,10 +6,10 @@ from typing import Any
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import Option, OptionError, SeqdraftError
-from seqdraft.runtime.request import options as settings
 from seqdraft.runtime.request.inputs import Reader
-from seqdraft.runtime.request.tokenizer import Text
-from seqdraft.runtime.search.rules import Rules
+from seqdraft.runtime.rules.rules import Rules
+from seqdraft.runtime.settings import options as settings
+from seqdraft.runtime.text.tokenizer import Text
 
 READING = ("prefix", "truncate", "src_lang", "tgt_lang")
 SCHEDULING = ("block_size", "batch_size", "batch_tokens")

@@ -28,6 +28,8 @@ from seqdraft.export.readers.lora import open_checkpoint
 
 log = logging.getLogger("seqdraft")
 
+TEMPORARY = "seqdraft-in-memory-"  # starts the name of the folder around a bundle that lasts as long as its object
+
 
 class LoadedModel(Protocol):
     """A transformers or PEFT model."""
@@ -141,6 +143,15 @@ def open_bundle(
     return _cached(model, checkpoint.identity(), chosen or "fp32", checkpoint.origin.revision)
 
 
+def in_half_precision(bundle: Bundle) -> Bundle:
+    """The same model in fp16, or in bf16 if a weight does not fit."""
+    opened = _temporary if bundle.path.parent.name.startswith(TEMPORARY) else open_bundle
+    try:
+        return opened(bundle.path, precision="fp16")
+    except SeqdraftError:
+        return opened(bundle.path, precision="bf16")
+
+
 def find_bundle(model: Location, revision: str | None = None, *, latest: bool = False) -> Bundle | None:
     """The bundle in a folder or on the Hub, as it is stored there. None if `model` is something else.
 
@@ -176,7 +187,7 @@ def _cached(model: Location, identity: str, precision: Precision, revision: str 
 
 def _temporary(model: ModelSource, **options: Any) -> Bundle:
     """A bundle that lasts as long as its object. A model in training would fill the cache with its versions."""
-    folder = Path(mkdtemp(prefix="seqdraft-"))
+    folder = Path(mkdtemp(prefix=TEMPORARY))
     try:
         bundle = Bundle.open(export_bundle(model, folder / "bundle", **options))
     except BaseException:

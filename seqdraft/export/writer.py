@@ -27,13 +27,11 @@ from seqdraft.export.drafters import attach
 from seqdraft.export.families.description import Model
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu.lowering import write_cpu_graphs
-from seqdraft.export.graphs.heads import rules_graph, scores_graph, splice_graph
+from seqdraft.export.graphs.heads import head_graphs
 from seqdraft.export.graphs.speech import source_graphs
 from seqdraft.export.graphs.transformer import verify_graph
 from seqdraft.export.model_card import write_card
 from seqdraft.export.weights import Weights, storage, write_weights
-
-SMALL_GRAPHS = {"rules": rules_graph, "scores": scores_graph, "splice": splice_graph}
 
 
 def choose_capacity(architecture: Architecture, source: int | None, output: int | None, block: int | None) -> Capacity:
@@ -132,7 +130,7 @@ def _write_graphs(folder: Path, manifest: Manifest) -> dict[str, GraphRecord]:
     targets: list[Target] = ["cpu"] if manifest.precision == "int8" else ["portable", "cuda"]
     lowered = source_graphs(manifest.architecture) | {"verify": verify_graph}
     wanted = [(role, build, target) for role, build in lowered.items() for target in targets]
-    wanted += [(role, build, "portable") for role, build in SMALL_GRAPHS.items()]
+    wanted += [(role, build, "portable") for role, build in head_graphs(manifest.architecture).items()]
     for role, build, target in wanted:
         build(graph := Builder(weights, target), manifest.architecture)
         records |= graph.save(folder, role)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from seqdraft.runtime.model.batch import NO_CLAIM, Batch
-from seqdraft.runtime.model.decoder import Scorer
+from seqdraft.runtime.model.batch import NO_CLAIM, UNLIMITED
+from seqdraft.runtime.model.decoder import Decoder, QueuedDraft
 from seqdraft.runtime.model.encoder import Encoder
-from seqdraft.runtime.model.verifier import open_verifier
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.base import Search
@@ -29,29 +28,67 @@ class Drafting(NamedTuple):
     most: int | None = None  # nodes, where the planner chooses how many
 
 
-def step(decoder: Scorer, searches: Sequence[Search], groups: Sequence[Drafting]) -> float:
-    """Draft, verify and accept, for a search in each slot. Return the seconds spent on drafting."""
-    started, pending = time.perf_counter(), None
+def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting], most: int = UNLIMITED) -> float:
+    """Draft, verify and accept, for a search in each slot. Return the seconds spent on drafting.
+
+    Where nothing is drafted, the device may take up to `most` greedy steps in the one launch.
+    """
+    started, queued = decoder.clock(), list[QueuedDraft]()
     for group in groups:
         try:
             # A drafter's work can ride in the launch only if no other drafter touches the caches after it.
             last = group is groups[-1]
-            pending = group.planner.propose(group.searches, group.block_size, group.most, may_queue=last)
+            queued = group.planner.propose(group.searches, group.block_size, group.most, may_queue=last)
         except Exception as error:
-            if not group.planner.foreign:
+            if not group.planner.custom:
                 raise
             for job in group.jobs:  # a user's drafter has no hold on the caches, so it fails only its own calls
                 job.error = error
-    drafting, batch = time.perf_counter() - started, decoder.batch
+    drafted, batch = decoder.clock(), decoder.batch
+    steps = 0 if queued else _greedy_steps(decoder, searches, groups, most)
+    before = [search.steps for search in searches] if steps else ()
 
-    verdicts = decoder.run([search.block(batch) for search in searches], pending)
+    verdicts = decoder.run([search.block(batch) for search in searches], queued, steps or 1)
 
     for search, verdict in zip(searches, verdicts, strict=True):
         search.steps += 1
         search.advance(verdict)
     for group in groups:
         group.planner.learn()
-    return drafting
+    if not queued and len(decoder.multistep.counts) > 1:
+        decoder.multistep.observe(batch.size, steps or 1, decoder.seconds, decoder.clock() - drafted)
+    if steps:
+        kept = [(search.steps - old, search.over) for search, old in zip(searches, before, strict=True)]
+        decoder.multistep.observe_rows(sum([count for count, _ in kept]), sum([n < steps or over for n, over in kept]))
+    return drafted - started
+
+
+def _greedy_steps(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting], most: int) -> int:
+    """How many to take in this launch. 0 unless every search is greedy and has no draft."""
+    if len(decoder.multistep.counts) == 1 or decoder.observer or any(search.drafts for search in searches):
+        return 0
+    if any(group.planner.custom or group.block_size for group in groups):  # those are asked at every step
+        return 0
+    usable = [search.greedy_steps() for search in searches]
+    return min(usable) and decoder.multistep.best(decoder.batch.size, min(most, max(usable)))[0]
+
+
+class DrafterLoop:
+    """The same step, for a drafter that runs ahead on a decoder of its own. `planner` drafts for it in turn."""
+
+    def __init__(self, decoder: Decoder, planner: Planner | None) -> None:
+        self._decoder, self._planner = decoder, planner
+
+    def load(self) -> None:
+        if self._planner:
+            self._planner.load()
+
+    def step(self, searches: Sequence[Search], going: Sequence[Search], room: int, *, helped: bool) -> None:
+        groups, fixed = [], going[0].row.fixed_block
+        # With a fixed block the helper's drafts are fixed too, so that nothing depends on timing.
+        if self._planner and helped and room > 0 and not (fixed and len(self._decoder.multistep.counts) > 1):
+            groups.append(Drafting(self._planner, room if fixed else None, going, most=room))
+        step(self._decoder, searches, groups, room + 1)
 
 
 @dataclass
@@ -106,9 +143,8 @@ class Job:
 class Loop:
     """Rows join and leave between steps, and each advances by as much of its draft as was right."""
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self.verifier = open_verifier(batch)
+    def __init__(self, verifier: Decoder) -> None:
+        self.verifier, self.batch = verifier, verifier.batch
         self.timings = Timings()
         self.jobs: list[Job] = []
         self._leaving: set[Row] = set()
@@ -180,7 +216,9 @@ class Loop:
 
     def _arrange(self) -> None:
         """List the searches by slot. Jobs that draft alike are drafted together."""
-        self._searches = sorted((search for job in self.jobs for search in job.active), key=lambda each: each.row.slot)
+        self._searches = sorted(
+            (search for job in self.jobs for search in job.active), key=lambda each: each.row.slot.index
+        )
         alike: dict[tuple[Planner, int | None, type], list[Job]] = {}
         for job in self.jobs:
             if job.planner and job.active:

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 
 from seqdraft.errors import SeqdraftError
+from seqdraft.runtime.scheduler import CLOSED
 from seqdraft.runtime.session import Session
-from seqdraft.runtime.sharing import CLOSED
 
 
 class Sessions:
@@ -29,7 +29,7 @@ class Sessions:
     def close(self, release: Callable[[], object]) -> None:
         """Let the current step end, then call `release`."""
         if session := self._sessions.get(os.getpid()):
-            session.turns.close(release)
+            session.scheduler.close(release)
         self._closed = True
 
     def release(self) -> None:

@@ -3,8 +3,16 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from seqdraft.runtime.request.edits import Edit, edits
-from seqdraft.runtime.search import Step
+from seqdraft.runtime.text.edits import Edit, edits
+
+
+@dataclass(frozen=True)
+class Step:
+    """One verifier call, as token ids: the drafted ones that were kept, those that were not, and its own."""
+
+    accepted: tuple[int, ...]
+    rejected: tuple[int, ...]
+    token: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,10 @@
 
 from seqdraft.runtime.model.block import Block
 from seqdraft.runtime.model.decoder import Decoder
-from seqdraft.runtime.request.options import Settings
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.search.rules import Rules
+from seqdraft.runtime.rules.rules import Rules
+from seqdraft.runtime.search.beams import FOR_BEAMS
+from seqdraft.runtime.settings.groups import Settings
 
 
 def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:
@@ -27,10 +28,13 @@ def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:
                     for width in (width for width in widths for _ in range(2) if width <= keys):
                         blocks = [Block(row, (0,) * width, keys - width, width) for row in rows]
                         if not sized:  # beams move the most, and a buffer that grew later would drop these captures
-                            rows[0].needs = "beams"
-                            decoder.run(blocks)
-                            rows[0].needs, sized = "ids", True
+                            decoder.run([Block(row, (0,) * width, keys - width, width, FOR_BEAMS) for row in rows])
+                            sized = True
                         decoder.run(blocks)
+                    for steps in (
+                        steps for steps in decoder.multistep.counts[:0:-1] for _ in range(2) if steps <= keys
+                    ):
+                        decoder.run([Block(row, (0,), keys - steps, 1) for row in rows], steps=steps)
         batch.seat(set(batch.rows), [])
     except BaseException:
         batch.clear()

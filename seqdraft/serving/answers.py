@@ -8,13 +8,13 @@ from typing import Any
 
 from seqdraft.documents.entry import Rewrite
 from seqdraft.errors import Option
-from seqdraft.runtime.request.checks import Notice
-from seqdraft.runtime.request.edits import Edit, edits
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.request.notices import lost_text
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.request.stream import Piece
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.settings.groups import Notice
+from seqdraft.runtime.text.edits import Edit, edits
 from seqdraft.serving.logprobs import Logprobs
 from seqdraft.serving.protocol import Question
 

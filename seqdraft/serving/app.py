@@ -208,7 +208,7 @@ class Application:
         observer = logprobs.observe if logprobs and wanted else None
         try:
             request = await asyncio.to_thread(request_of, self.service.generator, question.prompts, options, observer)
-            stream = AsyncStream(session.turns, request, request.results) if question.stream else None
+            stream = AsyncStream(session.scheduler, request, request.results) if question.stream else None
         except (InputError, OptionError) as error:
             raise question.refusal(error) from error
         answer = TextAnswer(self._config.name, question, request, logprobs)
@@ -222,7 +222,7 @@ class Application:
         await reply.json(answer.whole())
 
     async def _whole(self, request: Request, answer: TextAnswer, reply: Reply) -> None:
-        await finished(self.service.session.turns, request.job)
+        await finished(self.service.session.scheduler, request.job)
         results = request.results()
         self.metrics.completed(answer.prompt_tokens, outputs(results), time.perf_counter() - reply.arrived)
         await reply.json(answer.whole(results))

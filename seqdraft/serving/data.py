@@ -7,7 +7,7 @@ from typing import Any
 
 from seqdraft.errors import InputError, Option, OptionError, SeqdraftError
 from seqdraft.runtime.request.notices import lost_text
-from seqdraft.runtime.request.options import whole_number
+from seqdraft.runtime.settings.options import whole_number
 from seqdraft.serving.instance import is_private, require_ray
 from seqdraft.serving.workers import ModelToOpen, place
 

@@ -8,9 +8,9 @@ from seqdraft.documents.entry import Rewrite, rewrite
 from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.generator import request_of
 from seqdraft.runtime.loop import Job
-from seqdraft.runtime.request.checks import Notice
 from seqdraft.runtime.request.stream import finished
 from seqdraft.runtime.result import Result
+from seqdraft.runtime.settings.groups import Notice
 from seqdraft.serving.protocol import Question
 from seqdraft.serving.service import Service
 
@@ -59,7 +59,7 @@ class Rewriting:
         self._calls.add(task)
         try:
             with self._service.counting(job):
-                await finished(self._service.session.turns, job)
+                await finished(self._service.session.scheduler, job)
         except Exception as error:
             self._failure = error
             raise

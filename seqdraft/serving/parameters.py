@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from seqdraft.runtime.request.options import FIELDS, READING, Acceptance, Reporting
+from seqdraft.runtime.settings.groups import Acceptance, Reporting
+from seqdraft.runtime.settings.options import FIELDS, READING
 from seqdraft.serving.refusal import Refusal
 
 Positive = Annotated[int, Meta(ge=1)]

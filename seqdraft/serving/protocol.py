@@ -10,7 +10,7 @@ import numpy as np
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.request.inputs import Item, listed
-from seqdraft.runtime.request.options import for_stream
+from seqdraft.runtime.settings.options import for_stream
 from seqdraft.serving.parameters import CHAT, COMMON, COMPLETION, SETTINGS, StreamOptions, read_fields, text_of
 from seqdraft.serving.refusal import Refusal
 

@@ -13,11 +13,11 @@ from seqdraft.errors import OptionError
 from seqdraft.extras import require
 from seqdraft.generator import Generator, plan_of, request_of, session_of
 from seqdraft.runtime.loop import BATCH_SIZE, Job
-from seqdraft.runtime.request.options import FIELDS, resolve
 from seqdraft.runtime.request.stream import finished
+from seqdraft.runtime.settings.options import FIELDS, resolve
 from seqdraft.serving.refusal import Refusal
+from seqdraft.speech.audio import RATE
 from seqdraft.speech.options import RECORDINGS
-from seqdraft.speech.recording import RATE
 
 log = logging.getLogger("seqdraft")
 
@@ -122,14 +122,14 @@ class Service:
 
     async def _trial_text(self) -> None:
         options = await asyncio.to_thread(self._trial_options)
-        await finished(self.session.turns, request_of(self.generator, ["a"], options | {"max_new_tokens": 1}).job)
+        await finished(self.session.scheduler, request_of(self.generator, ["0"], options | {"max_new_tokens": 1}).job)
 
     def _trial_options(self) -> dict[str, Any]:
         """The server's, with any language in place of those that are left for each request to name."""
         options, languages = dict(self._options), self.session.text.format.languages
         while True:
             try:
-                request_of(self.generator, ["a"], options)
+                request_of(self.generator, ["0"], options)
                 return options
             except OptionError as error:
                 if error.option not in ("src_lang", "tgt_lang") or options.get(error.option) or not languages:

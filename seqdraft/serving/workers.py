@@ -12,7 +12,7 @@ from seqdraft.engines.gpu.driver import driver_installed
 from seqdraft.errors import Option, OptionError
 from seqdraft.export.entry import find_bundle, open_bundle
 from seqdraft.generator import Generator
-from seqdraft.runtime.request.options import whole_number
+from seqdraft.runtime.settings.options import whole_number
 from seqdraft.serving.instance import is_private
 
 log = logging.getLogger("seqdraft")

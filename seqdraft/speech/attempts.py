@@ -6,13 +6,13 @@ from collections.abc import Generator
 from statistics import fmean
 from typing import NamedTuple
 
-from seqdraft.runtime.request.options import Settings
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.result import Step
 from seqdraft.runtime.row import Features, Row
-from seqdraft.runtime.search import Step
 from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.search.choice import open_search
-from seqdraft.runtime.search.rules import Ids
 from seqdraft.runtime.search.sampling import noise_key
+from seqdraft.runtime.settings.groups import Settings
 from seqdraft.speech.options import Transcribing
 from seqdraft.speech.searches import WindowBeams, WindowRules, WindowSearch
 

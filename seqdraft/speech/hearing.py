@@ -10,8 +10,8 @@ import numpy as np
 
 from seqdraft.runtime.model.alignment import attention_scores
 from seqdraft.runtime.row import Features, Row
+from seqdraft.runtime.rules.rules import Rules
 from seqdraft.runtime.search.base import Search
-from seqdraft.runtime.search.rules import Rules
 from seqdraft.speech.attempts import Attempt, Prompt, decode
 from seqdraft.speech.languages import chances
 from seqdraft.speech.options import Transcribing

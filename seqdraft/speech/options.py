@@ -14,14 +14,15 @@ from msgspec import Meta
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.drafters.input import InputDrafter
 from seqdraft.runtime.drafters.script import ScriptDrafter
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.request.options import CALLBACKS, FIELDS, RUNNING, Acceptance, Settings, resolve, whole_number
 from seqdraft.runtime.request.request import shared_rules
 from seqdraft.runtime.request.scheduling import drafting
-from seqdraft.runtime.request.unsupported import check_names
-from seqdraft.runtime.search.callbacks import Callbacks, Observer
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.rules.callbacks import Callbacks, Observer
 from seqdraft.runtime.session import Session
+from seqdraft.runtime.settings.groups import Acceptance, Settings
+from seqdraft.runtime.settings.options import CALLBACKS, FIELDS, RUNNING, resolve, whole_number
+from seqdraft.runtime.settings.unsupported import check_names
 from seqdraft.speech.audio import RATES
 from seqdraft.speech.recording import RATE
 from seqdraft.speech.vocabulary import Vocabulary
@@ -84,7 +85,7 @@ class Transcribing:
         planner_for: Callable[[Any], Planner | None],
         observer: Observer | None = None,
     ) -> None:
-        session.turns.check_open()
+        session.scheduler.check_open()
         manifest, self.session, self.options = session.bundle.manifest, session, options
         if (audio := manifest.architecture.audio) is None:
             raise OptionError(f"{manifest.origin.model} reads text, not speech. Use generate, or a Whisper model.")
@@ -135,7 +136,7 @@ class Transcribing:
         if self.planner and options.get("guess") is not None:
             script = ScriptDrafter(session.loop.verifier, session.text, self.vocabulary.times)
             others = [each for each in self.planner.drafters if not isinstance(each, InputDrafter)]
-            self.planner = Planner(session.loop.verifier, [script, *others], foreign=self.planner.foreign)
+            self.planner = Planner(session.loop.verifier, [script, *others], custom=self.planner.custom)
         tokens = whole_number("batch_tokens", options.get("batch_tokens"))
         size = whole_number("batch_size", options.get("batch_size")) or (
             session.batch.max_rows if tokens else WINDOWS if listening.batched else RECORDINGS

@@ -8,7 +8,7 @@ from typing import Any
 
 from seqdraft.errors import Option, OptionError
 from seqdraft.lines import read_lines
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.ids import Ids
 from seqdraft.speech.options import Transcribing
 from seqdraft.speech.subtitles import read_cues
 from seqdraft.speech.vocabulary import TICK

@@ -6,18 +6,20 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from seqdraft.bundle.graphs import NO_TIMESTAMPS
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Block
+from seqdraft.runtime.model.block import Block, Wanted
 from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.request.options import Settings
 from seqdraft.runtime.row import Row
+from seqdraft.runtime.rules.logarithms import log_total
+from seqdraft.runtime.rules.rules import Rules, Shared
 from seqdraft.runtime.search.acceptance import Exact, Kept
 from seqdraft.runtime.search.base import Hypothesis, Search
 from seqdraft.runtime.search.beams import BeamSearch, Followers
 from seqdraft.runtime.search.branches import Node
-from seqdraft.runtime.search.logarithms import log_total
-from seqdraft.runtime.search.rules import Ids, Rules, Shared
 from seqdraft.runtime.search.single import SingleSearch
+from seqdraft.runtime.settings.groups import Settings
 from seqdraft.speech.vocabulary import Vocabulary
 
 Found = TypeVar("Found")
@@ -27,7 +29,7 @@ class WindowRules(Rules):
     """The generation rules after a prompt, and what the tests for fallback and silence need to know.
 
     Those weigh each token among the ones that the rules allow. That takes every score, so it is done only where
-    `weighs` is set, or once the chance that nobody speaks has passed `doubt`.
+    `weighs` is set, or once the chance that nobody speaks has passed `doubt`. A GPU does all this itself, always.
     """
 
     def __init__(
@@ -47,7 +49,10 @@ class WindowRules(Rules):
         super().__init__(settings, capacity, (), prompt[1:] + forced, shared, index)
         self.begin = len(prompt) - 1  # the place in the output of the first token that is written
         self.times = None if prompt[-1] == vocabulary.no_timestamps else vocabulary.times
-        self.on_host = self.weighs = self.on_host or weighs or self.times is not None
+        self.weighs = self.on_host or weighs or self.times is not None
+        if shared.remote and not self.on_host and not settings.acceptance.lossy:
+            self.keep_exact()
+        self.on_host = self.weighs and not self.exact
         self.no_speech = math.nan
         self.latest = np.zeros(0)  # the scores that `process` last returned
         self._vocabulary, self._doubt = vocabulary, math.inf if doubt is None else doubt
@@ -61,12 +66,27 @@ class WindowRules(Rules):
         if self.times:
             self.times.apply(output[self.begin :], scores)
 
+    def timestamps(self, output: Ids) -> tuple[int, ...]:
+        return self.times.state(output[self.begin :]) if self.times else NO_TIMESTAMPS
+
+    def ask_for_silence(self, block: Block) -> Block:
+        if self.exact and self._listens_in(block):
+            block.wanted = block.wanted._replace(no_speech=self._vocabulary.no_speech)
+        return block
+
     def listen(self, verdict: Verdict) -> None:
-        """The model says whether anyone speaks where it reads the start of the transcript."""
-        if math.isnan(self.no_speech) and self._listening in (positions := verdict.block.positions):
-            logits = verdict.logits(positions.index(self._listening))
-            self.no_speech = math.exp(float(logits[self._vocabulary.no_speech]) - log_total(logits))
+        if self._listens_in(block := verdict.block):
+            node = block.positions.index(self._listening)
+            if block.wanted.no_speech:
+                self.no_speech = float(verdict.arrays["no_speech"][verdict.first + node])
+            else:
+                logits = verdict.logits(node)
+                self.no_speech = math.exp(float(logits[self._vocabulary.no_speech]) - log_total(logits))
             self.weighs |= self.no_speech > self._doubt
+
+    def _listens_in(self, block: Block) -> bool:
+        """The model says whether anyone speaks where it reads the start of the transcript."""
+        return math.isnan(self.no_speech) and self._listening in block.positions
 
 
 class Weighing(Exact):
@@ -81,16 +101,29 @@ class Weighing(Exact):
 
     def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
         token, rules = self._rule.choose(verdict, node, output), self._rules
-        scores = rules.latest if rules.on_host else rules.process(output, verdict.logits(node))
-        self.weights[len(output)] = float(scores[token]) - log_total(scores)
+        wanted, arrays, place = verdict.block.wanted, verdict.arrays, verdict.first + node
+        if wanted.confidence:
+            weight = arrays["ruled_logprobs"][place]
+        elif wanted.mass and len(listed := np.flatnonzero(arrays["top_ids"][place] == token)):
+            weight = arrays["top_scores"][place, listed[0]] - np.log(arrays["mass"][place])
+        else:
+            scores = rules.latest if wanted.logits else rules.process(output, verdict.logits(node))
+            weight = float(scores[token]) - log_total(scores)
+        self.weights[len(output)] = float(weight)
         return token
 
 
 class WindowSearch(SingleSearch):
-    def __init__(self, row: Row, rule: Exact, **reporting: Any) -> None:
+    def __init__(self, row: Row, wanted: Wanted, rule: Exact, **reporting: Any) -> None:
         assert isinstance(row.rules, WindowRules)
         self.rules, self._weighing = row.rules, Weighing(rule, row.rules)
-        super().__init__(row, self._weighing, **reporting)
+        super().__init__(row, wanted, self._weighing, **reporting)
+
+    def block(self, batch: Batch) -> Block:
+        return self.rules.ask_for_silence(super().block(batch))
+
+    def greedy_steps(self) -> int:
+        return 0 if math.isnan(self.rules.no_speech) else super().greedy_steps()
 
     def advance(self, verdict: Verdict) -> None:
         self.rules.listen(verdict)
@@ -109,8 +142,14 @@ class WindowBeams(BeamSearch):
         self._masses: dict[Ids, float] = {}  # the log-probability of all that may follow an output
         super().__init__(row, *arguments)
 
+    def block(self, batch: Batch) -> Block:
+        return self.rules.ask_for_silence(super().block(batch))
+
     def advance(self, verdict: Verdict) -> None:
         self.rules.listen(verdict)
+        for node, output in verdict.block.outputs() if self.rules.exact and self.rules.weighs else ():
+            if len(output) not in self.rules.forced and (mass := verdict.arrays["mass"][verdict.first + node]) > 0:
+                self._masses[output] = math.log(mass)
         super().advance(verdict)
 
     def weights(self) -> list[float]:

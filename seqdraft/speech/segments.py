@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.ids import Ids
 from seqdraft.speech.vocabulary import Vocabulary
 
 # In ticks.

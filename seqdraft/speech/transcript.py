@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from seqdraft.runtime.search import Step
+from seqdraft.runtime.result import Step
 
 
 class Stretch(NamedTuple):

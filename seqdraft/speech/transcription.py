@@ -73,7 +73,7 @@ class _Lane:
 
 def events(plan: Transcribing, waiting: Iterable[Listener]) -> Generator[Event, None, None]:
     """The reader's thread does the work. A recording is taken from `waiting`, and read, only when there is room."""
-    turns, waiting, opened = plan.session.turns, iter(waiting), list[Listener]()
+    turns, waiting, opened = plan.session.scheduler, iter(waiting), list[Listener]()
     running: dict[Job, _Lane] = {}
     ready: deque[_Lane] = deque()
 

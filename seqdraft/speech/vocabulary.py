@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import Option, OptionError
-from seqdraft.runtime.request.options import as_tuple
-from seqdraft.runtime.request.tokenizer import Text
-from seqdraft.runtime.search.rules import Ids
-from seqdraft.runtime.search.timestamps import Timestamps
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.rules.timestamps import Timestamps
+from seqdraft.runtime.settings.options import as_tuple
+from seqdraft.runtime.text.tokenizer import Text
 
 TICK = 0.02  # seconds from one time token to the next, and from one of the encoder's positions to the next
 TASKS = ("transcribe", "translate")

@@ -13,7 +13,7 @@ from seqdraft.bundle.folder import DRAFTERS, Bundle
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.generator import Generator
 from seqdraft.runtime.request.inputs import Item
-from seqdraft.runtime.request.options import whole_number
+from seqdraft.runtime.settings.options import whole_number
 from seqdraft.speech.audio import Sound
 from seqdraft.training.distil import Distiller
 from seqdraft.training.distil_speech import SpeechDistiller

@@ -20,9 +20,9 @@ from seqdraft.bundle.cache import cache_folder, digest
 from seqdraft.bundle.staging import staged_file
 from seqdraft.errors import SeqdraftError
 from seqdraft.generator import Generator, session_of
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.runtime.request.request import Request
-from seqdraft.runtime.search.rules import Ids
 from seqdraft.runtime.session import Session
 
 log = logging.getLogger("seqdraft")
@@ -176,7 +176,7 @@ class _Recorder:
         for block, ids, first, *_ in verdicts:
             source = block.row.source
             if (key := source if isinstance(source, tuple) else block.row) not in self._memories:
-                memory = download(self._batch.pool.view(self._memory).rows(block.row.slot, 1))
+                memory = download(self._batch.pool.view(self._memory).rows(block.row.slot.index, 1))
                 self._memories[key], self._states[key] = _halved(memory[0, 0, : len(source)]), []
             self._states[key] += list(hidden[first : first + len(ids)])
 

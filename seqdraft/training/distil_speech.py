@@ -10,7 +10,7 @@ import numpy as np
 
 from seqdraft.bundle.graphs import memory_width
 from seqdraft.generator import Generator, plan_of, session_of
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.ids import Ids
 from seqdraft.speech.audio import open_recording
 from seqdraft.speech.hearing import INAUDIBLE
 from seqdraft.speech.recording import RATE

@@ -13,7 +13,7 @@ from seqdraft.cli.results import json_line, plain_line
 from seqdraft.cli.windows import windows
 from seqdraft.errors import Option
 from seqdraft.lines import Line
-from seqdraft.runtime.request.options import FIELDS, READING
+from seqdraft.runtime.settings.options import FIELDS, READING
 from tests import tiny
 from tests.cli.running import FAST, run, write_lines
 

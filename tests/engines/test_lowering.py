@@ -78,7 +78,7 @@ def test_trained_drafters(kind, precision, with_drafters, with_specdec, simulate
 
     for device in DEVICES:
         with simulated.open(path, device) as generator:
-            (drafter,) = [each for each in session_of(generator).drafters.planner(kind).drafters if each.own_caches]
+            (drafter,) = [each for each in session_of(generator).planners.planner(kind).drafters if each.own_caches]
             assert drafter.graph.target == ("cuda" if device == "cuda" else "portable")
             drafter.queue, drafter.draft = lambda *_: None, Asking(drafter.draft)
             generator.generate(TEXTS, drafter=kind, block_size=3, max_new_tokens=8)

@@ -10,8 +10,8 @@ import torch
 
 from seqdraft import Generator, export_bundle
 from seqdraft.bundle.folder import checksum
+from seqdraft.runtime.rules.rules import Rules
 from seqdraft.runtime.search.acceptance import Exact
-from seqdraft.runtime.search.rules import Rules
 from tests import tiny
 
 TEXTS = tiny.sentences(5)

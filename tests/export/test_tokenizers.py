@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from seqdraft import Generator, SeqdraftError, export_bundle
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.export.tokenizers import read_text
-from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.text.tokenizer import Text
 from tests import tiny, tiny_families
 from tests.export.checks import assert_matches, change_json
 

@@ -1,13 +1,13 @@
 import pytest
 
-from seqdraft import Generator
 from tests import tiny
+from tests.watching import watched
 
 
 @pytest.fixture
 def fresh(bundle):
     """A Generator of the test's own, which it may close or break."""
-    with Generator(bundle("t5"), "cpu", threads=1) as generator:
+    with watched(bundle("t5")) as generator:
         yield generator
 
 

@@ -5,8 +5,6 @@ import random
 import torch
 
 from seqdraft import Draft
-from seqdraft.engines.ort.binding import BoundSession
-from seqdraft.generator import session_of
 from tests import tiny
 
 STYLES = ("right", "wrong", "spoilt", "end inside", "past the end", "empty", "too long", "overconfident")
@@ -86,22 +84,3 @@ def teacher_forced(checkpoint, text, output):
 
 def logprobs(checkpoint, text, output):
     return teacher_forced(checkpoint, text, output)[range(len(output)), output].tolist()
-
-
-def before_each_run(generator, monkeypatch, hook):
-    """Call `hook(role, tensors)` whenever the CPU engine is about to run a graph."""
-    run, loaded = BoundSession.run, session_of(generator).engine._sessions
-
-    def hooked(session, tensors, options=None):
-        for graph in (graph for graph, own in loaded.items() if own is session):
-            hook(graph.role, dict(zip(graph.inputs + graph.outputs, tensors, strict=True)))
-        run(session, tensors, options)
-
-    monkeypatch.setattr(BoundSession, "run", hooked)
-
-
-def record_runs(generator, monkeypatch):
-    """A list that gets each graph's role and its tensors as the engine runs it."""
-    runs = []
-    before_each_run(generator, monkeypatch, lambda *run: runs.append(run))
-    return runs

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.runtime.support import record_runs
 from tests.speech.whispers import PLAIN, sound, timed
+from tests.watching import record_runs
 
 SOUNDS = [sound(1.9, seed) for seed in range(5)]
 

@@ -28,7 +28,7 @@ SHAPES = {
 }
 
 
-def build(name):
+def build(name, width=32):
     mels, languages, encoder_layers, decoder_layers = SHAPES[name]
     roles = ("translate", "transcribe", "startoflm", "startofprev", "nospeech", "notimestamps")
     specials = [f"<|{token}|>" for token in ("endoftext", "startoftranscript", *languages, *roles)]
@@ -45,7 +45,7 @@ def build(name):
     config = transformers.WhisperConfig(
         vocab_size=len(ids),
         num_mel_bins=mels,
-        d_model=32,
+        d_model=width,
         encoder_layers=encoder_layers,
         decoder_layers=decoder_layers,
         max_source_positions=POSITIONS,
@@ -83,8 +83,8 @@ def build(name):
     return model, tokenizer
 
 
-def save(folder, name):
-    for part in build(name):
+def save(folder, name, width=32):
+    for part in build(name, width):
         part.save_pretrained(folder)
     return folder
 

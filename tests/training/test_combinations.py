@@ -1,12 +1,14 @@
 """Any drafter, search and rules, among rows that join late, give the tokens of the call alone and undrafted."""
 
 import random
+import time
 
 import pytest
 
 from seqdraft import Generator, OptionError
 from seqdraft.generator import request_of, session_of
 from tests import tiny
+from tests.watching import RemoteEngine, StepClock, WatchedEngine, watched
 
 DRAFTERS = ("auto", "input", "twin", "ar", "nar", "blockwise", "smaller")
 SEARCHES = (
@@ -34,9 +36,9 @@ RULES = {
 }
 
 
-@pytest.fixture(scope="module")
-def ours(full):
-    with Generator(full, "cpu", threads=1) as generator:
+@pytest.fixture(scope="module", params=[WatchedEngine, RemoteEngine], ids=["near", "remote"])
+def ours(full, request):
+    with watched(full, request.param, StepClock() if request.param is RemoteEngine else time.perf_counter) as generator:
         yield generator
 
 
@@ -82,13 +84,14 @@ def test_any_mixture_of_calls_gives_each_its_own_output(ours, generator, bundle,
     for seed in range(10):
         rng = random.Random(f"{drafter} {seed}")
         names = [drafter, *rng.sample(DRAFTERS, rng.randint(0, 2))]
+        names = ["none" if name == "twin" and name not in ours.drafters else name for name in names]
         check(ours, generator("t5"), [random_call(rng, name, bundle("t5-gated")) for name in names], rng)
 
 
 @pytest.mark.parametrize("drafter", ["smaller", "twin"])
 def test_a_forced_end_is_drafted_under_a_rule_that_needs_every_score(ours, bundle, drafter):
     options = {"exponential_decay_length_penalty": (8, 1.05), "forced_eos_token_id": 1, "min_new_tokens": 4}
-    drafting = {"drafter": bundle("t5") if drafter == "smaller" else drafter, "block_size": 8}
+    drafting = {"drafter": drafter if drafter in ours.drafters else bundle("t5"), "block_size": 8}
     drafted = ours.generate("ban kor", max_new_tokens=5, **options, **drafting)
     assert drafted.token_ids == ours.generate("ban kor", max_new_tokens=5, drafter="none", **options).token_ids
     assert drafted.steps < 5
@@ -98,7 +101,7 @@ def test_a_joining_row_leaves_room_for_a_drafters_tree_of_beams(ours):
     batch = session_of(ours).batch
 
     def holds_every_tree():
-        assert all(len(held) <= batch.pool.extents["capacity"] for row in batch.rows for held in row.held.values())
+        assert all(row.slot.drafter_filled("ar") <= batch.pool.extents["capacity"] for row in batch.rows)
 
     for seed in range(12):
         rng, texts = random.Random(seed), tiny.sentences(5, seed, longest=6)
@@ -129,7 +132,7 @@ def test_the_cache_limit_counts_every_drafters_caches(full, generator, bundle, r
         session = session_of(ours)
 
         def allocated():
-            pools = [batch.pool for batch in (session.batch, *session.drafters._batches)]
+            pools = [batch.pool for batch in (session.batch, *session.planners.batches)]
             peaks.append(sum(buffer.nbytes for pool in pools for buffer in pool._buffers.values()))
 
         for seed in range(5):

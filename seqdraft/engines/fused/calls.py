@@ -147,10 +147,11 @@ class AttendToPast(Attention):
 
 @dataclass(frozen=True, kw_only=True)
 class Choose(Call):
-    WRITES = ("ids",)
+    WRITES = ("ids", "not_finite")
 
     logits: Tensor
     ids: Tensor
+    not_finite: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,15 +162,19 @@ class Edits(Call):
     edit_ids: Tensor
     edit_biases: Tensor
     edit_penalties: Tensor
-    allowed: Tensor | None = None
+    timestamps: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules(Edits):
-    WRITES = ("ruled_ids", "ruled_logprobs")
+    """The graph `rules`, or with the further outputs, `choice`."""
+
+    WRITES = ("ruled_ids", "ruled_logprobs", "margins", "next_timestamps")
 
     ruled_ids: Tensor
     ruled_logprobs: Tensor | None = None
+    margins: Tensor | None = None
+    next_timestamps: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,6 +197,7 @@ class Splice(Call):
     WRITES = ("tokens",)
 
     given: Tensor
+    deferred: Tensor
     drafted: Tensor
     tokens: Tensor
 

@@ -74,7 +74,7 @@ def _verify(network: Network, tensors: Tensors) -> list[Call]:
     _decode(layers, tensors)
     hidden = layers.last_norm(kept=tensors["hidden"], scale=network.architecture.output_scale)
     layers.linear(hidden, "head", "add", result=tensors["logits"])
-    return [*layers.calls, calls.Choose(logits=tensors["logits"], ids=tensors["ids"])]
+    return [*layers.calls, calls.Choose(logits=tensors["logits"], ids=tensors["ids"], not_finite=tensors["not_finite"])]
 
 
 def _decode(layers: Layers, tensors: Tensors, prefix: str = "") -> None:
@@ -129,6 +129,7 @@ ROLES: dict[str, Callable[[Network, Tensors], list[Call]]] = {
     "verify": _verify,
     "draft": _draft,
     "rules": lambda _, tensors: [calls.Rules(**tensors)],
+    "choice": lambda _, tensors: [calls.Rules(**tensors)],
     "scores": lambda _, tensors: [calls.Scores(**tensors)],
     "splice": lambda _, tensors: [calls.Splice(**tensors)],
 }

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from seqdraft.engines.base import Copy
+from seqdraft.engines.base import Copy, OutOfMemory
 from seqdraft.errors import Option, SeqdraftError
 
 CUDA_MAJOR = 13  # of the libraries that the extras install
@@ -37,10 +37,6 @@ def load_bindings(extra: str) -> Any:
     except ImportError as error:
         raise SeqdraftError(f'The GPU needs NVIDIA\'s libraries: pip install ".[{extra}]"') from error
     return driver
-
-
-class OutOfMemory(SeqdraftError):
-    """Unlike a fault, this leaves the GPU usable."""
 
 
 def out_of_memory(need: str) -> OutOfMemory:
@@ -104,10 +100,10 @@ class Gpu:
     def free(self, address: int) -> None:
         self._call("cuMemFree", address)
 
-    def used_memory(self) -> int:
-        """Bytes in use on the whole GPU, by every library and process."""
+    def free_memory(self) -> int:
+        """Bytes that no library or process has taken."""
         self._check("cuMemGetInfo", results := self._api.cuMemGetInfo())
-        return int(results[2] - results[1])
+        return int(results[1])
 
     def allocate_pinned(self, size: int) -> int:
         return int(self._call("cuMemHostAlloc", size, 0, need=f"{size:,} bytes of pinned host memory"))

@@ -38,8 +38,7 @@ class GpuEngine(Engine):
         self.captures = Captures(self.driver, self._programs)
         self._closed = False
         self.driver_version = self.driver.version
-        with self.driver:
-            self._used_before = self._most_used = self.driver.used_memory()
+        self._free_before = self._least_free = self.free_memory()
 
     @abstractmethod
     def _open(self, graph: Graph) -> Program: ...
@@ -96,10 +95,13 @@ class GpuEngine(Engine):
         down = None if receive is None else (self.mirror(receive).ctypes.data, receive.address, receive.nbytes)
         return partial(self._launch, up, self.captures.routine(tuple(operations)), down)
 
-    def peak_memory(self) -> int:
+    def free_memory(self) -> int:
         with self.driver:
-            self._most_used = max(self._most_used, self.driver.used_memory())
-        return self._most_used - self._used_before
+            return self.driver.free_memory()
+
+    def peak_memory(self) -> int:
+        self._least_free = min(self._least_free, self.free_memory())
+        return self._free_before - self._least_free
 
     def synchronize(self) -> None:
         with self.driver:

@@ -78,7 +78,7 @@ class CpuEngine(Engine):
         if graph in self._sessions:
             return
         options = ort.SessionOptions()
-        options.intra_op_num_threads = 1 if graph.slight else self.threads
+        options.intra_op_num_threads = 1 if graph.single_threaded else self.threads
         options.enable_mem_pattern = graph.steady  # planned memory saves an allocation for every node
         # Each session has its own threads, and an idle session's spinning would take the others' cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")

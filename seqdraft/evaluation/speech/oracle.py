@@ -13,8 +13,8 @@ from seqdraft.evaluation.speech.workload import SpeechWorkload
 from seqdraft.evaluation.workload import GENERATION
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.extras import require
-from seqdraft.runtime.search.logarithms import log_total
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.rules.logarithms import log_total
 from seqdraft.speech.recording import RATE
 from seqdraft.speech.spectrogram import HOP
 

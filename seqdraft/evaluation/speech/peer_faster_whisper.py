@@ -11,7 +11,7 @@ from typing import Any
 from seqdraft.evaluation.peer_ctranslate2 import COMPUTE_TYPES
 from seqdraft.evaluation.systems import Machine, System, SystemOutput
 from seqdraft.evaluation.workload import Workload
-from seqdraft.runtime.request.options import FIELDS
+from seqdraft.runtime.settings.options import FIELDS
 from seqdraft.speech.audio import open_recording
 from seqdraft.speech.options import Transcribing
 from seqdraft.speech.vocabulary import TICK

@@ -12,8 +12,8 @@ from seqdraft.evaluation.speech.workload import SpeechWorkload
 from seqdraft.evaluation.verify import FAR, TIE, Check, Difference, Mismatch, runs_of
 from seqdraft.evaluation.workload import BEAMS
 from seqdraft.generator import Generator, plan_of, session_of
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.row import Source
-from seqdraft.runtime.search.rules import Ids
 from seqdraft.speech.transcript import whole_transcript
 from seqdraft.speech.witness import witness
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from seqdraft.bundle.graphs import TensorType
 from seqdraft.bundle.manifest import GraphRecord, Target
 
 OPSET = 24
@@ -31,14 +32,16 @@ class Builder:
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="seqdraft")
         self._constants: dict[object, Value] = {}
         self._types: dict[Value, ir.DataType | None] = {}
+        self._declared: dict[str, TensorType] = {}
 
     def input(self, name: str, dtype: ir.DataType, dims: Dims) -> Value:
-        value = ir.val(name, dtype, dims)
+        value, self._declared[name] = ir.val(name, dtype, dims), TensorType(dtype.numpy(), tuple(dims))
         self._graph.inputs.append(value)
         return value
 
     def output(self, name: str, value: Value, dtype: ir.DataType, dims: Dims) -> None:
         value.name, value.dtype, value.shape = name, dtype, ir.Shape(dims)
+        self._declared[name] = TensorType(dtype.numpy(), tuple(dims))
         self._graph.outputs.append(value)
 
     def weight(self, name: str) -> Value:
@@ -132,7 +135,8 @@ class Builder:
             graph.inputs.remove(value)
         (folder / name).write_bytes(ir.to_proto(model).SerializeToString())
         inputs, outputs = (tuple(str(value.name) for value in values) for values in (graph.inputs, graph.outputs))
-        return {name: GraphRecord(role, self.target, inputs, outputs)}
+        types = tuple(str(self._declared[each]) for each in inputs + outputs)
+        return {name: GraphRecord(role, self.target, inputs, outputs, types)}
 
     def _initializer(self, tensor: ir.TensorProtocol) -> Value:
         assert tensor.name is not None

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from seqdraft.export.graphs.builder import FLOAT, INT, Value
+from seqdraft.export.graphs.builder import FLOAT, INT, Dims, Value
 from seqdraft.export.graphs.layers import KeysValues, Layers
 
 # A feed-forward layer whose values pass fp16's range runs in fp16 all the same, on tensor cores, at a smaller
@@ -46,6 +46,9 @@ class CudaLayers(Layers):
         g, sizes = self.graph, [count * self.stack.head_dim for count in counts]
         x = g.op("Unsqueeze", g.op("Reshape", x, g.shape(self.tokens, 2, sum(sizes))), [1])
         return g.split(x, sizes, axis=3)
+
+    def cache_dims(self, axis: str) -> Dims:
+        return ["batch", 1, axis, self.kv_heads * self.stack.head_dim]
 
     def padding_mask(self, keys: Value, lengths: Value) -> Value:
         """Given lengths and no mask, the provider takes its flash kernel and reads each row only so far."""

@@ -4,24 +4,47 @@ Plain greedy decoding runs none. The host lists each node's edits beforehand: an
 for a ban) and a repetition penalty. Lists are padded by repeating an entry, which writes the same value twice.
 """
 
-from seqdraft.bundle.graphs import CANDIDATES
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from seqdraft.bundle.graphs import CANDIDATES, CLOSED, IN_TEXT, NEVER, NO_TIMESTAMPS, OPENED, OPENING
 from seqdraft.bundle.manifest import Architecture
-from seqdraft.export.graphs.builder import BOOL, FLOAT, INT, INT32, Builder, Value
+from seqdraft.export.graphs.builder import BOOL, FLOAT, INT, INT32, Builder, Dims, Value
 
 NODES = ["batch", "block"]
+TIMESTAMPS: Dims = [*NODES, len(NO_TIMESTAMPS)]
 
 
-def choose(g: Builder, logits: Value) -> Value:
-    """The best id, or -1 where any score is infinite or NaN. [batch, block, vocabulary] -> [batch, block]"""
-    finite = g.op("Less", g.op("Abs", g.op("ReduceSum", logits, [2], keepdims=0)), 3e38)
-    return g.op("Where", finite, g.op("ArgMax", logits, axis=2, keepdims=0), -1)
+def head_graphs(architecture: Architecture) -> dict[str, Callable[[Builder, Architecture], None]]:
+    """By role."""
+    shared = {"rules": rules_graph, "choice": choice_graph, "scores": scores_graph, "splice": splice_graph}
+    return shared | ({"silence": silence_graph} if architecture.audio else {})
 
 
 def rules_graph(g: Builder, architecture: Architecture) -> None:
     """The best id once the generation settings have had their say."""
-    logits, ids = _inputs(g, architecture)
-    edited = g.op("ScatterElements", logits, ids, _edit(g, g.op("GatherElements", logits, ids, axis=2)), axis=2)
-    g.output("ruled_ids", g.op("ArgMax", edited, axis=2, keepdims=0), INT, NODES)
+    g.output("ruled_ids", g.op("ArgMax", _edited_logits(g, architecture), axis=2, keepdims=0), INT, NODES)
+
+
+def choice_graph(g: Builder, architecture: Architecture) -> None:
+    """The best id, its log-probability among those allowed, and its lead over the next.
+
+    For speech it applies the timestamp rules too, and gives their state after that id, for the next step to take.
+    """
+    scores, state = _edited_logits(g, architecture), _timestamps(g, architecture)
+    scores = _kept_to_timestamps(g, architecture, scores, state)
+    two_best, two_ids = g.ops("TopK", 2, scores, [2], axis=2)
+    best, second = (g.op("Gather", two_best, place, axis=2) for place in range(2))
+    g.output("ruled_ids", g.op("Gather", two_ids, 0, axis=2), INT, NODES)
+    g.output("ruled_logprobs", g.op("Sub", best, g.op("Squeeze", _log_total(g, scores), [2])), FLOAT, NODES)
+    g.output("margins", g.op("Sub", best, second), FLOAT, NODES)
+    if state:
+        (phase, latest, _, first, _, end), token = state, g.op("Gather", two_ids, [0], axis=2)
+        is_time = _between(g, token, first, end)
+        phase = g.op("Where", is_time, g.op("Where", g.op("Equal", phase, IN_TEXT), CLOSED, OPENED), IN_TEXT)
+        following = g.op("Concat", phase, g.op("Where", is_time, token, latest), *state[2:], axis=2)
+        g.output("next_timestamps", following, INT, TIMESTAMPS)
 
 
 def scores_graph(g: Builder, architecture: Architecture) -> None:
@@ -32,8 +55,9 @@ def scores_graph(g: Builder, architecture: Architecture) -> None:
     normalised = g.op("GatherElements", logprobs, ids, axis=2)
     # transformers penalises log-probabilities in beam search and logits otherwise, and the sign matters.
     basis = g.op("Where", g.op("Unsqueeze", beams, [2]), normalised, g.op("GatherElements", logits, ids, axis=2))
-    values = g.op("Add", _edit(g, basis), g.op("Sub", normalised, basis))
+    values = g.op("Add", _penalised(g, basis), g.op("Sub", normalised, basis))
     edited = g.op("ScatterElements", logprobs, ids, values, axis=2)
+    edited = _kept_to_timestamps(g, architecture, edited, _timestamps(g, architecture))
     count = min(CANDIDATES, architecture.decoder.vocab_size)
     top_scores, top_ids = g.ops("TopK", 2, edited, [count], axis=2)
     g.output("top_ids", g.convert(top_ids, INT32), INT32, [*NODES, count])
@@ -46,14 +70,21 @@ def scores_graph(g: Builder, architecture: Architecture) -> None:
     g.output("tied", g.op("Equal", last, g.op("Gather", top_scores, count - 1, axis=2)), BOOL, NODES)
 
 
+def silence_graph(g: Builder, architecture: Architecture) -> None:
+    """The probability of the token that says that nobody speaks."""
+    shares = g.op("Softmax", g.input("logits", FLOAT, [*NODES, architecture.decoder.vocab_size]), axis=2)
+    g.output("no_speech", _at(g, shares, g.input("no_speech_ids", INT, NODES)), FLOAT, NODES)
+
+
 def splice_graph(g: Builder, architecture: Architecture) -> None:
     """A block from the host's tokens and from those that a drafter has just left on the device.
 
-    An entry of `given` is a token, or else -1 less a place in its row of `drafted`.
+    Where `deferred` is set, `given` holds no token but a place in its row of `drafted`.
     """
-    given, drafted = g.input("given", INT, NODES), g.input("drafted", INT, ["batch", "guesses"])
-    picked = g.op("GatherElements", drafted, g.op("Max", g.op("Sub", -1, given), 0), axis=1)
-    g.output("tokens", g.op("Where", g.op("Less", given, 0), picked, given), INT, NODES)
+    given, deferred = g.input("given", INT, NODES), g.input("deferred", BOOL, NODES)
+    drafted = g.input("drafted", INT, ["batch", "guesses"])
+    picked = g.op("GatherElements", drafted, g.op("Where", deferred, given, 0), axis=1)
+    g.output("tokens", g.op("Where", deferred, picked, given), INT, NODES)
 
 
 def _inputs(g: Builder, architecture: Architecture) -> tuple[Value, Value]:
@@ -61,10 +92,54 @@ def _inputs(g: Builder, architecture: Architecture) -> tuple[Value, Value]:
     return logits, g.input("edit_ids", INT, [*NODES, "edits"])
 
 
-def _edit(g: Builder, scores: Value) -> Value:
+def _edited_logits(g: Builder, architecture: Architecture) -> Value:
+    logits, ids = _inputs(g, architecture)
+    return g.op("ScatterElements", logits, ids, _penalised(g, g.op("GatherElements", logits, ids, axis=2)), axis=2)
+
+
+def _penalised(g: Builder, scores: Value) -> Value:
     penalties = g.input("edit_penalties", FLOAT, [*NODES, "edits"])
     scores = g.op("Add", scores, g.input("edit_biases", FLOAT, [*NODES, "edits"]))
     return g.op("Where", g.op("Less", scores, 0.0), g.op("Mul", scores, penalties), g.op("Div", scores, penalties))
+
+
+def _timestamps(g: Builder, architecture: Architecture) -> Sequence[Value]:
+    """The fields of each node's state, [batch, block, 1] each. A model of text has none."""
+    if not architecture.audio:
+        return ()
+    state = g.input("timestamps", INT, TIMESTAMPS)
+    return [g.op("Gather", state, [field], axis=2) for field in range(len(NO_TIMESTAMPS))]
+
+
+def _kept_to_timestamps(g: Builder, architecture: Architecture, scores: Value, state: Sequence[Value]) -> Value:
+    """As runtime/rules/timestamps.py does on the host."""
+    if not state:
+        return scores
+    phase, latest, text_end, first, opening_end, end = state
+    opening, in_text, closed = (g.op("Equal", phase, each) for each in (OPENING, IN_TEXT, CLOSED))
+    ids = g.constant(np.arange(architecture.decoder.vocab_size))
+    words = _between(g, ids, g.op("Where", closed, text_end, 0), g.op("Where", opening, 0, g.op("Sub", first, 1)))
+    added = g.op("GreaterOrEqual", ids, g.op("Where", g.op("Or", opening, closed), NEVER, end))
+    earliest = g.op("Where", in_text, g.op("Add", latest, 1), g.op("Where", closed, latest, end))
+    times = _between(g, ids, g.op("Where", opening, first, earliest), g.op("Where", opening, opening_end, end))
+    text_scores, time_scores = (g.op("Where", each, scores, -np.inf) for each in (g.op("Or", words, added), times))
+    only_times = g.op("Greater", _log_total(g, time_scores), _largest(g, text_scores))
+    return g.op("Where", only_times, time_scores, g.op("Max", text_scores, time_scores))
+
+
+def _between(g: Builder, ids: Value, start: Value, end: Value) -> Value:
+    return g.op("And", g.op("GreaterOrEqual", ids, start), g.op("Less", ids, end))
+
+
+def _largest(g: Builder, scores: Value) -> Value:
+    """On CUDA, ReduceMax and ReduceLogSumExp need cuDNN."""
+    return g.op("GatherElements", scores, g.op("ArgMax", scores, axis=2), axis=2)
+
+
+def _log_total(g: Builder, scores: Value) -> Value:
+    """[batch, block, vocabulary] -> [batch, block, 1]"""
+    best = g.op("Max", _largest(g, scores), -3e38)
+    return g.op("Add", best, g.op("Log", g.op("ReduceSum", g.op("Exp", g.op("Sub", scores, best)), [2])))
 
 
 def _at(g: Builder, values: Value, places: Value) -> Value:

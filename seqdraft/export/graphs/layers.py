@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from seqdraft.bundle.graphs import cache_shape, memory_width, updated
+from seqdraft.bundle.graphs import memory_width, updated
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.graphs.builder import FLOAT, Builder, Dims, Value
 
@@ -201,8 +201,7 @@ class Layers:
         return self.tokens
 
     def cache_dims(self, axis: str) -> Dims:
-        heads, dim = cache_shape(self.stack, self.graph.target)
-        return ["batch", heads, axis, dim]
+        return ["batch", self.kv_heads, axis, self.stack.head_dim]
 
     def cache_input(self, name: str, axis: str) -> KeysValues:
         """The graph inputs `name.key` and `name.value`."""

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 from seqdraft.bundle.graphs import memory_width
 from seqdraft.bundle.manifest import Architecture, Target
-from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Dims, Value
+from seqdraft.export.graphs.builder import BOOL, FLOAT, INT, Builder, Dims, Value
 from seqdraft.export.graphs.cpu.layers import CpuLayers, PackedLayers
 from seqdraft.export.graphs.cuda import CudaLayers
-from seqdraft.export.graphs.heads import choose
 from seqdraft.export.graphs.layers import Cache, Layers
 from seqdraft.export.graphs.masks import Masks, block_masks, encoder_masks
 
@@ -47,7 +46,9 @@ def verify_graph(g: Builder, architecture: Architecture) -> None:
 def output_choices(states: Decoded) -> None:
     g, logits = states.layers.graph, head(states.layers, states.hidden)
     g.output("logits", logits, FLOAT, [*states.dims, states.layers.stack.vocab_size])
-    g.output("ids", choose(g, logits), INT, states.dims)
+    g.output("ids", g.op("ArgMax", logits, axis=2, keepdims=0), INT, states.dims)
+    finite = g.op("Less", g.op("Abs", g.op("ReduceSum", logits, [2], keepdims=0)), 3e38)
+    g.output("not_finite", g.op("Not", finite), BOOL, states.dims)
 
 
 def head(layers: Layers, hidden: Value) -> Value:

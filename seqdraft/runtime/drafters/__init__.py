@@ -1,1 +1,1 @@
-"""The drafters, one file each. `choice.py` registers them."""
+"""The drafters, one file each. `registry.py` names them."""

@@ -1,27 +1,18 @@
-"""The protocol that a user's drafter follows, and the base class of our own."""
+"""The base class of our own drafters."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from seqdraft.runtime.drafters.draft import Draft
+from seqdraft.runtime.draft import DeviceDraft, Draft
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.decoder import Decoder, Pending
+from seqdraft.runtime.model.decoder import Decoder, QueuedDraft
 from seqdraft.runtime.model.encoder import Encoder
-from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.beams import BeamSearch
+from seqdraft.runtime.text.tokenizer import Text
 
-__all__ = ["BaseDrafter", "Draft", "Drafter", "Forecast"]
-
-
-class Drafter(Protocol):
-    def draft(self, rows: Sequence[Row], block_size: int) -> Sequence[Sequence[int] | Draft]:
-        """For each row, guess the tokens that follow `row.output`: a list of ids, or a `Draft`.
-
-        Any number will do; those past `block_size` are dropped. A wrong guess costs only time.
-        """
-        ...
+__all__ = ["BaseDrafter", "Draft", "Forecast"]
 
 
 class Forecast(NamedTuple):
@@ -62,16 +53,15 @@ class BaseDrafter(ABC):
         """The time for a token after each of `breadth` beams, in plain steps, where verifying one takes `slope`."""
         return 0.4 * slope * breadth  # a small fraction of the verifier, but with less efficient operators
 
-    def queue(self, rows: Sequence[Row], block_size: int, depth: int) -> tuple[Draft, Pending] | None:
-        """Draft in the verifier's own launch, if it can. -> the shape of every row's draft, and the work"""
+    def queue(self, rows: Sequence[Row], block_size: int, depth: int) -> tuple[DeviceDraft, list[QueuedDraft]] | None:
+        """Draft in the verifier's own launch, if it can. -> the shape of every row's draft, and its parts of that"""
         return None
 
     def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
         """By default, each beam goes on as it would alone."""
         tips = [search.tips() for search in searches]
-        lanes = [[rows[lane] for rows in tips if lane < len(rows)] for lane in range(max(map(len, tips)))]
         drafts: dict[Row, Draft] = {}
-        for asked in lanes if self.own_caches else [[row for rows in tips for row in rows]]:
+        for asked in by_beam(tips) if self.own_caches else [[row for rows in tips for row in rows]]:
             drafts |= zip(asked, self.draft(asked, depth), strict=True)
         found = [[drafts[row] for row in rows] for rows in tips]
         return [Forecast(each, [min(level) for level in zip(*map(_by_level, each), strict=False)]) for each in found]
@@ -79,6 +69,11 @@ class BaseDrafter(ABC):
     def branches(self, row: Row) -> bool:
         """Whether a row's draft may be a tree."""
         return self.batch.takes_trees and not row.lossy
+
+
+def by_beam(tips: Sequence[Sequence[Row]]) -> list[list[Row]]:
+    """Each search's first beam, then each one's second, and so on."""
+    return [[rows[beam] for rows in tips if beam < len(rows)] for beam in range(max(map(len, tips)))]
 
 
 def _by_level(draft: Draft) -> list[float]:

@@ -17,6 +17,6 @@ class BlockwiseDrafter(DistilledDrafter, OnePassDrafter):
         arrays, states = self.state_inputs(rows, [0] * size)
         arrays["tokens"] = newest = np.zeros((size, 1), INT)
         for row in rows:
-            newest[row.slot] = row.output[-1] if row.output else self.start
+            newest[row.slot.index] = row.output[-1] if row.output else self.start
         arrays["picks"] = np.broadcast_to(np.minimum(np.arange(picks), count - 1), (size, picks))
-        return arrays, {"states": states}
+        return arrays, states

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Collection, Sequence
 
-from seqdraft.runtime.drafters.draft import Draft, pruned
+from seqdraft.runtime.draft import Draft, pruned
 
 
 class Growth:
@@ -20,9 +20,10 @@ class Growth:
         self._open: list[tuple[float, int]] = []
 
     def add(self, parent: int, tokens: Sequence[int], confidence: Sequence[float]) -> None:
+        goes_on = parent < 0 or (self.depths[parent] < self._depth and self.tokens[parent] not in self._ends)
         for token, value in zip(tokens, confidence, strict=False):
             node = len(self.tokens)
-            value = value if value > 0 else 0.0  # an overflow in a drafter should cost only time
+            value = value if value > 0 and goes_on else 0.0  # an overflow in a drafter should cost only time
             self.tokens.append(token)
             self.parents.append(parent)
             self.confidence.append(value)
@@ -34,7 +35,7 @@ class Growth:
         """Take the likeliest nodes that have no children yet."""
         return [heapq.heappop(self._open)[1] for _ in range(min(count, len(self._open)))]
 
-    def hope(self) -> float:
+    def best_open(self) -> float:
         """The chance of the node that `frontier` would give first."""
         return -self._open[0][0] if self._open else 0.0
 
@@ -66,7 +67,7 @@ def by_place(
     """The best tree where each place's alternatives [places, alternatives] do not depend on what comes before."""
     growth = Growth(len(tokens), ends)
     growth.add(-1, tokens[0], confidence[0])
-    while growth.hope() > max(least, growth.floor(budget)):
+    while growth.best_open() > max(least, growth.floor(budget)):
         (node,) = growth.frontier(1)
         growth.add(node, tokens[growth.depths[node]], confidence[growth.depths[node]])
     return growth.draft(budget, least)

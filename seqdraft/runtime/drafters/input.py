@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from operator import eq
 
+from seqdraft.runtime.draft import Draft, joined
 from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.drafters.draft import Draft, joined
-from seqdraft.runtime.row import Row, shared_length
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.ids import Ids, shared_length
+from seqdraft.runtime.row import Row
 
 LONGEST_MATCH = 8
 FAR = 1.75  # tokens of match that the greatest distance from the anchor cancels
@@ -100,8 +100,8 @@ class InputDrafter(BaseDrafter):
     def _copy(self, row: Row, block_size: int) -> Draft:
         if (alignment := row.state.get(self)) is None:
             alignment = row.state[self] = Alignment(row.guide, self.text.starts_word)
-        if row.overruled:
-            alignment.note(*row.overruled, always=row.lossy)
+        if row.rejected:
+            alignment.note(*row.rejected, always=row.lossy)
         copied, sure = _copied(row, alignment, row.output, block_size)
         tokens: Ids = ()
         confidence: tuple[float, ...] = ()

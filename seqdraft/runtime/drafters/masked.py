@@ -20,4 +20,4 @@ class NarDrafter(CachingDrafter, OnePassDrafter):
         mutual = np.subtract.outer(range(len(masks)), range(len(masks))) + 1 + self.reach  # masks see each other
         for distances, start, tokens in zip(arrays["distances"], starts, unread, strict=True):
             distances[len(tokens) :, start + len(tokens) :][: len(masks), : len(masks)] = mutual
-        return arrays, {"states": states}
+        return arrays, states

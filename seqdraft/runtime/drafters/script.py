@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.drafters.draft import Draft
 from seqdraft.runtime.drafters.input import Alignment
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.decoder import Decoder
-from seqdraft.runtime.request.tokenizer import Text
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.search.rules import Ids
-from seqdraft.runtime.search.timestamps import Timestamps
+from seqdraft.runtime.rules.timestamps import Timestamps
+from seqdraft.runtime.text.tokenizer import Text
 
 # The chance that the next token is right: text by how many have just matched, and a time. The planner corrects these.
 TEXT, TIME = (0.4, 0.7, 0.9, 0.97), 0.85

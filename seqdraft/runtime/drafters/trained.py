@@ -10,22 +10,24 @@ import numpy as np
 
 from seqdraft.bundle import drafters as files
 from seqdraft.bundle.graphs import ALTERNATIVES, Graph, Graphs
-from seqdraft.bundle.manifest import FLOAT_TYPES
-from seqdraft.engines.base import Operation, Run, Tensor
+from seqdraft.engines.base import Copy, Operation, Run
 from seqdraft.errors import SeqdraftError
+from seqdraft.runtime.draft import NOTHING, DeviceDraft, Draft
 from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.drafters.draft import NOTHING, Draft
 from seqdraft.runtime.drafters.growth import by_place
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.caches import FLOAT, INT
-from seqdraft.runtime.model.decoder import Decoder, Pending
-from seqdraft.runtime.model.launch import Arrays, Spec, Tensors, Work
-from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.model.caches import FLOAT, INT, output_fields, source_fields
+from seqdraft.runtime.model.decoder import Decoder, QueuedDraft
+from seqdraft.runtime.model.encoder import Encoder
+from seqdraft.runtime.model.launch import Arrays, Binding, Part, Spec, Tensors
 from seqdraft.runtime.row import Row
+from seqdraft.runtime.text.tokenizer import Text
 
 # How often each of a place's alternatives is right, for shaping a tree before its tokens exist.
-USUAL = (0.62, 0.12, 0.05, 0.03)
+USUAL, CHAIN = (0.62, 0.12, 0.05, 0.03), (1.0, 0.0, 0.0, 0.0)
 ALTERNATIVE_PRICE = 2.5  # a side branch's least chance, in units of the time that verifying a token takes
+
+Place = tuple[int, int]  # of a token on the device: how many parts back it was made, and where in that one's `drafted`
 
 
 def make(kind: str, verifier: Decoder, text: Text) -> BaseDrafter:
@@ -60,7 +62,7 @@ class TrainedDrafter(BaseDrafter):
     def __init__(self, verifier: Decoder, text: Text, folder: Path, graphs: Graphs) -> None:
         super().__init__(verifier, text)
         self.graph = graphs["draft"]
-        self.dtype = FLOAT_TYPES[self.batch.bundle.manifest.precision]
+        self.encoders = [Encoder(graphs["source"], source_fields(graphs["source"]) + output_fields(self.graph))]
 
     def load(self) -> None:
         for graph in (self.encoders[0].graph, self.graph):
@@ -72,48 +74,65 @@ class TrainedDrafter(BaseDrafter):
             return 1.0
         return 0.0 if row.fixed_block else ALTERNATIVE_PRICE * self.verifier.costs.slope(self.batch.size)
 
-    def specs(self, given: Arrays) -> dict[str, Spec]:
-        """Of the inputs `draft.NAME`. The verifier may have widened the caches since `given` was made."""
-        shapes = {name: array.shape for name, array in given.items()}
-        if shape := shapes.get("distances"):
-            shapes["distances"] = (*shape[:2], self.batch.keys(shape[2]))
-        return {f"draft.{name}": Spec(shapes[name], array.dtype) for name, array in given.items()}
+    def part(self, graph: Graph, given: Arrays, others: Tensors, token_places: Sequence[Place] = ()) -> QueuedDraft:
+        """One run of a graph on the caches, the host's inputs `given`, and `others` that lie on the device.
 
-    def run(self, graph: Graph, tensors: Tensors, **others: Tensor) -> Run:
-        """The graph on the caches, the tensors `draft.NAME`, and `others`."""
-        own = {name.removeprefix("draft."): tensor for name, tensor in tensors.items() if name.startswith("draft.")}
-        return Run.of(graph, self.batch.pool.tensors(self.batch.size) | own | others)
+        It leaves `drafted` and `confidence`. With `token_places`, its tokens are copied from earlier parts' `drafted`.
+        """
+        batch, (size, picks) = self.batch, given["picks"].shape
+        given = {name: array for name, array in given.items() if name in graph.inputs}
+
+        def operations(tensors: Tensors, earlier: Sequence[Tensors]) -> list[Operation]:
+            listed: list[Operation] = []
+            for column, (back, place) in enumerate(token_places):
+                drafted, tokens, step = earlier[-back]["drafted"], tensors["tokens"], INT.itemsize
+                source, target = drafted.address + place * step, tokens.address + column * step
+                listed.append(Copy(source, drafted.shape[1] * step, target, tokens.shape[1] * step, step, size))
+            ids = tensors["drafted"].view(size, picks, ALTERNATIVES)
+            return [*listed, Run.of(graph, batch.pool.tensors(size) | tensors | others | {"ids": ids})]
+
+        def bind() -> Binding:
+            inputs = {name: Spec(array.shape, array.dtype) for name, array in given.items()}
+            if spec := inputs.get("distances"):  # the caches may have been widened since `given` was made
+                inputs["distances"] = spec._replace(shape=(*spec.shape[:2], batch.keys(spec.shape[2])))
+            outputs = {"drafted": Spec((size, picks * ALTERNATIVES), INT)}
+            return Binding(inputs, outputs | {"confidence": Spec((size, picks, ALTERNATIVES), FLOAT)}, operations)
+
+        key = graph, batch.shape(), picks, *[array.shape for array in given.values()], *others.values(), *token_places
+        return QueuedDraft(Part(key, bind), picks * ALTERNATIVES, partial(_write_inputs, given))
+
+    def run(self, queued: QueuedDraft) -> tuple[np.ndarray, np.ndarray]:
+        """In a launch of its own. -> the tokens and their probabilities, each [batch, picks, ALTERNATIVES]"""
+        (arrays,), _, run, _ = self.batch.launcher.get(queued.part)
+        queued.write(arrays)
+        run()
+        return arrays["drafted"].reshape(arrays["confidence"].shape), arrays["confidence"]
 
 
 class OnePassDrafter(TrainedDrafter):
     """Gives every place's alternatives in one run."""
 
     @abstractmethod
-    def inputs(self, rows: Sequence[Row], count: int, picks: int) -> tuple[dict[str, np.ndarray], Tensors]:
+    def inputs(self, rows: Sequence[Row], count: int, picks: int) -> tuple[Arrays, Tensors]:
         """The graph's inputs for `count` places, padded to `picks`: those from the host, and any on the device."""
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
         count, least = self._places(rows, block_size), self.least_alternative(rows[0], block_size)
-        pending = self._pending(rows, count)
-        launch = self.batch.launcher.get(pending.key, pending.work)
-        pending.write(launch.arrays)
-        launch.run()
-        confidence = np.nan_to_num(launch.arrays["draft.confidence"][:, :count])
-        ids = launch.arrays["drafted"].reshape(len(confidence), -1, ALTERNATIVES)[:, :count]
-        drafts = []
+        ids, confidence = (array[:, :count] for array in self.run(self._part(rows, count)))
+        confidence, drafts = np.nan_to_num(confidence), []
         for row in rows:
-            tokens, sure = ids[row.slot].T.tolist(), confidence[row.slot].T.tolist()
+            tokens, sure = ids[row.slot.index].T.tolist(), confidence[row.slot.index].T.tolist()
             if max(sure[1]) <= least or least >= 1 or not self.branches(row):
                 drafts.append(Draft(tuple(tokens[0]), sure[0]))
             else:
                 room = row.room(block_size)
-                by_depth = ids[row.slot, :room].tolist(), confidence[row.slot, :room].tolist()
+                by_depth = ids[row.slot.index, :room].tolist(), confidence[row.slot.index, :room].tolist()
                 drafts.append(by_place(*by_depth, block_size, least, row.rules.ends) if room else NOTHING)
         return drafts
 
-    def queue(self, rows: Sequence[Row], block_size: int, depth: int) -> tuple[Draft, Pending]:
-        count = self._places(rows, block_size)
-        return _unseen(count, block_size, self.least_alternative(rows[0], block_size) < 1), self._pending(rows, count)
+    def queue(self, rows: Sequence[Row], block_size: int, depth: int) -> tuple[DeviceDraft, list[QueuedDraft]]:
+        count, branching = self._places(rows, block_size), self.least_alternative(rows[0], block_size) < 1
+        return _usual_tree(count, block_size, branching), [self._part(rows, count)]
 
     def _places(self, rows: Sequence[Row], block_size: int) -> int:
         """Where verifying them is dear, the far places would go unused."""
@@ -122,35 +141,20 @@ class OnePassDrafter(TrainedDrafter):
             return most
         return min(most, max(2, round(1.25 / self.verifier.costs.slope(self.batch.size) ** 0.5)))
 
-    def _pending(self, rows: Sequence[Row], count: int) -> Pending:
-        size, picks = self.batch.size, self.batch.engine.bucket("block", count)
-        given, others = self.inputs(rows, count, picks)
-        given = {name: array for name, array in given.items() if name in self.graph.inputs}
-
-        def operations(tensors: Tensors) -> list[Operation]:
-            return [self.run(self.graph, tensors, ids=tensors["drafted"].view(size, picks, ALTERNATIVES), **others)]
-
-        def work() -> Work:
-            outputs = {"drafted": Spec((size, picks * ALTERNATIVES), INT)}
-            outputs["draft.confidence"] = Spec((size, picks, ALTERNATIVES), FLOAT)
-            return Work(self.specs(given), outputs, operations)
-
-        shapes = tuple([array.shape for array in given.values()])
-        return Pending((self.graph, self.batch.shape(), shapes, *others.values()), work, partial(write_inputs, given))
+    def _part(self, rows: Sequence[Row], count: int) -> QueuedDraft:
+        return self.part(self.graph, *self.inputs(rows, count, self.batch.engine.bucket("block", count)))
 
 
-def write_inputs(given: Arrays, arrays: Arrays) -> None:
+def _write_inputs(given: Arrays, arrays: Arrays) -> None:
     for name, array in given.items():
-        if (own := arrays[f"draft.{name}"]).shape == array.shape:
+        if (own := arrays[name]).shape == array.shape:
             own[...] = array
         else:  # the further keys are hidden
             own[..., : array.shape[2]], own[..., array.shape[2] :] = array, 0
 
 
 @lru_cache(maxsize=256)
-def _unseen(count: int, budget: int, branching: bool) -> Draft:
-    """A draft whose tokens are places in `drafted`."""
-    tokens = (-1 - np.arange(count * ALTERNATIVES).reshape(count, ALTERNATIVES)).tolist()
-    if not branching:
-        return Draft(tuple(place[0] for place in tokens), USUAL[:1] * count)
-    return by_place(tokens, [USUAL] * count, budget, 0.0, ())
+def _usual_tree(count: int, budget: int, branching: bool) -> DeviceDraft:
+    places = np.arange(count * ALTERNATIVES).reshape(count, ALTERNATIVES).tolist()
+    tree = by_place(places, [USUAL if branching else CHAIN] * count, budget, 0.0, ())
+    return DeviceDraft(tuple(tree.tokens), tuple(tree.tree()))

@@ -1,115 +1,103 @@
-"""The twin: the verifier's own decoder with quantised weights, which a CPU reads several times faster."""
+"""The twin on the CPU: the verifier's own decoder with quantised weights, which are several times faster to read."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from seqdraft.bundle.graphs import ROUGH, ROUGH_SCALES
-from seqdraft.runtime.drafters.base import NO_FORECAST, BaseDrafter, Forecast
-from seqdraft.runtime.drafters.draft import NOTHING, Draft
-from seqdraft.runtime.drafters.run_ahead import Runner, guessing_needs, run_ahead
-from seqdraft.runtime.drafters.scouts import Scout, scout_in_place
-from seqdraft.runtime.drafters.twin_decoder import LOWEST, TwinDecoder
-from seqdraft.runtime.drafters.twin_noise import Noise
+from seqdraft.bundle.folder import DRAFTER_KINDS
+from seqdraft.bundle.graphs import CANDIDATES, Graph
+from seqdraft.engines.base import Tensor
+from seqdraft.runtime.draft import Draft
+from seqdraft.runtime.drafters.base import NO_FORECAST, Forecast
+from seqdraft.runtime.drafters.confidence import ByMargin
+from seqdraft.runtime.drafters.lookahead import LookaheadDrafter
+from seqdraft.runtime.drafters.lookahead_beams import ROUNDING, search_in_place
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.caches import FLOAT, Field, attention_fields
-from seqdraft.runtime.model.decoder import Decoder, Verdict
+from seqdraft.runtime.model.block import Wanted
+from seqdraft.runtime.model.caches import source_fields
+from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.model.encoder import Encoder
-from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.request.tokenizer import Text
+from seqdraft.runtime.model.head import Head, HeadCall
+from seqdraft.runtime.model.inputs import Layout
+from seqdraft.runtime.model.launch import Arrays
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.beams import BeamSearch
+from seqdraft.runtime.text.tokenizer import Text
 
-# Stop once the draft is less likely than this to be right as a whole. Stopping costs a verifier call,
-# and running on past a wrong token costs about twenty of the twin's.
-LEAST = 0.83
-LEAST_FOR_BEAMS = 0.6  # a level costs the twin several tokens, but it makes only a few
-BEAM_NOISE = 0.05  # how far its rounding usually moves the difference between two beams
+FEW = 3  # tokens in a call, up to which the twin's narrow form is faster than its wide one
+TOKEN_COST = 0.25  # of a call, for each further token
+LOWEST = np.float32(-1e30)  # in place of a banned id's score, so that a margin is always a number
 
 
-class TwinDrafter(BaseDrafter):
+class TwinDrafter(LookaheadDrafter):
     """Reads the verifier's caches and writes past their ends, where verifying then overwrites it."""
 
-    def __init__(self, verifier: Decoder, text: Text, helpers: Callable[[Decoder, Text], list[BaseDrafter]]) -> None:
-        """`helpers` makes the drafters that draft for the twin in turn, cheapest first."""
+    least = 0.83  # stopping costs a verifier call, and running on past a wrong token costs about twenty of the twin's
+    helpers = ("input", *DRAFTER_KINDS)
+
+    def __init__(self, verifier: Decoder, text: Text) -> None:
         super().__init__(verifier, text)
-        self._decoder = TwinDecoder(self.batch)
-        self._planner = Planner(self._decoder, helpers(self._decoder, text))
-        self.encoders = [*self._planner.encoders, *_rough_source(self.batch)]
-        self._noise = Noise()
-        self._guessed: list[tuple[Row, Runner]] = []
+        graphs = self.batch.graphs
+        self.decoder = Decoder(TwinHead(self.batch, graphs["twin"], graphs["wide_twin"]), verifier.clock, TOKEN_COST)
+        self.judge = ByMargin()
+        if "twin_source" in graphs:
+            self.encoders = [Encoder(graphs["twin_source"], source_fields(graphs["twin_source"]))]
 
     @classmethod
     def missing(cls, batch: Batch) -> str | None:
-        if "twin" in batch.graphs:
+        if "twin" in batch.graphs or not (reason := batch.engine.twin_obstacle):
             return None
         here = f"{batch.bundle.manifest.precision} on {batch.engine.device}"
-        return f"The twin drafts only for fp32 on the CPU, and this is {here}. Use the drafter auto."
-
-    def load(self) -> None:
-        self._decoder.load()
-        self._planner.load()
+        return f"The twin cannot draft for this model in {here}, since {reason}. Use the drafter auto."
 
     def token_cost(self, slope: float, breadth: int) -> float:
         """It reads a quarter as much, and its arithmetic is about twice as fast."""
         return 0.2 + 0.5 * breadth * slope
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        for row, runner in self._guessed:
-            self._noise.learn(runner.clarities, runner.guesses(), row.output[runner.start :])
         # A row that is still reading a forced prefix has no room, and the twin would read it all again at every step.
-        runners = {row: Runner(_stand_in(row), _margin, -float(LOWEST)) for row in rows if row.room(block_size)}
-        self._guessed = [(row, runner) for row, runner in runners.items() if not row.fixed_block and not row.sampled]
-        if not runners:
-            return [NOTHING] * len(rows)
-        sure = self._run(list(runners.values()), block_size, self._noise.confidence, LEAST)
-        drafts = {row: Draft(runner.guesses(), each) for (row, runner), each in zip(runners.items(), sure, strict=True)}
-        return [drafts.get(row, NOTHING) for row in rows]
+        stand_ins = {row: replace(row, slot=row.slot.fork(), lossy=False) for row in rows if row.room(block_size)}
+        for row, other in stand_ins.items():
+            other.state = row.state
+        return self.draft_ahead(rows, stand_ins, block_size, helped=self.batch.size == 1)  # or it is all arithmetic
 
     def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
         # It is several times noisier on the start token, and a slip there wastes every later level.
-        able = (search for search in searches if search.row.cached and not search.row.rules.foreign)
-        scouts = {search: scout for search in able if (scout := scout_in_place(search))}
-        if not scouts:
-            return [NO_FORECAST] * len(searches)
-        sure = self._run(list(scouts.values()), depth, _order_holds, LEAST_FOR_BEAMS)
-        found = {search: scout.forecast(each) for (search, scout), each in zip(scouts.items(), sure, strict=True)}
-        return [found.get(search, NO_FORECAST) for search in searches]
-
-    def _run(
-        self,
-        runners: Sequence[Runner] | Sequence[Scout],
-        depth: int,
-        confidence: Callable[[float], float],
-        least: float,
-    ) -> list[list[float]]:
-        helpers = self._planner if self.batch.size == 1 else None  # with more rows, its time is all arithmetic
-        return run_ahead(self._decoder, helpers, runners, depth, confidence, least)
+        able = (search for search in searches if search.row.slot.filled and not search.row.rules.calls_back)
+        ahead = {search: other for search in able if (other := search_in_place(search, ROUNDING))}
+        self.run_ahead(list(ahead.values()), depth, helped=self.batch.size == 1)
+        return [ahead[search].forecast() if search in ahead else NO_FORECAST for search in searches]
 
 
-def _rough_source(batch: Batch) -> list[Encoder]:
-    if "twin_source" not in batch.graphs:
-        return []
-    stack = batch.bundle.manifest.architecture.decoder
-    scales = Field(ROUGH_SCALES, None, 2 * stack.layers, stack.heads * stack.head_dim, FLOAT)
-    caches = attention_fields(ROUGH, "source", stack, "cpu", np.dtype(np.int8))
-    return [Encoder(batch.graphs["twin_source"], (*caches, scales))]
+class TwinHead(Head):
+    """The twin only guesses, so it takes no id but its best few to be possible."""
 
+    steps_on_device = False
 
-def _order_holds(margin: float) -> float:
-    return 1 - 0.5 * math.exp(-margin / BEAM_NOISE)
+    def edits_on_host(self, wanted: Wanted) -> bool:
+        return True
 
+    def chain(self, call: HeadCall, layout: Layout) -> tuple[list[Graph], list[str]]:
+        wanted = call.wanted
+        # The narrow form takes one row, or one token from each. Only it reads the int8 copy of a window.
+        fits = not wanted.beams and (layout.caches[0] == 1 or layout.width == 1)
+        pays = layout.nodes[1] <= FEW or (layout.width == 1 and "twin_source" in self.batch.graphs)
+        fetched = ["ranked", "ranked_logprobs" if wanted.beams else "ranked_scores", *["logits"] * wanted.logits]
+        return [self.graphs[0 if fits and pays else 1]], fetched
 
-def _stand_in(row: Row) -> Row:
-    other = replace(row, needs=guessing_needs(row, "ids"), lossy=False)
-    other.state = row.state
-    return other
-
-
-def _margin(verdict: Verdict, node: int, scores: np.ndarray | None) -> float:
-    if scores is None:
-        return float(verdict.arrays["margin"][verdict.first + node])
-    best = scores.argmax()
-    return float(scores[best] - max(scores[:best].max(initial=-np.inf), scores[best + 1 :].max(initial=-np.inf)))
+    def read(self, outputs: Arrays, call: HeadCall, nodes: int, hidden: Tensor) -> list[int]:
+        ids, scores = outputs["ranked"], outputs["ranked_logprobs" if call.wanted.beams else "ranked_scores"]
+        for node, edits in call.listed:
+            if any(map(edits.touches, listed := ids[node].tolist())):
+                order, scores[node] = edits.rerank(listed, scores[node])
+                ids[node] = ids[node, order]
+        best = np.fmax(scores[:, :2], LOWEST)
+        outputs["margins"] = best[:, 0] - best[:, 1]
+        if call.wanted.beams:  # what the `scores` graph would give
+            shape = nodes, min(CANDIDATES, self.batch.bundle.manifest.architecture.decoder.vocab_size)
+            top_ids, top_scores = np.zeros(shape, ids.dtype), np.full(shape, -np.inf, np.float32)
+            top_ids[:, : ids.shape[1]], top_scores[:, : ids.shape[1]] = ids, scores
+            outputs |= {"top_ids": top_ids, "top_scores": top_scores, "top_logprobs": top_scores}
+            outputs |= {"mass": np.ones(nodes, np.float32), "target_logprobs": np.zeros(nodes, np.float32)}
+        return ids[:, 0].tolist()

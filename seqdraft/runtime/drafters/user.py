@@ -1,18 +1,59 @@
-"""A user's own drafter, whose answers are checked."""
+"""A user's own drafter: what it sees, and the checks on its answers."""
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.runtime.drafters.base import BaseDrafter, Drafter
-from seqdraft.runtime.drafters.draft import Draft
+from seqdraft.runtime.draft import Draft
+from seqdraft.runtime.drafters.base import BaseDrafter
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.decoder import Decoder
-from seqdraft.runtime.request.tokenizer import Text
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import Row as OwnRow
+from seqdraft.runtime.row import Source
+from seqdraft.runtime.text.tokenizer import Text
 
 # For a plain list. Two values, so that first tokens and later ones are calibrated apart.
 FIRST, LATER = 0.85, 0.96
+
+
+class Row:
+    """What a drafter sees of one input."""
+
+    __slots__ = ("_row", "state")
+
+    def __init__(self, row: OwnRow) -> None:
+        self._row = row
+        self.state: dict[Any, Any] = {}  # the drafter's own notes on this row
+
+    @property
+    def source(self) -> Source:
+        """As the encoder read it, task prefix and special tokens included."""
+        return self._row.source
+
+    @property
+    def guide(self) -> Ids:
+        """What the output may resemble, in the output's vocabulary: the source text, or a guess."""
+        return self._row.guide
+
+    @property
+    def output(self) -> Ids:
+        """The tokens so far, without the start token."""
+        return self._row.output
+
+    @property
+    def fixed_block(self) -> bool:
+        """The caller set `block_size`, so a drafter should not stop early."""
+        return self._row.fixed_block
+
+
+class Drafter(Protocol):
+    def draft(self, rows: Sequence[Row], block_size: int) -> Sequence[Sequence[int] | Draft]:
+        """For each row, guess the tokens that follow `row.output`: a list of ids, or a `Draft`.
+
+        Any number will do; those past `block_size` are dropped. A wrong guess costs only time.
+        """
+        ...
 
 
 class UserDrafter(BaseDrafter):
@@ -20,8 +61,10 @@ class UserDrafter(BaseDrafter):
         super().__init__(verifier, text)
         self._drafter, self._vocabulary = drafter, self.batch.bundle.manifest.architecture.decoder.vocab_size
 
-    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        answer = self._drafter.draft(rows, block_size)
+    def draft(self, rows: Sequence[OwnRow], block_size: int) -> list[Draft]:
+        answer = self._drafter.draft(
+            [row.state.get(self) or row.state.setdefault(self, Row(row)) for row in rows], block_size
+        )
         try:
             drafts = [_as_draft(entry) for entry in answer]
         except (TypeError, ValueError) as error:

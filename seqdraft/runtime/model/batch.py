@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.graphs import Graphs, aligned, memory_width
-from seqdraft.bundle.manifest import FLOAT_TYPES
+from seqdraft.bundle.graphs import Graphs, aligned
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError
-from seqdraft.runtime.model.caches import INT, Extent, Field, Pool, Scratch, attention_fields
+from seqdraft.runtime.model.caches import INT, Extent, Field, Pool, Scratch, field_of, output_fields, source_fields
 from seqdraft.runtime.model.encoder import Encoder, Sources, inherit_slots
 from seqdraft.runtime.model.launch import Launcher
 from seqdraft.runtime.row import Row
@@ -55,14 +54,15 @@ class Batch:
             engine, self.scratch, {"source": aligned(self.max_source), "capacity": aligned(capacity.cache)}
         )
         graph = self.graphs["encoder"]
-        layout = manifest.architecture.decoder, graph.target, FLOAT_TYPES[manifest.precision]
-        self._own = attention_fields("self", "capacity", *layout)
-        self.encoder = Encoder(graph, (*attention_fields("cross", "source", *layout), *self._own))
+        self._own = output_fields(self.graphs["body" if "body" in self.graphs else "verify"])
+        self.encoder = Encoder(graph, source_fields(graph) + self._own)
+        self.memory = field_of(graph, "memory")  # the encoder's output, for whoever asks to keep it
+        self.counting = np.arange(self.max_block + 1)
         self.max_cache_bytes, self.row_limit = max_cache_bytes, UNLIMITED
         self.check_fits(NO_CLAIM)
         self._granted, self._affordable = NO_CLAIM, self.rows_with(NO_CLAIM)
         self._calls = 0  # since the caches were last laid out
-        self._sources = Sources(engine, self.scratch, self.pool, memory_width(manifest.architecture))
+        self._sources = Sources(engine, self.scratch, self.pool, self.memory)
 
     @property
     def max_rows(self) -> int:
@@ -83,15 +83,15 @@ class Batch:
         heirs = inherit_slots([row for row in self.rows if row in leaving], joining, extra)
         staying, joining = staying + heirs, [row for row in joining if row not in heirs]
         count = len(staying) + len(joining)
-        free = sorted(set(range(count)) - {row.slot for row in staying}, reverse=True)
-        outside = [row for row in staying if row.slot >= count]
-        moves = [(row.slot, free.pop()) for row in outside]
+        free = sorted(set(range(count)) - {row.slot.index for row in staying}, reverse=True)
+        outside = [row.slot for row in staying if row.slot.index >= count]
+        moves = [(slot.index, free.pop()) for slot in outside]
         self.pool.move(moves)
-        for row, (_, slot) in zip(outside, moves, strict=True):
-            row.slot = slot
+        for slot, (_, index) in zip(outside, moves, strict=True):
+            slot.index = index
         for row in joining:
-            row.slot = free.pop()
-        self.rows = sorted([*staying, *joining], key=lambda row: row.slot)
+            row.slot.index = free.pop()
+        self.rows = sorted([*staying, *joining], key=lambda row: row.slot.index)
         self.size = self.engine.bucket("batch", count)
         self.source_lengths = np.array(self.padded([len(row.source) for row in self.rows], 1), INT)
         if joining:
@@ -117,9 +117,9 @@ class Batch:
         extents = self.pool.extents
         return self.size, extents["source"], extents["capacity"]
 
-    def reorder(self, row: Row, start: int, places: Sequence[int], cache: Sequence[Field] | None = None) -> bool:
+    def reorder(self, row: Row, start: int, places: Sequence[int]) -> bool:
         """Move places of a row's own cache to `start` onwards. If that cannot be done, they must be read again."""
-        return self.pool.reorder(cache or self._own, row.slot, start, places)
+        return self.pool.reorder(self._own, row.slot.index, start, places)
 
     def padded(self, values: list[int], filler: int = 0) -> list[int]:
         """One value for each row -> [size]"""
@@ -179,13 +179,12 @@ class Batch:
         return self.pool.row_bytes(claim.fields.union(self.encoder.fields)) + apart
 
     def _make_room(self, staying: Sequence[Row], fields: Sequence[Field]) -> None:
-        live = [row.slot for row in staying]
+        live = [row.slot.index for row in staying]
         doubled = min(1 << (len(self.rows) - 1).bit_length(), self.max_rows)
         self.pool.provide(fields, self.engine.bucket("batch", doubled), live)
         longest = max(len(row.source) for row in self.rows)
         usual = min(longest, USUAL_OUTPUT, self.pool.largest["capacity"])
-        # A trained drafter's cache has the same extent, and its tree of beams can be larger than the verifier's.
-        used = [places for row in self.rows for places in (row.cached + 1, *map(len, row.held.values()))]
+        used = [row.slot.extent() for row in self.rows]
         needs: dict[Extent, int] = {"source": longest, "capacity": max(usual, *used)}
         slack = NARROWER if self._calls >= SETTLED else 0
         for axis, need in needs.items():

@@ -1,29 +1,61 @@
 """A block: one row's tokens in one call of a decoder, and which keys each of them sees."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.search.rules import Ids
+
+
+class Wanted(NamedTuple):
+    """What a search needs to know after each node. A call gives all that any of its rows wants."""
+
+    best: bool = False  # the best allowed id
+    confidence: bool = False  # and its log-probability among those allowed, and its lead over the next
+    ranked: bool = False  # the best few ids in order
+    logprobs: bool = False  # the same with the model's own log-probabilities, and that of the block's `target`
+    top_k: int = 0  # the same, to sample from this many
+    mass: bool = False  # with those lists: the probability of all that is allowed
+    beams: bool = False  # penalties apply to log-probabilities, and not to logits
+    logits: bool = False  # every score, before any rule, since the host applies them all
+    no_speech: int = 0  # the probability of the token with this id
+
+
+BEST, LOGITS = Wanted(best=True), Wanted(logits=True)
 
 
 class Block:
     """The tokens that the decoder has yet to read, and then a draft. Each token is a node.
 
     This is a chain. Node i lies at place `start + i` of the cache, and its scores choose that place of the output.
-    A negative token stands for one that a drafter has yet to make, on the device.
     """
 
-    __slots__ = ("read", "row", "start", "tokens", "trunk", "unseen")
+    __slots__ = ("_readable", "known", "read", "row", "start", "stepped", "tokens", "trunk", "wanted")
 
-    def __init__(self, row: Row, tokens: Ids, start: int, read: int) -> None:
-        """`read` is the node that makes the first choice. It is past the end while a long prefix is being read."""
-        self.row, self.tokens, self.start, self.read = row, tokens, start, read
-        self.trunk = len(tokens)  # how many nodes form a chain from the first
-        self.unseen: Collection[int] = ()  # the nodes whose tokens came from the device
+    def __init__(self, row: Row, tokens: Ids, start: int, read: int, wanted: Wanted = BEST, deferred: Ids = ()) -> None:
+        """`read` is the node that makes the first choice. It is past the end while a long prefix is being read.
+
+        After `tokens` come those that a drafter has yet to make. `deferred` has their places in its output.
+        """
+        self.row, self.tokens, self.start, self.read, self.wanted = row, tokens + deferred, start, read, wanted
+        self.trunk = len(self.tokens)  # how many nodes form a chain from the first
+        self.known = self._readable = len(tokens)  # the nodes whose tokens the host knew before the call
+        self.stepped = False  # the others were chosen by the decoder itself, one step after another
+
+    def fill_in(self, drafted: Sequence[int]) -> None:
+        """Take the deferred tokens from the drafter's output."""
+        self.tokens = self.tokens[: self.known] + tuple([drafted[place] for place in self.tokens[self.known :]])
+        self._readable = len(self.tokens)
+
+    def grow(self, chosen: Ids) -> None:
+        """Add the tokens that the device chose and went on from."""
+        self.tokens += chosen
+        self.trunk = self._readable = len(self.tokens)
+        self.stepped = True
 
     @property
     def positions(self) -> Sequence[int]:
@@ -38,17 +70,14 @@ class Block:
     def outputs(self) -> Iterator[tuple[int, Ids]]:
         """The nodes whose choices may be wanted and whose tokens the host knows, each with the output before it."""
         output = self.row.output
-        for node in range(self.read, len(self.tokens)):
+        for node in range(self.read, self._readable):
             if node > self.read:
-                if self.tokens[node] < 0:
-                    return
                 output += self.tokens[node : node + 1]
             yield node, output
 
     def target(self, node: int) -> int:
         """A token whose log-probability after this node is wanted, however low it is."""
-        known = node + 1 < len(self.tokens) and node + 1 not in self.unseen
-        following = max(0, self.tokens[node + 1]) if known else 0
+        following = self.tokens[node + 1] if node + 1 < self.known else 0
         return self.row.rules.forced.get(self.positions[node], following)
 
     def mark(self, distances: np.ndarray) -> None:
@@ -60,10 +89,12 @@ class TreeBlock(Block):
 
     __slots__ = ("parents",)
 
-    def __init__(self, row: Row, tokens: Ids, start: int, read: int, parents: Ids) -> None:
-        super().__init__(row, tokens, start, read)
+    def __init__(
+        self, row: Row, tokens: Ids, start: int, read: int, parents: Ids, wanted: Wanted = BEST, deferred: Ids = ()
+    ) -> None:
+        super().__init__(row, tokens, start, read, wanted, deferred)
         self.parents = parents
-        self.trunk = next((node for node, parent in enumerate(parents) if parent != node - 1), len(tokens))
+        self.trunk = next((node for node, parent in enumerate(parents) if parent != node - 1), len(parents))
 
     @property
     def positions(self) -> Sequence[int]:
@@ -80,8 +111,8 @@ class TreeBlock(Block):
 
     def outputs(self) -> Iterator[tuple[int, Ids]]:
         known = {self.read: self.row.output}
-        for node in range(self.read + 1, len(self.tokens)):
-            if self.parents[node] in known and self.tokens[node] >= 0:
+        for node in range(self.read + 1, self._readable):
+            if self.parents[node] in known:
                 known[node] = known[self.parents[node]] + self.tokens[node : node + 1]
         yield from known.items()
 

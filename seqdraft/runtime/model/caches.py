@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
-from seqdraft.bundle.graphs import attention_names, cache_shape, updated
-from seqdraft.bundle.manifest import Stack, Target
+from seqdraft.bundle.graphs import Graph, updated
 from seqdraft.engines.base import Copy, Engine, Tensor, row_copies
 
 FLOAT = np.dtype(np.float32)
 INT = np.dtype(np.int64)
 INT32 = np.dtype(np.int32)
-BOOL = np.dtype(np.bool_)
 
 Extent = Literal["source", "capacity"]
 
@@ -31,14 +29,19 @@ class Field(NamedTuple):
         return rows, self.heads, extents[self.axis] if self.axis else 1, self.dim
 
 
-def attention_fields(name: str, axis: Extent, stack: Stack, target: Target, dtype: np.dtype) -> list[Field]:
-    """Every layer's keys and values, as graphs for that target lay them out."""
-    return [Field(each, axis, *cache_shape(stack, target), dtype) for each in attention_names(name, stack.layers)]
+def field_of(graph: Graph, name: str) -> Field:
+    dtype, (_, heads, axis, dim) = graph.signature[name]
+    return Field(name, cast(Extent, axis) if isinstance(axis, str) else None, int(heads), int(dim), dtype)
 
 
-def memory_field(width: int) -> Field:
-    """The encoder's output."""
-    return Field("memory", "source", 1, width, FLOAT)
+def source_fields(graph: Graph) -> tuple[Field, ...]:
+    """What a graph that reads each source leaves in its slot. The encoder's own output is kept only on request."""
+    return tuple(field_of(graph, name) for name in graph.outputs if name != "memory")
+
+
+def output_fields(graph: Graph) -> tuple[Field, ...]:
+    """The caches that a decoder's graph writes for each token."""
+    return tuple(field_of(graph, name) for name, kind in graph.signature.items() if "capacity" in kind.dims)
 
 
 class Scratch:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import Engine, Operation, Run, row_copies
-from seqdraft.runtime.model.caches import FLOAT, INT, Field, Pool, Scratch, memory_field
-from seqdraft.runtime.model.launch import Launcher, Spec, Tensors, Work
+from seqdraft.runtime.model.caches import FLOAT, INT, Field, Pool, Scratch
+from seqdraft.runtime.model.launch import Binding, Launcher, Part, Spec, Tensors
 from seqdraft.runtime.row import Features, Row
 
 # A refilled slot brings one short source, too little work for a read of the encoder's weights.
@@ -32,9 +32,9 @@ class Encoder(NamedTuple):
 class Sources:
     """Encodes a chunk of sources at a time, and holds its results until the next."""
 
-    def __init__(self, engine: Engine, scratch: Scratch, pool: Pool, width: int) -> None:
-        """`width` is that of the encoder's output."""
-        self._engine, self._scratch, self._pool, self._width = engine, scratch, pool, width
+    def __init__(self, engine: Engine, scratch: Scratch, pool: Pool, memory: Field) -> None:
+        """`memory` is the encoder's output."""
+        self._engine, self._scratch, self._pool, self._memory = engine, scratch, pool, memory
         self._launcher = Launcher(engine, scratch, "source")
         self._encoders: Sequence[Encoder] = ()
         self._results: Tensors = {}
@@ -68,47 +68,48 @@ class Sources:
         width, values = self._pool.extents["source"], row.source.values
         shape = (1, width if name == "encoded" else len(values), values.shape[1])
 
-        def operations(tensors: Tensors) -> list[Operation]:
-            tensors["memory"] = self._scratch.get("source.memory", (1, 1, width, self._width), FLOAT)
-            tensors |= {field.name: self._pool.view(field).rows(row.slot, 1) for field in _written(encoders)}
+        def operations(tensors: Tensors, _: object) -> list[Operation]:
+            tensors["memory"] = self._scratch.get("source.memory", self._memory.shape(1, {"source": width}), FLOAT)
+            tensors |= {field.name: self._pool.view(field).rows(row.slot.index, 1) for field in _written(encoders)}
             return [Run.of(graph, tensors) for graph in dict.fromkeys(encoder.graph for encoder in encoders)]
 
         inputs = {"source": Spec((1, width), INT), "source_lengths": Spec((1,), INT), name: Spec(shape, FLOAT)}
-        launch = self._launcher.get((row.slot, width, encoders), lambda: Work(inputs, {}, operations))
-        launch.arrays["source"][:], launch.arrays["source_lengths"][:] = 0, len(row.source)
-        launch.arrays[name][0, : len(values)], launch.arrays[name][0, len(values) :] = values, 0
-        launch.run()
-        row.encoded = encoders
+        part = Part((row.slot.index, width, encoders), lambda: Binding(inputs, {}, operations))
+        (arrays,), _, run, _ = self._launcher.get(part)
+        arrays["source"][:], arrays["source_lengths"][:] = 0, len(row.source)
+        arrays[name][0, : len(values)], arrays[name][0, len(values) :] = values, 0
+        run()
+        row.slot.encoders = encoders
 
     def _fits(self, row: Row, width: int) -> bool:
         return len(row.source) <= width and self._engine.bucket("source", len(row.source)) >= SIMILAR * width
 
     def _encode(self, chunk: Sequence[Row], width: int, encoders: tuple[Encoder, ...]) -> None:
         shape = self._engine.bucket("batch", len(chunk)), width
-        launch = self._launcher.get((shape, encoders), partial(self._work, shape, encoders))
-        source, lengths = launch.arrays["source"], launch.arrays["source_lengths"]
+        launch = self._launcher.get(Part((shape, encoders), partial(self._bind, shape, encoders)))
+        source, lengths = launch.arrays[0]["source"], launch.arrays[0]["source_lengths"]
         source[:], lengths[:] = 0, 1
         for index, row in enumerate(chunk):
             source[index, : len(row.source)], lengths[index] = row.source, len(row.source)
         launch.run()
-        self._encoders, self._results = encoders, launch.tensors
+        self._encoders, self._results = encoders, launch.tensors[0]
         self._places = {row: index for index, row in enumerate(chunk)}
 
-    def _work(self, shape: tuple[int, int], encoders: Sequence[Encoder]) -> Work:
+    def _bind(self, shape: tuple[int, int], encoders: Sequence[Encoder]) -> Binding:
         count, width = shape
 
-        def operations(tensors: Tensors) -> list[Operation]:
-            for field in (*_written(encoders), memory_field(self._width)):
+        def operations(tensors: Tensors, _: object) -> list[Operation]:
+            for field in (*_written(encoders), self._memory):
                 sizes = field.shape(count, {"source": width})
                 tensors[field.name] = self._scratch.get(f"source.{field.name}", sizes, field.dtype)
             return [Run.of(encoder.graph, tensors) for encoder in encoders]
 
-        return Work({"source": Spec(shape, INT), "source_lengths": Spec((count,), INT)}, {}, operations)
+        return Binding({"source": Spec(shape, INT), "source_lengths": Spec((count,), INT)}, {}, operations)
 
     def _copy(self, rows: Sequence[Row]) -> list[Row]:
         """Fill the slots of the rows that are among the results. Return the others."""
         others = [row for row in rows if row not in self._places]
-        if moves := [(self._places.pop(row), row.slot) for row in rows if row in self._places]:
+        if moves := [(self._places.pop(row), row.slot.index) for row in rows if row in self._places]:
             ends = ((self._results[field.name], self._pool.view(field)) for field in _written(self._encoders))
             self._pool.copy([copy for source, target in ends for copy in row_copies(source, target, moves)])
         return others
@@ -116,11 +117,11 @@ class Sources:
 
 def inherit_slots(leaving: Sequence[Row], joining: Sequence[Row], extra: Sequence[Encoder]) -> list[Row]:
     """Give a row the slot of one that is leaving, where that already holds its window. Return those that got one."""
-    held = {row.source: row for row in leaving if row.encoded and set(extra) <= set(row.encoded)}
+    held = {row.source: row for row in leaving if row.slot.encoders and set(extra) <= set(row.slot.encoders)}
     heirs = []
     for row in joining if held else ():
         if earlier := held.pop(row.source, None):
-            row.slot, row.encoded = earlier.slot, earlier.encoded
+            row.slot.index, row.slot.encoders = earlier.slot.index, earlier.slot.encoders
             heirs.append(row)
     return heirs
 

@@ -1,11 +1,12 @@
 """A trip to the device: one upload, some graphs and copies, and one download."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import BYTE, Engine, Operation, Tensor
 from seqdraft.runtime.model.caches import Scratch
 
@@ -22,73 +23,83 @@ class Spec(NamedTuple):
     repeats: int | None = None  # makes the tensors `name.0`, `name.1`, ..., and one array with them along a first axis
 
 
-class Work(NamedTuple):
-    """What the host writes and reads, and the operations, given the device's side of those."""
+class Binding(NamedTuple):
+    """What the host writes and reads, and the operations, given the device's side of those and of earlier parts'."""
 
     inputs: Mapping[str, Spec]
     outputs: Mapping[str, Spec]
-    operations: Callable[[Tensors], list[Operation]]
+    operations: Callable[[Tensors, Sequence[Tensors]], list[Operation]]
 
-    def then(self, other: "Work") -> "Work":
-        return Work(
-            {**self.inputs, **other.inputs},
-            {**self.outputs, **other.outputs},
-            lambda tensors: self.operations(tensors) + other.operations(tensors),
-        )
+
+class Part(NamedTuple):
+    """Some of a launch. A drafter's part can go before the verifier's."""
+
+    key: Hashable  # stands for all that its binding depends on, but the buffers' addresses
+    bind: Callable[[], Binding]
 
 
 class Launch(NamedTuple):
     """Write the inputs' `arrays`, `run`, and read the outputs'. They last until the launcher's next launch."""
 
-    arrays: Arrays
+    arrays: list[Arrays]  # by part
+    tensors: list[Tensors]
     run: Callable[[], None]
-    tensors: Tensors
+    fetched: list[str]  # the names of the last part's outputs
+
+
+def specs_of(graph: Graph, sizes: Mapping[str, int], names: Sequence[str]) -> dict[str, Spec]:
+    """Of those of these names that the graph has."""
+    signature = graph.signature
+    return {name: Spec(signature[name].shape(sizes), signature[name].dtype) for name in names if name in signature}
 
 
 class Launcher:
-    """Lays each shape of work out once, so that a step that comes again costs the host next to nothing."""
+    """Lays each shape of launch out once, so that a step that comes again costs the host next to nothing."""
 
     def __init__(self, engine: Engine, scratch: Scratch, name: str) -> None:
         self._engine, self._scratch, self._name = engine, scratch, name
         self._launches: dict[Hashable, Launch] = scratch.views.setdefault(name, {})
         self._frees = engine.frees
 
-    def get(self, key: Hashable, describe: Callable[[], Work]) -> Launch:
-        """`key` stands for everything that the work depends on but the buffers' addresses."""
+    def get(self, *parts: Part) -> Launch:
+        key = parts[0].key if len(parts) == 1 else tuple([part.key for part in parts])
         if self._frees == self._engine.frees and (launch := self._launches.get(key)):
             return launch
         while True:
             if self._frees != self._engine.frees or len(self._launches) >= REMEMBERED:
                 self._frees = self._engine.frees
                 self._launches.clear()
-            work = describe()
-            tensors: Tensors = {}
-            arrays: Arrays = {}
-            send = self._lay_out("in", work.inputs, tensors, arrays)
-            receive = self._lay_out("out", work.outputs, tensors, arrays)
-            operations = work.operations(tensors)
+            bindings = [part.bind() for part in parts]
+            tensors: list[Tensors] = [{} for _ in parts]
+            arrays: list[Arrays] = [{} for _ in parts]
+            send = self._lay_out("in", [binding.inputs for binding in bindings], tensors, arrays)
+            receive = self._lay_out("out", [binding.outputs for binding in bindings], tensors, arrays)
+            operations = [op for at, each in enumerate(bindings) for op in each.operations(tensors[at], tensors[:at])]
             if self._frees == self._engine.frees:  # or else a buffer grew after its address had been taken
-                launch = self._launches[key] = Launch(arrays, self._engine.prepare(operations, send, receive), tensors)
+                run = self._engine.prepare(operations, send, receive)
+                launch = self._launches[key] = Launch(arrays, tensors, run, list(bindings[-1].outputs))
                 return launch
 
-    def _lay_out(self, side: str, specs: Mapping[str, Spec], tensors: Tensors, arrays: Arrays) -> Tensor | None:
-        places, end = {}, 0
-        for name, (shape, dtype, count) in specs.items():
-            size = math.prod(shape) * dtype.itemsize
-            places[name] = start, stride = _aligned(end), _aligned(size)
-            end = start + ((count or 1) - 1) * stride + size
+    def _lay_out(
+        self, side: str, specs: Sequence[Mapping[str, Spec]], tensors: list[Tensors], arrays: list[Arrays]
+    ) -> Tensor | None:
+        places, end = [], 0
+        for part, name, spec in ((part, *item) for part, each in enumerate(specs) for item in each.items()):
+            size = math.prod(spec.shape) * spec.dtype.itemsize
+            places.append((part, name, spec, start := _aligned(end), stride := _aligned(size)))
+            end = start + ((spec.repeats or 1) - 1) * stride + size
         if not end:
             return None
         box = self._scratch.whole(f"{self._name}.{side}", max(end, 1 << 16), BYTE)
         memory = self._engine.mirror(box).data
-        for name, (shape, dtype, count) in specs.items():
-            start, stride = places[name]
-            arrays[name] = array = np.ndarray(shape, dtype, memory, start)
+        for part, name, (shape, dtype, count), start, stride in places:
+            arrays[part][name] = array = np.ndarray(shape, dtype, memory, start)
             if count is None:
-                tensors[name] = Tensor(box.address + start, shape, dtype)
+                tensors[part][name] = Tensor(box.address + start, shape, dtype)
                 continue
-            arrays[name] = np.ndarray((count, *shape), dtype, memory, start, (stride, *array.strides))
-            tensors |= {f"{name}.{at}": Tensor(box.address + start + at * stride, shape, dtype) for at in range(count)}
+            arrays[part][name] = np.ndarray((count, *shape), dtype, memory, start, (stride, *array.strides))
+            for at in range(count):
+                tensors[part][f"{name}.{at}"] = Tensor(box.address + start + at * stride, shape, dtype)
         return box.view(end)
 
 

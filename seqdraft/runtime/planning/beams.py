@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from seqdraft.runtime.drafters.base import NO_FORECAST, Forecast
-from seqdraft.runtime.drafters.draft import Draft, pruned
+from seqdraft.runtime.draft import DeviceDraft, Draft, cut, pruned
+from seqdraft.runtime.drafters.base import NO_FORECAST, Forecast, by_beam
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.block import tree_layout
 from seqdraft.runtime.planning.calibration import Calibration
-from seqdraft.runtime.planning.policy import Policy, Stage
+from seqdraft.runtime.planning.policy import QUEUED_NODES, Contender, Policy
 from seqdraft.runtime.planning.single import SURE, allowed, within
+from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.beams import BeamSearch
-from seqdraft.runtime.search.rules import Ids
 
 
 class LevelsOffer(NamedTuple):
@@ -34,22 +35,25 @@ class BeamPolicy(Policy):
 
     def fixed(self, searches: Sequence[BeamSearch], block_size: int) -> None:
         """`block_size` is the depth after each beam, as far as the bundle's largest block allows."""
-        forecasts = dict(zip(searches, self._ask(self.stages[0], searches, block_size), strict=True))
+        forecasts = dict(zip(searches, self._ask(self.contenders[0], searches, block_size), strict=True))
+        if self.queued:
+            return
         unsure = [search for search, (_, sure) in forecasts.items() if not sure or sure[0] < SURE]
-        if len(self.stages) > 1 and unsure:
-            forecasts |= zip(unsure, self._ask(self.stages[1], unsure, block_size), strict=True)
+        if len(self.contenders) > 1 and unsure:
+            forecasts |= zip(unsure, self._ask(self.contenders[1], unsure, block_size), strict=True)
         for search, forecast in forecasts.items():
             self._give(search, forecast, block_size)
 
     def offer(
-        self, stage: Stage, searches: Sequence[BeamSearch], price: float, most: int, earlier: Any = None
+        self, contender: Contender, searches: Sequence[BeamSearch], price: float, most: int, earlier: Any = None
     ) -> list[LevelsOffer]:
         if earlier is None:
             self._made, self._before = [], {search: search.level for search in searches}
-        forecasts, calibration = self._ask(stage, searches, most), stage.calibration
+        forecasts, calibration = self._ask(contender, searches, most), contender.calibration
         self._made += [(search, forecast, calibration) for search, forecast in zip(searches, forecasts, strict=True)]
         offers = [LevelsOffer(forecast, calibration.chances(_levels(forecast), price)) for forecast in forecasts]
-        return [max(pair, key=lambda offer: sum(offer.chances)) for pair in zip(offers, earlier or offers, strict=True)]
+        earlier = offers if self.queued else earlier or offers  # there is no room for both
+        return [max(pair, key=lambda offer: sum(offer.chances)) for pair in zip(offers, earlier, strict=True)]
 
     def gain(self, offers: Sequence[LevelsOffer], price: float) -> float:
         return sum(chance - price for offer in offers for chance in offer.chances) / len(offers)
@@ -59,7 +63,7 @@ class BeamPolicy(Policy):
             if chances:
                 self._give(search, forecast, len(chances))
         self._reached = [_reached(search, forecast) for search, forecast, _ in self._made]
-        return any(offer.chances for offer in offers)
+        return bool(self.queued) or any(offer.chances for offer in offers)
 
     def review(self) -> float:
         """Even a forecast that was not verified shows how far it was right."""
@@ -69,13 +73,31 @@ class BeamPolicy(Policy):
         tokens = sum(search.level - level + bool(search.hypotheses) for search, level in self._before.items())
         return tokens / len(self._before)
 
-    def _ask(self, stage: Stage, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
+    def _ask(self, contender: Contender, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
         batch = self.decoder.batch
         for search in searches:
             search.make_room(batch)
-        if (depth := min(depth, (batch.max_block + 1) // self.breadth(searches) - 1)) <= 0:
+        depth = min(depth, (batch.max_block + 1) // self.breadth(searches) - 1)
+        if depth <= 0 or (self.can_queue(searches) and self._queue(contender, searches, depth)):
             return [NO_FORECAST] * len(searches)
-        return stage.drafter.forecast(searches, depth)
+        return contender.drafter.forecast(searches, depth)
+
+    def _queue(self, contender: Contender, searches: Sequence[BeamSearch], budget: int) -> bool:
+        """Have the drafter go on from each beam in turn, all in the decoder's launch. Return whether it can."""
+        depth, tips = budget, [search.tips() for search in searches]
+        if not searches[0].row.fixed_block:
+            budget = min(budget, max(1, QUEUED_NODES // self.breadth(searches) - 1))
+            depth = self.queued_depth(contender)
+        drafts: dict[Row, DeviceDraft] = {}
+        for rows in by_beam(tips):
+            if not (queued := contender.drafter.queue(rows, budget, depth)):
+                return False
+            offset = sum(part.guesses for part in self.queued)
+            drafts |= {row: cut(queued[0], budget, row.room(budget), offset) for row in rows}
+            self.queued += queued[1]
+        for search, rows in zip(searches, tips, strict=True):
+            search.device_drafts = [drafts[row] for row in rows]
+        return True
 
     def _give(self, search: BeamSearch, forecast: Forecast, depth: int) -> None:
         most, drafts = self.decoder.batch.max_block, []

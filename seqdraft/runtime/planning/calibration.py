@@ -4,7 +4,7 @@ import itertools
 from bisect import bisect
 from collections.abc import Sequence
 
-from seqdraft.runtime.drafters.draft import Draft
+from seqdraft.runtime.draft import Draft
 
 EDGES = (0.02, 0.07, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.82, 0.88, 0.92, 0.95, 0.975, 0.99)
 PRIOR_WEIGHT = 4  # the drafter's own word counts as this many observations

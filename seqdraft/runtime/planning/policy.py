@@ -5,27 +5,29 @@ time: a drafted node is verified when its chance of being kept is worth more tha
 same sum decides whether a drafter that takes time itself is asked at all.
 """
 
-import time
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from seqdraft.runtime.costs import Costs, batch_class
 from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.model.decoder import Decoder, Pending
+from seqdraft.runtime.model.decoder import Decoder, QueuedDraft
 from seqdraft.runtime.planning.calibration import Calibration
-from seqdraft.runtime.planning.costs import Costs, batch_class
+from seqdraft.runtime.search.base import Search
 
+QUEUED_NODES = 32  # in a block whose drafts are made on the device, where the host cannot weigh them
 TRIAL = 16  # units of time that a costly drafter gets before it is judged
 PROMISE = 1.1  # it gets none unless, if always right, it would speed the loop up by this much
 GOOD_DRAFT = 0.5  # tokens of profit. With such a draft in hand, a step is no fair occasion for a trial
 PATIENCE = 150  # a drafter that lost is tried again after this many times the time that a try loses
 LEAST_LOSS = 0.1  # of a try's time: one that seems to lose less may have been lucky
 WASTE = 0.007  # the share of the time that may go on asking for drafts that are not worth verifying
-LONGEST_REST = 32  # steps without asking
+MOST_SKIPPED = 32  # steps without asking
 LOOP_MEMORY = 48  # steps that the loop's rate is averaged over
 DRAFTER_MEMORY = 96  # the same for a drafter's record. One hard input can take twenty steps
-STALL = 4  # a step that takes this many times the usual, and as many units more, is not the drafter's fault
+OUTLIER = 4  # a step that takes this many times the usual, and as many units more, is not the drafter's fault
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Payoff:
 
 
 @dataclass
-class Stage:
+class Contender:
     drafter: BaseDrafter
     calibration: Calibration = field(default_factory=Calibration)
     records: dict[int, Payoff] = field(default_factory=dict)  # by batch class
@@ -62,17 +64,17 @@ class Policy(ABC):
     A subclass says what is asked, for one kind of search.
     """
 
-    def __init__(self, decoder: Decoder, costs: Costs, drafters: Sequence[BaseDrafter], *, rests: bool) -> None:
-        """`rests` lets the first drafter go unasked for a while when it brings nothing."""
-        self.stages = [Stage(drafter) for drafter in drafters]
-        self.decoder, self.costs, self._rests = decoder, costs, rests
-        self.pending: Pending | None = None  # work that a drafter has left for the decoder's launch
+    def __init__(self, decoder: Decoder, costs: Costs, drafters: Sequence[BaseDrafter], *, skips: bool) -> None:
+        """`skips` lets the first drafter go unasked for a while when it brings nothing."""
+        self.contenders = [Contender(drafter) for drafter in drafters]
+        self.decoder, self.costs, self._skips = decoder, costs, skips
+        self.queued: list[QueuedDraft] = []  # what a drafter has left for the decoder's launch
         self.may_queue = False
         self._overall: dict[int, Payoff] = {}
         self._clock = 0.0  # units of time spent
-        self._asked: tuple[Stage, int, float] | None = None
+        self._asked: tuple[Contender, int, float] | None = None
         self._in_vain = 0  # asks in a row that brought nothing worth verifying
-        self._rest = 0  # steps until the next ask
+        self._skipping = 0  # steps until the next ask
 
     @abstractmethod
     def fixed(self, searches: Sequence[Any], block_size: int) -> None:
@@ -83,7 +85,7 @@ class Policy(ABC):
         """The nodes that one more token takes in each row."""
 
     @abstractmethod
-    def offer(self, stage: Stage, searches: Sequence[Any], price: float, most: int, earlier: Any = None) -> Any:
+    def offer(self, contender: Contender, searches: Sequence[Any], price: float, most: int, earlier: Any = None) -> Any:
         """Ask a drafter, and take the better of its drafts and the `earlier` ones."""
 
     @abstractmethod
@@ -99,49 +101,72 @@ class Policy(ABC):
         """Learn from what the step added, and return how many tokens that was for each row."""
 
     def adaptive(self, searches: Sequence[Any], most: int) -> None:
-        if self._rest and any(search.row.cached for search in searches):  # a fresh start may draft well
-            self._rest, self._clock = self._rest - 1, self._clock + 1
+        if self._skipping and any(search.row.slot.filled for search in searches):  # a fresh start may draft well
+            self._skipping, self._clock = self._skipping - 1, self._clock + 1
             return
-        started, size, breadth = time.perf_counter(), self.decoder.batch.size, self.breadth(searches)
+        started, size, breadth = self.decoder.clock(), self.decoder.batch.size, self.breadth(searches)
         kind, slope = batch_class(size), self.costs.slope(size)
         plain = 1 + slope * (breadth - 1)  # a step without a draft
         overall = self._overall.setdefault(kind, Payoff(cost=plain, steps=2))
-        rate = max(1 / plain, overall.tokens / overall.cost)
-        stage, price = self.stages[0], rate * slope * breadth
-        offers = self.offer(stage, searches, price, most)
+        undrafted = self._undrafted_rate(searches)
+        rate = max(undrafted / plain, overall.tokens / overall.cost)
+        contender, price = self.contenders[0], rate * slope * breadth
+        offers = self.offer(contender, searches, price, most)
         if other := self._worth_asking(kind, slope, breadth, rate, 1 + self.gain(offers, price) - rate * plain):
-            stage, offers = other, self.offer(other, searches, price, most, offers)
-        useful = self.commit(searches, offers, price)
-        seconds = time.perf_counter() - started
-        self._asked, self._rest = (stage, kind, seconds), 0
-        if stage is self.stages[0] and self._rests:
+            contender, offers = other, self.offer(other, searches, price, most, offers)
+        beats_plain = undrafted == 1 or self.queued or 1 + self.gain(offers, price) > undrafted
+        useful = bool(beats_plain) and self.commit(searches, offers, price)
+        seconds = self.decoder.clock() - started
+        self._asked, self._skipping = (contender, kind, seconds), 0
+        if contender is self.contenders[0] and self._skips:
             self._in_vain = 0 if useful else self._in_vain + 1
-            self._rest = min(self._in_vain // 2, int(self.costs.units(seconds) / WASTE), LONGEST_REST)
+            self._skipping = min(self._in_vain // 2, int(self.costs.units(seconds) / WASTE), MOST_SKIPPED)
 
     def learn(self) -> None:
         if self._asked is None:
             return
-        (stage, kind, seconds), tokens, self._asked = self._asked, self.review(), None
-        if not stage.loaded:  # its first answer includes loading its graphs
-            stage.loaded = True
+        (contender, kind, seconds), tokens, self._asked = self._asked, self.review(), None
+        if not contender.loaded:  # its first answer includes loading its graphs
+            contender.loaded = True
             return
-        cost, record = self.costs.latest + self.costs.units(seconds), stage.records.setdefault(kind, Payoff())
+        cost, record = self.costs.latest + self.costs.units(seconds), contender.records.setdefault(kind, Payoff())
         if record.steps >= 2:
-            cost = min(cost, STALL * (record.cost + 1))
+            cost = min(cost, OUTLIER * (record.cost + 1))
         self._clock += cost
         self._overall[kind].add(tokens, cost, LOOP_MEMORY)
         record.add(tokens, cost, DRAFTER_MEMORY)
         record.asked = self._clock
 
-    def _worth_asking(self, kind: int, slope: float, breadth: int, rate: float, profit: float) -> Stage | None:
+    def can_queue(self, searches: Sequence[Search]) -> bool:
+        """Whether drafts for these may be made in the decoder's own launch, which pays where the host must wait."""
+        free = self.may_queue and not self.queued and self.decoder.batch.engine.waits
+        return free and all(search.takes_device_drafts() for search in searches)
+
+    def queued_depth(self, contender: Contender) -> int:
+        """Each round of a drafter on the device takes time, so it goes only a little further than has been kept."""
+        record = contender.records.get(batch_class(self.decoder.batch.size))
+        return 2 * math.ceil(record.tokens / 2 + 0.25) if record and record.steps else 4
+
+    def _undrafted_rate(self, searches: Sequence[Search]) -> float:
+        """Above 1 where steps without a draft can share a launch."""
+        multistep = self.decoder.multistep
+        if (
+            len(multistep.counts) == 1
+            or not self._skips
+            or not min(usable := [each.greedy_steps() for each in searches])
+        ):
+            return 1.0
+        return multistep.best(self.decoder.batch.size, max(usable))[1]
+
+    def _worth_asking(self, kind: int, slope: float, breadth: int, rate: float, profit: float) -> Contender | None:
         """The costly drafter whose steps have brought more than `profit` tokens over their price."""
         best = None
-        for stage in self.stages[1:]:
-            record = stage.records.setdefault(kind, Payoff())
+        for contender in self.contenders[1:]:
+            record = contender.records.setdefault(kind, Payoff())
             due = record.steps < 2 or record.steps * record.cost < TRIAL or self._clock >= record.due(rate)
-            promising = PROMISE * rate * (slope * breadth + stage.drafter.token_cost(slope, breadth)) < 1
+            promising = PROMISE * rate * (slope * breadth + contender.drafter.token_cost(slope, breadth)) < 1
             if profit <= GOOD_DRAFT and due and promising:
-                return stage
+                return contender
             if record.steps and record.tokens - rate * record.cost > profit:
-                best, profit = stage, record.tokens - rate * record.cost
+                best, profit = contender, record.tokens - rate * record.cost
         return best

@@ -1,20 +1,19 @@
 """Drafts for searches with one output: which nodes are worth their place in the block."""
 
-import math
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from seqdraft.runtime.drafters.draft import Draft, joined, pruned
+from seqdraft.runtime.costs import PADDED_SHARE
+from seqdraft.runtime.draft import NOTHING, Draft, cut, pruned
+from seqdraft.runtime.ids import shared_length
 from seqdraft.runtime.planning.calibration import Calibration
-from seqdraft.runtime.planning.costs import PADDED_SHARE, batch_class
-from seqdraft.runtime.planning.policy import Policy, Stage
-from seqdraft.runtime.row import Row, shared_length
+from seqdraft.runtime.planning.policy import QUEUED_NODES, Contender, Policy
+from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.base import Search
 
 SURE = 0.8  # with a fixed block, a first token less sure than this sends its row on to the next drafter
-QUEUED = 32  # nodes of a draft that is made on the device, where the host cannot weigh them
-FAINT = 0.25  # of the price: a chain's nodes below this are not even weighed
+NEGLIGIBLE = 0.25  # of the price: a chain's nodes below this are not even weighed
 
 
 class Offer(NamedTuple):
@@ -32,44 +31,39 @@ class SinglePolicy(Policy):
         return 1
 
     def fixed(self, searches: Sequence[Search], block_size: int) -> None:
-        rows = [search.row for search in searches]
-        drafts = self._ask(self.stages[0], rows, block_size, block_size)
-        if len(self.stages) > 1:
-            unsure = [index for index, draft in enumerate(drafts) if not draft.tokens or draft.confidence[0] < SURE]
-            better = self._ask(self.stages[1], [rows[i] for i in unsure], block_size, block_size) if unsure else ()
-            for index, draft in zip(unsure, better, strict=True):
-                drafts[index] = draft if draft.tokens else drafts[index]
-        for search, row, draft in zip(searches, rows, drafts, strict=True):
-            search.drafts = (allowed(row, draft),)
+        drafts = dict(zip(searches, self._ask(self.contenders[0], searches, block_size, block_size), strict=True))
+        unsure = [search for search, draft in drafts.items() if not draft.tokens or draft.confidence[0] < SURE]
+        if len(self.contenders) > 1 and unsure and not self.queued:
+            for search, draft in zip(
+                unsure, self._ask(self.contenders[1], unsure, block_size, block_size), strict=True
+            ):
+                drafts[search] = draft if draft.tokens or search.device_drafts else drafts[search]
+        for search, draft in drafts.items():
+            search.drafts = (allowed(search.row, draft),) if draft.tokens else ()
 
     def offer(
-        self, stage: Stage, searches: Sequence[Search], price: float, most: int, earlier: Any = None
+        self, contender: Contender, searches: Sequence[Search], price: float, most: int, earlier: Any = None
     ) -> list[Offer]:
         rows = [search.row for search in searches]
         if earlier is None:
             self._made, self._before = [], [(row, len(row.output)) for row in rows]
-        # Each round of a drafter on the device takes time, so it goes only a little further than has been kept.
-        record = stage.records.get(batch_class(self.decoder.batch.size))
-        depth = 2 * math.ceil(record.tokens / 2 + 0.25) if record and record.steps else 4
-        drafts = self._ask(stage, rows, most, depth)
-        if self.pending:  # all of it is verified, beside whatever the host has that is worth it
-            return [
-                self._beside(row, draft, offer, price, most)
-                for row, draft, offer in zip_longest(rows, drafts, earlier or ())
-            ]
+        drafts = self._ask(contender, searches, most, None)
+        if self.queued:  # all of that is verified, beside whatever the host has that is worth it
+            offers = earlier or [Offer(NOTHING, [])] * len(searches)
+            return [_beside(search, offer, price, most) for search, offer in zip(searches, offers, strict=True)]
         self._made += [
-            (row, len(row.output), draft, stage.calibration) for row, draft in zip(rows, drafts, strict=True)
+            (row, len(row.output), draft, contender.calibration) for row, draft in zip(rows, drafts, strict=True)
         ]
-        offers = [Offer(draft, stage.calibration.chances(draft, FAINT * price)) for draft in drafts]
+        offers = [Offer(draft, contender.calibration.chances(draft, NEGLIGIBLE * price)) for draft in drafts]
         return offers if earlier is None else list(map(_better, offers, earlier))
 
     def gain(self, offers: Sequence[Offer], price: float) -> float:
         return sum(self._surpluses(offers, price))
 
     def commit(self, searches: Sequence[Search], offers: Sequence[Offer], price: float) -> bool:
-        size = max(len(offer.draft.tokens) for offer in offers) if self.pending else len(self._surpluses(offers, price))
+        size = max(len(offer.draft.tokens) for offer in offers) if self.queued else len(self._surpluses(offers, price))
         size = self.decoder.batch.engine.bucket("block", size + 1) - 1  # padding would cost the same
-        own, useful = price * (1 - PADDED_SHARE), False
+        own, useful = price * (1 - PADDED_SHARE), bool(self.queued)
         for search, (draft, chances) in zip(searches, offers, strict=True) if size else ():
             count = min(size, sum([chance > own for chance in chances])) if self.decoder.packed else size
             if count and draft.tokens:
@@ -97,25 +91,32 @@ class SinglePolicy(Policy):
         self._made, self._before = [], []
         return tokens
 
-    def _ask(self, stage: Stage, rows: Sequence[Row], block_size: int, depth: int) -> list[Draft]:
-        """A draft for each row, within its limits and short of any end token."""
-        batch, drafter = self.decoder.batch, stage.drafter
-        if self.may_queue and not self.pending and batch.engine.waits and all(map(_can_go_unseen, rows)):
-            budget = block_size if rows[0].fixed_block else min(block_size, QUEUED)
-            if queued := drafter.queue(rows, budget, depth):
-                shape, self.pending = queued
-                return [within(row, shape, block_size, batch.max_block, trees=True) for row in rows]
+    def _ask(self, contender: Contender, searches: Sequence[Search], block_size: int, depth: int | None) -> list[Draft]:
+        """A draft for each row, within its limits and short of any end token. Empty if it goes to the device."""
+        batch, drafter, rows = self.decoder.batch, contender.drafter, [search.row for search in searches]
+        if self.can_queue(searches):
+            budget = block_size if depth else min(block_size, batch.engine.bucket("block", QUEUED_NODES) - 1)
+            if queued := drafter.queue(rows, budget, depth or self.queued_depth(contender)):
+                shape, self.queued = queued
+                for search, row in zip(searches, rows, strict=True):
+                    unread, deepest = len(row.output) - row.slot.filled, row.rules.limit - len(row.output) - 1
+                    count = row.room(block_size) if shape.is_chain else min(block_size, batch.max_block - unread)
+                    fitted = cut(shape, count, min(deepest, count))
+                    search.device_drafts = (fitted,) if fitted.places else ()
+                return [NOTHING] * len(rows)
         drafts = drafter.draft(rows, block_size)
         return [
             within(row, draft, block_size, batch.max_block, batch.takes_trees)
             for row, draft in zip(rows, drafts, strict=True)
         ]
 
-    def _beside(self, row: Row, unseen: Draft, offer: Offer | None, price: float, most: int) -> Offer:
-        count = sum(chance > price for chance in offer.chances) if offer else 0
-        room = min(count, most - (len(row.output) - row.cached) - len(unseen.tokens))
-        draft = joined(_likeliest(*offer, room), unseen) if offer and room > 0 else unseen
-        return Offer(draft, [1.0] * len(draft.tokens))
+
+def _beside(search: Search, offer: Offer, price: float, most: int) -> Offer:
+    """What is worth verifying of the host's draft, and fits beside the device's."""
+    row, taken = search.row, sum(len(draft.places) for draft in search.device_drafts)
+    room = min(sum(chance > price for chance in offer.chances), most - (len(row.output) - row.slot.filled) - taken)
+    draft = _likeliest(*offer, room) if room > 0 else NOTHING
+    return Offer(draft, [1.0] * len(draft.tokens))
 
 
 def within(row: Row, draft: Draft, block_size: int, max_block: int, trees: bool) -> Draft:
@@ -136,7 +137,7 @@ def within(row: Row, draft: Draft, block_size: int, max_block: int, trees: bool)
             depths[node] = depths[parent] + 1
             kept.append(node)
     # Tokens that are only read again do not count against a tree's size, but they must fit.
-    kept = kept[: max(0, min(block_size, max_block - (len(row.output) - row.cached)))]
+    kept = kept[: max(0, min(block_size, max_block - (len(row.output) - row.slot.filled)))]
     return draft if len(kept) == len(tokens) and trees and not row.lossy else pruned(draft, kept)
 
 
@@ -146,20 +147,13 @@ def allowed(row: Row, draft: Draft) -> Draft:
     if not rules.forced and not rules.edits(len(row.output)):
         return draft
     if draft.parents is None:
-        if draft.tokens and draft.tokens[0] < 0:
-            return draft
         tokens = rules.allowed(row.output, tuple(draft.tokens))
         return Draft(tokens, draft.confidence[: len(tokens)])
     outputs = {-1: row.output}
     for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
-        if parent in outputs and (token < 0 or rules.allowed(outputs[parent], (token,))):
+        if parent in outputs and rules.allowed(outputs[parent], (token,)):
             outputs[node] = (*outputs[parent], token)
     return pruned(draft, list(outputs)[1:])
-
-
-def _can_go_unseen(row: Row) -> bool:
-    """The host can check afterwards that no rule would have changed a best id, but not a whole list of scores."""
-    return not row.lossy and (row.needs in ("ids", "logits") or not row.rules.edits(len(row.output)))
 
 
 def _likeliest(draft: Draft, chances: Sequence[float], count: int) -> Draft:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import InputError, Option, OptionError
-from seqdraft.runtime.request.options import whole_number
-from seqdraft.runtime.request.tokenizer import Text
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.settings.options import whole_number
+from seqdraft.runtime.text.tokenizer import Text
 
 Item = str | Sequence[int]  # a text, or its token ids
 INVISIBLE = re.compile(r"[\s\u200b-\u200f\u2060\ufeff]*")

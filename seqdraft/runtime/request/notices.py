@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from seqdraft.runtime.request.checks import Notice
 from seqdraft.runtime.result import Result
+from seqdraft.runtime.settings.groups import Notice
 
 log = logging.getLogger("seqdraft")
 

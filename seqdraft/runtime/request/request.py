@@ -8,21 +8,23 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from seqdraft.errors import InputError, Option, OptionError
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.request.inputs import Item, Reader, Tokenised, is_blank, one_each
-from seqdraft.runtime.request.options import CALLBACKS, READING, Settings, as_tuple, resolve
-from seqdraft.runtime.request.tokenizer import Text
-from seqdraft.runtime.request.unknown_letters import Lacking
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.row import Row
+from seqdraft.runtime.rules.callbacks import Callbacks, Observer
+from seqdraft.runtime.rules.rules import Rules, Shared
+from seqdraft.runtime.rules.stops import StopStrings
+from seqdraft.runtime.rules.tables import Tables
 from seqdraft.runtime.search.base import Hypothesis, Search
-from seqdraft.runtime.search.callbacks import Callbacks, Observer
 from seqdraft.runtime.search.choice import open_search
-from seqdraft.runtime.search.rules import Ids, Rules, Shared
 from seqdraft.runtime.search.sampling import noise_key
-from seqdraft.runtime.search.stops import StopStrings
-from seqdraft.runtime.search.tables import Tables
+from seqdraft.runtime.settings.groups import Settings
+from seqdraft.runtime.settings.options import CALLBACKS, READING, as_tuple, resolve
+from seqdraft.runtime.text.tokenizer import Text
+from seqdraft.runtime.text.unknown_letters import Lacking
 
 
 class Input(NamedTuple):
@@ -176,6 +178,7 @@ def shared_rules(batch: Batch, text: Text, settings: Settings, callbacks: Callba
         None if seconds is None else started + seconds,
         callbacks or None,
         batch.engine.limit("edits"),
+        batch.engine.waits,
     )
 
 

@@ -7,10 +7,11 @@ from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.loop import BATCH_SIZE, BATCH_TOKENS, Job
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.request.inputs import Item
-from seqdraft.runtime.request.options import NO_DECODING, RUNNING, Settings, as_tuple, whole_number
 from seqdraft.runtime.request.request import Request
-from seqdraft.runtime.search.callbacks import Observer
+from seqdraft.runtime.rules.callbacks import Observer
 from seqdraft.runtime.session import Session
+from seqdraft.runtime.settings.groups import Settings
+from seqdraft.runtime.settings.options import NO_DECODING, RUNNING, as_tuple, whole_number
 
 LOSSY_BLOCK = 8  # a relaxed rule's output depends on the block, so that is never left to the clock
 MOST_LOGITS = 1 << 25  # in one call, unless batch_size asks for more: long blocks then come in smaller batches
@@ -24,7 +25,7 @@ def schedule(
     observer: Observer | None = None,
 ) -> Request:
     """A checked request with its `job`, which has not been submitted. Any thread may call this."""
-    session.turns.check_open()
+    session.scheduler.check_open()
     settings = {name: value for name, value in options.items() if name not in RUNNING}
     if settings.get("max_new_tokens") is None:
         settings.pop("max_new_tokens", None)  # not given, so the checkpoint's own stands

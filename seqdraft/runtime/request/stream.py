@@ -9,7 +9,7 @@ from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.sharing import Turns
+from seqdraft.runtime.scheduler import Scheduler
 
 Collect = Callable[[], list[Result]]  # a finished request's results
 
@@ -27,9 +27,9 @@ class PieceCutter:
     Closing a stream, or dropping it, frees its slot. `close` may be called from any thread.
     """
 
-    def __init__(self, turns: Turns, request: Request, collect: Collect) -> None:
+    def __init__(self, scheduler: Scheduler, request: Request, collect: Collect) -> None:
         # `collect` also holds the Generator, which closes itself when it is dropped.
-        self._job, self._turns, self._request, self._collect = request.job, turns, request, collect
+        self._job, self._scheduler, self._request, self._collect = request.job, scheduler, request, collect
         settings = request.settings
         for name, count in (
             ("num_beams", settings.beams.num_beams),
@@ -81,9 +81,9 @@ class Stream(PieceCutter, Iterator[Piece]):
     def __next__(self) -> Piece:
         if not self._started:
             self._started = True
-            self._turns.submit(self._job)
+            self._scheduler.submit(self._job)
         while self._open():
-            self._turns.run(self._job, lambda: bool(self._search and len(self._search.row.output) > self._seen))
+            self._scheduler.run(self._job, lambda: bool(self._search and len(self._search.row.output) > self._seen))
             if (piece := self._piece()) is not None:
                 return piece
         raise StopIteration
@@ -95,7 +95,7 @@ class AsyncStream(PieceCutter, AsyncIterator[Piece]):
     async def __anext__(self) -> Piece:
         if not self._started:
             self._started = True
-            self._news = _watch(self._turns, self._job, every_step=True)
+            self._news = _watch(self._scheduler, self._job, every_step=True)
         try:
             while self._open():
                 await self._news.wait()
@@ -119,24 +119,24 @@ class AsyncStream(PieceCutter, AsyncIterator[Piece]):
         self.close()
 
 
-def finish(turns: Turns, job: Job) -> None:
+def finish(scheduler: Scheduler, job: Job) -> None:
     try:
-        turns.submit(job)
-        turns.run(job)
+        scheduler.submit(job)
+        scheduler.run(job)
     finally:
         job.cancelled = True
 
 
-async def finished(turns: Turns, job: Job) -> None:
+async def finished(scheduler: Scheduler, job: Job) -> None:
     try:
-        await _watch(turns, job, every_step=False).wait()
+        await _watch(scheduler, job, every_step=False).wait()
         if job.error is not None:
             raise job.error
     finally:
         job.cancelled = True
 
 
-def _watch(turns: Turns, job: Job, every_step: bool) -> asyncio.Event:
+def _watch(scheduler: Scheduler, job: Job, every_step: bool) -> asyncio.Event:
     """Start a job in the background. The event is set when it is over, and after each of its steps if asked."""
     news, loop = asyncio.Event(), asyncio.get_running_loop()
 
@@ -145,5 +145,5 @@ def _watch(turns: Turns, job: Job, every_step: bool) -> asyncio.Event:
             with suppress(RuntimeError):  # the event loop has closed, so nobody is waiting
                 loop.call_soon_threadsafe(news.set)
 
-    turns.submit(job, tell)
+    scheduler.submit(job, tell)
     return news

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from seqdraft.bundle.graphs import UNDECIDED
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.block import Block
 from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.request.options import Acceptance
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.settings.groups import Acceptance
 
 Kept = tuple[Ids, Sequence[int]]  # the new tokens, and the node that chose each
 
@@ -19,8 +18,16 @@ class Exact:
     def keep(self, verdict: Verdict) -> Kept:
         block, ids = verdict.block, verdict.ids
         rules, tokens, node = block.row.rules, block.tokens, block.read
-        if type(block) is not Block or rules.forced or rules.on_host or block.unseen:
+        done, unseen = len(block.row.output), block.known < len(tokens)
+        if (
+            type(block) is not Block
+            or rules.forced
+            or block.wanted.logits
+            or (unseen and (rules.exact or rules.edits(done)))
+        ):
             return self.walk(verdict)
+        if block.stepped:
+            return tuple(ids[: rules.limit - done]), range(len(ids))
         while node + 1 < len(tokens) and tokens[node + 1] == ids[node]:
             node += 1
         return tuple(ids[block.read : node + 1]), range(block.read, node + 1)
@@ -32,7 +39,7 @@ class Exact:
         while reached:
             node = reached[0]
             if (token := row.rules.forced.get(len(output))) is None:
-                if node in block.unseen and _misruled(verdict, node, output):
+                if node >= block.known and not _rules_held(verdict, node, output):
                     break
                 token = self.choose(verdict, node, output)
             output += (token,)
@@ -44,8 +51,9 @@ class Exact:
 
     def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
         """The token that follows `output`, which leads to this node."""
-        rules = verdict.block.row.rules
-        return int(rules.process(output, verdict.logits(node)).argmax()) if rules.on_host else verdict.ids[node]
+        if verdict.block.wanted.logits:
+            return int(verdict.block.row.rules.process(output, verdict.logits(node)).argmax())
+        return verdict.ids[node]
 
 
 class Relaxed(Exact):
@@ -59,7 +67,7 @@ class Relaxed(Exact):
 
     def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
         block, rule, rules = verdict.block, self._options, verdict.block.row.rules
-        scores = rules.process(output, verdict.logits(node)) if rules.on_host else None
+        scores = rules.process(output, verdict.logits(node)) if block.wanted.logits else None
         best = verdict.ids[node] if scores is None else int(scores.argmax())
         if node + 1 == len(block.tokens) or (token := block.tokens[node + 1]) == best:
             return best
@@ -82,31 +90,37 @@ class Relaxed(Exact):
         """Whether a token is among the best few, if the ids that came back with the verdict can tell."""
         arrays, place, top = verdict.arrays, verdict.first + node, self._options.accept_top
         if "top_ids" in arrays:
-            listed = list(zip(*(arrays[name][place, :top].tolist() for name in ("top_ids", "top_scores")), strict=True))
+            ids, scores = (arrays[name][place, :top].tolist() for name in ("top_ids", "top_scores"))
+            listed = [(each, score, True) for each, score in zip(ids, scores, strict=True)]
         else:  # the shortlist's, before any rule, and with a bound from where it proves nothing
             edits = verdict.block.row.rules.edits_after(output)
             if edits and edits.changed:
                 return None
-            pairs = zip(arrays["ranked"][place].tolist(), arrays["ranked_scores"][place].tolist(), strict=True)
-            listed = [pair for pair in pairs if not edits or pair[0] not in edits.banned][:top]
-        for listed_id, score in listed:
+            entries = zip(
+                *(arrays[name][place].tolist() for name in ("ranked", "ranked_scores", "proved")), strict=True
+            )
+            listed = [entry for entry in entries if not (edits and entry[2] and entry[0] in edits.banned)][:top]
+        for listed_id, score, proved in listed:
             if not self._within(listed[0][1] - score):
                 return False
-            if listed_id in (token, UNDECIDED):
-                return True if listed_id == token else None
+            if not proved or listed_id == token:
+                return proved or None
         return False if len(listed) == top else None
 
     def _within(self, shortfall: float) -> bool:
         return self._options.accept_tolerance is None or bool(shortfall <= self._options.accept_tolerance)
 
 
-def _misruled(verdict: Verdict, node: int, output: Ids) -> bool:
-    """Whether the rules would have changed a choice that was made without them.
+def _rules_held(verdict: Verdict, node: int, output: Ids) -> bool:
+    """Whether a choice stands that was made after a token that the host had not seen, and so could list no edits for.
 
-    The host had not seen this node's token, so it could list no edits. The step then ends before it.
+    If not, the step ends before it, and the next one makes it again with them.
     """
-    rules, best = verdict.block.row.rules, verdict.ids[node]
-    if rules.on_host or (edits := rules.edits_after(output)) is None:
-        return False
-    lifts = any(bias > 0 or penalty < 1 for bias, penalty in edits.changed.values())
-    return lifts or best in edits.banned or best in edits.changed
+    block, rules = verdict.block, verdict.block.row.rules
+    if block.wanted.logits:
+        return True
+    edits = rules.edits_after(output)
+    if rules.exact:  # between its own steps the device follows the timestamps. A drafter's tokens were taken for text
+        followed = block.stepped or rules.timestamps(output) == rules.timestamps((*block.row.output, 0))
+        return followed and edits == rules.standing
+    return edits is None or not (edits.lifts() or edits.touches(verdict.ids[node]))

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from seqdraft.runtime.drafters.draft import Draft
+from seqdraft.runtime.draft import DeviceDraft, Draft
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Block
+from seqdraft.runtime.model.block import BEST, Block, Wanted
 from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.result import Step
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.search import Step
-from seqdraft.runtime.search.rules import Ids
 
 
 class Hypothesis(NamedTuple):
@@ -22,9 +22,11 @@ class Hypothesis(NamedTuple):
 class Search(ABC):
     """One input on its way through the loop, in one row. It is finished once it has `hypotheses`, best first."""
 
-    def __init__(self, row: Row) -> None:
-        self.row = row
-        self.drafts: Sequence[Draft] = ()  # for the next block: none, or one for each output that is going on
+    def __init__(self, row: Row, wanted: Wanted = BEST) -> None:
+        self.row, self.wanted = row, wanted
+        # For the next block: none, or one for each output that is going on.
+        self.drafts: Sequence[Draft] = ()
+        self.device_drafts: Sequence[DeviceDraft] = ()
         self.steps = 0
         self.logprobs: list[float] = []  # of the row's output so far, where they are asked for
         self.trace: list[Step] = []
@@ -32,12 +34,24 @@ class Search(ABC):
 
     @abstractmethod
     def block(self, batch: Batch) -> Block:
-        """The tokens for the next call. It uses up `drafts`."""
+        """The tokens for the next call. It uses up the drafts."""
 
     @abstractmethod
     def advance(self, verdict: Verdict) -> None: ...
 
+    @property
+    def over(self) -> bool:
+        return bool(self.hypotheses)
+
+    def greedy_steps(self) -> int:
+        """How many greedy steps in one launch it could use. 0 if it must see the host after each."""
+        return 0
+
+    def takes_device_drafts(self) -> bool:
+        """Whether the host can apply its rules afterwards, to tokens that it had not seen."""
+        return False
+
     def release(self) -> None:
         """Let go of all but the results. A large job holds its finished searches until its last."""
         self.row.state.clear()
-        self.row.held.clear()
+        self.row.slot.forget_drafts()

@@ -11,16 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.runtime.drafters.draft import Draft
+from seqdraft.runtime.draft import Draft
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Block
+from seqdraft.runtime.model.block import Block, Wanted
 from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.request.options import Beams
+from seqdraft.runtime.model.launch import Arrays
 from seqdraft.runtime.row import Row
+from seqdraft.runtime.rules.edits import Edits
+from seqdraft.runtime.rules.logarithms import log_softmax
 from seqdraft.runtime.search.base import Hypothesis, Search
 from seqdraft.runtime.search.branches import BranchBlock, Branches, Node
-from seqdraft.runtime.search.logarithms import log_softmax
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.settings.groups import Beams
+
+FOR_BEAMS = Wanted(logprobs=True, mass=True, beams=True)
 
 
 class Beam(NamedTuple):
@@ -38,8 +42,8 @@ class Followers(NamedTuple):
 
 
 class BeamSearch(Search):
-    def __init__(self, row: Row, options: Beams) -> None:
-        super().__init__(row)
+    def __init__(self, row: Row, wanted: Wanted, options: Beams) -> None:
+        super().__init__(row, wanted)
         self.options, self.branches = options, Branches(row)
         node = Node(None, row.rules.start)
         for token in row.output:
@@ -64,7 +68,7 @@ class BeamSearch(Search):
         for _, node, lane in self.beams:
             if (row := self.lanes.get(lane)) is None:
                 row = self.lanes[lane] = replace(self.row)
-            row.output, row.cached, row.slot = node.output or (), node.position, self.row.slot
+            row.output, row.slot = node.output or (), self.row.slot.fork(node.position)
             rows.append(row)
         return rows
 
@@ -74,17 +78,23 @@ class BeamSearch(Search):
 
     def block(self, batch: Batch) -> Block:
         self.make_room(batch)
-        drafts, self.drafts = self.drafts, ()
+        drafts, on_device, self.drafts, self.device_drafts = self.drafts, self.device_drafts, (), ()
         needed = dict.fromkeys(beam.node for beam in self.beams if beam.node.scores is None)
         drafted = [node for beam, draft in zip(self.beams, drafts, strict=False) for node in _grown(beam.node, draft)]
         drafted = sorted((node for node in drafted if node.scores is None), key=lambda node: node.position)
-        return self.branches.block(batch, list(needed), drafted)
+        deferred = zip([beam.node for beam in self.beams], on_device, strict=False)
+        return self.branches.block(batch, self.wanted, list(needed), drafted, deferred)
+
+    def takes_device_drafts(self) -> bool:
+        """The host can apply edits to a node's list of candidates, but not to the total of all its scores."""
+        rules = self.row.rules
+        return self.wanted.logits or not (rules.exact or (self.options.renormalize_logits and rules.edits(self.level)))
 
     def advance(self, verdict: Verdict) -> None:
         self.passed = []
         self._record(verdict)
         self.catch_up()
-        if not self.hypotheses and self.row.cached > (batch := verdict.decoder.batch).last_start:
+        if not self.hypotheses and self.row.slot.filled > (batch := verdict.decoder.batch).last_start:
             self.make_room(batch)  # now, since others write or reserve past its end before its next block
 
     def release(self) -> None:
@@ -99,7 +109,7 @@ class BeamSearch(Search):
     def _record(self, verdict: Verdict) -> None:
         block, arrays, forced = verdict.block, verdict.arrays, self.row.rules.forced
         assert isinstance(block, BranchBlock)
-        if on_host := self.row.needs == "logits":
+        if on_host := block.wanted.logits:
             every: Sequence[object] = [verdict.logits(index).copy() for index in range(len(block.nodes))]
         else:
             nodes = slice(verdict.first, verdict.first + len(block.nodes))
@@ -110,8 +120,10 @@ class BeamSearch(Search):
             scores = scores - np.log(np.where(mass > 0, mass, 1)) if self.options.renormalize_logits else scores.copy()
             every = list(map(Followers, ids.tolist(), scores, logprobs.tolist()))
         for index, (node, record) in enumerate(zip(block.nodes, every, strict=True)):
-            if node.scores is not None:  # it was only read again
+            if node.scores is not None or (index >= block.known and node.output is None):  # it was read twice
                 continue
+            if index >= block.known and not on_host and (edits := self.row.rules.edits_after(node.output or ())):
+                record = self._edited(edits, arrays, verdict.first + index)
             if (token := forced.get(node.position)) is not None:
                 value = (
                     log_softmax(np.asarray(record))[token]
@@ -122,6 +134,17 @@ class BeamSearch(Search):
                 if node.position < len(self.row.output):
                     node.child(token).logprob = float(value)
             node.scores = record
+            if record is None and node.parent:  # if a beam comes this way, it is scored again with its edits
+                del node.parent.children[node.token]
+
+    def _edited(self, edits: Edits, arrays: Arrays, place: int) -> Followers | None:
+        """For a node that was scored without its edits. None if an id outside its candidates could now be wanted."""
+        ids, scores = arrays["top_ids"][place], arrays["top_scores"][place]
+        order, edited = edits.rerank(ids.tolist(), scores)
+        best = order[: self._count]
+        if edits.lifts() or not edited[len(best) - 1] > scores[-1]:
+            return None
+        return Followers(ids[best].tolist(), edited[: self._count], arrays["top_logprobs"][place, best].tolist())
 
     def _followers(self, node: Node) -> Followers:
         if isinstance(node.scores, np.ndarray):  # the rules run on the host, and only for what is really reached

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from seqdraft.runtime.draft import DeviceDraft
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Block
-from seqdraft.runtime.model.caches import Field
+from seqdraft.runtime.model.block import Block, Wanted
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.search.rules import Ids
 
 # Places that are filled between one clearing of dead branches and the next. Attention reads them meanwhile.
 # Where keys cannot be moved, clearing means reading the live branches again, so it waits longer.
@@ -46,10 +46,21 @@ class Node:
 class BranchBlock(Block):
     __slots__ = ("_positions", "nodes")
 
-    def __init__(self, row: Row, nodes: Sequence[Node], start: int, positions: np.ndarray) -> None:
-        """`positions` has that of every place in the cache."""
-        super().__init__(row, tuple([node.token for node in nodes]), start, 0)
+    def __init__(
+        self, row: Row, nodes: Sequence[Node], start: int, positions: np.ndarray, wanted: Wanted, deferred: Ids
+    ) -> None:
+        """`positions` has that of every place in the cache. The last of `nodes` are the `deferred` ones."""
+        known = tuple([node.token for node in nodes[: len(nodes) - len(deferred)]])
+        super().__init__(row, known, start, 0, wanted, deferred)
         self.nodes, self._positions = nodes, positions
+
+    def fill_in(self, drafted: Sequence[int]) -> None:
+        """A node joins the tree unless that has its token already. It then has no output, and nor has any below it."""
+        super().fill_in(drafted)
+        for node, token in zip(self.nodes[self.known :], self.tokens[self.known :], strict=True):
+            node.token, parent = token, node.parent
+            if parent and parent.output is not None and parent.children.setdefault(token, node) is node:
+                node.output = (*parent.output, token)
 
     @property
     def positions(self) -> Sequence[int]:
@@ -73,9 +84,8 @@ class BranchBlock(Block):
 class Branches:
     """Which node lies at each place of a row's cache."""
 
-    def __init__(self, row: Row, cache: Sequence[Field] | None = None) -> None:
-        """`cache` names the fields, if they are not the batch's own model's."""
-        self.row, self._cache = row, cache
+    def __init__(self, row: Row) -> None:
+        self.row = row
         self._nodes: list[Node] = []
         self._positions = np.zeros(256, np.int32)
         self._settled = 0  # places at the start that hold a chain, which every live branch goes through
@@ -88,8 +98,15 @@ class Branches:
         other._settled = other._cleared = len(self._nodes)
         return other
 
-    def block(self, batch: Batch, needed: Sequence[Node], drafted: Iterable[Node]) -> BranchBlock:
-        """As many as fit of the `needed` nodes with any ancestors that the cache lacks, and then of the `drafted`."""
+    def block(
+        self,
+        batch: Batch,
+        wanted: Wanted,
+        needed: Sequence[Node],
+        drafted: Iterable[Node],
+        on_device: Iterable[tuple[Node, DeviceDraft]],
+    ) -> BranchBlock:
+        """As many as fit of the `needed` nodes with any ancestors that the cache lacks, and then of the drafts."""
         start, most = len(self._nodes), batch.max_block + 1
         for node in needed:
             missing = [node]
@@ -100,8 +117,16 @@ class Branches:
         for node in drafted:
             if len(self._nodes) < start + most and node.place < 0 and node.parent and node.parent.place >= 0:
                 self._add(node)
-        self.row.cached = len(self._nodes)
-        return BranchBlock(self.row, self._nodes[start:], start, self._positions)
+        deferred: list[int] = []
+        for root, draft in on_device:
+            nodes = [root]
+            for place, index in zip(draft.places, draft.parents, strict=True):
+                nodes.append(node := Node(nodes[index + 1], 0))
+                if len(self._nodes) < start + most and nodes[index + 1].place >= 0:
+                    self._add(node)
+                    deferred.append(place)
+        self.row.slot.keep(len(self._nodes))
+        return BranchBlock(self.row, self._nodes[start:], start, self._positions, wanted, tuple(deferred))
 
     def make_room(self, batch: Batch, live: Sequence[Node], first: Node) -> None:
         """Clear dead branches when they have piled up. If the live ones do not fit, only `first`'s stays."""
@@ -126,7 +151,7 @@ class Branches:
         while start < len(self._nodes) and self._nodes[start] in wanted:
             start += 1
         moved = [node for node in self._nodes[start:] if node in wanted]
-        if moved and not batch.reorder(self.row, start, [node.place for node in moved], self._cache):
+        if moved and not batch.reorder(self.row, start, [node.place for node in moved]):
             moved = []
         for node in self._nodes[start:]:
             node.place = -1
@@ -137,7 +162,8 @@ class Branches:
         for tip in live:
             common &= next((node.sees for node in tip.lineage() if node.place >= 0 and node is not tip), 0)
         self._settled = max(self._settled, (~common & (common + 1)).bit_length() - 1)
-        self.row.cached = self._cleared = len(self._nodes)
+        self._cleared = len(self._nodes)
+        self.row.slot.keep(self._cleared)
 
     def _add(self, node: Node) -> None:
         node.place = place = len(self._nodes)

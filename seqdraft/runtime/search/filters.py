@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seqdraft.runtime.request.options import Sampling
+from seqdraft.runtime.settings.groups import Sampling
 
 
 def candidates(options: Sampling, ids: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

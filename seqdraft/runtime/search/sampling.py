@@ -8,11 +8,11 @@ import hashlib
 
 import numpy as np
 
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.request.options import Sampling
 from seqdraft.runtime.search.acceptance import Exact, Kept
 from seqdraft.runtime.search.filters import candidates
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.settings.groups import Sampling
 
 GOLDEN, LAST_SHIFT, SPARE_BITS = np.array([0x9E3779B97F4A7C15, 31, 12], np.uint64)
 MIXING = [tuple(pair) for pair in np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)]
@@ -32,7 +32,7 @@ class Sampled(Exact):
 
     def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
         row, arrays, place = verdict.block.row, verdict.arrays, verdict.first + node
-        if row.needs != "logits" and not arrays["tied"][place]:
+        if verdict.block.wanted.top_k and not (arrays["tied"][place] and arrays["top_scores"][place, -1] > -np.inf):
             ids, scores = arrays["top_ids"][place], arrays["top_scores"][place]
             if self._options.top_p < 1:  # which cuts between tied ids by their order
                 ids, scores = ids[order := np.argsort(ids)], scores[order]

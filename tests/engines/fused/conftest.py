@@ -14,6 +14,7 @@ from seqdraft.generator import session_of
 from seqdraft.training import train_drafter
 from tests.engines import emulator
 from tests.engines.fused import models
+from tests.speech import whispers
 
 
 @pytest.fixture(scope="session")
@@ -66,6 +67,9 @@ def fused_bundle(tmp_path_factory):
     def export(name, precision="fp16"):
         folder, limits = tmp_path_factory.mktemp(name), {"max_source": 300, "max_output": 80, "max_block": 32}
         limits |= {"max_source": 40} if name in ("short", "drafted") else {}
+        if name == "whisper":
+            checkpoint = whispers.save(folder / "checkpoint", "tiny", width=64)
+            return export_bundle(checkpoint, folder / "bundle", precision=precision, max_block=16)
         if name == "fairseq":
             checkpoint = models.save_fairseq(folder)
             return export_bundle(checkpoint, folder / "bundle", precision=precision, bpe_codes="none", **limits)

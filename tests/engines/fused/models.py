@@ -106,13 +106,13 @@ class Interleaved:
 class Recorder:
     """Keeps the scores after every output that a generator meets, and counts those that differ when they come again."""
 
-    def __init__(self, generator):
-        self.scores, self.repeated, self.changed = {}, 0, 0
+    def __init__(self, generator, source_of=lambda row: row.source):
+        self.scores, self.repeated, self.changed, self._source_of = {}, 0, 0, source_of
         session_of(generator).loop.verifier.observer = self._observe
 
     def _observe(self, verdicts):
         for verdict in verdicts:
-            source = verdict.block.row.source
+            source = self._source_of(verdict.block.row)
             for node, output in verdict.block.outputs():
                 key, logits = (source, tuple(output)), verdict.logits(node).copy()
                 self.repeated += key in self.scores

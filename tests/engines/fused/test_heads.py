@@ -23,9 +23,10 @@ def outputs(engine, graph, arrays):
     return {name: engine.download(tensors[name]) for name in graph.outputs}
 
 
-@pytest.mark.parametrize("role", ["rules", "scores"])
-def test_heads_agree_with_their_graphs(role, fused_bundle, emulated):
-    bundle = Bundle.open(fused_bundle("wide"))
+@pytest.mark.parametrize("role", ["rules", "choice", "scores"])
+@pytest.mark.parametrize("name", ["wide", "whisper"])
+def test_heads_agree_with_their_graphs(name, role, fused_bundle, emulated):
+    bundle = Bundle.open(fused_bundle(name))
     with closing(FusedEngine(bundle, 0)) as ours, closing(CudaEngine(bundle, 0)) as reference:
         graph = Graphs(bundle.path, bundle.manifest.graphs, ours.targets)[role]
         arrays = trial_tensors(ours, ours.network(graph), graph, Trial("", 1, 1, 5), (1, 5))

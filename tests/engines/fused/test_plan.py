@@ -11,13 +11,13 @@ from seqdraft.engines.fused.cuda import coverage
 from seqdraft.engines.fused.cuda.launches import MOST_SHARED, kernel_names, launches
 from seqdraft.engines.fused.network import read_network
 from seqdraft.engines.fused.plan import plan
-from seqdraft.engines.gpu.self_test import signature
 
 
 def tensors_for(path, role, **sizes):
     bundle = Bundle.open(path)
     graph = Graphs(path, bundle.manifest.graphs, ["cuda"])[role]
-    shapes = signature(graph, ({"batch": 1, "block": 1, "source": 32, "keys": 64, "capacity": 64} | sizes).get)
+    sizes = {"batch": 1, "block": 1, "source": 32, "keys": 64, "capacity": 64} | sizes
+    shapes = {name: (kind.shape(sizes), kind.dtype) for name, kind in graph.signature.items()}
     return read_network(bundle, path), {name: Tensor((1 + at) << 32, *shapes[name]) for at, name in enumerate(shapes)}
 
 

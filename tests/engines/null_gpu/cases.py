@@ -51,6 +51,14 @@ def steps(bundle, searches, device="cuda"):
     return answers
 
 
+def warm_call(bundle, options):
+    with Generator(bundle, "cuda") as generator:
+        for _ in range(8):
+            before = counts()
+            generate(generator, **options)
+        return counts(before)
+
+
 def attention_kernels(bundle, length):
     with tempfile.NamedTemporaryFile("r") as trace, Generator(bundle, "cuda") as generator:
         library.null_gpu_trace(trace.name.encode())

@@ -82,18 +82,13 @@ def test_speech(precision, whisper_bundle, null_gpu):  # noqa: F811
     plain = PLAIN | {"language": "en", "temperature": 0}
     scripted = plain | {"drafter": "auto", "guess": " ".join([tiny.WORDS[0]] * 20), "block_size": 4}
     searches = [plain, plain | {"timestamps": False}, plain | {"batch_size": 2}, plain | {"num_beams": 3}, scripted]
-    # A window opens with its encoder, and then the chance of no speech is fetched from the four tokens of its prompt.
-    steps = check(null_gpu, whisper_bundle("tiny", precision), searches, first=5)
+    steps = check(null_gpu, whisper_bundle("tiny", precision), searches, first=1)  # a window opens with its encoder
     assert max(step["nodes"] for step in steps[-1]) > 1
 
 
 @pytest.mark.parametrize("kind", ["blockwise", "nar", "ar"])
 def test_trained_drafters_with_beams(kind, with_drafters, null_gpu):
-    """The host steers their beams, so they have launches of their own: at most one for each beam."""
-    search = {"drafter": kind, "block_size": 2, "num_beams": 3}
-    (answer,) = null_gpu("steps", bundle=with_drafters("fp16"), searches=[search])
-    assert max(step["replays"] for step in answer["steps"]) <= 4
-    assert answer["call"]["launches"] == 0
+    check(null_gpu, with_drafters("fp16"), [{"drafter": kind, "block_size": 2, "num_beams": 3}])
 
 
 @pytest.mark.parametrize("options", [{}, {"drafter": "none"}, {"drafter": "input", "block_size": 8}], ids=str)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from seqdraft.generator import session_of
+from seqdraft.runtime.costs import Costs
 from seqdraft.runtime.drafters.input import Alignment, InputDrafter
-from seqdraft.runtime.planning.costs import Costs
 from seqdraft.runtime.row import Row
 from tests import tiny
 
@@ -51,7 +51,7 @@ def test_edits_that_a_rejected_block_showed_are_in_the_next_draft(fresh):
     row = Row(guide, guide, (), True, SimpleNamespace(prefix=(), forced={}))
     drafter = InputDrafter(session.loop.verifier, SimpleNamespace(starts_word=bool))
     (first,) = drafter.draft([row], 20)
-    row.output, row.overruled = (1, 22), (first.tokens[1:], [changes.get(token, token) for token in first.tokens[1:]])
+    row.output, row.rejected = (1, 22), (first.tokens[1:], [changes.get(token, token) for token in first.tokens[1:]])
     (second,) = drafter.draft([row], 20)
     assert row.output + second.tokens == tuple(changes.get(token, token) for token in guide)
     sure = dict(zip(second.tokens, second.confidence, strict=True))

@@ -8,9 +8,9 @@ import pytest
 from seqdraft import Generator, OptionError, export_bundle
 from seqdraft.export.graphs.cpu import outliers
 from seqdraft.generator import session_of
-from seqdraft.runtime.drafters.twin_noise import Noise
+from seqdraft.runtime.drafters.confidence import ByMargin
 from tests import tiny
-from tests.runtime.support import before_each_run, record_runs
+from tests.watching import engine_of, record_runs, watched
 
 TEXTS = tiny.sentences(12, seed=5, longest=40)
 
@@ -44,7 +44,7 @@ def test_outlying_channels_do_not_spoil_the_wide_twin(tmp_path, monkeypatch):
         part.save_pretrained(tmp_path / "checkpoint")
 
     def tokens_per_step(name):
-        with Generator(export_bundle(tmp_path / "checkpoint", tmp_path / name), "cpu", threads=1) as generator:
+        with watched(export_bundle(tmp_path / "checkpoint", tmp_path / name)) as generator:
             results = generator.generate(TEXTS, "", "twin", 8, 12, min_new_tokens=36, max_new_tokens=36)
         return 36 * len(TEXTS) / sum(result.steps for result in results)
 
@@ -53,7 +53,7 @@ def test_outlying_channels_do_not_spoil_the_wide_twin(tmp_path, monkeypatch):
     assert tokens_per_step("as it is") < 4
 
 
-def test_a_wrong_twin_changes_nothing(bundle, generator, monkeypatch):
+def test_a_wrong_twin_changes_nothing(bundle, generator):
     """It writes into the verifier's own caches, so here it writes rubbish."""
     with Generator(bundle("t5"), threads=1) as spoiled:
 
@@ -61,7 +61,7 @@ def test_a_wrong_twin_changes_nothing(bundle, generator, monkeypatch):
             if role.endswith("twin"):
                 session_of(spoiled).engine.view(tensors["tokens"])[:] //= 2
 
-        before_each_run(spoiled, monkeypatch, misread)
+        engine_of(spoiled).hooks.append(misread)
         results = spoiled.generate(TEXTS, drafter="twin", block_size=6, batch_size=5, trace=True)
     assert sum(bool(step.rejected) for result in results for step in result.trace) > 20
     assert tiny.ids(results) == tiny.ids(generator("t5").generate(TEXTS, drafter="none"))
@@ -77,20 +77,20 @@ def test_weights_that_have_decayed_to_nothing(factor, tmp_path):
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)
     options = {"num_beams": 3, "min_new_tokens": 30, "max_new_tokens": 30}
-    with Generator(tmp_path, "cpu", threads=1) as generator:
+    with watched(tmp_path) as generator:
         results = generator.generate(TEXTS, "", "twin", 3, 6, **options)
     assert tiny.ids(results) == tiny.oracle(tmp_path, TEXTS, **options)
     assert 30 * len(TEXTS) / sum(result.steps for result in results) > 2
 
 
 def test_the_twin_is_refused_by_name_at_other_precisions(generator):
-    with pytest.raises(OptionError, match="twin drafts only for fp32 on the CPU"):
+    with pytest.raises(OptionError, match="needs fp32 on the CPU or on cuda"):
         generator("t5", "int8").generate(TEXTS, drafter="twin")
 
 
 def test_heads_too_narrow_for_the_fused_operator(tmp_path):
     checkpoint, options = tiny.save(tmp_path, "t5", d_kv=12), {"min_new_tokens": 20, "max_new_tokens": 20}
-    with Generator(checkpoint, "cpu", threads=1) as generator:
+    with watched(checkpoint) as generator:
         results = generator.generate(TEXTS[:4], "", "twin", 8, 1, **options)
     assert tiny.ids(results) == tiny.oracle(checkpoint, TEXTS[:4], **options)
     assert sum(result.steps for result in results) < 20
@@ -98,25 +98,25 @@ def test_heads_too_narrow_for_the_fused_operator(tmp_path):
 
 @pytest.mark.parametrize("scale", [0.02, 0.2])
 def test_the_noise_is_learnt(scale):
-    rng, noise = random.Random(0), Noise()
+    rng, noise = random.Random(0), ByMargin()
     for _ in range(600):
         margin = rng.expovariate(2)
         noise.learn([margin], [0], [rng.random() < 0.5 * math.exp(-margin / scale)])
-    assert 1 - noise.confidence(scale) == pytest.approx(0.5 / math.e, rel=0.5)
-    assert noise.confidence(10 * scale) > 0.97
+    assert 1 - noise.chance(scale) == pytest.approx(0.5 / math.e, rel=0.5)
+    assert noise.chance(10 * scale) > 0.97
 
 
 def test_the_twin_learns_its_noise_from_what_is_kept(fresh):
-    noise = session_of(fresh).drafters.planner("twin").drafters[0]._noise
-    before = noise.confidence(0.1)
+    noise = session_of(fresh).planners.planner("twin").drafters[0].judge
+    before = noise.chance(0.1)
     fresh.generate(TEXTS, drafter="twin", do_sample=True, seed=0)
-    assert noise.confidence(0.1) == before, "a sampled token says nothing about it"
+    assert noise.chance(0.1) == before, "a sampled token says nothing about it"
     fresh.generate(TEXTS * 3, drafter="twin", batch_size=1, min_new_tokens=40)
-    assert noise.confidence(0.1) > before + 0.03
+    assert noise.chance(0.1) > before + 0.03
 
 
-def test_the_twin_does_not_read_a_long_forced_prefix_at_every_step(fresh, monkeypatch):
+def test_the_twin_does_not_read_a_long_forced_prefix_at_every_step(fresh):
     options = {"target_prefix": [[7] * 40] * 2, "min_new_tokens": 4, "max_new_tokens": 4}
-    expected, runs = tiny.ids(fresh.generate(TEXTS[:2], drafter="none", **options)), record_runs(fresh, monkeypatch)
+    expected, runs = tiny.ids(fresh.generate(TEXTS[:2], drafter="none", **options)), record_runs(fresh)
     assert tiny.ids(fresh.generate(TEXTS[:2], drafter="twin", **options)) == expected
     assert 0 < sum(name.endswith("twin") for name, _ in runs) < 20

@@ -9,7 +9,8 @@ from seqdraft import Generator, OptionError
 from seqdraft.generator import session_of
 from seqdraft.runtime.model.caches import Pool
 from tests import tiny
-from tests.runtime.support import STYLES, Scripted, Watcher, record_runs
+from tests.runtime.support import STYLES, Scripted, Watcher
+from tests.watching import record_runs
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
@@ -35,10 +36,10 @@ def test_a_finished_rows_slot_is_refilled_at_once(fresh, greedy):
 
 
 @pytest.mark.parametrize("batch_size", [1, 6])
-def test_waiting_sources_are_encoded_once_and_ahead_within_the_batch(fresh, monkeypatch, batch_size):
+def test_waiting_sources_are_encoded_once_and_ahead_within_the_batch(fresh, batch_size):
     texts = [text for text in tiny.sentences(150, seed=8) if len(text.split()) > 11]
     expected = [fresh.generate(text, drafter="none").token_ids for text in texts]
-    runs = record_runs(fresh, monkeypatch)
+    runs = record_runs(fresh)
     assert tiny.ids(fresh.generate(texts, drafter="none", batch_size=batch_size)) == expected
     chunks = [tensors["source"].shape[0] for name, tensors in runs if name == "encoder"]
     assert sum(chunks) == len(texts) > 24

@@ -5,12 +5,11 @@ import onnxruntime as ort
 import pytest
 import torch
 
-from seqdraft import Generator, export_bundle
-from seqdraft.bundle.graphs import RANKED, UNDECIDED
+from seqdraft import export_bundle
+from seqdraft.bundle.graphs import RANKED
 from seqdraft.export.graphs.cpu.shortlist import shortlist_weights
-from seqdraft.runtime.model import verifier
 from tests import tiny
-from tests.runtime.support import record_runs
+from tests.watching import WatchedEngine, record_runs, watched
 
 
 @pytest.fixture(scope="module", params=["t5", "bart"])
@@ -38,7 +37,7 @@ def test_a_decided_id_is_the_exact_one(crowded, outlier):
     hidden = np.random.default_rng(0).standard_normal((50, 100, 32), np.float32)
     hidden[..., 3] *= outlier
     ranked, logits = run(crowded[1], "shortlist", hidden), run(crowded[1], "head", hidden, "logits")
-    exact, decided = logits.argmax(axis=2), ranked != UNDECIDED
+    exact, decided = logits.argmax(axis=2), run(crowded[1], "shortlist", hidden, "proved")
     chosen, best = np.take_along_axis(logits, ranked, axis=2), -np.sort(-logits, axis=2)[..., :RANKED]
     assert chosen[decided] == pytest.approx(best[decided], rel=1e-5)  # two ids can tie to within rounding
     assert decided.mean(axis=(0, 1))[:4].min() > 0.5
@@ -61,7 +60,7 @@ def test_the_bound_is_what_the_worst_inputs_need():
 def test_scores_that_are_not_finite_are_never_decided(crowded, value):
     hidden = np.ones((1, 1, 32), np.float32)
     hidden[..., 5] = value
-    assert (run(crowded[1], "shortlist", hidden) == UNDECIDED).all()
+    assert not run(crowded[1], "shortlist", hidden, "proved").any()
 
 
 @pytest.mark.parametrize("rules", [{}, {"no_repeat_ngram_size": 1}, {"repetition_penalty": 1.2}], ids=str)
@@ -69,34 +68,36 @@ def test_undecided_positions_get_the_exact_head(crowded, rules):
     texts = tiny.sentences(40)
     expected = tiny.oracle(crowded[0], texts, max_new_tokens=12, **rules)
     assert sum(100 <= token < 140 for ids in expected for token in ids) > 2
-    with Generator(crowded[1], "cpu", threads=1) as generator:
+    with watched(crowded[1]) as generator:
         for drafter in ("none", "twin"):
             assert tiny.ids(generator.generate(texts, drafter=drafter, max_new_tokens=12, **rules)) == expected
 
 
-def test_a_ban_on_the_best_id_needs_no_exact_head(fresh, checkpoint, monkeypatch):
+def test_a_ban_on_the_best_id_needs_no_exact_head(fresh, checkpoint):
     texts = tiny.sentences(6)
     first = {result.token_ids[0] for result in fresh.generate(texts, max_new_tokens=1)}
-    options, runs = {"suppress_tokens": sorted(first)[:2], "max_new_tokens": 4}, record_runs(fresh, monkeypatch)
+    options, runs = {"suppress_tokens": sorted(first)[:2], "max_new_tokens": 4}, record_runs(fresh)
     assert tiny.ids(fresh.generate(texts, drafter="none", **options)) == tiny.oracle(checkpoint("t5"), texts, **options)
     assert {name for name, _ in runs} == {"encoder", "body", "shortlist"}
 
 
-def test_a_small_head_is_read_whole(bundle, greedy, monkeypatch):
-    monkeypatch.setattr(verifier, "SMALL_HEAD", tiny.VOCABULARY * 32)
-    with Generator(bundle("t5"), "cpu", threads=1) as generator:
-        runs = record_runs(generator, monkeypatch)
+def test_a_small_head_is_read_whole(bundle, greedy):
+    class Usual(WatchedEngine):
+        small_head = tiny.VOCABULARY * 32
+
+    with watched(bundle("t5"), Usual) as generator:
+        runs = record_runs(generator)
         assert tiny.ids(generator.generate(list(greedy), drafter="input")) == list(greedy.values())
     assert {name for name, _ in runs} == {"encoder", "body", "head"}
 
 
 @pytest.mark.parametrize("rules", [{}, {"no_repeat_ngram_size": 1}, {"repetition_penalty": 1.2}], ids=str)
-def test_relaxed_acceptance_keeps_the_shortlist_and_its_definition(crowded, rules, monkeypatch):
+def test_relaxed_acceptance_keeps_the_shortlist_and_its_definition(crowded, rules):
     texts, options = tiny.sentences(20), {"accept_top": 5, "accept_tolerance": 3.0, "max_new_tokens": 12, **rules}
-    with Generator(crowded[1], "cpu", threads=1) as generator:
+    with watched(crowded[1]) as generator:
         guess = [ids[:1] + ids[2:] for ids in tiny.ids(generator.generate(texts, max_new_tokens=12))]
         expected = generator.generate(texts, "", "input", guess=guess, logprobs=True, **options)  # from the whole head
-        runs = record_runs(generator, monkeypatch)
+        runs = record_runs(generator)
         assert tiny.ids(generator.generate(texts, "", "input", guess=guess, **options)) == tiny.ids(expected)
     assert "scores" not in {role for role, _ in runs}
     nodes = {

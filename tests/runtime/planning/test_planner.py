@@ -4,16 +4,14 @@ import random
 
 import pytest
 
-from seqdraft import Draft, Generator
+from seqdraft import Draft
 from seqdraft.generator import session_of
+from seqdraft.runtime.costs import Costs
 from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.drafters.input import InputDrafter
-from seqdraft.runtime.model import decoder
-from seqdraft.runtime.planning import policy, single
-from seqdraft.runtime.planning.costs import Costs
+from seqdraft.runtime.planning import single
 from seqdraft.runtime.planning.planner import Planner
 from tests import tiny
-from tests.runtime.support import before_each_run, record_runs
+from tests.watching import engine_of, record_runs, watched
 
 TEXTS = tiny.sentences(16, seed=3)
 LONG = {"min_new_tokens": 40, "max_new_tokens": 40, "batch_size": 1, "trace": True}
@@ -31,25 +29,23 @@ def test_the_slope_is_found_through_noise_and_stalls(slope):
 
 
 @pytest.fixture
-def machine(bundle, monkeypatch):
+def machine(bundle):
     """Open a Generator whose verify calls take `1 + slope * (tokens - 1)` seconds, and twin calls `twin`."""
 
     class Clock:
         now = 0.0
 
-        def perf_counter(self):
+        def __call__(self):
             return self.now
 
     def start(slope, twin=10.0):
-        clock, generator = Clock(), Generator(bundle("t5"), "cpu", threads=1)
+        generator = watched(bundle("t5"), clock=(clock := Clock()))
 
         def timed(role, tensors):
             if role in ("body", "twin", "wide_twin"):
                 clock.now += (1 if role == "body" else twin) * (1 + slope * (tensors["tokens"].shape[1] - 1))
 
-        before_each_run(generator, monkeypatch, timed)
-        for module in (decoder, policy):
-            monkeypatch.setattr(module, "time", clock)
+        engine_of(generator).hooks.append(timed)
         return generator, clock
 
     return start
@@ -107,7 +103,7 @@ def test_a_drafter_gets_no_credit_for_the_levels_of_beams_that_another_supplied(
     generator, _ = machine(0.02, twin=0.1)
     results = generator.generate(TEXTS, num_beams=3, **LONG | {"trace": False})
     assert sum(result.steps for result in results) < 20 * len(TEXTS), "the twin must be at work"
-    copying = session_of(generator).drafters.planner("auto").beams.stages[0].calibration
+    copying = session_of(generator).planners.planner("auto").beams.contenders[0].calibration
     assert copying.chances(Draft([0], [0.2]), 0)[0] < 0.1, "a random model does not copy"
 
 
@@ -122,23 +118,25 @@ def test_a_fit_that_noise_made_steep_does_not_end_drafting_for_good():
 
 
 @pytest.mark.parametrize(("seconds", "least", "most"), [(0.001, 1, 1), (0.05, 0.1, 0.25)], ids=["free", "slow"])
-def test_a_drafter_that_brings_nothing_is_asked_only_as_often_as_is_cheap(machine, monkeypatch, seconds, least, most):
+def test_a_drafter_that_brings_nothing_is_asked_only_as_often_as_is_cheap(machine, seconds, least, most):
     (generator, clock), asked = machine(0.05), []
 
-    def nothing(self, rows, block_size):
-        clock.now += seconds
-        asked.append(rows)
-        return [Draft((), ())] * len(rows)
+    class Nothing(BaseDrafter):
+        def draft(self, rows, block_size):
+            clock.now += seconds
+            asked.append(rows)
+            return [Draft((), ())] * len(rows)
 
     generator.generate(TEXTS[0], drafter="none")
-    monkeypatch.setattr(InputDrafter, "draft", nothing)
-    steps = sum(result.steps for result in generator.generate(TEXTS[:4], drafter="input", **LONG))
+    planner = Planner(verifier := session_of(generator).loop.verifier, [Nothing(verifier, None)])
+    steps = sum(result.steps for result in generator.generate(TEXTS[:4], drafter=planner, **LONG))
     assert least <= len(asked) / steps <= most
 
 
-def test_the_twin_is_not_even_tried_where_tokens_are_dear(machine, monkeypatch):
+def test_the_twin_is_not_even_tried_where_tokens_are_dear(machine):
     generator, _ = machine(0.3, twin=0.9)
-    runs = record_runs(generator, monkeypatch)
+    runs = []
+    engine_of(generator).hooks.append(lambda *run: runs.append(run))
     generator.generate(TEXTS * 2, **LONG | {"batch_size": 32})
     assert all(tensors["starts"].shape[0] < 32 for name, tensors in runs if name.endswith("twin"))
     assert sum(tensors["starts"].shape[0] == 32 for name, tensors in runs if name == "body") > 20
@@ -158,9 +156,8 @@ def test_a_drafter_that_lost_narrowly_is_tried_again_sooner(machine):
 
     def spent(*rivals):
         drafters = [Timed(0, 0), Timed(4, 0.6), *rivals]
-        session_of(generator).drafters._planners["auto"] = Planner(session_of(generator).loop.verifier, drafters)
         started = clock.now
-        generator.generate(TEXTS * 4, **LONG)
+        generator.generate(TEXTS * 4, drafter=Planner(session_of(generator).loop.verifier, drafters), **LONG)
         return clock.now - started
 
     alone, narrow, wide = spent(), Timed(4, 0.8), Timed(4, 3)
@@ -177,12 +174,12 @@ def test_of_two_drafts_that_part_the_surer_is_verified():
     assert single._better(short, parting) is single._better(parting, short) is short
 
 
-def test_a_row_does_not_pay_for_its_neighbours_draft(fresh, monkeypatch):
+def test_a_row_does_not_pay_for_its_neighbours_draft(fresh):
     class Uneven:
         def draft(self, rows, block_size):
-            return [[9] * (8 if row.slot == 0 else 0) for row in rows]
+            return [[9] * (8 if row is rows[0] else 0) for row in rows]
 
-    runs = record_runs(fresh, monkeypatch)
+    runs = record_runs(fresh)
     fresh.generate(TEXTS[:4], drafter=Uneven(), block_size=8, min_new_tokens=20, max_new_tokens=20)
     assert next(tensors["tokens"].shape for role, tensors in runs if role == "body") == (1, 4 + 8)
 

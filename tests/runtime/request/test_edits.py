@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqdraft.runtime.request.edits import edits
+from seqdraft.runtime.text.edits import edits
 
 
 @pytest.mark.parametrize(

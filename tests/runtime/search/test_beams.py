@@ -5,7 +5,8 @@ import torch
 
 from seqdraft.generator import session_of
 from tests import tiny
-from tests.runtime.support import logprobs, record_runs
+from tests.runtime.support import logprobs
+from tests.watching import record_runs
 
 TEXTS = tiny.sentences(4, seed=1)
 # Common tokens as further end tokens make beams finish at many lengths, which is where searches differ.
@@ -78,7 +79,7 @@ def test_a_model_drafts_by_searching_itself(generator, drafter):
 
 def test_beams_share_one_row_and_a_fork_copies_nothing(fresh, monkeypatch):
     fresh.generate(TEXTS[0], num_beams=4)
-    runs, copies = record_runs(fresh, monkeypatch), []
+    runs, copies = record_runs(fresh), []
     monkeypatch.setattr(session_of(fresh).batch.pool, "move", copies.extend)
     fresh.generate(TEXTS[0], drafter="none", num_beams=4, min_new_tokens=48)
     bodies = [tensors for role, tensors in runs if role == "body"]

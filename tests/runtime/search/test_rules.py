@@ -11,10 +11,10 @@ import transformers as tf
 
 from seqdraft import OptionError
 from seqdraft.generator import request_of
-from seqdraft.runtime.request.options import Sampling
-from seqdraft.runtime.search import rules as rules_module
+from seqdraft.runtime.rules import rules as rules_module
+from seqdraft.runtime.rules.history import History
 from seqdraft.runtime.search.filters import candidates
-from seqdraft.runtime.search.history import History
+from seqdraft.runtime.settings.groups import Sampling
 from tests import tiny
 from tests.runtime.support import Scripted
 

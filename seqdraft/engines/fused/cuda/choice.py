@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import cache
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.engines.fused.cuda.coverage import OLDEST, obstacle
+from seqdraft.engines.fused.cuda.coverage import OLDEST, obstacle, obstacle_in_half
 from seqdraft.engines.fused.cuda.engine import FusedEngine
 from seqdraft.engines.fused.cuda.verdict import verdict_for
 from seqdraft.engines.gpu.driver import Gpu
@@ -16,14 +16,16 @@ log = logging.getLogger("seqdraft")
 
 def open_cuda(bundle: Bundle, index: int) -> CudaEngine:
     with closing(Gpu(index, "cuda")) as gpu:  # held meanwhile, so that its context is made only once
-        if not (reason := obstacle(bundle, bundle.path)) and gpu.capability < OLDEST:
-            reason = "the kernels need compute capability {}.{}".format(*OLDEST)
+        too_old = "the kernels need compute capability {}.{}".format(*OLDEST) if gpu.capability < OLDEST else None
+        reason = obstacle(bundle, bundle.path) or too_old
         if not reason and (problem := verdict_for(bundle, gpu).problem):
             reason = f"the kernels failed their probe: {problem.rstrip('.')}"
             _warn_once(f"{bundle.path} runs on its ONNX graphs on {gpu.name}, since {reason}.")
         engine = CudaEngine(bundle, index) if reason else FusedEngine(bundle, index)
     if reason:
         engine.kernels = f"ONNX graphs, since {reason}"
+    if bundle.manifest.precision == "fp32":
+        engine.twin_obstacle = obstacle_in_half(bundle, bundle.path) or too_old
     log.info("%s runs %s.", engine.device, engine.kernels)
     return engine
 

@@ -15,6 +15,11 @@ def obstacle(bundle: Bundle, folder: Path) -> str | None:
     """Why the model, or the drafter in that folder, must run on its graphs."""
     if (precision := bundle.manifest.precision) not in ("fp16", "bf16"):
         return f"the kernels take fp16 and bf16, and it is {precision}"
+    return obstacle_in_half(bundle, folder)
+
+
+def obstacle_in_half(bundle: Bundle, folder: Path) -> str | None:
+    """The same, if it were in half precision."""
     try:
         network = read_network(bundle, folder)
     except SeqdraftError:

@@ -68,7 +68,8 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
 constexpr int SPLICE_THREADS = 128;
 
 struct Splice {
-    Span<Int> given, drafted, tokens;  // an entry of `given` is a token, or -1 less a place in its row of `drafted`
+    Span<Int> given, drafted, tokens;
+    Span<bool> deferred;  // where `given` is no token, but a place in its row of `drafted`
     int count, length, guesses;
 };
 
@@ -78,5 +79,5 @@ PLAIN_KERNEL(SPLICE_THREADS) splice(Splice a) {
     const int node = blockIdx.x * SPLICE_THREADS + thread();
     if (node >= a.count) return;
     const Int given = a.given.load(node);
-    a.tokens.store(node, given < 0 ? a.drafted.load((Int)(node / a.length) * a.guesses - 1 - given) : given);
+    a.tokens.store(node, a.deferred.load(node) ? a.drafted.load((Int)(node / a.length) * a.guesses + given) : given);
 }

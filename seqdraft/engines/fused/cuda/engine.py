@@ -28,6 +28,8 @@ REMEMBERED = 128  # shapes of one graph. A capture needs its own only while it i
 
 
 class FusedEngine(CudaEngine):
+    most_steps = 16
+
     def __init__(self, bundle: Bundle, index: int) -> None:
         super().__init__(bundle, index)
         self.kernels = coverage.describe(bundle)

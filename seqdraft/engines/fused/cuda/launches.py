@@ -82,10 +82,12 @@ def _launch(call: Call) -> Launch:
         case calls.Attention():
             return _attention(call)
         case calls.Choose():
-            fields = call.logits, call.ids, call.logits.shape[-1]
+            fields = call.logits, call.ids, call.not_finite, call.logits.shape[-1]
             return Launch("choose<>", (math.prod(call.ids.shape),), HEAD_THREADS, RANKING_BYTES, fields)
         case calls.Rules():
-            return _after_edits("rules<>", call, call.ruled_ids, call.ruled_logprobs)
+            return _after_edits(
+                "rules<>", call, call.ruled_ids, call.next_timestamps, call.ruled_logprobs, call.margins
+            )
         case calls.Scores():
             flags = call.targets, call.last_kept, call.beams, call.tied
             results = call.top_ids, call.top_scores, call.top_logprobs, call.target_logprobs, call.mass
@@ -99,7 +101,15 @@ def _launch(call: Call) -> Launch:
             return Launch("alternatives<>", (batch * picks,), HEAD_THREADS, shared, fields)
         case calls.Splice():
             count = math.prod(call.given.shape)
-            fields = call.given, call.drafted, call.tokens, count, call.given.shape[1], call.drafted.shape[1]
+            fields = (
+                call.given,
+                call.drafted,
+                call.tokens,
+                call.deferred,
+                count,
+                call.given.shape[1],
+                call.drafted.shape[1],
+            )
             return Launch("splice<>", (_parts(count, SPLICE_THREADS),), SPLICE_THREADS, 0, fields)
     raise TypeError(call)
 
@@ -192,7 +202,7 @@ def _attention(call: calls.Attention) -> Launch:
 
 def _after_edits(kernel: str, call: calls.Edits, *fields: Field) -> Launch:
     *nodes, vocabulary = call.logits.shape
-    arrays = call.logits, call.edit_ids, call.edit_biases, call.edit_penalties, call.allowed
+    arrays = call.logits, call.edit_ids, call.edit_biases, call.edit_penalties, call.timestamps
     edits = *arrays, vocabulary, call.edit_ids.shape[-1]
     return Launch(kernel, (math.prod(nodes),), HEAD_THREADS, edits_bytes(vocabulary), (edits, *fields))
 

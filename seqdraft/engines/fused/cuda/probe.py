@@ -15,11 +15,10 @@ import numpy as np
 from seqdraft.bundle.drafters import runnable_graphs
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, updated
-from seqdraft.engines.base import Run
+from seqdraft.engines.base import OutOfMemory, Run
 from seqdraft.engines.fused.cuda.engine import FusedEngine
 from seqdraft.engines.fused.cuda.trials import TRIALS, Arrays, Trial, trial_tensors
 from seqdraft.engines.fused.cuda.verdict import Verdict
-from seqdraft.engines.gpu.driver import OutOfMemory
 from seqdraft.engines.gpu.engine import GpuEngine
 from seqdraft.engines.ort.cuda import CudaEngine
 from seqdraft.errors import SeqdraftError
@@ -27,7 +26,10 @@ from seqdraft.errors import SeqdraftError
 # How far results may lie apart, as a share of their spread. Rounding gives a tenth of this, and a fault about 1.
 TOLERANCES = {"fp16": 0.03, "bf16": 0.2}
 # Ids may differ where scores tie, so most are judged by their scores.
-COMPARED = ("logits", "hidden", "memory", "confidence", "top_scores", "target_logprobs", "ruled_ids", "tokens")
+COMPARED = (
+    *("logits", "hidden", "memory", "confidence", "top_scores", "target_logprobs"),
+    *("ruled_ids", "ruled_logprobs", "margins", "next_timestamps", "tokens"),
+)
 RUNS, TIMED_RUNS = 3, 20  # the third run of a shape is its capture's
 
 Clock = Callable[[], float]
@@ -93,8 +95,8 @@ def _problems(graph: Graph, trial: Trial, ours: Outcome, theirs: Outcome, tolera
         if not (error := _disagreement(ours.outputs[name], theirs.outputs[name])) <= tolerance:
             yield f"their {name} differ from the {where} graph's by {error:.0%} in {trial.name}"
     if "logits" in ours.outputs:
-        logits = ours.outputs["logits"]
-        if (np.where(np.isfinite(logits).all(axis=-1), logits.argmax(axis=-1), -1) != ours.outputs["ids"]).any():
+        logits, ids, finite = ours.outputs["logits"], ours.outputs["ids"], ~ours.outputs["not_finite"]
+        if (finite != np.isfinite(logits).all(axis=-1)).any() or (ids != logits.argmax(axis=-1))[finite].any():
             yield f"they did not choose the best score in {trial.name}"
     if not ours.repeatable:
         yield f"two runs of {where} gave different results in {trial.name}"

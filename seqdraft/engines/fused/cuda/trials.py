@@ -7,7 +7,6 @@ import numpy as np
 from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import Engine
 from seqdraft.engines.fused.network import Network
-from seqdraft.engines.gpu.self_test import signature
 
 Arrays = dict[str, np.ndarray]
 
@@ -30,7 +29,6 @@ def trial_tensors(engine: Engine, network: Network, graph: Graph, trial: Trial, 
     keys = engine.bucket("keys", past + block)
     sizes = {"batch": batch, "block": block, "source": engine.bucket("source", source), "keys": keys, "capacity": keys}
     sizes |= {"edits": 16, "picks": 2, "guesses": 8, "nodes": batch}
-    shapes = signature(graph, sizes.__getitem__)
 
     # Each node of the tree follows the one two before it, so that the branches lie interleaved in the cache.
     starts, nodes = past // (1 + np.arange(batch)), np.arange(block)
@@ -54,11 +52,11 @@ def trial_tensors(engine: Engine, network: Network, graph: Graph, trial: Trial, 
         "edit_ids": rng.choice(vocabulary, 16, replace=False) if vocabulary >= 16 else 0,
         "edit_biases": np.where(np.arange(16) % 2 & (vocabulary >= 16), -np.inf, 1.5),
         "edit_penalties": 1.3,
-        "allowed": [0, vocabulary // 2, vocabulary // 2 + 1, vocabulary],
+        "timestamps": [[node % 4, *(vocabulary * tenths // 10 for tenths in (7, 5, 6, 8, 9))] for node in range(block)],
         "last_kept": 0,
-        "given": np.where(nodes % 2, -1 - nodes % 8, nodes),
+        "given": nodes % 8,
     }
-    arrays = {name: np.zeros(shape, dtype) for name, (shape, dtype) in shapes.items()}
+    arrays = {name: np.zeros(kind.shape(sizes), kind.dtype) for name, kind in graph.signature.items()}
     for name in graph.inputs:
         array = arrays[name]
         if name in known:

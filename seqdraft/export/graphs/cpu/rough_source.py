@@ -8,13 +8,14 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from seqdraft.bundle.graphs import ROUGH, ROUGH_SCALES, attention_names, updated
+from seqdraft.bundle.graphs import updated
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.graphs.builder import FLOAT, INT32, Builder, Dims, Value
 from seqdraft.export.graphs.cpu.twin import NarrowLayers
 from seqdraft.export.graphs.layers import KeysValues
 
 INT8 = ir.DataType.INT8
+ROUGH, ROUGH_SCALES = "rough", "rough.scales"  # the copies' names, in place of "cross"
 
 
 def suits(architecture: Architecture) -> bool:
@@ -60,8 +61,8 @@ def twin_source_graph(g: Builder, architecture: Architecture) -> None:
     """The cross-attention caches -> their int8 copies, with a scale for each row and channel."""
     stack, scales = architecture.decoder, []
     dims: Dims = ["batch", stack.heads, "source", stack.head_dim]
-    for name, rough in zip(*(attention_names(kind, stack.layers) for kind in ("cross", ROUGH)), strict=True):
-        x = g.input(name, FLOAT, dims)
+    for name in (f"{layer}.{part}" for layer in range(stack.layers) for part in ("key", "value")):
+        x, rough = g.input(f"cross.{name}", FLOAT, dims), f"{ROUGH}.{name}"
         peak = g.op("Max", g.op("ReduceMax", x, [2]), g.op("Neg", g.op("ReduceMin", x, [2])), 1e-20)
         scale = g.op("Mul", peak, 1 / 127)
         g.output(rough, g.op("QuantizeLinear", g.op("Div", x, scale), 1.0, g.constant(0, INT8)), INT8, dims)

@@ -1,15 +1,15 @@
 """The fp32 verifier as the CPU runs it: a body, and two heads of which a call needs one.
 
 The head is up to 40% of the weights that a step reads. `shortlist` reads an int8 copy, scores only the
-best few ids exactly, and proves that no other id can win. Where it cannot, it answers UNDECIDED and the
+best few ids exactly, and proves that no other id can win. Where it cannot, the
 runtime asks `head`, which scores every id exactly.
 """
 
 import numpy as np
 
-from seqdraft.bundle.graphs import RANKED, UNDECIDED
+from seqdraft.bundle.graphs import RANKED
 from seqdraft.bundle.manifest import Architecture
-from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
+from seqdraft.export.graphs.builder import BOOL, FLOAT, INT, Builder, Value
 from seqdraft.export.graphs.cpu.layers import CpuLayers
 from seqdraft.export.graphs.cpu.products import int8_product
 from seqdraft.export.graphs.heads import NODES
@@ -54,7 +54,7 @@ def head_graph(g: Builder, architecture: Architecture) -> None:
 
 
 def shortlist_graph(g: Builder, architecture: Architecture) -> None:
-    """`hidden` -> `ranked`: the exact head's best few ids in order, with UNDECIDED from where that is not proved.
+    """`hidden` -> `ranked`: the exact head's best few ids in order, as far as `proved` says.
 
     `ranked_scores` has their logits, and from there on an upper bound. A score that is not finite proves nothing.
     """
@@ -68,8 +68,9 @@ def shortlist_graph(g: Builder, architecture: Architecture) -> None:
     leading, shortlist = g.ops("TopK", 2, upper, [min(SHORTLIST, architecture.decoder.vocab_size)], axis=1)
     best, place = g.ops("TopK", 2, exact_scores(g, hidden, shortlist), [count], axis=1)
     ceiling = g.op("Add", g.op("ReduceMin", leading, [1]), layers.linear(x, "head.shift"))  # on every other id
-    ids = g.op("Where", g.op("Greater", best, ceiling), g.op("GatherElements", shortlist, place, axis=1), UNDECIDED)
-    for name, value, dtype in (("ranked", ids, INT), ("ranked_scores", g.op("Max", best, ceiling), FLOAT)):
+    ids, proved = g.op("GatherElements", shortlist, place, axis=1), g.op("Greater", best, ceiling)
+    bounded = g.op("Max", best, ceiling)
+    for name, value, dtype in (("ranked", ids, INT), ("proved", proved, BOOL), ("ranked_scores", bounded, FLOAT)):
         g.output(name, g.op("Reshape", value, g.shape(layers.tokens, 2, count)), dtype, [*NODES, count])
 
 

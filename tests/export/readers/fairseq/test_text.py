@@ -13,7 +13,7 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.readers.fairseq.tokenizer import make_tokenizer
 from seqdraft.export.readers.fairseq.vocabulary import SPECIALS, read_codes, read_dictionary
-from seqdraft.runtime.request.unknown_letters import UnknownTokens
+from seqdraft.runtime.text.unknown_letters import UnknownTokens
 from tests.export.readers.test_pickled import mutate
 
 RNG = random.Random(0)

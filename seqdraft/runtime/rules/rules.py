@@ -1,25 +1,21 @@
 """What the generation settings say about each position of one output: forced, banned or penalised."""
 
-from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.runtime.request.options import Settings, as_tuple
-from seqdraft.runtime.search.callbacks import Callbacks
-from seqdraft.runtime.search.history import History, Ids
-from seqdraft.runtime.search.stops import Deadline, StopStrings
-from seqdraft.runtime.search.tables import Tables, followers
+from seqdraft.bundle.graphs import NO_TIMESTAMPS
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.rules.callbacks import Callbacks
+from seqdraft.runtime.rules.edits import Edits
+from seqdraft.runtime.rules.history import History
+from seqdraft.runtime.rules.stops import Deadline, StopStrings
+from seqdraft.runtime.rules.tables import Tables, followers
+from seqdraft.runtime.settings.groups import Settings
+from seqdraft.runtime.settings.options import as_tuple
 
 CHEAP_EDITS = 2048  # at one position: listing more for every token of a block is slower than fetching the scores
-
-
-class Edits(NamedTuple):
-    """How the scores change at one position: `score + bias`, then times the penalty if negative, or else over it."""
-
-    banned: Collection[int]
-    changed: Mapping[int, tuple[float, float]]  # id -> its bias and its penalty; none is banned
 
 
 class Shared(NamedTuple):
@@ -30,10 +26,16 @@ class Shared(NamedTuple):
     deadline: float | None = None  # on the monotonic clock
     callbacks: Callbacks | None = None
     most_edits: int | None = None  # that the engine takes at one position
+    remote: bool = False  # the scores lie on a device, so fetching them all is slow
 
 
 class Rules:
     """transformers' logits processors, as facts that the host can work out before a block is verified."""
+
+    # A choice that the device made after a token that the host had not seen counts if no edit would have changed it.
+    # With `exact` that is not enough: the device was given the `standing` edits, and the true ones must be just those.
+    exact = False
+    standing: Edits | None = None
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class Rules:
         """`prefix` is the forced start of the output, from whose end new tokens count. `index` is the input's."""
         lengths, constraints = settings.lengths, settings.constraints
         assert constraints.decoder_start_token_id is not None
-        self._tables, self._stops, deadline, self._callbacks, most = shared or Shared(Tables(constraints))
+        self._tables, self._stops, deadline, self._callbacks, most, _ = shared or Shared(Tables(constraints))
         self._constraints, self._source, self._index = constraints, source, index
         self.start, self.ends, self.prefix = constraints.decoder_start_token_id, self._tables.ends, prefix
         self._penalty = constraints.repetition_penalty
@@ -80,7 +82,7 @@ class Rules:
             or constraints.no_repeat_ngram_size
             or constraints.encoder_no_repeat_ngram_size
         )
-        self.foreign = bool(self._callbacks)  # `process` runs the caller's code, which must see only real outputs
+        self.calls_back = bool(self._callbacks)  # `process` runs the caller's code, which must see only real outputs
         # Some rule needs every score, so `edits_after` cannot say it all, or not cheaply.
         self.on_host = bool(
             self._callbacks
@@ -124,11 +126,8 @@ class Rules:
         bad, suppressed, biased, biases = self._tables.arrays
         if self.edits(len(output)):
             scores[biased] += biases
-            if changed := self._changes(output):
-                extra, penalties = np.array(list(changed.values()), scores.dtype).T
-                shifted = scores[ids := list(changed)] + extra
-                scores[ids] = np.where(shifted < 0, shifted * penalties, shifted / penalties)
-            scores[bad] = scores[list(self._ruled_out(output))] = -np.inf
+            Edits(self._ruled_out(output), self._changes(output)).apply(scores)
+            scores[bad] = -np.inf
         if callbacks and callbacks.allow is not None:
             scores += (mask := callbacks.mask(self._index, (self.start, *output), len(scores)))
             if not self._beams and scores.max() == -np.inf:  # the function then wins; a beam gives way to another
@@ -141,11 +140,22 @@ class Rules:
         return callbacks.process((self.start, *output), scores) if callbacks and callbacks.processors else scores
 
     def of_the_model(self, output: Ids, scores: np.ndarray) -> None:
-        """Apply in place any rule that a kind of model has for itself. Rules that have one set `on_host`."""
+        """Apply in place any rule that a kind of model has for itself."""
+
+    def timestamps(self, output: Ids) -> tuple[int, ...]:
+        """The state of Whisper's rules after `output`, for the device."""
+        return NO_TIMESTAMPS
+
+    def keep_exact(self) -> None:
+        """Have the device weigh each choice among all that the rules allow."""
+        self.exact, tables = True, self._tables
+        biased = {token: (bias, 1.0) for token, bias in tables.bias.items() if token not in tables.always}
+        self.standing = Edits(set(tables.always), biased) if tables.always or biased else None
 
     def until_stop(self, output: Ids, tokens: Ids) -> Ids:
         """`tokens`, as far as the first that finishes the output."""
-        early = self._stops or self._deadline
+        if not (early := self._stops or self._deadline) and self.ends.isdisjoint(tokens):
+            return tokens
         for count, token in enumerate(tokens, 1):
             if token in self.ends or (early and self.finished(output + tokens[:count])):
                 return tokens[:count]

@@ -1,99 +1,26 @@
-"""Generation options under transformers' names: the checkpoint's own, overridden by a call's."""
+"""A call's settings: the checkpoint's own, overridden by the call's options."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
-from seqdraft.bundle.graphs import TOP
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import Option, OptionError
-from seqdraft.runtime.request.checks import Notice, check_combinations, check_lengths, check_tokens, ignored, unapplied
-from seqdraft.runtime.request.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING, check_names, check_supported
-
-Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[int, Meta(ge=1)]
-Factor = Annotated[float, Meta(ge=1e-30, le=1e30)]  # so that scaled scores stay finite
-Share = Annotated[float, Meta(ge=0, le=1)]
-Tokens = int | tuple[int, ...]
-Word = Annotated[tuple[int, ...], Meta(min_length=1)]
-Stop = Annotated[str, Meta(min_length=1, max_length=1024, pattern="^[^\ud800-\udfff]*$")]
-
-
-class Group(msgspec.Struct, frozen=True):
-    """Options that belong together. Each default is the value that does nothing."""
-
-
-class Lengths(Group, frozen=True):
-    max_new_tokens: Positive | None = None
-    max_length: Annotated[int, Meta(ge=2)] | None = None  # counts the start token, as min_length does
-    min_new_tokens: Count | None = None
-    min_length: Count = 0
-
-
-class Constraints(Group, frozen=True):
-    decoder_start_token_id: int | None = None
-    eos_token_id: Tokens = ()
-    forced_bos_token_id: int | None = None
-    forced_eos_token_id: Tokens = ()
-    forced_decoder_ids: tuple[tuple[Positive, int | None], ...] = ()  # places count the start token
-    repetition_penalty: Factor = 1.0
-    encoder_repetition_penalty: Factor = 1.0
-    exponential_decay_length_penalty: tuple[int, Factor] | None = None
-    no_repeat_ngram_size: Count = 0
-    encoder_no_repeat_ngram_size: Count = 0
-    bad_words_ids: tuple[Word, ...] = ()
-    sequence_bias: tuple[tuple[Word, float], ...] = ()
-    suppress_tokens: tuple[int, ...] = ()
-    begin_suppress_tokens: tuple[int, ...] = ()
-
-
-class Stopping(Group, frozen=True):
-    stop_strings: Stop | tuple[Stop, ...] = ()
-    max_time: Annotated[float, Meta(ge=0)] | None = None
-
-    @property
-    def strings(self) -> tuple[str, ...]:
-        return (self.stop_strings,) if isinstance(self.stop_strings, str) else self.stop_strings
-
-
-class Sampling(Group, frozen=True):
-    do_sample: bool = False
-    temperature: Factor = 1.0
-    top_k: Count = 50
-    top_p: Share = 1.0
-    min_p: Share = 0.0
-    typical_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    seed: int | None = None
-
-
-class Beams(Group, frozen=True):
-    num_beams: Positive = 1
-    length_penalty: Annotated[float, Meta(ge=-50, le=50)] = 1.0
-    early_stopping: bool | Literal["never"] = False
-    renormalize_logits: bool = False
-
-
-class Acceptance(Group, frozen=True):
-    """Lossy rules that keep a drafted token although the verifier would have chosen another."""
-
-    accept_top: Annotated[int, Meta(ge=1, le=TOP)] = 1
-    accept_tolerance: Annotated[float, Meta(ge=0)] | None = None
-    accept_distance: Count = 0
-    accept_min_block: Positive = 1
-
-    @property
-    def lossy(self) -> bool:
-        return self.accept_top > 1 or self.accept_distance > 0 or self.accept_min_block > 1
-
-
-class Reporting(Group, frozen=True):
-    num_return_sequences: Annotated[int, Meta(ge=1, le=1 << 16)] = 1
-    logprobs: bool = False
-    trace: bool = False
-
+from seqdraft.runtime.settings.checks import check_combinations, check_lengths, check_tokens, ignored, unapplied
+from seqdraft.runtime.settings.groups import (
+    Acceptance,
+    Beams,
+    Constraints,
+    Lengths,
+    Reporting,
+    Sampling,
+    Settings,
+    Stopping,
+    Tokens,
+)
+from seqdraft.runtime.settings.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING, check_names, check_supported
 
 GROUPS = (Lengths, Constraints, Stopping, Sampling, Beams, Acceptance, Reporting)
 FIELDS = {field.name: field for group in GROUPS for field in msgspec.structs.fields(group)}
@@ -107,19 +34,6 @@ NO_DECODING: dict[str, Any] = {
     **dict.fromkeys(("exponential_decay_length_penalty", "forced_decoder_ids")),
     **{"do_sample": False, "num_beams": 1},
 }
-
-
-@dataclass(frozen=True)
-class Settings:
-    lengths: Lengths
-    constraints: Constraints
-    stopping: Stopping
-    sampling: Sampling
-    beams: Beams
-    acceptance: Acceptance
-    report: Reporting
-    ignored: tuple[Notice, ...] = ()  # about the call's settings that have no effect
-    unapplied: tuple[Notice, ...] = ()  # and about the checkpoint's
 
 
 def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:

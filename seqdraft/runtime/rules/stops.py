@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from seqdraft.runtime.search.history import Ids
+from seqdraft.runtime.ids import Ids
 
 
 class StopStrings:
@@ -27,7 +27,7 @@ class StopStrings:
 
 
 class Deadline:
-    """Turns `max_time` into a length, so that the answer for an output never changes once it has been given."""
+    """Scheduler `max_time` into a length, so that the answer for an output never changes once it has been given."""
 
     def __init__(self, when: float, start: int) -> None:
         self._when, self._longest = when, start

@@ -2,21 +2,17 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from seqdraft.bundle.graphs import TOP
-from seqdraft.errors import Option, OptionError, Part
-from seqdraft.runtime.request.unsupported import UNSUPPORTED_SAMPLING
-
-if TYPE_CHECKING:
-    from seqdraft.runtime.request.options import Settings
-
-Notice = tuple[Part, ...]  # a warning, in parts as an error's message is
+from seqdraft.errors import Option, OptionError
+from seqdraft.runtime.settings.groups import Notice, Settings
+from seqdraft.runtime.settings.unsupported import UNSUPPORTED_SAMPLING
 
 
-def check_tokens(settings: "Settings", vocabulary: int) -> None:
+def check_tokens(settings: Settings, vocabulary: int) -> None:
     constraints = settings.constraints
     if constraints.decoder_start_token_id is None:
         raise OptionError(Option("decoder_start_token_id"), " cannot be None: the output has to start with some token.")
@@ -34,7 +30,7 @@ def check_tokens(settings: "Settings", vocabulary: int) -> None:
         raise OptionError(Option("suppress_tokens"), " has every token, so nothing could be written. Leave some out.")
 
 
-def check_combinations(settings: "Settings", given: Mapping[str, Any], changed: Collection[str]) -> None:
+def check_combinations(settings: Settings, given: Mapping[str, Any], changed: Collection[str]) -> None:
     """`changed` names the options that the call gave a value other than their default."""
     beams, sampling, count = settings.beams.num_beams, settings.sampling.do_sample, settings.report.num_return_sequences
     fix = ". Add that, or leave it out."
@@ -59,7 +55,7 @@ def check_combinations(settings: "Settings", given: Mapping[str, Any], changed: 
         raise OptionError("" if "num_beams" in given else "The checkpoint's ", Option("num_beams"), problem, limit=most)
 
 
-def check_lengths(settings: "Settings", given: Mapping[str, Any], capacity: int) -> None:
+def check_lengths(settings: Settings, given: Mapping[str, Any], capacity: int) -> None:
     for name, room in (("max_new_tokens", 0), ("max_length", 1)):
         if name in given and (size := getattr(settings.lengths, name)) and size > capacity + room:
             raise OptionError(
@@ -70,7 +66,7 @@ def check_lengths(settings: "Settings", given: Mapping[str, Any], capacity: int)
             )
 
 
-def ignored(settings: "Settings", given: Mapping[str, Any], changed: Collection[str]) -> Iterator[Notice]:
+def ignored(settings: Settings, given: Mapping[str, Any], changed: Collection[str]) -> Iterator[Notice]:
     """The call's settings that transformers would ignore too."""
     if not settings.sampling.do_sample:
         idle = [name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p") if name in changed]
@@ -84,7 +80,7 @@ def ignored(settings: "Settings", given: Mapping[str, Any], changed: Collection[
                 yield Option(name), " is ignored without ", Option("num_beams"), " above 1."
 
 
-def unapplied(settings: "Settings", checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[Notice]:
+def unapplied(settings: Settings, checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[Notice]:
     beams = checkpoint.get("num_beams") or 1
     if beams != 1 and settings.sampling.do_sample and given.keys().isdisjoint(("num_beams", "do_sample")):
         asks = f"The checkpoint asks to sample with {beams} beams, but seqdraft samples with one. For its beams, pass "

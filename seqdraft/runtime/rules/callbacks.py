@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from seqdraft.errors import Option, OptionError
-from seqdraft.runtime.search.history import Ids
+from seqdraft.runtime.ids import Ids
 
 # Sees the model's own scores [vocabulary] after an output of the input with this index.
 Observer = Callable[[int, Ids, np.ndarray], None]

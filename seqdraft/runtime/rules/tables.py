@@ -6,8 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from seqdraft.runtime.request.options import Constraints, as_tuple
-from seqdraft.runtime.search.history import Ids
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.settings.groups import Constraints
+from seqdraft.runtime.settings.options import as_tuple
 
 LARGEST_BIAS = 1e30  # stands in for infinity, so that scores stay finite
 

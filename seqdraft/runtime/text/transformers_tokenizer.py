@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from seqdraft.runtime.request.sentencepieces import Encoding, TokenTable
+from seqdraft.runtime.text.sentencepieces import Encoding, TokenTable
 
 
 class TransformersTokenizer(TokenTable):

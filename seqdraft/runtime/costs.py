@@ -4,9 +4,9 @@ import math
 
 # Drafting stops at a steep fit, and with it the calls that could correct one that noise had pushed there.
 # So each call that brings no evidence takes such a fit this much of the way back to the first guess.
-DOUBT = 0.005
+DRIFT = 0.005
 PADDED_SHARE = 0.2  # of a token's cost is attention, which pads every row to the longest block even when packed
-STALL = 0.3  # the most that one call's surprise, as a logarithm, counts for
+LARGEST_ERROR = 0.3  # the most that one call's surprise, as a logarithm, counts for
 PRIOR_EVIDENCE, MOST_EVIDENCE = 0.25, 2.0  # the first guess is worth a few calls, and a fit stays able to move
 FLATTEST, STEEPEST = 1e-3, 0.99  # a token is never free, and never costs as much as a call of its own
 SATURATION = 1.3  # in a very large batch a drafted token costs the inverse of this, as measured on a CPU
@@ -51,11 +51,11 @@ class Costs:
         self.unit = seconds / self.latest
         if batch != old_batch or block == old_block or min(seconds, old_seconds) <= 0:
             if (fit := self._fits.get(batch_class(batch))) and slope > self._guess(batch):
-                self._fits[batch_class(batch)] = (slope + DOUBT * (self._guess(batch) - slope), fit[1])
+                self._fits[batch_class(batch)] = (slope + DRIFT * (self._guess(batch) - slope), fit[1])
             return
         # One step of recursive least squares on log(slope). Clipping keeps a stall from counting for much.
         before = 1 + slope * (old_block - 1)
-        error = max(-STALL, min(STALL, math.log(seconds / old_seconds * before / self.latest)))
+        error = max(-LARGEST_ERROR, min(LARGEST_ERROR, math.log(seconds / old_seconds * before / self.latest)))
         gradient = 1 / before - 1 / self.latest
         evidence = min(self._fits.get(batch_class(batch), (slope, PRIOR_EVIDENCE))[1], MOST_EVIDENCE) + gradient**2
         slope *= math.exp(gradient * error / evidence)

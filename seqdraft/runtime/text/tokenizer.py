@@ -19,10 +19,10 @@ from seqdraft.bundle.folder import (
 from seqdraft.bundle.manifest import LANGUAGE
 from seqdraft.bundle.through_transformers import load_tokenizer
 from seqdraft.errors import Option, OptionError
-from seqdraft.runtime.request.sentencepieces import Bytes, MarianPieces, Pieces, SentencePieces, TokenTable
-from seqdraft.runtime.request.transformers_tokenizer import TransformersTokenizer
-from seqdraft.runtime.request.unknown_letters import Lacking, UnknownTokens, contexts, matches
-from seqdraft.runtime.search.rules import Ids
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.text.sentencepieces import Bytes, MarianPieces, Pieces, SentencePieces, TokenTable
+from seqdraft.runtime.text.transformers_tokenizer import TransformersTokenizer
+from seqdraft.runtime.text.unknown_letters import Lacking, UnknownTokens, contexts, matches
 
 # transformers' clean_up_tokenization_spaces, in its order.
 TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")

@@ -2,7 +2,7 @@
 
 import math
 
-Ids = tuple[int, ...]
+from seqdraft.runtime.ids import Ids
 
 
 class History:

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from seqdraft.runtime.ids import Ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +24,31 @@ class Draft:
 
 
 NOTHING = Draft((), ())
+
+
+class DeviceDraft(NamedTuple):
+    """A tree whose tokens a drafter will make on the device, in the verifier's own launch. It has only its shape."""
+
+    places: Ids  # of each node's token in the drafter's output
+    parents: Ids  # as a `Draft` has them
+
+    @property
+    def is_chain(self) -> bool:
+        return len(set(self.parents)) == len(self.parents)
+
+
+NO_DEVICE_DRAFT = DeviceDraft((), ())
+
+
+@lru_cache(maxsize=1024)
+def cut(draft: DeviceDraft, count: int, depth: int, offset: int = 0) -> DeviceDraft:
+    """Its first `count` nodes of those no deeper than `depth`, for an output that lies `offset` further on."""
+    depths = {-1: 0}
+    for node, parent in enumerate(draft.parents):
+        depths[node] = depths[parent] + 1
+    kept = [node for node in range(len(draft.places)) if depths[node] <= depth][: max(0, count)]
+    smaller = pruned(Draft(draft.places, draft.places, draft.parents), kept)
+    return DeviceDraft(tuple([place + offset for place in smaller.tokens]), tuple(smaller.tree()))
 
 
 def pruned(draft: Draft, kept: Iterable[int]) -> Draft:

@@ -11,7 +11,7 @@ from seqdraft.runtime.loop import Job, Loop
 CLOSED = "This Generator is closed. Open a new one."
 
 
-class Turns:
+class Scheduler:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._changed = threading.Condition()

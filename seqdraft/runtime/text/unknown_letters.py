@@ -14,7 +14,7 @@ from unicodedata import normalize
 import regex
 from rapidfuzz.distance import Prefix
 
-from seqdraft.runtime.request.edits import LETTER
+from seqdraft.runtime.text.edits import LETTER
 
 CONTEXT = 32  # letters compared on each side of an unknown token
 LETTERS = regex.compile(f"{LETTER}+", regex.VERSION1)

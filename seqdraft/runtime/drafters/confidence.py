@@ -1,0 +1,72 @@
+"""How sure a model that runs ahead is of each token that it chose."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.rules.logarithms import log_total
+
+SCALES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
+STRAY = 0.001  # the chance of a wrong token at any margin
+CLEAR = 2.0  # a margin above which that is the only way to be wrong
+MEMORY = 0.995  # of the evidence so far, at each token with a smaller margin
+
+
+class ByProbability:
+    """For another model: its own probability of the token."""
+
+    output = "ruled_logprobs"  # of the head
+    certain = 0.0  # the evidence for a forced token
+
+    def evidence(self, verdict: Verdict, node: int, scores: np.ndarray | None) -> float:
+        """`scores` are the node's, if rules on the host made them."""
+        return float(verdict.arrays[self.output][verdict.first + node]) if scores is None else self._of(scores)
+
+    def chance(self, evidence: float) -> float:
+        return math.exp(min(0.0, evidence))
+
+    def learn(self, evidence: Sequence[float], drafted: Sequence[int], actual: Sequence[int]) -> None:
+        """Take in a draft, as far as its first wrong token."""
+
+    def _of(self, scores: np.ndarray) -> float:
+        return float(scores.max() - log_total(scores))
+
+
+class ByMargin(ByProbability):
+    """For a rounded copy of the verifier: the token's lead over the next, against how far rounding moves scores.
+
+    That differs severalfold between models, so it is learnt. This is a belief over scales s, where a token that leads
+    by m is wrong with a chance of exp(-m / s) / 2.
+    """
+
+    output, certain = "margins", math.inf
+
+    def __init__(self) -> None:
+        self._belief = [1 / len(SCALES)] * len(SCALES)
+
+    def chance(self, evidence: float) -> float:
+        if not evidence < CLEAR:
+            return 1 - STRAY
+        return sum(belief * right for belief, right in zip(self._belief, _chances(evidence), strict=True))
+
+    def learn(self, evidence: Sequence[float], drafted: Sequence[int], actual: Sequence[int]) -> None:
+        for margin, token, truth in zip(evidence, drafted, actual, strict=False):
+            if margin < CLEAR:
+                weights = [
+                    belief**MEMORY * (right if token == truth else 1 - right)
+                    for belief, right in zip(self._belief, _chances(margin), strict=True)
+                ]
+                total = sum(weights)
+                self._belief = [weight / total for weight in weights]
+            if token != truth:
+                return
+
+    def _of(self, scores: np.ndarray) -> float:
+        best = scores.argmax()
+        return float(scores[best] - max(scores[:best].max(initial=-np.inf), scores[best + 1 :].max(initial=-np.inf)))
+
+
+def _chances(margin: float) -> list[float]:
+    return [1 - STRAY - 0.5 * math.exp(-margin / scale) for scale in SCALES]

@@ -1,0 +1,163 @@
+"""What follows the decoder's layers: the graphs that give each search what it wants, and their inputs and outputs."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from seqdraft.bundle.graphs import NO_TIMESTAMPS, Graph
+from seqdraft.engines.base import Tensor
+from seqdraft.errors import SeqdraftError
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.block import Block, Wanted
+from seqdraft.runtime.model.inputs import Layout
+from seqdraft.runtime.model.launch import Arrays, Tensors
+from seqdraft.runtime.rules.edits import Edits
+
+EDITS = ("edit_ids", "edit_penalties", "edit_biases")
+
+Listed = list[tuple[int, Edits]]  # by node, counted across rows
+
+
+class NotFinite(SeqdraftError):
+    pass
+
+
+class HeadCall(NamedTuple):
+    """What the rows of one call need together."""
+
+    wanted: Wanted
+    edits: int  # the longest list of edits that goes to the device, padded; 0 for none
+    listed: Listed
+
+
+class Head:
+    """The whole vocabulary's scores, and small graphs that read them on the device."""
+
+    steps_on_device = True  # its choice can be the next step's token with no return to the host
+
+    def __init__(self, batch: Batch, *graphs: Graph) -> None:
+        """`graphs` together have the verify graph's inputs and outputs."""
+        self.batch, self.graphs = batch, graphs
+
+    def load(self) -> None:
+        for graph in self.graphs:
+            self.batch.engine.load(graph)
+
+    def call_for(self, blocks: Sequence[Block], firsts: Sequence[int]) -> HeadCall:
+        listed: Listed = []
+        for block, first in zip(blocks, firsts, strict=True):
+            rules = block.row.rules
+            if not block.wanted.logits and rules.edits(len(block.row.output)):
+                listed += [
+                    (first + node, edits) for node, output in block.outputs() if (edits := rules.edits_after(output))
+                ]
+                if rules.standing:
+                    listed += [(first + node, rules.standing) for node in range(block.known, len(block.tokens))]
+        wanted = _merged(frozenset([block.wanted for block in blocks]))
+        if not listed or self.edits_on_host(wanted):
+            return HeadCall(wanted, 0, listed)
+        longest = max(
+            [len(banned) + len(changed) for _, (banned, changed) in listed]
+        )  # none is shorter than `standing`
+        return HeadCall(wanted, self.batch.engine.bucket("edits", longest), listed)
+
+    def edits_on_host(self, wanted: Wanted) -> bool:
+        return False
+
+    def chain(self, call: HeadCall, layout: Layout) -> tuple[list[Graph], list[str]]:
+        """The graphs to run, and the outputs to fetch."""
+        graphs, heads, wanted = list(self.graphs), self.batch.graphs, call.wanted
+        fetched = ["ids", "not_finite", *["logits"] * wanted.logits]
+        if wanted.confidence:
+            graphs.append(heads["choice"])
+            fetched += ["ruled_ids", "ruled_logprobs", "margins"]
+        elif wanted.best and call.edits:
+            graphs.append(heads["rules"])
+            fetched.append("ruled_ids")
+        if wanted.ranked or wanted.logprobs or wanted.top_k:
+            graphs.append(heads["scores"])
+            fetched += ["top_ids", "top_scores", *["mass"] * wanted.mass, *["tied"] * bool(wanted.top_k)]
+            fetched += ["top_logprobs", "target_logprobs"] * wanted.logprobs
+        if wanted.no_speech:
+            graphs.append(heads["silence"])
+            fetched.append("no_speech")
+        return graphs, fetched
+
+    def write(self, arrays: Arrays, call: HeadCall, blocks: Sequence[Block], firsts: Sequence[int]) -> None:
+        if "no_speech_ids" in arrays:
+            arrays["no_speech_ids"][:] = max(block.wanted.no_speech for block in blocks)
+        if "edit_ids" not in arrays:
+            return
+        _write_edits([arrays[name] for name in EDITS], call.listed)
+        if "later_edit_ids" in arrays:
+            standing = [(row, edits) for row, block in enumerate(blocks) if (edits := block.row.rules.standing)]
+            _write_edits([arrays[f"later_{name}"] for name in EDITS], standing)
+        if "targets" in arrays:
+            _write_wants(arrays, blocks, firsts)
+        if "timestamps" in arrays:
+            _write_timestamps(arrays["timestamps"].reshape(-1, len(NO_TIMESTAMPS)), blocks, firsts)
+
+    def read(self, outputs: Arrays, call: HeadCall, nodes: int, hidden: Tensor) -> list[int]:
+        """`outputs` are by node, and only the first `nodes` are real. -> the best allowed id after each"""
+        self.check(outputs["not_finite"][:nodes])
+        return outputs["ruled_ids" if "ruled_ids" in outputs else "ids"].tolist()
+
+    def logits(self, node: int, tensors: Tensors) -> np.ndarray:
+        """[vocabulary], at one node of the latest call."""
+        logits = tensors["logits"]
+        return self.batch.engine.download(logits.view(node + 1, logits.shape[2]).rows(node, 1))[0]
+
+    def check(self, not_finite: np.ndarray) -> None:
+        if b"\1" in not_finite.tobytes():  # quicker than `any` on so few
+            raise NotFinite(
+                f"The model's scores are not finite in {self.batch.bundle.manifest.precision}, so no text "
+                "was made. In fp16, activations have probably overflowed: use bf16 or fp32. Otherwise the "
+                "weights are damaged: export them again."
+            )
+
+
+@lru_cache(maxsize=1024)
+def _merged(wants: frozenset[Wanted]) -> Wanted:
+    return Wanted(*map(max, zip(*wants, strict=True)))
+
+
+def _write_edits(arrays: Sequence[np.ndarray], listed: Listed) -> None:
+    """Two edits of one id would overwrite each other, so each list is padded with its last."""
+    ids, penalties, biases = (array.reshape(-1, array.shape[2]) for array in arrays)
+    ids[:], penalties[:], biases[:] = 0, 1, 0
+    most = ids.shape[1]
+    for node, (banned, changed) in listed:
+        tokens = [*changed, *banned]
+        ids[node] = tokens + tokens[-1:] * (most - len(tokens))
+        if banned:
+            biases[node, len(changed) :] = -np.inf
+        if changed:
+            values = list(changed.values())
+            values += [] if banned else values[-1:] * (most - len(values))
+            biases[node, : len(values)], penalties[node, : len(values)] = zip(*values, strict=True)
+
+
+def _write_wants(arrays: Arrays, blocks: Sequence[Block], firsts: Sequence[int]) -> None:
+    targets, last_kept, beams = (arrays[name].reshape(-1) for name in ("targets", "last_kept", "beams"))
+    targets[:], last_kept[:], beams[:] = 0, 0, False
+    for block, first in zip(blocks, firsts, strict=True):
+        wanted, nodes = block.wanted, slice(first, first + len(block.tokens))
+        if wanted.top_k:
+            last_kept[nodes] = min(wanted.top_k, arrays["top_ids"].shape[2]) - 1
+        if wanted.beams:
+            beams[nodes] = True
+        if wanted.logprobs and (not wanted.beams or block.row.rules.forced):
+            targets[nodes] = list(map(block.target, range(len(block.tokens))))
+
+
+def _write_timestamps(states: np.ndarray, blocks: Sequence[Block], firsts: Sequence[int]) -> None:
+    """A token that a drafter has yet to make is taken for text."""
+    states[:] = NO_TIMESTAMPS
+    for block, first in zip(blocks, firsts, strict=True):
+        if (rules := block.row.rules).exact and not block.wanted.logits:
+            for node, output in block.outputs():
+                states[first + node] = rules.timestamps(output)
+            if block.known < len(block.tokens):
+                states[first + block.known : first + len(block.tokens)] = rules.timestamps((*block.row.output, 0))

@@ -1,0 +1,1 @@
+"""What the settings allow at each position of an output."""

@@ -1,0 +1,35 @@
+"""Bans, biases and penalties at one position, and applying them on the host."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Edits(NamedTuple):
+    """A changed score is `score + bias`, then times the penalty if that is negative, or else divided by it."""
+
+    banned: Collection[int]
+    changed: Mapping[int, tuple[float, float]]  # id -> its bias and its penalty; none is banned
+
+    def lifts(self) -> bool:
+        """Whether any score may rise."""
+        return any(bias > 0 or penalty < 1 for bias, penalty in self.changed.values())
+
+    def touches(self, token: int) -> bool:
+        return token in self.banned or token in self.changed
+
+    def apply(self, scores: np.ndarray) -> None:
+        """In place, to `scores` [vocabulary]."""
+        if self.changed:
+            biases, penalties = np.array(list(self.changed.values()), scores.dtype).T
+            shifted = scores[ids := list(self.changed)] + biases
+            scores[ids] = np.where(shifted < 0, shifted * penalties, shifted / penalties)
+        scores[list(self.banned)] = -np.inf
+
+    def rerank(self, ids: Sequence[int], scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Apply them to the `scores` of a few `ids`. -> their new order, and the new scores in that order"""
+        banned = [place for place, token in enumerate(ids) if token in self.banned]
+        changed = {place: self.changed[token] for place, token in enumerate(ids) if token in self.changed}
+        Edits(banned, changed).apply(scores := scores.copy())
+        return (order := np.argsort(-scores, kind="stable")), scores[order]

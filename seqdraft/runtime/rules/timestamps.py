@@ -1,0 +1,45 @@
+"""Whisper's rules for the tokens that stand for times."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from seqdraft.bundle.graphs import CLOSED, IN_TEXT, NEVER, OPENED, OPENING
+from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.rules.logarithms import log_total
+
+
+class Timestamps(NamedTuple):
+    text: int  # every id below this is text
+    first: int  # the time 0. Later ids are later times, and the one before means "no timestamps"
+    latest_opening: int | None  # how many ticks into its window an output may start
+    end: int | None = None  # where fine-tuning has added words after the times, the first of them
+
+    def state(self, written: Ids) -> tuple[int, ...]:
+        """After `written`, the tokens that follow the prompt. The graphs take it as it is."""
+        first, end = self.first, self.end or NEVER
+        latest = next((token for token in reversed(written) if first <= token < end), first - 1)
+        if not written:
+            phase = OPENING
+        elif not first <= written[-1] < end:
+            phase = IN_TEXT
+        else:
+            phase = CLOSED if len(written) > 1 and not first <= written[-2] < end else OPENED
+        opening_end = end if self.latest_opening is None else min(end, first + self.latest_opening + 1)
+        return phase, latest, self.text, first, opening_end, end
+
+    def apply(self, written: Ids, scores: np.ndarray) -> None:
+        """Ban in `scores` [vocabulary] what may not follow `written`."""
+        phase, latest, text, first, opening_end, end = self.state(written)
+        words, times, added = scores[:first], scores[first:end], scores[end:]
+        words[-1] = -np.inf
+        if phase == OPENING:
+            words[:] = scores[opening_end:] = -np.inf
+        elif phase == IN_TEXT:
+            scores[first : latest + 1] = -np.inf
+        elif phase == CLOSED:  # the next segment may open at the time when the last one closed
+            words[:text] = scores[first:latest] = added[:] = -np.inf
+        else:
+            times[:] = -np.inf
+        if log_total(times) > max(words.max(), added.max(initial=-np.inf)):
+            words[:] = added[:] = -np.inf

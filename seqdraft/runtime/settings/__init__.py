@@ -1,0 +1,1 @@
+"""The generation settings of a call: their names and types, and the checks on them."""
