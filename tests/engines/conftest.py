@@ -34,6 +34,7 @@ def shared_cubins(pytestconfig, _private_cache):
 def compiled(tmp_path_factory):
     """`compiled(path)` is a shared copy of a bundle with real plans. To save time they are built in this process."""
     library = pytest.importorskip(plans.RTX)
+    built = {}  # a graph without weights is the same in many bundles
 
     @cache
     def build(path):
@@ -41,10 +42,11 @@ def compiled(tmp_path_factory):
         (copy.path / plans.ENGINES).mkdir()
         for graph in portable_graphs(copy):
             plan = plans.plan_for(copy, graph.path, plans.choose_profile(copy.manifest.capacity), library, "")
+            code = plan.graph.read_bytes()
+            key = plan.recipe if b".safetensors" in code else (code, plan.recipe.profile)
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # RTX's, of timing caches
-                (staged := copy.path / "staged").write_bytes(
-                    memoryview(compiler.compile_graph(plan.graph, plan.recipe))
-                )
+                built[key] = built.get(key) or bytes(memoryview(compiler.compile_graph(plan.graph, plan.recipe)))
+            (staged := copy.path / "staged").write_bytes(built[key])
             compiler.install_plan(staged, plan)
         return copy.path
 

@@ -42,7 +42,7 @@ def test_the_command_builds_a_profile_that_the_loop_keeps_within(bundle, generat
     flags = ["--max-batch", "3", "--max-source", "20", "--max-block", "6", "--max-edits", "5", "--opt-batch", "2"]
     with caplog.at_level(logging.INFO, "seqdraft"):
         assert CliRunner().invoke(application(), ["build", str(path), *flags]).exit_code == 0
-    assert "[2/5] Building verify.engine with tensorrt_rtx" in caplog.text
+    assert "[2/6] Building verify.engine with tensorrt_rtx" in caplog.text
     assert plans.built_profile(Bundle.open(path)) == plans.Profile(3, 20, 6, 5, 2, 20, 6)
     assert list(cache_folder().glob("timings/*.cache"))
 

@@ -52,6 +52,14 @@ def test_fp16_attention_is_given_fp32_operands_and_only_the_used_keys(half_masks
     assert [node and node.op_type for node in keys] == ["Slice", None] * 2  # self-attention, then cross-attention
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_the_parser_is_left_no_scale_to_apply(precision, bundle):
+    nodes = adapted_model(bundle("bart", precision) / "verify.onnx", 64).graph.node
+    assert [node.attribute[0].f for node in nodes if node.op_type == "Attention"] == [1] * 4
+    factors = [node.attribute[0].t for node in nodes if node.output[0].endswith(".scale")]
+    assert [float(onnx.numpy_helper.to_array(factor)) for factor in factors] == [0.25] * 4
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_trained_drafters_keep_the_rules(precision, with_drafters):
     graphs = [

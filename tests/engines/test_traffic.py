@@ -109,6 +109,21 @@ def test_the_captures_unused_the_longest_make_way(kind, t5, simulated, generator
     assert result.token_ids == generator("t5").generate(TEXTS[0]).token_ids
 
 
+def test_tensorrts_contexts_keep_within_a_tenth_of_the_memory(t5, simulated):
+    simulated.device.context_bytes, total = 10 << 20, simulated.device.bytes
+    with simulated.open(t5, "tensorrt") as gpu:
+        gpu.warmup(4)
+        assert simulated.device.calls["cuGraphExecDestroy"] > 10
+        assert 0.1 * total < total - simulated.device.bytes < 0.1 * total + 7 * simulated.device.context_bytes
+
+
+def test_a_step_that_has_no_memory_to_be_captured_still_runs(t5, simulated, generator, caplog):
+    with simulated.open(t5, "tensorrt") as gpu:
+        simulated.device.context_bytes = 2 * simulated.device.bytes
+        assert tiny.ids(gpu.generate(TEXTS, drafter="none")) == tiny.ids(generator("t5").generate(TEXTS))
+    assert "could not be captured" in caplog.text
+
+
 @each_engine
 def test_captures_do_not_outlive_their_buffers(kind, t5, simulated, generator):
     with simulated.open(t5, kind) as gpu:

@@ -18,6 +18,7 @@ log = logging.getLogger("seqdraft")
 # forms than steps do, so they have a share of their own and cannot push a step out.
 MOST_RUNS = 2048
 MOST_COPIES = 256
+MOST_MEMORY = 0.1  # of what was free at the start. Each of TensorRT's captures holds device memory of its own
 ATTEMPTS = 3  # at one capture. Another library's wait for the whole device spoils one
 
 
@@ -45,7 +46,7 @@ class Routine:
         self.graphs = {operation.graph for operation in operations if not isinstance(operation, Copy)}
         self.captured: Any = None
         self.pins: list[Callable[[], None]] = []
-        self.used = self.failures = 0
+        self.used = self.failures = self.bytes = 0  # `bytes` is the device memory that capturing it took
 
     def __call__(self) -> None:
         owner = self._owner
@@ -57,8 +58,8 @@ class Routine:
 
 
 class Captures:
-    def __init__(self, gpu: Gpu, programs: Mapping[Graph, Program]) -> None:
-        self.gpu, self._programs = gpu, programs
+    def __init__(self, gpu: Gpu, programs: Mapping[Graph, Program], free_memory: int) -> None:
+        self.gpu, self._programs, self._budget = gpu, programs, MOST_MEMORY * free_memory
         self.clock = itertools.count(1)
         self._known: dict[tuple[Operation, ...], Routine] = {}
         self._runs: set[Routine] = set()
@@ -75,25 +76,33 @@ class Captures:
         """Enqueue it piece by piece, and record it if it has come before."""
         capturable = all(self._programs[graph].capturable for graph in routine.graphs)
         if not routine.used or not capturable or routine.failures >= ATTEMPTS:
-            for each in routine.operations:
-                self.gpu.copy(each) if isinstance(each, Copy) else self._programs[each.graph].run(each.tensors)
-            return
+            return self._run_loose(routine)
         kept, most = (self._runs, MOST_RUNS) if routine.graphs else (self._copies, MOST_COPIES)
-        if len(kept) >= most:
-            self._forget(sorted(kept, key=lambda other: other.used)[: 1 + most // 8])
-        routine.pins = [
-            partial(self.gpu.copy, each) if isinstance(each, Copy) else self._programs[each.graph].pin(each.tensors)
-            for each in routine.operations
-        ]
-        for enqueue in routine.pins:  # this time's work, with any set-up that cannot be captured
-            enqueue()
+        if len(kept) >= most or sum(other.bytes for other in kept) > self._budget:
+            self._forget(sorted(kept, key=lambda other: other.used)[: 1 + len(kept) // 8])
+        free, enqueued = self.gpu.free_memory(), False
         try:
+            routine.pins = [
+                partial(self.gpu.copy, each) if isinstance(each, Copy) else self._programs[each.graph].pin(each.tensors)
+                for each in routine.operations
+            ]
+            for enqueue in routine.pins:  # this time's work, with any set-up that cannot be captured
+                enqueue()
+            enqueued = True
             routine.captured = self.gpu.capture(routine.pins)
         except SeqdraftError as error:
-            routine.failures += 1
+            self.gpu.synchronize()  # before the pins go
+            routine.failures, routine.pins = routine.failures + 1, []
+            if not enqueued:  # a graph writes its caches in place, so running it again does no harm
+                self._run_loose(routine)
             log.warning("A CUDA graph could not be captured, so that step runs more slowly. %s", error)
         else:
+            routine.bytes = max(0, free - self.gpu.free_memory())
             kept.add(routine)
+
+    def _run_loose(self, routine: Routine) -> None:
+        for each in routine.operations:
+            self.gpu.copy(each) if isinstance(each, Copy) else self._programs[each.graph].run(each.tensors)
 
     def forget_memory(self, span: range) -> None:
         def uses(operation: Operation) -> bool:

@@ -35,10 +35,10 @@ class GpuEngine(Engine):
         self._mirrors: dict[int, np.ndarray] = {}  # by the device's address
         self._spare = np.empty(0, np.uint8)  # pinned, for whatever has no mirror
         self._programs: dict[Graph, Program] = {}
-        self.captures = Captures(self.driver, self._programs)
         self._closed = False
         self.driver_version = self.driver.version
         self._free_before = self._least_free = self.free_memory()
+        self.captures = Captures(self.driver, self._programs, self._free_before)
 
     @abstractmethod
     def _open(self, graph: Graph) -> Program: ...

@@ -18,8 +18,10 @@ def adapted_model(graph: Path, capacity: int, *, half_masks: bool = False) -> An
         for dimension in value.type.tensor_type.shape.dim:
             if dimension.dim_param == "capacity":  # TensorRT's caches have a fixed size
                 dimension.dim_value = capacity
-    nodes = _read_only_keys(list(model.graph.node))
-    if any(tensor.data_type == TensorProto.FLOAT16 for tensor in model.graph.initializer):
+    types = {tensor.data_type for tensor in model.graph.initializer}
+    precision = next((half for half in (TensorProto.FLOAT16, TensorProto.BFLOAT16) if half in types), TensorProto.FLOAT)
+    nodes = _scale_queries(_read_only_keys(list(model.graph.node)), precision)
+    if precision == TensorProto.FLOAT16:
         nodes = _attend_in_fp32(nodes, 3 if half_masks else 4)
     del model.graph.node[:]
     model.graph.node.extend(nodes)
@@ -41,6 +43,22 @@ def _read_only_keys(nodes: list[Any]) -> list[Any]:
         result.append(node)
         if (name := node.output[0]) in written:
             result.append(helper.make_node("Slice", [name, "keys.start", "keys.end", "keys.axis"], [f"{name}.used"]))
+    return result
+
+
+def _scale_queries(nodes: list[Any], precision: int) -> list[Any]:
+    """The parser would multiply the queries and every cached key by the root of the scale, and round both."""
+    result = []
+    for node in nodes:
+        scale = next((each for each in node.attribute if node.op_type == "Attention" and each.name == "scale"), None)
+        if scale and scale.f != 1:
+            factor, scaled = f"{node.output[0]}.scale", f"{node.output[0]}.queries"
+            result.append(
+                helper.make_node("Constant", [], [factor], value=helper.make_tensor("", precision, [], [scale.f]))
+            )
+            result.append(helper.make_node("Mul", [node.input[0], factor], [scaled]))
+            node.input[0], scale.f = scaled, 1.0
+        result.append(node)
     return result
 
 

@@ -17,7 +17,7 @@ from seqdraft.bundle.cache import cache_folder, digest
 from seqdraft.bundle.folder import describe_file
 from seqdraft.bundle.staging import staged_file
 from seqdraft.engines.gpu.driver import Gpu
-from seqdraft.engines.tensorrt.plans import RTX, Plan, Receipt, Recipe, release
+from seqdraft.engines.tensorrt.plans import FUSES_FP16, RTX, Plan, Receipt, Recipe, release
 from seqdraft.errors import SeqdraftError
 
 COMMAND = (sys.executable, "-P", "-m", "seqdraft.engines.tensorrt.child_process")
@@ -105,7 +105,7 @@ def compile_graph(graph: Path, recipe: Recipe) -> Any:
 
     trt = import_module(recipe.library.split()[0])
     G_LOGGER.module_severity, G_LOGGER.colors = G_LOGGER.ERROR, False
-    model = adapted_model(graph, recipe.capacity, half_masks=rtx or release(trt) >= (11, 3))
+    model = adapted_model(graph, recipe.capacity, half_masks=rtx or release(trt) >= FUSES_FP16)
     builder, network = backend.create_network(strongly_typed=True)  # so precision comes from the graph alone
     parser = trt.OnnxParser(network, backend.get_trt_logger())
     if not parser.parse(model.SerializeToString(), str(graph)):

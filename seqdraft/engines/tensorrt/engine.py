@@ -33,6 +33,14 @@ class TensorRTEngine(GpuEngine):
         self.library = plans.load_library()
         super().__init__(bundle, "tensorrt", index)
         self.hardware += f", {self.library.__name__} {self.library.__version__}"
+        unfused = self.library.__name__ != plans.RTX and plans.release(self.library) < plans.FUSES_FP16
+        if unfused and bundle.manifest.precision == "fp16":
+            log.warning(
+                "TensorRT %s does not fuse fp16 attention that sums in fp32, so it is slow and takes memory for every "
+                "score. Upgrade to %d.%d, or use bf16 or the device cuda.",
+                self.library.__version__,
+                *plans.FUSES_FP16,
+            )
         profile = self._profile = plans.built_profile(bundle)
         self._limits = {"batch": profile.max_batch, "source": profile.max_source, "block": profile.max_block + 1}
         self._limits |= {"edits": profile.max_edits, "capacity": aligned(bundle.manifest.capacity.cache)}
@@ -149,7 +157,7 @@ class TensorRTProgram(Program):
         _errors.clear()
         if "outofmemory" in said.lower().replace(" ", ""):
             raise out_of_memory(self._plan.path.name)
-        advice = 'TensorRT-RTX is for RTX cards; others need pip install ".[tensorrt]". ' * self._rtx
+        advice = f'TensorRT-RTX is for {plans.RTX_CARDS}. Others need pip install ".[tensorrt]". ' * self._rtx
         raise SeqdraftError(
             f"TensorRT could not {action} {self._plan.path} on {self._gpu.name}: {said.rstrip('.')}. "
             f"{advice}Build again with `seqdraft build --force`, or use the device cuda."

@@ -19,8 +19,11 @@ from seqdraft.bundle.manifest import Capacity, FileRecord, Record, Size
 from seqdraft.errors import Option, OptionError, SeqdraftError
 
 RTX = "tensorrt_rtx"
-ANY_GPU = "any RTX GPU"  # TensorRT-RTX finishes compiling on the GPU that loads the plan
-RECIPE_VERSION = 2  # of how a plan is built: raising it makes every older plan stale
+ANY_GPU = "any GPU that it supports"  # TensorRT-RTX finishes compiling on the GPU that loads the plan
+RTX_CARDS = "RTX cards from Ampere on, the A100 and the L4, but not the H100"
+FUSES_FP16 = (11, 3)  # the first TensorRT to fuse fp16 attention that sums in fp32
+ONE_WINDOW = ("encoder", "project", "align", "source")  # the roles that speech runs on one window at a time
+RECIPE_VERSION = 3  # of how a plan is built: raising it makes every older plan stale
 _OLDEST = {"tensorrt": (10, 15), RTX: (1, 7)}
 
 
@@ -39,7 +42,7 @@ class Profile(Record, frozen=True):
         """A dynamic dimension's name -> its smallest, usual and largest size."""
         return {
             "batch": (1, self.opt_batch, self.max_batch),
-            "source": (1, self.opt_source, aligned(self.max_source)),
+            "source": (1, aligned(self.opt_source), aligned(self.max_source)),
             "block": (1, self.opt_block + 1, self.max_block + 1),
             "edits": (1, min(16, self.max_edits), self.max_edits),
             "keys": (1, min(128, capacity), capacity),
@@ -129,6 +132,9 @@ def plan_for(bundle: Bundle, graph: Path, profile: Profile, library: Any, gpu: s
     parts = [bundle.manifest.files[WEIGHTS].sha256, describe_file(graph).sha256]
     if graph.parent != bundle.path:  # a drafter, whose own weights lie beside it
         parts += [describe_file(file).sha256 for file in sorted(graph.parent.iterdir()) if file.is_file()]
+    if bundle.manifest.architecture.audio:  # every source is a whole window
+        alone = {"max_batch": 1, "opt_batch": 1} if graph.stem in ONE_WINDOW else {}
+        profile = msgspec.structs.replace(profile, opt_source=profile.max_source, **alone)
     recipe = Recipe(
         RECIPE_VERSION,
         hashlib.sha256("".join(parts).encode()).hexdigest(),
@@ -161,7 +167,7 @@ def built_profile(bundle: Bundle) -> Profile:
 
 
 def installed_library() -> str | None:
-    """`tensorrt` comes first: TensorRT-RTX does not run on data-centre cards."""
+    """`tensorrt` comes first: TensorRT-RTX does not build for every card."""
     return next((name for name in _OLDEST if find_spec(name)), None)
 
 
@@ -171,7 +177,9 @@ def release(library: Any) -> tuple[int, ...]:
 
 def load_library() -> Any:
     if (name := installed_library()) is None:
-        raise SeqdraftError('TensorRT is not installed: pip install ".[tensorrt]", or ".[tensorrt-rtx]" for RTX cards.')
+        raise SeqdraftError(
+            f'TensorRT is not installed: pip install ".[tensorrt]", or ".[tensorrt-rtx]" for {RTX_CARDS}.'
+        )
     extra = name.replace("_", "-")
     try:
         library = import_module(name)

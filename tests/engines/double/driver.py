@@ -46,6 +46,7 @@ class Device:
         self.count, self.version, self.bytes = 2, 13000, 1 << 30
         self.capability, self.emulator, self.modules, self.launches_fail = (9, 0), None, set(), False
         self.most_cleared = self.bytes  # a test may lower it, to leave larger buffers as NaN
+        self.context_bytes = 0  # that each of TensorRT's execution contexts holds
         self.calls = Counter()
         self.copied = []  # the size of each copy between host and device
         self.memory, self.pinned = {}, {}  # address -> bytes
@@ -57,6 +58,9 @@ class Device:
     @property
     def contexts(self):
         return self._thread.__dict__.setdefault("contexts", [])
+
+    def free_bytes(self):
+        return self.bytes - sum(block.size for block in self.memory.values())
 
     def leaks(self):
         held = {"memory": self.memory, "pinned": self.pinned, "streams": self.queues, "graphs": self.graphs}
@@ -182,7 +186,7 @@ class Driver:
 
     @_entry
     def cuMemGetInfo(self):
-        return OK, self._device.bytes - sum(block.size for block in self._device.memory.values()), self._device.bytes
+        return OK, self._device.free_bytes(), self._device.bytes
 
     @_entry
     def cuMemFree(self, address):

@@ -48,13 +48,13 @@ class Runtime:
         require(self._library.device.contexts, "no current context")
         if self._library.failure:
             return self._logger.log(real.ILogger.Severity.ERROR, self._library.failure)
-        return Engine(self._library.device, *self._library.source_of(plan))
+        return Engine(self._library.device, self._logger, *self._library.source_of(plan))
 
 
 @imitates(real.ICudaEngine)
 class Engine:
-    def __init__(self, device, graph, recipe):
-        self._device, self._kernel = device, kernel(graph, recipe.capacity)
+    def __init__(self, device, logger, graph, recipe):
+        self._device, self._logger, self._kernel = device, logger, kernel(graph, recipe.capacity)
         self._ranges = input_ranges(adapted_model(graph, recipe.capacity), recipe)
         self._names = self._kernel.inputs + self._kernel.outputs
 
@@ -65,6 +65,8 @@ class Engine:
         require(
             config._strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED, "a workspace for each context"
         )
+        if self._device.context_bytes > self._device.free_bytes():
+            return self._logger.log(real.ILogger.Severity.ERROR, "Cuda Runtime (out of memory)")
         return Context(self, config._cache)
 
 
@@ -105,6 +107,13 @@ class Context:
         self._shapes, self._addresses, self._workspace = {}, {}, None
         self._profile = None
         self._enqueued = None  # the shapes of the latest call outside a capture
+        self._device.bytes -= self._device.context_bytes
+        weakref.finalize(
+            self,
+            lambda device, size: setattr(device, "bytes", device.bytes + size),
+            self._device,
+            self._device.context_bytes,
+        )
 
     def set_optimization_profile_async(self, index, stream):
         require(index == 0, "there is no such profile")
