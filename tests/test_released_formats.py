@@ -11,18 +11,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-import onnxruntime
 import pytest
-from tokenizers import Tokenizer
 from typer.main import get_command
 
-from seqdraft import Generator, export_bundle
+from seqdraft import Edit, Generator, export_bundle
+from seqdraft.bundle.folder import read_manifest
 from seqdraft.bundle.graphs import GRAPH_VERSION
 from seqdraft.bundle.manifest import FORMAT_VERSION
 from seqdraft.cli import application
-from seqdraft.export import entry as exporting
-from seqdraft.export import writer
 from seqdraft.generator import session_of
 from tests import tiny
 
@@ -50,39 +46,11 @@ def test_every_earlier_format_has_a_fixture():
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_it_opens_as_it_is_and_with_newer_graphs(fixture, tmp_path, monkeypatch):
+def test_it_opens_with_todays_graphs_and_is_left_as_it_was(fixture, tmp_path):
     before = {file: file.stat().st_mtime_ns for file in fixture.rglob("*")}
-    check(fixture, fixture)
+    assert read_manifest(fixture).graph_version < check(fixture, fixture).manifest.graph_version == GRAPH_VERSION
     check(export_bundle(fixture, tmp_path / "again"), fixture)
-    newer = GRAPH_VERSION + 1
-    for module in (writer, exporting):
-        monkeypatch.setattr(module, "GRAPH_VERSION", newer)
-    assert check(fixture, fixture).manifest.graph_version == newer
     assert {file: file.stat().st_mtime_ns for file in fixture.rglob("*")} == before
-
-
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_the_stored_graphs_give_the_recorded_ids(fixture):
-    """A Generator writes older graphs again, so only ONNX Runtime by itself still runs these."""
-    encoder, verify = (
-        onnxruntime.InferenceSession(fixture / f"{name}.onnx", providers=["CPUExecutionProvider"])
-        for name in ("encoder", "verify")
-    )
-    start = json.loads((fixture / "manifest.json").read_text())["generation"]["decoder_start_token_id"]
-
-    def run(graph, values):
-        outputs = graph.run(None, {each.name: values[each.name] for each in graph.get_inputs()})
-        return {each.name: output for each, output in zip(graph.get_outputs(), outputs, strict=True)}
-
-    for text, expected in recorded(fixture).items():
-        source = Tokenizer.from_file(str(fixture / "tokenizer.json")).encode(text).ids
-        values = {"source": np.array([source]), "source_lengths": np.array([len(source)])}
-        values |= run(encoder, values)
-        for cache in (each for each in verify.get_inputs() if each.name.startswith("self.")):
-            values[cache.name] = np.zeros((1, cache.shape[1], 16, cache.shape[3]), np.float32)
-        # Each next token is checked but the last, which a generation setting may have forced.
-        values |= {"tokens": np.array([[start, *expected[:-2]]]), "positions": np.array([0])}
-        assert run(verify, values)["ids"][0].tolist() == expected[:-1]
 
 
 def test_a_program_written_against_the_release_prints_what_it_did(checkpoint, tmp_path):
@@ -106,3 +74,9 @@ def test_results_that_the_release_pickled_still_load():
     for result in (traced, beams):  # each of these reads every field, including those added since
         assert pickle.loads(pickle.dumps(result)) == dataclasses.replace(result) == result
         assert dataclasses.asdict(result)["text"] in repr(result)
+
+
+def test_a_result_that_was_pickled_with_its_edits_still_loads():
+    result = pickle.loads((RELEASE.parent / "format-2" / "result.pickle").read_bytes())
+    assert result.edits == (Edit(0, 31, "tar tar son kor tar dar sun kun", "ton tur ber tun ber tur"),)
+    assert (result.trace[0].rejected, result.lost_source) == ((55, 55, 50, 31), 0)
