@@ -110,7 +110,7 @@ class AudioQuestion:
         plan = plan_of(generator, options)
         self.languages = [plan.vocabulary.language(name) or name for name in self.languages]
         # Naming a task overrides the language that a checkpoint saved with its own, so it is named only if it differs.
-        return plan if plan.listening.task == self.task else plan_of(generator, options | {"task": self.task})
+        return plan if plan.task == self.task else plan_of(generator, options | {"task": self.task})
 
     async def _streamed(
         self, segments: Segments, threads: Executor, tell: Callable[[Segment], Awaitable[None]]

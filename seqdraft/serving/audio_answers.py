@@ -8,6 +8,7 @@ import msgspec
 from seqdraft.runtime.session import Session
 from seqdraft.serving.audio import AudioQuestion
 from seqdraft.serving.logprobs import Logprobs
+from seqdraft.speech.audio import describe_loss
 from seqdraft.speech.subtitles import VTT_HEADER, cue
 from seqdraft.speech.transcript import Segment, Transcript
 from seqdraft.speech.vocabulary import Vocabulary
@@ -15,7 +16,7 @@ from seqdraft.speech.vocabulary import Vocabulary
 Json = dict[str, Any]
 
 WARNING_HEADER = "x-seqdraft-warning"
-MARKS = ("start", "end", "text", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob")
+MARKS = ("start", "end", "text", "language", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob")
 
 
 class AudioAnswer:
@@ -48,15 +49,20 @@ class AudioAnswer:
         return {"type": "transcript.text.done"} | self._summary(result)
 
     def _summary(self, result: Transcript) -> Json:
-        remarks = {"lossy": result.lossy, "warnings": self._warnings(result)}
+        remarks = {
+            "lossy": result.lossy,
+            "lost": [each._asdict() for each in result.lost],
+            "warnings": self._warnings(result),
+        }
         remarks = {name: value for name, value in remarks.items() if value}
         return {"text": result.text} | self._logprobs(result.segments) | remarks
 
     def _warnings(self, result: Transcript) -> list[str]:
-        named, heard = self._question.languages, result.language
-        return [f"The model heard {heard}, which is not among languages."] * bool(
-            named and heard and heard not in named
-        )
+        warnings = [describe_loss("The file", result.lost)] if result.lost else []
+        named, heard = self._question.languages, {each.language for each in result.segments if each.language}
+        if named and (others := sorted(heard.difference(named))):
+            warnings.append(f"The model heard {', '.join(others)}, which languages does not list.")
+        return warnings
 
     def _logprobs(self, segments: Sequence[Segment]) -> Json:
         """Of the tokens that have text, which leaves out the times."""

@@ -16,8 +16,8 @@ from seqdraft.runtime.loop import BATCH_SIZE, Job
 from seqdraft.runtime.request.stream import finished
 from seqdraft.runtime.settings.options import FIELDS, resolve
 from seqdraft.serving.refusal import Refusal
-from seqdraft.speech.audio import RATE
 from seqdraft.speech.options import RECORDINGS
+from seqdraft.speech.recording import RATE
 
 log = logging.getLogger("seqdraft")
 

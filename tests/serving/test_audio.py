@@ -91,6 +91,23 @@ def test_every_parameter_of_the_client_is_known_and_silence_can_be_filtered(serv
         assert ask(server, quiet, chunking_strategy=strategy).text == ""
 
 
+def test_keywords_are_hotwords_and_each_segment_has_its_language(server, model, talk):
+    expected = model.transcribe(talk, temperature=0, hotwords="ban, kin")
+    full = ask(server, talk, keywords=["ban", "kin"], response_format="verbose_json")
+    assert full.text == expected.text != ask(server, talk).text
+    assert [each.language for each in full.segments] == [each.language for each in expected.segments]
+
+
+def test_a_damaged_upload_is_transcribed_and_its_loss_is_named_in_every_format(server, model, tmp_path):
+    half = whispers.write(tmp_path / "half.wav", whispers.sound(5, 2))
+    half.write_bytes((data := half.read_bytes())[: len(data) // 2])
+    expected, answer = model.transcribe(half, temperature=0), ask(server, half)
+    assert answer.text == expected.text != ""
+    assert answer.lost == [stretch._asdict() for stretch in expected.lost] != []
+    raw = server.client.audio.transcriptions.with_raw_response.create(model="tiny", file=half, response_format="srt")
+    assert [raw.headers["x-seqdraft-warning"]] == answer.warnings
+
+
 def test_requests_share_batches_and_a_timeout_frees_its_row(server, site, model, talk, monkeypatch):
     expected, loop, sizes = ask(server, talk).text, session_of(model).loop, []
     step = loop.step
