@@ -51,6 +51,7 @@ def test_a_step_is_one_copy_in_one_launch_one_copy_out_and_one_wait(t5, generato
         "cuMemcpyDtoHAsync": 1,
         "cuStreamSynchronize": 1,
         "waits": 1,
+        "graph runs": 1,
     }
     assert counts[3]["cuMemAlloc"] == 0
     assert max(simulated.device.copied) <= 2048  # the tokens and what they see: no cache or logit crosses

@@ -14,7 +14,8 @@ from tests.runtime.support import Watcher
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
-def test_a_pickle_is_a_short_reference_that_use_does_not_change(fresh, bundle, greedy):
+def test_a_pickle_is_a_short_reference_that_use_does_not_change(bundle, greedy):
+    fresh = Generator(bundle("t5"), "cpu", threads=1)
     before = pickle.dumps(fresh)
     fresh.generate("ban")
     with Generator(bundle("t5"), "cpu", threads=1) as another:

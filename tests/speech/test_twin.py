@@ -9,9 +9,9 @@ SOUNDS = [sound(1.9, seed) for seed in range(5)]
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
-def test_it_is_mostly_right_as_recordings_change_slots(batch_size, listener, monkeypatch):
+def test_it_is_mostly_right_as_recordings_change_slots(batch_size, listener):
     options = {"language": "en", "timestamps": False, "min_new_tokens": 30, "batch_size": batch_size, **PLAIN}
-    plain, runs = listener().transcribe(SOUNDS, drafter="none", **options), record_runs(listener(), monkeypatch)
+    plain, runs = listener().transcribe(SOUNDS, drafter="none", **options), record_runs(listener())
     drafted = listener().transcribe(SOUNDS, drafter="twin", block_size=8, **options)
     assert list(map(timed, drafted)) == list(map(timed, plain))
     assert len({tuple(result.token_ids) for result in plain}) > 1, "the output must depend on the sound"

@@ -34,13 +34,14 @@ def choice_graph(g: Builder, architecture: Architecture) -> None:
     """
     scores, state = _edited_logits(g, architecture), _timestamps(g, architecture)
     scores = _kept_to_timestamps(g, architecture, scores, state)
-    two_best, two_ids = g.ops("TopK", 2, scores, [2], axis=2)
-    best, second = (g.op("Gather", two_best, place, axis=2) for place in range(2))
-    g.output("ruled_ids", g.op("Gather", two_ids, 0, axis=2), INT, NODES)
-    g.output("ruled_logprobs", g.op("Sub", best, g.op("Squeeze", _log_total(g, scores), [2])), FLOAT, NODES)
-    g.output("margins", g.op("Sub", best, second), FLOAT, NODES)
+    token = g.op("ArgMax", scores, axis=2)  # TensorRT-RTX fails to build a TopK of two over a real vocabulary
+    best, ids = g.op("GatherElements", scores, token, axis=2), g.constant(np.arange(architecture.decoder.vocab_size))
+    second = _largest(g, g.op("Where", g.op("Equal", ids, token), -np.inf, scores))
+    g.output("ruled_ids", g.op("Squeeze", token, [2]), INT, NODES)
+    g.output("ruled_logprobs", g.op("Squeeze", g.op("Sub", best, _log_total(g, scores)), [2]), FLOAT, NODES)
+    g.output("margins", g.op("Squeeze", g.op("Sub", best, second), [2]), FLOAT, NODES)
     if state:
-        (phase, latest, _, first, _, end), token = state, g.op("Gather", two_ids, [0], axis=2)
+        phase, latest, _, first, _, end = state
         is_time = _between(g, token, first, end)
         phase = g.op("Where", is_time, g.op("Where", g.op("Equal", phase, IN_TEXT), CLOSED, OPENED), IN_TEXT)
         following = g.op("Concat", phase, g.op("Where", is_time, token, latest), *state[2:], axis=2)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from seqdraft import Generator, OptionError, export_bundle
+from seqdraft import OptionError, export_bundle
 from seqdraft.export.graphs.cpu import outliers
 from seqdraft.generator import session_of
 from seqdraft.runtime.drafters.confidence import ByMargin
@@ -55,7 +55,7 @@ def test_outlying_channels_do_not_spoil_the_wide_twin(tmp_path, monkeypatch):
 
 def test_a_wrong_twin_changes_nothing(bundle, generator):
     """It writes into the verifier's own caches, so here it writes rubbish."""
-    with Generator(bundle("t5"), threads=1) as spoiled:
+    with watched(bundle("t5")) as spoiled:
 
         def misread(role, tensors):
             if role.endswith("twin"):
