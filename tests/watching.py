@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from seqdraft.engines.base import Run
-from seqdraft.engines.ort.cpu import CpuEngine
+from seqdraft.engines.fused.cpu.engine import NativeEngine
 from seqdraft.export.entry import open_bundle
 from seqdraft.generator import generator_on, openers, session_of
 from seqdraft.runtime.drafters.registry import KINDS
@@ -12,13 +12,13 @@ from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.session import Session
 
 
-class WatchedEngine(CpuEngine):
+class WatchedEngine(NativeEngine):
     """Calls each of `hooks` with a graph's role and its tensors, before the launch that runs it."""
 
     small_head = 0  # tiny models stand in for real ones, so they take the path that those do
 
-    def __init__(self, bundle):
-        super().__init__(bundle, 1)
+    def __init__(self, bundle, sets=None):
+        super().__init__(bundle, 1, sets)
         self.hooks, self.launches = [], 0
 
     def prepare(self, operations, send=None, receive=None):

@@ -11,6 +11,7 @@ from seqdraft.bundle import drafters
 from seqdraft.bundle.folder import ENGINES, Bundle, drafter_folders
 from seqdraft.cli.console import counted
 from seqdraft.cli.results import printable
+from seqdraft.engines.fused.cpu import coverage as cpu_coverage
 from seqdraft.engines.fused.cuda import coverage
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.entry import find_bundle
@@ -57,6 +58,8 @@ def _facts(bundle: Bundle) -> Iterator[tuple[str, str]]:
     yield "Settings", ", ".join(text if len(text) <= WIDEST else f"{text[:WIDEST]}..." for text in settings)
     twin = ["twin"] * (manifest.precision == "fp32")
     yield "Drafters", ", ".join(["input", *(folder.name for folder in drafter_folders(bundle.path)), *twin])
+    if manifest.precision != "bf16":
+        yield "On cpu", cpu_coverage.describe(bundle)
     if manifest.precision != "int8":
         yield "On cuda", coverage.describe(bundle)
     if built := sorted(path.name for path in (bundle.path / ENGINES).glob("*")):

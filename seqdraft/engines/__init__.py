@@ -31,9 +31,9 @@ def open_engine(bundle: Bundle, device: str, threads: int | None) -> Engine:
         return _open_gpu(bundle, named[1], int(named[2] or 0))
     engine = _best_gpu(bundle) if device == "auto" else None
     if engine is None:
-        from seqdraft.engines.ort.cpu import CpuEngine
+        from seqdraft.engines.fused.cpu.engine import NativeEngine
 
-        engine = CpuEngine(bundle, threads)
+        engine = NativeEngine(bundle, threads)
     if device == "auto":
         log.info("Running on %s: %s", engine.device, engine.hardware)
     return engine

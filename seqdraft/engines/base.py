@@ -94,6 +94,7 @@ class Engine(ABC):
     targets: tuple[Target, ...]  # the forms of a graph that it runs, best first
     waits: bool  # reading a result means waiting for a device, so a step should do it only once
     small_head = 1 << 19  # weights of a head that take less time to read than a shortlist of ids takes to make
+    keys_by_position = False  # attention rounds the same wherever a tree has put a token's keys
     most_steps = 1  # greedy steps that are worth running in one launch
     twin_obstacle: str | None = "it needs fp32 on the CPU or on cuda"  # why no half-precision copy can draft beside it
     token_cost: float  # a first guess at what one more token adds to a call, as a share of that call

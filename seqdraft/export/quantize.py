@@ -1,4 +1,4 @@
-"""Integer forms of a linear layer's weights, for ONNX Runtime's CPU kernels."""
+"""Integer forms of a linear layer's weights, for the CPU."""
 
 from collections.abc import Mapping
 
@@ -9,6 +9,7 @@ from seqdraft.export.readers.folder import Loader
 
 LINEAR = (".qkv.weight", ".q.weight", ".kv.weight", ".in.weight", ".out.weight", "head.weight")
 NEGLIGIBLE = 1e-20  # smaller weights are stored as zeros, since dividing a bias by their scale could overflow
+FOUR_BIT_STEP = 0.34  # standard deviations: the step at which 16 levels round normal values best
 
 
 def balanced_head(
@@ -58,21 +59,34 @@ def by_output(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
     return {f"{name}.weight": integers.T, f"{name}.scale": scale}
 
 
-def by_block(name: str, weight: np.ndarray, bits: int) -> dict[str, np.ndarray]:
-    """[outputs, inputs] -> MatMulNBits' packed blocks and their scales: the twin's form.
+def in_four_bits(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+    """[outputs, inputs] -> bytes [inputs / 2, outputs] and a scale for each output: the twin's head on our kernels.
+
+    Of each eight inputs, the first four are in the bytes' low halves and the others in their high halves, 8 too large.
+    With so few levels it is better to clip an output's largest weights than to make room for them.
+    """
+    weight = np.pad(weight, ((0, 0), (0, -weight.shape[1] % 8)))
+    spread = np.sqrt(np.einsum("ij,ij->i", weight, weight) / weight.shape[1])
+    scale = np.where(spread > NEGLIGIBLE, spread * np.float32(FOUR_BIT_STEP), np.float32(1))
+    weight /= scale[:, None]
+    levels = (np.rint(weight, out=weight).clip(-8, 7, out=weight).astype(np.int8) + 8).view(np.uint8)
+    halves = levels.reshape(len(weight), -1, 2, 4)
+    packed = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(weight), -1)
+    return {f"{name}.weight": packed.T, f"{name}.scale": scale}
+
+
+def by_block(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+    """[outputs, inputs] -> MatMulNBits' blocks of bytes and their scales: a trained drafter's form.
 
     This kernel is the faster and the more exact for one token at a time, and the slower for many.
     """
     outputs, inputs = weight.shape
     size = next((size for size in (128, 64) if inputs % size == 0), 32)
     blocks = np.pad(weight, ((0, 0), (0, -inputs % size))).reshape(outputs, -1, size)
-    zero = 1 << (bits - 1)
     # The range is lopsided, so the value of largest magnitude is mapped to its longer, negative end.
     high, low = blocks.max(axis=2), blocks.min(axis=2)
-    scales = np.where(high > -low, high, low) / np.float32(-zero)
+    scales = np.where(high > -low, high, low) / np.float32(-128)
     scales[np.abs(scales) < NEGLIGIBLE] = 1
     blocks /= scales[..., None]
-    blocks += zero + 0.5
-    integers = np.minimum(blocks, 2 * zero - 1, out=blocks).astype(np.uint8)
-    packed = integers if bits == 8 else integers[..., 0::2] | integers[..., 1::2] << 4
-    return {f"{name}.blocks{bits}": packed, f"{name}.scales": scales}
+    blocks += 128.5
+    return {f"{name}.blocks8": np.minimum(blocks, 255, out=blocks).astype(np.uint8), f"{name}.scales": scales}

@@ -55,6 +55,23 @@ class Embed(Call):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Convolve(Call):
+    """GELU of a linear layer over three frames, plus any positions: how an encoder of speech starts."""
+
+    WRITES = ("result",)
+
+    input: Operand  # [batch, frames, channels]
+    weight: Weight  # [outputs, 3 * channels]
+    bias: Weight | None
+    position_table: Weight | None
+    frames: int
+    channels: int
+    outputs: int
+    stride: int
+    result: Buffer
+
+
+@dataclass(frozen=True, kw_only=True)
 class Norm(Call):
     """The fp32 stream on its way into a linear layer. With no `weight` it passes as it is."""
 
@@ -97,11 +114,13 @@ class Linear(Call):
     residual: Buffer | None = None  # [count, outputs], or narrower and then repeated
     scale: float = 1.0
     activation: str = "relu"
-    keys: Operand | None = None  # [batch, capacity, key_width]
+    rectified: bool = False  # no input is negative
+    keys: Operand | None = None  # [batch, capacity, key_width], or on a CPU [batch, heads, capacity, head_dim]
     values: Operand | None = None
     starts: Tensor | None = None  # [batch]
     capacity: int = 0
     key_width: int = 0
+    head_dim: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +128,7 @@ class Attention(Call):
     WRITES = ("result",)
 
     queries: Buffer  # [batch, length, heads * head_dim]
-    keys: Operand  # [batch, capacity, heads * head_dim]
+    keys: Operand  # as `Linear` leaves them
     values: Operand
     result: Buffer
     batch: int
@@ -126,7 +145,7 @@ class Attention(Call):
 class AttendWithin(Attention):
     SETTLED = ("counts",)
 
-    counts: Tensor  # [batch]: how many keys each row has
+    counts: Tensor | None  # [batch]: how many keys each row has, if not all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +153,8 @@ class AttendToSource(Attention):
     SETTLED = ("counts", "keys", "values")
 
     counts: Tensor
+    key_scales: Tensor | None = None  # [batch, heads, 1, head_dim], if the keys and values are int8
+    value_scales: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +173,22 @@ class Choose(Call):
     logits: Tensor
     ids: Tensor
     not_finite: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank(Call):
+    """The best few of a rounded head's `logits`, scored again with the exact `weight` and put in order."""
+
+    WRITES = ("logits", "ranked", "scores", "logprobs")
+
+    logits: Tensor
+    hidden: Tensor
+    scale: float  # of `hidden`
+    weight: Weight
+    bias: Weight | None
+    ranked: Tensor  # [batch, length, count]
+    scores: Tensor
+    logprobs: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -74,7 +74,7 @@ class Layers:
         call = calls.Linear(
             input=x,
             weight=Weight(f"{name}.weight", self.network.dtype),
-            bias=self.weight(f"{name}.bias"),
+            bias=fields.pop("bias", self.weight(f"{name}.bias")),
             count=x.count if isinstance(x, Norm) else self.count,
             length=self.length,
             inputs=inputs,
@@ -85,7 +85,21 @@ class Layers:
         )
         self.calls.append(call)
 
-    def attend_within(self, layer: int, lengths: Tensor) -> None:
+    def listen(self, features: Tensor) -> None:
+        """Start from `features` [batch, frames, mels], in place of the tokens' embeddings."""
+        width, (_, frames, mels) = self.architecture.width, features.shape
+
+        def convolve(name: str, **fields: Any) -> Call:
+            weights = Weight(f"encoder.{name}.weight", FLOAT), self.weight(f"encoder.{name}.bias")
+            return calls.Convolve(weight=weights[0], bias=weights[1], frames=frames, outputs=width, **fields)
+
+        inner, table = self.buffer("inner", 2 * width, FLOAT), self.weight("encoder.positions")
+        self.calls[:1] = [
+            convolve("conv1", input=features, channels=mels, stride=1, position_table=None, result=inner),
+            convolve("conv2", input=inner, channels=width, stride=2, position_table=table, result=self.stream),
+        ]
+
+    def attend_within(self, layer: int, lengths: Tensor | None) -> None:
         own = [self.buffer(name, self.attention_width) for name in ("keys", "values")]
         shared = self._project_self(layer, own, self.length, None)
         self._attend(f"{self.side}.{layer}.self", calls.AttendWithin(**shared, counts=lengths))
@@ -96,10 +110,10 @@ class Layers:
         call = calls.AttendToPast(**shared, distances=distances, ahead=ahead, longest=self.network.longest)
         self._attend(f"{self.side}.{layer}.self", call)
 
-    def attend_to_source(self, layer: int, cache: Sequence[Tensor], lengths: Tensor) -> None:
+    def attend_to_source(self, layer: int, cache: Sequence[Tensor], lengths: Tensor, **scales: Any) -> None:
         name = f"{self.side}.{layer}.cross"
         self.linear(self._branch_input(name), f"{name}.q", "split", result=self._queries)
-        self._attend(name, calls.AttendToSource(**self._attention(cache, cache[0].shape[2]), counts=lengths))
+        self._attend(name, calls.AttendToSource(**self._attention(cache, cache[0].shape[2]), counts=lengths, **scales))
 
     def feed_forward(self, layer: int) -> None:
         name, architecture = f"{self.side}.{layer}.ffn", self.architecture
@@ -107,7 +121,10 @@ class Layers:
         overflows = architecture.gated and architecture.wide_activations and self.network.dtype == np.float16
         headroom, ending = GATE_HEADROOM if overflows else 1.0, "gate" if architecture.gated else "activate"
         self.linear(self._branch_input(name), f"{name}.in", ending, result=inner, scale=1 / headroom)
-        self.linear(inner, f"{name}.out", "add", result=self.stream, residual=self._residual, scale=headroom)
+        sums = {"result": self.stream, "residual": self._residual, "scale": headroom}
+        self.linear(
+            inner, f"{name}.out", "add", rectified=ending == "activate" and architecture.activation == "relu", **sums
+        )
 
     def _apply_pending(self) -> None:
         if self._pending:
@@ -126,7 +143,8 @@ class Layers:
     ) -> dict[str, Any]:
         """-> the fields of the attention that follows"""
         name = f"{self.side}.{layer}.self"
-        places = {"keys": cache[0], "values": cache[1], "capacity": capacity, "key_width": self.attention_width}
+        places: dict[str, Any] = {"keys": cache[0], "values": cache[1], "capacity": capacity}
+        places |= {"key_width": self.attention_width, "head_dim": self.stack.head_dim}
         self.linear(self._branch_input(name), f"{name}.qkv", "split", result=self._queries, starts=starts, **places)
         bias = self.weight(f"{self.side}.{layer}.position_bias") or self.weight(f"{self.side}.position_bias")
         reach = self.network.weights.shape(bias.name)[1] // 2 if bias else 0

@@ -1,13 +1,13 @@
 """What a plan needs to know of a bundle's model, or of one of its trained drafters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from seqdraft.bundle import drafters
 from seqdraft.bundle.folder import WEIGHTS, Bundle
-from seqdraft.bundle.graphs import aligned
+from seqdraft.bundle.graphs import CPU_WEIGHTS, aligned
 from seqdraft.bundle.manifest import FLOAT_TYPES, Architecture
 from seqdraft.engines.fused.weights import StoredWeights, shortlist_tables
 
@@ -21,14 +21,24 @@ class Network:
     drafter: drafters.DrafterConfig | None = None
 
 
+def read_model(bundle: Bundle) -> Network:
+    manifest, weights = bundle.manifest, StoredWeights(bundle.path / WEIGHTS)
+    return Network(manifest.architecture, weights, FLOAT_TYPES[manifest.precision], aligned(manifest.capacity.cache))
+
+
 def read_network(bundle: Bundle, folder: Path) -> Network | None:
     """`folder` is the bundle's or a drafter's. -> None for a drafter of a design that has no plan"""
-    manifest = bundle.manifest
-    model, shared = manifest.architecture, (FLOAT_TYPES[manifest.precision], aligned(manifest.capacity.cache))
+    model = read_model(bundle)
     if folder == bundle.path:
-        return Network(model, StoredWeights(folder / WEIGHTS), *shared)
+        return model
     if not drafters.design_of(folder, drafters.read_config(folder, drafters.Header)).network:
         return None
     config = drafters.read_config(folder, drafters.DrafterConfig)
-    weights = StoredWeights(folder / drafters.CONVERTED, shortlist_tables(config, model.decoder.vocab_size))
-    return Network(config.architecture(model), weights, *shared, config)
+    tables = shortlist_tables(config, model.architecture.decoder.vocab_size)
+    weights = StoredWeights(folder / drafters.CONVERTED, tables)
+    return replace(model, architecture=config.architecture(model.architecture), weights=weights, drafter=config)
+
+
+def twin_of(model: Network) -> Network:
+    """An fp32 model's decoder, with the rounded weights that its bundle has for the CPU."""
+    return replace(model, weights=StoredWeights(model.weights.path.with_name(CPU_WEIGHTS), under=model.weights))

@@ -23,7 +23,7 @@ def plan(network: Network, role: str, tensors: Tensors) -> list[Call]:
 
 
 def has_plan(network: Network, role: str) -> bool:
-    """Audio goes through convolutions and always has one shape, so its encoder stays a graph."""
+    """On a GPU. An encoder of audio always has one large shape, which the graph's products suit."""
     return role in ROLES and not (role == "encoder" and network.architecture.audio)
 
 
@@ -58,29 +58,59 @@ def _overlap(first: Operand, second: Operand) -> bool:
 
 def _encoder(network: Network, tensors: Tensors) -> list[Call]:
     layers, decoder = Layers(network, "encoder", tensors["source"]), network.architecture.decoder
+    if network.architecture.audio:
+        layers.listen(tensors["features"])
     for layer in range(layers.stack.layers):
-        layers.attend_within(layer, tensors["source_lengths"])
+        layers.attend_within(layer, tensors.get("source_lengths"))
         layers.feed_forward(layer)
     memory = layers.last_norm(kept=tensors["memory"])
     for layer in range(decoder.layers):
         keys, values = _cache(tensors, f"cross.{layer}")
-        places = {"capacity": layers.length, "key_width": decoder.heads * decoder.head_dim}
+        places = {
+            "capacity": layers.length,
+            "key_width": decoder.heads * decoder.head_dim,
+            "head_dim": decoder.head_dim,
+        }
         layers.linear(memory, f"decoder.{layer}.cross.kv", "split", keys=keys, values=values, **places)
     return layers.calls
 
 
 def _verify(network: Network, tensors: Tensors) -> list[Call]:
+    choose = calls.Choose(logits=tensors["logits"], ids=tensors["ids"], not_finite=tensors["not_finite"])
+    return [*_to_logits(network, tensors, "head"), choose]
+
+
+def _twin(network: Network, tensors: Tensors) -> list[Call]:
+    """As export/graphs/cpu/twin.py defines it, but with a coarser head to find the few ids that are scored exactly."""
+    rank = calls.Rank(
+        logits=tensors["logits"],
+        hidden=tensors["hidden"],
+        scale=network.architecture.output_scale,
+        weight=Weight("head.weight", FLOAT),
+        bias=Weight("head.bias", FLOAT) if "head.bias" in network.weights else None,
+        ranked=tensors["ranked"],
+        scores=tensors["ranked_scores"],
+        logprobs=tensors["ranked_logprobs"],
+    )
+    return [*_to_logits(network, tensors, "head.coarse"), rank]
+
+
+def _to_logits(network: Network, tensors: Tensors, head: str) -> list[Call]:
     layers = Layers(network, "decoder", tensors["tokens"], tensors.get("positions"))
     _decode(layers, tensors)
     hidden = layers.last_norm(kept=tensors["hidden"], scale=network.architecture.output_scale)
-    layers.linear(hidden, "head", "add", result=tensors["logits"])
-    return [*layers.calls, calls.Choose(logits=tensors["logits"], ids=tensors["ids"], not_finite=tensors["not_finite"])]
+    layers.linear(hidden, head, "add", result=tensors["logits"], bias=layers.weight("head.bias"))
+    return layers.calls
 
 
 def _decode(layers: Layers, tensors: Tensors, prefix: str = "") -> None:
     for layer in range(layers.stack.layers):
         layers.attend_to_past(layer, _cache(tensors, f"{prefix}self.{layer}"), tensors["starts"], tensors["distances"])
-        layers.attend_to_source(layer, _cache(tensors, f"{prefix}cross.{layer}"), tensors["source_lengths"])
+        source, scales = f"{prefix}cross.{layer}", {}
+        if f"rough.{layer}.key" in tensors:
+            source = f"rough.{layer}"
+            scales = {f"{part}_scales": tensors[f"{source}.{part}.scale"] for part in ("key", "value")}
+        layers.attend_to_source(layer, _cache(tensors, source), tensors["source_lengths"], **scales)
         layers.feed_forward(layer)
 
 
@@ -127,6 +157,7 @@ def _draft(network: Network, tensors: Tensors) -> list[Call]:
 ROLES: dict[str, Callable[[Network, Tensors], list[Call]]] = {
     "encoder": _encoder,
     "verify": _verify,
+    "twin": _twin,
     "draft": _draft,
     "rules": lambda _, tensors: [calls.Rules(**tensors)],
     "choice": lambda _, tensors: [calls.Rules(**tensors)],

@@ -8,14 +8,19 @@ from seqdraft.bundle.drafters import DrafterConfig
 from seqdraft.bundle.folder import damaged, read_header
 from seqdraft.bundle.manifest import FLOAT_TYPES
 
-TYPES = {"F32": FLOAT_TYPES["fp32"], "F16": FLOAT_TYPES["fp16"], "BF16": FLOAT_TYPES["bf16"], "I8": np.dtype(np.int8)}
+TYPES = {"F32": FLOAT_TYPES["fp32"], "F16": FLOAT_TYPES["fp16"], "BF16": FLOAT_TYPES["bf16"]}
+TYPES |= {"I8": np.dtype(np.int8), "U8": np.dtype(np.uint8)}
+INPUTS_PER_ROW = {"I8": 1, "U8": 2}  # of an integer layer, which is stored by input
 
 
 class StoredWeights:
     """A weights file, read only as it is needed, and any tables that are made beside it."""
 
-    def __init__(self, path: Path, tables: dict[str, np.ndarray] | None = None) -> None:
-        self.path, self._tables = path, tables or {}
+    def __init__(
+        self, path: Path, tables: dict[str, np.ndarray] | None = None, under: "StoredWeights | None" = None
+    ) -> None:
+        """`under` has the weights that this file does not replace."""
+        self.path, self._tables, self._under = path, tables or {}, under
         try:
             self._entries, self._aliases, self._start = read_header(path)
         except (OSError, ValueError, AttributeError) as error:
@@ -23,25 +28,33 @@ class StoredWeights:
 
     def stored_name(self, name: str) -> str:
         """Tied weights have the same."""
-        return self._aliases.get(name, name)
+        return self._holder(name)._aliases.get(name, name)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """Empty if there is no such weight."""
-        entry = self._entries.get(self.stored_name(name))
-        return tuple(entry["shape"]) if entry else ()
+        """Empty if there is no such weight. A linear layer's is [outputs, inputs], however it is stored."""
+        if not (entry := self._holder(name)._entries.get(self.stored_name(name))):
+            return ()
+        if each := INPUTS_PER_ROW.get(entry["dtype"]):
+            return entry["shape"][1], entry["shape"][0] * each
+        return tuple(entry["shape"])
 
     def __contains__(self, name: str) -> bool:
-        return self.stored_name(name) in self._entries
+        return self.stored_name(name) in self._holder(name)._entries
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name in self._tables:
             return self._tables[name]
+        if (holder := self._holder(name)) is not self:
+            return holder[name]
         try:
             entry = self._entries[self.stored_name(name)]
             start = self._start + entry["data_offsets"][0]
             return np.memmap(self.path, TYPES[entry["dtype"]], "r", start, tuple(entry["shape"]))
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise damaged(self.path.parent, f"{self.path.name} cannot be read ({error})") from error
+
+    def _holder(self, name: str) -> "StoredWeights":
+        return self._under if self._under and self._aliases.get(name, name) not in self._entries else self
 
 
 def shortlist_tables(config: DrafterConfig, vocabulary: int) -> dict[str, np.ndarray]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import onnxruntime as ort
@@ -21,7 +22,12 @@ from seqdraft.engines.base import BYTE, Axis, Engine, Operation, Run, Tensor
 from seqdraft.engines.ort.binding import BoundSession, mapped_weights
 from seqdraft.errors import Option, SeqdraftError
 
-LOOKING_UP = ("encoder", "body", "shortlist", "twin", "wide_twin")  # roles that read only a few rows of a table
+LOOKING_UP = ("encoder", "body", "shortlist", "twin")  # roles that read only a few rows of a table
+
+
+class Program(Protocol):
+    def run(self, tensors: tuple[Tensor, ...]) -> None:
+        """`tensors` are a graph's inputs and then its outputs."""
 
 
 class CpuEngine(Engine):
@@ -39,10 +45,10 @@ class CpuEngine(Engine):
         self.hardware = f"{processor_name()}, {self.threads} thread{'s' * (self.threads > 1)}"
         # Each session would map the embeddings anew, and every mapping counts as memory in use.
         names = ("encoder.embedding", "decoder.embedding", "head.weight")
-        tables = mapped_weights(bundle, names) if bundle.manifest.precision == "fp32" else {}
-        self._tables = {name: ort.OrtValue.ortvalue_from_numpy(table) for name, table in tables.items()}
+        self._mapped = mapped_weights(bundle, names) if bundle.manifest.precision == "fp32" else {}
+        self._tables = {name: ort.OrtValue.ortvalue_from_numpy(table) for name, table in self._mapped.items()}
         self._folder = bundle.path
-        self._sessions: dict[Graph, BoundSession] = {}
+        self._sessions: dict[Graph, Program] = {}
         self._memory: dict[int, np.ndarray] = {}
         self._addresses: list[int] = []
 
@@ -75,8 +81,10 @@ class CpuEngine(Engine):
         return self.view(tensor).copy()
 
     def load(self, graph: Graph) -> None:
-        if graph in self._sessions:
-            return
+        if graph not in self._sessions:
+            self._sessions[graph] = self._open(graph)
+
+    def _open(self, graph: Graph) -> Program:
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1 if graph.single_threaded else self.threads
         options.enable_mem_pattern = graph.steady  # planned memory saves an allocation for every node
@@ -85,7 +93,7 @@ class CpuEngine(Engine):
         if graph.path.parent == self._folder and graph.role in LOOKING_UP:
             for name, table in self._tables.items():
                 options.add_initializer(name, table)
-        self._sessions[graph] = BoundSession(graph, options, ["CPUExecutionProvider"])
+        return BoundSession(graph, options, ["CPUExecutionProvider"])
 
     def prepare(
         self, operations: Sequence[Operation], send: Tensor | None = None, receive: Tensor | None = None
@@ -106,6 +114,7 @@ class CpuEngine(Engine):
     def close(self) -> None:
         self._sessions.clear()
         self._tables.clear()
+        self._mapped.clear()
         self._memory.clear()
         self._addresses.clear()
         if platform.libc_ver()[0] == "glibc":

@@ -48,7 +48,7 @@ def attach(bundle: Bundle, checkpoint: Path) -> None:
         if plan.quantised and manifest.precision in ("fp32", "int8"):
             linear = {f"{name}.weight": loaders[f"{name}.weight"] for name in plan.quantised}
             write_weights(
-                folder / CPU_WEIGHTS, linear, lambda name, weight: by_block(name.removesuffix(".weight"), weight, 8)
+                folder / CPU_WEIGHTS, linear, lambda name, weight: by_block(name.removesuffix(".weight"), weight)
             )
             plan.graphs["draft"](graph := Builder({**weights, **Weights(folder / CPU_WEIGHTS)}, "cpu"))
             graphs |= graph.save(folder, "quantised")

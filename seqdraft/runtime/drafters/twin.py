@@ -25,7 +25,6 @@ from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.text.tokenizer import Text
 
-FEW = 3  # tokens in a call, up to which the twin's narrow form is faster than its wide one
 TOKEN_COST = 0.25  # of a call, for each further token
 LOWEST = np.float32(-1e30)  # in place of a banned id's score, so that a margin is always a number
 
@@ -39,7 +38,7 @@ class TwinDrafter(LookaheadDrafter):
     def __init__(self, verifier: Decoder, text: Text) -> None:
         super().__init__(verifier, text)
         graphs = self.batch.graphs
-        self.decoder = Decoder(TwinHead(self.batch, graphs["twin"], graphs["wide_twin"]), verifier.clock, TOKEN_COST)
+        self.decoder = Decoder(TwinHead(self.batch, graphs["twin"]), verifier.clock, TOKEN_COST)
         self.judge = ByMargin()
         if "twin_source" in graphs:
             self.encoders = [Encoder(graphs["twin_source"], source_fields(graphs["twin_source"]))]
@@ -80,11 +79,8 @@ class TwinHead(Head):
 
     def chain(self, call: HeadCall, layout: Layout) -> tuple[list[Graph], list[str]]:
         wanted = call.wanted
-        # The narrow form takes one row, or one token from each. Only it reads the int8 copy of a window.
-        fits = not wanted.beams and (layout.caches[0] == 1 or layout.width == 1)
-        pays = layout.nodes[1] <= FEW or (layout.width == 1 and "twin_source" in self.batch.graphs)
         fetched = ["ranked", "ranked_logprobs" if wanted.beams else "ranked_scores", *["logits"] * wanted.logits]
-        return [self.graphs[0 if fits and pays else 1]], fetched
+        return list(self.graphs), fetched
 
     def read(self, outputs: Arrays, call: HeadCall, nodes: int, hidden: Tensor) -> list[int]:
         ids, scores = outputs["ranked"], outputs["ranked_logprobs" if call.wanted.beams else "ranked_scores"]

@@ -45,8 +45,8 @@ class Batch:
         # The last place where a block can start. Only beams, which share a row, go past the length of an output.
         fixed = engine.limit("capacity") or max_cache_bytes
         self.last_start = aligned(capacity.cache) - self.max_block - 1 if fixed else UNLIMITED
-        # A tree puts a token's keys in other places, which changes a rounding that int8 would magnify.
-        self.takes_trees = manifest.precision != "int8"
+        # A tree puts a token's keys in other places, which can change a rounding that int8 would magnify.
+        self.takes_trees = manifest.precision != "int8" or engine.keys_by_position
         self.scratch = Scratch(engine)
         self.launcher = Launcher(engine, self.scratch, "step")
         self.aligner = Launcher(engine, self.scratch, "align")  # it runs while a step's arrays are still being read

@@ -35,7 +35,7 @@ def test_the_twin_follows_the_rules(rules, batch_size, generator):
     assert 24 * len(TEXTS) / sum(result.steps for result in results) > 3
 
 
-def test_outlying_channels_do_not_spoil_the_wide_twin(tmp_path, monkeypatch):
+def test_outlying_channels_do_not_spoil_the_twin(tmp_path, monkeypatch):
     model, tokenizer = tiny.build("t5")
     for block in model.decoder.block:  # the same function, with one channel of its products' inputs far larger
         block.layer[2].layer_norm.weight.data[3] *= 300
@@ -58,7 +58,7 @@ def test_a_wrong_twin_changes_nothing(bundle, generator):
     with watched(bundle("t5")) as spoiled:
 
         def misread(role, tensors):
-            if role.endswith("twin"):
+            if role == "twin":
                 session_of(spoiled).engine.view(tensors["tokens"])[:] //= 2
 
         engine_of(spoiled).hooks.append(misread)
@@ -119,4 +119,4 @@ def test_the_twin_does_not_read_a_long_forced_prefix_at_every_step(fresh):
     options = {"target_prefix": [[7] * 40] * 2, "min_new_tokens": 4, "max_new_tokens": 4}
     expected, runs = tiny.ids(fresh.generate(TEXTS[:2], drafter="none", **options)), record_runs(fresh)
     assert tiny.ids(fresh.generate(TEXTS[:2], drafter="twin", **options)) == expected
-    assert 0 < sum(name.endswith("twin") for name, _ in runs) < 20
+    assert 0 < sum(name == "twin" for name, _ in runs) < 20

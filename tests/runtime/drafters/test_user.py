@@ -8,6 +8,7 @@ from seqdraft import Draft, OptionError, SeqdraftError
 from seqdraft.generator import session_of
 from tests import tiny
 from tests.runtime.support import STYLES, Scripted, Thicket
+from tests.watching import WatchedEngine, watched
 
 # A forced token that is also suppressed leaves transformers no token at all, so the two are kept apart.
 FORCED, WORD = st.integers(4, 7), st.integers(8, tiny.VOCABULARY - 1)
@@ -69,9 +70,9 @@ def test_any_trees_in_any_search(generator, name, settings, search, seed, block_
         assert (result.score, *result.logprobs) == pytest.approx((expected[0].score, *expected[0].logprobs), abs=1e-3)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_a_side_branch_is_kept_except_in_int8(generator, precision):
-    ours = generator("t5", precision)
+@pytest.mark.parametrize(("precision", "sets"), [("fp32", None), ("int8", None), ("int8", ())])
+def test_a_side_branch_is_kept_except_on_int8s_graphs(bundle, precision, sets):
+    ours = watched(bundle("t5", precision), lambda opened: WatchedEngine(opened, sets))
     expected = ours.generate("ban ber", min_new_tokens=30, max_new_tokens=30).token_ids
 
     class Second:
@@ -80,7 +81,7 @@ def test_a_side_branch_is_kept_except_in_int8(generator, precision):
             return [Draft([4 + (rest[0] + 1) % 50, *rest], [0.9] * 3, [-1, -1, 1])]
 
     result = ours.generate("ban ber", drafter=Second(), block_size=3, min_new_tokens=30, max_new_tokens=30)
-    assert (result.token_ids, result.steps) == (expected, 10 if precision == "fp32" else 30)
+    assert (result.token_ids, result.steps) == (expected, 10 if sets is None else 30)
 
 
 @pytest.mark.parametrize("block_size", [1, 3, 16])

@@ -1,5 +1,7 @@
 """int8 bundles."""
 
+from functools import cache, partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,16 +9,26 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from seqdraft import Generator, OptionError, export_bundle
-from seqdraft.export.quantize import by_output
+from seqdraft.export.quantize import by_output, in_four_bits
 from tests import tiny
+from tests.runtime.support import Thicket
+from tests.watching import WatchedEngine, watched
 
 TEXTS = tiny.sentences(12, seed=5, longest=40)
 
 
+@pytest.fixture(scope="module")
+def on_graphs(bundle):
+    """As on a processor that our kernels do not cover."""
+    return cache(lambda name: watched(bundle(name, "int8"), partial(WatchedEngine, sets=())))
+
+
+@pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("name", tiny.MODELS)
-def test_int8_scores_are_the_same_bits_in_any_block_or_batch(name, generator):
+def test_int8_scores_are_the_same_bits_in_any_block_or_batch(name, kernels, generator, on_graphs):
     def run(**options):
-        results = generator(name, "int8").generate(TEXTS, max_new_tokens=40, logprobs=True, **options)
+        used = generator(name, "int8") if kernels else on_graphs(name)
+        results = used.generate(TEXTS, max_new_tokens=40, logprobs=True, **options)
         return [(result.token_ids, result.logprobs) for result in results]
 
     alone = run(drafter="none", batch_size=1)
@@ -54,9 +66,28 @@ def test_an_int8_bundle_is_written_again_without_quantising_twice(bundle, genera
         Generator(bundle("bart", "int8"), precision="fp32")
 
 
-def test_int8_beams_do_not_depend_on_the_clock_or_the_batch(generator):
+def test_four_bits_keep_all_but_the_largest_weights_within_half_a_step():
+    weight = np.random.default_rng(0).normal(size=(5, 24)).astype(np.float32)
+    packed, scale = in_four_bits("w", weight).values()
+    halves = np.stack([packed & 15, packed >> 4]).reshape(2, -1, 4, 5).swapaxes(0, 1).reshape(24, 5)
+    assert np.abs(halves - 8.0 - (weight.T / scale).clip(-8, 7)).max() <= 0.501
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_int8_scores_are_the_same_bits_in_any_tree(name, beams, bundle, generator):
+    int8, options = generator(name, "int8"), {"num_beams": beams, "max_new_tokens": 40, "logprobs": True}
+    alone = int8.generate(TEXTS, drafter="none", batch_size=1, **options)
+    outputs = {tuple(int8.encode(text)): [result.token_ids] for text, result in zip(TEXTS, alone, strict=True)}
+    drafter, depth = (Thicket(outputs), 12) if beams == 1 else (bundle(name), 3)
+    drafted = int8.generate(TEXTS, drafter=drafter, block_size=depth, batch_size=5, **options)
+    assert [(each.token_ids, each.logprobs) for each in drafted] == [(each.token_ids, each.logprobs) for each in alone]
+    assert sum(each.steps for each in drafted) < sum(each.steps for each in alone)
+
+
+def test_int8_beams_on_graphs_do_not_depend_on_the_clock_or_the_batch(on_graphs):
     def run(**options):
-        results = generator("t5", "int8").generate(TEXTS, num_beams=3, max_new_tokens=40, **options)
+        results = on_graphs("t5").generate(TEXTS, num_beams=3, max_new_tokens=40, **options)
         return [(result.token_ids, result.score, result.steps) for result in results]
 
     alone = run(drafter="none", batch_size=1)

@@ -42,7 +42,7 @@ def machine(bundle):
         generator = watched(bundle("t5"), clock=(clock := Clock()))
 
         def timed(role, tensors):
-            if role in ("body", "twin", "wide_twin"):
+            if role in ("body", "twin"):
                 clock.now += (1 if role == "body" else twin) * (1 + slope * (tensors["tokens"].shape[1] - 1))
 
         engine_of(generator).hooks.append(timed)

@@ -13,14 +13,12 @@ from seqdraft.bundle.manifest import Architecture, GraphRecord
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu import rough_source, shortlist
 from seqdraft.export.graphs.cpu.outliers import channel_peaks
-from seqdraft.export.graphs.cpu.twin import NarrowLayers, WideLayers, twin_graph
+from seqdraft.export.graphs.cpu.twin import TwinLayers, twin_graph
 from seqdraft.export.graphs.speech import source_graphs
-from seqdraft.export.quantize import LINEAR, balanced, balanced_head, by_block
+from seqdraft.export.quantize import LINEAR, balanced, balanced_head, in_four_bits
 from seqdraft.export.weights import Weights, write_weights
 
 Tensors = Mapping[str, ir.ExternalTensor]
-
-WIDE = "wide."  # before the names of the weights that only `wide_twin` reads
 
 
 def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, GraphRecord]:
@@ -36,11 +34,11 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     def store(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
         if name != "head.weight":
             layer = name.removesuffix(".weight")
-            return by_block(layer, weight, 8) | balanced(f"{WIDE}{layer}", weight, peaks.get(layer))
+            return balanced(layer, weight, peaks.get(layer))
         rest, shift, smoothing = balanced_head(loaders, architecture, weight)
         bias = loaders["head.bias"]() if "head.bias" in loaders else np.zeros(1)
         balance = {"head.shift.weight": shift, "head.smoothing": smoothing}
-        return balance | shortlist.shortlist_weights(rest, shift, bias) | by_block("head", rest, 4)
+        return balance | shortlist.shortlist_weights(rest, shift, bias) | in_four_bits("head.coarse", rest)
 
     with np.errstate(invalid="ignore"):  # weights that are not finite are reported when they give such scores
         write_weights(folder / CPU_WEIGHTS, in_a_step, store)
@@ -48,10 +46,11 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     roles: list[tuple[str, Callable[[Builder, Architecture], None], Tensors]]
     roles = [(role, build, full) for role, build in source_graphs(architecture).items()]
     roles += [("body", shortlist.body_graph, full), ("head", shortlist.head_graph, full)]
-    narrow = rough_source.RoughSourceLayers if rough_source.suits(architecture) else NarrowLayers
-    roles.append(("twin", partial(twin_graph, lowering=narrow), both))
-    roles.append(("wide_twin", partial(twin_graph, lowering=WideLayers), _wide(full, both)))
-    if rough_source.suits(architecture):
+    heads = {f"head.{part}": both[f"shortlist.{part}"] for part in ("weight", "scale")}
+    heads["exact.weight"] = full["head.weight"]
+    lowering = rough_source.RoughSourceLayers if architecture.audio else TwinLayers
+    roles.append(("twin", partial(twin_graph, lowering=lowering), both | heads))
+    if architecture.audio:
         roles.append(("twin_source", rough_source.twin_source_graph, {}))
     # Under a cap, scores that the bound tells apart can round to the same. Speech's rules want every score.
     if not architecture.logit_cap and not architecture.audio:
@@ -61,11 +60,3 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
         build(graph := Builder(weights, "cpu"), architecture)
         records |= graph.save(folder, role)
     return records
-
-
-def _wide(full: Tensors, both: Tensors) -> dict[str, ir.ExternalTensor]:
-    """The twin's weights for whole int8 products, which are noisier but far faster on several tokens."""
-    weights = {**full, **{name.removeprefix(WIDE): both[name] for name in both if name.startswith(WIDE)}}
-    weights |= {name: both[name] for name in ("head.smoothing", "head.shift.weight")}
-    rough = {f"head.{part}": both[f"shortlist.{part}"] for part in ("weight", "scale")}
-    return weights | rough | {"exact.weight": full["head.weight"]}

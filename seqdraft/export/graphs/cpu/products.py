@@ -36,10 +36,9 @@ def rough_product(g: Builder, x: Value, name: str) -> Value:
 
 def block_product(g: Builder, x: Value, name: str) -> Value:
     """[rows, inputs] -> [rows, outputs]"""
-    bits = 8 if f"{name}.blocks8" in g.weights else 4
     outputs, inputs = g.weights[f"{name}.weight"].shape.numpy()
-    size = g.weights[f"{name}.blocks{bits}"].shape.numpy()[2] * 8 // bits
-    weights = g.weight(f"{name}.blocks{bits}"), g.weight(f"{name}.scales")
+    size = g.weights[f"{name}.blocks8"].shape.numpy()[2]
+    weights = g.weight(f"{name}.blocks8"), g.weight(f"{name}.scales")
     return g.op(
-        "com.microsoft.MatMulNBits", x, *weights, K=inputs, N=outputs, bits=bits, block_size=size, accuracy_level=4
+        "com.microsoft.MatMulNBits", x, *weights, K=inputs, N=outputs, bits=8, block_size=size, accuracy_level=4
     )

@@ -6,28 +6,10 @@ from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
 from seqdraft.export.graphs.cpu.layers import PackedLayers
 from seqdraft.export.graphs.cpu.products import rough_product
 from seqdraft.export.graphs.cpu.shortlist import exact_scores
-from seqdraft.export.graphs.layers import KeysValues
 from seqdraft.export.graphs.transformer import capped, decoder_states, head
 
 
-class NarrowLayers(PackedLayers):
-    """For so few tokens that moving them about would take time, and so for calls whose rows are equally long."""
-
-    def padded(self, x: Value) -> Value:
-        return self.graph.op("Reshape", x, self.graph.shape(self.grid, 2, -1))
-
-    def packed(self, x: Value) -> Value:
-        return self.graph.op("Reshape", x, [-1, self.stack.heads * self.stack.head_dim])
-
-    def attend_to_source(self, x: Value, name: str, mask: Value, source: KeysValues) -> Value:
-        if self.kv_heads != self.stack.heads or self.architecture.attention_cap:
-            return super().attend_to_source(x, name, mask, source)
-        operands = [self.padded(self.linear(x, f"{name}.q")), *source, None, None, mask]
-        sizes = {"num_heads": self.stack.heads, "scale": self.attention_scale}
-        return self.packed(self.graph.op("com.microsoft.MultiHeadAttention", *operands, **sizes))
-
-
-class WideLayers(PackedLayers):
+class TwinLayers(PackedLayers):
     """Whole int8 products. The twin only guesses, so a token's scores may depend on the tokens beside it."""
 
     quantised = False
@@ -42,7 +24,7 @@ class WideLayers(PackedLayers):
         return super().linear(x, name, rectify=rectify)
 
 
-def twin_graph(g: Builder, architecture: Architecture, lowering: type[PackedLayers]) -> None:
+def twin_graph(g: Builder, architecture: Architecture, lowering: type[TwinLayers]) -> None:
     """The verify graph's inputs -> `logits`, and the best few ids in order with their scores.
 
     Those few are scored again with the fp32 head.
@@ -58,6 +40,5 @@ def twin_graph(g: Builder, architecture: Architecture, lowering: type[PackedLaye
     ranked = g.op("GatherElements", shortlist, places, axis=2)
     g.output("ranked", ranked, INT, [*dims, count])
     g.output("ranked_scores", best, FLOAT, [*dims, count])
-    if lowering is WideLayers:  # which alone runs beams
-        logprobs = g.op("GatherElements", g.op("LogSoftmax", logits, axis=2), ranked, axis=2)
-        g.output("ranked_logprobs", logprobs, FLOAT, [*dims, count])
+    logprobs = g.op("GatherElements", g.op("LogSoftmax", logits, axis=2), ranked, axis=2)
+    g.output("ranked_logprobs", logprobs, FLOAT, [*dims, count])

@@ -1,0 +1,26 @@
+"""The build's hook, which compiles the CPU's kernels. If they do not compile, the build fails with the cause."""
+
+import runpy
+import sysconfig
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+PACKAGE = "seqdraft/engines/fused/cpu"
+
+
+class KernelsHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        library = runpy.run_path(str(Path(self.root, PACKAGE, "build.py")))["library"]
+        self._folder = TemporaryDirectory()  # the source may be read-only
+        if version == "editable":
+            library()
+        elif built := library(Path(self._folder.name)):
+            system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data["force_include"][str(built)] = f"{PACKAGE}/kernels/{built.name}"
+            build_data |= {"pure_python": False, "tag": f"py3-none-{system}"}
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self._folder.cleanup()

@@ -1,0 +1,56 @@
+"""Which of a bundle's graphs the CPU's kernels stand in for, and why not the others."""
+
+from collections.abc import Sequence
+
+from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.fused.cpu.library import instruction_sets
+from seqdraft.engines.fused.network import Network, read_model
+from seqdraft.engines.fused.plan import inexpressible
+
+ROLES = {"int8": ("encoder", "verify"), "fp32": ("twin",)}  # by precision: the graphs whose products are integers
+LANES = 8
+MOST_INPUTS = 1 << 16  # more products than this could overflow a sum of 32 bits
+
+
+def obstacle(bundle: Bundle, sets: Sequence[str]) -> str | None:
+    """Why every graph must run on ONNX Runtime, on a processor with those instruction sets."""
+    if (precision := bundle.manifest.precision) not in ROLES:
+        return f"the kernels take int8 and the twin of fp32, and it is {precision}"
+    if not sets:
+        return "this processor has neither AVX2 nor Arm's dot products"
+    network = read_model(bundle)
+    return inexpressible(network) or _misfit(network)
+
+
+def covered_roles(bundle: Bundle, sets: Sequence[str]) -> list[str]:
+    if obstacle(bundle, sets):
+        return []
+    # ONNX Runtime has AMX and the kernels do not, which counts where a call has hundreds of tokens.
+    return [role for role in ROLES[bundle.manifest.precision] if role != "encoder" or "AMX" not in sets[0]]
+
+
+def describe(bundle: Bundle, sets: Sequence[str] | None = None) -> str:
+    sets = instruction_sets() if sets is None else sets
+    if reason := obstacle(bundle, sets):
+        return f"ONNX graphs, since {reason}"
+    if bundle.manifest.precision == "fp32":
+        return f"ONNX graphs; fused kernels ({sets[0]}) for the twin"
+    exception = "" if "encoder" in covered_roles(bundle, sets) else "; an ONNX graph for the encoder"
+    return f"fused kernels ({sets[0]}){exception}"
+
+
+def _misfit(network: Network) -> str | None:
+    """A size that the kernels do not take."""
+    model = network.architecture
+    stacks = {"encoder": model.encoder, "decoder": model.decoder}
+    if odd := [stack.head_dim for stack in stacks.values() if stack.head_dim % LANES]:
+        return f"its heads are {odd[0]} wide, which is no multiple of {LANES}"
+    names = (f"{side}.{layer}.ffn.out.weight" for side, stack in stacks.items() for layer in range(stack.layers))
+    widths = [
+        model.width,
+        *([model.audio.mels] if model.audio else []),
+        *(width for name in names for width in network.weights.shape(name)),
+    ]
+    if odd := [width for width in widths if width % LANES or width > MOST_INPUTS]:
+        return f"it has a layer {odd[0]:,} wide, which is no multiple of {LANES} up to {MOST_INPUTS:,}"
+    return None

@@ -1,0 +1,58 @@
+"""The CPU engine with our kernels in place of the graphs whose products are integers. ONNX Runtime runs the others."""
+
+from collections.abc import Sequence
+
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import Graph
+from seqdraft.engines.base import Axis, Tensor
+from seqdraft.engines.fused.cpu import coverage
+from seqdraft.engines.fused.cpu.library import instruction_sets, kernels
+from seqdraft.engines.fused.cpu.packing import HeldWeights
+from seqdraft.engines.fused.cpu.program import Program
+from seqdraft.engines.fused.network import read_model, twin_of
+from seqdraft.engines.ort import cpu
+from seqdraft.errors import Option, SeqdraftError
+
+
+class NativeEngine(cpu.CpuEngine):
+    def __init__(self, bundle: Bundle, threads: int | None = None, sets: Sequence[str] | None = None) -> None:
+        """It uses the first of the instruction `sets`, which are by default all that the processor has."""
+        super().__init__(bundle, threads)
+        self._bundle, self._sets = bundle, instruction_sets() if sets is None else sets
+        self.kernels = coverage.describe(bundle, self._sets)
+        self._roles = coverage.covered_roles(bundle, self._sets)
+        self.keys_by_position = "verify" in self._roles
+        self._weights: HeldWeights | None = None
+        self._context: int | None = None
+
+    def bucket(self, axis: Axis, size: int) -> int:
+        return size if axis == "source" and "encoder" in self._roles else super().bucket(axis, size)
+
+    def close(self) -> None:
+        context, self._context, self._weights = self._context, None, None
+        if context:
+            kernels().seqdraft_close(context)
+        super().close()
+
+    def _open(self, graph: Graph) -> cpu.Program:
+        if graph.path.parent != self._bundle.path or graph.role not in self._roles:
+            return super()._open(graph)
+        network = twin_of(read_model(self._bundle)) if graph.role == "twin" else read_model(self._bundle)
+        self._weights = self._weights or HeldWeights(network.weights, self._mapped)
+        self._context = self._context or kernels().seqdraft_open(instruction_sets().index(self._sets[0]), self.threads)
+        if not self._context:
+            raise SeqdraftError(f"Could not start {self.threads} threads. Lower ", Option("threads"), ".")
+        return NativeProgram(Program(graph, network, self._weights), self._context)
+
+
+class NativeProgram:
+    def __init__(self, program: Program, context: int) -> None:
+        self.program, self._context, self._table = program, context, program.table.ctypes.data
+        self._run = kernels().seqdraft_run
+        self._bound: tuple[tuple[Tensor, ...], bytes] = (), b""
+
+    def run(self, tensors: tuple[Tensor, ...]) -> None:
+        if tensors is not self._bound[0]:
+            self._bound = tensors, self.program.binding(tensors)
+        if not self._run(self._context, self.program.code, self._table, self._bound[1]):
+            raise SeqdraftError("Out of memory for the kernels' buffers. Lower ", Option("batch_size"), ".")

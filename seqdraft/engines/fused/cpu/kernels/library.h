@@ -1,0 +1,28 @@
+// What library.py calls.
+#pragma once
+#include <stdbool.h>
+
+#include "program.h"
+
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED __attribute__((visibility("default")))
+#endif
+
+typedef struct Context Context;  // threads and working memory, for one caller at a time
+
+// The instruction sets that this processor has, best first. NULL past the last.
+EXPORTED const char *seqdraft_set(int index);
+Perform *perform_of(int index);
+
+EXPORTED Context *seqdraft_open(int set, int threads);  // NULL if the threads cannot be started
+EXPORTED void seqdraft_close(Context *context);
+
+// `table` has the weights' addresses, and takes the others. -> false if memory ran out
+EXPORTED bool seqdraft_run(Context *context, const Program *program, void **table, const Binding *binding);
+
+// stored [rows, columns] -> panels [padded columns / PANEL, rows / 4, PANEL, 4], and each column's sum.
+// A row is one input in 8 bits, and two in 4. Both results start as zeros.
+EXPORTED void seqdraft_pack(const int8_t *stored, int64_t rows, int64_t columns, int64_t bits, bool gated,
+                            int8_t *panels, int32_t *sums);

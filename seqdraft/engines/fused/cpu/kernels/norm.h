@@ -1,0 +1,83 @@
+// The stream's way into a linear layer: embedding, normalising, and rounding to bytes.
+#pragma once
+#include "program.h"
+#include "vectors.h"
+
+enum { NODES_PER_TASK = 4 };
+
+typedef struct {
+    const Run *run;
+    const Call *call;
+} Work;
+
+INLINE float *spare_of(const Run *run, int thread) { return run->spare + thread * run->spare_floats; }
+
+static void embed(const Run *run, const Embed *call) {
+    const int64_t *tokens = run->table[call->tokens], *positions = run->table[call->positions], width = call->width;
+    const float *position_table = run->table[call->position_table], *full = run->table[call->table];
+    const _Float16 *half = run->table[call->table];
+    for (int64_t node = 0; node < run->sizes.nodes; node++) {
+        float *x = (float *)run->table[call->stream] + node * width;
+        int64_t token = tokens[node] * width;
+        for (int64_t at = 0; at < width; at++)
+            x[at] = (call->half ? (float)half[token + at] : full[token + at]) * (float)call->scale;
+        if (!position_table) continue;
+        int64_t position = smaller(positions ? positions[node] : node % run->sizes.block, call->last_position);
+        for (int64_t at = 0; at < width; at++) x[at] += position_table[position * width + at];
+    }
+}
+
+// -> one node's values, which lie in `kept`, in `spare`, or where they were
+static const float *normalised(const Run *run, const Norm *norm, int64_t node, float *spare) {
+    const int64_t width = norm->width;
+    const float *x = (float *)run->table[norm->stream] + node * width;
+    const float *weight = run->table[norm->weight], *bias = run->table[norm->bias];
+    float *result = norm->kept ? (float *)run->table[norm->kept] + node * width : spare;
+    if (!weight) return norm->kept ? memmove(result, x, (size_t)width * sizeof *x) : x;
+    Floats sum = all(0), squares = all(0);
+    for (int64_t at = 0; norm->centred && at < width; at += LANES) sum += load(x + at);
+    float mean = total(sum) / (float)width;
+    for (int64_t at = 0; at < width; at += LANES) squares = fused(load(x + at) - mean, load(x + at) - mean, squares);
+    float factor = 1 / sqrtf(total(squares) / (float)width + (float)norm->epsilon);
+    for (int64_t at = 0; at < width; at += LANES)
+        store(result + at, fused((load(x + at) - mean) * factor, load(weight + at), bias ? load(bias + at) : all(0)));
+    return result;
+}
+
+static void norm_task(const void *work, int64_t index, int thread) {
+    const Run *run = ((const Work *)work)->run;
+    for (int64_t node = index * NODES_PER_TASK; node < smaller((index + 1) * NODES_PER_TASK, run->sizes.nodes); node++)
+        normalised(run, &((const Work *)work)->call->norm, node, spare_of(run, thread));
+}
+
+// The byte that stands for 0, as dot4 reads it. After ReLU no value lies below it, which gains a bit.
+INLINE int32_t zero_point(const Linear *call) { return (call->rectified ? 0 : 128) - 128 * SIGNED_INPUTS; }
+
+// Each node has its own scale, so its result depends on no other. A value that is not finite makes that scale NaN.
+static void round_node(const Run *run, const Linear *call, int64_t node, float *spare) {
+    typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+    const int64_t width = call->input.width;
+    const float *x = normalised(run, &call->input, node, spare), *balance = run->table[call->balance];
+    Floats peaks = all(0), faults = all(0);
+    for (int64_t at = 0; at < width; at += LANES) {
+        Floats value = load(x + at) * (float)call->input.scale;
+        if (balance) value *= load(balance + at);
+        store(spare + at, value);
+        peaks = greater(magnitude(value), peaks);
+        faults = (Floats)((Ints)faults | (Ints)(value - value));
+    }
+    float peak = greatest(peaks), steps = call->rectified ? 255 : 127, factor = peak > 1e-30f ? steps / peak : 0;
+    for (int64_t at = 0; at < width; at += LANES) {
+        Floats whole = fused(load(spare + at), all(factor), all(ROUNDER + (float)zero_point(call)));
+        Bytes bytes = __builtin_convertvector((Bits)whole, Bytes);
+        memcpy(run->rounded + node * width + at, &bytes, sizeof bytes);
+    }
+    float shift = call->shift ? dot(spare, run->table[call->shift], width) : 0;
+    run->roundings[node] = (Rounding){peak / steps + total(faults), shift};
+}
+
+static void round_task(const void *work, int64_t index, int thread) {
+    const Run *run = ((const Work *)work)->run;
+    for (int64_t node = index * NODES_PER_TASK; node < smaller((index + 1) * NODES_PER_TASK, run->sizes.nodes); node++)
+        round_node(run, &((const Work *)work)->call->linear, node, spare_of(run, thread));
+}

@@ -1,0 +1,118 @@
+// A plan as the kernels take it. program.py writes these structs, so every field is eight bytes wide.
+// A program holds no address and no size of a call's own, so one serves every shape.
+#pragma once
+#include <stdint.h>
+
+#include "pool.h"
+
+typedef int64_t Operand;  // a place in the table of addresses: nothing, the buffers, the tensors, and the weights
+
+enum { EMBED, NORM, LINEAR, ATTEND_WITHIN, ATTEND_TO_SOURCE, ATTEND_TO_PAST, CHOOSE, RANK, CONVOLVE };
+enum { SPLIT, ADD, ACTIVATE, GATE };
+enum { RELU, GELU, GELU_TANH, SILU };
+
+enum {
+    PANEL = 16,        // outputs whose weights lie together, four inputs at a time
+    PANEL_STEP = 64,   // the bytes of those four inputs
+    PADDING = 64,      // a layer's outputs are padded to a multiple of this, which is the widest tile
+    MOST_QUERIES = 48, // that share one reading of the keys
+    MOST_BUFFERS = 8,
+};
+
+typedef struct {
+    Operand tokens, positions, table, position_table, stream;
+    int64_t half, width, last_position;
+    double scale;
+} Embed;
+
+typedef struct {
+    Operand stream, weight, bias, kept;
+    int64_t width, centred;
+    double epsilon, scale;
+} Norm;
+
+typedef struct {
+    Norm input;
+    Operand weights, scales, sums, bias;  // packed; and the others by packed column
+    Operand balance, shift;               // by input
+    Operand residual, result, keys, values, starts;
+    int64_t outputs, bits, rectified, ending, activation, key_width, head_dim;
+} Linear;
+
+typedef struct {
+    Operand queries, keys, values, key_scales, value_scales, bias, counts, result;
+    int64_t heads, head_dim, reach;
+    double scale;
+} Attention;
+
+typedef struct {
+    Operand logits, ids, not_finite;
+    int64_t vocabulary;
+} Choose;
+
+typedef struct {
+    Operand logits, hidden, weight, bias, ranked, scores, logprobs;
+    int64_t vocabulary, width, count;
+    double scale;
+} Rank;
+
+typedef struct {
+    Operand input, weight, bias, position_table, result;
+    int64_t frames, channels, outputs, stride;
+} Convolve;
+
+typedef struct {
+    int64_t kind;
+    union {
+        Embed embed;
+        Norm norm;
+        Linear linear;
+        Attention attention;
+        Choose choose;
+        Rank rank;
+        Convolve convolve;
+    };
+} Call;
+
+_Static_assert(sizeof(Call) == 8 * 27, "program.py has the number of fields");
+
+typedef struct {
+    int64_t buffer_bytes[MOST_BUFFERS];  // for each node
+    int64_t tensors, widest;             // the most inputs of any linear layer
+    Operand places, distances;
+    int64_t count;
+    Call calls[];
+} Program;
+
+// A node is one token of one row. `nodes` is less than `batch * block` where `places` packs them.
+typedef struct {
+    int64_t batch, block, nodes, source, capacity, keys;
+} Sizes;
+
+typedef struct {
+    Sizes sizes;
+    void *tensors[];
+} Binding;
+
+typedef struct {
+    float scale, shift;
+} Rounding;
+
+// One run of a program, with the memory that it works in.
+typedef struct {
+    Pool *pool;
+    void **table;
+    Sizes sizes;
+    int32_t *rows, *firsts;  // [nodes]: each node's row. [batch + 1]: each row's first node
+    int32_t *past, *seen;    // [nodes, keys]: the cache's places that a node sees, oldest first. [nodes]: how many
+    uint8_t *rounded;        // [nodes, inputs] of the current linear layer
+    Rounding *roundings;     // [nodes]
+    float *spare;            // [threads, spare_floats]
+    int64_t spare_floats;
+} Run;
+
+typedef void Perform(const Run *run, const Call *call);
+
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t parts(int64_t total, int64_t each) { return (total + each - 1) / each; }

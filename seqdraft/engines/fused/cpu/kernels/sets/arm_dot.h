@@ -1,0 +1,18 @@
+#pragma once
+#include <arm_neon.h>
+
+enum { SIGNED_INPUTS = 1, TILE_ROWS = 5, TILE_VECTORS = 4, LONE_VECTORS = 16 };
+typedef int32_t Sums __attribute__((vector_size(16)));
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return __builtin_elementwise_fma(a, b, c); }
+INLINE Floats greater(Floats a, Floats b) { return chosen(a > b, a, b); }  // `b` if either is NaN
+
+INLINE Floats widened(const int8_t *bytes) {
+    return __builtin_convertvector(__builtin_convertvector(vld1_s8(bytes), Ints), Floats);
+}
+
+INLINE Sums dot_bytes(Sums sums, Sums inputs, Sums weights) {
+    return (Sums)vdotq_s32((int32x4_t)sums, (int8x16_t)inputs, (int8x16_t)weights);
+}
+
+#include "whole_sums.h"

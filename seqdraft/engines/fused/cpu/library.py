@@ -1,0 +1,38 @@
+"""The compiled kernels, as kernels/library.h declares them. ctypes releases the GIL for every call."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
+from functools import cache
+from itertools import count, takewhile
+
+from seqdraft.engines.fused.cpu import build
+from seqdraft.errors import SeqdraftError
+
+SIGNATURES = {  # the result, and then the arguments
+    "seqdraft_set": (c_char_p, c_int),
+    "seqdraft_open": (c_void_p, c_int, c_int),
+    "seqdraft_close": (None, c_void_p),
+    "seqdraft_run": (c_bool, c_void_p, c_char_p, c_void_p, c_char_p),
+    "seqdraft_pack": (None, c_void_p, c_int64, c_int64, c_int64, c_bool, c_void_p, c_void_p),
+}
+
+
+@cache
+def kernels() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(build.library()))
+    except (build.BuildError, OSError) as error:
+        raise SeqdraftError(
+            f"{error}\nInstall seqdraft again. To work on a checkout, install it with `pip install -e '.[dev]'`."
+        ) from error
+    for name, (result, *arguments) in SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those of the kernels' that this processor has, best first."""
+    names = takewhile(bool, map(kernels().seqdraft_set, count())) if build.architecture() else ()
+    return tuple(name.decode() for name in names)

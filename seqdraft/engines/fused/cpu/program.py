@@ -1,0 +1,123 @@
+"""A graph's plan as the structs of kernels/program.h. It is made once, for one token, and serves every shape."""
+
+import struct
+from collections import defaultdict
+
+import numpy as np
+
+from seqdraft.bundle.graphs import Graph
+from seqdraft.engines.base import Tensor
+from seqdraft.engines.fused import calls
+from seqdraft.engines.fused.calls import Buffer, Call, Operand, Weight
+from seqdraft.engines.fused.cpu.packing import HeldWeights
+from seqdraft.engines.fused.network import Network
+from seqdraft.engines.fused.plan import plan
+
+# As kernels/program.h has them.
+KINDS = (
+    *(calls.Embed, calls.Norm, calls.Linear),
+    *(calls.AttendWithin, calls.AttendToSource, calls.AttendToPast),
+    *(calls.Choose, calls.Rank, calls.Convolve),
+)
+ENDINGS, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
+MOST_BUFFERS, CALL_FIELDS = 8, 27
+
+Field = Operand | np.ndarray | None | int | float
+
+
+class Program:
+    def __init__(self, graph: Graph, network: Network, weights: HeldWeights) -> None:
+        names, signature = graph.inputs + graph.outputs, graph.signature
+        self._weights = weights
+        self._dims = {
+            dim: (names.index(name), axis) for name, kind in signature.items() for axis, dim in enumerate(kind.dims)
+        }
+        # Each stand-in's address says which tensor it stands for.
+        tensors = {
+            name: Tensor(names.index(name) << 32, kind.shape(defaultdict(lambda: 1)), kind.dtype)
+            for name, kind in signature.items()
+        }
+        listed = plan(network, graph.role, tensors)
+        layers = [call for call in listed if isinstance(call, calls.Linear)]
+        self._packed = weights.pack(layers)
+        self._buffers: dict[str, int] = {}  # the bytes of each for one token
+        self._first_weight = 1 + MOST_BUFFERS + len(names)
+        self.arrays: list[np.ndarray] = []  # the weights, in the order of their places in the table
+        body = [
+            self._struct(KINDS.index(type(call)), *self._fields(call)).ljust(8 * CALL_FIELDS, b"\0") for call in listed
+        ]
+        sizes = [*self._buffers.values(), *[0] * MOST_BUFFERS][:MOST_BUFFERS]
+        assert len(self._buffers) <= MOST_BUFFERS
+        windows = [call.channels for call in listed if isinstance(call, calls.Convolve)]
+        widest = max([*(layer.inputs for layer in layers), *windows])
+        header = self._struct(*sizes, len(names), widest, tensors.get("places"), tensors.get("distances"), len(listed))
+        self.code = b"".join([header, *body])
+        self.table = np.array([0] * self._first_weight + [array.ctypes.data for array in self.arrays], np.uintp)
+
+    def binding(self, tensors: tuple[Tensor, ...]) -> bytes:
+        """`tensors` are the graph's inputs and then its outputs."""
+
+        def size(dim: str, otherwise: int) -> int:
+            return tensors[self._dims[dim][0]].shape[self._dims[dim][1]] if dim in self._dims else otherwise
+
+        batch, source = size("batch", 1), size("source", 1)
+        block = size("block", source)  # an encoder's block is its source, and so are its caches
+        sizes = batch, block, size("nodes", batch * block), source, size("capacity", source), size("keys", 0)
+        return struct.pack(f"6q{len(tensors)}Q", *sizes, *[tensor.address for tensor in tensors])
+
+    def _fields(self, call: Call) -> tuple[Field, ...]:
+        fields: tuple[Field, ...]
+        match call:
+            case calls.Embed():
+                table = self._weights.table(call.table.name)
+                fields = call.tokens, call.positions, table, call.position_table, call.stream
+                return *fields, table.dtype == np.float16, call.width, call.last_position, float(call.scale)
+            case calls.Convolve():
+                fields = call.input, call.weight, call.bias, call.position_table, call.result
+                return *fields, call.frames, call.channels, call.outputs, call.stride
+            case calls.Norm():
+                fields = call.stream, call.weight, call.bias, call.kept, call.width, call.centred
+                return *fields, float(call.epsilon), float(call.scale)
+            case calls.Linear():
+                x, packed = call.input, self._packed[call.weight]
+                x = x if isinstance(x, calls.Norm) else calls.Norm(stream=x, count=call.count, width=call.inputs)
+                bits = 8 * packed.panels.size // (packed.sums.size * call.inputs)
+                fields = *self._fields(x), *packed, call.residual, call.result, call.keys, call.values, call.starts
+                kinds = ENDINGS.index(call.ending), ACTIVATIONS.index(call.activation)
+                return *fields, call.outputs, bits, call.rectified, *kinds, call.key_width, call.head_dim
+            case calls.Attention():
+                key_scales, value_scales, counts = (
+                    getattr(call, name, None) for name in ("key_scales", "value_scales", "counts")
+                )
+                fields = call.queries, call.keys, call.values, key_scales, value_scales, call.bias, counts, call.result
+                return *fields, call.heads, call.head_dim, call.reach, float(call.scale)
+            case calls.Choose():
+                return call.logits, call.ids, call.not_finite, call.logits.shape[-1]
+            case calls.Rank():
+                fields = call.logits, call.hidden, self._weights.table(call.weight.name), call.bias
+                sizes = call.logits.shape[-1], call.hidden.shape[-1], call.ranked.shape[-1]
+                return *fields, call.ranked, call.scores, call.logprobs, *sizes, float(call.scale)
+        raise TypeError(call)
+
+    def _struct(self, *fields: Field) -> bytes:
+        return b"".join(
+            struct.pack("d", each) if isinstance(each, float) else struct.pack("q", self._number(each))
+            for each in fields
+        )
+
+    def _number(self, field: Operand | np.ndarray | int | None) -> int:
+        """A size as it is, and an operand as its place in the table."""
+        match field:
+            case None:
+                return 0
+            case Buffer(name, size, dtype):
+                self._buffers[name] = max(self._buffers.get(name, 0), size * dtype.itemsize)
+                return 1 + list(self._buffers).index(name)
+            case Tensor():
+                return 1 + MOST_BUFFERS + (field.address >> 32)
+            case Weight():
+                return self._number(self._weights.floats(field.name))
+            case np.ndarray():
+                self.arrays.append(field)
+                return self._first_weight + len(self.arrays) - 1
+        return field

@@ -1,0 +1,60 @@
+"""Calls of the graphs that the kernels stand in for, recorded while generating so that they can be made again."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import Graphs, updated
+from seqdraft.engines.base import Run
+from tests import tiny
+from tests.speech.whispers import PLAIN, sound
+from tests.watching import engine_of, watched
+
+TEXTS = [*tiny.sentences(3, seed=1), " ".join(tiny.WORDS)]
+
+
+class Call(NamedTuple):
+    bundle: Bundle
+    role: str
+    arrays: dict  # every tensor as it was before the call
+
+    @property
+    def graph(self):
+        return Graphs(self.bundle.path, self.bundle.manifest.graphs, ("cpu",))[self.role]
+
+    def bound(self, engine):
+        tensors = {name: engine.allocate(array.shape, array.dtype) for name, array in self.arrays.items()}
+        for name, array in self.arrays.items():
+            engine.view(tensors[name])[...] = array
+        return Run.of(self.graph, tensors | {updated(name): tensor for name, tensor in tensors.items()})
+
+    def on(self, engine):
+        """-> every tensor after the call"""
+        engine.prepare([run := self.bound(engine)])()
+        tensors = dict(zip(run.graph.inputs + run.graph.outputs, run.tensors, strict=True))
+        return {name: engine.download(tensors[name]) for name in self.arrays}
+
+
+def record(path):
+    """Single tokens, batches of uneven blocks, and the trees of beams."""
+    bundle, calls, seen = Bundle.open(path), [], Counter()
+    twin, audio = bundle.manifest.precision == "fp32", bundle.manifest.architecture.audio
+    roles = ("twin",) if twin else ("encoder", "verify")
+
+    def keep(role, tensors):
+        shape = role, tensors["tokens" if "tokens" in tensors else "source"].shape if role in roles else None
+        seen[shape] += 1
+        if role in roles and seen[shape] in (1, 20):
+            own = {name: tensor for name, tensor in tensors.items() if not name.endswith(updated(""))}
+            calls.append(Call(bundle, role, {name: engine_of(generator).download(own[name]) for name in own}))
+
+    options = {"drafter": "twin" if twin else "input", "block_size": 3, "min_new_tokens": 24, "max_new_tokens": 24}
+    with watched(path) as generator:
+        engine_of(generator).hooks.append(keep)
+        for count, beams in ((1, 1), (4, 1), (2, 3)):
+            if audio:
+                sounds = [sound(1.5, seed) for seed in range(count)]
+                generator.transcribe(sounds, "en", timestamps=False, num_beams=beams, **options, **PLAIN)
+            else:
+                generator.generate(TEXTS[-count:], num_beams=beams, truncate=64, **options)
+    return calls

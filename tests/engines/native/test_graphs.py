@@ -1,0 +1,101 @@
+"""The kernels against the graphs that define the model, on the same tensors."""
+
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import pytest
+
+from seqdraft import export_bundle
+from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.fused.cpu import coverage
+from seqdraft.engines.fused.cpu.engine import NativeEngine
+from seqdraft.engines.fused.cpu.library import instruction_sets
+from tests import tiny
+from tests.watching import WatchedEngine, engine_of, watched
+
+
+def on_both(calls):
+    """-> for each call, what the kernels gave and what the graph did"""
+    with (
+        closing(NativeEngine(calls[0].bundle, 1, instruction_sets()[-1:])) as ours,
+        closing(NativeEngine(calls[0].bundle, 1, ())) as graphs,
+    ):
+        assert "fused kernels" in ours.kernels
+        return [(call.on(ours), call.on(graphs)) for call in calls]
+
+
+def errors(results, name, centred=False):
+    """Each token's largest error, as a share of the values' spread."""
+    pairs = [(ours[name], theirs[name]) for ours, theirs in results if name in ours]
+    differences = [((a - b) / b.std()).reshape(-1, a.shape[-1]) for a, b in pairs]
+    return np.concatenate([np.abs(each - centred * each.mean(1, keepdims=True)).max(1) for each in differences])
+
+
+@pytest.mark.parametrize("name", ["t5", "odd", "bart", "marian", "pegasus", "whisper"])
+def test_int8_is_the_graphs_own_arithmetic(name, recorded):
+    """The last bit of a float can tip a rounding to int8, so a few tokens differ by such a step."""
+    results = on_both(recorded(name, "int8"))
+    for output in ("hidden", "logits", "memory"):
+        found = errors(results, output, centred=output == "logits")
+        assert np.quantile(found, 0.3) < 2e-5
+        assert found.max() < 0.3
+    assert errors(results, "logits").max() < 0.3
+    for ours in (ours for ours, _ in results if "ids" in ours):
+        assert (ours["ids"] == ours["logits"].argmax(-1)).all()
+        assert not ours["not_finite"].any()
+
+
+@pytest.mark.parametrize("name", ["odd", "bart", "whisper"])
+def test_the_twin_ranks_as_its_graph_does(name, recorded):
+    """The two round in different ways: the graph has one scale for all of a call's tokens."""
+    results = on_both(recorded(name, "fp32"))
+    for output in ("hidden", "ranked_scores", "ranked_logprobs"):
+        assert np.median(errors(results, output)) < 0.2
+    assert np.median(errors(results, "logits")) < 0.5  # most are in 4 bits
+    best = np.concatenate([(ours["ranked"] == theirs["ranked"])[0, :, 0] for ours, theirs in results])
+    assert best.mean() > 0.85
+    for ours, _ in results:
+        assert (np.take_along_axis(ours["logits"], ours["ranked"], -1) == ours["ranked_scores"]).all()
+        assert (np.diff(ours["ranked_scores"]) <= 0).all()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_rounding_does_not_hide_a_value_that_is_not_finite(value, recorded):
+    call = next(call for call in recorded("t5", "int8") if len(call.arrays.get("starts", ())) > 1)
+    values = call.arrays["cross.1.value"].copy()
+    values[0, 0, 0, 3] = value
+    with closing(NativeEngine(call.bundle, 1)) as engine:
+        spoilt = call._replace(arrays=call.arrays | {"cross.1.value": values}).on(engine)
+    in_first_row = call.arrays["places"] < call.arrays["spread"].shape[1]
+    assert (spoilt["not_finite"][0] == in_first_row).all()
+
+
+def test_what_runs_on_a_graph_says_why(bundle, tmp_path):
+    def said(path, sets=("AVX2",)):
+        return coverage.describe(Bundle.open(path), sets)
+
+    assert said(bundle("t5", "int8")) == "fused kernels (AVX2)"
+    assert said(bundle("t5")) == "ONNX graphs; fused kernels (AVX2) for the twin"
+    assert said(bundle("t5", "int8"), ["AVX-512 VNNI beside AMX"]).endswith("; an ONNX graph for the encoder")
+    assert said(bundle("t5gemma")) == "ONNX graphs, since it has rotary positions"
+    assert said(bundle("t5", "int8"), ()).startswith("ONNX graphs, since this processor has neither AVX2 nor")
+    narrow = export_bundle(tiny.save(tmp_path / "checkpoint", "t5", d_ff=44), tmp_path / "bundle", precision="int8")
+    with watched(narrow) as generator:
+        assert "since it has a layer 44 wide" in engine_of(generator).kernels
+        assert generator.generate("ban ban", min_new_tokens=3).token_ids
+
+
+def test_another_processor_runs_the_twin_on_its_graph(bundle, generator):
+    options, texts = {"min_new_tokens": 24, "max_new_tokens": 24}, tiny.sentences(6)
+    with watched(bundle("t5"), partial(WatchedEngine, sets=())) as on_graphs:
+        results = on_graphs.generate(texts, "", "twin", 8, 3, **options)
+    assert tiny.ids(results) == tiny.ids(generator("t5").generate(texts, drafter="none", **options))
+    assert sum(result.steps for result in results) < 5 * len(texts)
+
+
+def test_the_sets_are_those_that_the_system_reports():
+    with open("/proc/cpuinfo") as lines:
+        flags = next(set(line.split()) for line in lines if line.startswith(("flags", "Features")))
+    named = {"avx512_vnni": "AVX-512 VNNI", "avx_vnni": "AVX-VNNI", "avx2": "AVX2", "asimddp": "Arm dot products"}
+    assert [name for name in instruction_sets() if name in named.values()] == [named[f] for f in named if f in flags]

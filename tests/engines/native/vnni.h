@@ -1,0 +1,24 @@
+// The instructions past AVX2 that the sets use, as Intel's manual defines them, since qemu has none of them.
+#include <immintrin.h>
+#include <stdint.h>
+
+static inline __attribute__((no_sanitize("address", "undefined"))) void dpbusd(void *sums, const void *a, const void *b,
+                                                                             int bytes) {
+    for (int at = 0; at < bytes; at++) ((int32_t *)sums)[at / 4] += ((const uint8_t *)a)[at] * ((const int8_t *)b)[at];
+}
+
+#define DPBUSD(sums, a, b)                        \
+    ({                                            \
+        __typeof__(sums) s = sums, x = a, y = b;  \
+        dpbusd(&s, &x, &y, sizeof s);             \
+        s;                                        \
+    })
+#define _mm256_dpbusd_avx_epi32 DPBUSD
+#define _mm512_dpbusd_epi32 DPBUSD
+
+#define _mm512_fmadd_ps(a, b, c)                                                                    \
+    ({                                                                                              \
+        __typeof__(c) fused_lanes = c;                                                              \
+        for (int lane = 0; lane < 16; lane++) fused_lanes[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]); \
+        fused_lanes;                                                                                \
+    })
