@@ -20,7 +20,7 @@ USE = re.compile(
 
 @pytest.mark.parametrize(("capability", "precision"), [*((each, "fp16") for each in SHARED), ((9, 0), "bf16")], ids=str)
 def test_every_kernel_fits_twice_without_spilling(capability, precision):
-    options = (*compiler.options(precision, capability), "--ptxas-options=--verbose", "--no-cache")
+    options = (*compiler.options(precision, capability), "--ptxas-options=--verbose")
     symbols, _, ptx, log = compiler.compile_kernels(kernel_names(HEAD_DIMS), options)
     threads = dict(re.findall(r"\.entry (\w+)\(.*?\.maxntid (\d+)", ptx, re.S))
     used = USE.findall(log)
