@@ -176,19 +176,35 @@ class Choose(Call):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rank(Call):
+class Rescore(Call):
     """The best few of a rounded head's `logits`, scored again with the exact `weight` and put in order."""
 
-    WRITES = ("logits", "ranked", "scores", "logprobs")
-
-    logits: Tensor
+    logits: Tensor | Buffer
     hidden: Tensor
     scale: float  # of `hidden`
     weight: Weight
     bias: Weight | None
+    vocabulary: int
     ranked: Tensor  # [batch, length, count]
     scores: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank(Rescore):
+    WRITES = ("logits", "ranked", "scores", "logprobs")
+
     logprobs: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prove(Rescore):
+    """It takes the best by their upper bounds, and says how far no other id can come between them."""
+
+    WRITES = ("logits", "ranked", "scores", "proved")
+
+    smoothing: Weight
+    bound: Weight  # [3, vocabulary]
+    proved: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)

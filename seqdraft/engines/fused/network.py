@@ -40,5 +40,5 @@ def read_network(bundle: Bundle, folder: Path) -> Network | None:
 
 
 def twin_of(model: Network) -> Network:
-    """An fp32 model's decoder, with the rounded weights that its bundle has for the CPU."""
+    """An fp32 model, with the rounded weights that its bundle has for the CPU."""
     return replace(model, weights=StoredWeights(model.weights.path.with_name(CPU_WEIGHTS), under=model.weights))

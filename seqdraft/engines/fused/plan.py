@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -82,17 +83,39 @@ def _verify(network: Network, tensors: Tensors) -> list[Call]:
 
 def _twin(network: Network, tensors: Tensors) -> list[Call]:
     """As export/graphs/cpu/twin.py defines it, but with a coarser head to find the few ids that are scored exactly."""
-    rank = calls.Rank(
-        logits=tensors["logits"],
-        hidden=tensors["hidden"],
-        scale=network.architecture.output_scale,
-        weight=Weight("head.weight", FLOAT),
-        bias=Weight("head.bias", FLOAT) if "head.bias" in network.weights else None,
-        ranked=tensors["ranked"],
-        scores=tensors["ranked_scores"],
-        logprobs=tensors["ranked_logprobs"],
-    )
+    rank = calls.Rank(**_rescoring(network, tensors), logits=tensors["logits"], logprobs=tensors["ranked_logprobs"])
     return [*_to_logits(network, tensors, "head.coarse"), rank]
+
+
+def _shortlist(network: Network, tensors: Tensors) -> list[Call]:
+    """As export/graphs/cpu/shortlist.py defines it."""
+    shared, (batch, length, width) = _rescoring(network, tensors), tensors["hidden"].shape
+    logits = Buffer("logits", batch * length * shared["vocabulary"], FLOAT)
+    rough = calls.Linear(
+        input=Norm(stream=tensors["hidden"], count=batch * length, width=width, scale=shared["scale"]),
+        weight=Weight("shortlist.weight", network.dtype),
+        bias=None,  # which is in the bound
+        count=batch * length,
+        length=length,
+        inputs=width,
+        outputs=shared["vocabulary"],
+        ending="add",
+        result=logits,
+    )
+    smoothing, bound = Weight("head.smoothing", FLOAT), Weight("shortlist.bound", FLOAT)
+    return [rough, calls.Prove(**shared, logits=logits, smoothing=smoothing, bound=bound, proved=tensors["proved"])]
+
+
+def _rescoring(network: Network, tensors: Tensors) -> dict[str, Any]:
+    return {
+        "hidden": tensors["hidden"],
+        "scale": network.architecture.output_scale,
+        "weight": Weight("head.weight", FLOAT),
+        "bias": Weight("head.bias", FLOAT) if "head.bias" in network.weights else None,
+        "vocabulary": network.architecture.decoder.vocab_size,
+        "ranked": tensors["ranked"],
+        "scores": tensors["ranked_scores"],
+    }
 
 
 def _to_logits(network: Network, tensors: Tensors, head: str) -> list[Call]:
@@ -158,6 +181,7 @@ ROLES: dict[str, Callable[[Network, Tensors], list[Call]]] = {
     "encoder": _encoder,
     "verify": _verify,
     "twin": _twin,
+    "shortlist": _shortlist,
     "draft": _draft,
     "rules": lambda _, tensors: [calls.Rules(**tensors)],
     "choice": lambda _, tensors: [calls.Rules(**tensors)],

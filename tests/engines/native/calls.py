@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
+
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graphs, updated
 from seqdraft.engines.base import Run
@@ -39,14 +41,17 @@ def record(path):
     """Single tokens, batches of uneven blocks, and the trees of beams."""
     bundle, calls, seen = Bundle.open(path), [], Counter()
     twin, audio = bundle.manifest.precision == "fp32", bundle.manifest.architecture.audio
-    roles = ("twin",) if twin else ("encoder", "verify")
+    roles = ("twin", "shortlist") if twin else ("encoder", "verify")
 
     def keep(role, tensors):
-        shape = role, tensors["tokens" if "tokens" in tensors else "source"].shape if role in roles else None
+        shape = role, next(iter(tensors.values())).shape
         seen[shape] += 1
         if role in roles and seen[shape] in (1, 20):
             own = {name: tensor for name, tensor in tensors.items() if not name.endswith(updated(""))}
-            calls.append(Call(bundle, role, {name: engine_of(generator).download(own[name]) for name in own}))
+            arrays = {name: engine_of(generator).download(tensor) for name, tensor in own.items()}
+            if role == "shortlist":  # its input is made in the same launch, which has yet to run
+                arrays["hidden"][:] = np.random.default_rng(0).normal(size=arrays["hidden"].shape)
+            calls.append(Call(bundle, role, arrays))
 
     options = {"drafter": "twin" if twin else "input", "block_size": 3, "min_new_tokens": 24, "max_new_tokens": 24}
     with watched(path) as generator:

@@ -49,7 +49,7 @@ def test_int8_is_the_graphs_own_arithmetic(name, recorded):
 @pytest.mark.parametrize("name", ["odd", "bart", "whisper"])
 def test_the_twin_ranks_as_its_graph_does(name, recorded):
     """The two round in different ways: the graph has one scale for all of a call's tokens."""
-    results = on_both(recorded(name, "fp32"))
+    results = on_both([call for call in recorded(name, "fp32") if call.role == "twin"])
     for output in ("hidden", "ranked_scores", "ranked_logprobs"):
         assert np.median(errors(results, output)) < 0.2
     assert np.median(errors(results, "logits")) < 0.5  # most are in 4 bits
@@ -58,6 +58,18 @@ def test_the_twin_ranks_as_its_graph_does(name, recorded):
     for ours, _ in results:
         assert (np.take_along_axis(ours["logits"], ours["ranked"], -1) == ours["ranked_scores"]).all()
         assert (np.diff(ours["ranked_scores"]) <= 0).all()
+
+
+@pytest.mark.parametrize("name", ["odd", "bart"])
+def test_the_shortlist_proves_what_its_graph_does(name, recorded):
+    results = on_both([call for call in recorded(name, "fp32") if call.role == "shortlist"])
+    assert results
+    for ours, theirs in results:
+        sure = theirs["proved"]
+        assert sure.any()
+        assert ours["proved"][sure].all()
+        assert (ours["ranked"][sure] == theirs["ranked"][sure]).all()
+        np.testing.assert_allclose(ours["ranked_scores"][sure], theirs["ranked_scores"][sure], atol=1e-4)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -76,7 +88,7 @@ def test_what_runs_on_a_graph_says_why(bundle, tmp_path):
         return coverage.describe(Bundle.open(path), sets)
 
     assert said(bundle("t5", "int8")) == "fused kernels (AVX2)"
-    assert said(bundle("t5")) == "ONNX graphs; fused kernels (AVX2) for the twin"
+    assert said(bundle("t5")) == "ONNX graphs; fused kernels (AVX2) for the twin and the shortlist"
     assert said(bundle("t5", "int8"), ["AVX-512 VNNI beside AMX"]).endswith("; an ONNX graph for the encoder")
     assert said(bundle("t5gemma")) == "ONNX graphs, since it has rotary positions"
     assert said(bundle("t5", "int8"), ()).startswith("ONNX graphs, since this processor has neither AVX2 nor")

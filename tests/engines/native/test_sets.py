@@ -64,10 +64,10 @@ def product_cases():
 
 
 def model_cases(calls):
-    bundle, role = calls[0].bundle, calls[0].role
-    network = twin_of(read_model(bundle)) if role == "twin" else read_model(bundle)
+    bundle = calls[0].bundle
+    network = twin_of(read_model(bundle)) if bundle.manifest.precision == "fp32" else read_model(bundle)
     with closing(NativeEngine(bundle, 1, instruction_sets()[-1:])) as engine:
-        for call in calls[::2]:
+        for call in calls:
             program, after = Program(call.graph, network, HeldWeights(network.weights, {})), call.on(engine)
             names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:48]
             tensors = [call.arrays.get(name, b"") for name in names]

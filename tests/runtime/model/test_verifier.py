@@ -1,14 +1,18 @@
 """The CPU's shortlisted head gives the exact head's choice, or says that it cannot tell."""
 
+from contextlib import closing
+
 import numpy as np
-import onnxruntime as ort
 import pytest
 import torch
 
 from seqdraft import export_bundle
+from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import RANKED
+from seqdraft.engines.fused.cpu.engine import NativeEngine
 from seqdraft.export.graphs.cpu.shortlist import shortlist_weights
 from tests import tiny
+from tests.engines.native.calls import Call
 from tests.watching import WatchedEngine, record_runs, watched
 
 
@@ -27,17 +31,21 @@ def crowded(request, tmp_path_factory):
     return folder / "model", export_bundle(folder / "model", folder / "bundle")
 
 
-def run(bundle, graph, hidden, output="ranked"):
-    session = ort.InferenceSession(bundle / f"{graph}.cpu.onnx", providers=["CPUExecutionProvider"])
-    return session.run([output], {"hidden": hidden})[0]
+def run(path, role, hidden, sets=None):
+    """-> its outputs. With no instruction `sets` the graph itself runs, and not our kernels."""
+    call, sizes = Call(Bundle.open(path), role, {}), {"batch": hidden.shape[0], "block": hidden.shape[1]}
+    empty = {name: np.zeros(kind.shape(sizes), kind.dtype) for name, kind in call.graph.signature.items()}
+    with closing(NativeEngine(call.bundle, 1, sets)) as engine:
+        return call._replace(arrays=empty | {"hidden": hidden}).on(engine)
 
 
+@pytest.mark.parametrize("sets", [None, ()])
 @pytest.mark.parametrize("outlier", [1, 30])
-def test_a_decided_id_is_the_exact_one(crowded, outlier):
+def test_a_decided_id_is_the_exact_one(crowded, outlier, sets):
     hidden = np.random.default_rng(0).standard_normal((50, 100, 32), np.float32)
     hidden[..., 3] *= outlier
-    ranked, logits = run(crowded[1], "shortlist", hidden), run(crowded[1], "head", hidden, "logits")
-    exact, decided = logits.argmax(axis=2), run(crowded[1], "shortlist", hidden, "proved")
+    listed, logits = run(crowded[1], "shortlist", hidden, sets), run(crowded[1], "head", hidden)["logits"]
+    exact, ranked, decided = logits.argmax(axis=2), listed["ranked"], listed["proved"]
     chosen, best = np.take_along_axis(logits, ranked, axis=2), -np.sort(-logits, axis=2)[..., :RANKED]
     assert chosen[decided] == pytest.approx(best[decided], rel=1e-5)  # two ids can tie to within rounding
     assert decided.mean(axis=(0, 1))[:4].min() > 0.5
@@ -56,11 +64,12 @@ def test_the_bound_is_what_the_worst_inputs_need():
     assert np.all(bound[:2] < 1.05 * worst)
 
 
+@pytest.mark.parametrize("sets", [None, ()])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_scores_that_are_not_finite_are_never_decided(crowded, value):
+def test_scores_that_are_not_finite_are_never_decided(crowded, value, sets):
     hidden = np.ones((1, 1, 32), np.float32)
     hidden[..., 5] = value
-    assert not run(crowded[1], "shortlist", hidden, "proved").any()
+    assert not run(crowded[1], "shortlist", hidden, sets)["proved"].any()
 
 
 @pytest.mark.parametrize("rules", [{}, {"no_repeat_ngram_size": 1}, {"repetition_penalty": 1.2}], ids=str)

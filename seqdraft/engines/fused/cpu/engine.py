@@ -37,7 +37,7 @@ class NativeEngine(cpu.CpuEngine):
     def _open(self, graph: Graph) -> cpu.Program:
         if graph.path.parent != self._bundle.path or graph.role not in self._roles:
             return super()._open(graph)
-        network = twin_of(read_model(self._bundle)) if graph.role == "twin" else read_model(self._bundle)
+        network = read_model(self._bundle) if self._int8 else twin_of(read_model(self._bundle))
         self._weights = self._weights or HeldWeights(network.weights, self._mapped)
         self._context = self._context or kernels().seqdraft_open(instruction_sets().index(self._sets[0]), self.threads)
         if not self._context:

@@ -11,6 +11,7 @@ from seqdraft.engines.fused.weights import StoredWeights
 
 PADDING, GROUP = 64, 8  # columns, as the kernels have them
 ALIGNMENT = 64  # bytes
+HEADS = ("head", "head.coarse", "shortlist")  # the forms of quantize.balanced_head
 
 
 class Packed(NamedTuple):
@@ -57,10 +58,10 @@ class HeldWeights:
         kernels().seqdraft_pack(integers.ctypes.data, rows, columns, 8 * rows // layer.inputs, gated, *arrays)
         bias = self._stored[layer.bias.name] if layer.bias else np.zeros(columns)
         scales, bias = (_by_packed_column(each, gated) for each in (self._stored[f"{name}.scale"], bias))
-        if not name.startswith("head"):
+        if name not in HEADS:
             balance = self.floats(f"{name}.balance") if f"{name}.balance" in self._stored else None
             return Packed(panels, scales, sums, bias, balance, None)
-        shift = self.floats("head.shift.weight").reshape(-1)  # see quantize.balanced_head
+        shift = self.floats("head.shift.weight").reshape(-1)
         if "head.shift.scale" in self._stored:
             shift = shift * self.floats("head.shift.scale")
         return Packed(panels, scales, sums, bias, self.floats("head.smoothing"), shift)

@@ -17,7 +17,7 @@ from seqdraft.engines.fused.plan import plan
 KINDS = (
     *(calls.Embed, calls.Norm, calls.Linear),
     *(calls.AttendWithin, calls.AttendToSource, calls.AttendToPast),
-    *(calls.Choose, calls.Rank, calls.Convolve),
+    *(calls.Choose, calls.Rank, calls.Prove, calls.Convolve),
 )
 ENDINGS, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
 MOST_BUFFERS, CALL_FIELDS = 8, 27
@@ -86,17 +86,15 @@ class Program:
                 kinds = ENDINGS.index(call.ending), ACTIVATIONS.index(call.activation)
                 return *fields, call.outputs, bits, call.rectified, *kinds, call.key_width, call.head_dim
             case calls.Attention():
-                key_scales, value_scales, counts = (
-                    getattr(call, name, None) for name in ("key_scales", "value_scales", "counts")
-                )
+                key_scales, value_scales, counts = _own(call, "key_scales", "value_scales", "counts")
                 fields = call.queries, call.keys, call.values, key_scales, value_scales, call.bias, counts, call.result
                 return *fields, call.heads, call.head_dim, call.reach, float(call.scale)
             case calls.Choose():
                 return call.logits, call.ids, call.not_finite, call.logits.shape[-1]
-            case calls.Rank():
+            case calls.Rescore():
                 fields = call.logits, call.hidden, self._weights.table(call.weight.name), call.bias
-                sizes = call.logits.shape[-1], call.hidden.shape[-1], call.ranked.shape[-1]
-                return *fields, call.ranked, call.scores, call.logprobs, *sizes, float(call.scale)
+                fields += call.ranked, call.scores, call.vocabulary, call.hidden.shape[-1], call.ranked.shape[-1]
+                return *fields, float(call.scale), *_own(call, "logprobs", "proved", "smoothing", "bound")
         raise TypeError(call)
 
     def _struct(self, *fields: Field) -> bytes:
@@ -121,3 +119,8 @@ class Program:
                 self.arrays.append(field)
                 return self._first_weight + len(self.arrays) - 1
         return field
+
+
+def _own(call: Call, *names: str) -> tuple[Field, ...]:
+    """Fields of a struct that several kinds of call share, of which each has only some."""
+    return tuple(getattr(call, name, None) for name in names)

@@ -47,28 +47,77 @@ static void choose_task(const void *work, int64_t node, UNUSED int thread) {
     ((bool *)run->table[call->not_finite])[node] = !(fabsf(total(sums)) < 3e38f);
 }
 
-// The best few by the rounded head are scored again by the exact one, and put in order.
+typedef struct {
+    int64_t count, ids[RESCORED];
+    float scores[RESCORED];
+    float last;  // the lowest of their logits as they came
+} Listed;
+
+// The best few of a node's logits, scored again by the exact head and put in that order.
+static Listed rescored(const Run *run, const Rescore *call, int64_t node) {
+    const float *hidden = (float *)run->table[call->hidden] + node * call->width;
+    const float *weight = run->table[call->weight], *bias = run->table[call->bias];
+    float *logits = (float *)run->table[call->logits] + node * call->vocabulary;
+    Listed best = {.count = smaller(RESCORED, call->vocabulary)};
+    find_best(logits, call->vocabulary, best.ids, best.scores, best.count);
+    best.last = best.scores[best.count - 1];
+    for (int64_t at = 0; at < best.count; at++) {
+        int64_t id = best.ids[at];
+        logits[id] = dot(hidden, weight + id * call->width, call->width) * (float)call->scale + (bias ? bias[id] : 0);
+        insert(best.ids, best.scores, at + 1, id, logits[id]);
+    }
+    memcpy((int64_t *)run->table[call->ranked] + node * call->count, best.ids, (size_t)call->count * sizeof(int64_t));
+    return best;
+}
+
 static void rank_task(const void *work, int64_t node, UNUSED int thread) {
     const Run *run = ((const Work *)work)->run;
-    const Rank *call = &((const Work *)work)->call->rank;
-    const int64_t vocabulary = call->vocabulary, width = call->width, listed = smaller(RESCORED, vocabulary);
-    const float *hidden = (float *)run->table[call->hidden] + node * width;
-    const float *weight = run->table[call->weight], *bias = run->table[call->bias];
-    float *logits = (float *)run->table[call->logits] + node * vocabulary, scores[RESCORED];
-    int64_t ids[RESCORED];
-    find_best(logits, vocabulary, ids, scores, listed);
-    for (int64_t at = 0; at < listed; at++) {
-        int64_t id = ids[at];
-        logits[id] = dot(hidden, weight + id * width, width) * (float)call->scale + (bias ? bias[id] : 0);
-        insert(ids, scores, at + 1, id, logits[id]);
-    }
+    const Rescore *call = &((const Work *)work)->call->rescore;
+    const Listed best = rescored(run, call, node);
+    const float *logits = (float *)run->table[call->logits] + node * call->vocabulary;
     Floats shares = all(0);
-    for (int64_t at = 0; at < vocabulary; at += LANES)
-        shares += decay(-greater(all(0), scores[0] - load_within(logits, at, vocabulary, -INFINITY)));
-    float log_total = scores[0] + logf(total(shares));
+    for (int64_t at = 0; at < call->vocabulary; at += LANES)
+        shares += decay(-greater(all(0), best.scores[0] - load_within(logits, at, call->vocabulary, -INFINITY)));
+    float log_total = best.scores[0] + logf(total(shares));
     for (int64_t at = 0; at < call->count; at++) {
-        ((int64_t *)run->table[call->ranked])[node * call->count + at] = ids[at];
-        ((float *)run->table[call->scores])[node * call->count + at] = scores[at];
-        ((float *)run->table[call->logprobs])[node * call->count + at] = scores[at] - log_total;
+        ((float *)run->table[call->scores])[node * call->count + at] = best.scores[at];
+        ((float *)run->table[call->logprobs])[node * call->count + at] = best.scores[at] - log_total;
+    }
+}
+
+// Raises each logit by the most that rounding can have taken from it. -> NaN if any is not finite, or else 0
+static float raise_to_bounds(const Run *run, const Rescore *call, int64_t node) {
+    const int64_t vocabulary = call->vocabulary;
+    const float *hidden = (float *)run->table[call->hidden] + node * call->width;
+    const float *smoothing = run->table[call->smoothing], *bound = run->table[call->bound];
+    Floats squares = all(0), peaks = all(0), faults = all(0);
+    for (int64_t at = 0; at < call->width; at += LANES) {
+        Floats x = load(hidden + at) * (float)call->scale * load(smoothing + at);
+        squares = fused(x, x, squares);
+        peaks = greater(magnitude(x), peaks);
+    }
+    const Floats length = all(sqrtf(total(squares))), peak = all(greatest(peaks));
+    float *logits = (float *)run->table[call->logits] + node * vocabulary;
+    for (int64_t at = 0; at < vocabulary; at += LANES) {
+        Floats upper = load_within(logits, at, vocabulary, 0) + load_within(bound + 2 * vocabulary, at, vocabulary, 0);
+        upper = fused(length, load_within(bound, at, vocabulary, 0), upper);
+        upper = fused(peak, load_within(bound + vocabulary, at, vocabulary, 0), upper);
+        store_within(logits, at, vocabulary, upper);
+        faults = with_faults(faults, upper);
+    }
+    return total(faults);
+}
+
+// export/graphs/cpu/shortlist.py derives the bound.
+static void prove_task(const void *work, int64_t node, UNUSED int thread) {
+    const Run *run = ((const Work *)work)->run;
+    const Rescore *call = &((const Work *)work)->call->rescore;
+    const float fault = raise_to_bounds(run, call, node);
+    const Listed best = rescored(run, call, node);
+    const float ceiling = best.last + fault;  // on every other id
+    for (int64_t at = 0; at < call->count; at++) {
+        const bool proved = best.scores[at] > ceiling;
+        ((bool *)run->table[call->proved])[node * call->count + at] = proved;
+        ((float *)run->table[call->scores])[node * call->count + at] = proved ? best.scores[at] : ceiling;
     }
 }

@@ -38,13 +38,12 @@ static void end_by_adding(const Run *run, const Linear *call, const Tile *tile) 
     const float *residual = run->table[call->residual];
     float *result = run->table[call->result];
     for (int offset = 0; offset < tile->columns && tile->column + offset < call->outputs; offset += LANES) {
-        int64_t left = call->outputs - tile->column - offset;  // only a vocabulary ends within a vector
+        const int64_t column = tile->column + offset;
         for (int row = 0; row < tile->rows; row++) {
-            int64_t at = (tile->node + row) * call->outputs + tile->column + offset;
+            int64_t first = (tile->node + row) * call->outputs;
             Floats y = scaled(run, call, tile, row, offset);
-            if (residual) y += load(residual + at);
-            if (left >= LANES) store(result + at, y);
-            else for (int lane = 0; lane < left; lane++) result[at + lane] = y[lane];
+            if (residual) y += load(residual + first + column);
+            store_within(result + first, column, call->outputs, y);  // a vocabulary can end within a vector
         }
     }
 }

@@ -64,7 +64,7 @@ static void round_node(const Run *run, const Linear *call, int64_t node, float *
         if (balance) value *= load(balance + at);
         store(spare + at, value);
         peaks = greater(magnitude(value), peaks);
-        faults = (Floats)((Ints)faults | (Ints)(value - value));
+        faults = with_faults(faults, value);
     }
     float peak = greatest(peaks), steps = call->rectified ? 255 : 127, factor = peak > 1e-30f ? steps / peak : 0;
     for (int64_t at = 0; at < width; at += LANES) {

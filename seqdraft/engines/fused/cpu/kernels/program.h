@@ -7,7 +7,7 @@
 
 typedef int64_t Operand;  // a place in the table of addresses: nothing, the buffers, the tensors, and the weights
 
-enum { EMBED, NORM, LINEAR, ATTEND_WITHIN, ATTEND_TO_SOURCE, ATTEND_TO_PAST, CHOOSE, RANK, CONVOLVE };
+enum { EMBED, NORM, LINEAR, ATTEND_WITHIN, ATTEND_TO_SOURCE, ATTEND_TO_PAST, CHOOSE, RANK, PROVE, CONVOLVE };
 enum { SPLIT, ADD, ACTIVATE, GATE };
 enum { RELU, GELU, GELU_TANH, SILU };
 
@@ -51,10 +51,11 @@ typedef struct {
 } Choose;
 
 typedef struct {
-    Operand logits, hidden, weight, bias, ranked, scores, logprobs;
+    Operand logits, hidden, weight, bias, ranked, scores;
     int64_t vocabulary, width, count;
     double scale;
-} Rank;
+    Operand logprobs, proved, smoothing, bound;  // the first for RANK, and the others for PROVE
+} Rescore;
 
 typedef struct {
     Operand input, weight, bias, position_table, result;
@@ -69,7 +70,7 @@ typedef struct {
         Linear linear;
         Attention attention;
         Choose choose;
-        Rank rank;
+        Rescore rescore;
         Convolve convolve;
     };
 } Call;

@@ -16,6 +16,7 @@ void SET_PERFORM(const Run *run, const Call *call) {
         case LINEAR: linear(&work); break;
         case CHOOSE: pool_share(pool, choose_task, &work, sizes.nodes); break;
         case RANK: pool_share(pool, rank_task, &work, sizes.nodes); break;
+        case PROVE: pool_share(pool, prove_task, &work, sizes.nodes); break;
         case CONVOLVE:
             pool_share(pool, convolve_task, &work,
                        sizes.batch * parts(frames_per_row(run, &call->convolve), FRAMES_PER_TASK));

@@ -67,6 +67,14 @@ INLINE Floats load_within(const float *array, int64_t at, int64_t count, float f
     return x;
 }
 
+INLINE void store_within(float *array, int64_t at, int64_t count, Floats x) {
+    if (at + LANES <= count) store(array + at, x);
+    else for (int lane = 0; at + lane < count; lane++) array[at + lane] = x[lane];
+}
+
+// `faults` starts as 0, and a lane of it stays NaN once that of any `x` is not finite.
+INLINE Floats with_faults(Floats faults, Floats x) { return (Floats)((Ints)faults | (Ints)(x - x)); }
+
 INLINE float total(Floats x) { return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])); }
 
 INLINE float greatest(Floats x) {
