@@ -19,7 +19,7 @@ def main(model: str, file: Path, prefix: str = "", limit: int = 100, threads: in
     outputs = {}
     for precision in ("fp32", "fp16"):
         with Generator(model, "cpu", precision, threads) as generator:
-            results = generator.generate(texts, prefix, "input", batch_size=32, max_new_tokens=128)
+            results = generator.generate(texts, prefix, "input", batch_size=32, max_new_tokens=128, num_beams=1)
             outputs[precision] = [result.token_ids for result in results]
             sources = [generator.encode(text, prefix) for text in texts]
     equal = sum(half == full for half, full in zip(outputs["fp16"], outputs["fp32"], strict=True))

@@ -1,9 +1,15 @@
-"""Pack all that gpu_report.py needs, for a Linux machine with no network.
+"""Pack all that `seqdraft check-gpu` and the GPU's tests need, for a Linux machine with no network.
 
-    python scripts/gpu_kit.py gpu-kit.tar.xz            # here, with pip, readelf, zstd, tar and xz
-    tar xf gpu-kit.tar.xz && gpu-kit/report             # there
+    python scripts/gpu_kit.py parcels                   # here, with pip, readelf, zstd, tar and xz
+    tar xf parcels/gpu-kit.tar.xz                       # there
+    tar xf parcels/ctranslate2.tar.xz                   # into the same folder, to time CTranslate2 too
+    gpu-kit/report --random t5-small                    # seqdraft check-gpu
+    gpu-kit/test tests/engines/fused                    # pytest -m gpu
+    gpu-kit/sanitize memcheck gpu-kit/report --random t5-small --only bits
+    gpu-kit/python -m seqdraft --help
 
-That machine needs Python 3.12, transformers, and a torch for CUDA 13, which brings CUDA's libraries.
+That machine needs Python 3.12, transformers, and a torch for CUDA 13, which brings CUDA's libraries and NVRTC.
+The tests also need pytest, pytest-timeout, pytest-xdist and hypothesis.
 
 To fit, ONNX Runtime's device code for other GPUs, and for mixture-of-experts and low-bit products, is overwritten
 with zeros. The driver loads a kernel's code on first use, so do not set CUDA_MODULE_LOADING=EAGER.
@@ -23,7 +29,7 @@ from typing import Annotated
 import typer
 
 ROOT = Path(__file__).resolve().parent.parent
-MOST = 60 << 20  # bytes
+MOST = 58 << 20  # bytes in a parcel, so that one can travel beside a checkout in 64 MiB
 # What transformers brings. A second copy could break them.
 PRESENT = ("filelock", "huggingface_hub", "numpy", "pyyaml", "regex", "safetensors", "tokenizers", "transformers")
 PRESENT += ("rich", "typer", "onnxruntime>")
@@ -31,12 +37,31 @@ FURTHER = ("cuda-bindings>=13,<14", "cuda-pathfinder", "flatbuffers")  # the cud
 PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_24", "manylinux_2_17", "manylinux2014", "manylinux2010")
 UNUSED_FILES = ("onnxruntime/capi/libonnxruntime.so*", "onnxruntime/capi/*providers_tensorrt*", "bin")
 UNUSED_FILES += ("onnxruntime/transformers", "onnxruntime/datasets", "onnx/backend/test", "onnx/test")
+UNUSED_FILES += tuple(f"cuda/bindings/**/*{name}.*" for name in ("nvml", "cufile", "cudla"))
+UNUSED_FILES += ("rapidfuzz/**/*_x86_64_v3.*",)  # it has the same without those instructions
 UNUSED_KERNELS = re.compile(rb"\.text\._Z\w*(GemmUniversal|Moe|_moe|fpA_intB)")
 FATBIN = 0xBA55ED50
-LAUNCHER = """#!/bin/sh
-kit=$(dirname "$(readlink -f "$0")")
-PYTHONPATH=$kit${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1 exec "${PYTHON:-python3}" "$kit/scripts/gpu_report.py" "$@"
-"""
+HEAD = '#!/bin/sh\nset -e\nkit=$(dirname "$(readlink -f "$0")")\n'
+LAUNCHERS = {
+    "python": """export PYTHONPATH="$kit${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
+python=${PYTHON:-python3}
+if [ -d "$kit/ctranslate2" ]; then
+    # CTranslate2 asks for cuBLAS 12 by name, and torch brings only 13.
+    cublas=$("$python" -c 'from cuda.pathfinder import load_nvidia_dynamic_lib as load; print(load("cublas").abs_path)')
+    ln -sf "$cublas" "$kit/ctranslate2/libcublas.so.12"
+    export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$kit/ctranslate2:$(dirname "$cublas")"
+fi
+exec "$python" -P "$@"
+""",
+    "report": 'exec "$kit/python" -m seqdraft check-gpu "$@"\n',
+    "test": 'cd "$kit"\nexec ./python -m pytest -m gpu "$@"\n',
+    "sanitize": """tool=${1:?Name memcheck, racecheck, initcheck or synccheck, and then a command.}
+shift
+# The probe would find the kernels slow here, and its verdict would stay in the cache.
+export SEQDRAFT_SKIP_PROBE=1
+exec compute-sanitizer --tool "$tool" --target-processes all --error-exitcode 1 "$@"
+""",
+}
 
 
 def requirements() -> list[str]:
@@ -73,29 +98,48 @@ def keep_only(path: Path, wanted: int) -> None:
     path.write_bytes(library)
 
 
+def install(kit: Path, python: str, *packages: str) -> None:
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--only-binary=:all:"]
+    pip += ["--target", str(kit), "--python-version", python, *(f"--platform={each}_x86_64" for each in PLATFORMS)]
+    subprocess.run([*pip, *packages], check=True)
+    for unused in [path for pattern in UNUSED_FILES for path in kit.glob(pattern)]:
+        shutil.rmtree(unused) if unused.is_dir() else unused.unlink()
+
+
+def add_project(kit: Path) -> None:
+    for name in ("scripts", "tests"):
+        shutil.copytree(ROOT / name, kit / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", kit)  # for pytest's settings
+    for name, body in LAUNCHERS.items():
+        (kit / name).write_text(HEAD + body)
+        (kit / name).chmod(0o755)
+
+
+def pack(kit: Path, archive: Path, threads: int, most: int = MOST) -> None:
+    packed = kit.with_suffix(".tar.xz")
+    subprocess.run(["tar", "-C", kit.parent, "-I", f"xz -6 -T{threads}", "-cf", packed, kit.name], check=True)
+    size = packed.stat().st_size
+    if size > most:
+        sys.exit(f"{archive} would take {size:,} bytes, and a parcel may take {most:,}. Add to UNUSED_FILES.")
+    shutil.move(packed, archive)
+    print(f"{archive}: {size / 2**20:.1f} MiB", flush=True)
+
+
 def main(
-    archive: Path,
+    output: Annotated[Path, typer.Argument(help="A folder for the two parcels.")],
     architecture: Annotated[int, typer.Option(help="The compute capability. 90 is the H100's and H200's.")] = 90,
     python: str = "3.12",
     threads: Annotated[int, typer.Option(help="For xz. 0 takes every core.")] = 0,
 ) -> None:
+    output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        kit = Path(folder, "gpu-kit")
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--only-binary=:all:"]
-        pip += ["--target", str(kit), "--python-version", python, *(f"--platform={each}_x86_64" for each in PLATFORMS)]
-        subprocess.run([*pip, str(ROOT), *requirements()], check=True)
-        for unused in [path for pattern in UNUSED_FILES for path in kit.glob(pattern)]:
-            shutil.rmtree(unused) if unused.is_dir() else unused.unlink()
+        kit, peer = Path(folder, "first", "gpu-kit"), Path(folder, "second", "gpu-kit")
+        install(kit, python, str(ROOT), *requirements())
         keep_only(kit / "onnxruntime/capi/libonnxruntime_providers_cuda.so", architecture)
-        shutil.copytree(ROOT / "scripts", kit / "scripts", ignore=shutil.ignore_patterns("__pycache__"))
-        (kit / "report").write_text(LAUNCHER)
-        (kit / "report").chmod(0o755)
-        packed = Path(folder, "kit.tar.xz")
-        subprocess.run(["tar", "-C", folder, "-I", f"xz -6 -T{threads}", "-cf", packed, kit.name], check=True)
-        shutil.move(packed, archive)
-    print(f"{archive}: {(size := archive.stat().st_size) / 2**20:.1f} MiB")
-    if size > MOST:
-        sys.exit(f"That is more than the {MOST >> 20} MiB that a kit should take.")
+        add_project(kit)
+        pack(kit, output / "gpu-kit.tar.xz", threads)
+        install(peer, python, "ctranslate2")
+        pack(peer, output / "ctranslate2.tar.xz", threads)
 
 
 if __name__ == "__main__":

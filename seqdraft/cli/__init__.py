@@ -18,7 +18,7 @@ from seqdraft.cli.console import ConsoleHandler
 from seqdraft.cli.flags import as_flag, flatten
 from seqdraft.errors import SeqdraftError
 
-COMMANDS = ("generate", "transcribe", "export", "info", "verify", "bench", "build", "train", "serve")
+COMMANDS = ("generate", "transcribe", "export", "info", "verify", "bench", "check_gpu", "build", "train", "serve")
 
 
 def application() -> typer.Typer:

@@ -1,47 +1,108 @@
-"""The report script and its kit, which are meant for a machine that CI does not have."""
+"""The parts of `check-gpu`, and its kit, which are meant for a machine that CI does not have."""
 
+import os
 import re
-import sys
+import subprocess
+import time
+from contextlib import closing
+from functools import partial
+from importlib.metadata import requires
 
+import numpy as np
 import pytest
-import typer
 
-from scripts import gpu_kit, gpu_measures, gpu_report
-
-
-def test_a_right_device_passes_and_one_that_fails_does_not_stop_it(capsys):
-    assert gpu_measures.main("tiny", "fp32", "nonsense,cpu", "2", "16", "cpu")
-    report, errors = capsys.readouterr()
-    assert "Unknown device" in errors
-    assert int(re.search(r"(\d+) distinct", report)[1]) > 10
-    assert report.count("| 8 | 8 |") == report.count("passed") == 4
-    steps = [int(count) for count in re.findall(r"in (\d+) steps", report)]
-    assert steps[0] == 16 > steps[1] > steps[-1]
-
-
-def test_a_wrong_token_is_no_tie():
-    part = gpu_measures.Part(gpu_measures.random_model("tiny", "cpu"), "fp32", [1], 8)
-    outputs = part.theirs(2)
-    assert part.shortfall(outputs) <= gpu_measures.TIES["fp32"]
-    outputs[1][5] += 1
-    assert part.shortfall(outputs) > gpu_measures.TIES["bf16"]
+from scripts import gpu_kit
+from seqdraft import export_bundle
+from seqdraft.cli import main
+from seqdraft.engines.gpu.driver import driver_installed
+from seqdraft.evaluation.gpu import outputs, samples, scores
+from seqdraft.evaluation.gpu.apart import Apart
+from seqdraft.evaluation.gpu.job import Finding, Job, Setup
+from seqdraft.export.entry import open_bundle
+from seqdraft.runtime.model.block import TreeBlock
+from seqdraft.runtime.model.decoder import Verdict
+from tests import tiny
+from tests.engines.fused.conftest import emulated, emulator_library, on_kernels  # noqa: F401
 
 
-def test_a_part_that_crashes_or_hangs_does_not_stop_the_rest(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_report, "PART", [sys.executable, "-uc", "import os, sys, time; exec(sys.argv[1])"])
-    monkeypatch.setattr(gpu_report, "SHARES", 1)
-    parts = "os.kill(*[os.getpid()] + [9]),print('so far'); time.sleep(99),print('fine')"
-    with pytest.raises(typer.Exit) as ended:
-        gpu_report.main(parts, "fp16", minutes=0.1, output=tmp_path)
-    assert ended.value.exit_code == 1
-    report = (tmp_path / "report.md").read_text()
-    assert re.findall(r"fp16 \| (.*) \|", report) == ["FAILED", "OUT OF TIME", "passed"]
-    assert all(words in report for words in ("random weights", "\nso far", "\nfine"))
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    limits = {"max_source": 24, "max_output": 8, "max_block": 8}
+    full = export_bundle(samples.random_checkpoint("tiny"), tmp_path_factory.mktemp("random"), **limits)
+    return Job(str(open_bundle(full, "fp16").path), str(full), 0, samples.SENTENCES[:2], None, 5, (1, 5))
+
+
+def test_the_kernels_pass_each_check(job, on_kernels):  # noqa: F811
+    with on_kernels(job.half) as generator:
+        assert len(set(generator.generate(job.texts[0], max_new_tokens=8).token_ids)) > 2  # it does not stick
+    for check in (scores.near_the_cpu, scores.same_bits, outputs.like_transformers):
+        finding = check(job, job.on("cuda"))
+        assert finding.passed, finding.text
+
+
+def test_one_bit_that_changes_only_in_a_tree_is_found(job, on_kernels, monkeypatch):  # noqa: F811
+    def faulty(verdict, node, right=Verdict.logits):
+        logits = right(verdict, node).copy()
+        logits[-1:].view(np.uint8)[0] ^= isinstance(verdict.block, TreeBlock) and node >= verdict.block.trunk
+        return logits
+
+    on_kernels(job.half).close()
+    monkeypatch.setattr(Verdict, "logits", faulty)
+    finding = scores.same_bits(job, job.on("cuda"))
+    assert finding.passed is False
+    assert re.findall(r"\d of \d+ in ([a-z ]+)", finding.text)[:2] == ["trees", "a batch of trees"]
+
+
+def test_another_models_results_fail(bundle, tmp_path):
+    other = tiny.save(tmp_path / "other", "t5", seed=3)
+    reference = export_bundle(other, tmp_path / "bundle", max_source=64, max_output=48)
+    job = Job(str(bundle("t5")), str(reference), 0, tuple(tiny.sentences(2)), None, 5, (1,), str(other))
+    assert scores.near_the_cpu(job, Setup(job.half, "cpu")).passed is False
+    assert outputs.like_transformers(job, Setup(job.half, "cpu")).passed is False
+
+
+def test_a_part_that_crashes_or_hangs_does_not_stop_the_rest():
+    with closing(Apart(patience=60)) as apart:
+        assert apart.run(partial(os._exit, 1)) == ("its process crashed, or ran out of memory", False)
+        assert apart.run(partial(Finding, "fine", True)) == ("fine", True)
+        assert apart.run(partial(divmod, 1, 0)).text.startswith("ZeroDivisionError")
+    with closing(Apart(patience=0.1)) as apart:
+        assert apart.run(partial(time.sleep, 999)) == ("it did not end within 0.1 s", False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        pytest.param([], "There is no GPU to check", marks=pytest.mark.skipif(driver_installed(), reason="has a GPU")),
+        (["--only", "bits,speed"], "--only takes some of scores, bits"),
+        (["--precision", "int8"], "--precision takes fp16 or bf16"),
+        (["--batch-size", "0"], "--batch-size takes numbers"),
+        (["some/model", "--random", "tiny"], "not both"),
+    ],
+)
+def test_what_cannot_be_checked_gets_one_message(flags, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["check-gpu", *flags])
 
 
 def test_the_kit_leaves_out_only_what_transformers_brings():
-    from importlib.metadata import requires
-
     brought = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in requires("transformers") + requires("typer")}
     assert set(gpu_kit.PRESENT) - brought <= {"transformers", "filelock", "onnxruntime>"}  # filelock is torch's
     assert [each for each in gpu_kit.requirements() if "onnxruntime" in each] == ["onnxruntime-gpu>=1.32"]
+
+
+def test_a_parcel_that_is_too_large_is_not_written(tmp_path):
+    (kit := tmp_path / "kit").mkdir()
+    (kit / "noise").write_bytes(np.random.default_rng(0).bytes(2000))
+    with pytest.raises(SystemExit, match="a parcel may take 1,500"):
+        gpu_kit.pack(kit, tmp_path / "parcel.tar.xz", threads=1, most=1500)
+    assert not (tmp_path / "parcel.tar.xz").exists()
+
+
+def test_the_sanitizer_gets_the_command_and_no_probe(tmp_path):
+    (sanitizer := tmp_path / "compute-sanitizer").write_text('#!/bin/sh\necho "$SEQDRAFT_SKIP_PROBE $*"\nexit 1\n')
+    sanitizer.chmod(0o755)
+    command = ["sh", "-c", gpu_kit.HEAD + gpu_kit.LAUNCHERS["sanitize"], "sanitize", "racecheck", "report", "--only"]
+    done = subprocess.run(command, env={"PATH": f"{tmp_path}:{os.defpath}"}, capture_output=True, text=True)
+    assert done.stdout == "1 --tool racecheck --target-processes all --error-exitcode 1 report --only\n"
+    assert done.returncode == 1

@@ -4,12 +4,10 @@ import random
 from argparse import Namespace
 from functools import cache
 
-import numpy as np
 import torch
 import transformers
 
-from seqdraft import Draft
-from seqdraft.generator import session_of
+from seqdraft.evaluation.gpu.scores import Interleaved, Recorder  # noqa: F401
 from tests import tiny
 
 VOCABULARY = 203
@@ -86,37 +84,3 @@ def oracle(name, source, output):
     """transformers' scores for each token of an output. -> [tokens, vocabulary]"""
     read = torch.tensor([[MODELS[name]["decoder_start_token_id"], *output[:-1]]])
     return build(name)(torch.tensor([source]), decoder_input_ids=read, use_cache=False).logits[0].numpy()
-
-
-class Interleaved:
-    """Drafts the right tokens, each after a wrong sibling, so that they lie out of line in the cache."""
-
-    def __init__(self, given, outputs):
-        self._outputs = dict(zip(map(tuple, given), outputs, strict=True))
-
-    def draft(self, rows, block_size):
-        drafts = []
-        for row in rows:
-            right = self._outputs[tuple(row.source)][len(row.output) :][: block_size // 2]
-            tokens = [each for token in right for each in (4 + (token == 4), token)]
-            drafts.append(Draft(tokens, [0.5] * len(tokens), [node // 2 * 2 - 1 for node in range(len(tokens))]))
-        return drafts
-
-
-class Recorder:
-    """Keeps the scores after every output that a generator meets, and counts those that differ when they come again."""
-
-    def __init__(self, generator, source_of=lambda row: row.source):
-        self.scores, self.repeated, self.changed, self._source_of = {}, 0, 0, source_of
-        session_of(generator).loop.verifier.observer = self._observe
-
-    def _observe(self, verdicts):
-        for verdict in verdicts:
-            source = self._source_of(verdict.block.row)
-            for node, output in verdict.block.outputs():
-                key, logits = (source, tuple(output)), verdict.logits(node).copy()
-                self.repeated += key in self.scores
-                self.changed += self.scores.setdefault(key, logits).tobytes() != logits.tobytes()
-
-    def along(self, source, output):
-        return np.stack([self.scores[tuple(source), tuple(output[:end])] for end in range(len(output))])

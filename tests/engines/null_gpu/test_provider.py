@@ -11,7 +11,6 @@ import pytest
 from seqdraft import export_bundle
 from seqdraft.bundle.folder import describe_file
 from tests import tiny
-from tests.engines.null_gpu.conftest import ROOT
 from tests.speech.conftest import whisper, whisper_bundle  # noqa: F401
 
 pytestmark = pytest.mark.null_gpu
@@ -164,12 +163,3 @@ def test_the_command_runs_from_end_to_end(bundle, on_null_gpu):
     done = subprocess.run(command, input="\n".join(tiny.sentences(40)), capture_output=True, text=True, check=True)
     assert len([json.loads(line) for line in done.stdout.splitlines()]) == 40
     assert "onnxruntime" not in done.stderr
-
-
-def test_the_report_runs_and_sees_that_nothing_was_computed(on_null_gpu, tmp_path):
-    flags = ["--models", "tiny", "--precisions", "fp16", "--batches", "2", "--tokens", "8", "--torch-device", "cpu"]
-    assert subprocess.run([*on_null_gpu, ROOT / "scripts/gpu_report.py", *flags, "--output", tmp_path]).returncode == 1
-    report = (tmp_path / "report.md").read_text()
-    assert "Traceback" not in report
-    assert report.count("| FAILED |") == 1 + 2 * 3  # the part, and three searches on each device
-    assert report.count("| cuda | 2 |") == report.count("| cuda-portable | 2 |") == 2

@@ -1,0 +1,1 @@
+"""`check-gpu`: whether a card gives the right results, and how fast."""

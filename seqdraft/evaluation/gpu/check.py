@@ -1,0 +1,56 @@
+"""The parts of the check, in order."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing
+from functools import partial
+
+from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.fused.cuda import coverage
+from seqdraft.engines.fused.cuda.verdict import SKIP, verdict_for
+from seqdraft.engines.gpu.driver import Gpu
+from seqdraft.evaluation.gpu import outputs, scores, speed
+from seqdraft.evaluation.gpu.apart import Apart
+from seqdraft.evaluation.gpu.job import Finding, Job
+
+PARTS = ("scores", "bits", "outputs", "steps", "calls", "twin")
+
+
+def findings(job: Job, gpu: Gpu, chosen: Collection[str], patience: float) -> Iterator[tuple[str, Finding]]:
+    """Each with its title, as soon as it is known. A part that fails does not stop the others."""
+    bundle = Bundle.open(job.half)
+    probe, reason = _probe(bundle, gpu)
+    yield "Probe", probe
+    yield "On cuda", Finding(f"ONNX graphs, since {reason}" if reason else coverage.describe(bundle))
+    with closing(Apart(patience)) as apart:
+        for name, where, part in _parts(job, bundle.manifest.precision, fused=reason is None):
+            if name in chosen:
+                yield name.capitalize() + where, apart.run(part)
+        apart.finish()
+
+
+def _probe(bundle: Bundle, gpu: Gpu) -> tuple[Finding, str | None]:
+    """-> its verdict, and why our kernels will not run"""
+    too_old = "the kernels need compute capability {}.{}".format(*coverage.OLDEST)
+    if reason := coverage.obstacle(bundle, bundle.path) or (too_old if gpu.capability < coverage.OLDEST else None):
+        return Finding("not needed"), reason
+    if problem := verdict_for(bundle, gpu).problem:
+        return Finding(f"our kernels are not used, since {problem}", False), "the kernels failed their probe"
+    if os.environ.get(SKIP):
+        return Finding(f"skipped, since {SKIP} is set"), None
+    return Finding("our kernels agree with the graphs, repeat themselves, and are no slower", True), None
+
+
+def _parts(job: Job, precision: str, fused: bool) -> Iterator[tuple[str, str, Callable[[], Finding]]]:
+    setups = {f", {precision} on {kind}": job.on(kind) for kind in ("cuda-onnx", *["cuda"] * fused, *job.others)}
+    if job.full:
+        setups[", fp32 on cuda"] = job.on("cuda")._replace(bundle=job.full)
+    for where, setup in setups.items():
+        yield "scores", where, partial(scores.near_the_cpu, job, setup)
+    unpromised = partial(Finding, "not checked, since only our kernels promise the same bits")
+    yield "bits", f", {precision} on cuda", partial(scores.same_bits, job, job.on("cuda")) if fused else unpromised
+    for where, setup in setups.items():
+        yield "outputs", where, partial(outputs.like_transformers, job, setup)
+    yield "steps", "", partial(speed.steps, job, fused)
+    yield "calls", "", partial(speed.calls, job, fused)
+    yield "twin", "", partial(speed.twin, job)
