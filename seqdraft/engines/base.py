@@ -98,6 +98,7 @@ class Engine(ABC):
     most_steps = 1  # greedy steps that are worth running in one launch
     twin_obstacle: str | None = "it needs fp32 on the CPU or on cuda"  # why no half-precision copy can draft beside it
     token_cost: float  # a first guess at what one more token adds to a call, as a share of that call
+    twin_token_cost = 0.25  # the same for a call of the graph `twin`
     encoder_tokens: int  # the most source tokens, padding included, worth encoding in one call
     frees = 0  # so far. Whatever was prepared before the latest may hold a stale address
 

@@ -25,7 +25,6 @@ from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.text.tokenizer import Text
 
-TOKEN_COST = 0.25  # of a call, for each further token
 LOWEST = np.float32(-1e30)  # in place of a banned id's score, so that a margin is always a number
 
 
@@ -37,8 +36,8 @@ class TwinDrafter(LookaheadDrafter):
 
     def __init__(self, verifier: Decoder, text: Text) -> None:
         super().__init__(verifier, text)
-        graphs = self.batch.graphs
-        self.decoder = Decoder(TwinHead(self.batch, graphs["twin"]), verifier.clock, TOKEN_COST)
+        graphs, token_cost = self.batch.graphs, self.batch.engine.twin_token_cost
+        self.decoder = Decoder(TwinHead(self.batch, graphs["twin"]), verifier.clock, token_cost)
         self.judge = ByMargin()
         if "twin_source" in graphs:
             self.encoders = [Encoder(graphs["twin_source"], source_fields(graphs["twin_source"]))]

@@ -13,6 +13,9 @@ from seqdraft.engines.fused.network import read_model, twin_of
 from seqdraft.engines.ort import cpu
 from seqdraft.errors import Option, SeqdraftError
 
+# With little else left in a call, a further token adds its arithmetic: a larger share where that is slower.
+TOKEN_COSTS, TOKEN_COST = {"AVX2 for Zen 1 and 2": 0.45, "AVX2": 0.3}, 0.2
+
 
 class NativeEngine(cpu.CpuEngine):
     def __init__(self, bundle: Bundle, threads: int | None = None, sets: Sequence[str] | None = None) -> None:
@@ -22,6 +25,9 @@ class NativeEngine(cpu.CpuEngine):
         self.kernels = coverage.describe(bundle, self._sets)
         self._roles = coverage.covered_roles(bundle, self._sets)
         self.keys_by_position = "verify" in self._roles
+        if self._roles:
+            self.twin_token_cost = TOKEN_COSTS.get(self._sets[0], TOKEN_COST)
+            self.token_cost = self.twin_token_cost if self._int8 else self.token_cost
         self._weights: HeldWeights | None = None
         self._context: int | None = None
 
