@@ -1,12 +1,13 @@
 """The kernels against the graphs that define the model, on the same tensors."""
 
+import shutil
 from contextlib import closing
 from functools import partial
 
 import numpy as np
 import pytest
 
-from seqdraft import export_bundle
+from seqdraft import SeqdraftError, export_bundle
 from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.fused.cpu import coverage
 from seqdraft.engines.fused.cpu.engine import NativeEngine
@@ -81,6 +82,33 @@ def test_rounding_does_not_hide_a_value_that_is_not_finite(value, recorded):
         spoilt = call._replace(arrays=call.arrays | {"cross.1.value": values}).on(engine)
     in_first_row = call.arrays["places"] < call.arrays["spread"].shape[1]
     assert (spoilt["not_finite"][0] == in_first_row).all()
+
+
+@pytest.mark.parametrize("token", [-1, 1 << 40])
+def test_a_token_past_the_vocabulary_is_not_looked_up(token, recorded):
+    call = next(call for call in recorded("t5", "int8") if call.role == "verify")
+    tokens = np.full_like(call.arrays["tokens"], token)
+    with closing(NativeEngine(call.bundle, 1)) as engine:
+        assert call._replace(arrays=call.arrays | {"tokens": tokens}).on(engine)["not_finite"].all()
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("decoder.0.self.qkv.weight", "[32, 96]", "[96, 32]"),
+        ("decoder.1.ffn.in.scale", "[48]", "[40]"),
+        ("decoder.0.cross.norm.weight", "[32]", "[16]"),
+        ("decoder.embedding", "[64, 32]", "[60, 32]"),
+        ("decoder.embedding", '"F16"', '"I8" '),
+        ("head.smoothing", "[32]", "[24]"),
+    ],
+)
+def test_weights_that_do_not_fit_the_manifest_never_reach_the_kernels(name, old, new, bundle, tmp_path):
+    weights = shutil.copytree(bundle("t5", "int8"), tmp_path / "bundle") / "weights.safetensors"
+    before, entry, after = weights.read_bytes().partition(f'"{name}": {{'.encode())
+    weights.write_bytes(before + entry + after.replace(old.encode(), new.encode(), 1))
+    with pytest.raises(SeqdraftError, match="damaged"):
+        watched(weights.parent)
 
 
 def test_what_runs_on_a_graph_says_why(bundle, tmp_path):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from seqdraft.bundle.folder import damaged
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.cpu.library import kernels
 from seqdraft.engines.fused.weights import StoredWeights
@@ -30,10 +31,13 @@ class HeldWeights:
         """`mapped` has the tables that others have mapped already, by their stored names."""
         self._stored, self._arrays = stored, dict(mapped)
 
-    def table(self, name: str) -> np.ndarray:
+    def table(self, name: str, *dtypes: type) -> np.ndarray:
         """An embedding stays in its file, since few of its rows are ever read."""
         if (stored := self._stored.stored_name(name)) not in self._arrays:
-            self._arrays[stored] = np.require(self._stored[name], requirements="A")
+            self._arrays[stored] = self._stored[name]
+        if self._arrays[stored].dtype not in dtypes:
+            raise damaged(self._stored.path.parent, f"{name} has the wrong type")
+        self._arrays[stored] = np.require(self._arrays[stored], requirements="A")
         return self._arrays[stored]
 
     def floats(self, name: str) -> np.ndarray:
@@ -52,6 +56,8 @@ class HeldWeights:
     def _pack(self, layer: calls.Linear, panels: np.ndarray) -> Packed:
         name, gated = layer.weight.name.removesuffix(".weight"), layer.ending == "gate"
         integers = self._stored[layer.weight.name]
+        if integers.dtype.itemsize != 1:
+            raise damaged(self._stored.path.parent, f"{layer.weight.name} has the wrong type")
         rows, columns = integers.shape
         sums = np.zeros(_padded(columns), np.int32)
         arrays = panels.ctypes.data, sums.ctypes.data

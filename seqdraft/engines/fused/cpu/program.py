@@ -9,6 +9,7 @@ from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.calls import Buffer, Call, Operand, Weight
+from seqdraft.engines.fused.cpu.bounds import check_bounds
 from seqdraft.engines.fused.cpu.packing import HeldWeights
 from seqdraft.engines.fused.network import Network
 from seqdraft.engines.fused.plan import plan
@@ -38,6 +39,7 @@ class Program:
             for name, kind in signature.items()
         }
         listed = plan(network, graph.role, tensors)
+        check_bounds(network, listed)
         layers = [call for call in listed if isinstance(call, calls.Linear)]
         self._packed = weights.pack(layers)
         self._buffers: dict[str, int] = {}  # the bytes of each for one token
@@ -69,9 +71,16 @@ class Program:
         fields: tuple[Field, ...]
         match call:
             case calls.Embed():
-                table = self._weights.table(call.table.name)
+                table = self._weights.table(call.table.name, np.float16, np.float32)
                 fields = call.tokens, call.positions, table, call.position_table, call.stream
-                return *fields, table.dtype == np.float16, call.width, call.last_position, float(call.scale)
+                return (
+                    *fields,
+                    table.dtype == np.float16,
+                    table.size // call.width,
+                    call.width,
+                    call.last_position,
+                    float(call.scale),
+                )
             case calls.Convolve():
                 fields = call.input, call.weight, call.bias, call.position_table, call.result
                 return *fields, call.frames, call.channels, call.outputs, call.stride
@@ -92,7 +101,7 @@ class Program:
             case calls.Choose():
                 return call.logits, call.ids, call.not_finite, call.logits.shape[-1]
             case calls.Rescore():
-                fields = call.logits, call.hidden, self._weights.table(call.weight.name), call.bias
+                fields = call.logits, call.hidden, self._weights.table(call.weight.name, np.float32), call.bias
                 fields += call.ranked, call.scores, call.vocabulary, call.hidden.shape[-1], call.ranked.shape[-1]
                 return *fields, float(call.scale), *_own(call, "logprobs", "proved", "smoothing", "bound")
         raise TypeError(call)

@@ -18,9 +18,12 @@ static void embed(const Run *run, const Embed *call) {
     const _Float16 *half = run->table[call->table];
     for (int64_t node = 0; node < run->sizes.nodes; node++) {
         float *x = (float *)run->table[call->stream] + node * width;
-        int64_t token = tokens[node] * width;
+        // The runtime lets no such token through. If one came, it would show as scores that are not finite.
+        const bool known = tokens[node] >= 0 && tokens[node] < call->vocabulary;
+        const int64_t token = known ? tokens[node] * width : 0;
+        const float scale = known ? (float)call->scale : NAN;
         for (int64_t at = 0; at < width; at++)
-            x[at] = (call->half ? (float)half[token + at] : full[token + at]) * (float)call->scale;
+            x[at] = (call->half ? (float)half[token + at] : full[token + at]) * scale;
         if (!position_table) continue;
         int64_t position = smaller(positions ? positions[node] : node % run->sizes.block, call->last_position);
         for (int64_t at = 0; at < width; at++) x[at] += position_table[position * width + at];

@@ -21,7 +21,7 @@ enum {
 
 typedef struct {
     Operand tokens, positions, table, position_table, stream;
-    int64_t half, width, last_position;
+    int64_t half, vocabulary, width, last_position;
     double scale;
 } Embed;
 
