@@ -35,6 +35,7 @@ PRESENT = ("filelock", "huggingface_hub", "numpy", "pyyaml", "regex", "safetenso
 PRESENT += ("rich", "typer", "onnxruntime>")
 FURTHER = ("cuda-bindings>=13,<14", "cuda-pathfinder", "flatbuffers")  # the cuda extra, and what the others need
 PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_24", "manylinux_2_17", "manylinux2014", "manylinux2010")
+PLATFORMS += ("linux",)  # our own wheel, which is built here
 UNUSED_FILES = ("onnxruntime/capi/libonnxruntime.so*", "onnxruntime/capi/*providers_tensorrt*", "bin")
 UNUSED_FILES += ("onnxruntime/transformers", "onnxruntime/datasets", "onnx/backend/test", "onnx/test")
 UNUSED_FILES += tuple(f"cuda/bindings/**/*{name}.*" for name in ("nvml", "cufile", "cudla"))

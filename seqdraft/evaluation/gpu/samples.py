@@ -71,7 +71,7 @@ def _model(name: str) -> Any:
             elif any(part in key for part in ("shared", "embed_", "lm_head", "relative_attention_bias")):
                 weight.normal_()
             else:
-                gain = 0.3 if key.endswith(".q.weight") else 0.4 if ".o." in key or ".out_proj" in key else 1.0
+                gain = 0.15 if key.endswith(".q.weight") else 0.4 if ".o." in key or ".out_proj" in key else 1.0
                 weight.normal_(0, gain / weight.shape[1] ** 0.5)
                 weight -= weight.mean(1, keepdim=True)  # or ReLU's mean would add up to one direction
         head = model.get_output_embeddings().weight

@@ -78,8 +78,8 @@ def near_the_cpu(job: Job, setup: Setup) -> Finding:
         for source, output in zip(sources, outputs, strict=True):
             reference.generate(source, **options, prefix_allowed_tokens_fn=_following(output))
             expected = theirs.along(source, output)
-            errors.append((ours.along(source, output) - expected).std(axis=1) / expected.std(axis=1))
-    worst, most = float(np.concatenate(errors).max()), TOLERANCES.get(precision, FP32_TOLERANCE)
+            errors.append(_spread(ours.along(source, output) - expected) / _spread(expected))
+    worst, most = float(np.max(errors)), TOLERANCES.get(precision, FP32_TOLERANCE)
     return Finding(f"{worst:.2%} of their spread from {standard}, where {most:.1%} may be", worst <= most)
 
 
@@ -124,6 +124,11 @@ def _inputs(job: Job, setup: Setup, generator: Generator, count: int) -> tuple[l
     sources = workload.sources(session.text)
     sources[1] = list(islice(cycle(chain(*sources)), min(LONG, session.batch.max_source)))
     return sources, endless(workload) | {"prefix": None}
+
+
+def _spread(scores: np.ndarray) -> float:
+    """Of [tokens, vocabulary]. Adding one number to all of a token's scores changes no choice, so it does not count."""
+    return float(np.sqrt(scores.var(axis=1).mean()))
 
 
 def _following(output: Sequence[int]) -> Callable[[int, Sequence[int]], list[int]]:
