@@ -1,6 +1,6 @@
 """What a decoding step asks of the device and costs the host, on the null GPU.
 
-    scripts/null_gpu/run python scripts/null_gpu/table.py [--beside CHECKOUT] [--model MODEL] [--kernels]
+    scripts/null_gpu/run python scripts/null_gpu/table.py [--beside CHECKOUT] [--model MODEL] [--device DEVICE]
 
 Each figure is the difference between a long call and a short one. A time is the least of several calls, and
 leaves out the driver's own, so compare times only within one table.
@@ -22,7 +22,7 @@ from counters import counts, library
 TEXT = (
     "The committee said on Monday that it would publish its report on the city's new bridge before the end of the year."
 )
-SHORT, LONG = 8, 56  # tokens
+SHORT, LONG = 16, 64  # tokens
 KINDS = ("blockwise", "nar", "ar")
 DRAFTED = {"drafter": "input", "block_size": 8}
 STEPS: dict[str, dict[str, Any]] = {
@@ -32,6 +32,7 @@ STEPS: dict[str, dict[str, Any]] = {
     "plain, batch 32": {"drafter": "none", "batch_size": 32},
     "drafted, batch 32": DRAFTED | {"batch_size": 32},
     "4 beams": {"drafter": "none", "num_beams": 4},
+    "4 beams, ar": {"drafter": "ar", "block_size": 4, "num_beams": 4},
     "sampling": {"drafter": "none", "do_sample": True, "top_k": 50},
     **{kind: {"drafter": kind, "block_size": 4} for kind in KINDS},
 }
@@ -40,7 +41,7 @@ COLUMNS = {
     "fp32_products": "fp32 products",
     "replays": "Graph launches",
     "launches": "Loose launches",
-    "waits": "Waits",
+    "call_waits": f"Waits in {LONG} tokens",
     "down_bytes": "Bytes down",
     "host": "Host µs",
     "call_launches": "Loose in a call",
@@ -58,7 +59,9 @@ def warm_call(generator: Any, rounds: int, **options: Any) -> dict[str, float]:
     return {**used, "kernels": used["launches"] + used["replayed"], "steps": results[0].steps, "host": min(times[4:])}
 
 
-def measure(model: str, precision: str, trained: bool, rounds: int, folder: Path) -> dict[str, dict[str, float]]:
+def measure(
+    model: str, precision: str, device: str, trained: bool, rounds: int, folder: Path
+) -> dict[str, dict[str, float]]:
     """With whichever seqdraft is on the path, so through its public interface alone."""
     from seqdraft import Generator, export_bundle
 
@@ -72,11 +75,11 @@ def measure(model: str, precision: str, trained: bool, rounds: int, folder: Path
     bundle, figures = export_bundle(model, folder / "bundle", precision=precision), {}
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # waking another core takes erratic time
     for title, options in STEPS.items():
-        if title in KINDS and not trained:
+        if options["drafter"] in KINDS and not trained:
             continue
         options = {"min_new_tokens": 0, "num_beams": 1, "no_repeat_ngram_size": 0} | options
         held = counts()
-        with Generator(bundle, device="cuda") as generator:
+        with Generator(bundle, device=device) as generator:
             library.null_gpu_trace(bytes(folder / title))
             for _ in range(2):
                 generator.generate([TEXT] * options.get("batch_size", 1), max_new_tokens=SHORT, **options)
@@ -84,7 +87,7 @@ def measure(model: str, precision: str, trained: bool, rounds: int, folder: Path
             short, long = (warm_call(generator, rounds, max_new_tokens=tokens, **options) for tokens in (SHORT, LONG))
             step = {name: (long[name] - short[name]) / (long["steps"] - short["steps"]) for name in long}
             step["call_launches"] = short["launches"] - step["launches"] * short["steps"]
-            figures[title] = step | {"device": counts(held)["device_bytes"] / 1e6}
+            figures[title] = step | {"call_waits": long["waits"], "device": counts(held)["device_bytes"] / 1e6}
     return figures
 
 
@@ -94,13 +97,14 @@ def main(
     ] = None,
     model: str = "google-t5/t5-small",
     precision: str = "fp16",
+    device: str = "cuda",
     trained: Annotated[bool, typer.Option(help="Include the trained drafters, which needs torch.")] = True,
     rounds: int = 25,
     kernels: Annotated[bool, typer.Option(help="Also name the kernels that plain calls captured.")] = False,
     into: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     if into:
-        (into / "figures.json").write_text(json.dumps(measure(model, precision, trained, rounds, into)))
+        (into / "figures.json").write_text(json.dumps(measure(model, precision, device, trained, rounds, into)))
         return
     checkouts = []
     for checkout in [*[beside] * bool(beside), Path(__file__).resolve().parents[2]]:
@@ -111,7 +115,7 @@ def main(
             trace = Path(folder, "plain").read_text().splitlines()
     print("| Step |", " | ".join(COLUMNS.values()), "|\n|---" + "|---" * len(COLUMNS) + "|")
     for title in checkouts[-1]:
-        cells = (" → ".join(f"{round(figures[title][name]):,}" for figures in checkouts) for name in COLUMNS)
+        cells = (" → ".join(f"{round(figures[title][name], 1):,g}" for figures in checkouts) for name in COLUMNS)
         print(f"| {title} |", " | ".join(cells), "|")
     if kernels:
         for name, count in Counter(line.split("\t")[1] for line in trace if line.startswith("captured")).most_common():
