@@ -23,16 +23,15 @@ from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.processes import Sessions
 from seqdraft.runtime.request.inputs import Item, Reader, checked_ids, listed, sources_of
 from seqdraft.runtime.request.notices import lost_text, warn_once
-from seqdraft.runtime.request.request import Request
-from seqdraft.runtime.request.scheduling import schedule, scoring
 from seqdraft.runtime.request.stream import AsyncStream, Collect, Stream, finish, finished
+from seqdraft.runtime.request.text import TextRequest, scoring
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.rules.callbacks import Observer
 from seqdraft.runtime.session import Session
 from seqdraft.runtime.settings.groups import Notice
 from seqdraft.runtime.settings.options import for_stream, whole_number
 from seqdraft.speech.audio import Sound
-from seqdraft.speech.options import Transcribing
+from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.transcript import Transcript
 from seqdraft.speech.transcription import Segments, transcribe
 
@@ -159,7 +158,7 @@ class Generator:
         It takes the options of `generate`, and those for speech that docs/speech.md lists.
         """
         options |= {"language": language, "task": task, "timestamps": timestamps}
-        return transcribe(plan_of(self, options), audio)
+        return transcribe(speech_request_of(self, options), audio)
 
     def transcribe_stream(
         self,
@@ -171,7 +170,7 @@ class Generator:
     ) -> Segments:
         """Yield one recording's segments as they are settled, with the options of `transcribe`."""
         options |= {"language": language, "task": task, "timestamps": timestamps}
-        return Segments(plan_of(self, options), audio, self)
+        return Segments(speech_request_of(self, options), audio, self)
 
     def score(
         self,
@@ -223,17 +222,17 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepare(self, items: Sequence[Item], options: Mapping[str, Any]) -> tuple[Request, Collect]:
+    def _prepare(self, items: Sequence[Item], options: Mapping[str, Any]) -> tuple[TextRequest, Collect]:
         request = request_of(self, items, options)
         return request, partial(self._collect, request, options.get("warn_unknown", True))
 
-    def _prepare_one(self, text: Item | None, options: dict[str, Any]) -> tuple[Request, Collect]:
+    def _prepare_one(self, text: Item | None, options: dict[str, Any]) -> tuple[TextRequest, Collect]:
         items, _ = sources_of(text, "text", options)
         if len(items) != 1:
             raise OptionError("stream takes one ", Option("text"), ", not several. Call it once for each.")
         return self._prepare(items, for_stream(options))
 
-    def _collect(self, request: Request, warn_unknown: bool) -> list[Result]:
+    def _collect(self, request: TextRequest, warn_unknown: bool) -> list[Result]:
         results = request.results()
         for message in lost_text(results) if warn_unknown else ():
             log.warning(message)
@@ -300,15 +299,17 @@ def session_of(generator: Generator) -> Session:
 
 def request_of(
     generator: Generator, items: Sequence[Item], options: Mapping[str, Any], observer: Observer | None = None
-) -> Request:
+) -> TextRequest:
     """A call to `generate`, checked and tokenised but not yet started."""
-    request = schedule(generator._session, items, options, generator._planner, observer)
+    request = TextRequest(generator._session, options, generator._planner, observer).add(items)
     warn_once(request.settings.ignored + request.settings.unapplied, generator._said)
     return request
 
 
-def plan_of(generator: Generator, options: Mapping[str, Any], observer: Observer | None = None) -> Transcribing:
+def speech_request_of(
+    generator: Generator, options: Mapping[str, Any], observer: Observer | None = None
+) -> SpeechRequest:
     """The options of a call to `transcribe`, checked."""
-    plan = Transcribing(generator._session, options, generator._planner, observer)
-    warn_once(plan.settings.ignored + plan.settings.unapplied, generator._said)
-    return plan
+    request = SpeechRequest(generator._session, options, generator._planner, observer)
+    warn_once(request.settings.ignored + request.settings.unapplied, generator._said)
+    return request

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from seqdraft.errors import OptionError, Part, SeqdraftError
 
+LINE = re.compile(r"(?!\Z)([^\r\n]*)(\r*\n|\r|\Z)")  # its text and its end
 PIECE = 1 << 20  # characters read at a time
 LONGEST = 1 << 28  # characters in a line, so that a file without line ends cannot fill the memory
 

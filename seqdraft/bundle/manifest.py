@@ -12,6 +12,7 @@ FORMAT_VERSION = 3  # of the lasting part: the manifest, the weights and the tok
 LANGUAGE = -1  # stands for the language's token in a `TextFormat` template
 
 Target = Literal["portable", "cpu", "cuda"]  # the form of a graph. Every engine runs the portable one
+Task = Literal["text", "speech"]  # what a model reads
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 FLOAT_TYPES: dict[str, np.dtype] = {  # of attention and its caches
@@ -76,6 +77,10 @@ class Architecture(Record, frozen=True):
     attention_cap: float | None = None  # scores become cap * tanh(scores / cap), before the mask
     logit_cap: float | None = None  # the same, for the head's scores
     audio: Audio | None = None
+
+    @property
+    def task(self) -> Task:
+        return "text" if self.audio is None else "speech"
 
 
 class Capacity(Record, frozen=True):

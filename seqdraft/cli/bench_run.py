@@ -144,8 +144,7 @@ class Run:
 
     def _add_device(self, precisions: Sequence[ModelFlags]) -> None:
         """Its rows at every batch size and number of clients. They are all checked before anything is timed."""
-        from seqdraft.evaluation.bench import Bench
-        from seqdraft.evaluation.speech.bench import SpeechBench
+        from seqdraft.evaluation.tasks import task_of
 
         first, *others = precisions
         variants = [variant_options(text) for text in self.comparison.variant or ()]
@@ -153,7 +152,7 @@ class Run:
             if any(bench.machine.device == generator.device for bench in self._benches):
                 raise OptionError(f"--device names {generator.device} twice. Leave out {first.device}.")
             workload = self._workload(generator)
-            kind = SpeechBench if workload.bundle.manifest.architecture.audio else Bench
+            kind = task_of(workload.bundle).bench
             settings = (generator, self._drafters(generator), first.threads, first.max_cache_bytes, variants)
             benches = []
             for size, clients in product(self.decoding.sizes() or [0], self._clients or [0]):

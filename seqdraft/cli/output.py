@@ -98,9 +98,9 @@ class FileOutput(Output):
         for place in (place for place in (path, path.parent) if place.exists() and not os.access(place, os.W_OK)):
             raise SeqdraftError(f"{place} is not writable. Change its permissions, or choose another output.")
         self._earlier = _read(self._state)
-        if self._earlier is None and (foreign := [file for file in (self._state, self._partial) if file.exists()]):
+        if self._earlier is None and (strays := [file for file in (self._state, self._partial) if file.exists()]):
             raise SeqdraftError(
-                f"{foreign[0]} is in the way, and there is no valid record of a run that left it. "
+                f"{strays[0]} is in the way, and there is no valid record of a run that left it. "
                 "Move or delete it, or choose another output."
             )
 

@@ -1,5 +1,6 @@
 """`seqdraft train`"""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -43,14 +44,17 @@ def command(
     threads: Annotated[int | None, loading("CPU threads. By default one for each core.")] = None,
 ) -> None:
     """Train a drafter on the model's own outputs for some sources, and add it to a bundle."""
-    listens = Bundle.open(bundle).manifest.architecture.audio is not None
-    if not listens:
+    sources: Iterable[Path | str]
+    if Bundle.open(bundle).manifest.architecture.task == "speech":
+        sources, unit = recordings(files, inputs), "windows"
+    else:
         refuse_for_text(files, {})
+        sources, unit = (line.text for line in inputs.lines()), "lines"
     try:
         result = train_drafter(
             bundle,
             kind,
-            recordings(files, inputs) if listens else (line.text for line in inputs.lines()),
+            sources,
             prefix=prefix,
             minutes=minutes,
             steps=steps,
@@ -73,7 +77,7 @@ def command(
         raise line_error(inputs.input, error.index + 1, *error.parts) from error
     console.print(
         f"Wrote {result.checkpoint} after {result.minutes:.1f} min and {result.steps:,} steps: "
-        f"{result.tokens_per_step:.2f} tokens per step on held-out {'windows' if listens else 'lines'}."
+        f"{result.tokens_per_step:.2f} tokens per step on held-out {unit}."
     )
     if fine_tune:
         console.print(f"{result.bundle} is a new model, whose output differs from that of {bundle}.")

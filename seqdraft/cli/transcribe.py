@@ -17,11 +17,11 @@ from seqdraft.cli.flags import DecodingFlags, ModelFlags, flag, panel, speed, ty
 from seqdraft.cli.output import deciding, is_stream
 from seqdraft.cli.transcripts import SUFFIXES, Destination, choose_destinations
 from seqdraft.errors import InputError, OptionError, SeqdraftError
-from seqdraft.generator import plan_of
+from seqdraft.generator import speech_request_of
 from seqdraft.lines import is_stdin, read_lines
 from seqdraft.speech.audio import stated_seconds
 from seqdraft.speech.listener import Listener
-from seqdraft.speech.options import Transcribing
+from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.transcription import events, listeners
 
 log = logging.getLogger("seqdraft")
@@ -116,12 +116,12 @@ def command(
     if listening.word_timestamps and destinations[0].format == "text":
         raise OptionError("--word-timestamps needs --format jsonl, srt or vtt, since text has no times. Add one.")
     with model.open() as generator:
-        plan, started = plan_of(generator, options), time.perf_counter()
+        request, started = speech_request_of(generator, options), time.perf_counter()
         run = deciding(generator, options | {"format": destinations[0].format, "guess": digest(options.get("guess"))})
         show = not quiet and not (destinations[0].path is None and sys.stdout.isatty())  # a bar would garble the text
         stated = [0.0 if is_stream(file) else stated_seconds(file) for file in files]
         with progress("Seconds of audio", round(sum(stated)) or None, show=show) as advance:
-            seconds, failed = _work(plan, destinations, run, resume, stated, advance)
+            seconds, failed = _work(request, destinations, run, resume, stated, advance)
         if not quiet and seconds:
             took, device = time.perf_counter() - started, f"{generator.precision} on {generator.device}"
             console.print(f"{seconds:,.1f} s of audio in {took:,.1f} s, {device}.", style="dim")
@@ -135,7 +135,7 @@ def command(
 
 
 def _work(
-    plan: Transcribing,
+    request: SpeechRequest,
     destinations: Sequence[Destination],
     run: dict[str, Any],
     resume: bool,
@@ -149,7 +149,7 @@ def _work(
         for destination in destinations
         for file in destination.files.values()
     ]
-    everyone, reached = listeners(plan, sounds), [0.0] * len(sounds)
+    everyone, reached = listeners(request, sounds), [0.0] * len(sounds)
     seconds, failed = 0.0, []
 
     def reach(index: int, time: float) -> float:
@@ -171,7 +171,7 @@ def _work(
                 yield everyone[index]
 
     with ExitStack() as stack:
-        for index, event in stack.enter_context(closing(events(plan, waiting()))):
+        for index, event in stack.enter_context(closing(events(request, waiting()))):
             if event is not None and not isinstance(event, InputError):
                 by_index[index].add(index, event)
                 seconds += reach(index, event.reached)

@@ -12,9 +12,9 @@ import msgspec
 
 from seqdraft.bundle.folder import describe_file
 from seqdraft.cli.output import FileOutput, Output, file_status, is_stream, open_file, open_output
+from seqdraft.cues import VTT_HEADER
 from seqdraft.errors import OptionError
-from seqdraft.speech.subtitles import VTT_HEADER, cue
-from seqdraft.speech.transcript import Window
+from seqdraft.speech.transcript import Window, cue
 
 SUFFIXES = {"text": ".txt", "srt": ".srt", "vtt": ".vtt", "jsonl": ".jsonl"}  # by format
 

@@ -3,8 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import islice, zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from seqdraft.cli.comparison import ComparisonFlags, ExactFlags
 from seqdraft.cli.console import counted, progress
@@ -16,7 +17,8 @@ from seqdraft.generator import Generator, session_of
 from seqdraft.lines import Line
 
 if TYPE_CHECKING:
-    from seqdraft.evaluation.verify import Check, Difference, Mismatch, Verification
+    from seqdraft.evaluation.judge import Difference, Judge, Mismatch
+    from seqdraft.evaluation.verify import Check
 
 SAMPLES = (
     "The ferry leaves at seven.",
@@ -39,30 +41,26 @@ def command(
     files: Files = None,
 ) -> None:
     """Check that every drafter gives transformers' output. Without -i, text is a few sample sentences."""
-    from seqdraft.evaluation.oracle import Oracle
     from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint
-    from seqdraft.evaluation.speech.oracle import SpeechOracle
-    from seqdraft.evaluation.speech.verify import SpeechVerification
-    from seqdraft.evaluation.speech.workload import SpeechWorkload
+    from seqdraft.evaluation.tasks import task_of
     from seqdraft.evaluation.verify import Verification
-    from seqdraft.evaluation.workload import Workload
 
     with model.open() as generator:
-        bundle, drafters = session_of(generator).bundle, comparison.drafter or ()
-        verification: Any
-        if speech := bundle.manifest.architecture.audio is not None:
-            names, what = list(map(str, islice(recordings(files, source), comparison.limit))), "recording"
-            workload = SpeechWorkload(bundle, names, given(listening) | decoding.options(TESTS))
-            verification = SpeechVerification(workload, generator, drafters)
+        bundle, lines = session_of(generator).bundle, list[Line]()
+        if bundle.manifest.architecture.task == "speech":
+            texts = names = list(map(str, islice(recordings(files, source), comparison.limit)))
+            what, options = "recording", given(listening) | decoding.options(TESTS)
         else:
             refuse_for_text(files, given(listening))
             samples = [Line(number, text) for number, text in enumerate(SAMPLES, 1)][: comparison.limit]
             lines, what = (comparison.lines(source), "line") if source.input else (samples, "sample line")
             names, texts = [f"Line {line.number}" for line in lines], [line.text for line in lines]
-            with source.numbering(lines):
-                verification = Verification(Workload(bundle, texts, decoding.options()), generator, drafters)
+            options = decoding.options()
+        workload = (task := task_of(bundle)).workload(bundle, texts, options)
+        with source.numbering(lines) if lines else nullcontext():
+            verification = Verification(workload, generator, comparison.drafter or ())
         checkpoint = find_checkpoint(bundle.manifest, comparison.checkpoint)
-        oracle = checkpoint and (SpeechOracle if speech else Oracle)(verification.workload, checkpoint, model.threads)
+        oracle = checkpoint and task.oracle(workload, checkpoint, model.threads)
         print(f"{model.model}, {generator.precision} on {generator.device}, {counted(len(names), what)}")
         if oracle is None:
             print(f"Checking only against the bundle's own greedy output: {NO_CHECKPOINT}.")
@@ -70,7 +68,7 @@ def command(
             mismatches = verification.prepare(oracle, lambda: advance(1))
         faults = _show_mismatches(mismatches, names)
         if generator.precision == "fp16":
-            faults += _show_ranges(verification)
+            faults += _show_ranges(verification.judge)
         print()
         checks = []
         for check in verification.checks():
@@ -145,10 +143,10 @@ def _show_mismatches(mismatches: Sequence["Mismatch"], inputs: Sequence[str]) ->
     return len(mismatches)
 
 
-def _show_ranges(verification: "Verification") -> int:
+def _show_ranges(judge: "Judge") -> int:
     from seqdraft.evaluation.ranges import check_ranges
 
-    ranges = check_ranges(verification.workload.bundle, verification.sources, verification.expected)
+    ranges = check_ranges(judge.workload.bundle, judge.sources, judge.expected)
     over = [found for found in ranges if not found.peak <= found.limit]
     for found in over[:SHOWN]:
         print(f"fp16 range: fault in {found.name}, which reaches {found.peak:,.0f}, over {found.limit:,.0f}")

@@ -8,8 +8,6 @@ from typing import NamedTuple, Self
 
 from seqdraft.documents.notes import Note
 
-LINE = re.compile(r"(?!\Z)([^\r\n]*)(\r*\n|\r|\Z)")  # its text and its end
-
 
 class Role(Enum):
     WORD = auto()  # code, a URL, a named placeholder: it may move within its sentence

@@ -23,7 +23,6 @@ from seqdraft.runtime.drafters.registry import KINDS
 from seqdraft.runtime.loop import BATCH_SIZE
 from seqdraft.runtime.settings.options import whole_number
 from seqdraft.runtime.text.tokenizer import Text
-from seqdraft.speech.options import RECORDINGS
 
 log = logging.getLogger("seqdraft")
 
@@ -71,6 +70,7 @@ class Bench:
 
     peers: tuple[str, ...] = ("ctranslate2", "transformers")
     system = Seqdraft
+    served_rows = BATCH_SIZE  # the server's default
 
     def __init__(
         self,
@@ -89,8 +89,9 @@ class Bench:
         """
         workload.allow("bench", BEAMS, RELAXED)
         # As in `generate`, relaxed acceptance does without the checkpoint's beams.
-        served = RECORDINGS if workload.bundle.manifest.architecture.audio else BATCH_SIZE
-        usual = {"batch_size": served if clients else 1} | ({"num_beams": 1} if workload.pick(RELAXED) else {})
+        usual = {"batch_size": self.served_rows if clients else 1} | (
+            {"num_beams": 1} if workload.pick(RELAXED) else {}
+        )
         self.workload = workload = replace(workload, options={**usual, **workload.options})
         engine, text = session_of(generator).engine, Text(workload.bundle)
         threads = threads or available_cores()
@@ -193,7 +194,7 @@ class Bench:
         batches = [batch for batch in batches if len(batch) == size] or batches  # a short one would flatter it
         rounds = [Round("turns", call) for call in ([texts] if size > 1 else batches) * repeats]
         rounds += [Round("batches", batch) for batch in batches if 1 < size < len(texts)]
-        if self.workload.bundle.manifest.architecture.audio is None:  # last, since `auto` would learn from them
+        if self.system.streams:  # last, since `auto` would learn from them
             rounds += [Round("first_tokens", batch) for batch in batches]
         return warm_up + rounds
 

@@ -35,8 +35,8 @@ def load_model(checkpoint: Checkpoint, precision: str = "fp32", *, merge: bool =
     import transformers
 
     if not isinstance(checkpoint, Adapted):
-        listens = checkpoint.config.get("model_type") == "whisper"
-        kind = transformers.AutoModelForSpeechSeq2Seq if listens else transformers.AutoModelForSeq2SeqLM
+        whisper = checkpoint.config.get("model_type") == "whisper"
+        kind = transformers.AutoModelForSpeechSeq2Seq if whisper else transformers.AutoModelForSeq2SeqLM
         return _load(kind, checkpoint, dtype=getattr(torch, TORCH_TYPES[precision]))
     if find_spec("peft") is None:
         raise SeqdraftError("transformers needs peft to run a LoRA adapter. Run: pip install peft")

@@ -47,6 +47,8 @@ class System(ABC):
 
 
 class Seqdraft(System):
+    streams = True  # token by token, so that there is a time to the first
+
     def __init__(
         self,
         workload: Workload,
@@ -59,7 +61,7 @@ class Seqdraft(System):
         self._generator = Generator(
             workload.bundle.path, machine.device, threads=machine.threads, max_cache_bytes=max_cache_bytes
         )
-        self._clients, self._listens = clients, workload.bundle.manifest.architecture.audio is not None
+        self._clients = clients
         session = session_of(self._generator)
         self.kernels, self.gpu_bytes = session.engine.kernels, session.engine.peak_memory
         if clients:  # as the server does, since each request is a call of its own
@@ -77,7 +79,7 @@ class Seqdraft(System):
 
     def _request(self, options: Mapping[str, Any], text: str) -> SystemOutput:
         started, first = time.perf_counter(), None
-        if self._listens or options["num_beams"] > 1:
+        if not self.streams or options["num_beams"] > 1:
             (output,) = self.outputs(self._generator, [text], options)
         else:
             first = first_arrival(stream := self._generator.stream(text, **options), started)

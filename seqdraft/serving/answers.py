@@ -10,8 +10,8 @@ from seqdraft.documents.entry import Rewrite
 from seqdraft.errors import Option
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.request.notices import lost_text
-from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.request.stream import Piece
+from seqdraft.runtime.request.text import TextRequest
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.settings.groups import Notice
 from seqdraft.runtime.text.edits import Edit, edits
@@ -63,7 +63,7 @@ class Answer:
 class TextAnswer(Answer):
     """Its text ends before a stop string, where the library's includes it."""
 
-    def __init__(self, model: str, question: Question, request: Request, logprobs: Logprobs | None) -> None:
+    def __init__(self, model: str, question: Question, request: TextRequest, logprobs: Logprobs | None) -> None:
         super().__init__(
             model, question, sum(len(each.source.ids) for each in request.inputs), request.settings.ignored
         )

@@ -18,8 +18,8 @@ from starlette.types import Receive, Scope, Send
 
 from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.generator import Generator, request_of
-from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.request.stream import AsyncStream, finished
+from seqdraft.runtime.request.text import TextRequest
 from seqdraft.serving.answers import DocumentAnswer, TextAnswer, outputs
 from seqdraft.serving.audio import AudioQuestion, read_form
 from seqdraft.serving.audio_answers import AudioAnswer
@@ -28,7 +28,7 @@ from seqdraft.serving.logprobs import Logprobs
 from seqdraft.serving.metrics import Metrics, Page, Snapshot
 from seqdraft.serving.protocol import Question, body_limit
 from seqdraft.serving.refusal import HEADERS, Refusal
-from seqdraft.serving.service import Service, stopping
+from seqdraft.serving.service import service_for, stopping
 from seqdraft.speech.transcript import Segment
 
 log = logging.getLogger("seqdraft")
@@ -84,14 +84,14 @@ class Application:
         replicas: Callable[[], Awaitable[Mapping[int, Snapshot]]] | None = None,
     ) -> None:
         self._config, self._replicas = config, replicas
-        self.service = service = Service(generator, config.options, config.max_queue)
+        self.service = service = service_for(generator, config.options, config.max_queue)
         self._card = {"id": config.name, "object": "model", "created": int(time.time()), "owned_by": "seqdraft"}
         self._card["seqdraft"] = service.description()
         self.metrics = Metrics(service.running, service.queued)
         self._most_bytes = body_limit(config.max_body_bytes, service.session.bundle.manifest)
         text = {COMPLETIONS: partial(self._complete, chat=False), CHAT: partial(self._complete, chat=True)}
         audio = {path: partial(self._listen, task=task) for path, task in AUDIO.items()}
-        self._own = audio if service.listens else text
+        self._own = {"text": text, "speech": audio}[service.task]
         self._routes: dict[str, tuple[str, Callable[[Reply], Awaitable[None]]]] = {
             **{path: ("POST", handler) for path, handler in self._own.items()},
             "/v1/models": ("GET", lambda reply: reply.json({"object": "list", "data": [self._card]})),
@@ -124,7 +124,7 @@ class Application:
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
                 raise Refusal(401, "invalid_api_key", "The API key is missing or wrong. Send it as a Bearer token.")
         if path in (COMPLETIONS, CHAT, *AUDIO) and path not in self._own:
-            reads = "speech, not text" if self.service.listens else "text, not speech"
+            reads = "speech, not text" if self.service.task == "speech" else "text, not speech"
             raise Refusal(400, "wrong_route", f"{self._config.name} reads {reads}. Use {' or '.join(self._own)}.")
         if path not in self._routes:
             raise Refusal(404, "not_found", f"There is no {path:.100} here. Use: {', '.join(self._routes)}.")
@@ -221,7 +221,7 @@ class Application:
         self.metrics.completed(answer.prompt_tokens, answer.results, time.perf_counter() - reply.arrived)
         await reply.json(answer.whole())
 
-    async def _whole(self, request: Request, answer: TextAnswer, reply: Reply) -> None:
+    async def _whole(self, request: TextRequest, answer: TextAnswer, reply: Reply) -> None:
         await finished(self.service.session.scheduler, request.job)
         results = request.results()
         self.metrics.completed(answer.prompt_tokens, outputs(results), time.perf_counter() - reply.arrived)

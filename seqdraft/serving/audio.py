@@ -11,10 +11,10 @@ from starlette.datastructures import FormData, Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from seqdraft.errors import InputError, Option, OptionError, SeqdraftError
-from seqdraft.generator import Generator, plan_of
+from seqdraft.generator import Generator, speech_request_of
 from seqdraft.serving.parameters import BOOKKEEPING
 from seqdraft.serving.refusal import Refusal
-from seqdraft.speech.options import Transcribing
+from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.transcript import Segment, Transcript
 from seqdraft.speech.transcription import Segments, transcribe
 
@@ -95,7 +95,7 @@ class AudioQuestion:
         assert isinstance(result, Transcript)
         return result
 
-    def _plan(self, generator: Generator, defaults: Mapping[str, Any]) -> Transcribing:
+    def _plan(self, generator: Generator, defaults: Mapping[str, Any]) -> SpeechRequest:
         fields, options = self._fields, dict(defaults)
         # As at OpenAI, a temperature of 0 leaves the fallback on.
         options |= {name: fields[name] for name in ("language", "prompt", "temperature") if fields.get(name)}
@@ -107,10 +107,10 @@ class AudioQuestion:
             options["language"] = self.languages[0] if len(self.languages) == 1 else None
         if "keywords" in fields:
             options["hotwords"] = ", ".join(fields["keywords"])
-        plan = plan_of(generator, options)
+        plan = speech_request_of(generator, options)
         self.languages = [plan.vocabulary.language(name) or name for name in self.languages]
         # Naming a task overrides the language that a checkpoint saved with its own, so it is named only if it differs.
-        return plan if plan.task == self.task else plan_of(generator, options | {"task": self.task})
+        return plan if plan.whisper_task == self.task else speech_request_of(generator, options | {"task": self.task})
 
     async def _streamed(
         self, segments: Segments, threads: Executor, tell: Callable[[Segment], Awaitable[None]]

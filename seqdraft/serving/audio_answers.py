@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from seqdraft.cues import VTT_HEADER
 from seqdraft.runtime.session import Session
 from seqdraft.serving.audio import AudioQuestion
 from seqdraft.serving.logprobs import Logprobs
 from seqdraft.speech.audio import describe_loss
-from seqdraft.speech.subtitles import VTT_HEADER, cue
-from seqdraft.speech.transcript import Segment, Transcript
+from seqdraft.speech.transcript import Segment, Transcript, cue
 from seqdraft.speech.vocabulary import Vocabulary
 
 Json = dict[str, Any]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import numpy as np
 
 from seqdraft.errors import OptionError
 from seqdraft.extras import require
-from seqdraft.generator import Generator, plan_of, request_of, session_of
+from seqdraft.generator import Generator, request_of, session_of, speech_request_of
 from seqdraft.runtime.loop import BATCH_SIZE, Job
 from seqdraft.runtime.request.stream import finished
 from seqdraft.runtime.settings.options import FIELDS, resolve
@@ -22,7 +23,7 @@ from seqdraft.speech.recording import RATE
 log = logging.getLogger("seqdraft")
 
 
-class Service:
+class Service(ABC):
     def __init__(self, generator: Generator, options: Mapping[str, Any], max_queue: int) -> None:
         self.generator, self.session = generator, session_of(generator)
         self._options, self._max_queue = options, max_queue
@@ -30,15 +31,23 @@ class Service:
         self.jobs: set[Job] = set()
         self.suspect = False  # a request has failed, and nothing has shown since whether the model still works
         self.stopping, self.out_of_time = False, asyncio.Event()
-        self.listens = self.session.bundle.manifest.architecture.audio is not None
+        self.task = self.session.bundle.manifest.architecture.task
         # A recording or a document is read and cut up on a thread of its own. The pieces share the loop's batch.
         self.threads = ThreadPoolExecutor(max(BATCH_SIZE, options.get("batch_size") or 0), "seqdraft-reader")
 
-    def running(self) -> int:
-        return self._windows() if self.listens else sum(len(job.active) for job in self.jobs)
+    @abstractmethod
+    def running(self) -> int: ...
 
-    def queued(self) -> int:
-        return max(0, self._held - self._windows()) if self.listens else sum(len(job.waiting) for job in self.jobs)
+    @abstractmethod
+    def queued(self) -> int: ...
+
+    @abstractmethod
+    def warm_up(self) -> None:
+        """Run every batch size that requests can make. A flag that would fail every request fails here."""
+
+    @abstractmethod
+    async def _trial(self) -> None:
+        """The least that runs the whole model."""
 
     def description(self) -> dict[str, Any]:
         """What runs the model, and how it searches unless a request says. `bench --url` reports this."""
@@ -51,27 +60,14 @@ class Service:
             "kernels": engine.kernels,
             "precision": manifest.precision,
             "num_beams": resolve(manifest, settings).beams.num_beams,
-            "speech": self.listens,
+            "speech": self.task == "speech",
         }
-
-    def warm_up(self) -> None:
-        """Run every batch size that requests can make. A flag that would fail every request fails here."""
-        if self.listens:
-            require("audio", "Serving speech", "av")
-            require("serve", "Serving speech", "python_multipart")
-        else:
-            self._trial_options()
-        # Each request is a call of its own, so they are capped together.
-        self.session.limit_rows(self._options.get("batch_size") or (RECORDINGS if self.listens else BATCH_SIZE))
-        self.generator.warmup(self.session.batch.max_rows, self._options.get("drafter", "auto"))
-        if self.listens:
-            self._trial_window()
 
     async def works(self) -> bool:
         """A failure may be one input's or the device's. Only a short trial can tell."""
         if self.suspect:
             try:
-                await (asyncio.to_thread(self._trial_window) if self.listens else self._trial_text())
+                await self._trial()
             except Exception as error:
                 log.error("The model has stopped working: %s", error)
                 return False
@@ -111,16 +107,24 @@ class Service:
             job.cancelled = True
             self.jobs.remove(job)
 
-    def _windows(self) -> int:
-        return sum(len(job.active) for job in self.session.loop.jobs if not job.over)
+    def _warm_up(self, usual_rows: int) -> None:
+        # Each request is a call of its own, so they are capped together.
+        self.session.limit_rows(self._options.get("batch_size") or usual_rows)
+        self.generator.warmup(self.session.batch.max_rows, self._options.get("drafter", "auto"))
 
-    def _trial_window(self) -> None:
-        """Without the silence test, which would spare the model. It loads what the encoder loads on first use."""
-        plan_of(self.generator, self._options)
-        plain = {"temperature": 0, "no_speech_threshold": None, "vad_filter": False, "timestamps": False}
-        self.generator.transcribe(np.zeros(RATE, np.float32), **{**self._options, **plain, "max_new_tokens": 1})
 
-    async def _trial_text(self) -> None:
+class TextService(Service):
+    def running(self) -> int:
+        return sum(len(job.active) for job in self.jobs)
+
+    def queued(self) -> int:
+        return sum(len(job.waiting) for job in self.jobs)
+
+    def warm_up(self) -> None:
+        self._trial_options()
+        self._warm_up(BATCH_SIZE)
+
+    async def _trial(self) -> None:
         options = await asyncio.to_thread(self._trial_options)
         await finished(self.session.scheduler, request_of(self.generator, ["0"], options | {"max_new_tokens": 1}).job)
 
@@ -135,6 +139,34 @@ class Service:
                 if error.option not in ("src_lang", "tgt_lang") or options.get(error.option) or not languages:
                     raise
                 options[error.option] = next(iter(languages))
+
+
+class SpeechService(Service):
+    def running(self) -> int:
+        return sum(len(job.active) for job in self.session.loop.jobs if not job.over)
+
+    def queued(self) -> int:
+        return max(0, self._held - self.running())
+
+    def warm_up(self) -> None:
+        require("audio", "Serving speech", "av")
+        require("serve", "Serving speech", "python_multipart")
+        self._warm_up(RECORDINGS)
+        self._trial_window()
+
+    async def _trial(self) -> None:
+        await asyncio.to_thread(self._trial_window)
+
+    def _trial_window(self) -> None:
+        """Without the silence test, which would spare the model. It loads what the encoder loads on first use."""
+        speech_request_of(self.generator, self._options)
+        plain = {"temperature": 0, "no_speech_threshold": None, "vad_filter": False, "timestamps": False}
+        self.generator.transcribe(np.zeros(RATE, np.float32), **{**self._options, **plain, "max_new_tokens": 1})
+
+
+def service_for(generator: Generator, options: Mapping[str, Any], max_queue: int) -> Service:
+    task = session_of(generator).bundle.manifest.architecture.task
+    return (SpeechService if task == "speech" else TextService)(generator, options, max_queue)
 
 
 def stopping() -> Refusal:

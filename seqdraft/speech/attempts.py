@@ -13,10 +13,10 @@ from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.search.choice import open_search
 from seqdraft.runtime.search.sampling import noise_key
 from seqdraft.runtime.settings.groups import Settings
-from seqdraft.speech.options import Transcribing
+from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import WindowBeams, WindowRules, WindowSearch
 
-FAINT = 0.01  # in a window with no larger sample, the model's word that nobody speaks is taken, whatever it writes
+QUIET_PEAK = 0.01  # in a window this quiet, the model's word that nobody speaks is taken, whatever it writes
 TRUSTED = 0.5  # the temperature from which a window's text does not prompt the next
 
 
@@ -42,9 +42,9 @@ class Attempt(NamedTuple):
     trusted: bool = True  # its text may prompt the next window
 
 
-def decode(plan: Transcribing, features: Features, prompt: Prompt, peak: float) -> Generator[Search, None, Attempt]:
+def decode(request: SpeechRequest, features: Features, prompt: Prompt, peak: float) -> Generator[Search, None, Attempt]:
     """If no attempt passes or proves to be silence, the likeliest is kept. `peak` is the window's largest sample."""
-    tests, made = plan.listening, list[Attempt]()
+    tests, made = request.listening, list[Attempt]()
 
     def loops(attempt: Attempt) -> bool:
         return _beyond(attempt.compression_ratio, tests.compression_ratio_threshold)
@@ -52,13 +52,13 @@ def decode(plan: Transcribing, features: Features, prompt: Prompt, peak: float) 
     def merit(attempt: Attempt) -> tuple[bool, float]:
         return not loops(attempt), attempt.avg_logprob or 0  # the model is very sure of a loop
 
-    for temperature, settings in plan.attempts:
+    for temperature, settings in request.attempts:
         first = len(made)
         for _ in range(tests.best_of if temperature else 1):
-            made.append((yield from _attempt(plan, features, prompt, temperature, settings, len(made))))
+            made.append((yield from _attempt(request, features, prompt, temperature, settings, len(made))))
         best = max(made[first:], key=merit)
         unsure = _beyond(tests.logprob_threshold, best.avg_logprob)
-        silent = _beyond(best.no_speech_prob, tests.no_speech_threshold) and (unsure or peak < FAINT)
+        silent = _beyond(best.no_speech_prob, tests.no_speech_threshold) and (unsure or peak < QUIET_PEAK)
         if silent or not (unsure or loops(best)):
             best = best._replace(silent=silent)
             break
@@ -68,22 +68,22 @@ def decode(plan: Transcribing, features: Features, prompt: Prompt, peak: float) 
 
 
 def _attempt(
-    plan: Transcribing, features: Features, prompt: Prompt, temperature: float, settings: Settings, count: int
+    request: SpeechRequest, features: Features, prompt: Prompt, temperature: float, settings: Settings, count: int
 ) -> Generator[Search, None, Attempt]:
-    settings, vocabulary = plan.after(settings, prompt.tokens), plan.vocabulary
+    settings, vocabulary = request.after(settings, prompt.tokens), request.vocabulary
     rules = WindowRules(
         settings,
-        plan.capacity,
+        request.capacity,
         prompt.tokens,
         prompt.forced,
-        plan.shared,
+        request.shared,
         prompt.recording,
         vocabulary,
-        weighs=plan.weighs,
-        doubt=plan.listening.no_speech_threshold,
+        weighs=request.weighs,
+        no_speech_threshold=request.listening.no_speech_threshold,
     )
-    row = Row(features, prompt.guide, rules.opening(plan.planner is not None), plan.block_size is not None, rules)
-    key = noise_key(plan.seed, tuple(hashlib.sha256(features.values.data).digest()), count) if temperature else 0
+    row = Row(features, prompt.guide, rules.opening(request.planner is not None), request.block_size is not None, rules)
+    key = noise_key(request.seed, hashlib.sha256(features.values.data).digest(), count) if temperature else 0
     yield (search := open_search(row, settings, key, WindowSearch, WindowBeams))
     assert isinstance(search, WindowSearch | WindowBeams)
     output, logprobs, _ = search.hypotheses[0]

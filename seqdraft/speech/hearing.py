@@ -14,8 +14,8 @@ from seqdraft.runtime.rules.rules import Rules
 from seqdraft.runtime.search.base import Search
 from seqdraft.speech.attempts import Attempt, Prompt, decode
 from seqdraft.speech.languages import chances
-from seqdraft.speech.options import Transcribing
 from seqdraft.speech.recording import Excerpt
+from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import Probe
 from seqdraft.speech.segments import LULL, Span, cut, fitted
 from seqdraft.speech.spectrogram import FRAME, HOP, Spectrogram
@@ -32,14 +32,14 @@ TELLING = 0.07  # the share of a window that a voice must fill for its language 
 
 
 class Hearing:
-    def __init__(self, plan: Transcribing, spectrogram: Spectrogram, start: int) -> None:
+    def __init__(self, request: SpeechRequest, spectrogram: Spectrogram, start: int) -> None:
         """`start` is the window's first frame."""
-        self._plan, self._spectrogram, self.start = plan, spectrogram, start
-        self.done = self._frames = min(plan.audio.frames, spectrogram.frames - start)
+        self._request, self._spectrogram, self.start = request, spectrogram, start
+        self.done = self._frames = min(request.audio.frames, spectrogram.frames - start)
         self._heard = max(1, min(self._frames, spectrogram.recording.samples // HOP - start) // 2)  # ticks of sound
         self._peak = spectrogram.peak(start)
-        self.audible = start * HOP < spectrogram.recording.samples or (plan.exact and start > 0)
-        self.audible &= self._peak >= INAUDIBLE or plan.listening.no_speech_threshold is None
+        self.audible = start * HOP < spectrogram.recording.samples or (request.exact and start > 0)
+        self.audible &= self._peak >= INAUDIBLE or request.listening.no_speech_threshold is None
         self.attempt: Attempt | None = None
         self.segments: list[Segment] = []
         self._spans: list[Span] = []  # one for each segment, with the model's times
@@ -57,29 +57,29 @@ class Hearing:
 
     def tells_language(self, start: int = 0, end: int | None = None) -> bool:
         """Whether there is voice enough between two ticks."""
-        return self._voice_in(start, end or self._heard) >= TELLING * self._plan.audio.positions
+        return self._voice_in(start, end or self._heard) >= TELLING * self._request.audio.positions
 
     def languages(self) -> Generator[Search, None, dict[str, float]]:
-        found: dict[str, float] = yield from self._probe(partial(chances, self._plan.vocabulary.codes))
+        found: dict[str, float] = yield from self._probe(partial(chances, self._request.vocabulary.codes))
         self._mixed = max(found.values()) < MIXED
         return found
 
     def transcribe(self, prompt: Prompt, language: str) -> Generator[Search, None, None]:
         """Set `attempt`, `segments`, and the frames that are `done`."""
-        plan = self._plan
-        self.attempt = attempt = yield from decode(plan, self._features, prompt, self._peak)
+        request = self._request
+        self.attempt = attempt = yield from decode(request, self._features, prompt, self._peak)
         if attempt.silent or not attempt.tokens:
             return
-        self._spans, self.done = cut(attempt.tokens, plan.vocabulary, self._frames)
-        if plan.listening.batched:
+        self._spans, self.done = cut(attempt.tokens, request.vocabulary, self._frames)
+        if request.listening.batched:
             self.attempt = attempt = yield from self._finish(prompt, attempt)
         spans = self._spans
-        if not plan.exact:
+        if not request.exact:
             spans = [fitted(span, self._voiced, self._heard) for span in spans]
-        elif not plan.listening.timestamps:
+        elif not request.listening.timestamps:
             spans = [span._replace(end=min(span.end, self._heard)) for span in spans]
         self.segments = [self._segment(attempt, span, language) for span in spans]
-        if plan.listening.word_timestamps:
+        if request.listening.word_timestamps:
             self.segments = yield from self._with_words(attempt, spans, language)
 
     def doubtful(self) -> Iterator[tuple[int, "Hearing"]]:
@@ -93,9 +93,9 @@ class Hearing:
         for start, end in (part for part in parts if self.tells_language(*part)):
             first = self.start + 2 * start
             # A part at the window's end may go on after it.
-            last = first + self._plan.audio.frames if end >= last_tick else self.start + 2 * end
+            last = first + self._request.audio.frames if end >= last_tick else self.start + 2 * end
             part = Excerpt(whole, [(first * HOP, min(last * HOP, whole.samples))])
-            yield first, Hearing(self._plan, Spectrogram(part, self._plan.audio), 0)
+            yield first, Hearing(self._request, Spectrogram(part, self._request.audio), 0)
 
     def stop_at(self, frame: int) -> None:
         """Give up the segments from one of the passage's frames on."""
@@ -117,11 +117,13 @@ class Hearing:
 
         A passage that was cut at a pause does not, so the model is made to write on. That spares a run of the encoder.
         """
-        plan = self._plan
+        request = self._request
         if self._voice_in(self.done // 2, self._heard) and attempt.temperature == 0:
             kept = self._spans[-1].tokens.stop
-            longer = yield from decode(plan, self._features, prompt._replace(forced=attempt.tokens[:kept]), self._peak)
-            spans, done = cut(longer.tokens, plan.vocabulary, self._frames)
+            longer = yield from decode(
+                request, self._features, prompt._replace(forced=attempt.tokens[:kept]), self._peak
+            )
+            spans, done = cut(longer.tokens, request.vocabulary, self._frames)
             if not longer.silent and done > self.done:
                 weights = attempt.weights[:kept] + longer.weights[kept:]
                 mean = fmean(weights) if weights else None
@@ -146,10 +148,10 @@ class Hearing:
         return Segment(
             start=self.seconds(span.start),
             end=self.seconds(span.end, ending=span.end > span.start),
-            text=self._plan.vocabulary.decode(attempt.tokens[span.tokens]),
+            text=self._request.vocabulary.decode(attempt.tokens[span.tokens]),
             token_ids=list(attempt.tokens[span.tokens]),
             language=language,
-            logprobs=list(attempt.logprobs[span.tokens]) if self._plan.settings.report.logprobs else None,
+            logprobs=list(attempt.logprobs[span.tokens]) if self._request.settings.report.logprobs else None,
             temperature=attempt.temperature,
             avg_logprob=attempt.avg_logprob,
             no_speech_prob=attempt.no_speech_prob,
@@ -160,7 +162,7 @@ class Hearing:
         self, attempt: Attempt, spans: Sequence[Span], language: str
     ) -> Generator[Search, None, list[Segment]]:
         """The text is read once more, without times or earlier text, to see where the alignment heads look."""
-        vocabulary, task = self._plan.vocabulary, self._plan.task
+        vocabulary, task = self._request.vocabulary, self._request.whisper_task
         opening = vocabulary.opening(language, task, timestamps=False)
         read = (*opening, *vocabulary.spoken(attempt.tokens[: spans[-1].tokens.stop]), vocabulary.end)
         scores = yield from self._probe(partial(attention_scores, tokens=read))
@@ -174,6 +176,6 @@ class Hearing:
         return timed
 
     def _probe(self, look: Any) -> Generator[Search, None, Any]:
-        rules = Rules(self._plan.settings, self._plan.capacity, ())
+        rules = Rules(self._request.settings, self._request.capacity, ())
         yield (probe := Probe(Row(self._features, (), (), True, rules), look))
         return probe.found

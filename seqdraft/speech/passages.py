@@ -7,8 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from seqdraft.errors import Option
-from seqdraft.speech.options import Transcribing
 from seqdraft.speech.recording import RATE, Excerpt, Recording, Samples
+from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.spectrogram import HOP, Spectrogram
 from seqdraft.speech.voice import runs, voiced_spans
 
@@ -20,18 +20,18 @@ BREATH = 16  # the shortest pause to cut at
 HUSH = 10 ** (-25 / 10)  # its power, beside that of the loud parts around it
 
 
-def passages(plan: Transcribing, recording: Recording) -> list[Samples]:
+def passages(request: SpeechRequest, recording: Recording) -> list[Samples]:
     """There is always at least one, which may be empty."""
-    found: list[Samples] = [*_clips(plan, recording)] if plan.clips else [recording]
-    if plan.listening.vad_filter:
-        found = [_only_voice(Spectrogram(each, plan.audio)) for each in found]
-    if plan.listening.batched:
-        found = [Excerpt(each, [span]) for each in found for span in _between_pauses(each, plan.audio.frames)]
+    found: list[Samples] = [*_clips(request, recording)] if request.clips else [recording]
+    if request.listening.vad_filter:
+        found = [_only_voice(Spectrogram(each, request.audio)) for each in found]
+    if request.listening.batched:
+        found = [Excerpt(each, [span]) for each in found for span in _between_pauses(each, request.audio.frames)]
     return found
 
 
-def _clips(plan: Transcribing, recording: Recording) -> Iterator[Excerpt]:
-    for clip in plan.clips:
+def _clips(request: SpeechRequest, recording: Recording) -> Iterator[Excerpt]:
+    for clip in request.clips:
         if clip[0] >= recording.seconds:
             message = "%s has a clip from %g s, but the recording ends at %g s."
             log.warning(message, Option("clip_timestamps"), clip[0], recording.seconds)

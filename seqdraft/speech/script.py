@@ -6,37 +6,37 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from seqdraft.cues import read_cues
 from seqdraft.errors import Option, OptionError
 from seqdraft.lines import read_lines
 from seqdraft.runtime.ids import Ids
-from seqdraft.speech.options import Transcribing
-from seqdraft.speech.subtitles import read_cues
+from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.vocabulary import TICK
 
 RUN = 3  # tokens by which a place in the script is known again
 
 
 class Script:
-    def __init__(self, guess: Any, plan: Transcribing) -> None:
+    def __init__(self, guess: Any, request: SpeechRequest) -> None:
         if isinstance(guess, str) and re.fullmatch(r"\S+\.(srt|vtt|txt)", guess, re.IGNORECASE):
             raise OptionError(Option("guess", guess), " would be taken for the words spoken. For a file, give a Path.")
         if isinstance(guess, os.PathLike):
             guess = "\n".join(line.text for line in read_lines(Path(guess).expanduser()))
-        self._plan, self._place = plan, 0
+        self._request, self._place = request, 0
         self._tokens: list[int] = []
         self._times: dict[int, list[float]] = {}  # before the token at each place
         for start, end, text in read_cues(guess) if isinstance(guess, str) else ():
             self._times.setdefault(len(self._tokens), []).append(start)
-            self._tokens += plan.tokens("guess", " ".join(text.split()))
+            self._tokens += request.tokens("guess", " ".join(text.split()))
             self._times[len(self._tokens)] = [end]
         if not self._times:
             text = " ".join(guess.removeprefix("\ufeff").split()) if isinstance(guess, str) else guess
-            self._tokens += plan.vocabulary.spoken(plan.tokens("guess", text))
+            self._tokens += request.vocabulary.spoken(request.tokens("guess", text))
 
     def ahead(self, offset: float | None) -> Ids:
         """A window's guide. With its `offset` in seconds, that has the subtitles' times as tokens too."""
-        guide, first, ticks = [], self._plan.vocabulary.times.first, self._plan.audio.positions
-        for place in range(self._place, min(self._place + 2 * self._plan.capacity, len(self._tokens) + 1)):
+        guide, first, ticks = [], self._request.vocabulary.times.first, self._request.audio.positions
+        for place in range(self._place, min(self._place + 2 * self._request.capacity, len(self._tokens) + 1)):
             times = [round((time - offset) / TICK) for time in self._times.get(place, ())] if offset is not None else []
             guide += [first + tick for tick in times if 0 <= tick <= ticks] + self._tokens[place : place + 1]
         return tuple(guide)

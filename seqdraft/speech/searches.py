@@ -29,7 +29,8 @@ class WindowRules(Rules):
     """The generation rules after a prompt, and what the tests for fallback and silence need to know.
 
     Those weigh each token among the ones that the rules allow. That takes every score, so it is done only where
-    `weighs` is set, or once the chance that nobody speaks has passed `doubt`. A GPU does all this itself, always.
+    `weighs` is set, or once the chance that nobody speaks has passed `no_speech_threshold`.
+    A GPU always does it, on the device.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class WindowRules(Rules):
         vocabulary: Vocabulary,
         *,
         weighs: bool,
-        doubt: float | None,
+        no_speech_threshold: float | None,
     ) -> None:
         """`prompt` has the settings' start token first. `forced` is the start of what is written after it."""
         super().__init__(settings, capacity, (), prompt[1:] + forced, shared, index)
@@ -55,7 +56,8 @@ class WindowRules(Rules):
         self.on_host = self.weighs and not self.exact
         self.no_speech = math.nan
         self.latest = np.zeros(0)  # the scores that `process` last returned
-        self._vocabulary, self._doubt = vocabulary, math.inf if doubt is None else doubt
+        self._vocabulary = vocabulary
+        self._threshold = math.inf if no_speech_threshold is None else no_speech_threshold
         self._listening = max(place for place, token in enumerate(prompt) if token == vocabulary.start)
 
     def process(self, output: Ids, scores: np.ndarray) -> np.ndarray:
@@ -82,7 +84,7 @@ class WindowRules(Rules):
             else:
                 logits = verdict.logits(node)
                 self.no_speech = math.exp(float(logits[self._vocabulary.no_speech]) - log_total(logits))
-            self.weighs |= self.no_speech > self._doubt
+            self.weighs |= self.no_speech > self._threshold
 
     def _listens_in(self, block: Block) -> bool:
         """The model says whether anyone speaks where it reads the start of the transcript."""

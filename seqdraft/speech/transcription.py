@@ -10,8 +10,9 @@ from typing import Any
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.search.base import Search
-from seqdraft.speech.listener import Listener, Work
-from seqdraft.speech.options import FOR_EACH, Transcribing
+from seqdraft.speech.listener import Listener, Steps
+from seqdraft.speech.options import FOR_EACH
+from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import Probe
 from seqdraft.speech.transcript import Segment, Stretch, Transcript, Window, whole_transcript
 
@@ -31,10 +32,10 @@ def listed_recordings(audio: Any) -> tuple[list[Any], bool]:
     return ([sounds], True) if sounds and isinstance(sounds[0], Number) else (sounds, False)
 
 
-def listeners(plan: Transcribing, sounds: Sequence[Any]) -> list[Listener]:
-    columns = {name: _one_each(name, plan.options.get(name), len(sounds)) for name in FOR_EACH}
+def listeners(request: SpeechRequest, sounds: Sequence[Any]) -> list[Listener]:
+    columns = {name: _one_each(name, request.options.get(name), len(sounds)) for name in FOR_EACH}
     return [
-        Listener(plan, sound, index, {name: column[index] for name, column in columns.items()})
+        Listener(request, sound, index, {name: column[index] for name, column in columns.items()})
         for index, sound in enumerate(sounds)
     ]
 
@@ -42,7 +43,7 @@ def listeners(plan: Transcribing, sounds: Sequence[Any]) -> list[Listener]:
 class _Lane:
     """Work on a recording, or on one passage of it, with the windows that must wait for those before them."""
 
-    def __init__(self, listener: Listener, work: Work, queue: deque["_Lane"]) -> None:
+    def __init__(self, listener: Listener, work: Steps, queue: deque["_Lane"]) -> None:
         """`queue` has the recording's lanes that have more to report, in order."""
         self._listener, self._work, self._queue = listener, work, queue
         self._windows: deque[Window] = deque()
@@ -71,18 +72,18 @@ class _Lane:
         yield self._listener.index, None
 
 
-def events(plan: Transcribing, waiting: Iterable[Listener]) -> Generator[Event, None, None]:
+def events(request: SpeechRequest, waiting: Iterable[Listener]) -> Generator[Event, None, None]:
     """The reader's thread does the work. A recording is taken from `waiting`, and read, only when there is room."""
-    turns, waiting, opened = plan.session.scheduler, iter(waiting), list[Listener]()
+    scheduler, waiting, opened = request.session.scheduler, iter(waiting), list[Listener]()
     running: dict[Job, _Lane] = {}
     ready: deque[_Lane] = deque()
 
     def resume(lane: _Lane) -> Iterator[Event]:
         if search := (yield from lane.advance()):
-            job = Job([search], plan.planner, plan.block_size, None, None)
-            job.planner = None if isinstance(search, Probe) else plan.planner  # a probe keeps its encoders
+            job = Job([search], request.planner, request.block_size, None, None)
+            job.planner = None if isinstance(search, Probe) else request.planner  # a probe keeps its encoders
             running[job] = lane
-            turns.submit(job)
+            scheduler.submit(job)
 
     def start(listener: Listener) -> Iterator[Event]:
         opened.append(listener)
@@ -94,7 +95,7 @@ def events(plan: Transcribing, waiting: Iterable[Listener]) -> Generator[Event, 
 
     try:
         while True:
-            while len(running) < plan.batch_size:
+            while len(running) < request.batch_size:
                 if ready:
                     yield from resume(ready.popleft())
                 elif listener := next(waiting, None):
@@ -104,8 +105,8 @@ def events(plan: Transcribing, waiting: Iterable[Listener]) -> Generator[Event, 
             if not running:
                 return
             jobs = list(running)
-            turns.run(jobs[0], lambda: plan.error is not None or any(job.over for job in jobs))  # noqa: B023
-            for error in filter(None, (plan.error, *(job.error for job in jobs))):
+            scheduler.run(jobs[0], lambda: request.error is not None or any(job.over for job in jobs))  # noqa: B023
+            for error in filter(None, (request.error, *(job.error for job in jobs))):
                 raise error
             for job in [job for job in jobs if job.over]:
                 yield from resume(running.pop(job))
@@ -116,11 +117,11 @@ def events(plan: Transcribing, waiting: Iterable[Listener]) -> Generator[Event, 
             listener.close()
 
 
-def transcribe(plan: Transcribing, audio: Any) -> Transcript | list[Transcript]:
+def transcribe(request: SpeechRequest, audio: Any) -> Transcript | list[Transcript]:
     sounds, single = listed_recordings(audio)
     windows: list[list[Window]] = [[] for _ in sounds]
     failed: dict[int, Transcript] = {}
-    with closing(events(plan, listeners(plan, sounds))) as news:
+    with closing(events(request, listeners(request, sounds))) as news:
         for index, event in news:
             if isinstance(event, Window):
                 windows[index].append(event)
@@ -136,13 +137,13 @@ def transcribe(plan: Transcribing, audio: Any) -> Transcript | list[Transcript]:
 class Segments(Iterator[Segment]):
     """One recording's segments, each window's as soon as it is settled. `result` is set after the last."""
 
-    def __init__(self, plan: Transcribing, audio: Any, owner: object) -> None:
+    def __init__(self, request: SpeechRequest, audio: Any, owner: object) -> None:
         """`owner` is the Generator, which closes itself when it is dropped."""
         sounds, _ = listed_recordings(audio)
         if len(sounds) != 1:
             raise OptionError("A stream takes one recording, not several. Open one for each.")
-        (self._listener,) = listeners(plan, sounds)
-        self._events, self._owner = events(plan, [self._listener]), owner
+        (self._listener,) = listeners(request, sounds)
+        self._events, self._owner = events(request, [self._listener]), owner
         self._windows: list[Window] = []
         self._ready: deque[Segment] = deque()
         self._first: Window | None = None  # that has any segments

@@ -85,13 +85,13 @@ def train_drafter(
     if own_encoder and not can_train_encoder(opened.manifest.architecture):
         family = opened.manifest.architecture.family
         raise OptionError(Option("own_encoder"), f" is not implemented for {family} models. Leave it out.")
-    listens = opened.manifest.architecture.audio is not None
+    reads = opened.manifest.architecture.task
     reading = {"prefix": prefix, "truncate": truncate, "src_lang": src_lang, "tgt_lang": tgt_lang}
     speech: dict[str, Any] = {"language": language, "task": task}
     speech |= {} if timestamps else {"timestamps": False}
-    for name, value in (reading | {"fine_tune": fine_tune} if listens else speech).items():
+    for name, value in {"text": speech, "speech": reading | {"fine_tune": fine_tune}}[reads].items():
         if value is not None:
-            raise OptionError(Option(name), f" does not apply to {'speech' if listens else 'text'}. Leave it out.")
+            raise OptionError(Option(name), f" does not apply to {reads}. Leave it out.")
     _check_destination(opened, settings.fine_tune)
     if settings.fine_tune:
         _check_whole_checkpoint(opened)
@@ -105,7 +105,7 @@ def train_drafter(
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     options |= dict.fromkeys(name.replace("-", "_") for name in ([unset] if isinstance(unset, str) else unset))
     with Generator(opened.path, device, threads=threads) as generator, TemporaryFile() as waiting:
-        distiller = SpeechDistiller(generator, options, waiting) if listens else Distiller(generator, options)
+        distiller = SpeechDistiller(generator, options, waiting) if reads == "speech" else Distiller(generator, options)
         shards = distiller.shards(distiller.encoded(sources, reading))
     return run.train(opened, settings, shards, options, distiller.start, torch_device, distiller.prompt_length)
 

@@ -22,7 +22,7 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.request.request import Request
+from seqdraft.runtime.request.text import TextRequest
 from seqdraft.runtime.session import Session
 
 log = logging.getLogger("seqdraft")
@@ -153,9 +153,9 @@ class Distiller:
         )
         return [(source, result.token_ids) for source, result in zip(sources, results, strict=True)]
 
-    def _call(self, options: Mapping[str, Any]) -> Request:
+    def _call(self, options: Mapping[str, Any]) -> TextRequest:
         session = session_of(self._generator)
-        return Request(session.batch, session.text, {**options, **GREEDY})
+        return TextRequest(session, {**options, **GREEDY})
 
 
 class _Recorder:

@@ -9,13 +9,13 @@ from typing import IO, Any
 import numpy as np
 
 from seqdraft.bundle.graphs import memory_width
-from seqdraft.generator import Generator, plan_of, session_of
+from seqdraft.generator import Generator, session_of, speech_request_of
 from seqdraft.runtime.ids import Ids
 from seqdraft.speech.audio import open_recording
 from seqdraft.speech.hearing import INAUDIBLE
 from seqdraft.speech.recording import RATE
+from seqdraft.speech.rows import decoded_rows
 from seqdraft.speech.spectrogram import HOP
-from seqdraft.speech.witness import witness
 from seqdraft.training.distil import Distiller
 
 log = logging.getLogger("seqdraft")
@@ -29,15 +29,17 @@ class SpeechDistiller(Distiller):
 
     def __init__(self, generator: Generator, options: Mapping[str, Any], waiting: IO[bytes]) -> None:
         """`waiting` is an empty file, in which the windows are kept until they have been distilled."""
-        self._plan = plan = plan_of(generator, {**options, **GREEDY})
-        language = plan.language(options.get("language")) or "en"
-        self.prompt_length = len(plan.vocabulary.opening(language, plan.task, plan.listening.timestamps)) - 1
+        self._request = request = speech_request_of(generator, {**options, **GREEDY})
+        language = request.language(options.get("language")) or "en"
+        self.prompt_length = (
+            len(request.vocabulary.opening(language, request.whisper_task, request.listening.timestamps)) - 1
+        )
         self._waiting = waiting
         self._places: dict[Ids, int] = {}  # by checksum
         super().__init__(generator, options)
 
     def encoded(self, sources: Iterable[Any], reading: Mapping[str, Any]) -> Iterator[Ids]:
-        audio, architecture = self._plan.audio, session_of(self._generator).bundle.manifest.architecture
+        audio, architecture = self._request.audio, session_of(self._generator).bundle.manifest.architecture
         most = MOST_BYTES // (2 * audio.positions * memory_width(architecture))
         for samples in _windows(sources, audio.frames * HOP):
             if (checksum := tuple(hashlib.sha256(samples.data).digest())) in self._places:
@@ -51,14 +53,14 @@ class SpeechDistiller(Distiller):
             yield checksum + (0,) * (audio.positions - len(checksum))
 
     def _start(self) -> int:
-        return self._plan.vocabulary.start
+        return self._request.vocabulary.start
 
     def _outputs(self, sources: Sequence[Ids]) -> list[tuple[object, Sequence[int]]]:
         def samples(source: Ids) -> np.ndarray:
             self._waiting.seek(self._places[source[: hashlib.sha256().digest_size]])
             return np.asarray(np.load(self._waiting))
 
-        heard = witness(self._plan, list(map(samples, sources)), first_only=True)
+        heard = decoded_rows(self._request, list(map(samples, sources)), first_only=True)
         return [(rows[0], rows[0].output) for rows, _ in heard]
 
 

@@ -22,7 +22,7 @@ log = logging.getLogger("seqdraft")
 BLOCK_SIZE = 8  # at which tokens per step are reported
 REPORTS = 6
 SAVE_SECONDS = 60
-STALL = 10  # a step that takes this many times the usual was held up, and counts as no more than that
+LONGEST_STEP = 10  # a step that takes this many times the usual was held up, and counts as no more than that
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Fit:
                 self._optimiser.step(done())
                 losses.append(loss.item())
                 recent.append(time.monotonic() - started)
-                progress.seconds += min(recent[-1], STALL * statistics.median_low(recent))
+                progress.seconds += min(recent[-1], LONGEST_STEP * statistics.median_low(recent))
                 progress.steps += 1
                 if done() < 1 and int(done() * REPORTS) > progress.reports:
                     progress.reports = int(done() * REPORTS)

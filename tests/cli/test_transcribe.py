@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from seqdraft.cli.output import FileOutput
-from seqdraft.speech.subtitles import read_cues
+from seqdraft.cues import read_cues
 from tests.cli.running import child, run
 from tests.speech.conftest import listener, whisper, whisper_bundle  # noqa: F401
 from tests.speech.whispers import sound, write

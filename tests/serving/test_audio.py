@@ -10,9 +10,9 @@ import pytest
 
 from scripts.check_serving import wait_until
 from seqdraft import Generator
+from seqdraft.cues import read_cues
 from seqdraft.generator import session_of
 from seqdraft.serving.audio import PARAMETERS, SPEAKERS
-from seqdraft.speech.subtitles import read_cues
 from tests.speech import whispers
 from tests.speech.conftest import whisper, whisper_bundle  # noqa: F401
 

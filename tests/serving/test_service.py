@@ -10,7 +10,7 @@ import pytest
 from scripts.check_serving import load, wait_until
 from seqdraft import Generator, OptionError, SeqdraftError
 from seqdraft.generator import session_of
-from seqdraft.serving.service import Service
+from seqdraft.serving.service import service_for
 from tests import tiny
 
 TEXTS = tiny.sentences(40, seed=5)
@@ -185,13 +185,13 @@ def test_the_warm_up_covers_every_batch_that_requests_can_make(bundle, monkeypat
     with Generator(bundle("t5"), "cpu", threads=1) as ours:
         sizes = []
         monkeypatch.setattr(session_of(ours), "warm_up", lambda size, *_, **__: sizes.append(size))
-        Service(ours, options, 64).warm_up()
+        service_for(ours, options, 64).warm_up()
         assert sizes == [rows] == [session_of(ours).batch.max_rows]
 
 
 def test_only_the_languages_may_be_left_to_each_request(bundle):
     with Generator(bundle("m2m100"), "cpu", threads=1) as ours:
-        Service(ours, {}, 1).warm_up()
+        service_for(ours, {}, 1).warm_up()
         for wrong in ({"tgt_lang": "Klingon"}, {"max_new_tokens": 49}):
             with pytest.raises(OptionError, match=next(iter(wrong))):
-                Service(ours, wrong, 1).warm_up()
+                service_for(ours, wrong, 1).warm_up()

@@ -2,8 +2,9 @@ from functools import cache
 
 import pytest
 
-from seqdraft import Generator, export_bundle
+from seqdraft import export_bundle
 from tests.speech import whispers
+from tests.watching import watched
 
 
 @pytest.fixture(scope="session")
@@ -24,4 +25,4 @@ def whisper_bundle(whisper, tmp_path_factory):
 @pytest.fixture(scope="session")
 def listener(whisper_bundle):
     """`listener("turbo")` is an open Generator on the CPU. Do not close it."""
-    return cache(lambda name="tiny", precision="fp32": Generator(whisper_bundle(name, precision), "cpu", threads=1))
+    return cache(lambda name="tiny", precision="fp32": watched(whisper_bundle(name, precision)))

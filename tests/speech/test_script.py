@@ -1,10 +1,10 @@
 import pytest
 
 from seqdraft import OptionError
-from seqdraft.generator import plan_of
+from seqdraft.cues import VTT_HEADER, read_cues
+from seqdraft.generator import speech_request_of
 from seqdraft.speech.script import Script
-from seqdraft.speech.subtitles import VTT_HEADER, cue, read_cues
-from seqdraft.speech.transcript import Segment
+from seqdraft.speech.transcript import Segment, cue
 from tests import tiny
 from tests.speech.whispers import PLAIN, sound, timed
 
@@ -42,7 +42,7 @@ def test_a_guess_joins_the_drafter_that_is_named(listener):
 
 
 def test_the_place_in_a_script_survives_skips_and_refrains(listener):
-    refrain, plan = list(range(10)), plan_of(listener(), {})
+    refrain, plan = list(range(10)), speech_request_of(listener(), {})
     script = Script([*refrain, *range(10, 40), *refrain, *range(40, 60), *range(59, 40, -1)], plan)
     for said, following in ((refrain, 10), (range(22, 40), 0), (refrain, 40), ([1, 1, 1, 1], 40)):
         script.follow(tuple(said))

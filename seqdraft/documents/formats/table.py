@@ -13,8 +13,9 @@ from unicodedata import normalize
 
 from seqdraft.documents.formats.text import parts
 from seqdraft.documents.notes import Note
-from seqdraft.documents.passage import LINE, Passage
+from seqdraft.documents.passage import Passage
 from seqdraft.errors import InputError, Option, OptionError
+from seqdraft.lines import LINE
 
 TITLE_ROWS = 50  # the most rows above the header
 FORMULA = re.compile(r"(?![-+]?[\d.,]+%?\Z)(?:[\t\r]|\s*[-+=@＝＋－＠])")  # a plain number is none

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from itertools import groupby, pairwise
 
 from seqdraft.documents.markup import marked, pattern
-from seqdraft.documents.passage import LINE, Kept, Part, Passage, Role
+from seqdraft.documents.passage import Kept, Part, Passage, Role
+from seqdraft.lines import LINE
 
 BULLET = r"(?:[-*+•–—>\#]++|\(?(?:\d{1,3}(?:\.\d+)*|[a-z])[.)])[^\S\n]+"
 KEPT = pattern(

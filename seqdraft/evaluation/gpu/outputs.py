@@ -6,9 +6,10 @@ from importlib.util import find_spec
 
 from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.gpu.job import Finding, Job, Setup
+from seqdraft.evaluation.judge import TIE, Difference
 from seqdraft.evaluation.oracle import Oracle
 from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint
-from seqdraft.evaluation.verify import TIE, Difference, Verification
+from seqdraft.evaluation.verify import Verification
 
 CHECKED = {1: 6, 4: 2}  # inputs, by the number of beams
 TOKENS = 32

@@ -15,12 +15,14 @@ from seqdraft.evaluation.speech.workload import SpeechWorkload
 from seqdraft.evaluation.systems import Seqdraft, System, SystemOutput
 from seqdraft.evaluation.workload import Workload
 from seqdraft.extras import require
-from seqdraft.generator import Generator, plan_of
-from seqdraft.speech.options import WINDOWS
+from seqdraft.generator import Generator, speech_request_of
+from seqdraft.speech.options import RECORDINGS, WINDOWS
 from seqdraft.speech.recording import RATE
 
 
 class Transcriber(Seqdraft):
+    streams = False
+
     @staticmethod
     def outputs(generator: Generator, texts: Sequence[Any], options: Mapping[str, Any]) -> list[SystemOutput]:
         results = generator.transcribe(list(texts), **options)
@@ -36,6 +38,7 @@ class Transcriber(Seqdraft):
 class SpeechBench(Bench):
     peers = ("faster-whisper",)
     system = Transcriber
+    served_rows = RECORDINGS
     workload: SpeechWorkload
 
     def __init__(self, workload: Workload, *arguments: Any, **settings: Any) -> None:
@@ -44,22 +47,24 @@ class SpeechBench(Bench):
 
     def writes_english(self, generator: Generator) -> bool:
         """Going by the first recording, if the language is left to be detected."""
-        plan = plan_of(generator, self.workload.greedy_options())
-        language = plan.language(self.workload.options.get("language"))
+        request = speech_request_of(generator, self.workload.greedy_options())
+        language = request.language(self.workload.options.get("language"))
         if language is None:
             language = generator.transcribe(self._opening, timestamps=False, max_new_tokens=1, temperature=0).language
-        return language == "en" or plan.task == "translate"
+        return language == "en" or request.whisper_task == "translate"
 
     def _survey(self, generator: Generator) -> None:
         self._opening = self.workload.samples(0, 30 * RATE)
-        plan = plan_of(generator, self.workload.greedy_options() | {"num_beams": self.beams, "drafter": "none"})
-        self._peer_options = faster_whisper_options(self.workload, plan, self.limit)
+        request = speech_request_of(
+            generator, self.workload.greedy_options() | {"num_beams": self.beams, "drafter": "none"}
+        )
+        self._peer_options = faster_whisper_options(self.workload, request, self.limit)
 
     def _try(self, generator: Generator, options: Mapping[str, Any]) -> bool:
-        plan = plan_of(generator, options)
-        if plan.planner:
-            plan.planner.load()
-        return plan.settings.acceptance.lossy
+        request = speech_request_of(generator, options)
+        if request.planner:
+            request.planner.load()
+        return request.settings.acceptance.lossy
 
     def _peer(self, library: str, workload: Workload, moved: str | None) -> Callable[[], System]:
         require("bench", "It", "ctranslate2", "transformers", "torch")

@@ -13,7 +13,7 @@ from seqdraft.evaluation.systems import Machine, System, SystemOutput
 from seqdraft.evaluation.workload import Workload
 from seqdraft.runtime.settings.options import FIELDS
 from seqdraft.speech.audio import open_recording
-from seqdraft.speech.options import Transcribing
+from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.vocabulary import TICK
 
 MISSING = (
@@ -23,21 +23,23 @@ MISSING = (
 LACKING = ("min_length", "min_new_tokens", "bad_words_ids", "sequence_bias", "exponential_decay_length_penalty")
 
 
-def faster_whisper_options(workload: Workload, plan: Transcribing, limit: int) -> tuple[dict[str, Any], int, list[str]]:
+def faster_whisper_options(
+    workload: Workload, request: SpeechRequest, limit: int
+) -> tuple[dict[str, Any], int, list[str]]:
     """-> the options of its `transcribe`, its `max_length`, and notes on what it cannot be given"""
-    listening, rules, beams = plan.listening, plan.settings.constraints, plan.settings.beams
+    listening, rules, beams = request.listening, request.settings.constraints, request.settings.beams
     generation = workload.bundle.manifest.generation
     options = {
-        "language": (language := plan.language(workload.options.get("language"))),
-        "multilingual": language is None and not plan.exact,
-        "task": plan.task,
-        "hotwords": plan.vocabulary.decode(plan.hotwords) or None,
+        "language": (language := request.language(workload.options.get("language"))),
+        "multilingual": language is None and not request.exact,
+        "task": request.whisper_task,
+        "hotwords": request.vocabulary.decode(request.hotwords) or None,
         "initial_prompt": workload.options.get("prompt"),
         "without_timestamps": not listening.timestamps,
         "word_timestamps": listening.word_timestamps,
         "vad_filter": listening.vad_filter,
         "condition_on_previous_text": listening.condition_on_prev_tokens,
-        "temperature": [temperature for temperature, _ in plan.attempts],
+        "temperature": [temperature for temperature, _ in request.attempts],
         "compression_ratio_threshold": listening.compression_ratio_threshold,
         "log_prob_threshold": listening.logprob_threshold,
         "no_speech_threshold": listening.no_speech_threshold,
@@ -48,21 +50,21 @@ def faster_whisper_options(workload: Workload, plan: Transcribing, limit: int) -
         "no_repeat_ngram_size": rules.no_repeat_ngram_size,
         "suppress_tokens": list(rules.suppress_tokens),
         "suppress_blank": bool(rules.begin_suppress_tokens),
-        "max_initial_timestamp": TICK * (generation.get("max_initial_timestamp_index") or plan.audio.positions),
+        "max_initial_timestamp": TICK * (generation.get("max_initial_timestamp_index") or request.audio.positions),
     }
     lacking = [name for name in LACKING if workload.options.get(name) not in (None, FIELDS[name].default)]
     notes = [f"It has no {name}, so its outputs can differ." for name in lacking]
     if listening.batched:
-        options |= {"batch_size": plan.batch_size, "vad_filter": True}
+        options |= {"batch_size": request.batch_size, "vad_filter": True}
         notes.append("This is its BatchedInferencePipeline, which always leaves out silence and has no fallback.")
-        if plan.clips:
+        if request.clips:
             notes.append("It cannot cut clips at their pauses, so it took whole recordings.")
-    elif plan.clips:
-        options["clip_timestamps"] = [time for clip in plan.clips for time in clip if math.isfinite(time)]
+    elif request.clips:
+        options["clip_timestamps"] = [time for clip in request.clips for time in clip if math.isfinite(time)]
     if workload.options["batch_size"] > 1 and len(workload.texts) > 1:
         notes.append("It cannot batch recordings, so it took them one at a time.")
     # CTranslate2 writes at most half of max_length, so its own max_new_tokens would stop a window early.
-    return options, min(2 * limit, plan.capacity + 1), notes
+    return options, min(2 * limit, request.capacity + 1), notes
 
 
 class FasterWhisper(System):

@@ -1,186 +1,87 @@
-"""One call to generate: its options and inputs turned into searches, and those into results."""
+"""What a call is whatever the model reads: its settings, its rules, its drafter and its share of the batch."""
 
-import secrets
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from seqdraft.errors import InputError, Option, OptionError
-from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.loop import Job
-from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.request.inputs import Item, Reader, Tokenised, is_blank, one_each
-from seqdraft.runtime.result import Result
-from seqdraft.runtime.row import Row
+from seqdraft.bundle.manifest import Task
+from seqdraft.errors import Option, OptionError
+from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.rules.callbacks import Callbacks, Observer
-from seqdraft.runtime.rules.rules import Rules, Shared
+from seqdraft.runtime.rules.rules import Shared
 from seqdraft.runtime.rules.stops import StopStrings
 from seqdraft.runtime.rules.tables import Tables
-from seqdraft.runtime.search.base import Hypothesis, Search
-from seqdraft.runtime.search.choice import open_search
-from seqdraft.runtime.search.sampling import noise_key
+from seqdraft.runtime.session import Session
 from seqdraft.runtime.settings.groups import Settings
-from seqdraft.runtime.settings.options import CALLBACKS, READING, as_tuple, resolve
-from seqdraft.runtime.text.tokenizer import Text
-from seqdraft.runtime.text.unknown_letters import Lacking
+from seqdraft.runtime.settings.options import CALLBACKS, RUNNING, whole_number
+
+LOSSY_BLOCK = 8  # a relaxed rule's output depends on the block, so that is never left to the clock
+INSTEAD = {"text": "Use generate, or a Whisper model.", "speech": "Use transcribe, or another model."}
 
 
-class Input(NamedTuple):
-    text: str | None  # None where token ids were given
-    source: Tokenised
-    searches: list[Search]  # none for a blank text
-    lacking: Sequence[Lacking] = ()  # the source's letters that the vocabulary lacks
-    lacking_in_prefix: Sequence[Lacking] = ()  # and those of `target_prefix`
+class Request(ABC):
+    """Building one checks the options, before the loop does any work for the call. Any thread may do that."""
 
-    @property
-    def restorable(self) -> list[Lacking]:
-        return [*self.lacking, *self.lacking_in_prefix]
+    task: Task
 
-
-class Request:
-    """Everything is checked here, before the loop does any work for the call."""
-
-    job: Job  # set once the searches have been scheduled
-
-    def __init__(self, batch: Batch, text: Text, options: Mapping[str, Any], observer: Observer | None = None) -> None:
-        manifest, self.text, self._options, started = batch.bundle.manifest, text, options, time.monotonic()
-        if manifest.architecture.audio:
-            raise OptionError(f"{manifest.origin.model} reads speech, not text. Use transcribe, or another model.")
-        callbacks = Callbacks(options, self._fail, observer)
-        given = {name: value for name, value in options.items() if name not in READING + CALLBACKS}
-        given |= callbacks.replaced()
-        for setting, language in text.target_settings(options.get("tgt_lang")).items():
-            if given.get(setting) not in (None, language):
-                problem = (" cannot be combined with ", Option(setting), ", which it sets. Give one of them.")
-                raise OptionError(Option("tgt_lang"), *problem)
-            given[setting] = language
-        self.settings = settings = resolve(manifest, given)
-        self._capacity = manifest.capacity.output
-        reading = [options.get(name) for name in ("prefix", "truncate", "src_lang", "tgt_lang")]
-        self.reader = Reader(text, manifest, batch.max_source, *reading)
-        self._shared = shared_rules(batch, text, settings, callbacks, started)
-        self.inputs: list[Input] = []
-        self._repeats: Counter[Ids] = Counter()
-        self._seed = secrets.randbits(64) if settings.sampling.seed is None else settings.sampling.seed
-
-    def searches(self, items: Sequence[Item], *, drafting: bool, fixed_block: bool) -> list[Search]:
-        settings = self.settings
-        prefixes = one_each(self._options.get("target_prefix"), "target_prefix", len(items))
-        guesses = one_each(self._options.get("guess"), "guess", len(items))
-        lead, ends = as_tuple(settings.constraints.forced_bos_token_id), as_tuple(settings.constraints.eos_token_id)
-        for index, (item, prefix, guess) in enumerate(zip(items, prefixes, guesses, strict=True)):
-            text, forced = str(item) if isinstance(item, str) else None, self.forced_prefix(prefix, index)
-            if is_blank(item) and not (forced and forced[-1] in ends):  # a whole output is still scored
-                self.inputs.append(Input(text, Tokenised((), False), []))
-                continue
-            source = self.reader.source(item, index)
-            self.text.check_target(source.ids, self._options)
-            guide: Ids = ()
-            if drafting:
-                copied = self.reader.copy_of(item, source, index) if guess is None else self.reader.target(guess, index)
-                guide = (*_led(lead, copied), *ends[:1])
-            searches: list[Search] = []
-            for _ in range(1 if settings.beams.num_beams > 1 else settings.report.num_return_sequences):
-                rules = Rules(settings, self._capacity, source.ids, forced, self._shared, index)
-                searches.append(
-                    self._search(Row(source.ids, guide, rules.opening(drafting), fixed_block, rules), source.ids)
-                )
-            lacking = self._lacking(text and self.reader.prefix + text, source.ids, target=False)
-            self.inputs.append(Input(text, source, searches, lacking, self._lacking(prefix, forced, target=True)))
-        return [search for each in self.inputs for search in each.searches]
-
-    def forced_prefix(self, prefix: Item | None, index: int) -> Ids:
-        """A `target_prefix` as ids, after the model's forced first token."""
-        if prefix is None or not (ids := self.reader.target(prefix, index)):
-            return ()
-        constraints = self.settings.constraints
-        ids = _led(as_tuple(constraints.forced_bos_token_id), ids)
-        if set(ids[:-1]) & set(as_tuple(constraints.eos_token_id)):
-            raise InputError("its target has an end token before its end. Remove that token.", index)
-        if len(ids) > self._capacity:
-            raise InputError(
-                f"its target has {len(ids):,} tokens, and this bundle holds outputs of at most {self._capacity:,}. "
-                "Shorten it, or export with a larger --max-output.",
-                index,
-                limit=self._capacity,
+    def __init__(
+        self,
+        session: Session,
+        options: Mapping[str, Any],
+        planner_for: Callable[[Any], Planner | None] = lambda _: None,
+        observer: Observer | None = None,
+    ) -> None:
+        session.scheduler.check_open()
+        self.session, self.options, self.manifest = session, options, session.bundle.manifest
+        if (task := self.manifest.architecture.task) != self.task:
+            raise OptionError(f"{self.manifest.origin.model} reads {task}, not {self.task}. {INSTEAD[task]}")
+        started, callbacks = time.monotonic(), Callbacks(options, self._fail, observer)
+        given = {name: value for name, value in options.items() if name not in (*RUNNING, *CALLBACKS)}
+        if given.get("max_new_tokens") is None:
+            given.pop("max_new_tokens", None)  # not given, so the checkpoint's own stands
+        self.settings = settings = self._read(given | callbacks.replaced())
+        strings, seconds, engine = settings.stopping.strings, settings.stopping.max_time, session.engine
+        self.shared = Shared(
+            Tables(settings.constraints),
+            StopStrings(strings, session.text.spelt) if strings else None,
+            None if seconds is None else started + seconds,
+            callbacks or None,
+            engine.limit("edits"),
+            engine.waits,
+        )
+        self.block_size = self._block_size()
+        if (drafter := options.get("drafter", "auto")) == "none" and settings.acceptance.lossy:
+            none = Option("drafter", "none")
+            raise OptionError("Relaxed acceptance cannot be combined with ", none, ": there is no draft to accept.")
+        if options.get("guess") is not None and not self._takes_guess(drafter):
+            raise OptionError(
+                Option("guess"), " cannot be combined with ", Option("drafter", drafter), ". Use auto or input."
             )
-        lengths = self.settings.lengths
-        if self._options.get("max_length") and not lengths.max_new_tokens and len(ids) + 1 >= (lengths.max_length or 0):
-            problem = ("its ", Option("target_prefix"), f" has {len(ids):,} tokens, which leaves no room within ")
-            fix = (". Raise that, or use ", Option("max_new_tokens"), ".")
-            raise InputError((*problem, Option("max_length"), *fix), index)
-        return ids
-
-    def results(self) -> list[Result]:
-        count, results = self.settings.report.num_return_sequences, []
-        for each in self.inputs:
-            found = [(search, hypothesis) for search in each.searches for hypothesis in search.hypotheses][:count]
-            ranked = [self._result(each, *pair) for pair in found] or [self._blank(each) for _ in range(count)]
-            results.append(replace(ranked[0], hypotheses=tuple(ranked)) if count > 1 else ranked[0])
-        return results
-
-    def _lacking(self, item: Item | None, ids: Ids, *, target: bool) -> list[Lacking]:
-        if not isinstance(item, str) or not (count := self.text.count_unknown(ids, target=target)):
-            return []
-        return self.text.lacking(item, len(ids), target=target)[:count]  # `truncate` may have cut off the others
-
-    def _result(self, given: Input, search: Search, hypothesis: Hypothesis) -> Result:
-        text, used = self.text.restored(hypothesis.output, given.restorable)
-        letters = {given.restorable[index].letters for index in used}
-        return Result(
-            text=text,
-            token_ids=list(hypothesis.output),
-            steps=search.steps,
-            finish_reason=search.row.rules.finish_reason(hypothesis.output),
-            truncated=given.source.truncated,
-            lossy=self.settings.acceptance.lossy,
-            logprobs=list(hypothesis.logprobs) if self.settings.report.logprobs else None,
-            score=hypothesis.score,
-            trace=tuple(search.trace),
-            source=self.text.decode_source(given.source.ids) if given.text is None else given.text,
-            unknown_source=self.text.count_unknown(given.source.ids, target=False),
-            unknown_output=self.text.count_unknown(hypothesis.output, target=True),
-            restored_source=sum(each.letters in letters for each in given.lacking),
-            restored_output=len(used),
+        self.planner = None if self.block_size == 0 else planner_for(drafter)
+        self.batch_size, self.batch_tokens = (
+            whole_number(name, options.get(name)) for name in ("batch_size", "batch_tokens")
         )
 
-    def _blank(self, given: Input) -> Result:
-        """The model would invent a sentence."""
-        return Result(
-            text="",
-            token_ids=[],
-            steps=0,
-            finish_reason="stop",
-            lossy=self.settings.acceptance.lossy,
-            logprobs=[] if self.settings.report.logprobs else None,
-            score=0.0 if self.settings.beams.num_beams > 1 else None,
-            source=given.text,
-        )
+    @abstractmethod
+    def _read(self, given: dict[str, Any]) -> Settings:
+        """Take the task's own options, and resolve the others against the checkpoint's settings."""
 
+    @abstractmethod
+    def _takes_guess(self, drafter: Any) -> bool: ...
+
+    @abstractmethod
     def _fail(self, error: Exception) -> None:
-        self.job.error = self.job.error or error
+        """The caller's own code has raised this."""
 
-    def _search(self, row: Row, source: Ids) -> Search:
-        key = 0
-        if self.settings.sampling.do_sample:
-            key = noise_key(self._seed, source, self._repeats[source])
-            self._repeats[source] += 1
-        return open_search(row, self.settings, key)
-
-
-def shared_rules(batch: Batch, text: Text, settings: Settings, callbacks: Callbacks, started: float) -> Shared:
-    strings, seconds = settings.stopping.strings, settings.stopping.max_time
-    return Shared(
-        Tables(settings.constraints),
-        StopStrings(strings, text.spelt) if strings else None,
-        None if seconds is None else started + seconds,
-        callbacks or None,
-        batch.engine.limit("edits"),
-        batch.engine.waits,
-    )
-
-
-def _led(lead: Ids, ids: Ids) -> Ids:
-    return ids if ids[: len(lead)] == lead else lead + ids
+    def _block_size(self) -> int | None:
+        """None leaves it to the planner."""
+        most = self.session.batch.max_block
+        if (block_size := whole_number("block_size", self.options.get("block_size"), 0)) and block_size > most:
+            raise OptionError(
+                Option("block_size"),
+                f" is {block_size}, but this bundle takes blocks of at most {most} tokens. "
+                "Ask for fewer, or export (and build) with a larger --max-block.",
+                limit=most,
+            )
+        return min(LOSSY_BLOCK, most) if self.settings.acceptance.lossy and block_size is None else block_size

@@ -7,7 +7,7 @@ from typing import Self
 
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.loop import Job
-from seqdraft.runtime.request.request import Request
+from seqdraft.runtime.request.text import TextRequest
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.scheduler import Scheduler
 
@@ -27,7 +27,7 @@ class PieceCutter:
     Closing a stream, or dropping it, frees its slot. `close` may be called from any thread.
     """
 
-    def __init__(self, scheduler: Scheduler, request: Request, collect: Collect) -> None:
+    def __init__(self, scheduler: Scheduler, request: TextRequest, collect: Collect) -> None:
         # `collect` also holds the Generator, which closes itself when it is dropped.
         self._job, self._scheduler, self._request, self._collect = request.job, scheduler, request, collect
         settings = request.settings

@@ -18,9 +18,9 @@ GOLDEN, LAST_SHIFT, SPARE_BITS = np.array([0x9E3779B97F4A7C15, 31, 12], np.uint6
 MIXING = [tuple(pair) for pair in np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)]
 
 
-def noise_key(seed: int, source: Ids, repeat: int) -> int:
+def noise_key(seed: int, source: Ids | bytes, repeat: int) -> int:
     """Each source has its own noise wherever it stands in a call, and so has each repeat of it."""
-    return int.from_bytes(hashlib.sha256(repr((seed, source, repeat)).encode()).digest()[:8])
+    return int.from_bytes(hashlib.sha256(repr((seed, tuple(source), repeat)).encode()).digest()[:8])
 
 
 class Sampled(Exact):

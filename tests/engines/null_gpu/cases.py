@@ -69,14 +69,14 @@ def attention_kernels(bundle, length):
 
 def served(bundle, options, batches):
     """What requests add to the server's warm-up. Runs are the captures that hold a graph, and not just copies."""
-    from seqdraft.serving.service import Service
+    from seqdraft.serving.service import service_for
 
     with Generator(bundle, "cuda") as generator:
-        Service(generator, options, 64).warm_up()
+        service_for(generator, options, 64).warm_up()
         runs = session_of(generator).engine.captures._runs
         warm, ready = counts(), set(runs)
         for count in batches * 3:
-            generator.generate([SOURCE * (1 + row % 4) for row in range(count)], **OPTIONS | options)
+            generator.generate([SOURCE * (1 + row % 3) for row in range(count)], **OPTIONS | options)
         return {**counts(warm), "new_runs": len(runs - ready), "lost_runs": len(ready - runs)}
 
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from seqdraft.errors import InputError
 from seqdraft.runtime.row import Row
-from seqdraft.speech.listener import Listener, Work
-from seqdraft.speech.options import FOR_EACH, Transcribing
+from seqdraft.speech.listener import Listener, Steps
+from seqdraft.speech.options import FOR_EACH
+from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import WindowSearch
 from seqdraft.speech.transcript import Window
 from seqdraft.speech.transcription import events
@@ -18,12 +19,12 @@ class Heard(NamedTuple):
     windows: list[Window]
 
 
-class _Witness(Listener):
-    def __init__(self, plan: Transcribing, sound: Any, index: int, first_only: bool) -> None:
-        super().__init__(plan, sound, index, {name: plan.options.get(name) for name in FOR_EACH})
+class _RowKeeper(Listener):
+    def __init__(self, request: SpeechRequest, sound: Any, index: int, first_only: bool) -> None:
+        super().__init__(request, sound, index, {name: request.options.get(name) for name in FOR_EACH})
         self.heard, self._first_only = Heard([], []), first_only
 
-    def run(self, numbers: Iterable[int]) -> Work:
+    def run(self, numbers: Iterable[int]) -> Steps:
         with closing(super().run(numbers)) as work:
             for item in work:
                 yield item
@@ -35,11 +36,11 @@ class _Witness(Listener):
                         return
 
 
-def witness(plan: Transcribing, sounds: Sequence[Any], *, first_only: bool = False) -> list[Heard]:
+def decoded_rows(request: SpeechRequest, sounds: Sequence[Any], *, first_only: bool = False) -> list[Heard]:
     """Transcribe with one beam, or only each recording's first window. A row holds on to its window's features."""
-    witnesses = [_Witness(plan, sound, index, first_only) for index, sound in enumerate(sounds)]
-    with closing(events(plan, witnesses)) as news:
+    keepers = [_RowKeeper(request, sound, index, first_only) for index, sound in enumerate(sounds)]
+    with closing(events(request, keepers)) as news:
         for _, event in news:
             if isinstance(event, InputError):
                 raise event
-    return [each.heard for each in witnesses]
+    return [each.heard for each in keepers]

@@ -1,21 +1,21 @@
-"""Comparing each drafter's tokens and segment times with transformers'."""
+"""Judging a transcript's tokens and segment times by transformers'."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from seqdraft.errors import Option, OptionError
+from seqdraft.evaluation.judge import FAR, TIE, Difference, Judge, Mismatch
 from seqdraft.evaluation.speech.oracle import Departure, SpeechOracle, Timed
 from seqdraft.evaluation.speech.workload import SpeechWorkload
-from seqdraft.evaluation.verify import FAR, TIE, Check, Difference, Mismatch, runs_of
 from seqdraft.evaluation.workload import BEAMS
-from seqdraft.generator import Generator, plan_of, session_of
+from seqdraft.generator import Generator, speech_request_of
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.row import Source
+from seqdraft.speech.rows import decoded_rows
 from seqdraft.speech.transcript import whole_transcript
-from seqdraft.speech.witness import witness
 
 # transformers has no fallback or silence test by default, and only a window that was not sampled can match.
 PLAIN = {"temperature": 0, "no_speech_threshold": None, "word_timestamps": False, "vad_filter": False}
@@ -29,64 +29,59 @@ class Written(NamedTuple):
     text: str
     steps: int
 
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for *_, ids in self.segments for token in ids]
 
-class SpeechVerification:
-    def __init__(self, workload: SpeechWorkload, generator: Generator, drafters: Sequence[str] = ()) -> None:
-        workload.allow("verify", BEAMS)
+
+class SpeechJudge(Judge):
+    workload: SpeechWorkload
+    sources: list[Source]  # each recording's first window
+
+    def __init__(self, workload: SpeechWorkload, generator: Generator) -> None:
+        super().__init__(workload, generator)
         for name in (name for name in PLAIN if workload.options.get(name)):
             raise OptionError(
                 "verify does not take ", Option(name), ": it compares with transformers' defaults. Leave it out."
             )
-        self.workload, self._generator = workload, generator
-        drafters, beams = drafters or (*generator.drafters, "auto"), workload.settings(session_of(generator).text).beams
-        self.runs = {name: run | PLAIN for name, run in runs_of(workload, drafters)}
-        self._beams = workload.pick(BEAMS) | {"num_beams": beams.num_beams}
-        for name, run in runs_of(workload, drafters, beams.num_beams) if beams.num_beams > 1 else ():
-            suffix = "" if run["drafter"] == "none" else f", beam {beams.num_beams}"
-            self.runs[name + suffix] = run | PLAIN
-        for options in self.runs.values():
-            plan_of(generator, options).language(options.get("language"))
-        self.sources: list[Source] = []  # for the range check: each recording's first window, and its output
-        self.expected: list[list[int]] = []
+        self.beam_counts = sorted({1, *self.beam_counts})  # only a greedy output can be judged token by token
+        beams = workload.pick(BEAMS) | {"num_beams": self.beam_counts[-1]}
         self._greedy: list[Written] = []
         self._follow = cache(lambda index, outputs: self._oracle.follow(workload.samples(index), outputs))
-        self._searched = cache(lambda index: self._oracle.transcribe(workload.samples(index), self._beams))
+        self._searched = cache(lambda index: self._oracle.transcribe(workload.samples(index), beams))
 
-    def prepare(self, oracle: SpeechOracle, advance: Callable[[], None] = lambda: None) -> list[Mismatch]:
-        self._oracle, mismatches = oracle, []
+    def checked(self, options: dict[str, Any]) -> dict[str, Any]:
+        speech_request_of(self._generator, options | PLAIN).language(options.get("language"))
+        return options | PLAIN
+
+    def prepare(self, oracle: SpeechOracle, plain: Mapping[str, Any], advance: Callable[[], None]) -> list[Mismatch]:
+        self._oracle, self._plain, mismatches = oracle, plain, []
         for index, path in enumerate(self.workload.texts):
-            self._greedy.append(written := self._transcribe("greedy", [path])[0])
+            self._greedy.append(written := self._transcribe(plain, [path])[0])
             self._follow(index, written.outputs)
-            if written.text != (theirs := oracle.decode([token for *_, ids in written.segments for token in ids])):
+            if written.text != (theirs := oracle.decode(written.token_ids)):
                 mismatches.append(Mismatch(index, "output text", written.text, theirs))
             advance()
         return mismatches
 
-    def checks(self) -> Iterator[Check]:
-        """One for each run. Below fp32, only greedy is held to transformers, and the drafters to greedy."""
-        for name in self.runs:
-            results = self._greedy if name == "greedy" else self._transcribe(name, self.workload.texts)
-            tokens = sum(len(ids) for each in results for *_, ids in each.segments)
-            beams = self.runs[name]["num_beams"] != 1
-            direct = name == "greedy" or beams or self._generator.precision == "fp32"
-            judge = self._against_beams if beams else self._against_oracle if direct else self._against_greedy
-            judged = enumerate(map(judge, range(len(results)), results))
-            found = {index: difference for index, difference in judged if difference}
-            yield Check(name, "transformers" if direct else "greedy", tokens / sum(r.steps for r in results), found)
+    def run(self, options: Mapping[str, Any]) -> list[Written]:
+        return self._greedy if options is self._plain else self._transcribe(options, self.workload.texts)
 
-    def _transcribe(self, name: str, paths: Sequence[str]) -> list[Written]:
-        plan, results = plan_of(self._generator, self.runs[name]), []
-        for start in range(0, len(paths), 2 * plan.batch_size):  # a few at a time, since their features are kept
-            for rows, windows in witness(plan, paths[start : start + 2 * plan.batch_size]):
+    def _transcribe(self, options: Mapping[str, Any], paths: Sequence[str]) -> list[Written]:
+        request, results = speech_request_of(self._generator, options), []
+        for start in range(0, len(paths), 2 * request.batch_size):  # a few at a time, since their features are kept
+            for rows, windows in decoded_rows(request, paths[start : start + 2 * request.batch_size]):
                 whole = whole_transcript(windows)
                 segments = [(each.start, each.end, tuple(each.token_ids)) for each in whole.segments]
                 results.append(Written(tuple(row.output for row in rows), segments, whole.text, whole.steps))
-                if name == "greedy" and self._generator.precision == "fp16":
+                if options is self._plain and self._generator.precision == "fp16":
                     self.sources.append(rows[0].source)
                     self.expected.append(list(rows[0].output))
         return results
 
-    def _against_oracle(self, index: int, written: Written) -> Difference | None:
+    def against_oracle(self, index: int, written: Written, *, beams: bool) -> Difference | None:
+        if beams:
+            return self._against_beams(index, written)
         departures, segments = self._follow(index, written.outputs)
         exact = self._generator.precision == "fp32"
         for fault in (each for each in departures if not 0 <= each.behind <= (TIE["fp32"] if exact else FAR)):
@@ -113,8 +108,8 @@ class SpeechVerification:
             return Difference("fault", (), None, None, times=(ours[:2], theirs[:2]))
         return None
 
-    def _against_greedy(self, index: int, written: Written) -> Difference | None:
-        greedy = self._greedy[index].outputs
+    def against_greedy(self, index: int, written: Written, plain: Written) -> Difference | None:
+        greedy = plain.outputs
         for window, (ours, theirs) in enumerate(zip([*written.outputs, ()], [*greedy, ()], strict=False)):
             pairs = enumerate(zip([*ours, None], [*theirs, None], strict=False))
             for place, (_, expected) in (each for each in pairs if each[1][0] != each[1][1]):
