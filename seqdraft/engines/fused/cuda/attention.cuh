@@ -7,7 +7,8 @@ DEVICE int keys_in_row(const Attention& a, int row) { return larger(1, smaller((
 // A decoder's queries over the source. Each segment of it has a block, and the last of those to finish joins them.
 template <int DIM> KERNEL(ATTENTION_THREADS) attend_to_source(Attention a) {
     const int segments = parts(a.capacity, SEGMENT), segment = blockIdx.x % segments, tile = blockIdx.x / segments;
-    const int head = blockIdx.y, row = blockIdx.z, first_query = tile * a.tile, queries = smaller(a.tile, a.length - first_query);
+    const int head = blockIdx.y, row = blockIdx.z, first_query = tile * a.tile,
+              queries = smaller(a.tile, a.length - first_query);
     const int count = keys_in_row(a, row), begin = segment * SEGMENT, end = smaller(begin + SEGMENT, count);
     const auto read = [&](int first) {
         return read_chunk<DIM>(a, row, head, [&](int key) { return first + key < end ? first + key : -1; });
@@ -35,7 +36,9 @@ template <int DIM> KERNEL(ATTENTION_THREADS) attend_to_source(Attention a) {
     __syncthreads();
 
     const int used = parts(count, SEGMENT);
-    const auto first_partial = [&](int query) { return (((Int)row * a.length + first_query + query) * a.heads + head) * segments; };
+    const auto first_partial = [&](int query) {
+        return (((Int)row * a.length + first_query + query) * a.heads + head) * segments;
+    };
     each_four_channels<DIM>(queries, [&](int query, int channel) {
         const Merged merged = merge<DIM>(states, query, a.tile, ATTENTION_WARPS, channel);
         if (used == 1) return write_result<DIM>(a, row, head, first_query + query, channel, merged);
@@ -43,15 +46,18 @@ template <int DIM> KERNEL(ATTENTION_THREADS) attend_to_source(Attention a) {
         a.partials.store(start + channel, merged.mixed);
         if (channel == 0) a.partials.store(start + DIM, Floats{{merged.largest, merged.total}});
     });
-    if (used == 1 || !last_to_arrive(a.arrivals, ((Int)row * a.heads + head) * parts(a.length, a.tile) + tile, used)) return;
+    if (used == 1 || !last_to_arrive(a.arrivals, ((Int)row * a.heads + head) * parts(a.length, a.tile) + tile, used))
+        return;
     each_four_channels<DIM>(queries, [&](int query, int channel) {
-        write_result<DIM>(a, row, head, first_query + query, channel, merge<DIM>(a.partials, first_partial(query), 1, used, channel));
+        write_result<DIM>(a, row, head, first_query + query, channel,
+                          merge<DIM>(a.partials, first_partial(query), 1, used, channel));
     });
 }
 
 // An encoder's queries over their own row. Each warp has 16 of them, and reads every key.
 template <int DIM> KERNEL(ATTENTION_THREADS) attend_within(Attention a) {
-    const int head = blockIdx.y, row = blockIdx.z, count = keys_in_row(a, row), first_query = blockIdx.x * ATTENTION_WARPS * 16;
+    const int head = blockIdx.y, row = blockIdx.z, count = keys_in_row(a, row),
+              first_query = blockIdx.x * ATTENTION_WARPS * 16;
     const int own_first = first_query + warp() * 16, own_count = smaller(16, a.length - own_first);
     let_next_start();
     wait_for_previous();
@@ -59,7 +65,8 @@ template <int DIM> KERNEL(ATTENTION_THREADS) attend_within(Attention a) {
     Softmax<DIM> softmax;
     softmax.read_queries(a, row, head, own_first, own_count);
     for (int first = 0; first < count && own_count > 0; first += 16) {
-        const auto chunk = read_chunk<DIM>(a, row, head, [&](int key) { return first + key < count ? first + key : -1; });
+        const auto chunk =
+            read_chunk<DIM>(a, row, head, [&](int key) { return first + key < count ? first + key : -1; });
         softmax.absorb(chunk, a.scale, [&](int query, int key) {
             return first + key < count ? position_bias(a, head, first + key - own_first - query) : LOWEST;
         });
@@ -114,8 +121,8 @@ struct Places {
     }
 };
 
-// A decoder's queries over their own past. Keys are taken in the order of their positions, wherever a tree or a beam has
-// put them in the cache. Queries share a chunk as far as their pasts agree, and otherwise take turns.
+// A decoder's queries over their own past. Keys are taken in the order of their positions, wherever a tree or a beam
+// has put them in the cache. Queries share a chunk as far as their pasts agree, and otherwise take turns.
 template <int DIM> KERNEL(ATTENTION_THREADS) attend_to_past(Attention a) {
     const int head = blockIdx.y, row = blockIdx.z, first_query = blockIdx.x * a.tile;
     const int queries = smaller(a.tile, a.length - first_query);
@@ -146,6 +153,7 @@ template <int DIM> KERNEL(ATTENTION_THREADS) attend_to_past(Attention a) {
     softmax.save(states, warp() * a.tile, queries);
     __syncthreads();
     each_four_channels<DIM>(queries, [&](int query, int channel) {
-        write_result<DIM>(a, row, head, first_query + query, channel, merge<DIM>(states, query, a.tile, ATTENTION_WARPS, channel));
+        write_result<DIM>(a, row, head, first_query + query, channel,
+                          merge<DIM>(states, query, a.tile, ATTENTION_WARPS, channel));
     });
 }

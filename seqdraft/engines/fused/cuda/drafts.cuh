@@ -47,7 +47,8 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
         float share = slot < a.listed ? exponential(a.logits.load(first_logit + slot) - log_total) : 0.f;
         bool first = true;
         for (int other = 0; other < count; other++)
-            if (tokens.load(other) == token) first &= other >= position, share += exponential(pointed.load(other) - log_total);
+            if (tokens.load(other) == token)
+                first &= other >= position, share += exponential(pointed.load(other) - log_total);
         copied.store(position, first ? share : -1.f);
     }
 
@@ -59,7 +60,8 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
         });
     });
     if (thread() >= a.wanted) return;
-    const Rank rank = larger(best.load(thread()), rank_of(0, count));  // where there are too few, a token with no chance
+    // Where there are too few, the rest are a token with no chance.
+    const Rank rank = larger(best.load(thread()), rank_of(0, count));
     const int index = index_of(rank);
     a.ids.store(pick * a.wanted + thread(), Int{index < count ? tokens.load(index) : a.shortlist.load(index - count)});
     a.confidence.store(pick * a.wanted + thread(), score_of(rank));

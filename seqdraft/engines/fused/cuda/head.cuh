@@ -39,7 +39,8 @@ struct Ruled {
     const Marks edited;
     const float log_total;  // is taken from every logit
     const bool on_logprobs;  // whether penalties apply after that, as in beam search
-    int text_start = 0, text_end = NEVER, time_start = 0, time_end = 0, added_start = NEVER;  // the ids that are allowed
+    // The ids that are allowed.
+    int text_start = 0, text_end = NEVER, time_start = 0, time_end = 0, added_start = NEVER;
 
     DEVICE Ruled(const Edits& edits, float log_total, bool on_logprobs)
         : edits(edits), edited(RANKING_BYTES, edits.vocabulary), log_total(log_total), on_logprobs(on_logprobs) {
@@ -56,7 +57,8 @@ struct Ruled {
     // `visit(id, score)`, once for each id.
     template <class Visit> DEVICE void each(Visit visit) const {
         const auto limited = [&](int id, float score) {
-            visit(id, (text_start <= id && id < text_end) || is_time(id) || id >= added_start ? score : minus_infinity());
+            visit(id,
+                  (text_start <= id && id < text_end) || is_time(id) || id >= added_start ? score : minus_infinity());
         };
         each_value(edits.logits, first_logit(), edits.vocabulary, [&](int id, float logit) {
             if (!edited.has(id)) limited(id, logit - log_total);
@@ -138,7 +140,8 @@ PLAIN_KERNEL(HEAD_THREADS) scores(Scores a) {
     wait_for_previous();
     const Int token = blockIdx.x;
     LogTotal all;
-    each_value(a.edits.logits, token * a.edits.vocabulary, a.edits.vocabulary, [&](int, float logit) { all.add(logit); });
+    each_value(a.edits.logits, token * a.edits.vocabulary, a.edits.vocabulary,
+               [&](int, float logit) { all.add(logit); });
     const Ruled ruled(a.edits, all.in_block(), a.beams.load(token));
 
     float mass = 0;

@@ -1,8 +1,8 @@
 // Linear layers on tensor cores, with all that follows them: the bias, the activation, the residual or the cache.
 //
 // The weights take the wide side of each product, so up to 8 tokens cost what one does. The inputs are cut into chunks
-// of 32, and those into 8 slices. Each slice is summed by itself, and then the slices are added in order. `linear` gives
-// each slice to a warp, and `large_linear` takes them in turn, so both give the same bits with any tile.
+// of 32, and those into 8 slices. Each slice is summed by itself, and then the slices are added in order. `linear`
+// gives each slice to a warp, and `large_linear` takes them in turn, so both give the same bits with any tile.
 //
 // Rows of weights go in pairs, which end in the same thread: two neighbouring outputs, or a gate and its value.
 
@@ -51,7 +51,8 @@ DEVICE Addends fetch_addends(const Linear& a, int token, int pair) {
     UNROLL for (int side = 0; side < 2; side++) {
         const int row = weight_row(a, pair, side);
         if (a.bias) addends.bias[side] = a.bias.load(row);
-        if (a.residual) addends.residual[side] = a.residual.load((Int)token * a.residual_width + row % a.residual_width);
+        if (a.residual)
+            addends.residual[side] = a.residual.load((Int)token * a.residual_width + row % a.residual_width);
     }
     if (a.starts) addends.start = a.starts.load(token / a.length);
     return addends;
@@ -91,18 +92,21 @@ template <int ROWS, int COLUMNS, bool NORMED> KERNEL(LINEAR_THREADS) linear(Line
     constexpr int PAIRS = 8 * ROWS, TOKENS = 8 * COLUMNS, PITCH = PAIRS + 2;  // the pitches avoid bank conflicts
     constexpr int HELD = ROWS == 1 ? 4 : COLUMNS < 4 ? 2 : 1;                 // chunks of weights in registers
     constexpr int EACH = (PAIRS * TOKENS + LINEAR_THREADS - 1) / LINEAR_THREADS;
-    const int first_token = blockIdx.x * TOKENS, first_pair = blockIdx.y * PAIRS, normed_pitch = parts(a.inputs, 64) * 64 + 32;
+    const int first_token = blockIdx.x * TOKENS, first_pair = blockIdx.y * PAIRS,
+              normed_pitch = parts(a.inputs, 64) * 64 + 32;
     const int slice = parts(parts(a.inputs, 32), SLICES) * 32;
     const int begin = warp() * slice + quarter() * 8, end = smaller((warp() + 1) * slice, a.inputs);
 
     // The norm's weights are finished with before the slices' sums take their place.
     const int normed_size = NORMED ? TOKENS * normed_pitch : 0;
     const auto normed = shared<half>(0, normed_size);
-    const auto gain = shared<float>(2 * normed_size, a.inputs), shift = shared<float>(2 * normed_size + 4 * a.inputs, a.inputs);
+    const auto gain = shared<float>(2 * normed_size, a.inputs),
+               shift = shared<float>(2 * normed_size + 4 * a.inputs, a.inputs);
     const auto sums_by_slice = shared<Pair>(2 * normed_size, SLICES * TOKENS * PITCH);
 
     Int rows[2 * ROWS];
-    UNROLL for (int r = 0; r < 2 * ROWS; r++) rows[r] = (Int)weight_row(a, first_pair + r / 2 * 8 + group(), r % 2) * a.inputs;
+    UNROLL for (int r = 0; r < 2 * ROWS; r++)
+        rows[r] = (Int)weight_row(a, first_pair + r / 2 * 8 + group(), r % 2) * a.inputs;
     Halves<8> weights[HELD][2 * ROWS];
     const auto hold = [&](int chunk, int input) {
         UNROLL for (int r = 0; r < 2 * ROWS; r++)
@@ -127,7 +131,8 @@ template <int ROWS, int COLUMNS, bool NORMED> KERNEL(LINEAR_THREADS) linear(Line
     const auto fetch = [&] {
         UNROLL for (int i = 0; i < EACH; i++) {
             const int item = i * LINEAR_THREADS + thread();
-            if (item < PAIRS * TOKENS) addends[i] = fetch_addends(a, first_token + item / PAIRS, first_pair + item % PAIRS);
+            if (item < PAIRS * TOKENS)
+                addends[i] = fetch_addends(a, first_token + item / PAIRS, first_pair + item % PAIRS);
         }
     };
     if (EACH == 1) fetch();  // a larger tile has no registers to spare until its products are done
@@ -159,7 +164,8 @@ template <int ROWS, int COLUMNS, bool NORMED> KERNEL(LINEAR_THREADS) linear(Line
     }
     UNROLL for (int i = 0; i < ROWS * COLUMNS * 2; i++) {
         const int r = i / 2 / COLUMNS, c = i / 2 % COLUMNS, token = c * 8 + quarter() * 2 + i % 2;
-        sums_by_slice.store((warp() * TOKENS + token) * PITCH + r * 8 + group(), Pair{sums[r][c][i % 2], sums[r][c][2 + i % 2]});
+        sums_by_slice.store((warp() * TOKENS + token) * PITCH + r * 8 + group(),
+                            Pair{sums[r][c][i % 2], sums[r][c][2 + i % 2]});
     }
     if (EACH > 1) fetch();
     __syncthreads();
@@ -182,7 +188,8 @@ PLAIN_KERNEL(LINEAR_THREADS) large_linear(Linear a) {
     constexpr int PAIRS = 64, TOKENS = 64, STAGES = 4, STAGE = (2 * PAIRS + TOKENS) * 32, PITCH = PAIRS + 2;
     const int first_token = blockIdx.x * TOKENS, first_pair = blockIdx.y * PAIRS;
     const int chunks = parts(a.inputs, 32), slice = parts(chunks, SLICES);
-    const auto ring = shared<half>(0, STAGES * STAGE);  // each stage: the pairs' first rows, their second rows, the tokens
+    // Each stage holds the pairs' first rows, their second rows, and the tokens.
+    const auto ring = shared<half>(0, STAGES * STAGE);
 
     const int copied = thread() / 4, token_copied = smaller(first_token + copied, a.count - 1);
     const auto bring = [&](int chunk) {
@@ -209,7 +216,9 @@ PLAIN_KERNEL(LINEAR_THREADS) large_linear(Linear a) {
             wait_for_copies<STAGES - 2>();
             __syncthreads();  // which also frees the stage that was read last
             bring(chunk + STAGES - 1);
-            const auto read = [&](int row) { return ring.load<Halves<8>>(chunk % STAGES * STAGE + row * 32 + lane() * 8); };
+            const auto read = [&](int row) {
+                return ring.load<Halves<8>>(chunk % STAGES * STAGE + row * 32 + lane() * 8);
+            };
             Halves<8> weights[2][2];
             UNROLL for (int i = 0; i < 4; i++) weights[i / 2][i % 2] = read(i % 2 * PAIRS + own_pairs + i / 2 * 8);
             UNROLL for (int c = 0; c < 4; c++) {
@@ -232,7 +241,8 @@ PLAIN_KERNEL(LINEAR_THREADS) large_linear(Linear a) {
     const int pair = thread() % PAIRS;
     _Pragma("unroll 1") for (int first = thread() / PAIRS; first < TOKENS; first += AT_ONCE * STRIDE) {
         Addends addends[AT_ONCE];
-        UNROLL for (int i = 0; i < AT_ONCE; i++) addends[i] = fetch_addends(a, first_token + first + i * STRIDE, first_pair + pair);
+        UNROLL for (int i = 0; i < AT_ONCE; i++)
+            addends[i] = fetch_addends(a, first_token + first + i * STRIDE, first_pair + pair);
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             const Pair total = tile.load((first + i * STRIDE) * PITCH + pair);
             end_pair(a, first_token + first + i * STRIDE, first_pair + pair, total.first, total.second, addends[i]);

@@ -28,7 +28,8 @@ PLAIN_KERNEL(32 * NORM_WARPS) embed(Embed a) {
             if (a.position_table) placed[i] = a.position_table.load<Floats>((Int)position * a.width + channel);
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            UNROLL for (int j = 0; j < 4; j++) placed[i].at[j] += widen(embedded[i].pair[j / 2] >> 16 * (j % 2)) * a.scale;
+            UNROLL for (int j = 0; j < 4; j++)
+                placed[i].at[j] += widen(embedded[i].pair[j / 2] >> 16 * (j % 2)) * a.scale;
             if (first + 128 * i < a.width) a.stream.store((Int)token * a.width + first + 128 * i, placed[i]);
         }
     }

@@ -78,7 +78,9 @@ DEVICE void start_copy(Span<half> target, int to, Span<half> source, Int from, b
                  :: "r"(address), "l"(source.address + (present ? from : 0)), "r"(present ? 16 : 0) : "memory");
 }
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // From 9.0 on, a kernel starts while those before it still run, and reads its weights meanwhile. Until it has waited
 // it may write no global memory, and read none that its plan writes. Every block must wait.

@@ -88,7 +88,8 @@ template <int DIM> struct Softmax {
 
         UNROLL for (int d = 0; d < DIM / 8; d++) {  // column n of this product is channel n * DIM / 8 + d
             const auto two_keys = [&](int i) {
-                return __byte_perm(chunk.values[i].pair[d / 2], chunk.values[i + 1].pair[d / 2], d % 2 ? 0x7632 : 0x5410);
+                return __byte_perm(chunk.values[i].pair[d / 2], chunk.values[i + 1].pair[d / 2],
+                                   d % 2 ? 0x7632 : 0x5410);
             };
             multiply(mixed[d], shares[0][0], shares[1][0], shares[0][1], shares[1][1], two_keys(0), two_keys(2));
         }
@@ -102,7 +103,8 @@ template <int DIM> struct Softmax {
             if (query >= count) continue;
             UNROLL for (int i = 0; i < DIM / 4; i += 4) {
                 const int c = q * 2 + i / (DIM / 8), d = i % (DIM / 8);
-                states.store(start + quarter() * (DIM / 4) + i, Floats{{mixed[d][c], mixed[d + 1][c], mixed[d + 2][c], mixed[d + 3][c]}});
+                states.store(start + quarter() * (DIM / 4) + i,
+                             Floats{{mixed[d][c], mixed[d + 1][c], mixed[d + 2][c], mixed[d + 3][c]}});
             }
             if (quarter() == 0) states.store(start + DIM, Floats{{largest[q], sum}});
         }
@@ -119,7 +121,8 @@ struct Merged {
 template <int DIM> DEVICE Merged merge(Span<float> states, Int first, int stride, int count, int channel) {
     const auto start = [&](int i) { return (first + (Int)i * stride) * STATE<DIM>; };
     Merged merged = {{}, LOWEST, 0};
-    _Pragma("unroll 4") for (int i = 0; i < count; i++) merged.largest = fmaxf(merged.largest, states.load(start(i) + DIM));
+    _Pragma("unroll 4") for (int i = 0; i < count; i++)
+        merged.largest = fmaxf(merged.largest, states.load(start(i) + DIM));
     _Pragma("unroll 4") for (int i = 0; i < count; i++) {
         const Floats mixed = states.load<Floats>(start(i) + channel), summary = states.load<Floats>(start(i) + DIM);
         const float kept = exponential(summary.at[0] - merged.largest);
@@ -131,10 +134,12 @@ template <int DIM> DEVICE Merged merge(Span<float> states, Int first, int stride
 
 // The block's threads share out `count` queries, four channels at a time.
 template <int DIM, class Visit> DEVICE void each_four_channels(int count, Visit visit) {
-    for (int item = thread(); item < count * (DIM / 4); item += ATTENTION_THREADS) visit(item / (DIM / 4), item % (DIM / 4) * 4);
+    for (int item = thread(); item < count * (DIM / 4); item += ATTENTION_THREADS)
+        visit(item / (DIM / 4), item % (DIM / 4) * 4);
 }
 
-template <int DIM> DEVICE void write_result(const Attention& a, int row, int head, int query, int channel, Merged merged) {
+template <int DIM>
+DEVICE void write_result(const Attention& a, int row, int head, int query, int channel, Merged merged) {
     const Int start = (((Int)row * a.length + query) * a.heads + head) * DIM;
     a.result.store(start + channel, narrow_four(merged.mixed, merged.total == 0 ? 0.f : 1 / merged.total));
 }
