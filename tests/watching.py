@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from seqdraft.engines.base import Run
+from seqdraft.engines.base import Copy, Run
 from seqdraft.engines.fused.cpu.engine import NativeEngine
 from seqdraft.export.entry import open_bundle
 from seqdraft.generator import generator_on, openers, session_of
@@ -13,19 +13,23 @@ from seqdraft.runtime.session import Session
 
 
 class WatchedEngine(NativeEngine):
-    """Calls each of `hooks` with a graph's role and its tensors, before the launch that runs it."""
+    """Calls each of `hooks` with a graph's role and its tensors, before the launch that runs it.
+
+    While it has hooks, it also lists its `copies`.
+    """
 
     small_head = 0  # tiny models stand in for real ones, so they take the path that those do
 
     def __init__(self, bundle, sets=None):
         super().__init__(bundle, 1, sets)
-        self.hooks, self.launches = [], 0
+        self.hooks, self.launches, self.copies = [], 0, []
 
     def prepare(self, operations, send=None, receive=None):
         launch = super().prepare(operations, send, receive)
 
         def watched():
             self.launches += receive is not None
+            self.copies += [each for each in operations if isinstance(each, Copy)] if self.hooks else ()
             for hook in self.hooks:
                 for graph, tensors in (each for each in operations if isinstance(each, Run)):
                     hook(graph.role, dict(zip(graph.inputs + graph.outputs, tensors, strict=True)))

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from seqdraft import Generator, SeqdraftError, export_bundle
-from seqdraft.engines.ort.cpu import CpuEngine
 from tests import tiny
 from tests.runtime.support import STYLES, Scripted, Watcher
+from tests.watching import WatchedEngine, watched
 
 
 def works(generator, greedy):
@@ -120,18 +120,18 @@ def test_an_interrupt_reaches_the_caller_and_is_explained_to_others(fresh, greed
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize(("method", "at"), [("allocate", 3), ("prepare", 2), ("_perform", 2), ("_perform", 30)])
-def test_recovery_from_a_failure_inside_the_engine(fresh, greedy, monkeypatch, error, method, at):
-    calls, original = iter(range(1, 1 << 30)), getattr(CpuEngine, method)
+def test_recovery_from_a_failure_inside_the_engine(bundle, greedy, error, method, at):
+    calls, original = iter(range(1, 1 << 30)), getattr(WatchedEngine, method)
 
     def failing(*arguments, **options):
         if next(calls) == at:
             raise error
         return original(*arguments, **options)
 
-    monkeypatch.setattr(CpuEngine, method, failing)
-    with pytest.raises(error):
-        fresh.generate(list(greedy), batch_size=3)
-    assert works(fresh, greedy)
+    with watched(bundle("t5"), type("Failing", (WatchedEngine,), {method: failing})) as ours:
+        with pytest.raises(error):
+            ours.generate(list(greedy), batch_size=3)
+        assert works(ours, greedy)
 
 
 def test_scores_that_are_not_finite_give_no_text_and_poison_nothing(tmp_path, greedy):

@@ -9,19 +9,19 @@ import openai
 import pytest
 
 from scripts.check_serving import wait_until
-from seqdraft import Generator
 from seqdraft.cues import read_cues
 from seqdraft.generator import session_of
 from seqdraft.serving.audio import PARAMETERS, SPEAKERS
 from tests.speech import whispers
 from tests.speech.conftest import whisper, whisper_bundle  # noqa: F401
+from tests.watching import engine_of, watched
 
 ROUTE = "/v1/audio/transcriptions"
 
 
 @pytest.fixture
 def model(request):
-    with Generator(request.getfixturevalue("whisper_bundle")(), "cpu", threads=1) as generator:
+    with watched(request.getfixturevalue("whisper_bundle")()) as generator:
         yield generator
 
 
@@ -108,15 +108,23 @@ def test_a_damaged_upload_is_transcribed_and_its_loss_is_named_in_every_format(s
     assert [raw.headers["x-seqdraft-warning"]] == answer.warnings
 
 
-def test_requests_share_batches_and_a_timeout_frees_its_row(server, site, model, talk, monkeypatch):
-    expected, loop, sizes = ask(server, talk).text, session_of(model).loop, []
-    step = loop.step
-    monkeypatch.setattr(loop, "step", lambda: (step(), sizes.append(len(loop.batch.rows)), time.sleep(0.004)))
+def test_requests_share_batches_and_a_timeout_frees_its_row(server, site, model, talk, request):
+    expected, batch, sizes = ask(server, talk).text, session_of(model).batch, []
+
+    def slow_steps(seconds):
+        engine_of(model).hooks = [lambda role, _: role in ("verify", "body") and slow_step(seconds)]
+
+    def slow_step(seconds):
+        sizes.append(len(batch.rows))
+        time.sleep(seconds)
+
+    request.addfinalizer(lambda: engine_of(model).hooks.clear())
+    slow_steps(0.004)
     with ThreadPoolExecutor(3) as pool:
         assert [each.text for each in pool.map(lambda _: ask(server, talk), range(3))] == [expected] * 3
     assert max(sizes) > 1
 
-    monkeypatch.setattr(loop, "step", lambda: (step(), sizes.append(0), time.sleep(0.1)))
+    slow_steps(0.1)
     hasty = site({"drafter": "none"}, model, max_body_bytes=None, timeout=0.3)
     with pytest.raises(openai.APIStatusError, match="408"):
         ask(hasty, talk)

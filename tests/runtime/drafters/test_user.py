@@ -1,14 +1,15 @@
 """No draft, however good, bad or malformed, changes the output under any settings."""
 
+from functools import cache
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from seqdraft import Draft, OptionError, SeqdraftError
-from seqdraft.generator import session_of
 from tests import tiny
 from tests.runtime.support import STYLES, Scripted, Thicket
-from tests.watching import WatchedEngine, watched
+from tests.watching import RemoteEngine, WatchedEngine, watched
 
 # A forced token that is also suppressed leaves transformers no token at all, so the two are kept apart.
 FORCED, WORD = st.integers(4, 7), st.integers(8, tiny.VOCABULARY - 1)
@@ -27,6 +28,11 @@ SETTINGS = st.fixed_dictionaries(
         "eos_token_id": st.lists(st.integers(1, tiny.VOCABULARY - 1), min_size=1, max_size=3, unique=True),
     },
 )
+
+
+@pytest.fixture(scope="module")
+def remote(bundle):
+    return cache(lambda name: watched(bundle(name), RemoteEngine))
 
 
 @pytest.mark.filterwarnings("ignore:Unfeasible length")
@@ -55,16 +61,14 @@ def test_any_drafts_and_settings(checkpoint, generator, name, settings, styles, 
     block_size=st.none() | st.integers(1, 16),
     movable=st.booleans(),
 )
-def test_any_trees_in_any_search(generator, name, settings, search, seed, block_size, movable):
+def test_any_trees_in_any_search(generator, remote, name, settings, search, seed, block_size, movable):
     """Where keys are not `movable`, as on a GPU, side branches are read again."""
     texts, ours, options = tiny.sentences(3, seed), generator(name), {**settings, **search, "logprobs": True}
+    drafted = ours if movable else remote(name)
     options["num_return_sequences"] = search.get("num_beams", 1)
     plain = [result.hypotheses or [result] for result in ours.generate(texts, drafter="none", **options)]
     outputs = {tuple(ours.encode(text)): tiny.ids(found) for text, found in zip(texts, plain, strict=True)}
-    with pytest.MonkeyPatch.context() as patch:
-        if not movable:
-            patch.setattr(session_of(ours).batch, "reorder", lambda *_: False)
-        results = ours.generate(texts, "", Thicket(outputs, seed), block_size, 2, **options)
+    results = drafted.generate(texts, "", Thicket(outputs, seed), block_size, 2, **options)
     for result, expected in zip(results, plain, strict=True):
         assert tiny.ids(result.hypotheses or [result]) == tiny.ids(expected)
         assert (result.score, *result.logprobs) == pytest.approx((expected[0].score, *expected[0].logprobs), abs=1e-3)

@@ -7,7 +7,6 @@ import pytest
 
 from seqdraft import Generator, OptionError
 from seqdraft.generator import session_of
-from seqdraft.runtime.model.caches import Pool
 from tests import tiny
 from tests.runtime.support import STYLES, Scripted, Watcher
 from tests.watching import record_runs
@@ -105,19 +104,12 @@ def test_max_cache_bytes_bounds_the_batch(bundle, greedy, generator):
 
 
 @pytest.mark.parametrize("drafter", ["none", "twin"])
-def test_beams_stay_within_the_cache_limit_while_other_rows_join(bundle, greedy, monkeypatch, drafter):
-    resize, excess = Pool.resize, []
-
-    def watched(pool, axis, size, live):
-        excess.append(size - pool.largest[axis])
-        resize(pool, axis, size, live)
-
-    monkeypatch.setattr(Pool, "resize", watched)
+def test_beams_stay_within_the_cache_limit_while_other_rows_join(bundle, greedy, drafter):
     with pytest.raises(OptionError) as caught:
         Generator(bundle("t5"), "cpu", max_cache_bytes=1)
     each = int(re.search(r"take ([\d,]+) bytes", str(caught.value))[1].replace(",", ""))
     with Generator(bundle("t5"), "cpu", threads=1, max_cache_bytes=4 * each - 1) as ours:
-        longest = session_of(ours).bundle.manifest.capacity.output
+        longest, room = session_of(ours).bundle.manifest.capacity.output, dict(session_of(ours).batch.pool.largest)
         options = {"num_beams": 9, "min_new_tokens": longest, "max_new_tokens": longest}
 
         async def side_by_side():
@@ -127,4 +119,4 @@ def test_beams_stay_within_the_cache_limit_while_other_rows_join(bundle, greedy,
             )
 
         asyncio.run(side_by_side())
-    assert max(excess) <= 0
+        assert session_of(ours).batch.pool.largest == room

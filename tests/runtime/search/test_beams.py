@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from seqdraft.generator import session_of
 from tests import tiny
 from tests.runtime.support import logprobs
-from tests.watching import record_runs
+from tests.watching import engine_of, record_runs
 
 TEXTS = tiny.sentences(4, seed=1)
 # Common tokens as further end tokens make beams finish at many lengths, which is where searches differ.
@@ -77,14 +76,14 @@ def test_a_model_drafts_by_searching_itself(generator, drafter):
     assert 2.5 * sum(result.steps for result in drafted) < sum(result.steps for result in plain)
 
 
-def test_beams_share_one_row_and_a_fork_copies_nothing(fresh, monkeypatch):
+def test_beams_share_one_row_and_a_fork_copies_nothing(fresh):
     fresh.generate(TEXTS[0], num_beams=4)
-    runs, copies = record_runs(fresh), []
-    monkeypatch.setattr(session_of(fresh).batch.pool, "move", copies.extend)
+    runs = record_runs(fresh)
     fresh.generate(TEXTS[0], drafter="none", num_beams=4, min_new_tokens=48)
     bodies = [tensors for role, tensors in runs if role == "body"]
     assert {tensors["cross.0.key"].shape[0] for tensors in bodies} == {1}
-    assert copies == []
+    assert len({tensors["self.0.key"].address for tensors in bodies}) == 1
+    assert len(engine_of(fresh).copies) < len(bodies), "the caches are only laid out again as they grow"
     assert bodies[-1]["distances"].shape[2] < 4 * 48, "dead branches should be cleared"
 
 

@@ -10,10 +10,10 @@ from seqdraft.bundle.drafters import portable_graphs
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import ALTERNATIVES
 from seqdraft.engines.tensorrt.build import build_engines
-from seqdraft.runtime.drafters.specdec import SpecDecDrafter
 from tests import tiny
 from tests.engines.rules import breaches
 from tests.export.readers.fairseq import block, saving
+from tests.watching import spied
 
 TEXTS, LIMIT = tiny.sentences(6, seed=3), 16
 SIZES = {"max_source": 32, "max_output": 24, "max_block": 8}
@@ -38,17 +38,17 @@ def pair(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("copies", "block_size"), [(True, 8), (False, 3)])
-def test_drafts_match_the_reference(tmp_path, monkeypatch, copies, block_size):
-    state, seen, draft = block.weights(copies), [], SpecDecDrafter.draft
+def test_drafts_match_the_reference(tmp_path, copies, block_size):
+    state, seen = block.weights(copies), []
 
-    def spy(self, rows, size):
-        drafts = draft(self, rows, size)
+    def spy(draft, rows, size):
+        drafts = draft(rows, size)
         seen.extend((row.source, row.output, made) for row, made in zip(rows, drafts, strict=True))
         return drafts
 
-    monkeypatch.setattr(SpecDecDrafter, "draft", spy)
     with Generator(export(tmp_path, state), "cpu", threads=1) as generator:
-        results = generator.generate(TEXTS, drafter="nar", block_size=block_size, batch_size=4, max_new_tokens=LIMIT)
+        drafter = spied(generator, "nar", spy)
+        results = generator.generate(TEXTS, drafter=drafter, block_size=block_size, batch_size=4, max_new_tokens=LIMIT)
     assert tiny.ids(results) == expected()
     assert len({tuple(made.tokens) for *_, made in seen}) > 10
     for source, output, made in seen:
