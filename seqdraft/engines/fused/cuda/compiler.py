@@ -47,8 +47,9 @@ def compiled(kernels: Sequence[str], precision: str, capability: tuple[int, int]
 
 def options(precision: str, capability: tuple[int, int]) -> tuple[str, ...]:
     architecture = "--gpu-architecture=sm_{}{}".format(*capability)
+    language = "--std=c++17", "-default-device"  # NVRTC 13.0 would take a generic lambda for the host's
     # NVRTC's own cache goes through the driver, and we keep the result anyway.
-    return architecture, "--std=c++17", "--fmad=false", "--no-cache", *["-DBF16"] * (precision == "bf16")
+    return architecture, *language, "--fmad=false", "--no-cache", *["-DBF16"] * (precision == "bf16")
 
 
 def _cached(kernel: str, options: tuple[str, ...]) -> Compiled:
