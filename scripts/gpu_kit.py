@@ -8,7 +8,7 @@
     gpu-kit/sanitize memcheck gpu-kit/report --random t5-small --only bits
     gpu-kit/python -m seqdraft --help
 
-That machine needs Python 3.12, transformers, and a torch for CUDA 13, which brings CUDA's libraries and NVRTC.
+That machine needs Python 3.12, transformers, and a torch for CUDA 13, which brings CUDA's libraries, NVRTC and sympy.
 The tests also need pytest, pytest-timeout, pytest-xdist and hypothesis.
 
 To fit, ONNX Runtime's device code for other GPUs, and for mixture-of-experts and low-bit products, is overwritten

@@ -73,7 +73,7 @@ def command(
         with source.numbering(lines):
             workload.sources(Text(workload.bundle))
         name = f"random weights of {random}'s size" if random else model or samples.MODEL
-        print(f"Model: {name}, in {workload.bundle.manifest.precision}. The goals are for fp16 on an H100.")
+        print(f"Model: {name}, in {workload.bundle.manifest.precision}\nThe goals are for fp16 on an H100.")
         print(textwrap.fill(RANDOM, 80) + "\n" if random else "", flush=True)
         failed = 0
         for title, finding in findings(job, card, parts, timeout):
