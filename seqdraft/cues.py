@@ -48,7 +48,7 @@ def find_cues(text: str, vtt: bool) -> Iterator[Cue]:
         raise OptionError(
             "No line has a cue's times, as in 00:00:01,000 --> 00:00:03,000. Check ", Option("format"), "."
         )
-    vtt = vtt or text.lstrip().startswith("WEBVTT")
+    vtt = vtt or text.lstrip("\ufeff").lstrip().startswith("WEBVTT")
     for count, (first, end) in enumerate(pairwise([*times, len(lines)]), 1):
         body = lines[first + 1 : end]
         filled = [line for line in body if line[1].strip()]
@@ -83,7 +83,8 @@ def _without_comments(lines: Sequence[re.Match[str]]) -> Iterator[re.Match[str]]
 
 def _seconds(time: str) -> float:
     clock, fraction, *_ = *re.split("[.,]", "".join(time.split())), ""
-    fields = clock.split(":")[:3]  # some files put a colon before the milliseconds too
+    if len(fields := clock.split(":")) > 3:  # some files put a colon before the milliseconds too
+        fields, fraction = fields[:3], fields[3]
     whole = sum(float(field or 0) * 60**place for place, field in enumerate(reversed(fields)))
     return whole + float("0." + fraction.partition(":")[0])
 

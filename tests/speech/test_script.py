@@ -55,6 +55,11 @@ def test_cues_as_people_save_them():
     assert list(read_cues(text)) == [(1.5, 2, "A & b\nc\n"), (60, 61.25, "42\n")]
 
 
+def test_a_byte_order_mark_and_a_colon_before_the_milliseconds():
+    text = "\ufeffWEBVTT\n\na\n00:00:01:500 --> 00:00:02:000\nhi\n\nb\n00:03.000 --> 00:04.000\nho\n"
+    assert list(read_cues(text)) == [(1.5, 2, "hi\n"), (3, 4, "ho\n")]
+
+
 def test_text_stays_text_in_a_cue():
     segment = Segment(start=3599.9996, end=4000, text=" a <b> -->\n\n& c", token_ids=[])
     assert cue(7, segment, 3601, vtt=False) == "7\n01:00:00,000 --> 01:00:01,000\na <b> -> & c\n\n"
