@@ -180,8 +180,12 @@ class Gpu:
         self._call("cuGraphExecDestroy", captured)
 
     def close(self) -> None:
+        """Closing again does nothing, and what it has read of the card stays."""
+        if self._stream is None:
+            return
         with self:
             self._api.cuStreamDestroy(self._stream)
+        self._stream = None
         self._api.cuDevicePrimaryCtxRelease(self._device)
 
     def _call(self, function: str, *arguments: Any, need: str = "its own work") -> Any:

@@ -15,7 +15,7 @@ log = logging.getLogger("seqdraft")
 
 
 def open_cuda(bundle: Bundle, index: int) -> CudaEngine:
-    with closing(Gpu(index, "cuda")) as gpu:  # held meanwhile, so that its context is made only once
+    with closing(Gpu(index, "cuda")) as gpu:  # held unless there is a probe, so that its context is made only once
         too_old = "the kernels need compute capability {}.{}".format(*OLDEST) if gpu.capability < OLDEST else None
         reason = obstacle(bundle, bundle.path) or too_old
         if not reason and (problem := verdict_for(bundle, gpu).problem):

@@ -19,6 +19,7 @@ from seqdraft.engines.base import OutOfMemory, Run
 from seqdraft.engines.fused.cuda.engine import FusedEngine
 from seqdraft.engines.fused.cuda.trials import TRIALS, Arrays, Trial, trial_tensors
 from seqdraft.engines.fused.cuda.verdict import Verdict
+from seqdraft.engines.gpu.driver import Gpu
 from seqdraft.engines.gpu.engine import GpuEngine
 from seqdraft.engines.ort.cuda import CudaEngine
 from seqdraft.errors import SeqdraftError
@@ -46,6 +47,10 @@ def judge(bundle: Bundle, index: int, clock: Clock = time.perf_counter) -> Verdi
     limits = bundle.manifest.capacity.source, bundle.manifest.capacity.block + 1
     cases: dict[tuple[Graph, Trial], Arrays] = {}
     ours: dict[tuple[Graph, Trial], Outcome] = {}
+    try:
+        Gpu(index, "cuda").close()
+    except SeqdraftError as error:
+        return Verdict(f"their probe could not open the GPU: {error}", lasting=False)
     try:
         with closing(FusedEngine(bundle, index)) as engine:
             graphs = [(graph, engine.network(graph)) for graph in runnable_graphs(bundle, engine.targets)]

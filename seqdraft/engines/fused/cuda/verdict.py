@@ -32,6 +32,7 @@ class Verdict(msgspec.Struct, frozen=True):
 
 
 def verdict_for(bundle: Bundle, gpu: Gpu, command: Sequence[str] = PROBE) -> Verdict:
+    """If a probe has to run, `gpu` is closed first: a card in exclusive mode takes one process at a time."""
     try:
         path = verdict_path(bundle, gpu)
     except SeqdraftError as error:
@@ -42,6 +43,7 @@ def verdict_for(bundle: Bundle, gpu: Gpu, command: Sequence[str] = PROBE) -> Ver
         with suppress(OSError, msgspec.MsgspecError):
             return msgspec.json.decode(path.read_bytes(), type=Verdict)
         log.info("Checking the fused kernels against the ONNX graphs, once for this bundle and GPU.")
+        gpu.close()
         verdict = _probed([*command, str(bundle.path), str(gpu.index)])
         if verdict.lasting:
             with suppress(OSError):  # without a cache, each opening probes
