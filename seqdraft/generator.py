@@ -277,7 +277,7 @@ def _open(reference: Reference, bundle: Bundle | None) -> Session:
     return Session(bundle, openers(device, threads), cap)
 
 
-# For the package's own commands, server and training. These are not part of the public interface.
+# For the package's own commands, server, training and tests. These are not part of the public interface.
 def openers(device: str, threads: int | None) -> Openers:
     def beside(other: Bundle, engine: Engine) -> Engine:
         return open_engine(other, engine.device, threads)

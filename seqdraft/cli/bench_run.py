@@ -168,7 +168,7 @@ class Run:
         self._benches += benches
 
     def _drafters(self, generator: Generator) -> Sequence[str]:
-        """Only the CPU has a twin, so among several devices the others do without its row."""
+        """Among several devices, one that has no twin does without its row."""
         named, several = self.comparison.drafter or [], len(entries(self.model.device)) > 1
         kept = [name for name in named if not (several and name == "twin" and name not in generator.drafters)]
         return kept or ["none"] * bool(named)

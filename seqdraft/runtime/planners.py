@@ -118,6 +118,8 @@ class Planners:
     def _model(self, kind: type[ModelDrafter], bundle: Bundle) -> BaseDrafter:
         with ExitStack() as stack:
             stack.callback((engine := self._openers.beside(bundle, self._batch.engine)).close)
+            if kind is HalfTwinDrafter and engine.most_steps == 1:
+                raise OptionError(f"The twin needs our kernels, and it would run on {engine.kernels}. Use input.")
             drafter = kind(self._verifier, self._text, Batch(engine, bundle, self._batch.max_cache_bytes))
             self._batch.check_fits(claim_of([drafter]))
             stack.pop_all()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from seqdraft.engines.base import Run
 from seqdraft.generator import session_of
 from seqdraft.runtime.multistep import LONGEST_LAUNCH, MultiStep
 from tests import tiny
@@ -39,6 +40,30 @@ def test_the_output_is_that_of_single_steps(remote, generator, rules, batch_size
     ]
     if batch_size == 1:
         assert engine_of(remote).launches < sum(result.steps for result in results)
+
+
+class Overflowing(RemoteEngine):
+    """Marks every step after the second of a launch as not finite."""
+
+    def prepare(self, operations, send=None, receive=None):
+        launch = super().prepare(operations, send, receive)
+        runs = [each for each in operations if isinstance(each, Run) and each.graph.role == "verify"]
+        marks = [run.tensors[len(run.graph.inputs) + run.graph.outputs.index("not_finite")] for run in runs[2:]]
+
+        def overflowing():
+            launch()
+            for mark in marks:
+                self.mirror(mark)[:] = True
+            self.overflows = getattr(self, "overflows", 0) + len(marks)
+
+        return overflowing
+
+
+def test_an_overflow_in_a_later_step_only_ends_the_launch(bundle, generator):
+    with watched(bundle("t5"), Overflowing, StepClock()) as ours:
+        results = ours.generate(TEXTS, drafter="none", batch_size=3)
+        assert engine_of(ours).overflows
+    assert tiny.ids(results) == tiny.ids(generator("t5").generate(TEXTS, drafter="none"))
 
 
 def test_a_stream_gets_its_turn_and_a_users_drafter_every_step(remote, generator):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from seqdraft.engines.base import OutOfMemory
 from seqdraft.runtime.draft import NOTHING, Draft
 from seqdraft.runtime.drafters.base import NO_FORECAST, Forecast
 from seqdraft.runtime.drafters.confidence import ByMargin
@@ -32,20 +33,21 @@ class HalfTwinDrafter(ModelDrafter):
         return 0.25 + 0.25 * breadth * slope
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        return self._unless_it_overflows(rows, lambda: ModelDrafter.draft(self, rows, block_size), NOTHING)
+        return self._unless_it_fails(rows, lambda: ModelDrafter.draft(self, rows, block_size), NOTHING)
 
     def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
         rows = [search.row for search in searches]
-        return self._unless_it_overflows(rows, lambda: ModelDrafter.forecast(self, searches, depth), NO_FORECAST)
+        return self._unless_it_fails(rows, lambda: ModelDrafter.forecast(self, searches, depth), NO_FORECAST)
 
     def can_draft_for(self, row: Row) -> bool:
         return super().can_draft_for(row) and NotFinite not in row.state
 
-    def _unless_it_overflows(self, rows: Sequence[Row], guess: Callable[[], list[Guess]], none: Guess) -> list[Guess]:
+    def _unless_it_fails(self, rows: Sequence[Row], guess: Callable[[], list[Guess]], none: Guess) -> list[Guess]:
         try:
             return guess()
-        except NotFinite:
-            log.info("The twin overflowed in half precision, so %d input(s) go on without it.", len(rows))
+        except (NotFinite, OutOfMemory) as error:
+            cause = "overflowed in half precision" if isinstance(error, NotFinite) else "ran out of memory"
+            log.info("The twin %s, so %d input(s) go on without it.", cause, len(rows))
             for row in rows:
                 row.state[NotFinite] = True
             return [none] * len(rows)

@@ -80,6 +80,7 @@ class Decoder:
         started = self.clock()
         launch.run()
         outputs = _by_node(arrays, launch.fetched, steps)
+        usable = _finite_steps(outputs["not_finite"], steps) if steps > 1 else []
         ids = self.head.read(outputs, call, (firsts[-1] + len(blocks[-1].tokens)) * steps, self.tensors["hidden"])
         self._note_time(self.clock() - started, layout, call, alone=not queued and steps == 1)
 
@@ -88,8 +89,8 @@ class Decoder:
         verdicts = []
         for block, first in zip(blocks, firsts, strict=True):
             if steps > 1:
-                first *= steps
-                block.grow(tuple(ids[first : first + steps - 1]))
+                count, first = usable[first], first * steps
+                block.grow(tuple(ids[first : first + count - 1]))
             verdicts.append(Verdict(block, ids[first : first + len(block.tokens)], first, outputs, self))
         if self.observer:
             self.observer(verdicts)
@@ -107,6 +108,17 @@ def _by_node(arrays: Arrays, names: Sequence[str], steps: int) -> Arrays:
     if steps > 1:
         return {name: arrays[name].reshape(steps, -1).T.reshape(-1) for name in names}
     return {name: arrays[name].reshape(-1, *arrays[name].shape[2:]) for name in names}
+
+
+def _finite_steps(not_finite: np.ndarray, steps: int) -> list[int]:
+    """How many of each row's steps come before an overflow. The marks of all but the first steps are cleared.
+
+    A later step may lie past the row's end. If the row does need it, it comes first in the next launch.
+    """
+    marks = not_finite.reshape(-1, steps)
+    counts = np.where(marks.any(axis=1), marks.argmax(axis=1), steps).tolist()
+    marks[:, 1:] = False
+    return list(counts)
 
 
 def _fill_in(blocks: Sequence[Block], queued: Sequence[QueuedDraft], arrays: Sequence[Arrays]) -> None:

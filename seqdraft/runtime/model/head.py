@@ -58,9 +58,7 @@ class Head:
         wanted = _merged(frozenset([block.wanted for block in blocks]))
         if not listed or self.edits_on_host(wanted):
             return HeadCall(wanted, 0, listed)
-        longest = max(
-            [len(banned) + len(changed) for _, (banned, changed) in listed]
-        )  # none is shorter than `standing`
+        longest = max([len(banned) + len(changed) for _, (banned, changed) in listed])
         return HeadCall(wanted, self.batch.engine.bucket("edits", longest), listed)
 
     def edits_on_host(self, wanted: Wanted) -> bool:
@@ -92,7 +90,9 @@ class Head:
             return
         _write_edits([arrays[name] for name in EDITS], call.listed)
         if "later_edit_ids" in arrays:
-            standing = [(row, edits) for row, block in enumerate(blocks) if (edits := block.row.rules.standing)]
+            # A row that chooses has a list at least as long as these, so they fit.
+            choosing = [(row, block) for row, block in enumerate(blocks) if block.read < len(block.tokens)]
+            standing = [(row, edits) for row, block in choosing if (edits := block.row.rules.standing)]
             _write_edits([arrays[f"later_{name}"] for name in EDITS], standing)
         if "targets" in arrays:
             _write_wants(arrays, blocks, firsts)

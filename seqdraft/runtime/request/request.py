@@ -36,20 +36,11 @@ class Request(ABC):
         self.session, self.options, self.manifest = session, options, session.bundle.manifest
         if (task := self.manifest.architecture.task) != self.task:
             raise OptionError(f"{self.manifest.origin.model} reads {task}, not {self.task}. {INSTEAD[task]}")
-        started, callbacks = time.monotonic(), Callbacks(options, self._fail, observer)
+        callbacks = Callbacks(options, self._fail, observer)
         given = {name: value for name, value in options.items() if name not in (*RUNNING, *CALLBACKS)}
         if given.get("max_new_tokens") is None:
             given.pop("max_new_tokens", None)  # not given, so the checkpoint's own stands
         self.settings = settings = self._read(given | callbacks.replaced())
-        strings, seconds, engine = settings.stopping.strings, settings.stopping.max_time, session.engine
-        self.shared = Shared(
-            Tables(settings.constraints),
-            StopStrings(strings, session.text.spelt) if strings else None,
-            None if seconds is None else started + seconds,
-            callbacks or None,
-            engine.limit("edits"),
-            engine.waits,
-        )
         self.block_size = self._block_size()
         if (drafter := options.get("drafter", "auto")) == "none" and settings.acceptance.lossy:
             none = Option("drafter", "none")
@@ -59,6 +50,15 @@ class Request(ABC):
                 Option("guess"), " cannot be combined with ", Option("drafter", drafter), ". Use auto or input."
             )
         self.planner = None if self.block_size == 0 else planner_for(drafter)
+        strings, seconds, engine = settings.stopping.strings, settings.stopping.max_time, session.engine
+        self.shared = Shared(
+            Tables(settings.constraints),
+            StopStrings(strings, session.text.spelt) if strings else None,
+            None if seconds is None else time.monotonic() + seconds,  # opening a drafter is not counted
+            callbacks or None,
+            engine.limit("edits"),
+            engine.waits,
+        )
         self.batch_size, self.batch_tokens = (
             whole_number(name, options.get(name)) for name in ("batch_size", "batch_tokens")
         )

@@ -27,7 +27,7 @@ class StopStrings:
 
 
 class Deadline:
-    """Scheduler `max_time` into a length, so that the answer for an output never changes once it has been given."""
+    """Turns `max_time` into a length, so that the answer for an output never changes once it has been given."""
 
     def __init__(self, when: float, start: int) -> None:
         self._when, self._longest = when, start

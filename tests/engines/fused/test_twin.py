@@ -9,6 +9,7 @@ from seqdraft import Generator, OptionError, export_bundle, id_tokenizer
 from seqdraft.generator import session_of
 from tests import tiny
 from tests.engines.fused import models
+from tests.speech.whispers import PLAIN, sound, timed
 
 pytestmark = pytest.mark.simulated_gpu
 
@@ -59,6 +60,29 @@ def test_auto_takes_it_where_memory_allows(room, fused_bundle, emulated, caplog)
         assert tiny.ids(generator.generate(SOURCES, **OPTIONS)) == on_cpu(fused_bundle("short", "fp32"))
     assert bool(emulated.device.emulator.launched) == room
     assert ("too little free memory" in caplog.text) != room
+
+
+def test_running_out_of_memory_costs_only_the_drafts(fused_bundle, emulated, caplog):
+    path = fused_bundle("short", "fp32")
+    with caplog.at_level(logging.INFO, "seqdraft"), emulated.open(path, "cuda") as generator:
+        generator.generate(SOURCES[0], drafter="twin", block_size=4, **OPTIONS)
+        own = session_of(generator).planners.batches[0]
+        own.clear()
+        emulated.device.bytes = emulated.device.bytes - own.engine.free_memory() + 1024
+        results = generator.generate(SOURCES[0], drafter="twin", block_size=4, **OPTIONS)
+    assert (results.token_ids, results.steps) == (on_cpu(path)[0], 20)
+    assert "The twin ran out of memory" in caplog.text
+
+
+def test_it_drafts_for_whisper(fused_bundle, emulated):
+    path, audio = fused_bundle("whisper", "fp32"), [sound(2, 1), sound(1, 2)]
+    options = {"language": "en", "max_new_tokens": 16, **PLAIN}
+    with Generator(path, "cpu", threads=1) as generator:
+        expected = generator.transcribe(audio, drafter="none", **options)
+    with emulated.open(path, "cuda") as generator:
+        results = generator.transcribe(audio, drafter="twin", block_size=8, **options)
+    assert list(map(timed, results)) == list(map(timed, expected))
+    assert 2 * sum(each.steps for each in results) < sum(each.steps for each in expected)
 
 
 def test_a_model_that_the_kernels_do_not_cover_has_none(bundle, emulated):
