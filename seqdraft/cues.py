@@ -86,7 +86,7 @@ def _seconds(time: str) -> float:
     if len(fields := clock.split(":")) > 3:  # some files put a colon before the milliseconds too
         fields, fraction = fields[:3], fields[3]
     whole = sum(float(field or 0) * 60**place for place, field in enumerate(reversed(fields)))
-    return whole + float("0." + fraction.partition(":")[0])
+    return round(whole + float("0." + fraction.partition(":")[0]), 6)
 
 
 def _number(line: re.Match[str]) -> int | None:

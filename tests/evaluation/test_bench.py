@@ -63,15 +63,16 @@ def test_a_batched_call_has_every_input_and_peers_use_the_same_beam(measure, tur
 
 
 @pytest.mark.usefixtures("turns")
-def test_the_peers_get_the_checkpoints_beams(measure, tmp_path):
+def test_the_peers_get_the_checkpoints_beams(measure, tmp_path, monkeypatch):
     folder = tiny.save(tmp_path / "checkpoint", "t5", generation={"num_beams": 3, "early_stopping": True})
-    path = export_bundle(folder, tmp_path / "bundle", max_source=64, max_output=16)
-    _, report, systems = measure(path)
+    export_bundle(folder, tmp_path / "bundle", max_source=64, max_output=16)
+    monkeypatch.chdir(tmp_path)  # a long path cannot be wrapped in the command that it advises
+    _, report, systems = measure("bundle")
     for name in ("input, beam 3", "ctranslate2", "transformers"):
         assert (systems[name]["beams"], systems[name]["identical_to_beam"]) == (3, 1)
     assert all(systems[choice["name"]]["beams"] == 3 for choice in report["choices"])
     for flags in (("--num-beams", 1), ("--accept-top", 2)):
-        _, report, systems = measure(path, "--peers", "transformers", *flags)
+        _, report, systems = measure("bundle", "--peers", "transformers", *flags)
         assert (systems["transformers"]["beams"], systems["transformers"]["identical_to_greedy"]) == (1, 1)
         assert "--num-beams 1" in shlex.join(report["choices"][0]["command"])
 

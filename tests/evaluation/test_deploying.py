@@ -189,7 +189,9 @@ def test_the_peers_are_put_on_the_same_card_at_the_same_precision(checkpoint, tm
     device, settings = opened.pop()
     assert (device, settings["device_index"], settings["compute_type"]) == ("cuda", 1, "float16")
 
-    monkeypatch.setitem(sys.modules, "faster_whisper", SimpleNamespace(WhisperModel=note))
+    monkeypatch.setitem(
+        sys.modules, "faster_whisper", SimpleNamespace(WhisperModel=note, BatchedInferencePipeline=None)
+    )
     FasterWhisper(folder, "fp16", machine, {}, 8, [])
     assert opened.pop()[:3] == ("cuda", 1, "float16")
 

@@ -195,7 +195,8 @@ def test_graphs_hold_no_weights_so_their_size_limit_does_not_bind(bundle):
     for graph in graphs.values():
         for tensor in onnx.load(graph, load_external_data=False).graph.initializer:
             places = {entry.key: entry.value for entry in tensor.external_data}
-            assert places.get("location") == WEIGHTS or tensor.ByteSize() < 100, tensor.name
+            ids = tensor.data_type == onnx.TensorProto.INT64 and len(tensor.dims) == 1  # a head numbers the vocabulary
+            assert places.get("location") == WEIGHTS or ids or tensor.ByteSize() < 100, tensor.name
     verify = onnx.load(graphs["verify"], load_external_data=False)
     assert sum(bool(tensor.external_data) for tensor in verify.graph.initializer) > 30
 

@@ -8,6 +8,7 @@ import torch
 
 from seqdraft import Generator
 from seqdraft.runtime.model.encoder import Sources
+from seqdraft.speech.options import FALLBACK
 from tests import tiny
 from tests.speech import whispers
 from tests.speech.whispers import PLAIN, RATE, TEXT, oracle, sound, timed
@@ -135,7 +136,8 @@ def test_a_window_that_fails_a_test_is_sampled_without_being_encoded_again(liste
         results = listener().transcribe(
             SOUNDS[:2], "de", word_timestamps=True, num_beams=2, **lenient | strict, **short
         )
-        assert all(result.segments[0].temperature for result in results)
+        assert all(result.steps >= len(FALLBACK) for result in results)  # the likeliest attempt may be the first
+        assert any(result.segments[0].temperature for result in results)
         assert encodings == ["encoder"] * 2
 
 

@@ -129,7 +129,7 @@ def test_minutes_bound_the_training_and_a_stall_is_not_charged(bundle, copy, mon
     monkeypatch.setattr(fit, "REPORTS", 1)
     result = drafters.train(copy(bundle("t5")), "blockwise", sources=FEW, steps=None, minutes=0.3)
     assert result.minutes == pytest.approx(0.3)
-    assert result.steps == 18 - (fit.STALL - 1)
+    assert result.steps == 18 - (fit.LONGEST_STEP - 1)
 
 
 def test_the_best_weights_are_kept(bundle, copy, cache, monkeypatch):

@@ -57,7 +57,7 @@ def test_ids_train_the_drafter_that_their_text_does(numbers, tmp_path):
 def test_no_distance_lets_a_draft_end_the_output(generator):
     class Ending:
         def draft(self, rows, block_size):
-            return [list(row.rules.ends) for row in rows]
+            return [[1] for _ in rows]  # the end token
 
     texts, model = tiny.sentences(4, seed=1), generator("t5")
     greedy = tiny.ids(model.generate(texts, drafter="none"))
