@@ -11,6 +11,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left alone with one at the end."""
+    first = ("serving/test_ray.py", "engines/null_gpu/", "engines/fused/")
+    items.sort(key=lambda item: not any(part in item.nodeid for part in first))
+    items.sort(key=lambda item: first[0] not in item.nodeid)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """No test reads or writes the user's own cache of bundles."""
