@@ -55,7 +55,7 @@ def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting
         search.advance(verdict)
     for group in groups:
         group.planner.learn()
-    if not queued and len(decoder.multistep.counts) > 1:
+    if len(decoder.multistep.counts) > 1 and not queued and not (groups and groups[0].block_size):
         decoder.multistep.observe(batch.size, steps or 1, decoder.seconds, decoder.clock() - drafted)
     if steps:
         kept = [(search.steps - old, search.over) for search, old in zip(searches, before, strict=True)]

@@ -42,8 +42,7 @@ def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> 
 def write_blocks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout, firsts: Sequence[int]) -> None:
     """With several steps, `starts`, `positions` and `distances` have one more axis in front."""
     (size, *_), width, keys, _, steps = layout
-    packed, starts = "spread" in arrays, np.array(batch.padded([block.start for block in blocks]))
-    tokens: list[int] = []
+    packed, tokens = "spread" in arrays, list[int]()
     for block in blocks:
         tokens += block.tokens if packed else block.tokens + (0,) * (width - len(block.tokens))
     given = arrays["given" if "given" in arrays else "tokens"].reshape(-1)
@@ -53,23 +52,31 @@ def write_blocks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: 
         for block, first in zip(blocks, firsts, strict=True):
             deferred[first + block.known : first + len(block.tokens)] = True
     arrays["source_lengths"][:] = batch.source_lengths
-    arrays["starts"][:] = starts = starts if steps == 1 else starts + batch.counting[:steps, None]
-
-    positions = starts[..., None] + batch.counting[:width]
-    trees = [(index, block) for index, block in enumerate(blocks) if type(block) is not Block]
-    for index, tree in trees:
-        own = tree.positions
-        positions[index], positions[index, : len(own)] = own[0], own  # any place that exists will do for padding
-    if size == steps == 1 and not trees:
-        arrays["distances"][0] = chain_distances(keys)[blocks[0].start : blocks[0].start + width]
+    if size == steps == 1 and type(blocks[0]) is Block:  # the usual call, for which slices are quicker
+        arrays["starts"][0] = start = blocks[0].start
+        arrays["distances"][0] = chain_distances(keys)[start : start + width]
+        positions = np.arange(start, start + width)[None]
     else:
-        arrays["distances"][:] = chain_distances(keys)[positions]
-    for index, tree in trees:
-        tree.mark(arrays["distances"][index])
+        positions = _write_places(arrays, batch, blocks, layout)
     if packed:
         positions = _pack(arrays, [len(block.tokens) for block in blocks], firsts, positions, batch.counting[:width])
     if "positions" in arrays:
         arrays["positions"][:] = positions.reshape(arrays["positions"].shape)
+
+
+def _write_places(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout) -> np.ndarray:
+    """Each block's start, and the keys that each node sees. -> the nodes' positions"""
+    starts = np.array(batch.padded([block.start for block in blocks]))
+    arrays["starts"][:] = starts = starts if layout.steps == 1 else starts + batch.counting[: layout.steps, None]
+    positions: np.ndarray = starts[..., None] + batch.counting[: layout.width]
+    trees = [(index, block) for index, block in enumerate(blocks) if type(block) is not Block]
+    for index, tree in trees:
+        own = tree.positions
+        positions[index], positions[index, : len(own)] = own[0], own  # any place that exists will do for padding
+    arrays["distances"][:] = chain_distances(layout.keys)[positions]
+    for index, tree in trees:
+        tree.mark(arrays["distances"][index])
+    return positions
 
 
 def _pack(
