@@ -31,8 +31,7 @@ def findings(job: Job, gpu: Gpu, chosen: Collection[str], patience: float) -> It
 
 def _probe(bundle: Bundle, gpu: Gpu) -> tuple[Finding, str | None]:
     """-> its verdict, and why our kernels will not run"""
-    too_old = "the kernels need compute capability {}.{}".format(*coverage.OLDEST)
-    if reason := coverage.obstacle(bundle, bundle.path) or (too_old if gpu.capability < coverage.OLDEST else None):
+    if reason := coverage.obstacle(bundle, bundle.path) or coverage.card_obstacle(gpu.capability):
         return Finding("not needed"), reason
     if problem := verdict_for(bundle, gpu).problem:
         return Finding(f"our kernels are not used, since {problem}", False), "the kernels failed their probe"

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from seqdraft.errors import Option, OptionError
-from seqdraft.evaluation.judge import FAR, TIE, Difference, Judge, Mismatch
+from seqdraft.evaluation.judge import FAR, TIE, Difference, Judge, Mismatch, first_difference
 from seqdraft.evaluation.speech.oracle import Departure, SpeechOracle, Timed
 from seqdraft.evaluation.speech.workload import SpeechWorkload
 from seqdraft.evaluation.workload import BEAMS
@@ -93,12 +92,12 @@ class SpeechJudge(Judge):
     def _against_beams(self, index: int, written: Written) -> Difference | None:
         """transformers cannot be made to follow beams, so the outputs are compared as they are."""
         segments = self._searched(index)
-        ours, theirs = ([token for *_, ids in each for token in ids] for each in (written.segments, segments))
-        for place, (found, expected) in enumerate(zip_longest(ours, theirs)):
-            if found != expected:
-                exact = self._generator.precision == "fp32"
-                return Difference("fault" if exact else "rounding", tuple(ours[:place]), found, expected)
-        return self._other_segments(written, segments)
+        ours, theirs = written.token_ids, [token for *_, ids in segments for token in ids]
+        if ours == theirs:
+            return self._other_segments(written, segments)
+        place, found, expected = first_difference(ours, theirs)
+        exact = self._generator.precision == "fp32"
+        return Difference("fault" if exact else "rounding", tuple(ours[:place]), found, expected)
 
     def _other_segments(self, written: Written, segments: list[Timed]) -> Difference | None:
         # Without timestamps, transformers ends every segment at its window's end, and we at the recording's.
@@ -111,8 +110,8 @@ class SpeechJudge(Judge):
     def against_greedy(self, index: int, written: Written, plain: Written) -> Difference | None:
         greedy = plain.outputs
         for window, (ours, theirs) in enumerate(zip([*written.outputs, ()], [*greedy, ()], strict=False)):
-            pairs = enumerate(zip([*ours, None], [*theirs, None], strict=False))
-            for place, (_, expected) in (each for each in pairs if each[1][0] != each[1][1]):
+            if ours != theirs:
+                place, _, expected = first_difference(ours, theirs)
                 first, second = (
                     sum(each.behind for each in self._follow(index, outputs)[0] if each[:2] == (window, place))
                     for outputs in (written.outputs, greedy)

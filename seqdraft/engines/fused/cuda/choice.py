@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import cache
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.engines.fused.cuda.coverage import OLDEST, obstacle, obstacle_in_half
+from seqdraft.engines.fused.cuda.coverage import card_obstacle, obstacle, obstacle_in_half
 from seqdraft.engines.fused.cuda.engine import FusedEngine
 from seqdraft.engines.fused.cuda.verdict import verdict_for
 from seqdraft.engines.gpu.driver import Gpu
@@ -16,7 +16,7 @@ log = logging.getLogger("seqdraft")
 
 def open_cuda(bundle: Bundle, index: int) -> CudaEngine:
     with closing(Gpu(index, "cuda")) as gpu:  # held unless there is a probe, so that its context is made only once
-        too_old = "the kernels need compute capability {}.{}".format(*OLDEST) if gpu.capability < OLDEST else None
+        too_old = card_obstacle(gpu.capability)
         reason = obstacle(bundle, bundle.path) or too_old
         if not reason and (problem := verdict_for(bundle, gpu).problem):
             reason = f"the kernels failed their probe: {problem.rstrip('.')}"

@@ -11,6 +11,11 @@ from seqdraft.errors import SeqdraftError
 OLDEST = (8, 0)  # compute capability, for the tensor cores' instructions
 
 
+def card_obstacle(capability: tuple[int, int]) -> str | None:
+    """Why every model must run on its graphs on such a card."""
+    return "the kernels need compute capability {}.{}".format(*OLDEST) if capability < OLDEST else None
+
+
 def obstacle(bundle: Bundle, folder: Path) -> str | None:
     """Why the model, or the drafter in that folder, must run on its graphs."""
     if (precision := bundle.manifest.precision) not in ("fp16", "bf16"):
