@@ -3,7 +3,6 @@
 from fractions import Fraction
 from functools import cache
 
-import av
 import numpy as np
 import torch
 import transformers
@@ -138,6 +137,8 @@ def timed(transcript):
 
 def write(path, samples, codec=None, rate=RATE, layout="mono", video_seconds=0, start=0, bit_rate=None, **options):
     """Encode 16 kHz samples as a file of the kind that its suffix names, with the same sound in every channel."""
+    import av  # here, since the GPU's tests run without it
+
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec or container.default_audio_codec, rate=rate, layout=layout)
         if bit_rate:
