@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from seqdraft.bundle.manifest import Architecture, GraphRecord, Target
+from seqdraft.bundle.manifest import Architecture, GraphRecord, Target, numpy_type
 
 GRAPH_VERSION = 6  # graphs of any other are written again from the lasting part
 
@@ -90,7 +90,7 @@ def _signature(graph: Graph) -> dict[str, TensorType]:
     for name, text in zip(graph.inputs + graph.outputs, graph.types, strict=True):
         dtype, *dims = re.findall(r"[^\[\],]+", text)
         if name not in caches:
-            signature[name] = TensorType(np.dtype(dtype), tuple(int(dim) if dim.isdigit() else dim for dim in dims))
+            signature[name] = TensorType(numpy_type(dtype), tuple(int(dim) if dim.isdigit() else dim for dim in dims))
     return signature
 
 

@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any, Literal, get_args
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -15,14 +14,20 @@ Target = Literal["portable", "cpu", "cuda"]  # the form of a graph. Every engine
 Task = Literal["text", "speech"]  # what a model reads
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
-FLOAT_TYPES: dict[str, np.dtype] = {  # of attention and its caches
-    "fp32": np.dtype(np.float32),
-    "fp16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "int8": np.dtype(np.float32),
-}
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
+
+
+def numpy_type(name: str) -> np.dtype:
+    """ml_dtypes teaches NumPy bfloat16. It takes longer to import than all the rest, so only bf16 pays for it."""
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)
+
+
+def float_type(precision: Precision) -> np.dtype:
+    """Of attention and its caches."""
+    return numpy_type({"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "float32"}[precision])
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -11,15 +11,15 @@ import numpy as np
 import onnx_ir as ir
 
 from seqdraft.bundle.folder import read_header
-from seqdraft.bundle.manifest import FLOAT_TYPES, Architecture, Precision
+from seqdraft.bundle.manifest import Architecture, Precision, float_type
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.quantize import LINEAR, balanced_head, by_output
 from seqdraft.export.readers.folder import Loader
 
 _CODES = {
-    "F32": FLOAT_TYPES["fp32"],
-    "F16": FLOAT_TYPES["fp16"],
-    "BF16": FLOAT_TYPES["bf16"],
+    "F32": float_type("fp32"),
+    "F16": float_type("fp16"),
+    "BF16": float_type("bf16"),
     "I8": np.dtype(np.int8),
     "U8": np.dtype(np.uint8),
 }
@@ -44,9 +44,9 @@ def storage(architecture: Architecture, precision: Precision, weights: Mapping[s
             return by_output(name.removesuffix(".weight"), weight)
         overflows = precision == "fp16" and architecture.wide_activations and ".ffn.out." in name
         exact = "norm." in name or name.endswith((".positions", ".position_bias"))
-        kind = "fp16" if precision == "int8" and name.endswith(".embedding") else precision
+        kind: Precision = "fp16" if precision == "int8" and name.endswith(".embedding") else precision
         with np.errstate(over="ignore"):
-            stored = weight.astype(FLOAT_TYPES["fp32" if overflows or exact else kind], copy=False)
+            stored = weight.astype(float_type("fp32" if overflows or exact else kind), copy=False)
         if stored.dtype == np.float16 and (np.isinf(stored) & np.isfinite(weight)).any():
             raise SeqdraftError(f"The weight {name} does not fit in fp16. Export in bf16 or fp32.")
         return {name: stored}

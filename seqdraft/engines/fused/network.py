@@ -8,7 +8,7 @@ import numpy as np
 from seqdraft.bundle import drafters
 from seqdraft.bundle.folder import WEIGHTS, Bundle
 from seqdraft.bundle.graphs import CPU_WEIGHTS, aligned
-from seqdraft.bundle.manifest import FLOAT_TYPES, Architecture
+from seqdraft.bundle.manifest import Architecture, float_type
 from seqdraft.engines.fused.weights import StoredWeights, shortlist_tables
 
 
@@ -23,7 +23,7 @@ class Network:
 
 def read_model(bundle: Bundle) -> Network:
     manifest, weights = bundle.manifest, StoredWeights(bundle.path / WEIGHTS)
-    return Network(manifest.architecture, weights, FLOAT_TYPES[manifest.precision], aligned(manifest.capacity.cache))
+    return Network(manifest.architecture, weights, float_type(manifest.precision), aligned(manifest.capacity.cache))
 
 
 def read_network(bundle: Bundle, folder: Path) -> Network | None:

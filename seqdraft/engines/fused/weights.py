@@ -6,10 +6,9 @@ import numpy as np
 
 from seqdraft.bundle.drafters import DrafterConfig
 from seqdraft.bundle.folder import damaged, read_header
-from seqdraft.bundle.manifest import FLOAT_TYPES
+from seqdraft.bundle.manifest import numpy_type
 
-TYPES = {"F32": FLOAT_TYPES["fp32"], "F16": FLOAT_TYPES["fp16"], "BF16": FLOAT_TYPES["bf16"]}
-TYPES |= {"I8": np.dtype(np.int8), "U8": np.dtype(np.uint8)}
+TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I8": "int8", "U8": "uint8"}
 INPUTS_PER_ROW = {"I8": 1, "U8": 2}  # of an integer layer, which is stored by input
 
 
@@ -49,7 +48,7 @@ class StoredWeights:
         try:
             entry = self._entries[self.stored_name(name)]
             start = self._start + entry["data_offsets"][0]
-            return np.memmap(self.path, TYPES[entry["dtype"]], "r", start, tuple(entry["shape"]))
+            return np.memmap(self.path, numpy_type(TYPES[entry["dtype"]]), "r", start, tuple(entry["shape"]))
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise damaged(self.path.parent, f"{self.path.name} cannot be read ({error})") from error
 

@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from seqdraft.bundle.folder import WEIGHTS, Bundle, damaged, read_header
 from seqdraft.bundle.graphs import Graph
-from seqdraft.bundle.manifest import FLOAT_TYPES
+from seqdraft.bundle.manifest import float_type
 from seqdraft.engines.base import Tensor
 from seqdraft.errors import SeqdraftError
 
@@ -51,7 +51,7 @@ def element_type(tensor: Tensor) -> int:
 
 def mapped_weights(bundle: Bundle, names: Iterable[str]) -> dict[str, np.ndarray]:
     """Embeddings of a float bundle, mapped from their file, under the names that they are stored by."""
-    path, dtype = bundle.path / WEIGHTS, FLOAT_TYPES[bundle.manifest.precision]
+    path, dtype = bundle.path / WEIGHTS, float_type(bundle.manifest.precision)
     try:
         entries, aliases, start = read_header(path)
         return {

@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the bfloat16 type)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -154,6 +153,8 @@ def _open(file: Path) -> Any:
 
 
 def _read(file: Path, name: str) -> np.ndarray:
+    import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the bfloat16 type)
+
     with _open(file) as tensors:
         if (kind := tensors.get_slice(name).get_dtype()) not in ("F32", "F16", "BF16"):
             raise SeqdraftError(f"{name} in {file} is {kind}. Export needs fp32, fp16 or bf16 weights.")

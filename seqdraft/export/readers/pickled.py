@@ -18,12 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from seqdraft.bundle.manifest import FLOAT_TYPES
+from seqdraft.bundle.manifest import numpy_type
 from seqdraft.errors import SeqdraftError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_FLOATS = {"Float": FLOAT_TYPES["fp32"], "Half": FLOAT_TYPES["fp16"], "BFloat16": FLOAT_TYPES["bf16"]}
-_ITEM_BYTES = {name: dtype.itemsize for name, dtype in _FLOATS.items()} | {
+_FLOATS = {"Float": "float32", "Half": "float16", "BFloat16": "bfloat16"}
+_ITEM_BYTES = {
+    **{"Float": 4, "Half": 2, "BFloat16": 2},
     **{"Double": 8, "Long": 8, "Int": 4, "Short": 2, "Char": 1, "Byte": 1, "Bool": 1},
     **{"ComplexFloat": 8, "ComplexDouble": 16, "Untyped": 1},
 }
@@ -85,10 +86,11 @@ class StoredTensor:
     def load(self) -> np.ndarray:
         """A float32 copy."""
         storage = self._storage
-        if (dtype := _FLOATS.get(storage.kind)) is None:
+        if storage.kind not in _FLOATS:
             raise SeqdraftError(
                 f"A weight in {storage.path} is a {storage.kind}Tensor. Export needs fp32, fp16 or bf16 weights."
             )
+        dtype = numpy_type(_FLOATS[storage.kind])
         with _reading(storage.path):
             if math.prod(self.shape) > self._span:
                 raise ValueError("a tensor has more elements than are stored for it")
