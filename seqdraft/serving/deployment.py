@@ -13,9 +13,10 @@ from ray.serve.exceptions import RayServeException
 
 from seqdraft.errors import SeqdraftError
 from seqdraft.serving.app import ServerConfig
+from seqdraft.serving.board import Board
 from seqdraft.serving.instance import is_private
 from seqdraft.serving.ray_internals import serve_client
-from seqdraft.serving.replica import DRAIN_SECONDS, Board, Replica
+from seqdraft.serving.replica import DRAIN_SECONDS, Replica
 from seqdraft.serving.workers import ModelToOpen, place
 
 NAME = "seqdraft"
