@@ -14,7 +14,6 @@ from seqdraft.serving.workers import ModelToOpen, place
 log = logging.getLogger("seqdraft")
 
 LOADING = ("device", "precision", "threads", "revision", "max_cache_bytes")
-RETRIES = 3  # of a task whose worker died. By default Ray would try for ever a batch that kills its worker.
 
 
 def generate_dataset(
@@ -26,11 +25,13 @@ def generate_dataset(
     workers: int = 1,
     gpus_per_worker: float | None = None,
     rows_per_task: int = 256,
+    retries: int = 3,
     **options: Any,
 ) -> Any:
     """A `ray.data.Dataset` with each row's generated text added, and all its other columns kept.
 
     Each worker opens the model once. `options` are the arguments of `Generator` and of its `generate`.
+    A task whose worker dies is run again up to `retries` times.
     """
     require_ray()
     import ray.data
@@ -39,6 +40,7 @@ def generate_dataset(
         raise OptionError(Option("dataset"), f" must be a ray.data.Dataset, not {type(dataset).__name__}.")
     whole_number("workers", workers)
     whole_number("rows_per_task", rows_per_task)
+    whole_number("retries", retries, 0)
     for name, idle in (("num_return_sequences", 1), ("logprobs", False), ("trace", False)):
         if options.get(name) not in (None, idle):
             raise OptionError("generate_dataset keeps one text a row. Leave out ", Option(name), ".")
@@ -58,7 +60,7 @@ def generate_dataset(
             batch_size=rows_per_task,
             batch_format="pyarrow",
             udf_modifying_row_count=False,
-            max_task_retries=RETRIES,
+            max_task_retries=retries,  # by default Ray would try for ever a batch that kills its worker
             **resources,
         )
 

@@ -145,10 +145,9 @@ def test_one_block_is_shared_among_the_workers_and_a_batch_that_kills_them_ends_
         wait_until(lambda: len(list(tmp_path.iterdir())) > 1)
         os._exit(1)
 
-    with existing_ray(address), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("seqdraft.serving.data.RETRIES", 1)
+    with existing_ray(address):
         rows = ray.data.from_items([{"text": text} for text in TEXTS], override_num_blocks=1)
-        options = {"do_sample": True, "logits_processor": die_once_both_work}
+        options = {"retries": 0, "do_sample": True, "logits_processor": die_once_both_work}
         with pytest.raises(ray.exceptions.RayActorError):
             generate_dataset(rows, bundle("t5"), workers=2, rows_per_task=8, device="cpu", **options).take_all()
 
