@@ -12,6 +12,7 @@ from seqdraft import Generator, OptionError, SeqdraftError
 from seqdraft.generator import session_of
 from seqdraft.serving.service import service_for
 from tests import tiny
+from tests.watching import WatchedEngine, record_runs, watched
 
 TEXTS = tiny.sentences(40, seed=5)
 LONG = {"min_new_tokens": 40}
@@ -181,12 +182,18 @@ def test_a_drain_answers_what_is_under_way_and_tells_the_rest_to_retry(gated, in
 @pytest.mark.parametrize(
     ("options", "rows"), [({}, 32), ({"batch_size": 4}, 4), ({"batch_size": 2, "num_beams": 3}, 2)]
 )
-def test_the_warm_up_covers_every_batch_that_requests_can_make(bundle, monkeypatch, options, rows):
-    with Generator(bundle("t5"), "cpu", threads=1) as ours:
-        sizes = []
-        monkeypatch.setattr(session_of(ours), "warm_up", lambda size, *_, **__: sizes.append(size))
+def test_the_warm_up_covers_every_batch_that_requests_can_make(bundle, options, rows):
+    class Bucketed(WatchedEngine):
+        """As on a GPU, each size of batch is to be run ahead of time."""
+
+        def buckets(self, axis, most):
+            return list(range(1, most + 1)) if axis == "batch" else super().buckets(axis, most)
+
+    with watched(bundle("t5"), Bucketed) as ours:
+        runs = record_runs(ours)
         service_for(ours, options, 64).warm_up()
-        assert sizes == [rows] == [session_of(ours).batch.max_rows]
+        sizes = [tensors["starts"].shape[0] for _, tensors in runs if "starts" in tensors]
+        assert max(sizes) == rows == session_of(ours).batch.max_rows
 
 
 def test_only_the_languages_may_be_left_to_each_request(bundle):

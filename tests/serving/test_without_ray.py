@@ -1,6 +1,7 @@
 """What is settled before Ray starts, and the parts of the adapters that need none."""
 
 import asyncio
+import ctypes
 import json
 import re
 import shutil
@@ -16,7 +17,7 @@ from typer.testing import CliRunner
 
 from seqdraft import SeqdraftError
 from seqdraft.cli import application, serve
-from seqdraft.serving import instance, proxy, workers
+from seqdraft.serving import instance, proxy
 from seqdraft.serving.data import Generate
 from seqdraft.serving.workers import ModelToOpen, place
 
@@ -27,13 +28,26 @@ class Reached(Exception):
 
 @pytest.fixture
 def run(monkeypatch, bundle):
-    def stop(*_):
+    def stop(*_, **__):
         raise Reached
 
     monkeypatch.delenv(serve.KEY_VARIABLE, raising=False)
-    monkeypatch.setattr(serve, "private_ray", stop)
-    monkeypatch.setattr(serve, "existing_ray", stop)
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray reads it on import, and later tests join one
+    monkeypatch.setattr("ray.init", stop)
     return lambda *flags: CliRunner().invoke(application(), ["serve", str(bundle("t5")), *flags]).exception
+
+
+def pretend_driver(monkeypatch, installed):
+    """NVIDIA's driver loads or does not, whatever this machine has."""
+    load = ctypes.CDLL
+
+    def library(name, *arguments, **options):
+        if name not in ("libcuda.so.1", "nvcuda.dll"):
+            return load(name, *arguments, **options)
+        if not installed:
+            raise OSError(name)
+
+    monkeypatch.setattr(ctypes, "CDLL", library)
 
 
 def test_wrong_flags_fail_before_ray_starts(run):
@@ -75,7 +89,7 @@ def test_a_container_does_not_start_without_a_key(run, image):
 
 
 def test_a_missing_extra_is_named(run, monkeypatch):
-    monkeypatch.setattr(instance, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "ray", None)
     assert ".[serve]" in str(run())
 
 
@@ -95,7 +109,7 @@ def test_neither_the_library_nor_the_command_line_imports_ray():
 )
 def test_two_workers_share_what_ray_has(monkeypatch, bundle, cluster, device, share, opened, reserved):
     monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"cluster_resources": lambda: cluster}))
-    monkeypatch.setattr(workers, "driver_installed", lambda: True)
+    pretend_driver(monkeypatch, True)
     model, resources = place(ModelToOpen(str(bundle("t5")), device), 2, share)
     assert ((model.device, model.threads), (resources["num_cpus"], resources["num_gpus"])) == (opened, reserved)
 
@@ -134,7 +148,7 @@ def test_a_ray_that_cannot_start_is_one_message_and_leaves_no_handler(monkeypatc
 def test_a_gpu_that_the_model_cannot_use_is_not_asked_for(monkeypatch, bundle, precision, nvidia):
     cluster = {"CPU": 8, "GPU": 1, instance.PRIVATE: 1}
     monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"cluster_resources": lambda: cluster}))
-    monkeypatch.setattr(workers, "driver_installed", lambda: nvidia)
+    pretend_driver(monkeypatch, nvidia)
     model, resources = place(ModelToOpen(str(bundle("t5", precision))), 2, None)
     assert (model.device, resources["num_gpus"]) == ("cpu", 0)
 

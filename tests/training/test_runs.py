@@ -2,20 +2,25 @@
 
 import itertools
 import json
+import logging
 import sys
+import time
 import tracemalloc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from seqdraft import Generator, InputError, OptionError, SeqdraftError, export_bundle
-from seqdraft.training import corpus, distil, fit, kinds, train_drafter
+from seqdraft.bundle.folder import Bundle
+from seqdraft.training import corpus, fit, train_drafter
 from seqdraft.training.corpus import Corpus
-from seqdraft.training.distil import Distiller, read_shard
+from seqdraft.training.distil import SHARD_LINES, Distiller, read_shard
+from seqdraft.training.finetune import FineTuned
 from seqdraft.training.optimiser import Optimiser
+from seqdraft.training.settings import SIZES, TrainingRun, configure
 from tests import drafters, tiny, tiny_families
 from tests.cli.running import run, write_lines
 
@@ -28,24 +33,16 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def distilled(bundle, texts, **options):
+def distilled(bundle, texts, kind=Distiller, **options):
     with Generator(bundle, "cpu", threads=1) as generator:
-        distiller = Distiller(generator, {"max_new_tokens": 10, **options})
+        distiller = kind(generator, {"max_new_tokens": 10, **options})
         return distiller.shards(distiller.encoded(texts, {}))
 
 
-def interrupt(monkeypatch, owner, name, call):
-    """Ctrl-C arrives as that call of a method starts. Return a list that counts the calls."""
-    original, calls = getattr(owner, name), []
-
-    def wrapper(*arguments):
-        calls.append(1)
-        if len(calls) == call:
-            raise KeyboardInterrupt
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, name, wrapper)
-    return calls
+def after_each_step(hook):
+    """For the length of a block, `hook` gets each training step's number, from 1, and torch's optimiser."""
+    steps = itertools.count(1)
+    return register_optimizer_step_post_hook(lambda optimiser, *_: hook(next(steps), optimiser))
 
 
 def weights(result):
@@ -68,23 +65,33 @@ def test_shards_hold_transformers_outputs_and_states(bundle, checkpoint, name):
         np.testing.assert_allclose(example.states, output.decoder_hidden_states[-1][0], atol=5e-3)
 
 
-def test_distillation_resumes_and_redoes_only_what_it_must(bundle, cache, monkeypatch):
-    monkeypatch.setattr(distil, "SHARD_LINES", 10)
-    calls = interrupt(monkeypatch, Distiller, "distil", 3)
+def test_distillation_resumes_and_redoes_only_what_it_must(bundle, cache):
+    texts, calls = [" ".join(words) for words in itertools.product(tiny.WORDS, repeat=2)][: 3 * SHARD_LINES + 9], []
+
+    class Interrupted(Distiller):
+        def distil(self, sources):
+            calls.append(1)
+            if len(calls) == 3:
+                raise KeyboardInterrupt
+            super().distil(sources)
+
     with pytest.raises(KeyboardInterrupt):
-        distilled(bundle("t5"), FEW)
-    shards = distilled(bundle("t5"), FEW)
+        distilled(bundle("t5"), texts, Interrupted, max_new_tokens=1)
+    shards = distilled(bundle("t5"), texts, Interrupted, max_new_tokens=1)
     assert (len(shards), len(calls)) == (4, 5)
     shards[1].write_bytes(shards[1].read_bytes()[:-9])
-    assert distilled(bundle("t5"), FEW) == shards
+    assert distilled(bundle("t5"), texts, Interrupted, max_new_tokens=1) == shards
     assert len(calls) == 6
-    for other in (distilled(bundle("t5"), FEW[:10], max_new_tokens=9), distilled(bundle("t5-gated"), FEW[:10])):
-        assert not set(other) & set(shards)
+    assert distilled(bundle("t5"), texts[-9:], max_new_tokens=1) == shards[-1:]
+    for name, limit in (("t5", 2), ("t5-gated", 1)):
+        assert not set(distilled(bundle(name), texts[-9:], max_new_tokens=limit)) & set(shards)
 
 
 def test_an_epoch_has_every_line_but_those_held_out_in_bounded_memory(bundle, monkeypatch):
-    monkeypatch.setattr(distil, "SHARD_LINES", 20)
-    shards = distilled(bundle("t5"), tiny.sentences(400, seed=4, longest=30))
+    texts = tiny.sentences(400, seed=4, longest=30)
+    with Generator(bundle("t5"), "cpu", threads=1) as generator:
+        distiller = Distiller(generator, {"max_new_tokens": 10})
+        shards = [distiller.shards(distiller.encoded(texts[at : at + 20], {}))[0] for at in range(0, 400, 20)]
     monkeypatch.setattr(corpus, "WINDOW_BYTES", 2 * shards[0].stat().st_size)
     peaks = []
     for count in (4, len(shards)):
@@ -108,43 +115,43 @@ def test_an_epoch_has_every_line_but_those_held_out_in_bounded_memory(bundle, mo
     assert torch.equal(resumed.states, next(itertools.islice(data.batches(100, seed=0), 50, None)).states)
 
 
-def test_a_seed_repeats_exactly_even_across_an_interruption(bundle, copy, cache, monkeypatch):
-    folder, options = copy(bundle("t5")), {"sources": FEW, "steps": 6, "max_new_tokens": 8}
-    monkeypatch.setattr(fit, "REPORTS", 2)
+def test_a_seed_repeats_exactly_even_across_an_interruption(bundle, copy, cache, caplog):
+    folder, options, steps = copy(bundle("t5")), {"sources": FEW, "steps": 6, "max_new_tokens": 8}, []
+
+    def interrupt(record):
+        """Ctrl-C arrives between two steps."""
+        if "4 steps: loss" in record.getMessage():
+            raise KeyboardInterrupt
+
     first = weights(drafters.train(folder, "nar", **options))
     other = weights(drafters.train(folder, "nar", seed=1, **options))
     assert other != first
-    calls = interrupt(monkeypatch, kinds.NonAutoregressive, "loss", 5)
-    with pytest.raises(KeyboardInterrupt):
-        drafters.train(folder, "nar", **options)
-    assert (folder / "drafters/nar/model.safetensors").read_bytes() == other
-    assert weights(drafters.train(folder, "nar", **options)) == first
-    assert len(calls) == 7
+    with after_each_step(lambda step, _: steps.append(step)):
+        with caplog.at_level(logging.INFO, "seqdraft"), caplog.filtering(interrupt), pytest.raises(KeyboardInterrupt):
+            drafters.train(folder, "nar", **options)
+        assert (folder / "drafters/nar/model.safetensors").read_bytes() == other
+        assert weights(drafters.train(folder, "nar", **options)) == first
+    assert len(steps) == 6
     assert not list((cache / "training").iterdir())
 
 
 def test_minutes_bound_the_training_and_a_stall_is_not_charged(bundle, copy, monkeypatch):
-    ticks = itertools.accumulate(itertools.chain([1] * 7, [3600], itertools.repeat(1)))  # a step reads two
-    monkeypatch.setattr(fit, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
-    monkeypatch.setattr(fit, "REPORTS", 1)
-    result = drafters.train(copy(bundle("t5")), "blockwise", sources=FEW, steps=None, minutes=0.3)
+    seconds = []
+    monkeypatch.setattr(time, "monotonic", lambda: sum(seconds))
+    with after_each_step(lambda step, _: seconds.append(3600 if step == 4 else 1)):
+        result = drafters.train(copy(bundle("t5")), "blockwise", sources=FEW, steps=None, minutes=0.3)
     assert result.minutes == pytest.approx(0.3)
     assert result.steps == 18 - (fit.LONGEST_STEP - 1)
 
 
-def test_the_best_weights_are_kept(bundle, copy, cache, monkeypatch):
-    step = Optimiser.step
+def test_the_best_weights_are_kept(bundle, copy, cache, caplog):
+    def spoil(step, optimiser):
+        for weight in optimiser.param_groups[0]["params"] if step > 15 else ():
+            weight.data.normal_(std=10, generator=torch.Generator().manual_seed(0))
 
-    def spoil(self, progress):
-        step(self, progress)
-        for matrix in self._matrices if progress > 0.8 else ():
-            matrix.data.normal_(generator=torch.Generator().manual_seed(0))
-
-    monkeypatch.setattr(Optimiser, "step", spoil)
-    reports = []
-    monkeypatch.setattr(fit, "log", SimpleNamespace(info=lambda *report: reports.append(report)))
-    result = drafters.train(copy(bundle("t5")), "blockwise", steps=18)
-    scores = [report[-1] for report in reports if "loss" in report[0]]
+    with after_each_step(spoil), caplog.at_level(logging.INFO, "seqdraft"):
+        result = drafters.train(copy(bundle("t5")), "blockwise", steps=18)
+    scores = [record.args[-1] for record in caplog.records if "loss" in record.msg]
     assert result.tokens_per_step == pytest.approx(max(scores), abs=0.03)
     assert scores[-1] < max(scores) - 0.1
 
@@ -164,18 +171,16 @@ def test_fine_tuning_writes_a_new_verifier(bundle, checkpoint, tmp_path, name):
     assert tiny.ids(results) == tiny.oracle(tmp_path / "tuned/checkpoint", FEW[:3], max_new_tokens=12)
 
 
-def test_only_the_heads_draw_a_tuned_decoder_away_from_the_original(bundle, tmp_path, monkeypatch):
-    from seqdraft.training.finetune import FineTuned
-
-    drifts, loss = [], FineTuned.loss
-
-    def watched(network, batch, progress):
-        whole = loss(network, batch, progress)
+def test_only_the_heads_draw_a_tuned_decoder_away_from_the_original(bundle, tmp_path):
+    opened, data = Bundle.open(bundle("t5")), Corpus(distilled(bundle("t5"), FEW), tiny.VOCABULARY, torch.device("cpu"))
+    settings = TrainingRun("blockwise", SIZES["small"], False, 0, None, 3, tmp_path, "cpu", 1)
+    config = configure(settings, opened.manifest, data.counts, data.uncopied)
+    network, drifts = FineTuned(config, opened, data, torch.Generator().manual_seed(0), 0), []
+    optimiser = Optimiser(network.weights, network.pretrained_rate)
+    for step, batch in zip(range(3), data.batches(1000, seed=0), strict=False):
+        (whole := network.loss(batch, step / 3)).backward()
         drifts.append((whole - network.heads_loss(network.refreshed(batch), batch.states)).item())
-        return whole
-
-    monkeypatch.setattr(FineTuned, "loss", watched)
-    drafters.train(bundle("t5"), "blockwise", fine_tune=tmp_path / "tuned", steps=3)
+        optimiser.step(step / 3)
     assert abs(drifts[0]) < 1e-3 < drifts[-1]
 
 

@@ -11,8 +11,8 @@ import transformers as tf
 
 from seqdraft import OptionError
 from seqdraft.generator import request_of
-from seqdraft.runtime.rules import rules as rules_module
 from seqdraft.runtime.rules.history import History
+from seqdraft.runtime.rules.rules import CHEAP_EDITS
 from seqdraft.runtime.search.filters import candidates
 from seqdraft.runtime.settings.groups import Sampling
 from tests import tiny
@@ -224,9 +224,11 @@ def test_a_relaxed_rule_never_keeps_a_token_that_a_callback_bans(generator, rule
     assert {token for output in tiny.ids(results) for token in output} <= set(range(20, 30))
 
 
-def test_too_many_edits_for_the_device_move_to_the_host(checkpoint, generator, monkeypatch):
-    options = {"bad_words_ids": [[token] for token in range(20, 50)], "sequence_bias": {(9,): 2.0}, **LIMIT}
-    monkeypatch.setattr(rules_module, "CHEAP_EDITS", 16)
+def test_too_many_edits_for_the_device_move_to_the_host(checkpoint, generator):
+    words = [[token] for token in range(20, 50)]
+    # Words of every length may each ban as many tokens as follow the most crowded start.
+    words += [[7, token] for token in range(4, 64)] + [[7] * length for length in range(3, 3 + CHEAP_EDITS // 60)]
+    options = {"bad_words_ids": words, "sequence_bias": {(9,): 2.0}, **LIMIT}
     assert rules_for(generator("t5"), "ban", **options).on_host
     assert tiny.ids(generator("t5").generate(TEXTS, **options)) == tiny.oracle(checkpoint("t5"), TEXTS, **options)
 
