@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -6,16 +7,26 @@ from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and tests run side by side
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a test may import onnxruntime before seqdraft
+gc.set_threshold(20_000)  # at 700, importing torch and building graphs spend a tenth of their time collecting
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no worker is left alone with one at the end."""
-    first = ("serving/test_ray.py", "engines/null_gpu/", "engines/fused/")
-    items.sort(key=lambda item: not any(part in item.nodeid for part in first))
-    items.sort(key=lambda item: first[0] not in item.nodeid)
+    """A folder's tests share their models and builds, so they go to one worker.
+
+    The longest folders start first, so that no worker is left alone with one at the end.
+    """
+    longest = ("serving", "fused", "engines", "null_gpu", "training", "speech", "evaluation", "export", "native")
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+    items.sort(key=lambda item: (*longest, item.path.parent.name).index(item.path.parent.name))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries stay loaded, so no collection need look through them again
 
 
 @pytest.fixture(scope="session", autouse=True)

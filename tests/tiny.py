@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers, and transformers' own output as the oracle."""
 
+import json
 import random
 from functools import cache
 
@@ -97,16 +98,30 @@ def load(checkpoint):
     return model, transformers.AutoTokenizer.from_pretrained(checkpoint)
 
 
+_ANSWERS = {}  # many tests ask the same, and transformers takes far longer to answer than we do
+
+
 def oracle(checkpoint, texts, prefix="", **options):
     """transformers' token ids for each text (or list of ids) alone, without the start token."""
     model, tokenizer = load(str(checkpoint))
     outputs = []
     for text in texts:
-        ids = tokenizer(prefix + text).input_ids if isinstance(text, str) else text
-        source = torch.tensor([ids])
-        output = model.generate(source, attention_mask=torch.ones_like(source), **{"num_beams": 1, **options})
-        outputs.append(output[0, 1:].tolist())
+        source = torch.tensor([tokenizer(prefix + text).input_ids if isinstance(text, str) else text])
+        question = _question(checkpoint, source, {"do_sample": model.generation_config.do_sample, **options})
+        if question is None or question not in _ANSWERS:
+            with torch.inference_mode():
+                output = model.generate(source, attention_mask=torch.ones_like(source), **{"num_beams": 1, **options})
+            _ANSWERS[question] = output[0, 1:]
+        outputs.append(_ANSWERS[question].tolist())
     return outputs
+
+
+def _question(checkpoint, source, settings):
+    """None where the answer may change, with sampling or a callback."""
+    try:
+        return None if settings["do_sample"] else json.dumps([str(checkpoint), source.tolist(), settings])
+    except TypeError:
+        return None
 
 
 def ids(results):

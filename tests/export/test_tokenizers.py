@@ -54,9 +54,10 @@ def assert_same(folder, scratch):
     rng = random.Random(0)
     outputs += [[rng.randrange(size if rng.random() < 0.6 else min(size, 60)) for _ in range(9)] for _ in range(150)]
     for ids in (ids for ids in outputs if not separate or max(ids) < size):
-        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True), ids
+        text = ours.decode(ids)
+        assert text == theirs.decode(ids, skip_special_tokens=True), ids
         assert ours.decode(ids, special_tokens=True) == theirs.decode(ids), ids
-        assert all(ours.decode(ids).startswith(ours.settled(ids[:end])) for end in range(min(len(ids), 12))), ids
+        assert all(text.startswith(ours.settled(ids[:end])) for end in range(min(len(ids), 12))), ids
     return ours
 
 
