@@ -23,7 +23,6 @@ class Cue(NamedTuple):
     lines: list[tuple[int, int]]  # where each line's text starts and ends
     start: float
     end: float
-    rolls: bool = False  # its first line repeats the last line of the cue before, as in live and automatic captions
 
 
 def read_cues(text: str) -> Iterator[tuple[float, float, str]]:

@@ -9,7 +9,7 @@ from seqdraft.documents.document import Document
 from seqdraft.documents.formats import LINES, format_of
 from seqdraft.documents.notes import Notes
 from seqdraft.documents.passage import Passage
-from seqdraft.documents.rewriter import Generate, Rewriter, check_split, combined
+from seqdraft.documents.rewriter import Generate, Rewriter, combined
 from seqdraft.errors import Option, OptionError
 from seqdraft.generator import Generator
 from seqdraft.lines import read_whole
@@ -47,7 +47,6 @@ def generate_document(
     the model as many sentences as fit. With no format, a path's extension gives it. Failing that it is text, or with
     `split` it is lines, which keeps nothing from the model. Further options are those of `Generator.generate`.
     """
-    check_split(split, options)
     rewriter, name = Rewriter(generator, split, options), "the document"
     if isinstance(document, os.PathLike):
         path = Path(document)
@@ -75,7 +74,6 @@ def rewrite(
     **options: Any,
 ) -> Rewrite:
     """As `generate_document` for a string, with all that a caller may want to report. It logs no warning."""
-    check_split(split, options)
     rewriter, format = Rewriter(generator, split, options, generate), format or (LINES if split else "text")
     parsed = Document(text, "text" if format == LINES else format, field, None)
     results, notes = _results(rewriter, parsed, format)

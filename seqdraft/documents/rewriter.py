@@ -56,6 +56,7 @@ class Rewriter:
     def __init__(
         self, generator: Generator, split: str | None, options: dict[str, Any], generate: Generate | None = None
     ) -> None:
+        check_split(split, options)
         session, code = session_of(generator), options.get("src_lang")
         language = language_of(session.text.format.source_language if code is None else code)
         if not session.text.reads_language and code is not None:
