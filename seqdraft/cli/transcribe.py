@@ -20,9 +20,9 @@ from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.generator import speech_request_of
 from seqdraft.lines import is_stdin, read_lines
 from seqdraft.speech.audio import stated_seconds
-from seqdraft.speech.listener import Listener
 from seqdraft.speech.request import SpeechRequest
-from seqdraft.speech.transcription import events, listeners
+from seqdraft.speech.transcriber import Transcriber
+from seqdraft.speech.transcription import events, transcribers
 
 log = logging.getLogger("seqdraft")
 writing, speech, fallback = panel("Output"), panel("Speech"), panel("Fallback and silence")
@@ -149,7 +149,7 @@ def _work(
         for destination in destinations
         for file in destination.files.values()
     ]
-    everyone, reached = listeners(request, sounds), [0.0] * len(sounds)
+    everyone, reached = transcribers(request, sounds), [0.0] * len(sounds)
     seconds, failed = 0.0, []
 
     def reach(index: int, time: float) -> float:
@@ -157,7 +157,7 @@ def _work(
         advance(round(time) - round(before))
         return time - before
 
-    def waiting() -> Iterator[Listener]:
+    def waiting() -> Iterator[Transcriber]:
         for destination in destinations:
             stack.callback(destination.close)
             if not destination.open(run, resume):
@@ -166,7 +166,7 @@ def _work(
                 continue
             for index in destination.files:
                 for window in destination.windows[index]:
-                    everyone[index].pass_over(window)
+                    everyone[index].resume_after(window)
                     reach(index, window.reached)
                 yield everyone[index]
 

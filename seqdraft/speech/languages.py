@@ -1,4 +1,4 @@
-"""Which language a window is in, given the model's chances for it and what was spoken before."""
+"""Which language a window is in, given the model's probabilities for it and what was spoken before."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,8 +7,8 @@ import numpy as np
 
 from seqdraft.runtime.model.decoder import Verdict
 
-SURE = 0.5  # a language that was never as likely as this gives way to any other
-ODDS = 20  # by which another must otherwise beat it. Close relatives, such as Hindi and Urdu, would alternate
+MIN_PROBABILITY = 0.5  # a language that was never as likely as this gives way to any other
+SWITCH_ODDS = 20  # by which another must otherwise beat it. Close relatives, such as Hindi and Urdu, would alternate
 
 
 class Language(NamedTuple):
@@ -16,7 +16,7 @@ class Language(NamedTuple):
     probability: float = 1.0  # among the model's languages, if it was detected
 
 
-def chances(codes: Mapping[int, str], verdict: Verdict) -> dict[str, float]:
+def language_probabilities(codes: Mapping[int, str], verdict: Verdict) -> dict[str, float]:
     """Each language's probability, from a step on the start token."""
     tokens = sorted(codes)
     logits = verdict.logits(0)[tokens].astype(np.float64)
@@ -30,9 +30,9 @@ def likeliest(found: Mapping[str, float]) -> Language:
 
 def differs(found: Mapping[str, float], known: Language) -> bool:
     """Whether some sound is clearly in another language."""
-    return likeliest(found).probability > max(SURE, ODDS * found[known.code])
+    return likeliest(found).probability > max(MIN_PROBABILITY, SWITCH_ODDS * found[known.code])
 
 
 def following(found: Mapping[str, float], known: Language) -> Language:
     """The language of a window that comes after one in `known`."""
-    return likeliest(found) if known.probability < SURE or differs(found, known) else known
+    return likeliest(found) if known.probability < MIN_PROBABILITY or differs(found, known) else known

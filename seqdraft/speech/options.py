@@ -40,7 +40,7 @@ OTHER_LIBRARIES = (
 Temperature = Annotated[float, Meta(ge=0, le=100)]
 
 
-class Listening(msgspec.Struct, frozen=True):
+class SpeechOptions(msgspec.Struct, frozen=True):
     task: str | None = None
     timestamps: bool = True
     word_timestamps: bool = False
@@ -57,7 +57,7 @@ class Listening(msgspec.Struct, frozen=True):
     no_speech_threshold: Annotated[float, Meta(ge=0, le=1)] | None = 0.6
 
 
-def speech_options(options: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Listening:
+def speech_options(options: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> SpeechOptions:
     for name, other in INSTEAD.items():
         if (value := options.get(name)) is not None and not (name == "num_return_sequences" and value == 1):
             fix = ("Use ", Option(other), ".") if other else ("Leave it out.",)
@@ -74,10 +74,10 @@ def speech_options(options: Mapping[str, Any], checkpoint: Mapping[str, Any]) ->
         given["temperature"] = 1.0 if given["do_sample"] else 0.0
     fields = {
         field.name: converted(field.name, given[field.name], field.type)
-        for field in msgspec.structs.fields(Listening)
+        for field in msgspec.structs.fields(SpeechOptions)
         if field.name in given and (given[field.name] is not None or field.name.endswith("threshold"))
     }
-    return Listening(**fields)
+    return SpeechOptions(**fields)
 
 
 def clips_of(given: Any) -> list[tuple[float, float]]:

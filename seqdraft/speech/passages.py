@@ -15,17 +15,17 @@ from seqdraft.speech.voice import runs, voiced_spans
 log = logging.getLogger("seqdraft")
 
 # In frames of 10 ms, and all faster-whisper's.
-PAUSE, MARGIN = 200, 40  # `vad_filter` leaves out silences longer than the first, less the second at each end
-BREATH = 16  # the shortest pause to cut at
-HUSH = 10 ** (-25 / 10)  # its power, beside that of the loud parts around it
+MIN_SILENCE, SPEECH_PAD = 200, 40  # `vad_filter` leaves out silences longer than the first, less the second at each end
+MIN_PAUSE = 16  # the shortest pause to cut at
+PAUSE_POWER = 10 ** (-25 / 10)  # its power, beside that of the loud parts around it
 
 
 def passages(request: SpeechRequest, recording: Recording) -> list[Samples]:
     """There is always at least one, which may be empty."""
     found: list[Samples] = [*_clips(request, recording)] if request.clips else [recording]
-    if request.listening.vad_filter:
+    if request.speech.vad_filter:
         found = [_only_voice(Spectrogram(each, request.audio)) for each in found]
-    if request.listening.batched:
+    if request.speech.batched:
         found = [Excerpt(each, [span]) for each in found for span in _between_pauses(each, request.audio.frames)]
     return found
 
@@ -41,8 +41,10 @@ def _clips(request: SpeechRequest, recording: Recording) -> Iterator[Excerpt]:
 
 def _only_voice(spectrogram: Spectrogram) -> Excerpt:
     whole = spectrogram.recording
-    spans = voiced_spans(spectrogram.powers(), whole.samples // HOP, PAUSE)
-    return Excerpt(whole, [(max(0, (a - MARGIN) * HOP), min((b + MARGIN) * HOP, whole.samples)) for a, b in spans])
+    spans = voiced_spans(spectrogram.powers(), whole.samples // HOP, MIN_SILENCE)
+    return Excerpt(
+        whole, [(max(0, (a - SPEECH_PAD) * HOP), min((b + SPEECH_PAD) * HOP, whole.samples)) for a, b in spans]
+    )
 
 
 def _between_pauses(whole: Samples, frames: int) -> Iterator[tuple[int, int]]:
@@ -51,9 +53,9 @@ def _between_pauses(whole: Samples, frames: int) -> Iterator[tuple[int, int]]:
     while whole.samples - start > frames * HOP:
         power = whole.read(start, start + frames * HOP).reshape(frames, HOP).var(axis=1)
         half = frames // 2
-        breaths = sliding_window_view(power[half:], BREATH).mean(axis=1)
-        first, last = runs(breaths <= max(HUSH * np.quantile(power, 0.9), breaths.min()))[-1]
-        end = start + (half + (first + last + BREATH) // 2) * HOP
+        pauses = sliding_window_view(power[half:], MIN_PAUSE).mean(axis=1)
+        first, last = runs(pauses <= max(PAUSE_POWER * np.quantile(power, 0.9), pauses.min()))[-1]
+        end = start + (half + (first + last + MIN_PAUSE) // 2) * HOP
         yield start, end
         start = end
     yield start, whole.samples

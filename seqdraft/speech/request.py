@@ -23,7 +23,7 @@ from seqdraft.speech.options import (
     INSTEAD,
     RECORDINGS,
     WINDOWS,
-    Listening,
+    SpeechOptions,
     clips_of,
     converted,
     speech_options,
@@ -47,7 +47,7 @@ class SpeechRequest(Request):
             script = ScriptDrafter(verifier, self.session.text, self.vocabulary.times)
             others = [each for each in self.planner.drafters if not isinstance(each, InputDrafter)]
             self.planner = Planner(verifier, [script, *others], custom=self.planner.custom)
-        size = self.batch_size or (most if tokens else WINDOWS if self.listening.batched else RECORDINGS)
+        size = self.batch_size or (most if tokens else WINDOWS if self.speech.batched else RECORDINGS)
         self.batch_size = max(1, min(size, most, tokens // self.audio.positions if tokens else size))
 
     def _read(self, given: dict[str, Any]) -> Settings:
@@ -57,15 +57,15 @@ class SpeechRequest(Request):
             raise OptionError(
                 "These engines are too small for a window. Build them without ", Option("max_source"), "."
             )
-        self.listening = listening = speech_options(options, manifest.generation)
-        temperatures = listening.temperature if isinstance(listening.temperature, tuple) else (listening.temperature,)
+        self.speech = speech = speech_options(options, manifest.generation)
+        temperatures = speech.temperature if isinstance(speech.temperature, tuple) else (speech.temperature,)
         # With these settings, which are transformers' defaults, the tokens and times are transformers' too.
-        self.exact = temperatures == (0,) and listening.no_speech_threshold is None
+        self.exact = temperatures == (0,) and speech.no_speech_threshold is None
         self.audio, self.vocabulary = audio, Vocabulary(manifest, session.text, self.exact)
         self.whisper_task, self._language = self._saved(manifest.generation)
         self.vocabulary.check_task(self.whisper_task)
-        self.clips = clips_of(listening.clip_timestamps)
-        if listening.word_timestamps and not audio.alignment_heads:
+        self.clips = clips_of(speech.clip_timestamps)
+        if speech.word_timestamps and not audio.alignment_heads:
             raise OptionError(
                 Option("word_timestamps"),
                 f" needs alignment_heads, and {manifest.origin.model} names none that its decoder has. "
@@ -73,16 +73,18 @@ class SpeechRequest(Request):
             )
         positions = manifest.architecture.max_positions or manifest.capacity.output
         self.capacity = min(manifest.capacity.output, positions - 1)  # the start token takes one
-        self.most_earlier = (self.capacity + 1) // 2 - 1  # tokens of earlier text in a prompt
+        self.max_prompt_tokens = (self.capacity + 1) // 2 - 1  # tokens of earlier text in a prompt
         self.hotwords = self._hotwords()
         # Whether the log-probability of each token is needed, which takes all of a step's scores.
-        self.weighs = (
-            listening.word_timestamps or len(temperatures) > 1 or (temperatures[0] > 0 and listening.best_of > 1)
+        self.needs_logprobs = (
+            speech.word_timestamps or len(temperatures) > 1 or (temperatures[0] > 0 and speech.best_of > 1)
         )
-        ours = (*Listening.__struct_fields__, *FOR_EACH, *INSTEAD)
+        ours = (*SpeechOptions.__struct_fields__, *FOR_EACH, *INSTEAD)
         check_names(options, (*ours, *RUNNING, *CALLBACKS, *FIELDS, "pad_token_id"))
         given = {name: value for name, value in given.items() if name not in ours}
-        self.attempts = [(each, resolve(manifest, given | _heated(each, at))) for at, each in enumerate(temperatures)]
+        self.attempts = [
+            (each, resolve(manifest, given | _at_temperature(each, at))) for at, each in enumerate(temperatures)
+        ]
         settings = self.attempts[0][1]
         seed = settings.sampling.seed  # without one, only a call that asks for samples differs from run to run
         self.seed = seed if seed is not None else secrets.randbits(64) if temperatures[0] else 0
@@ -98,7 +100,7 @@ class SpeechRequest(Request):
 
     def after(self, settings: Settings, prompt: Ids) -> Settings:
         """An attempt's settings for a window with this prompt, which transformers does not count in `max_length`."""
-        length = settings.lengths.max_length and settings.lengths.max_length + min(len(prompt), self.most_earlier)
+        length = settings.lengths.max_length and settings.lengths.max_length + min(len(prompt), self.max_prompt_tokens)
         return replace(
             settings,
             lengths=msgspec.structs.replace(settings.lengths, max_length=length),
@@ -116,22 +118,22 @@ class SpeechRequest(Request):
     def prompt(self, value: object) -> Ids:
         tokens = self.tokens("prompt", value)
         tokens = tokens[tokens[:1] == (self.vocabulary.previous,) :]
-        if len(tokens) > (room := self.most_earlier - len(self.hotwords)):
+        if len(tokens) > (room := self.max_prompt_tokens - len(self.hotwords)):
             message = "%s has %d tokens, so only the last %d are used: the rest of the model's room is for its output."
             log.warning(message, Option("prompt"), len(tokens), room)
         return tokens[max(0, len(tokens) - room) :]
 
     def _hotwords(self) -> Ids:
-        given = self.listening.hotwords
+        given = self.speech.hotwords
         tokens = self.tokens("hotwords", given if isinstance(given, str) else ", ".join(given))
-        if len(tokens) > self.most_earlier:
+        if len(tokens) > self.max_prompt_tokens:
             message = "%s has %d tokens, so only the first %d are used: the rest of the model's room is for its output."
-            log.warning(message, Option("hotwords"), len(tokens), self.most_earlier)
-        return tokens[: self.most_earlier]
+            log.warning(message, Option("hotwords"), len(tokens), self.max_prompt_tokens)
+        return tokens[: self.max_prompt_tokens]
 
     def _saved(self, checkpoint: Mapping[str, Any]) -> tuple[str, object]:
         """The task, and the checkpoint's language. As in transformers, either one sets `forced_decoder_ids` aside."""
-        task = checkpoint.get("task") if self.listening.task is None else self.listening.task
+        task = checkpoint.get("task") if self.speech.task is None else self.speech.task
         language, given = checkpoint.get("language"), self.options.get("language")
         if task is None and language is None and not any(given if isinstance(given, list | tuple) else [given]):
             language, task = self.vocabulary.forced()
@@ -141,7 +143,7 @@ class SpeechRequest(Request):
         self.error = self.error or error
 
 
-def _heated(temperature: float, attempt: int) -> dict[str, Any]:
+def _at_temperature(temperature: float, attempt: int) -> dict[str, Any]:
     """The settings for one temperature. A fallback samples, whatever the first attempt did."""
     if not temperature:
         return {"do_sample": False}

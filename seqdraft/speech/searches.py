@@ -28,8 +28,8 @@ Found = TypeVar("Found")
 class WindowRules(Rules):
     """The generation rules after a prompt, and what the tests for fallback and silence need to know.
 
-    Those weigh each token among the ones that the rules allow. That takes every score, so it is done only where
-    `weighs` is set, or once the chance that nobody speaks has passed `no_speech_threshold`.
+    Those take each token's log-probability among the ones that the rules allow. That needs every score, so it is
+    done only where `needs_logprobs` is set, or once `no_speech` has passed its threshold.
     A GPU always does it, on the device.
     """
 
@@ -43,22 +43,22 @@ class WindowRules(Rules):
         index: int,
         vocabulary: Vocabulary,
         *,
-        weighs: bool,
+        needs_logprobs: bool,
         no_speech_threshold: float | None,
     ) -> None:
         """`prompt` has the settings' start token first. `forced` is the start of what is written after it."""
         super().__init__(settings, capacity, (), prompt[1:] + forced, shared, index)
         self.begin = len(prompt) - 1  # the place in the output of the first token that is written
         self.times = None if prompt[-1] == vocabulary.no_timestamps else vocabulary.times
-        self.weighs = self.on_host or weighs or self.times is not None
+        self.needs_logprobs = self.on_host or needs_logprobs or self.times is not None
         if shared.remote and not self.on_host and not settings.acceptance.lossy:
             self.keep_exact()
-        self.on_host = self.weighs and not self.exact
+        self.on_host = self.needs_logprobs and not self.exact
         self.no_speech = math.nan
         self.latest = np.zeros(0)  # the scores that `process` last returned
         self._vocabulary = vocabulary
         self._threshold = math.inf if no_speech_threshold is None else no_speech_threshold
-        self._listening = max(place for place, token in enumerate(prompt) if token == vocabulary.start)
+        self._no_speech_place = max(place for place, token in enumerate(prompt) if token == vocabulary.start)
 
     def process(self, output: Ids, scores: np.ndarray) -> np.ndarray:
         self.latest = super().process(output, scores)
@@ -71,70 +71,70 @@ class WindowRules(Rules):
     def timestamps(self, output: Ids) -> tuple[int, ...]:
         return self.times.state(output[self.begin :]) if self.times else NO_TIMESTAMPS
 
-    def ask_for_silence(self, block: Block) -> Block:
-        if self.exact and self._listens_in(block):
+    def ask_for_no_speech(self, block: Block) -> Block:
+        if self.exact and self._has_no_speech_place(block):
             block.wanted = block.wanted._replace(no_speech=self._vocabulary.no_speech)
         return block
 
-    def listen(self, verdict: Verdict) -> None:
-        if self._listens_in(block := verdict.block):
-            node = block.positions.index(self._listening)
+    def read_no_speech(self, verdict: Verdict) -> None:
+        if self._has_no_speech_place(block := verdict.block):
+            node = block.positions.index(self._no_speech_place)
             if block.wanted.no_speech:
                 self.no_speech = float(verdict.arrays["no_speech"][verdict.first + node])
             else:
                 logits = verdict.logits(node)
                 self.no_speech = math.exp(float(logits[self._vocabulary.no_speech]) - log_total(logits))
-            self.weighs |= self.no_speech > self._threshold
+            self.needs_logprobs |= self.no_speech > self._threshold
 
-    def _listens_in(self, block: Block) -> bool:
+    def _has_no_speech_place(self, block: Block) -> bool:
         """The model says whether anyone speaks where it reads the start of the transcript."""
-        return math.isnan(self.no_speech) and self._listening in block.positions
+        return math.isnan(self.no_speech) and self._no_speech_place in block.positions
 
 
-class Weighing(Exact):
+class LogprobRecorder(Exact):
     """Another acceptance rule, with a record of each token's log-probability among those allowed."""
 
     def __init__(self, rule: Exact, rules: WindowRules) -> None:
         self._rule, self._rules = rule, rules
-        self.weights: dict[int, float] = {}  # by place in the output
+        self.ruled_logprobs: dict[int, float] = {}  # by place in the output
 
     def keep(self, verdict: Verdict) -> Kept:
-        return self.walk(verdict) if self._rules.weighs else self._rule.keep(verdict)
+        return self.walk(verdict) if self._rules.needs_logprobs else self._rule.keep(verdict)
 
     def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
         token, rules = self._rule.choose(verdict, node, output), self._rules
         wanted, arrays, place = verdict.block.wanted, verdict.arrays, verdict.first + node
         if wanted.confidence:
-            weight = arrays["ruled_logprobs"][place]
+            logprob = arrays["ruled_logprobs"][place]
         elif wanted.mass and len(listed := np.flatnonzero(arrays["top_ids"][place] == token)):
-            weight = arrays["top_scores"][place, listed[0]] - np.log(arrays["mass"][place])
+            logprob = arrays["top_scores"][place, listed[0]] - np.log(arrays["mass"][place])
         else:
             scores = rules.latest if wanted.logits else rules.process(output, verdict.logits(node))
-            weight = float(scores[token]) - log_total(scores)
-        self.weights[len(output)] = float(weight)
+            logprob = float(scores[token]) - log_total(scores)
+        self.ruled_logprobs[len(output)] = float(logprob)
         return token
 
 
 class WindowSearch(SingleSearch):
     def __init__(self, row: Row, wanted: Wanted, rule: Exact, **reporting: Any) -> None:
         assert isinstance(row.rules, WindowRules)
-        self.rules, self._weighing = row.rules, Weighing(rule, row.rules)
-        super().__init__(row, wanted, self._weighing, **reporting)
+        self.rules, self._recorder = row.rules, LogprobRecorder(rule, row.rules)
+        super().__init__(row, wanted, self._recorder, **reporting)
 
     def block(self, batch: Batch) -> Block:
-        return self.rules.ask_for_silence(super().block(batch))
+        return self.rules.ask_for_no_speech(super().block(batch))
 
     def greedy_steps(self) -> int:
         return 0 if math.isnan(self.rules.no_speech) else super().greedy_steps()
 
     def advance(self, verdict: Verdict) -> None:
-        self.rules.listen(verdict)
+        self.rules.read_no_speech(verdict)
         super().advance(verdict)
 
-    def weights(self) -> list[float]:
-        """For each token after the prompt, if the rules weigh them. A forced token is certain."""
-        places = range(self.rules.begin, len(self.row.output) if self.rules.weighs else 0)
-        return [self._weighing.weights.get(place, 0.0) for place in places]
+    def ruled_logprobs(self) -> list[float]:
+        """For each token after the prompt, if they were needed. A forced token is certain."""
+        places = range(self.rules.begin, len(self.row.output) if self.rules.needs_logprobs else 0)
+        return [self._recorder.ruled_logprobs.get(place, 0.0) for place in places]
 
 
 class WindowBeams(BeamSearch):
@@ -145,16 +145,16 @@ class WindowBeams(BeamSearch):
         super().__init__(row, *arguments)
 
     def block(self, batch: Batch) -> Block:
-        return self.rules.ask_for_silence(super().block(batch))
+        return self.rules.ask_for_no_speech(super().block(batch))
 
     def advance(self, verdict: Verdict) -> None:
-        self.rules.listen(verdict)
-        for node, output in verdict.block.outputs() if self.rules.exact and self.rules.weighs else ():
+        self.rules.read_no_speech(verdict)
+        for node, output in verdict.block.outputs() if self.rules.exact and self.rules.needs_logprobs else ():
             if len(output) not in self.rules.forced and (mass := verdict.arrays["mass"][verdict.first + node]) > 0:
                 self._masses[output] = math.log(mass)
         super().advance(verdict)
 
-    def weights(self) -> list[float]:
+    def ruled_logprobs(self) -> list[float]:
         output, logprobs, _ = self.hypotheses[0]
         places = range(self.rules.begin, len(output))
         return [logprobs[place] - self._masses.get(output[:place], 0.0) for place in places]

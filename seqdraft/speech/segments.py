@@ -8,8 +8,9 @@ from seqdraft.runtime.ids import Ids
 from seqdraft.speech.vocabulary import Vocabulary
 
 # In ticks.
-LULL, MARGIN = 30, 12  # a silence longer than the first, at either end of a segment, is cut down to the second
-SPILL = 50  # by this much, the model's times may take in a neighbour's voice
+MAX_EDGE_SILENCE = 30  # a longer silence at either end of a segment is cut down
+MARGIN = 12  # to this
+MAX_OVERLAP = 50  # by this much, the model's times may take in a neighbour's voice
 
 
 class Span(NamedTuple):
@@ -34,15 +35,17 @@ def cut(tokens: Ids, vocabulary: Vocabulary, frames: int) -> tuple[list[Span], i
     return spans, 2 * spans[-1].end or frames  # moving by nothing would never end
 
 
-def fitted(span: Span, voiced: Sequence[tuple[int, int]], heard: int) -> Span:
-    """Without the silence around its words, or any time past the `heard` ticks of sound. `voiced` is in ticks too."""
-    start, end = min(span.start, heard), min(span.end, heard)
+def fitted(span: Span, voiced: Sequence[tuple[int, int]], ticks: int) -> Span:
+    """Without the silence around its words, or any time past the `ticks` of sound. `voiced` is in ticks too."""
+    start, end = min(span.start, ticks), min(span.end, ticks)
     own = [
-        (first, last) for first, last in voiced if min(last, end) - max(first, start) > min(SPILL, (last - first) / 2)
+        (first, last)
+        for first, last in voiced
+        if min(last, end) - max(first, start) > min(MAX_OVERLAP, (last - first) / 2)
     ]
-    if own and own[0][0] - start > LULL:
+    if own and own[0][0] - start > MAX_EDGE_SILENCE:
         start = own[0][0] - MARGIN
-    if own and end - own[-1][1] > LULL:
+    if own and end - own[-1][1] > MAX_EDGE_SILENCE:
         end = own[-1][1] + MARGIN
     return Span(span.tokens, start, end)
 

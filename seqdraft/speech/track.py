@@ -29,7 +29,7 @@ NEARBY = 2  # a gap may show this long after the damage that made it
 
 CLOCKLESS = ("mp3", "aac", "ac3", "eac3", "dts")  # bare frames, which FFmpeg times by counting them
 FRAMING = 300  # bytes between two packets that a container may need for itself
-PATIENCE = 64  # errors without headway, after which the rest of a file is given up
+MAX_ERRORS = 64  # errors without headway, after which the rest of a file is given up
 
 
 class Decoded(NamedTuple):
@@ -136,7 +136,7 @@ class Track:
         import av
 
         errors = Counter[int]()  # by the place in the file, which FFmpeg reads a buffer at a time
-        while errors[self._file.tell()] < PATIENCE:
+        while errors[self._file.tell()] < MAX_ERRORS:
             try:
                 yield from container.demux()
                 return

@@ -10,10 +10,10 @@ from typing import Any
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.search.base import Search
-from seqdraft.speech.listener import Listener, Steps
 from seqdraft.speech.options import FOR_EACH
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import Probe
+from seqdraft.speech.transcriber import Steps, Transcriber
 from seqdraft.speech.transcript import Segment, Stretch, Transcript, Window, whole_transcript
 
 log = logging.getLogger("seqdraft")
@@ -32,20 +32,20 @@ def listed_recordings(audio: Any) -> tuple[list[Any], bool]:
     return ([sounds], True) if sounds and isinstance(sounds[0], Number) else (sounds, False)
 
 
-def listeners(request: SpeechRequest, sounds: Sequence[Any]) -> list[Listener]:
+def transcribers(request: SpeechRequest, sounds: Sequence[Any]) -> list[Transcriber]:
     columns = {name: _one_each(name, request.options.get(name), len(sounds)) for name in FOR_EACH}
     return [
-        Listener(request, sound, index, {name: column[index] for name, column in columns.items()})
+        Transcriber(request, sound, index, {name: column[index] for name, column in columns.items()})
         for index, sound in enumerate(sounds)
     ]
 
 
-class _Lane:
+class _Coroutine:
     """Work on a recording, or on one passage of it, with the windows that must wait for those before them."""
 
-    def __init__(self, listener: Listener, work: Steps, queue: deque["_Lane"]) -> None:
-        """`queue` has the recording's lanes that have more to report, in order."""
-        self._listener, self._work, self._queue = listener, work, queue
+    def __init__(self, transcriber: Transcriber, work: Steps, queue: deque["_Coroutine"]) -> None:
+        """`queue` has the recording's coroutines that have more to report, in order."""
+        self._transcriber, self._work, self._queue = transcriber, work, queue
         self._windows: deque[Window] = deque()
         self._over = False
         queue.append(self)
@@ -64,42 +64,42 @@ class _Lane:
     def _report(self) -> Iterator[Event]:
         while self._queue:
             while (first := self._queue[0])._windows:
-                yield self._listener.index, first._windows.popleft()
+                yield self._transcriber.index, first._windows.popleft()
             if not first._over:
                 return
             self._queue.popleft()
-        self._listener.close()
-        yield self._listener.index, None
+        self._transcriber.close()
+        yield self._transcriber.index, None
 
 
-def events(request: SpeechRequest, waiting: Iterable[Listener]) -> Generator[Event, None, None]:
+def events(request: SpeechRequest, waiting: Iterable[Transcriber]) -> Generator[Event, None, None]:
     """The reader's thread does the work. A recording is taken from `waiting`, and read, only when there is room."""
-    scheduler, waiting, opened = request.session.scheduler, iter(waiting), list[Listener]()
-    running: dict[Job, _Lane] = {}
-    ready: deque[_Lane] = deque()
+    scheduler, waiting, opened = request.session.scheduler, iter(waiting), list[Transcriber]()
+    running: dict[Job, _Coroutine] = {}
+    ready: deque[_Coroutine] = deque()
 
-    def resume(lane: _Lane) -> Iterator[Event]:
-        if search := (yield from lane.advance()):
+    def resume(coroutine: _Coroutine) -> Iterator[Event]:
+        if search := (yield from coroutine.advance()):
             job = Job([search], request.planner, request.block_size, None, None)
             job.planner = None if isinstance(search, Probe) else request.planner  # a probe keeps its encoders
-            running[job] = lane
+            running[job] = coroutine
             scheduler.submit(job)
 
-    def start(listener: Listener) -> Iterator[Event]:
-        opened.append(listener)
+    def start(transcriber: Transcriber) -> Iterator[Event]:
+        opened.append(transcriber)
         try:
-            queue: deque[_Lane] = deque()
-            ready.extend([_Lane(listener, work, queue) for work in listener.works()])
+            queue: deque[_Coroutine] = deque()
+            ready.extend([_Coroutine(transcriber, work, queue) for work in transcriber.coroutines()])
         except InputError as error:
-            yield listener.index, error
+            yield transcriber.index, error
 
     try:
         while True:
             while len(running) < request.batch_size:
                 if ready:
                     yield from resume(ready.popleft())
-                elif listener := next(waiting, None):
-                    yield from start(listener)
+                elif transcriber := next(waiting, None):
+                    yield from start(transcriber)
                 else:
                     break
             if not running:
@@ -113,16 +113,16 @@ def events(request: SpeechRequest, waiting: Iterable[Listener]) -> Generator[Eve
     finally:
         for job in running:
             job.cancelled = True
-        for listener in opened:
-            listener.close()
+        for transcriber in opened:
+            transcriber.close()
 
 
 def transcribe(request: SpeechRequest, audio: Any) -> Transcript | list[Transcript]:
     sounds, single = listed_recordings(audio)
     windows: list[list[Window]] = [[] for _ in sounds]
     failed: dict[int, Transcript] = {}
-    with closing(events(request, listeners(request, sounds))) as news:
-        for index, event in news:
+    with closing(events(request, transcribers(request, sounds))) as stream:
+        for index, event in stream:
             if isinstance(event, Window):
                 windows[index].append(event)
             elif event is not None:
@@ -142,8 +142,8 @@ class Segments(Iterator[Segment]):
         sounds, _ = listed_recordings(audio)
         if len(sounds) != 1:
             raise OptionError("A stream takes one recording, not several. Open one for each.")
-        (self._listener,) = listeners(request, sounds)
-        self._events, self._owner = events(request, [self._listener]), owner
+        (self._transcriber,) = transcribers(request, sounds)
+        self._events, self._owner = events(request, [self._transcriber]), owner
         self._windows: list[Window] = []
         self._ready: deque[Segment] = deque()
         self._first: Window | None = None  # that has any segments
@@ -152,11 +152,11 @@ class Segments(Iterator[Segment]):
     @property
     def duration(self) -> float:
         """In seconds. Asking for it reads the audio, if that has not been done."""
-        return self._listener.recording.seconds
+        return self._transcriber.recording.seconds
 
     @property
     def lost(self) -> tuple[Stretch, ...]:
-        return self._listener.recording.lost
+        return self._transcriber.recording.lost
 
     @property
     def language(self) -> str | None:
@@ -176,7 +176,7 @@ class Segments(Iterator[Segment]):
     def close(self) -> None:
         self._ready.clear()
         self._events.close()
-        self._listener.close()
+        self._transcriber.close()
 
     def _opening(self) -> Window | Transcript | None:
         while self._first is None and self._advance():
@@ -185,9 +185,9 @@ class Segments(Iterator[Segment]):
 
     def _advance(self) -> bool:
         """Take in one more window. Return whether there was one."""
-        if (news := next(self._events, None)) is None:
+        if (found := next(self._events, None)) is None:
             return False
-        if isinstance(event := news[1], InputError):
+        if isinstance(event := found[1], InputError):
             raise event
         if event is None:
             self.result = whole_transcript(self._windows)

@@ -12,10 +12,10 @@ from seqdraft.bundle.graphs import memory_width
 from seqdraft.generator import Generator, session_of, speech_request_of
 from seqdraft.runtime.ids import Ids
 from seqdraft.speech.audio import open_recording
-from seqdraft.speech.hearing import INAUDIBLE
 from seqdraft.speech.recording import RATE
 from seqdraft.speech.rows import decoded_rows
 from seqdraft.speech.spectrogram import HOP
+from seqdraft.speech.window import INAUDIBLE
 from seqdraft.training.distil import Distiller
 
 log = logging.getLogger("seqdraft")
@@ -32,7 +32,7 @@ class SpeechDistiller(Distiller):
         self._request = request = speech_request_of(generator, {**options, **GREEDY})
         language = request.language(options.get("language")) or "en"
         self.prompt_length = (
-            len(request.vocabulary.opening(language, request.whisper_task, request.listening.timestamps)) - 1
+            len(request.vocabulary.opening(language, request.whisper_task, request.speech.timestamps)) - 1
         )
         self._waiting = waiting
         self._places: dict[Ids, int] = {}  # by checksum

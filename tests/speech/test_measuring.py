@@ -8,7 +8,7 @@ import torch
 from seqdraft.cli.recordings import transcripts
 from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.quality import QualityJudge
-from seqdraft.speech.hearing import Hearing
+from seqdraft.speech.window import WindowDecoder
 from tests.cli.running import run, write_lines
 from tests.speech import whispers
 
@@ -94,8 +94,8 @@ def test_verify_finds_other_weights_and_wrong_times(whisper, whisper_bundle, fol
     assert ran.status == 1
     assert "1.wav, window 1, output token" in ran.out
 
-    segment = Hearing._segment
-    monkeypatch.setattr(Hearing, "_segment", lambda *given: replace(made := segment(*given), end=made.end + 0.02))
+    segment = WindowDecoder._segment
+    monkeypatch.setattr(WindowDecoder, "_segment", lambda *given: replace(made := segment(*given), end=made.end + 0.02))
     ran = run(*arguments)
     assert ran.status == 1
     assert "fault in the segments of greedy" in ran.out

@@ -27,7 +27,7 @@ def faster_whisper_options(
     workload: Workload, request: SpeechRequest, limit: int
 ) -> tuple[dict[str, Any], int, list[str]]:
     """-> the options of its `transcribe`, its `max_length`, and notes on what it cannot be given"""
-    listening, rules, beams = request.listening, request.settings.constraints, request.settings.beams
+    speech, rules, beams = request.speech, request.settings.constraints, request.settings.beams
     generation = workload.bundle.manifest.generation
     options = {
         "language": (language := request.language(workload.options.get("language"))),
@@ -35,16 +35,16 @@ def faster_whisper_options(
         "task": request.whisper_task,
         "hotwords": request.vocabulary.decode(request.hotwords) or None,
         "initial_prompt": workload.options.get("prompt"),
-        "without_timestamps": not listening.timestamps,
-        "word_timestamps": listening.word_timestamps,
-        "vad_filter": listening.vad_filter,
-        "condition_on_previous_text": listening.condition_on_prev_tokens,
+        "without_timestamps": not speech.timestamps,
+        "word_timestamps": speech.word_timestamps,
+        "vad_filter": speech.vad_filter,
+        "condition_on_previous_text": speech.condition_on_prev_tokens,
         "temperature": [temperature for temperature, _ in request.attempts],
-        "compression_ratio_threshold": listening.compression_ratio_threshold,
-        "log_prob_threshold": listening.logprob_threshold,
-        "no_speech_threshold": listening.no_speech_threshold,
+        "compression_ratio_threshold": speech.compression_ratio_threshold,
+        "log_prob_threshold": speech.logprob_threshold,
+        "no_speech_threshold": speech.no_speech_threshold,
         "beam_size": beams.num_beams,
-        "best_of": listening.best_of,
+        "best_of": speech.best_of,
         "length_penalty": beams.length_penalty,
         "repetition_penalty": rules.repetition_penalty,
         "no_repeat_ngram_size": rules.no_repeat_ngram_size,
@@ -54,7 +54,7 @@ def faster_whisper_options(
     }
     lacking = [name for name in LACKING if workload.options.get(name) not in (None, FIELDS[name].default)]
     notes = [f"It has no {name}, so its outputs can differ." for name in lacking]
-    if listening.batched:
+    if speech.batched:
         options |= {"batch_size": request.batch_size, "vad_filter": True}
         notes.append("This is its BatchedInferencePipeline, which always leaves out silence and has no fallback.")
         if request.clips:

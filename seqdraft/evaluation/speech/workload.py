@@ -7,9 +7,9 @@ import numpy as np
 
 from seqdraft.evaluation.workload import GENERATION, READING, SCHEDULING, Workload
 from seqdraft.speech.audio import open_recording
-from seqdraft.speech.options import Listening
+from seqdraft.speech.options import SpeechOptions
 
-SPEECH = ("language", "prompt", *Listening.__struct_fields__)
+SPEECH = ("language", "prompt", *SpeechOptions.__struct_fields__)
 
 
 class SpeechWorkload(Workload):

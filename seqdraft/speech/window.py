@@ -12,12 +12,12 @@ from seqdraft.runtime.model.alignment import attention_scores
 from seqdraft.runtime.row import Features, Row
 from seqdraft.runtime.rules.rules import Rules
 from seqdraft.runtime.search.base import Search
-from seqdraft.speech.attempts import Attempt, Prompt, decode
-from seqdraft.speech.languages import chances
+from seqdraft.speech.fallback import Attempt, Prompt, decode_with_fallback
+from seqdraft.speech.languages import language_probabilities
 from seqdraft.speech.recording import Excerpt
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import Probe
-from seqdraft.speech.segments import LULL, Span, cut, fitted
+from seqdraft.speech.segments import MAX_EDGE_SILENCE, Span, cut, fitted
 from seqdraft.speech.spectrogram import FRAME, HOP, Spectrogram
 from seqdraft.speech.transcript import Segment
 from seqdraft.speech.vocabulary import TICK
@@ -26,20 +26,20 @@ from seqdraft.speech.words import token_ticks, words_of
 
 # Whisper finds words in silence, and is sure of them. So it is not asked about less than three steps of 16-bit audio.
 INAUDIBLE = 1e-4
-DOUBTFUL = -0.6  # the mean log-probability below which a segment may be the model's guess at another language
-MIXED = 0.8  # a window whose likeliest language has less of a chance may hold two
-TELLING = 0.07  # the share of a window that a voice must fill for its language to be told
+LOW_LOGPROB = -0.6  # the mean log-probability below which a segment may be the model's guess at another language
+ONE_LANGUAGE = 0.8  # a window whose likeliest language has less of a chance may hold two
+MIN_VOICED_SHARE = 0.07  # the share of a window that a voice must fill for its language to be told
 
 
-class Hearing:
+class WindowDecoder:
     def __init__(self, request: SpeechRequest, spectrogram: Spectrogram, start: int) -> None:
         """`start` is the window's first frame."""
         self._request, self._spectrogram, self.start = request, spectrogram, start
         self.done = self._frames = min(request.audio.frames, spectrogram.frames - start)
-        self._heard = max(1, min(self._frames, spectrogram.recording.samples // HOP - start) // 2)  # ticks of sound
+        self._ticks = max(1, min(self._frames, spectrogram.recording.samples // HOP - start) // 2)  # ticks of sound
         self._peak = spectrogram.peak(start)
         self.audible = start * HOP < spectrogram.recording.samples or (request.exact and start > 0)
-        self.audible &= self._peak >= INAUDIBLE or request.listening.no_speech_threshold is None
+        self.audible &= self._peak >= INAUDIBLE or request.speech.no_speech_threshold is None
         self.attempt: Attempt | None = None
         self.segments: list[Segment] = []
         self._spans: list[Span] = []  # one for each segment, with the model's times
@@ -52,40 +52,41 @@ class Hearing:
     @cached_property
     def _voiced(self) -> list[tuple[int, int]]:
         """In ticks."""
-        spans = voiced_spans([self._spectrogram.power(self.start)], 2 * self._heard, 2 * LULL)
+        spans = voiced_spans([self._spectrogram.power(self.start)], 2 * self._ticks, 2 * MAX_EDGE_SILENCE)
         return [(start // 2, end // 2) for start, end in spans]
 
     def tells_language(self, start: int = 0, end: int | None = None) -> bool:
         """Whether there is voice enough between two ticks."""
-        return self._voice_in(start, end or self._heard) >= TELLING * self._request.audio.positions
+        return self._voice_in(start, end or self._ticks) >= MIN_VOICED_SHARE * self._request.audio.positions
 
     def languages(self) -> Generator[Search, None, dict[str, float]]:
-        found: dict[str, float] = yield from self._probe(partial(chances, self._request.vocabulary.codes))
-        self._mixed = max(found.values()) < MIXED
+        read = partial(language_probabilities, self._request.vocabulary.codes)
+        found: dict[str, float] = yield from self._probe(read)
+        self._mixed = max(found.values()) < ONE_LANGUAGE
         return found
 
     def transcribe(self, prompt: Prompt, language: str) -> Generator[Search, None, None]:
         """Set `attempt`, `segments`, and the frames that are `done`."""
         request = self._request
-        self.attempt = attempt = yield from decode(request, self._features, prompt, self._peak)
+        self.attempt = attempt = yield from decode_with_fallback(request, self._features, prompt, self._peak)
         if attempt.silent or not attempt.tokens:
             return
         self._spans, self.done = cut(attempt.tokens, request.vocabulary, self._frames)
-        if request.listening.batched:
+        if request.speech.batched:
             self.attempt = attempt = yield from self._finish(prompt, attempt)
         spans = self._spans
         if not request.exact:
-            spans = [fitted(span, self._voiced, self._heard) for span in spans]
-        elif not request.listening.timestamps:
-            spans = [span._replace(end=min(span.end, self._heard)) for span in spans]
+            spans = [fitted(span, self._voiced, self._ticks) for span in spans]
+        elif not request.speech.timestamps:
+            spans = [span._replace(end=min(span.end, self._ticks)) for span in spans]
         self.segments = [self._segment(attempt, span, language) for span in spans]
-        if request.listening.word_timestamps:
+        if request.speech.word_timestamps:
             self.segments = yield from self._with_words(attempt, spans, language)
 
-    def doubtful(self) -> Iterator[tuple[int, "Hearing"]]:
+    def other_language_parts(self) -> Iterator[tuple[int, "WindowDecoder"]]:
         """The parts that may be in another language than the rest: each one's first frame, and a window on it."""
-        whole, last_tick = self._spectrogram.recording, min(self._heard, self.done // 2)
-        parts = self._unsure()
+        whole, last_tick = self._spectrogram.recording, min(self._ticks, self.done // 2)
+        parts = self._skipped_or_unlikely()
         if parts and parts[0][0] == 0 and parts[0][1] >= last_tick:  # all of it, whose language is known
             seams = [span.end for span in self._spans if 0 < span.end < last_tick]
             middle = min(seams, key=lambda tick: abs(2 * tick - last_tick), default=last_tick // 2)
@@ -95,7 +96,7 @@ class Hearing:
             # A part at the window's end may go on after it.
             last = first + self._request.audio.frames if end >= last_tick else self.start + 2 * end
             part = Excerpt(whole, [(first * HOP, min(last * HOP, whole.samples))])
-            yield first, Hearing(self._request, Spectrogram(part, self._request.audio), 0)
+            yield first, WindowDecoder(self._request, Spectrogram(part, self._request.audio), 0)
 
     def stop_at(self, frame: int) -> None:
         """Give up the segments from one of the passage's frames on."""
@@ -104,9 +105,9 @@ class Hearing:
             each for each, span in zip(self.segments, self._spans, strict=True) if 2 * span.start < self.done
         ]
 
-    def sounded(self) -> int:
+    def frames_of_sound(self) -> int:
         """The frames that are done, less any padding."""
-        return min(self.done, 2 * self._heard)
+        return min(self.done, 2 * self._ticks)
 
     def seconds(self, ticks: float, ending: bool = False) -> float:
         """From a time in the window to one in the recording."""
@@ -118,27 +119,28 @@ class Hearing:
         A passage that was cut at a pause does not, so the model is made to write on. That spares a run of the encoder.
         """
         request = self._request
-        if self._voice_in(self.done // 2, self._heard) and attempt.temperature == 0:
+        if self._voice_in(self.done // 2, self._ticks) and attempt.temperature == 0:
             kept = self._spans[-1].tokens.stop
-            longer = yield from decode(
+            longer = yield from decode_with_fallback(
                 request, self._features, prompt._replace(forced=attempt.tokens[:kept]), self._peak
             )
             spans, done = cut(longer.tokens, request.vocabulary, self._frames)
             if not longer.silent and done > self.done:
-                weights = attempt.weights[:kept] + longer.weights[kept:]
-                mean = fmean(weights) if weights else None
-                attempt, self._spans, self.done = longer._replace(weights=weights, avg_logprob=mean), spans, done
-        if not self._voice_in(self.done // 2, self._heard):
+                ruled_logprobs = attempt.ruled_logprobs[:kept] + longer.ruled_logprobs[kept:]
+                mean = fmean(ruled_logprobs) if ruled_logprobs else None
+                attempt = longer._replace(ruled_logprobs=ruled_logprobs, avg_logprob=mean)
+                self._spans, self.done = spans, done
+        if not self._voice_in(self.done // 2, self._ticks):
             self.done = self._frames
         return attempt
 
-    def _unsure(self) -> list[tuple[int, int]]:
+    def _skipped_or_unlikely(self) -> list[tuple[int, int]]:
         """The ticks that the model passed over or was unsure of, which is what it does with a second language."""
         if self.attempt is None or not self._spans:
             return []
-        unsure, weights = np.ones(self.done // 2, bool), self.attempt.weights
+        unsure, ruled_logprobs = np.ones(self.done // 2, bool), self.attempt.ruled_logprobs
         for span in self._spans:
-            unsure[span.start : span.end] = bool(weights) and fmean(weights[span.tokens]) < DOUBTFUL
+            unsure[span.start : span.end] = bool(ruled_logprobs) and fmean(ruled_logprobs[span.tokens]) < LOW_LOGPROB
         return [(start, end) for start, end in runs(unsure)]
 
     def _voice_in(self, start: int, end: int) -> int:
@@ -166,9 +168,9 @@ class Hearing:
         opening = vocabulary.opening(language, task, timestamps=False)
         read = (*opening, *vocabulary.spoken(attempt.tokens[: spans[-1].tokens.stop]), vocabulary.end)
         scores = yield from self._probe(partial(attention_scores, tokens=read))
-        ticks, timed = token_ticks(scores[..., : self._heard], len(opening)), []
+        ticks, timed = token_ticks(scores[..., : self._ticks], len(opening)), []
         for span, segment in zip(spans, self.segments, strict=True):
-            pairs = zip(attempt.tokens[span.tokens], attempt.weights[span.tokens], strict=True)
+            pairs = zip(attempt.tokens[span.tokens], attempt.ruled_logprobs[span.tokens], strict=True)
             spoken = [pair for pair in pairs if vocabulary.is_text(pair[0])]
             own, ticks = ticks[: len(spoken) + 1].clip(span.start, span.end), ticks[len(spoken) :]
             words = words_of(spoken, own, vocabulary.decode, "en" if task == "translate" else language, self.seconds)

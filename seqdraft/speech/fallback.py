@@ -17,7 +17,7 @@ from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import WindowBeams, WindowRules, WindowSearch
 
 QUIET_PEAK = 0.01  # in a window this quiet, the model's word that nobody speaks is taken, whatever it writes
-TRUSTED = 0.5  # the temperature from which a window's text does not prompt the next
+PROMPT_RESET_TEMPERATURE = 0.5  # the temperature from which a window's text does not prompt the next
 
 
 class Prompt(NamedTuple):
@@ -31,7 +31,7 @@ class Prompt(NamedTuple):
 
 class Attempt(NamedTuple):
     tokens: Ids  # after the prompt, without the end token
-    weights: list[float]  # see WindowRules
+    ruled_logprobs: list[float]  # among the tokens that the rules allow: see WindowRules
     logprobs: tuple[float, ...]
     trace: list[Step]
     temperature: float
@@ -42,29 +42,31 @@ class Attempt(NamedTuple):
     trusted: bool = True  # its text may prompt the next window
 
 
-def decode(request: SpeechRequest, features: Features, prompt: Prompt, peak: float) -> Generator[Search, None, Attempt]:
+def decode_with_fallback(
+    request: SpeechRequest, features: Features, prompt: Prompt, peak: float
+) -> Generator[Search, None, Attempt]:
     """If no attempt passes or proves to be silence, the likeliest is kept. `peak` is the window's largest sample."""
-    tests, made = request.listening, list[Attempt]()
+    limits, made = request.speech, list[Attempt]()
 
     def loops(attempt: Attempt) -> bool:
-        return _beyond(attempt.compression_ratio, tests.compression_ratio_threshold)
+        return _exceeds(attempt.compression_ratio, limits.compression_ratio_threshold)
 
     def merit(attempt: Attempt) -> tuple[bool, float]:
         return not loops(attempt), attempt.avg_logprob or 0  # the model is very sure of a loop
 
     for temperature, settings in request.attempts:
         first = len(made)
-        for _ in range(tests.best_of if temperature else 1):
+        for _ in range(limits.best_of if temperature else 1):
             made.append((yield from _attempt(request, features, prompt, temperature, settings, len(made))))
         best = max(made[first:], key=merit)
-        unsure = _beyond(tests.logprob_threshold, best.avg_logprob)
-        silent = _beyond(best.no_speech_prob, tests.no_speech_threshold) and (unsure or peak < QUIET_PEAK)
+        unsure = _exceeds(limits.logprob_threshold, best.avg_logprob)
+        silent = _exceeds(best.no_speech_prob, limits.no_speech_threshold) and (unsure or peak < QUIET_PEAK)
         if silent or not (unsure or loops(best)):
             best = best._replace(silent=silent)
             break
     else:
         best = max(made, key=merit)
-    return best._replace(trusted=temperature < TRUSTED)
+    return best._replace(trusted=temperature < PROMPT_RESET_TEMPERATURE)
 
 
 def _attempt(
@@ -79,19 +81,21 @@ def _attempt(
         request.shared,
         prompt.recording,
         vocabulary,
-        weighs=request.weighs,
-        no_speech_threshold=request.listening.no_speech_threshold,
+        needs_logprobs=request.needs_logprobs,
+        no_speech_threshold=request.speech.no_speech_threshold,
     )
     row = Row(features, prompt.guide, rules.opening(request.planner is not None), request.block_size is not None, rules)
     key = noise_key(request.seed, hashlib.sha256(features.values.data).digest(), count) if temperature else 0
     yield (search := open_search(row, settings, key, WindowSearch, WindowBeams))
     assert isinstance(search, WindowSearch | WindowBeams)
     output, logprobs, _ = search.hypotheses[0]
-    tokens, weights = output[rules.begin : len(output) - (output[-1] in rules.ends)], search.weights()
-    mean, text = fmean(weights) if weights else None, vocabulary.decode(tokens).strip().encode()
+    tokens, ruled_logprobs = output[rules.begin : len(output) - (output[-1] in rules.ends)], search.ruled_logprobs()
+    mean, text = fmean(ruled_logprobs) if ruled_logprobs else None, vocabulary.decode(tokens).strip().encode()
     ratio = len(text) / len(zlib.compress(text))
-    return Attempt(tokens, weights, logprobs[rules.begin :], search.trace, temperature, mean, rules.no_speech, ratio)
+    return Attempt(
+        tokens, ruled_logprobs, logprobs[rules.begin :], search.trace, temperature, mean, rules.no_speech, ratio
+    )
 
 
-def _beyond(high: float | None, low: float | None) -> bool:
+def _exceeds(high: float | None, low: float | None) -> bool:
     return high is not None and low is not None and high > low
