@@ -3,14 +3,13 @@
 import math
 import os
 from collections.abc import Iterable
-from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 from seqdraft.bundle.drafters import DESIGNS, KINDS
 from seqdraft.bundle.folder import DRAFTERS, Bundle
 from seqdraft.errors import Option, OptionError, SeqdraftError
+from seqdraft.extras import require
 from seqdraft.generator import Generator
 from seqdraft.runtime.request.inputs import Item
 from seqdraft.runtime.settings.options import whole_number
@@ -95,17 +94,16 @@ def train_drafter(
     _check_destination(opened, settings.fine_tune)
     if settings.fine_tune:
         _check_whole_checkpoint(opened)
-    for package in ("torch", "transformers") if settings.fine_tune else ("torch",):
-        if not find_spec(package):
-            raise SeqdraftError(f'Training needs {package}. Install it with `pip install ".[torch]"`.')
+        require("torch", "Fine-tuning", "transformers")
+    require("torch", "Training", "torch")
     from seqdraft.training import run
 
     torch_device = run.torch_device(device)
     given = {"max_new_tokens": max_new_tokens, "tgt_lang": tgt_lang} | speech
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     options |= dict.fromkeys(name.replace("-", "_") for name in ([unset] if isinstance(unset, str) else unset))
-    with Generator(opened.path, device, threads=threads) as generator, TemporaryFile() as waiting:
-        distiller = SpeechDistiller(generator, options, waiting) if reads == "speech" else Distiller(generator, options)
+    with Generator(opened.path, device, threads=threads) as generator:
+        distiller = {"text": Distiller, "speech": SpeechDistiller}[reads](generator, options)
         shards = distiller.shards(distiller.encoded(sources, reading))
     return run.train(opened, settings, shards, options, distiller.start, torch_device, distiller.prompt_length)
 

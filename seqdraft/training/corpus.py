@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.training.distil import Example, read_shard
+from seqdraft.training.distil import Example, has_ids, read_shard
 
 WINDOW_BYTES = 192 << 20  # of shards that are shuffled together
 HELD_OUT_TOKENS = 4096  # of targets
@@ -40,7 +41,7 @@ class Corpus:
         self.uncopied = np.zeros(vocabulary, np.int64)  # the same, where the token is not in the source
         self.lines = self._positions = 0
         for shard in shards:
-            for example in read_shard(shard, ("source", "target")):
+            for example in read_shard(shard, states=False):
                 np.add.at(self.counts, example.target, 1)
                 np.add.at(self.uncopied, example.target[(example.target[:, None] != example.source).all(1)], 1)
                 self.lines, self._positions = self.lines + 1, self._positions + len(example.source)
@@ -49,8 +50,9 @@ class Corpus:
                 f"There are only {self.lines} different sources to train on. Give at least {FEWEST}; "
                 "a useful drafter needs thousands."
             )
-        self.held_out = self._hold_out()
-        self._excluded = {example.source.tobytes() for example in self.held_out}
+        self.has_ids = has_ids(shards[0])
+        held = self._hold_out()
+        self._excluded, self.held_out = {key for key, _ in held}, [example for _, example in held]
 
     def sample(self, tokens: int) -> Minibatch:
         """One batch of training examples, for statistics."""
@@ -65,9 +67,9 @@ class Corpus:
             rng = random.Random(f"{seed} {epoch}")
             for window in self._windows(rng):
                 # Skipping needs only the lengths, so a resumed run does not read the states that it passes.
-                parts = ("source", "target")
-                examples = [example for shard in window for example in read_shard(shard, parts)]
-                order = [index for index, e in enumerate(examples) if e.source.tobytes() not in self._excluded]
+                keyed = [pair for shard in window for pair in self._keyed(shard, states=False)]
+                examples = [example for _, example in keyed]
+                order = [index for index, (key, _) in enumerate(keyed) if key not in self._excluded]
                 rng.shuffle(order)
                 if by_length:
                     order.sort(key=lambda index: _length(examples[index]))
@@ -89,7 +91,12 @@ class Corpus:
         if window:
             yield window
 
-    def _hold_out(self) -> list[Example]:
+    def _keyed(self, shard: Path, *, states: bool) -> list[tuple[object, Example]]:
+        """Each example with what identifies it. A text may be in several shards, and a window of audio is in one."""
+        examples = enumerate(read_shard(shard, states=states))
+        return [(each.source.tobytes() if self.has_ids else (shard, index), each) for index, each in examples]
+
+    def _hold_out(self) -> list[tuple[object, Example]]:
         """A tenth of the lines at most, spread over the corpus, since neighbours are often alike."""
         shards = self._shards[:: -(-len(self._shards) // HELD_OUT_SHARDS)]
         mean = self.counts.sum() / self.lines
@@ -97,17 +104,14 @@ class Corpus:
         each = max(1, round(most / len(shards)))
         held = []
         for shard in shards:
-            examples = read_shard(shard)
+            examples = self._keyed(shard, states=True)
             picked = examples[:: max(10, len(examples) // each)][:each]
-            held += [Example(*(part.copy() for part in example)) for example in picked]  # lets the shard go
+            held += [(key, Example(*map(np.copy, example))) for key, example in picked]  # lets the shard go
         return held
 
     def _collate(self, examples: Sequence[Example]) -> Minibatch:
         def padded(arrays: Sequence[np.ndarray], dtype: torch.dtype) -> Tensor:
-            stacked = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
-            for row, array in zip(stacked, arrays, strict=True):
-                row[: len(array)] = array
-            return torch.from_numpy(stacked).to(self._device).to(dtype)
+            return pad_sequence(list(map(torch.from_numpy, arrays)), batch_first=True).to(self._device).to(dtype)
 
         sources, targets, memories, states = zip(*examples, strict=True)
         return Minibatch(

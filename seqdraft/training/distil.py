@@ -4,8 +4,8 @@ The states are copied out of the decoding loop, so training never runs the verif
 cached in shards named by their content, which is how the next kind reuses them and how a rerun resumes.
 """
 
-import json
 import logging
+import pickle
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -35,33 +35,50 @@ BATCH_TOKENS = 8192
 GREEDY = {"do_sample": False, "num_beams": 1}  # a drafter learns one output at a time, whatever the checkpoint asks
 
 
+class Source(NamedTuple):
+    """A text, or a window of audio."""
+
+    key: Ids | str  # its token ids, or a checksum of its samples
+    positions: int  # in the encoder's output
+    samples: np.ndarray | None = None
+
+
 class Example(NamedTuple):
-    source: np.ndarray  # [source] ids
+    source: np.ndarray  # [source] ids. Audio has none, and gets zeros
     target: np.ndarray  # [target] ids, without the start token
     memory: np.ndarray  # [source, width], the encoder's output
     states: np.ndarray  # [target, width], the decoder's output that chose each token
 
 
-def shard_sources(sources: Iterable[Ids]) -> Iterator[list[Ids]]:
-    shard: dict[Ids, None] = {}
+def shard_sources(sources: Iterable[Source]) -> Iterator[list[Source]]:
+    shard: dict[Ids | str, Source] = {}
     tokens = 0
     for source in sources:
-        shard[source], tokens = None, tokens + len(source)
+        shard[source.key], tokens = source, tokens + source.positions
         if len(shard) == SHARD_LINES or tokens >= SHARD_TOKENS:
-            yield list(shard)
+            yield list(shard.values())
             shard, tokens = {}, 0
     if shard:
-        yield list(shard)
+        yield list(shard.values())
 
 
-def read_shard(path: Path, parts: Sequence[str] = Example._fields) -> list[Example]:
-    """A shard's examples. Parts that are not named are left empty."""
+def read_shard(path: Path, *, states: bool = True) -> list[Example]:
+    """A shard's examples. Without `states`, the encoder's and the decoder's outputs are left empty."""
     with safe_open(path, "numpy") as file:
-        columns = []
+        read, stored, columns = file.get_tensor, file.keys(), []
         for part in Example._fields:
-            ends = file.get_tensor("source_ends" if part in ("source", "memory") else "target_ends")
-            columns.append(np.split(file.get_tensor(part), ends[:-1]) if part in parts else [np.empty(0)] * len(ends))
+            ends = read("source_ends" if part in ("source", "memory") else "target_ends")
+            if part in ("memory", "states") and not states:
+                columns.append([np.empty(0)] * len(ends))
+            else:
+                columns.append(np.split(read(part) if part in stored else np.zeros(ends[-1], np.int32), ends[:-1]))
     return [Example(*fields) for fields in zip(*columns, strict=True)]
+
+
+def has_ids(shard: Path) -> bool:
+    """Whether it keeps its sources, as one of texts does. Audio would be too large."""
+    with safe_open(shard, "numpy") as file:
+        return "source" in file.keys()  # noqa: SIM118
 
 
 class Distiller:
@@ -77,54 +94,54 @@ class Distiller:
         model = (manifest.fingerprint, manifest.precision, manifest.generation, manifest.capacity.output)
         self.folder = cache_folder() / "distilled" / digest(SHARD_VERSION, model, sorted(options.items()))
 
-    def encoded(self, sources: Iterable[Any], reading: Mapping[str, Any]) -> Iterator[Ids]:
-        """The ids of each source that is not blank. `reading` has the options of `generate` that shape a source."""
+    def encoded(self, sources: Iterable[Any], reading: Mapping[str, Any]) -> Iterator[Source]:
+        """Each source that is not blank. `reading` has the options of `generate` that shape a source."""
         reader = self._call({**self._options, **reading}).reader
         for index, item in enumerate(sources):
             if not isinstance(item, str):
-                yield reader.source(item.tolist() if hasattr(item, "tolist") else item, index).ids
-            elif item.strip():
-                yield reader.source(item.rstrip("\r\n"), index).ids
+                item = item.tolist() if hasattr(item, "tolist") else item
+            elif not (item := item.rstrip("\r\n")).strip():
+                continue
+            yield Source(ids := reader.source(item, index).ids, len(ids))
 
-    def shards(self, sources: Iterable[Ids]) -> list[Path]:
+    def shards(self, sources: Iterable[Source]) -> list[Path]:
         """Distil whatever the cache lacks, and return the files that cover these sources."""
         paths: dict[Path, None] = {}
         lines = left = tokens = 0
         # Every source is read first, so that a bad one is found at once and the estimate knows the total.
-        with TemporaryFile("w+") as waiting:
+        with TemporaryFile() as waiting:
             for shard in shard_sources(sources):
                 if self.path(shard) not in paths and not self.has(shard):
-                    left, tokens = left + len(shard), tokens + sum(map(len, shard))
-                    print(json.dumps(shard), file=waiting)
+                    left, tokens = left + len(shard), tokens + sum(source.positions for source in shard)
+                    pickle.dump(shard, waiting)
                 paths[self.path(shard)], lines = None, lines + len(shard)
             if lines:
                 log.info("Distilling %s of %s sources into %s.", f"{left:,}", f"{lines:,}", self.folder)
             waiting.seek(0)
             started, read = time.monotonic(), 0
-            for line in waiting:
-                self.distil(shard := [tuple(source) for source in json.loads(line)])
-                left, read = left - len(shard), read + sum(map(len, shard))
+            while left:
+                self.distil(shard := pickle.load(waiting))
+                left, read = left - len(shard), read + sum(source.positions for source in shard)
                 minutes = (time.monotonic() - started) * (tokens - read) / read / 60
                 log.info("Distilled %s of %s, about %.1f min left.", f"{lines - left:,}", f"{lines:,}", minutes)
         return list(paths)
 
-    def path(self, sources: Sequence[Ids]) -> Path:
-        return self.folder / f"{digest(sources)}.safetensors"
+    def path(self, sources: Sequence[Source]) -> Path:
+        return self.folder / f"{digest([source.key for source in sources])}.safetensors"
 
-    def has(self, sources: Sequence[Ids]) -> bool:
+    def has(self, sources: Sequence[Source]) -> bool:
         try:
             with safe_open(self.path(sources), "numpy"):
                 return True
         except (OSError, SafetensorError):
             return False
 
-    def distil(self, sources: Sequence[Ids]) -> None:
+    def distil(self, sources: Sequence[Source]) -> None:
         """Write the shard of these sources, no two of which are the same."""
         memories, states = self._recorder.restart()
         keys, targets = zip(*self._outputs(sources), strict=True)
         arrays = {
-            "source": np.concatenate(sources, dtype=np.int32),
-            "source_ends": np.cumsum([len(source) for source in sources]),
+            "source_ends": np.cumsum([source.positions for source in sources]),
             "target": np.concatenate(targets, dtype=np.int32),
             "target_ends": np.cumsum([len(target) for target in targets]),
             "memory": np.concatenate([memories.pop(key) for key in keys]),
@@ -132,6 +149,8 @@ class Distiller:
                 [states.pop(key)[: len(target)] for key, target in zip(keys, targets, strict=True)]
             ),
         }
+        if sources[0].samples is None:
+            arrays["source"] = np.concatenate([source.key for source in sources], dtype=np.int32)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with staged_file(self.path(sources)) as staged:
@@ -145,17 +164,15 @@ class Distiller:
     def _start(self) -> int:
         return cast(int, self._call(self._options).settings.constraints.decoder_start_token_id)
 
-    def _outputs(self, sources: Sequence[Ids]) -> list[tuple[object, Sequence[int]]]:
+    def _outputs(self, sources: Sequence[Source]) -> list[tuple[object, Sequence[int]]]:
         """Each source's key in the recorder, and its greedy output."""
         limits = {"batch_size": BATCH_SIZE, "batch_tokens": BATCH_TOKENS}
-        results = self._generator.generate(
-            sources, drafter="none", warn_unknown=False, **limits, **self._options | GREEDY
-        )
-        return [(source, result.token_ids) for source, result in zip(sources, results, strict=True)]
+        ids: list[Any] = [source.key for source in sources]
+        results = self._generator.generate(ids, drafter="none", warn_unknown=False, **limits, **self._options | GREEDY)
+        return [(source, result.token_ids) for source, result in zip(ids, results, strict=True)]
 
     def _call(self, options: Mapping[str, Any]) -> TextRequest:
-        session = session_of(self._generator)
-        return TextRequest(session, {**options, **GREEDY})
+        return TextRequest(session_of(self._generator), {**options, **GREEDY})
 
 
 class _Recorder:

@@ -81,11 +81,10 @@ def train(
     add_to(bundle, network)
     saved.unlink(missing_ok=True)
     # The shards do not keep audio, so for speech the figure is training's own count of the loop's steps.
-    speech = bundle.manifest.architecture.audio is not None
     return TrainingResult(
         bundle=bundle.path,
         checkpoint=folder_in(bundle, settings.kind),
-        tokens_per_step=fit.progress.best if speech else _measure(bundle, settings, corpus, options),
+        tokens_per_step=_measure(bundle, settings, corpus, options) if corpus.has_ids else fit.progress.best,
         untrained_tokens_per_step=fit.progress.untrained,
         steps=fit.progress.steps,
         minutes=fit.progress.seconds / 60,

@@ -1,5 +1,4 @@
 import shutil
-from tempfile import TemporaryFile
 
 import numpy as np
 import pytest
@@ -7,8 +6,9 @@ import torch
 
 from seqdraft import Generator
 from seqdraft.errors import OptionError
-from seqdraft.training import distil_speech, train_drafter
+from seqdraft.training import train_drafter
 from seqdraft.training.distil import read_shard
+from seqdraft.training.distil_speech import SpeechDistiller
 from tests.cli.running import run
 from tests.speech import whispers
 from tests.speech.whispers import PLAIN, sound, timed
@@ -35,10 +35,9 @@ def test_a_drafter_learns_from_audio_and_keeps_the_output(kind, whisper_bundle, 
     assert any(step.rejected for result in drafted for step in result.trace)
 
 
-def test_shards_hold_the_states_of_transformers_and_are_bounded(whisper, whisper_bundle, monkeypatch, caplog):
-    monkeypatch.setattr(distil_speech, "MOST_BYTES", 2 * 2 * whispers.POSITIONS * 32)
-    with Generator(whisper_bundle(), "cpu", threads=1) as generator, TemporaryFile() as waiting:
-        distiller = distil_speech.SpeechDistiller(generator, {}, waiting)
+def test_shards_hold_the_states_of_transformers_and_are_bounded(whisper, whisper_bundle, caplog):
+    with Generator(whisper_bundle(), "cpu", threads=1) as generator:
+        distiller = SpeechDistiller(generator, {}, most_bytes=2 * 2 * whispers.POSITIONS * 32)
         (shard,) = distiller.shards(distiller.encoded([SOUNDS[0], 0 * SOUNDS[0], *SOUNDS], {}))
     assert "Only the first 2 windows" in caplog.text
     model = whispers.load(str(whisper("tiny")))
