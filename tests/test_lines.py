@@ -90,12 +90,14 @@ def test_json_lines_keep_their_records(tmp_path):
     assert list(read_lines(path, field="pair.en")) == [(1, "one", records[0]), (2, "", None), (3, "two", records[1])]
 
 
-def test_long_lines_are_joined_up_to_a_limit(read, monkeypatch):
-    monkeypatch.setattr(lines, "PIECE", 4)
-    monkeypatch.setattr(lines, "LONGEST", 20)
-    assert read(b"a\nabcdefg\r\nhij\r\n") == ["a", "abcdefg", "hij"]
-    with pytest.raises(SeqdraftError, match=r"Line 2 of .*over 20 characters"):
-        read(b"a\n" + b"b" * 30)
+def test_long_lines_are_joined_up_to_a_limit(read, tmp_path):
+    long = "b" * (2 * lines.PIECE - 1)  # a piece ends between its CR and its LF
+    assert read(f"a\n{long}\r\nhij\r\n".encode()) == ["a", long, "hij"]
+    with (path := tmp_path / "in").open("wb") as file:
+        file.write(b"a\n")
+        file.truncate(lines.LONGEST + 10)
+    with pytest.raises(SeqdraftError, match=r"Line 2 of .*over 268,435,456 characters"):
+        list(read_lines(path))
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path):

@@ -9,7 +9,7 @@ Run it again to resume. It needs the `bench` extra.
 import argparse
 import json
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ class Task(NamedTuple):
     prefix: str
     epochs: int
     score: Callable[[Rows, list[str]], float]
+    learning_rate: float = 3e-4
 
 
 TASKS = {
@@ -46,9 +47,8 @@ def split(rows: Rows, held_out: int, seed: int) -> tuple[Rows, Rows]:
     return rows[held_out:], rows[:held_out]
 
 
-def train(name: str, rows: Rows, arguments: argparse.Namespace) -> Path:
+def train(name: str, task: Task, rows: Rows, arguments: argparse.Namespace) -> Path:
     """-> the fine-tuned checkpoint's folder"""
-    task = TASKS[name]
     # A reference that only repeats its source would teach the model to leave sentences alone.
     texts = [[task.prefix + source, *(text for text in wanted if text not in ("", source))] for source, *wanted in rows]
     texts = [row for row in texts if len(row) > 1]
@@ -61,15 +61,17 @@ def train(name: str, rows: Rows, arguments: argparse.Namespace) -> Path:
     def make(output: Path) -> None:
         from finetune import fine_tune  # torch is slow to import, and measuring does without it
 
-        fine_tune(arguments.model, texts, output, state, threads=arguments.threads, **budget)
+        fine_tune(
+            arguments.model, texts, output, state, threads=arguments.threads, learning_rate=task.learning_rate, **budget
+        )
 
     checkpoint = common.stage(arguments.work, name, settings, make, folder=True)
     state.unlink(missing_ok=True)
     return checkpoint
 
 
-def measure(name: str, checkpoint: Path, rows: Rows, arguments: argparse.Namespace) -> None:
-    task, sources, work = TASKS[name], [row[0] for row in rows], arguments.work
+def measure(name: str, task: Task, checkpoint: Path, rows: Rows, arguments: argparse.Namespace) -> None:
+    sources, work = [row[0] for row in rows], arguments.work
     options = {"prefix": task.prefix, "max_new_tokens": arguments.max_new_tokens}
 
     def generate_stock(output: Path) -> None:
@@ -117,10 +119,10 @@ def print_bands(report: common.Report, shares: Sequence[float]) -> None:
     common.table(["Words edited", "Sentences", *common.SPEED[1:4]], lines)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, tasks: Mapping[str, Task] = TASKS) -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--model", default="google/flan-t5-small", help="the checkpoint to fine-tune")
-    parser.add_argument("--only", action="append", choices=TASKS)
+    parser.add_argument("--only", action="append", choices=tasks)
     parser.add_argument("--held-out", type=common.positive, default=150, help="sentences of each task to measure on")
     parser.add_argument("--max-new-tokens", type=common.positive, default=128)
     parser.add_argument("--seed", type=int, default=0)
@@ -128,13 +130,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
 
     splits = {}
-    for name in arguments.only or TASKS:
-        rows = common.aligned(*(arguments.data / f"{TASKS[name].files}.{part}.txt" for part in PARTS))
+    for name in arguments.only or tasks:
+        rows = common.aligned(*(arguments.data / f"{tasks[name].files}.{part}.txt" for part in PARTS))
         splits[name] = split(rows, arguments.held_out, arguments.seed)
     for name, (training, held_out) in splits.items():
-        checkpoint = train(name, training, arguments)
+        checkpoint = train(name, tasks[name], training, arguments)
         if not arguments.train_only:
-            measure(name, checkpoint, held_out, arguments)
+            measure(name, tasks[name], checkpoint, held_out, arguments)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from seqdraft.bundle.staging import staged_file
 
 SOURCES_IN_BATCH = 4
-LEARNING_RATE = 3e-4
 SAVE_EVERY = 50  # updates
 IGNORED = -100
 
@@ -51,7 +50,16 @@ def loss(model: Any, batch: Sequence[Example], vocabulary: torch.Tensor) -> torc
 
 
 def fine_tune(
-    base: str, texts: Sequence[Sequence[str]], output: Path, state: Path, *, epochs: int, seed: int, threads: int
+    base: str,
+    texts: Sequence[Sequence[str]],
+    output: Path,
+    state: Path,
+    *,
+    epochs: int,
+    seed: int,
+    threads: int,
+    learning_rate: float,
+    save_every: int = SAVE_EVERY,
 ) -> None:
     """Each of `texts` is a source and then its targets. `state` is a file from which an interrupted run resumes."""
     torch.set_num_threads(threads)
@@ -79,16 +87,16 @@ def fine_tune(
     losses = []
     for step, batch in enumerate(updates[done:], done + 1):
         rising, falling = 10 * step / len(updates), 1 - (step - 1) / len(updates)
-        optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(rising, falling)
+        optimiser.param_groups[0]["lr"] = learning_rate * min(rising, falling)
         (value := loss(model, batch, vocabulary)).backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
         optimiser.step()
         optimiser.zero_grad()
         losses.append(value.item())
-        if step % SAVE_EVERY == 0:
+        if step % save_every == 0:
             with staged_file(state) as partial:
                 torch.save((step, weights, optimiser.state_dict()), partial)
-            log.info("Update %d of %d: loss %.3f", step, len(updates), sum(losses[-SAVE_EVERY:]) / SAVE_EVERY)
+            log.info("Update %d of %d: loss %.3f", step, len(updates), sum(losses[-save_every:]) / save_every)
 
     model.lm_head = head
     if bias is not None:

@@ -26,7 +26,6 @@ LAYERS = 2  # in each stack
 BATCH = 6  # tiles
 NOISE = 16.0  # grey levels added to the pixels that the decoder reads, or its errors would build up along a tile
 BLUR = 3.0  # grey levels over which each target is spread
-SAVE_STEPS = 250
 
 # Where each kind of feature starts out in a state.
 GREY, PLACE, OUTPUT = slice(0, 16), slice(16, 32), slice(48, 64)
@@ -91,7 +90,7 @@ def _loss(model: MBartForConditionalGeneration, tiles: Tiles, rng: np.random.Gen
     return error / 100 - (blurred[wanted] * scores).sum(2).mean(), error
 
 
-def train(tiles: Tiles, steps: int, seed: int, threads: int, saved: Path, folder: Path) -> None:
+def train(tiles: Tiles, steps: int, seed: int, threads: int, saved: Path, folder: Path, save_every: int = 250) -> None:
     """Write a checkpoint to `folder`. The run's state is kept in `saved`, and an interrupted run goes on from it."""
     torch.manual_seed(seed)
     torch.set_num_threads(threads)
@@ -108,7 +107,7 @@ def train(tiles: Tiles, steps: int, seed: int, threads: int, saved: Path, folder
         loss.backward()
         optimiser.step(step / steps)
         errors.append(error.item())
-        if (step + 1) % SAVE_STEPS == 0:
+        if (step + 1) % save_every == 0:
             log.info("%d of %d steps: off by %.1f grey levels (RMS).", step + 1, steps, np.mean(errors) ** 0.5)
             errors.clear()
             with staged_file(saved) as staged:

@@ -7,32 +7,33 @@ Run it again to resume. It needs the `bench` extra.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import common
+
+Rules = Sequence[tuple[int, float]]  # beta and tau
 
 
 class Model(NamedTuple):
     checkpoint: str
     prefix: str
     articles: int
+    lengths: Mapping[str, int] = {"truncate": 512, "max_new_tokens": 128}
 
 
 MODELS = {
     "t5-small": Model("google-t5/t5-small", "summarize: ", 20),
     "bart-large-cnn": Model("facebook/bart-large-cnn", "", 8),
 }
-LENGTHS = {"truncate": 512, "max_new_tokens": 128}
 # Only copied drafts are relaxed: the twin's are nearly always the model's own choice already.
-RULES = [(3, 1), (5, 3), (10, 5)]  # beta and tau
+RULES = [(3, 1), (5, 3), (10, 5)]
 BLOCK = 8
 
 
-def measure(name: str, articles: Sequence[str], arguments: argparse.Namespace) -> None:
-    model = MODELS[name]
+def measure(name: str, model: Model, rules: Rules, articles: Sequence[str], arguments: argparse.Namespace) -> None:
     relaxed = [
-        common.variant(drafter="input", block_size=BLOCK, accept_top=beta, accept_tolerance=tau) for beta, tau in RULES
+        common.variant(drafter="input", block_size=BLOCK, accept_top=beta, accept_tolerance=tau) for beta, tau in rules
     ]
     report = common.bench(
         arguments.work,
@@ -45,7 +46,7 @@ def measure(name: str, articles: Sequence[str], arguments: argparse.Namespace) -
         metric="rouge",  # with no references, against greedy decoding's output
         peers="ctranslate2",
         threads=arguments.threads,
-        **LENGTHS,
+        **model.lengths,
     )
     rows = []
     for system in report["systems"]:
@@ -58,15 +59,15 @@ def measure(name: str, articles: Sequence[str], arguments: argparse.Namespace) -
     common.table(["System", *common.SPEED, "Tokens", *report["systems"][0]["quality"]], rows)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, models: Mapping[str, Model] = MODELS, rules: Rules = RULES) -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--only", action="append", choices=MODELS)
-    defaults = " and ".join(f"{model.articles} for {name}" for name, model in MODELS.items())
+    parser.add_argument("--only", action="append", choices=models)
+    defaults = " and ".join(f"{model.articles} for {name}" for name, model in models.items())
     parser.add_argument("--articles", type=common.positive, help=f"how many to measure on: by default {defaults}")
     arguments = parser.parse_args(argv)
     articles = [article for (article,) in common.aligned(arguments.data / "summarize/cnndm-dev.txt")]
-    for name in arguments.only or MODELS:
-        measure(name, articles, arguments)
+    for name in arguments.only or models:
+        measure(name, models[name], rules, articles, arguments)
 
 
 if __name__ == "__main__":

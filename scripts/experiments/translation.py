@@ -26,11 +26,11 @@ BEAMS = 5
 RESAMPLES = 1000
 
 
-def train(arguments: argparse.Namespace) -> Path:
+def train(arguments: argparse.Namespace, steps: dict[str, int]) -> Path:
     """-> a bundle with every kind. `train_drafter` resumes by itself, and adds a drafter only when it is whole."""
     sources = [source for (source,) in common.aligned(arguments.data / "translate/captions-train.en.txt")]
     options = {"prefix": PREFIX, "max_new_tokens": arguments.max_new_tokens, "seed": arguments.seed}
-    settings = [open_checkpoint(arguments.model, None, latest=False).identity(), sources, options, STEPS]
+    settings = [open_checkpoint(arguments.model, None, latest=False).identity(), sources, options, steps]
     bundle: Path = arguments.bundle or common.stage(
         arguments.work,
         "translation-bundle",
@@ -39,9 +39,9 @@ def train(arguments: argparse.Namespace) -> Path:
         folder=True,
     )
     with Generator(bundle, "cpu", threads=arguments.threads) as generator:
-        missing = [kind for kind in STEPS if kind not in generator.drafters]
+        missing = [kind for kind in steps if kind not in generator.drafters]
     for kind in missing:
-        train_drafter(bundle, kind, sources, steps=STEPS[kind], device="cpu", threads=arguments.threads, **options)
+        train_drafter(bundle, kind, sources, steps=steps[kind], device="cpu", threads=arguments.threads, **options)
     return bundle
 
 
@@ -111,7 +111,7 @@ def draw(report: common.Report, path: Path) -> None:
         figure.savefig(partial, format=path.suffix[1:] or None, dpi=130)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, steps: dict[str, int] = STEPS, grid: Sequence[tuple] = GRID) -> None:
     parser = common.parser(__doc__)
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--model", default="google-t5/t5-small")
@@ -127,13 +127,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     sources, references = zip(*rows[: arguments.lines], strict=True)
     if arguments.plot and (arguments.plot.suffix not in (".png", ".svg", ".pdf") or not arguments.plot.parent.is_dir()):
         parser.error("--plot takes a .png, .svg or .pdf file in a folder that exists")
-    bundle = train(arguments)
+    bundle = train(arguments, steps)
     if arguments.train_only:
         return
     variants = [
         common.variant(drafter=kind, block_size=block, accept_top=beta, accept_tolerance=tau)
-        for kind in STEPS
-        for block, beta, tau in GRID
+        for kind in steps
+        for block, beta, tau in grid
     ]
     report = common.bench(
         arguments.work,

@@ -15,13 +15,14 @@ import typer
 
 import seqdraft
 from seqdraft.cli.console import ConsoleHandler
-from seqdraft.cli.flags import as_flag, flatten
+from seqdraft.cli.flags import Factories, as_flag, flatten
 from seqdraft.errors import SeqdraftError
 
-COMMANDS = ("generate", "transcribe", "export", "info", "verify", "bench", "check_gpu", "build", "train", "serve")
+COMMANDS = ("generate", "transcribe", "export", "info", "verify", "bench", "check-gpu", "build", "train", "serve")
+DEFAULT_FACTORIES = Factories()
 
 
-def application() -> typer.Typer:
+def application(commands: Sequence[str] = COMMANDS, factories: Factories = DEFAULT_FACTORIES) -> typer.Typer:
     app = typer.Typer(
         no_args_is_help=True,
         add_completion=False,
@@ -37,19 +38,21 @@ def application() -> typer.Typer:
     ) -> None:
         """Faster generation for encoder-decoder Transformers, with the same output."""
 
-    for name in COMMANDS:
-        app.command(name.replace("_", "-"))(flatten(import_module(f"seqdraft.cli.{name}").command))
+    for name in commands:
+        app.command(name)(flatten(import_module(f"seqdraft.cli.{name.replace('-', '_')}").command, factories))
     return app
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: Sequence[str] | None = None, factories: Factories = DEFAULT_FACTORIES) -> None:
     """Run a command and exit. A user's mistake gets one message; SEQDRAFT_DEBUG=1 shows everything."""
     debug = os.environ.get("SEQDRAFT_DEBUG", "0") not in ("", "0")
     if isinstance(sys.stdout, io.TextIOWrapper):  # help and tables have characters that some locales lack
         sys.stdout.reconfigure(errors="replace")
+    # Importing every command and reading its flags would take longer than many a run.
+    named = [name for name in (sys.argv[1:] if arguments is None else arguments)[:1] if name in COMMANDS]
     try:
         with _messages(debug), _unwinding_on_sigterm():
-            application()(arguments, prog_name="seqdraft")
+            application(named or COMMANDS, factories)(arguments, prog_name="seqdraft")
     except (SeqdraftError, OSError, MemoryError) as error:
         if debug:
             raise

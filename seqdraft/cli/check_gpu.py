@@ -106,7 +106,7 @@ def _bundles(model: str, precision: str | None) -> tuple[str, str | None]:
     if stored == "int8":
         raise OptionError("int8 bundles run only on the CPU. Give the checkpoint, or a bundle in fp32, fp16 or bf16.")
     first = open_bundle(model)
-    if first.manifest.architecture.audio:
+    if first.manifest.architecture.task != "text":
         raise OptionError("check-gpu takes a model of text. For speech, run verify and bench with --device cuda.")
     half = open_bundle(first.path, precision or ("fp16" if stored == "fp32" else stored))
     return str(half.path), str(first.path) if stored == "fp32" else None

@@ -4,17 +4,15 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument
 
 from seqdraft.bundle.manifest import PRECISIONS
-from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags, flag, loading, panel, sampling
+from seqdraft.cli.flags import DecodingFlags, ModelFlags, flag, loading, panel, sampling
 from seqdraft.errors import OptionError
 from seqdraft.evaluation.workload import RELAXED, UNMATCHED, VARIABLE
-from seqdraft.lines import Line
 
 load = panel("Batches and clients")
 comparing = panel("Comparison")
@@ -31,9 +29,6 @@ class ComparisonFlags:
         int | None, comparing("Use only the first N lines that have text, or recordings.", min=1, metavar="N")
     ] = None
     checkpoint: Annotated[str | None, comparing("The bundle's checkpoint, if it has moved since export.")] = None
-
-    def lines(self, source: InputFlags) -> list[Line]:
-        return list(islice((line for line in source.lines() if not line.blank), self.limit))
 
 
 @dataclass

@@ -8,16 +8,33 @@ from dataclasses import asdict, dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
 from shlex import quote
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_args
 
 from typer import Argument, Option
 
 from seqdraft import errors
+from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import InputError, OptionError
 from seqdraft.generator import Generator
 from seqdraft.lines import Line, line_error, read_lines
 from seqdraft.runtime.settings.options import FIELDS
 from seqdraft.runtime.settings.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING
+
+if TYPE_CHECKING:
+    from seqdraft.evaluation.tasks import Task
+
+
+def _task_of(bundle: Bundle) -> "Task":
+    from seqdraft.evaluation.tasks import task_of  # only the commands that measure wait for this import
+
+    return task_of(bundle)
+
+
+class Factories(NamedTuple):
+    """How the commands open a model, and find the oracle and the benchmark for it. `main` takes others."""
+
+    generator: Callable[..., Generator] = Generator
+    task: Callable[[Bundle], "Task"] = _task_of
 
 
 def panel(title: str) -> Callable[..., Any]:
@@ -40,8 +57,8 @@ class ModelFlags:
     revision: Annotated[str | None, loading("A branch, tag or commit of a Hub model.")] = None
     max_cache_bytes: Annotated[int | None, loading("A cap on the attention caches, drafters' too.")] = None
 
-    def open(self) -> Generator:
-        return Generator(**asdict(self))
+    def open(self, factories: Factories) -> Generator:
+        return factories.generator(**asdict(self))
 
 
 @dataclass
@@ -214,15 +231,18 @@ def _hidden(parameter: inspect.Parameter) -> inspect.Parameter:
     return parameter.replace(annotation=Annotated[kind, option])
 
 
-def flatten(command: Callable[..., None]) -> Callable[..., None]:
+def flatten(command: Callable[..., None], factories: Factories) -> Callable[..., None]:
     """Show typer each field of a dataclass parameter as a flag, and hand the command the dataclass.
 
-    The fields that a group lists in `HIDDEN` are left out of the help.
+    The fields that a group lists in `HIDDEN` are left out of the help. A `Factories` parameter gets `factories`.
     """
     groups: dict[str, Any] = {}
+    given = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
-        if is_dataclass(parameter.annotation):
+        if parameter.annotation is Factories:
+            given[name] = factories
+        elif is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
             hidden, fields = getattr(groups[name], "HIDDEN", ()), inspect.signature(groups[name]).parameters.values()
             parameters += [_hidden(field) if field.name in hidden else field for field in fields]
@@ -235,7 +255,7 @@ def flatten(command: Callable[..., None]) -> Callable[..., None]:
             name: group(**{field: flags.pop(field) for field in inspect.signature(group).parameters})
             for name, group in groups.items()
         }
-        command(**built, **flags)
+        command(**given, **built, **flags)
 
     flat.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
     flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

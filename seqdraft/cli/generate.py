@@ -13,11 +13,10 @@ from typing import Annotated, Any
 from rich.console import Console
 
 from seqdraft.cli.console import console, progress
-from seqdraft.cli.flags import DecodingFlags, InputFlags, ModelFlags, flag, panel, speed, texts
-from seqdraft.cli.output import Output, deciding, is_stream, open_output
+from seqdraft.cli.flags import DecodingFlags, Factories, InputFlags, ModelFlags, flag, panel, speed, texts
+from seqdraft.cli.items import DocumentReader, LineReader, windows
+from seqdraft.cli.output import Output, is_stream, open_output, resume_key
 from seqdraft.cli.results import BLANK, Statistics, colourless, diff, json_line, plain_line, show_trace
-from seqdraft.cli.tasks import DocumentTask, LineTask
-from seqdraft.cli.windows import windows
 from seqdraft.documents.document import check_format
 from seqdraft.documents.formats import FORMATS, LINES, format_of
 from seqdraft.documents.notes import Notes
@@ -72,6 +71,7 @@ class OutputFlags:
 
 
 def command(
+    factories: Factories,
     model: ModelFlags,
     source: InputFlags,
     sink: OutputFlags,
@@ -99,29 +99,29 @@ def command(
     unit = "passage" if format else "line"
     with open_output(sink.output and sink.output.expanduser(), source.input, sink.resume, unit) as output:
         with _naming_format(format if guessed else None):
-            task: LineTask | DocumentTask = (
-                DocumentTask(source, format, split, options, sink.jsonl, sink.edits)
+            reader: LineReader | DocumentReader = (
+                DocumentReader(source, format, split, options, sink.jsonl, sink.edits)
                 if format
-                else LineTask(source, fields, split, options, sink.spelling(), sink.jsonl)
+                else LineReader(source, fields, split, options, sink.spelling(), sink.jsonl)
             )
-        output.needs_mark = task.needs_mark
-        with model.open() as generator:
+        output.needs_mark = reader.needs_mark
+        with model.open(factories) as generator:
             # A wrong option fails now, not once some input has come.
             generator.generate([], **Rewriter(generator, split, options).options if format or split else options)
             shaped: dict[str, Any] = {f"{name}_field": field for name, field in fields.items()}
             shaping = {"format": format, "split": split, "edits": sink.edits, "encoding": format and source.encoding}
             shaped |= {"field": source.field, "jsonl": sink.jsonl}
             shaped |= {name: value for name, value in shaping.items() if value}
-            done = output.begin(deciding(generator, options | shaped) | {"input": task.checksum})
-            if task.total and not done and decoding.truncate is None:
-                with progress("Checking", task.total, show=not sink.quiet) as advance:
-                    for _ in task.check(generator):  # a source that is too long fails now, not hours into the run
+            done = output.begin(resume_key(generator, options | shaped) | {"input": reader.checksum})
+            if reader.total and not done and decoding.truncate is None:
+                with progress("Checking", reader.total, show=not sink.quiet) as advance:
+                    for _ in reader.check(generator):  # a source that is too long fails now, not hours into the run
                         advance(1)
             statistics, batch = Statistics(unit), (decoding.batch_size or BATCH_SIZE, decoding.batch_tokens)
             typed = not format and is_stream(source.input) and sys.stdin is not None and sys.stdin.isatty()
             changes = sink.diff and not (sink.diff_is_output and not format)
             losses = _work(
-                generator, task, output, done, batch, statistics, typed=typed, changes=changes, quiet=sink.quiet
+                generator, reader, output, done, batch, statistics, typed=typed, changes=changes, quiet=sink.quiet
             )
             summary = statistics.summary(generator, losses)
     if not sink.quiet:
@@ -130,7 +130,7 @@ def command(
 
 def _work(
     generator: Generator,
-    task: Any,
+    reader: Any,
     output: Output,
     done: int,
     batch: tuple[int, int | None],
@@ -141,23 +141,23 @@ def _work(
     quiet: bool,
 ) -> set[str]:
     """Return the ways in which text was lost."""
-    notes = Notes(task.unit)
+    notes = Notes(reader.unit)
     show = not (quiet or typed or output.interactive)  # a bar would garble the text around it
     try:
-        with progress("Generating", task.total and task.total - done, show=show) as advance:
-            for window in windows(task.items(done), *batch):
+        with progress("Generating", reader.total and reader.total - done, show=show) as advance:
+            for window in windows(reader.items(done), *batch):
                 started = time.perf_counter()
-                for items, answers in task.answers(generator, window):
+                for items, answers in reader.answers(generator, window):
                     results = [answer.result for answer in answers]
                     statistics.add(results, time.perf_counter() - started)
                     for item, (result, noted) in zip(items, answers, strict=True):
-                        place = f"{task.unit.capitalize()} {item.number}"
+                        place = f"{reader.unit.capitalize()} {item.number}"
                         notes.add(item.number, result, noted)
                         if result.trace:
                             show_trace(generator, place, result)
                         if changes and result.steps and result.text != item.text:
                             console.print(f"{place}:", diff(item.text, result.text, colourless(console)))
-                    output.write(list(map(task.written, items, results)))
+                    output.write(list(map(reader.written, items, results)))
                     advance(len(items))
                 if typed:
                     notes.warn()

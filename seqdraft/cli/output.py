@@ -23,11 +23,12 @@ from seqdraft.cli.console import console, counted
 from seqdraft.cli.flags import flag
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.generator import Generator, session_of
+from seqdraft.lines import is_stdin
 
 
 def is_stream(path: Path | None) -> bool:
     """Whether a path can be read or written only once, in order: a standard stream, a pipe or a device."""
-    if path is None or str(path) == "-" or str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")):
+    if path is None or is_stdin(path) or str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")):
         return True
     return path.exists() and not (path.is_file() or path.is_dir())
 
@@ -35,7 +36,7 @@ def is_stream(path: Path | None) -> bool:
 def file_status(path: Path | None, standard: IO[Any]) -> os.stat_result | None:
     """The status of the regular file behind a path, or behind the standard stream that it stands for."""
     try:
-        status = os.fstat(standard.fileno()) if path is None or str(path) == "-" else path.stat()
+        status = os.fstat(standard.fileno()) if path is None or is_stdin(path) else path.stat()
     except (OSError, ValueError, AttributeError):
         return None
     return status if stat.S_ISREG(status.st_mode) else None
@@ -61,7 +62,7 @@ class Output:
             if all(line.isascii() for line in lines):
                 return
             lines, self._held, self.needs_mark = [BOM_UTF8, *self._held], [], False
-        with _writing(self._name):
+        with writing_to(self._name):
             self._file.writelines(lines)
             self._file.flush()
 
@@ -124,7 +125,7 @@ class FileOutput(Output):
 
     def write(self, lines: list[bytes]) -> None:
         data, record = b"".join(lines), self._record
-        with _writing(str(self._partial)):
+        with writing_to(str(self._partial)):
             if not record.lines:  # not before now, so that a run that cannot start spares an earlier one's work
                 self._partial.unlink(missing_ok=True)
                 _save(record, self._state)
@@ -143,7 +144,7 @@ class FileOutput(Output):
 
     def publish(self, content: bytes, *, whole: bool) -> None:
         """Finish, with something made from the lines in place of them. If it is `whole`, --resume will skip it."""
-        with _writing(str(self._path)), staged_file(self._path) as staged:
+        with writing_to(str(self._path)), staged_file(self._path) as staged:
             _append(staged, content)
         self._record, self.complete, self._resume = (
             ResumePoint(self._record.run, 0, describe_file(self._path)),
@@ -157,7 +158,7 @@ class FileOutput(Output):
         if not self.complete:
             if not self._record.lines:
                 self.write([])
-            with _writing(str(self._path)):
+            with writing_to(str(self._path)):
                 if self.needs_mark and not (data := self._partial.read_bytes()).isascii():
                     self._put_marked(data)
                 else:
@@ -215,7 +216,7 @@ def open_output(path: Path | None, source: Path | None, resume: bool, unit: str 
             raise SeqdraftError("The output is the same file as the input. Choose another output.")
     if path is None or is_stream(path):
         with _stream(path) as file:
-            yield (stream := Output(file, "standard output" if path is None or str(path) == "-" else str(path)))
+            yield (stream := Output(file, "standard output" if is_stdin(path) else str(path)))
             stream.finish()
         return
     with open_file(path, resume, unit) as output:
@@ -239,7 +240,7 @@ def open_file(path: Path, resume: bool, unit: str) -> Iterator[FileOutput]:
             output.abandon()
 
 
-def deciding(generator: Generator, options: dict[str, Any]) -> dict[str, Any]:
+def resume_key(generator: Generator, options: dict[str, Any]) -> dict[str, Any]:
     """All that a resumed run must repeat, but its input. The batch may change, since memory is why many runs stop."""
     manifest = session_of(generator).bundle.manifest
     tokenizers = {name: file.sha256 for name, file in manifest.files.items() if name in TOKENIZERS}
@@ -251,7 +252,7 @@ def deciding(generator: Generator, options: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _stream(path: Path | None) -> Iterator[IO[bytes]]:
-    standard = path is None or str(path) == "-"
+    standard = is_stdin(path)
     if standard and sys.stdout is None:
         raise SeqdraftError("Standard output is closed. Name a file with -o.")
     try:
@@ -260,7 +261,7 @@ def _stream(path: Path | None) -> Iterator[IO[bytes]]:
         yield sys.stdout.buffer
         return
     # A buffer of our own: what a full disk left in sys.stdout would fail again, noisily, at exit.
-    with _writing(str(path)):
+    with writing_to(str(path)):
         file = open(target, "wb" if standard else "ab", closefd=not standard)  # noqa: SIM115
     try:
         yield file
@@ -270,7 +271,7 @@ def _stream(path: Path | None) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _writing(name: str) -> Iterator[None]:
+def writing_to(name: str) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:

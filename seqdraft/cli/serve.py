@@ -16,8 +16,7 @@ from typing import Annotated
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.cli.flags import DecodingFlags, ModelFlags, flag, panel, speed
-from seqdraft.cli.recordings import given
-from seqdraft.cli.transcribe import TESTS, SpeechFlags
+from seqdraft.cli.transcribe import THRESHOLDS, SpeechFlags
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.serving.instance import environment, existing_ray, private_ray, require_ray
 from seqdraft.serving.protocol import body_limit
@@ -32,7 +31,7 @@ http, scale = panel("HTTP"), panel("Ray")
 def command(
     model: ModelFlags,
     decoding: DecodingFlags,
-    listening: SpeechFlags,
+    speech: SpeechFlags,
     drafter: Annotated[str, speed("The drafter, as for generate.")] = "auto",
     host: Annotated[str, http("The address to listen on. Beyond loopback it needs a key.")] = "127.0.0.1",
     port: Annotated[int, http("The port to listen on.", min=1, max=65535)] = 8000,
@@ -50,7 +49,7 @@ def command(
 ) -> None:
     """Serve a model over OpenAI's completions, chat and audio APIs. Decoding flags are each request's defaults."""
     require_ray()
-    source, options = ModelToOpen(**asdict(model)), given(listening) | decoding.options(TESTS)
+    source, options = ModelToOpen(**asdict(model)), speech.changed() | decoding.options(THRESHOLDS)
     for own in options.keys() & {"task", "word_timestamps"}:
         raise OptionError(f"Each request chooses what {flag(own)} would. Leave it out.")
     options["drafter"] = (

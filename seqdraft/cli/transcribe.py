@@ -13,8 +13,8 @@ from typer import Argument
 
 from seqdraft.bundle.cache import digest
 from seqdraft.cli.console import console, counted, progress
-from seqdraft.cli.flags import DecodingFlags, ModelFlags, flag, panel, speed, typed
-from seqdraft.cli.output import deciding, is_stream
+from seqdraft.cli.flags import DecodingFlags, Factories, ModelFlags, flag, panel, speed, typed
+from seqdraft.cli.output import is_stream, resume_key
 from seqdraft.cli.transcripts import SUFFIXES, Destination, choose_destinations
 from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.generator import speech_request_of
@@ -27,7 +27,7 @@ from seqdraft.speech.transcription import events, transcribers
 log = logging.getLogger("seqdraft")
 writing, speech, fallback = panel("Output"), panel("Speech"), panel("Fallback and silence")
 
-TESTS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
+THRESHOLDS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
 
 
 @dataclass
@@ -59,6 +59,10 @@ class SpeechFlags:
         given = {name: value for name, value in asdict(self).items() if value is not None}
         return given | {name: typed(name, given[name]) for name in ("prompt", "hotwords") if given.get(name)}
 
+    def changed(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        return {name: value for name, value in self.options().items() if value != getattr(SpeechFlags, name)}
+
 
 @dataclass
 class WindowFlags(DecodingFlags):
@@ -77,7 +81,7 @@ class WindowFlags(DecodingFlags):
         str | None, fallback("Those to try in turn. By default 0,0.2,0.4,0.6,0.8,1; 0 turns fallback off.", metavar="T")
     ] = None  # type: ignore[assignment]
 
-    def options(self, also: Sequence[str] = TESTS) -> dict[str, Any]:
+    def options(self, also: Sequence[str] = THRESHOLDS) -> dict[str, Any]:
         given = super().options(also)
         try:
             return given | ({"temperature": list(map(float, self.temperature.split(",")))} if self.temperature else {})
@@ -86,9 +90,10 @@ class WindowFlags(DecodingFlags):
 
 
 def command(
+    factories: Factories,
     model: ModelFlags,
     files: Annotated[list[Path], Argument(help="Audio or video files. - is standard input.", show_default=False)],
-    listening: SpeechFlags,
+    speech_flags: SpeechFlags,
     decoding: WindowFlags,
     output: Annotated[
         str | None, writing("A file, or a folder/ for one each. By default standard output.", "--output", "-o")
@@ -103,7 +108,7 @@ def command(
     """Write down the speech in audio or video files, as text, subtitles or JSON Lines."""
     if quiet:
         log.setLevel(logging.WARNING)
-    options, given = listening.options() | {"drafter": drafter}, decoding.options()
+    options, given = speech_flags.options() | {"drafter": drafter}, decoding.options()
     for name in options.keys() & given.keys():
         raise OptionError(f"{flag(name)} is both set and unset. Leave one out.")
     options |= given
@@ -113,11 +118,11 @@ def command(
     destinations = choose_destinations(files, output, format)
     if resume and any(map(is_stream, (*files, destinations[0].path))):
         raise OptionError("--resume needs regular files for the audio and for -o, not pipes or standard streams.")
-    if listening.word_timestamps and destinations[0].format == "text":
+    if speech_flags.word_timestamps and destinations[0].format == "text":
         raise OptionError("--word-timestamps needs --format jsonl, srt or vtt, since text has no times. Add one.")
-    with model.open() as generator:
+    with model.open(factories) as generator:
         request, started = speech_request_of(generator, options), time.perf_counter()
-        run = deciding(generator, options | {"format": destinations[0].format, "guess": digest(options.get("guess"))})
+        run = resume_key(generator, options | {"format": destinations[0].format, "guess": digest(options.get("guess"))})
         show = not quiet and not (destinations[0].path is None and sys.stdout.isatty())  # a bar would garble the text
         stated = [0.0 if is_stream(file) else stated_seconds(file) for file in files]
         with progress("Seconds of audio", round(sum(stated)) or None, show=show) as advance:

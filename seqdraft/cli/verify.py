@@ -3,22 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
-from itertools import islice, zip_longest
-from typing import TYPE_CHECKING
+from itertools import zip_longest
 
 from seqdraft.cli.comparison import ComparisonFlags, ExactFlags
 from seqdraft.cli.console import counted, progress
-from seqdraft.cli.flags import InputFlags, ModelFlags
-from seqdraft.cli.recordings import Files, given, recordings, refuse_for_text
-from seqdraft.cli.transcribe import TESTS, SpeechFlags
+from seqdraft.cli.flags import Factories, InputFlags, ModelFlags
+from seqdraft.cli.inputs import Arguments, Files
+from seqdraft.cli.transcribe import SpeechFlags
 from seqdraft.errors import SeqdraftError
+from seqdraft.evaluation.judge import Difference, Judge, Mismatch
+from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint
+from seqdraft.evaluation.ranges import check_ranges
+from seqdraft.evaluation.verify import Check, Verification
 from seqdraft.generator import Generator, session_of
-from seqdraft.lines import Line
-
-if TYPE_CHECKING:
-    from seqdraft.evaluation.judge import Difference, Judge, Mismatch
-    from seqdraft.evaluation.verify import Check
 
 SAMPLES = (
     "The ferry leaves at seven.",
@@ -33,35 +30,25 @@ SHOWN = 5  # differences of each kind that are shown in full
 
 
 def command(
+    factories: Factories,
     model: ModelFlags,
     source: InputFlags,
     comparison: ComparisonFlags,
     decoding: ExactFlags,
-    listening: SpeechFlags,
+    speech: SpeechFlags,
     files: Files = None,
 ) -> None:
     """Check that every drafter gives transformers' output. Without -i, text is a few sample sentences."""
-    from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint
-    from seqdraft.evaluation.tasks import task_of
-    from seqdraft.evaluation.verify import Verification
-
-    with model.open() as generator:
-        bundle, lines = session_of(generator).bundle, list[Line]()
-        if bundle.manifest.architecture.task == "speech":
-            texts = names = list(map(str, islice(recordings(files, source), comparison.limit)))
-            what, options = "recording", given(listening) | decoding.options(TESTS)
-        else:
-            refuse_for_text(files, given(listening))
-            samples = [Line(number, text) for number, text in enumerate(SAMPLES, 1)][: comparison.limit]
-            lines, what = (comparison.lines(source), "line") if source.input else (samples, "sample line")
-            names, texts = [f"Line {line.number}" for line in lines], [line.text for line in lines]
-            options = decoding.options()
-        workload = (task := task_of(bundle)).workload(bundle, texts, options)
-        with source.numbering(lines) if lines else nullcontext():
+    given = Arguments(source, files, speech, decoding, comparison.limit, samples=SAMPLES)
+    with model.open(factories) as generator:
+        bundle = session_of(generator).bundle
+        task, inputs = factories.task(bundle), given.read(bundle.manifest.architecture.task)
+        workload, names = task.workload(bundle, inputs.texts, inputs.options), inputs.names
+        with inputs.numbering():
             verification = Verification(workload, generator, comparison.drafter or ())
         checkpoint = find_checkpoint(bundle.manifest, comparison.checkpoint)
         oracle = checkpoint and task.oracle(workload, checkpoint, model.threads)
-        print(f"{model.model}, {generator.precision} on {generator.device}, {counted(len(names), what)}")
+        print(f"{model.model}, {generator.precision} on {generator.device}, {counted(len(names), inputs.unit)}")
         if oracle is None:
             print(f"Checking only against the bundle's own greedy output: {NO_CHECKPOINT}.")
         with progress("Expected outputs", len(names)) as advance:
@@ -79,20 +66,20 @@ def command(
         raise SeqdraftError("Nothing was checked. Name a drafter other than none.")
     if faults:
         raise SeqdraftError(
-            f"verify found {faults:,} fault{'s' * (faults > 1)}. If the checkpoint has changed since the export, "
+            f"verify found {counted(faults, 'fault')}. If the checkpoint has changed since the export, "
             "export it again. If not, docs/measuring.md says what each kind means."
         )
     print("\nNo faults.")
 
 
-def _summary(check: "Check", count: int, width: int) -> str:
+def _summary(check: Check, count: int, width: int) -> str:
     kinds = Counter(difference.kind for difference in check.differences.values())
     others = "".join(f", {kind}: {number}" for kind, number in sorted(kinds.items()))
     same = f"{count - len(check.differences)} of {count} same as {check.against}"
     return f"{check.name:{width}}  {check.tokens_per_step:5.2f} tokens/step  {same}{others}"
 
 
-def _show_differences(checks: Sequence["Check"], inputs: Sequence[str], generator: Generator) -> int:
+def _show_differences(checks: Sequence[Check], inputs: Sequence[str], generator: Generator) -> int:
     """Each distinct difference once, with the runs that had it. -> the number of faults"""
     runs: dict[tuple[int, str, Difference], list[str]] = {}
     for check in checks:
@@ -117,10 +104,10 @@ def _show_differences(checks: Sequence["Check"], inputs: Sequence[str], generato
             if difference.before:
                 print(f"  after {generator.decode(difference.before[-12:], special_tokens=True)!r}")
             print(f"  seqdraft wrote {spelt(difference.found)}, {against} {spelt(difference.expected)}")
-            if parting := difference.parting:
-                print(f"  in transformers' search it lost by {parting.behind:.3g} in log-probability")
-                if parting.closest < parting.behind:
-                    print(f"  the closest call between two beams until then was {parting.closest:.3g}")
+            if beam_gap := difference.beam_gap:
+                print(f"  in transformers' search it lost by {beam_gap.behind:.3g} in log-probability")
+                if beam_gap.closest < beam_gap.behind:
+                    print(f"  the closest call between two beams until then was {beam_gap.closest:.3g}")
             if difference.margin is not None and math.isfinite(difference.margin):
                 print(f"  the margin between the top two logits is {difference.margin:.3g}")
             if difference.behind is not None and not math.isfinite(difference.behind):
@@ -132,7 +119,7 @@ def _show_differences(checks: Sequence["Check"], inputs: Sequence[str], generato
     return sum(difference.kind == "fault" for _, _, difference in runs)
 
 
-def _show_mismatches(mismatches: Sequence["Mismatch"], inputs: Sequence[str]) -> int:
+def _show_mismatches(mismatches: Sequence[Mismatch], inputs: Sequence[str]) -> int:
     for mismatch in mismatches[:SHOWN]:
         start = next(i for i, (a, b) in enumerate(zip_longest(mismatch.found, mismatch.expected)) if a != b)
         end = start + (30 if isinstance(mismatch.found, str) else 8)
@@ -143,9 +130,7 @@ def _show_mismatches(mismatches: Sequence["Mismatch"], inputs: Sequence[str]) ->
     return len(mismatches)
 
 
-def _show_ranges(judge: "Judge") -> int:
-    from seqdraft.evaluation.ranges import check_ranges
-
+def _show_ranges(judge: Judge) -> int:
     ranges = check_ranges(judge.workload.bundle, judge.sources, judge.expected)
     over = [found for found in ranges if not found.peak <= found.limit]
     for found in over[:SHOWN]:

@@ -1,6 +1,7 @@
 """Timing seqdraft's drafters and its peers on the same inputs, in turns."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,11 +11,11 @@ from typing import Any, Literal, NamedTuple
 
 from seqdraft.engines.ort.cpu import available_cores
 from seqdraft.errors import OptionError, SeqdraftError
-from seqdraft.evaluation.clients import passes_for
 from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint, first_line
 from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
 from seqdraft.evaluation.peer_transformers import Transformers, transformers_precision
-from seqdraft.evaluation.systems import Machine, Seqdraft, System, SystemOutput, metered
+from seqdraft.evaluation.quality import Scorer
+from seqdraft.evaluation.systems import Machine, Seqdraft, System, SystemOutput, metered, passes_for
 from seqdraft.evaluation.workers import Turn, Worker
 from seqdraft.evaluation.workload import BEAMS, RELAXED, Workload
 from seqdraft.extras import require
@@ -81,11 +82,13 @@ class Bench:
         max_cache_bytes: int | None = None,
         variants: Sequence[Mapping[str, Any]] = (),
         clients: int | None = None,
+        worker: Callable[[Callable[[], System]], Worker] = Worker,
     ) -> None:
         """`generator` is open on the workload's bundle. Close it before `run`, to free its memory.
 
         Each of `variants` adds a row, with those options in place of the exact ones. With `clients`, every input
-        is a request of its own, and the batch size caps them together, as the server's does.
+        is a request of its own, and the batch size caps them together, as the server's does. `worker` starts
+        each system.
         """
         workload.allow("bench", BEAMS, RELAXED)
         # As in `generate`, relaxed acceptance does without the checkpoint's beams.
@@ -97,9 +100,9 @@ class Bench:
         threads = threads or available_cores()
         self.machine = Machine(engine.device, threads, engine.gpu, engine.hardware, engine.driver_version)
         self.batch_size: int = whole_number("batch_size", workload.options["batch_size"]) or 1
-        self.clients = clients
+        self.clients, self._worker = clients, worker
         self.beams, self.limit = workload.settings(text).beams.num_beams, workload.limit(text)
-        self._survey(generator)
+        self._check_inputs(generator)
         self._drafters, self._max_cache_bytes, self._variants = drafters, max_cache_bytes, variants
         self.workloads: dict[str, Workload] = {}  # by precision
         self.entries: list[Entry] = []
@@ -121,7 +124,7 @@ class Bench:
         rows += [(f"{options['drafter']} #{number}", options, shared) for number, options in enumerate(varied, 1)]
         for name, options, system in rows:
             # This also derives whatever a drafter needs on first use, which is no part of its peak memory.
-            lossy = self._try(generator, options)
+            lossy = self._is_lossy(generator, options)
             labels = {"drafter": options["drafter"], "beams": options["num_beams"], "lossy": lossy}
             name = name.removesuffix(" relaxed") + " (lossy)" if lossy else name
             self.entries.append(self._entry(name, "seqdraft", precision, make=system, options=options, **labels))
@@ -154,12 +157,15 @@ class Bench:
                 make = self._peer(library, workload, moved)
                 entry.make = make if self.machine.gpu is None else partial(metered, make, self.machine.gpu)
 
-    def _survey(self, generator: Generator) -> None:
+    def scorer(self, metric: str | None, references: Sequence[Sequence[str]], generator: Generator) -> Scorer:
+        return Scorer("bleu" if metric is None else metric, references)
+
+    def _check_inputs(self, generator: Generator) -> None:
         """Check the inputs, and keep what the trials need of them."""
         sources = self.workload.sources(session_of(generator).text)
         self._shortest = min(zip(map(len, sources), self.workload.texts, strict=True))[1]
 
-    def _try(self, generator: Generator, options: Mapping[str, Any]) -> bool:
+    def _is_lossy(self, generator: Generator, options: Mapping[str, Any]) -> bool:
         """-> whether these options are lossy"""
         return generator.generate(self._shortest, **options).lossy
 
@@ -209,25 +215,26 @@ class Bench:
         """Fill in the entries. `advance` is called after each round of each group, when no system is being timed."""
         for group in self.groups():
             with ExitStack() as stack:
-                workers = _started(group, stack)
+                workers = self._started(group, stack)
                 # Only now, with every model loaded: `auto` measures the cost of a call while it warms up.
                 for index, (kind, texts) in enumerate(self.rounds(repeats)):
-                    for entry, worker in rotated([pair for pair in workers if pair[0].error is None], index):
+                    # Each system takes each place in turn, so that a drift in the machine's speed falls on all alike.
+                    (order := deque(pair for pair in workers if pair[0].error is None)).rotate(-index)
+                    for entry, worker in order:
                         with _tolerated(entry):
                             _take_turn(entry, worker, kind, texts)
                     advance()
 
-
-def _started(entries: Sequence[Entry], stack: ExitStack) -> list[tuple[Entry, Worker]]:
-    makes = dict.fromkeys(entry.make for entry in entries)
-    processes = {make: stack.enter_context(closing(Worker(make))) for make in makes if make}
-    for make, worker in processes.items():
-        sharing = [entry for entry in entries if entry.make is make]
-        with _tolerated(sharing[0]):
-            notes, kernels = worker.ready()
-            for entry in sharing:
-                entry.notes, entry.kernels = entry.notes + notes, kernels
-    return [(entry, processes[entry.make]) for entry in entries if entry.make]
+    def _started(self, entries: Sequence[Entry], stack: ExitStack) -> list[tuple[Entry, Worker]]:
+        makes = dict.fromkeys(entry.make for entry in entries)
+        processes = {make: stack.enter_context(closing(self._worker(make))) for make in makes if make}
+        for make, worker in processes.items():
+            sharing = [entry for entry in entries if entry.make is make]
+            with _tolerated(sharing[0]):
+                notes, kernels = worker.ready()
+                for entry in sharing:
+                    entry.notes, entry.kernels = entry.notes + notes, kernels
+        return [(entry, processes[entry.make]) for entry in entries if entry.make]
 
 
 def _take_turn(entry: Entry, worker: Worker, kind: str | None, texts: Sequence[Any]) -> None:
@@ -236,12 +243,6 @@ def _take_turn(entry: Entry, worker: Worker, kind: str | None, texts: Sequence[A
     turn = worker.run(texts, **{**entry.options, **({"max_new_tokens": 1} if kind == "first_tokens" else {})})
     if kind:
         getattr(entry, kind).append(turn)
-
-
-def rotated(items: list[Any], places: int) -> list[Any]:
-    """Each system takes each place in turn, so that a drift in the machine's speed falls on all alike."""
-    places %= max(1, len(items))
-    return items[places:] + items[:places]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from seqdraft.evaluation.bench import Entry
-from seqdraft.evaluation.clients import Timing
+from seqdraft.evaluation.systems import Timing
 from seqdraft.evaluation.workload import VARIABLE
 
 
@@ -68,6 +68,10 @@ class Figures:
     @property
     def peer(self) -> bool:
         return self.library not in ("seqdraft", "server")
+
+    @property
+    def p99(self) -> float:
+        return (self.latency_ms or {})["p99"]
 
 
 def own_figures(entry: Entry, label: str, setup: str) -> Figures:

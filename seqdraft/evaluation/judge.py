@@ -4,9 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from seqdraft.evaluation.beam_trail import Parting
 from seqdraft.evaluation.workload import Workload
 from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.ids import Ids
@@ -14,6 +13,16 @@ from seqdraft.runtime.ids import Ids
 # Logits this close may change places with the order of a sum. int8 sums are exact, so it has no ties.
 TIE = {"fp32": 1e-3, "fp16": 0.1, "bf16": 0.5, "int8": -math.inf}
 FAR = 5.0  # a lower precision does not explain a token that fp32 finds e^5 = 150 times less likely than its best
+
+
+class BeamGap(NamedTuple):
+    """How an output lost transformers' beam search, in log-probabilities.
+
+    A close call at any level changes the rivals at every later one.
+    """
+
+    behind: float  # how far the output, or its start, fell short of going on or of winning
+    closest: float  # the least gap until then between a candidate that was kept and one that was not
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Difference:
     behind: float | None = None  # between the two tokens' logits
     window: int | None = None  # of speech, from 0
     times: tuple[tuple, tuple] | None = None  # a segment's start and end, found and expected, if the tokens agree
-    parting: Parting | None = None  # with beams
+    beam_gap: BeamGap | None = None  # with beams
 
 
 @dataclass(frozen=True)

@@ -5,22 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from seqdraft.evaluation.original import generate_options, load_model, load_tokenizer
+from seqdraft.evaluation.original import generate_options, load_reference
 from seqdraft.evaluation.workload import Workload
 from seqdraft.export.readers.folder import Checkpoint
-from seqdraft.extras import require
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.text.tokenizer import OWN_CHOICE
 
 
 class Oracle:
     def __init__(self, workload: Workload, checkpoint: Checkpoint, threads: int | None = None) -> None:
-        require("torch", "verify", "torch", "transformers")
-        import torch
-
-        if threads:
-            torch.set_num_threads(threads)
-        self._model, self._tokenizer = load_model(checkpoint, merge=False), load_tokenizer(checkpoint)
+        self._model, self._tokenizer = load_reference(checkpoint, threads)
         get, setting = workload.options.get, workload.bundle.manifest.text.target_language_setting
         self._prefix, self._truncate = workload.prefix, get("truncate")
         language: dict[str, int] = {}

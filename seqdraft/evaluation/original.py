@@ -9,6 +9,7 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.workload import BEAMS, GENERATION, Workload
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.export.readers.lora import Adapted, open_checkpoint
+from seqdraft.extras import require
 
 TORCH_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 NO_CHECKPOINT = "this bundle comes from fairseq, so it has no transformers checkpoint"
@@ -55,6 +56,16 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     import transformers
 
     return _load(transformers.AutoTokenizer, checkpoint.tokenizer_holder())
+
+
+def load_reference(checkpoint: Checkpoint, threads: int | None) -> tuple[Any, Any]:
+    """An oracle's model and tokenizer. An adapter stays apart from its base, so that a fault in our merging shows."""
+    require("torch", "verify", "torch", "transformers")
+    import torch
+
+    if threads:
+        torch.set_num_threads(threads)
+    return load_model(checkpoint, merge=False), load_tokenizer(checkpoint)
 
 
 def generate_options(workload: Workload, model: Any, language: Mapping[str, int]) -> dict[str, Any]:

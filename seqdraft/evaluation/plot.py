@@ -47,7 +47,7 @@ def _curves(figure: Any, systems: Sequence[Figures], report: Report) -> None:
     figure.set_size_inches(10, max(5.5, 1 + 0.22 * len(lines)))
     axes = figure.subplots()
     for index, (name, points) in enumerate(lines.items()):
-        places = [(point.requests_per_second, (point.latency_ms or {})["p99"]) for point in points]
+        places = [(point.requests_per_second, point.p99) for point in points]
         style = MARKERS[index // 10 % len(MARKERS)] + ("--" if points[0].peer else "-")
         (line,) = axes.plot(*zip(*places, strict=True), style, label=name.replace("$", r"\$"))
         for point, place in zip(points, places, strict=True):

@@ -10,7 +10,7 @@ LIBRARIES = {"bleu": "sacrebleu", "rouge": "rouge_score", "wer": "jiwer"}
 ROUGE = {"ROUGE-1": "rouge1", "ROUGE-2": "rouge2", "ROUGE-L": "rougeL"}
 
 
-class QualityJudge:
+class Scorer:
     def __init__(self, metric: str, references: Sequence[Sequence[str]] = (), english: bool = True) -> None:
         """`references` has a list for each file, with a text for each input. Without any, greedy's output serves.
 

@@ -13,11 +13,10 @@ from urllib.parse import urlsplit
 
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.evaluation.bench import WARM_UP, Entry
-from seqdraft.evaluation.clients import Timing, first_arrival, passes_for, send_all
-from seqdraft.evaluation.systems import Machine, SystemOutput
+from seqdraft.evaluation.systems import Machine, SystemOutput, Timing, first_arrival, passes_for, send_all
 from seqdraft.evaluation.workers import Turn
 
-PATIENCE = 600  # seconds without a byte from the server
+TIMEOUT = 600  # seconds without a byte from the server
 
 
 class Overloaded(SeqdraftError):
@@ -39,7 +38,7 @@ class Server:
         self._base = parts.path.rstrip("/").removesuffix("/v1") + "/v1"
         self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{self._base}"
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
-        with self._asked("/models") as response:
+        with self._request("/models") as response:
             self._cards = {card["id"]: card for card in json.load(response)["data"]}
             self.model: str = next(iter(self._cards), "")
         self.about: dict[str, Any] = self._cards.get(self.model, {}).get("seqdraft", {})  # other servers have none
@@ -62,7 +61,7 @@ class Server:
                 yield from (choice["text"] for choice in answer["choices"])
 
         started = time.perf_counter()
-        with self._asked("/completions", json.dumps(body).encode(), "application/json") as response:
+        with self._request("/completions", json.dumps(body).encode(), "application/json") as response:
             first = first_arrival(pieces(response), started)
             tokens = (answers[-1].get("usage") or {}).get("completion_tokens")
         written = "".join(choice["text"] for answer in answers for choice in answer["choices"])
@@ -80,15 +79,15 @@ class Server:
             for head, data in parts
         )
         kind, started = f"multipart/form-data; boundary={boundary}", time.perf_counter()
-        with self._asked(route, body + f"--{boundary}--\r\n".encode(), kind) as response:
+        with self._request(route, body + f"--{boundary}--\r\n".encode(), kind) as response:
             text = json.load(response)["text"]
         return SystemOutput(text, [], timing=Timing(time.perf_counter() - started, None, None))
 
     @contextmanager
-    def _asked(self, path: str, body: bytes | None = None, kind: str | None = None) -> Iterator[HTTPResponse]:
+    def _request(self, path: str, body: bytes | None = None, kind: str | None = None) -> Iterator[HTTPResponse]:
         headers = self._headers | ({"content-type": kind} if kind else {})
         try:
-            with closing(self._kind(self._host, self._port, timeout=PATIENCE)) as connection:
+            with closing(self._kind(self._host, self._port, timeout=TIMEOUT)) as connection:
                 connection.request("GET" if body is None else "POST", self._base + path, body, headers)
                 if (response := connection.getresponse()).status != 200:
                     advice = " bench reads it from SEQDRAFT_API_KEY." * (response.status == 401)

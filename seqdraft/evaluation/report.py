@@ -1,22 +1,23 @@
-"""From a benchmark's rows to its report, which compares them. docs/measuring.md defines each field."""
+"""From a benchmark's rows to its report, which compares them and says what to deploy.
+
+docs/measuring.md defines each field.
+"""
 
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
 from seqdraft.engines.ort.cpu import processor_name
 from seqdraft.evaluation.bench import Bench, Entry
-from seqdraft.evaluation.choice import Choice
 from seqdraft.evaluation.figures import Figures, Item, own_figures
-from seqdraft.evaluation.quality import QualityJudge
+from seqdraft.evaluation.quality import Scorer
 from seqdraft.evaluation.systems import Machine, SystemOutput
-from seqdraft.runtime.text.tokenizer import Text
 
 LIBRARIES = ("seqdraft", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
 PEER_LIBRARIES = {
@@ -26,6 +27,38 @@ PEER_LIBRARIES = {
 }
 CTRANSLATE2 = ("ctranslate2", "faster-whisper")
 TUNING = ("OMP_", "GOMP_", "KMP_", "MKL_", "CT2_")  # environment variables that change a library's speed
+MIN_AGREEMENT = 0.9  # of the outputs. An fp32 row that agrees with the first on fewer has more than numerical ties
+
+
+@dataclass
+class Choice:
+    goal: Literal["keeps_fp32", "fastest", "lowest_latency"]  # the last only where no row is within the limit
+    name: str  # of its row
+    command: list[str]  # the words of a command line that runs it; none for a server that is already running
+
+
+def choose(
+    systems: Sequence[Figures],
+    beams: int,
+    command: Callable[[Figures], list[str]],
+    max_latency_ms: float | None = None,
+) -> list[Choice]:
+    """The most throughput among our own rows that search as the user asked, and whose p99 is within the limit.
+
+    Only an exact fp32 row keeps fp32's output. A lower precision that agrees on these inputs may not on the next.
+    """
+    ours = [system for system in systems if not system.peer and system.error is None and system.beams == beams]
+    within = [system for system in ours if max_latency_ms is None or system.p99 <= max_latency_ms]
+    if not within:
+        nearest = min(ours, key=lambda system: system.p99)
+        return [Choice("lowest_latency", nearest.name, command(nearest))]
+    within.sort(key=lambda system: -(system.requests_per_second or 0))
+    exact = [each for each in within if each.library == "seqdraft" and each.precision == "fp32" and not each.lossy]
+    exact = [each for each in exact if each.identical_to_fp32 is None or each.identical_to_fp32 >= MIN_AGREEMENT]
+    return [
+        *(Choice("keeps_fp32", system.name, command(system)) for system in exact[:1]),
+        Choice("fastest", within[0].name, command(within[0])),
+    ]
 
 
 @dataclass(kw_only=True)
@@ -77,20 +110,15 @@ def report_of(entries: Sequence[Entry], model: str, inputs: int, options: Mappin
 
 def summarise(
     benches: Sequence[Bench],
-    scorer: QualityJudge | None = None,
+    scorer: Scorer | None = None,
     fp32: Sequence[SystemOutput] | None = None,
     notes: Sequence[str] = (),
 ) -> Report:
     """`benches` have the same inputs. `fp32` is the full-precision output, where only lower precisions were timed."""
     workload, limit, beams = benches[0].workload, benches[0].limit, benches[0].beams
-    text, count, manifest = Text(workload.bundle), len(workload.texts), workload.bundle.manifest
+    copies, count, manifest = workload.copies(limit), len(workload.texts), workload.bundle.manifest
     entries = [entry for bench in benches for entry in bench.entries]
     report = report_of(entries, manifest.origin.model, count, {**workload.options, "max_new_tokens": limit})
-    # A tokenizer normalises what it reads, so an exact copy need not have the source's very characters.
-    speech = manifest.architecture.audio is not None
-    copies = [
-        None if speech else text.decode(text.encode(item, limit, target=True)[0]).split() for item in workload.texts
-    ]
     plain = [output.text for output in entries[0].outputs[:count]]
     ran = [(entry, figures) for entry, figures in zip(entries, report.systems, strict=True) if entry.error is None]
     # Of each library's rows that are otherwise alike, the first is the one that does not draft.
@@ -116,9 +144,10 @@ def summarise(
         if standard := standards.get(entry.beams):
             figures.identical_to_fp32 = _identical(entry, standard)
         outputs = entry.outputs[:count]
-        for output, copy in zip(outputs, copies, strict=True):
-            figures.outputs.append(Item(output.text, len(output.token_ids), output.steps, output.text.split() == copy))
-        figures.unchanged = None if speech else sum(item.unchanged for item in figures.outputs) / count
+        for index, output in enumerate(outputs):
+            unchanged = copies is not None and output.text.split() == copies[index].split()
+            figures.outputs.append(Item(output.text, len(output.token_ids), output.steps, unchanged))
+        figures.unchanged = sum(item.unchanged for item in figures.outputs) / count if copies else None
         figures.quality = scorer([output.text for output in outputs], plain) if scorer else None
     report.scored_against = ("references" if scorer.references else "greedy") if scorer else None
     report.fp32_quality = scorer([output.text for output in fp32], plain) if scorer and fp32 else None

@@ -1,18 +1,50 @@
-"""What `bench` times: text in and text out, through seqdraft or a peer."""
+"""What `bench` times: text in and text out, through seqdraft or a peer, from one caller or from several clients."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from seqdraft.engines.gpu.driver import Gpu
-from seqdraft.evaluation.clients import Timing, first_arrival, send_all
 from seqdraft.evaluation.workload import Workload
 from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.settings.options import as_tuple
 from seqdraft.runtime.text.tokenizer import Text
+
+T = TypeVar("T")
+
+MIN_REQUESTS = 4  # requests for each client at the least, or the start and the end would be most of a run
+
+
+class Timing(NamedTuple):
+    """What one caller waited for: a request's answer, or a whole batch."""
+
+    seconds: float
+    first_seconds: float | None  # until the first token, where that is known
+    tokens: int | None  # of the longest output
+
+
+def send_all(request: Callable[[str], T], texts: Sequence[str], clients: int) -> list[T]:
+    """Each client sends a request, waits, and sends the next. -> the answers in order. A failure stops the rest."""
+    pool = ThreadPoolExecutor(clients)
+    try:
+        return list(pool.map(request, texts))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def passes_for(clients: int, inputs: int) -> int:
+    """How many times the input must be sent to keep every client busy."""
+    return -(-MIN_REQUESTS * clients // inputs)
+
+
+def first_arrival(pieces: Iterable[str], started: float) -> float | None:
+    """Read a stream to its end. -> the seconds from `started` until it first had text"""
+    arrivals = [time.perf_counter() - started for piece in pieces if piece]
+    return arrivals[0] if arrivals else None
 
 
 class SystemOutput(NamedTuple):

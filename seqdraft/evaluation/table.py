@@ -112,9 +112,9 @@ def _choices(report: Report, systems: Sequence[Figures]) -> Iterator[str]:
         if system.speed_over_greedy:
             summary += f", {system.speed_over_greedy:.2f} times {systems[0].name}. {_equal_to_fp32(system, report)}"
         summary = f"{summary.removesuffix('.')}. It answers {_number(system.requests_per_second)} inputs a second, "
-        summary += f"with a p99 of {_number(_p99(system))} ms."
+        summary += f"with a p99 of {_number(system.p99)} ms."
         rivals = [other for other in systems if other.peer and choice.goal == "fastest"]
-        rivals = [other for other in rivals if limit is None or _p99(other) <= limit]
+        rivals = [other for other in rivals if limit is None or other.p99 <= limit]
         faster = [each.name for each in rivals if (each.requests_per_second or 0) > (system.requests_per_second or 0)]
         summary += f" Faster still here: {', '.join(faster)}." * bool(faster)
         yield f"{_wrap([summary])}\n{_command(choice.command)}".rstrip()
@@ -127,10 +127,6 @@ def _equal_to_fp32(system: Figures, report: Report) -> str:
     if share is None:
         return "It was not compared with fp32."
     return f"{round(share * report.inputs)} of {report.inputs} outputs ({_share(share)}) equal fp32's."
-
-
-def _p99(system: Figures) -> float:
-    return (system.latency_ms or {})["p99"]
 
 
 def _command(words: Sequence[str]) -> str:
@@ -151,7 +147,7 @@ def _same(system: Figures) -> float | None:
 
 
 def _speed(systems: Sequence[Figures]) -> list[Column]:
-    unit, scale = ("s", 1e-3) if max(map(_p99, systems)) >= 1e4 else ("ms", 1)
+    unit, scale = ("s", 1e-3) if max(system.p99 for system in systems) >= 1e4 else ("ms", 1)
 
     def latency(rank: str) -> Column:
         return rank, unit, lambda s: _number((s.latency_ms or {})[rank] * scale)

@@ -19,7 +19,7 @@ class Task(NamedTuple):
     workload: type[Workload]
     oracle: Callable[..., Any]
     judge: Callable[..., Judge]
-    bench: type[Bench]
+    bench: Callable[..., Bench]
 
 
 TASKS = {

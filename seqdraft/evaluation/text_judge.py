@@ -1,22 +1,23 @@
 """Judging a text's tokens by transformers' scores."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from seqdraft.evaluation.beam_trail import BeamTrail
-from seqdraft.evaluation.judge import FAR, TIE, Difference, Judge, Mismatch, first_difference
+from seqdraft.evaluation.judge import FAR, TIE, BeamGap, Difference, Judge, Mismatch, first_difference
 from seqdraft.evaluation.oracle import Oracle
 from seqdraft.evaluation.workload import Workload
 from seqdraft.generator import Generator
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.result import Result
+from seqdraft.runtime.rules.logarithms import log_softmax
+from seqdraft.runtime.settings.groups import Beams
 from seqdraft.runtime.settings.options import as_tuple
 
-CLOSE_CALL = 1e-4  # between two other beams. Narrower than a tie, since a long search has many chances of one
+BEAM_TIE = 1e-4  # between two other beams. Narrower than a tie, since a long search has many chances of one
 
 
 class TextJudge(Judge):
@@ -84,14 +85,14 @@ class TextJudge(Judge):
         place, found, expected = first_difference(output, winner)
         if len(scores) != len(output):
             return Difference("fault", output[:place], found, expected)
-        trail = BeamTrail(output, self.settings.beams, as_tuple(self.settings.constraints.eos_token_id))
-        self._oracle.watch_beams(source, trail.observe)
-        parting = trail.parting(winner)
+        tracker = BeamTracker(output, self.settings.beams, as_tuple(self.settings.constraints.eos_token_id))
+        self._oracle.watch_beams(source, tracker.observe)
+        beam_gap = tracker.beam_gap(winner)
         if self._generator.precision == "fp32":
-            kind: Any = "tie" if parting.behind <= TIE["fp32"] or parting.closest <= CLOSE_CALL else "fault"
+            kind: Any = "tie" if beam_gap.behind <= TIE["fp32"] or beam_gap.closest <= BEAM_TIE else "fault"
         else:
-            kind = "rounding" if parting.behind <= FAR else "fault"
-        return Difference(kind, output[:place], found, expected, parting=parting)
+            kind = "rounding" if beam_gap.behind <= FAR else "fault"
+        return Difference(kind, output[:place], found, expected, beam_gap=beam_gap)
 
     def against_greedy(self, index: int, result: Result, greedy: Result) -> Difference | None:
         if (output := result.token_ids) == greedy.token_ids:
@@ -112,6 +113,57 @@ class TextJudge(Judge):
         options = {**self._plain, "target_prefix": output, "logprobs": True, "max_new_tokens": 1}
         result = self._generator.generate(self.workload.texts[index], **options)
         return (result.logprobs or [])[len(output) - 1]
+
+
+class BeamTracker:
+    """Follows one output through transformers' beam search, to learn where it was dropped and how narrowly.
+
+    Give `observe` each level's beams and their scores, and then ask for the `beam_gap`.
+    """
+
+    def __init__(self, output: Ids, options: Beams, ends: Collection[int]) -> None:
+        self._output, self._options, self._ends = output, options, ends
+        self._totals: dict[Ids, float] = {(): 0.0}  # of the best candidates at every level
+        self._dropped: float | None = None  # how far behind the output's start was when it left the beams
+        self._closest = math.inf
+
+    def observe(self, beams: list[Ids], scores: np.ndarray) -> None:
+        """`scores` [beams, vocabulary] are log-probabilities after the rules."""
+        width, level = self._options.num_beams, len(beams[0])
+        # Where few tokens are allowed, transformers fills its spare places with repeats and dead beams.
+        rows = {beam: row for beam, row in zip(beams, scores, strict=True) if beam in self._totals}
+        candidates: dict[Ids, float] = {}
+        for beam, row in rows.items():
+            rows[beam] = row = log_softmax(row) if self._options.renormalize_logits else row
+            best = np.argsort(-row)[: width + len(self._ends) + 1].tolist()
+            candidates |= {(*beam, token): self._totals[beam] + float(row[token]) for token in best}
+        candidates = {ids: total for ids, total in candidates.items() if total > -math.inf}
+        self._totals |= candidates
+        start = self._output[: level + 1]
+        if self._dropped is not None or len(start) <= level or start[:-1] not in rows:
+            return
+        total = self._totals[start[:-1]] + float(rows[start[:-1]][start[-1]])
+        ranked = sorted(candidates, key=candidates.__getitem__, reverse=True)
+        going = [ids for ids in ranked if ids[-1] not in self._ends]
+        # An end token counts only among the best few of all, and any other token only among those that go on.
+        ending = any(ids[-1] in self._ends for ids in ranked[width - 1 : width + 1])
+        for order in [going, *[ranked] * ending]:
+            if len(order) > width:
+                self._closest = min(self._closest, candidates[order[width - 1]] - candidates[order[width]])
+        kept = (ranked if start[-1] in self._ends else going)[:width]
+        if start not in kept:
+            self._dropped = candidates[kept[-1]] - total if kept else math.inf
+
+    def beam_gap(self, winner: Ids) -> BeamGap:
+        if self._dropped is not None:
+            return BeamGap(self._dropped, self._closest)
+        # If the search stopped before the output ended, the output's start is all that has a score.
+        reached = next(ids for end in range(len(self._output), -1, -1) if (ids := self._output[:end]) in self._totals)
+        ours, theirs = (
+            self._totals.get(ids, -math.inf) / max(1, len(ids)) ** self._options.length_penalty
+            for ids in (reached, winner)
+        )
+        return BeamGap(abs(theirs - ours) * len(winner) ** self._options.length_penalty, self._closest)
 
 
 def _margin(scores: np.ndarray) -> float:

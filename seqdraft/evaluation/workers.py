@@ -3,7 +3,7 @@
 import multiprocessing
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from seqdraft.evaluation.original import first_line
 from seqdraft.evaluation.systems import System, SystemOutput
 
 QUIET = 0.02  # seconds without work that count as idle: longer than a tick of any system's CPU clock
-PATIENCE = 1.0  # seconds to wait for that
 
 
 class Turn(NamedTuple):
@@ -71,29 +70,31 @@ class Worker:
 def _serve(make: Callable[[], System], pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends this process
     try:
-        system, peak = make(), 0
+        system = make()
         pipe.send((list(system.notes), system.kernels))
         while True:
-            (texts, options), before = pipe.recv(), system.timings()
-            started = time.perf_counter()
-            outputs = system.generate(texts, **options)
-            seconds = time.perf_counter() - started
-            timings = {part: spent - before[part] for part, spent in system.timings().items()}
-            peak = max(peak, peak_memory())
-            pipe.send(Turn(seconds, outputs, timings, peak, settle(), system.gpu_bytes()))
+            pipe.send(take_turn(system, *pipe.recv()))
     except (EOFError, ConnectionError):
         return
     except Exception as error:
         pipe.send(SeqdraftError(first_line(error)))
 
 
-def settle() -> bool:
-    """Wait until this process is idle. Thread pools spin for a while, which would slow the next system."""
-    deadline = time.monotonic() + PATIENCE
+def take_turn(system: System, texts: Sequence[str], options: Mapping[str, Any]) -> Turn:
+    before, started = system.timings(), time.perf_counter()
+    outputs = system.generate(texts, **options)
+    seconds = time.perf_counter() - started
+    timings = {part: spent - before[part] for part, spent in system.timings().items()}
+    return Turn(seconds, outputs, timings, peak_memory(), wait_until_idle(), system.gpu_bytes())
+
+
+def wait_until_idle(cpu_clock: Callable[[], float] = time.process_time, timeout: float = 1.0) -> bool:
+    """Thread pools spin for a while, which would slow the next system. -> whether they stopped"""
+    deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
-        used = time.process_time()
+        used = cpu_clock()
         time.sleep(QUIET)
-        if time.process_time() - used < QUIET / 10:
+        if cpu_clock() - used < QUIET / 10:
             return True
     return False
 

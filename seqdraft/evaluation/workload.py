@@ -19,6 +19,7 @@ UNMATCHED = ("forced_decoder_ids", "stop_strings", "max_time")  # no peer repeat
 BEAMS = settings.Beams.__struct_fields__
 RELAXED = settings.Acceptance.__struct_fields__
 VARIABLE = ("block_size", *RELAXED)  # what a variant may set, beside its drafter
+NO_TEXT = "The input has no text. Give a file with one item a line."
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class Workload:
         """The most tokens in an output."""
         return Rules(self.settings(text), self.bundle.manifest.capacity.output, ()).limit
 
+    def copies(self, limit: int) -> list[str] | None:
+        """Each input as the model would copy it, if it can. A tokenizer normalises, so the characters may differ."""
+        text = Text(self.bundle)
+        return [text.decode(text.encode(item, limit, target=True)[0]) for item in self.texts]
+
     def reader(self, text: Text) -> Reader:
         manifest, reading = self.bundle.manifest, map(self.options.get, ("truncate", "src_lang", "tgt_lang"))
         return Reader(text, manifest, manifest.capacity.source, self.prefix, *reading)
@@ -68,7 +74,7 @@ class Workload:
     def sources(self, text: Text) -> list[list[int]]:
         """Each input's token ids. An `InputError` names the first that cannot be used."""
         if not self.texts:
-            raise SeqdraftError("The input has no text. Give a file with one item a line.")
+            raise SeqdraftError(NO_TEXT)
         reader = self.reader(text)
         sources = [reader.source(item, index).ids for index, item in enumerate(self.texts)]
         for source in sources:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from seqdraft.cli import main
+from seqdraft.cli.flags import Factories
 
 FAST = ("--device", "cpu", "--threads", 1, "--drafter", "input", "--block-size", 4)
 
@@ -20,13 +21,13 @@ class Ran(NamedTuple):
     err: str
 
 
-def run(*arguments, stdin=b""):
+def run(*arguments, stdin=b"", **factories):
     """The streams claim to be ASCII, as under the C locale."""
     out, err = io.TextIOWrapper(io.BytesIO(), "ascii"), io.StringIO()
     with patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "ascii")):
         try:
             with redirect_stdout(out), redirect_stderr(err):
-                main([str(argument) for argument in arguments])
+                main([str(argument) for argument in arguments], Factories(**factories))
         except SystemExit as stop:
             status, message = (1, stop.code) if isinstance(stop.code, str) else (stop.code or 0, "")
     out.flush()

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from seqdraft import export_bundle
 from seqdraft.bundle.folder import Bundle, describe_file
-from seqdraft.export.graphs.builder import Builder
 from tests.cli.running import FAST, full_disk, run
 
 
@@ -86,7 +85,7 @@ def test_only_a_bundle_is_replaced(checkpoint, tmp_path, target):
     assert "is not a bundle" in ran.err
 
 
-@pytest.mark.parametrize("place", [(Builder, "save"), (Path, "rename")])
+@pytest.mark.parametrize("place", [(Path, "write_bytes"), (Path, "rename")])
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_leaves_the_old_bundle(checkpoint, copy, tmp_path, monkeypatch, place, number, status):
     real, before = getattr(*place), contents(tmp_path)

@@ -4,18 +4,17 @@ import time
 from dataclasses import fields
 
 import pytest
-from rich.console import Console
 
 import seqdraft
 from seqdraft import Result
 from seqdraft.cli.flags import DecodingFlags, as_arguments, as_flag
+from seqdraft.cli.items import windows
 from seqdraft.cli.results import json_line, plain_line
-from seqdraft.cli.windows import windows
 from seqdraft.errors import Option
 from seqdraft.lines import Line
 from seqdraft.runtime.settings.options import FIELDS, READING
 from tests import tiny
-from tests.cli.running import FAST, run, write_lines
+from tests.cli.running import FAST, child, run, write_lines
 
 TEXTS = tiny.sentences(6)
 TYPED = "\n".join(TEXTS).encode()
@@ -139,16 +138,17 @@ def test_the_trace_spells_the_output_and_shows_rejections(generate):
         assert re.sub(r"\[-.*?-]|\{\+|\+}|<.*?>", "", rows).split() == text.split()
 
 
-def test_a_terminal_gets_colours_and_a_bar(generate, tmp_path, monkeypatch):
-    monkeypatch.setenv("TERM", "xterm")
+def test_a_terminal_gets_colours_and_a_bar(generate, bundle, tmp_path, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "200"}.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.delenv("NO_COLOR", raising=False)
-    terminal = Console(stderr=True, force_terminal=True, color_system="standard", markup=False, width=200)
-    for module in ("console", "results"):
-        monkeypatch.setattr(f"seqdraft.cli.{module}.console", terminal)
-    ran = generate("--trace", "-i", write_lines(tmp_path / "in", TEXTS))
-    assert all(part in ran.err for part in ("\x1b[9;31m", "\x1b[1;34m", "Generating", "6/6"))
-    assert "[-" not in ran.err
-    assert ran.out == generate().out
+    # The console learns of its colours when it is imported.
+    with child("generate", bundle("t5"), *FAST, "--trace", "-i", write_lines(tmp_path / "in", TEXTS)) as process:
+        out, err = (stream.decode() for stream in process.communicate(timeout=120))
+    assert all(part in err for part in ("\x1b[9;31m", "\x1b[1;34m", "Generating", "6/6"))
+    assert "[-" not in err
+    monkeypatch.undo()
+    assert out == generate().out
 
 
 def test_a_stream_is_answered_up_to_its_bad_line(generate):

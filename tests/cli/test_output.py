@@ -18,16 +18,17 @@ FLAGS = (*FAST, "--batch-size", 1, "--max-new-tokens", 6)  # so windows have 8 l
 
 # Dies with the third window half written.
 KILLER = """
-import os, signal
-from seqdraft.cli import output
-append, sizes = output._append, []
-def dying(path, data):
-    if path.name == "out.partial":
-        sizes.append(len(data))
-    append(path, data[: len(data) // 2] if len(sizes) == 3 else data)
+import os, signal, sys
+PARTIAL = sys.argv[-1] + ".partial"
+fsync, sizes = os.fsync, []
+def dying(descriptor):
+    if os.path.exists(PARTIAL) and os.path.samestat(status := os.fstat(descriptor), os.stat(PARTIAL)):
+        sizes.append(status.st_size)
     if len(sizes) == 3:
+        os.ftruncate(descriptor, (sizes[1] + sizes[2]) // 2)
         os.kill(os.getpid(), signal.SIGKILL)
-output._append = dying
+    fsync(descriptor)
+os.fsync = dying
 """
 
 
@@ -46,16 +47,15 @@ def command(bundle, tmp_path):
 
 def interrupted(command, windows):
     """Ctrl-C after this many windows."""
-    generate, calls = Generator.generate, count()
+    calls = count()
 
-    def stopping(self, texts, **options):
-        if texts and next(calls) == windows:
-            raise KeyboardInterrupt
-        return generate(self, texts, **options)
+    class Stopping(Generator):
+        def generate(self, texts, **options):
+            if texts and next(calls) == windows:
+                raise KeyboardInterrupt
+            return super().generate(texts, **options)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Generator, "generate", stopping)
-        return run(*command)
+    return run(*command, generator=Stopping)
 
 
 def names(folder):

@@ -4,14 +4,25 @@ import json
 
 import pytest
 
+from seqdraft import Generator
 from tests import tiny
 from tests.cli.running import FAST, run
-from tests.documents.models import SAMPLES, plain, scripted, shout, shouted
+from tests.documents.models import SAMPLES, Scripted, plain, shout, shouted
 
 
 @pytest.fixture
 def generate(bundle):
-    return lambda *flags, stdin="": run("generate", bundle("t5"), *FAST, *flags, stdin=stdin.encode())
+    """Once `generate.model` is a function of a text, that answers. `generate.calls` has its latest inputs."""
+
+    def opened(**flags):
+        return Scripted(**flags).follow(call.model, call.calls) if call.model else Generator(**flags)
+
+    def call(*flags, stdin=""):
+        call.calls = []
+        return run("generate", bundle("t5"), *FAST, *flags, stdin=stdin.encode(), generator=opened)
+
+    call.model = None
+    return call
 
 
 def correct(text):
@@ -19,13 +30,13 @@ def correct(text):
 
 
 @pytest.mark.parametrize("format", SAMPLES)
-def test_a_document_goes_through_a_pipe(generate, monkeypatch, format):
-    scripted(monkeypatch, shout)
+def test_a_document_goes_through_a_pipe(generate, format):
+    generate.model = shout
     ran = generate("--format", format, "-q", stdin=plain(SAMPLES[format]))
     assert ran == (0, shouted(SAMPLES[format]), "")
 
 
-def test_a_table_resumes_where_it_stopped(generate, monkeypatch, tmp_path):
+def test_a_table_resumes_where_it_stopped(generate, tmp_path):
     def until_row_twenty(text):
         if text == "row 20":
             raise KeyboardInterrupt
@@ -34,13 +45,13 @@ def test_a_table_resumes_where_it_stopped(generate, monkeypatch, tmp_path):
     source, output = tmp_path / "in.csv", tmp_path / "out.csv"
     source.write_bytes(("n;Text\r\n" + "".join(f"{n};row {n}\r\n" for n in range(30))).encode("utf-16"))
     flags = ("-i", source, "-o", output, "--format", "csv", "--field", "text", "--batch-size", 1, "--resume")
-    scripted(monkeypatch, until_row_twenty)
+    generate.model = until_row_twenty
     assert "Kept 16 passages" in generate(*flags).err
     assert not output.exists()
-    calls = scripted(monkeypatch, shout)
+    generate.model = shout
     assert "has changed: --split" in generate(*flags, "--split", "chunks").err
     assert generate(*flags).status == 0
-    assert calls[0][0] == "row 15"
+    assert generate.calls[0][0] == "row 15"
     expected = "n;Text;output\r\n" + "".join(f"{n};row {n};ROW {n}\r\n" for n in range(30))
     assert output.read_bytes() == expected.encode("utf-16")
 
@@ -67,7 +78,7 @@ def test_unknown_text_is_counted_and_its_places_named(generate):
 
 
 def test_edits_and_the_diff(generate, monkeypatch, tmp_path):
-    scripted(monkeypatch, correct)
+    generate.model = correct
     stdin = "Zoë have it .\n \nFine\n"
     first, blank, same = (json.loads(line)["edits"] for line in generate("--edits", stdin=stdin).out.splitlines())
     assert first == [
@@ -98,8 +109,8 @@ def test_edits_and_the_diff(generate, monkeypatch, tmp_path):
         ("a.md", ("--format", "lines"), "    A\n"),
     ],
 )
-def test_a_files_extension_gives_its_format(generate, monkeypatch, tmp_path, name, flags, expected):
-    scripted(monkeypatch, shout)
+def test_a_files_extension_gives_its_format(generate, tmp_path, name, flags, expected):
+    generate.model = shout
     (path := tmp_path / name).write_text("    a\n")
     assert generate("-i", path, "-q", *flags) == (0, expected, "")
 
@@ -113,8 +124,8 @@ def test_a_file_that_belies_its_extension_gets_the_way_out(generate, tmp_path, n
 
 
 @pytest.mark.parametrize(("last", "mark"), [("ä", "\ufeff"), ("b", "")])
-def test_a_csv_gets_a_mark_for_excel_however_late_it_needs_one(generate, monkeypatch, tmp_path, last, mark):
-    scripted(monkeypatch, lambda text: last if text == "z" else text)
+def test_a_csv_gets_a_mark_for_excel_however_late_it_needs_one(generate, tmp_path, last, mark):
+    generate.model = lambda text: last if text == "z" else text
     (source := tmp_path / "in.csv").write_text("text\n" + "a\n" * 20 + "z\n")
     flags, output = ("-i", source, "--field", "text", "--batch-size", 1), tmp_path / "out.csv"
     expected = f"{mark}text,output\n" + "a,a\n" * 20 + f"z,{last}\n"
@@ -131,8 +142,8 @@ def test_a_csv_gets_a_mark_for_excel_however_late_it_needs_one(generate, monkeyp
         ("csv --field text", 'n, text\n"1", "It ""have"", too"\n2, I have\n3\n', [("row", 2), ("row", 3)]),
     ],
 )
-def test_a_documents_edits_have_offsets_into_the_file(generate, monkeypatch, flags, source, places):
-    scripted(monkeypatch, correct)
+def test_a_documents_edits_have_offsets_into_the_file(generate, flags, source, places):
+    generate.model = correct
     records = list(map(json.loads, generate("--edits", "--format", *flags.split(), stdin=source).out.splitlines()))
     assert [next(iter(record.items())) for record in records] == places
     changes = [edit for record in records for edit in record["edits"]]

@@ -6,11 +6,11 @@ from functools import partial
 
 import pytest
 
-from seqdraft.cli.output import FileOutput
 from seqdraft.cues import read_cues
 from tests.cli.running import child, run
 from tests.speech.conftest import listener, whisper, whisper_bundle  # noqa: F401
 from tests.speech.whispers import sound, write
+from tests.watching import engine_of, watched
 
 FLAGS = ("--device", "cpu", "--threads", 1, "--drafter", "none", "--temperature", 0, "--max-new-tokens", 14)
 
@@ -84,16 +84,19 @@ def test_a_bad_file_is_named_and_the_others_are_done_in_order(transcribe, tmp_pa
     ("output", "mode"),
     [("all.jsonl", "--condition-on-prev-tokens"), ("each/", "--condition-on-prev-tokens"), ("all.jsonl", "--batched")],
 )
-def test_resuming_gives_the_same_and_repeats_no_work(transcribe, tmp_path, monkeypatch, output, mode):
+def test_resuming_gives_the_same_and_repeats_no_work(transcribe, tmp_path, output, mode):
     arguments = "shört.wav", "long.flac", "--format", "jsonl", mode, "--batch-size", 1
     arguments += "--unset", "no-speech-threshold", "-o", output
-    windows, save, stop = [], FileOutput.write, None
+    windows, stop = [], None
 
-    def write_then_stop(self, lines):
-        save(self, lines)
-        windows.extend(lines)
-        if len(windows) == stop:
+    def count_or_stop(role, _):
+        if role == "encoder" and len(windows) == stop:
             raise KeyboardInterrupt
+        windows.extend([role] * (role == "encoder"))
+
+    def opened(model, **_):
+        engine_of(generator := watched(model)).hooks = [count_or_stop]
+        return generator
 
     def texts():
         return {
@@ -101,13 +104,14 @@ def test_resuming_gives_the_same_and_repeats_no_work(transcribe, tmp_path, monke
             for file in tmp_path.rglob("*.jsonl")
         }
 
-    monkeypatch.setattr(FileOutput, "write", write_then_stop)
+    transcribe = partial(transcribe, generator=opened)
     assert transcribe(*arguments).status == 0
     expected, count = texts(), len(windows)
     for file in tmp_path.rglob("*.jsonl"):
         file.unlink()
     windows, stop = [], count - 2
     assert "Add --resume" in transcribe(*arguments).err
+    stop = None
     if output != "each/":  # where a finished file would first be written again
         assert "--language" in transcribe(*arguments, "--resume", "--language", "de").err
     assert "Resuming after window" in transcribe(*arguments, "--resume").err

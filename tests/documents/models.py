@@ -5,16 +5,16 @@ import re
 from seqdraft import Generator, Result
 
 
-def scripted(monkeypatch, model):
-    """Make every generator answer with `model(text)`. -> the texts of each call"""
-    calls = []
+class Scripted(Generator):
+    """Answers with `script(text)`, and lists the texts of each call in `calls`."""
+
+    def follow(self, script, calls=None):
+        self.script, self.calls = script, [] if calls is None else calls
+        return self
 
     def generate(self, texts, **options):
-        calls.extend([texts] if texts else [])
-        return [Result(text=model(text), token_ids=[1], steps=1, finish_reason="stop") for text in texts]
-
-    monkeypatch.setattr(Generator, "generate", generate)
-    return calls
+        self.calls.extend([texts] if texts else [])
+        return [Result(text=self.script(text), token_ids=[1], steps=1, finish_reason="stop") for text in texts]
 
 
 def copy(text):

@@ -1,12 +1,13 @@
 import logging
 import re
+import sys
 from itertools import pairwise
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from seqdraft import Generator, SeqdraftError, extras, generate_document
+from seqdraft import Generator, SeqdraftError, generate_document
 from seqdraft.documents.entry import rewrite as rewrite_with_edits
 from seqdraft.documents.sentences import language_of
 from tests import tiny
@@ -105,10 +106,10 @@ def test_a_paths_extension_gives_its_format(rewrite, tmp_path):
 
 
 @pytest.mark.parametrize("format", [*SAMPLES, "lines"])
-def test_edits_have_offsets_into_the_document(rewrite, generator, format):
+def test_edits_have_offsets_into_the_document(rewrite, scripted, format):
     text = "\ufeff" + plain(SAMPLES.get(format, SAMPLES["text"])).replace("\n", "\r\n")
     expected = rewrite(shout, text, format)
-    made = rewrite_with_edits(generator("t5"), text, format, split="chunks" if format == "lines" else None)
+    made = rewrite_with_edits(scripted, text, format, split="chunks" if format == "lines" else None)
     for start, end, old, new in reversed(made.edits):
         assert text[start:end] == old
         text = text[:start] + new + text[end:]
@@ -137,7 +138,7 @@ def test_mistakes_are_named(generator, document, options, message):
 
 
 def test_the_missing_extra_is_named(generator, monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "sentencex", None)
     with pytest.raises(SeqdraftError, match=r"pip install .*\[documents]"):
         generate_document(generator("t5"), "ban")
 

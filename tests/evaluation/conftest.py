@@ -1,11 +1,13 @@
 import json
+from functools import partial
+from itertools import count
 
 import pytest
 
-from seqdraft.cli import main
-from seqdraft.evaluation import bench
 from seqdraft.evaluation.workers import Turn
 from tests import tiny
+from tests.cli import running
+from tests.evaluation.workers import InProcess, task_with
 
 
 @pytest.fixture
@@ -18,13 +20,18 @@ def inputs(tmp_path):
 
 
 @pytest.fixture
-def run(capsys):
+def factories():
+    """What `run` gives each command. A test may add a `generator` or a `task` of its own."""
+    return {}
+
+
+@pytest.fixture
+def run(factories):
     """Run a command in this process. -> its standard output, and its error message or None"""
 
     def call(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main([*map(str, arguments), "--device", "cpu", "--threads", "1"])
-        return capsys.readouterr().out, ended.value.code or None
+        ran = running.run(*arguments, "--device", "cpu", "--threads", 1, **factories)
+        return ran.out, ran.err[ran.err.index("seqdraft: ") :] if ran.status else None
 
     return call
 
@@ -36,18 +43,14 @@ class Calls(list):
 
 
 @pytest.fixture
-def turns(monkeypatch):
-    """Run systems in this process, which is much quicker. Lists each call as (the system's number, its texts)."""
-    calls, made = Calls(), []
+def turns(factories):
+    """Run systems in this process, on a clock of the test's. Lists each call as (the system's number, its texts)."""
+    calls, numbers = Calls(), count()
 
-    class Local:
+    class Scripted(InProcess):
         def __init__(self, make):
-            self.make, self.number = make, len(made)
-            made.append(self)
-
-        def ready(self):
-            self.system = self.make()
-            return list(self.system.notes), self.system.kernels
+            super().__init__(make)
+            self.number = next(numbers)
 
         def run(self, texts, **options):
             calls.append((self.number, texts))
@@ -55,10 +58,7 @@ def turns(monkeypatch):
             seconds = 0.25 if options.get("max_new_tokens") == 1 else calls.seconds(self.system, texts, options)
             return Turn(seconds, outputs, dict.fromkeys(self.system.timings(), 0.25), 1, True)
 
-        def close(self):
-            pass
-
-    monkeypatch.setattr(bench, "Worker", Local)
+    factories["task"] = partial(task_with, Scripted)
     return calls
 
 

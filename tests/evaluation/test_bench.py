@@ -2,20 +2,22 @@
 
 import os
 import shlex
+import sys
 import time
 from functools import partial
 
 import pytest
 
-from seqdraft import export_bundle, extras
+from seqdraft import export_bundle
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import SeqdraftError
-from seqdraft.evaluation import bench, workers
-from seqdraft.evaluation.quality import QualityJudge
+from seqdraft.evaluation import bench
+from seqdraft.evaluation.peer_transformers import Transformers
+from seqdraft.evaluation.quality import Scorer
 from seqdraft.evaluation.report import summarise
 from seqdraft.evaluation.systems import SystemOutput
 from seqdraft.evaluation.table import render
-from seqdraft.evaluation.workers import Turn, Worker
+from seqdraft.evaluation.workers import Turn, Worker, wait_until_idle
 from seqdraft.evaluation.workload import Workload
 from tests import tiny
 
@@ -141,10 +143,9 @@ def test_several_precisions_end_with_what_to_deploy(measure, turns, run, bundle,
         assert lines[:2] + lines[3:] == [item["text"] for item in systems[choice["name"]]["outputs"]]
 
 
-@pytest.mark.usefixtures("turns")
-def test_a_missing_or_failing_peer_is_reported(measure, bundle, monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None if name == "ctranslate2" else name)
-    monkeypatch.setattr(bench.Transformers, "decode", lambda *_: 1 / 0)
+def test_a_missing_or_failing_peer_is_reported(measure, turns, bundle, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ctranslate2", None)
+    turns.seconds = lambda system, *_: 1 / 0 if isinstance(system, Transformers) else 1
     out, _, systems = measure(bundle("t5"))
     assert 'ctranslate2 did not run. It needs ctranslate2, which is not installed. Run: pip install ".[bench]"' in out
     assert "transformers did not run. ZeroDivisionError" in out
@@ -165,7 +166,7 @@ def test_the_figures_follow_from_the_turns(bundle, generator):
     parts = {"encode": 0.01, "draft": 0.02, "verify": 0.05}
     greedy.turns = [Turn(seconds, [out], parts, 5, True) for seconds, out in [(0.2, copy), (0.4, other)] * 2]
     drafted.turns = [Turn(0.1, [out], parts, peak, False) for peak, out in enumerate([copy, other, copy, odd])]
-    report = summarise([measured], QualityJudge("rouge", [["ban bar", "kin"], ["sun", "dor kin kar"]]), [other, other])
+    report = summarise([measured], Scorer("rouge", [["ban bar", "kin"], ["sun", "dor kin kar"]]), [other, other])
     slow, fast = report.systems
     assert slow.latency_ms == pytest.approx({"p50": 300, "p90": 400, "p99": 400})
     assert (fast.speed_over_greedy, fast.tokens_per_second, fast.tokens_per_step) == pytest.approx((3, 25, 10 / 9))
@@ -178,15 +179,11 @@ def test_the_figures_follow_from_the_turns(bundle, generator):
     assert max(map(len, render(report).splitlines())) <= 80
 
 
-def test_a_turn_ends_only_when_its_threads_are_idle(monkeypatch):
+def test_a_turn_ends_only_when_its_threads_are_idle():
     spinning = iter([0, 1, 1, 2, 2, 2])  # the CPU clock, before and after each wait
-    monkeypatch.setattr(time, "process_time", lambda: next(spinning))
-    assert workers.settle()
+    assert wait_until_idle(lambda: next(spinning))
     assert next(spinning, None) is None
-
-    monkeypatch.setattr(time, "process_time", time.monotonic)
-    monkeypatch.setattr(workers, "PATIENCE", 0.05)
-    assert not workers.settle()
+    assert not wait_until_idle(time.monotonic, timeout=0.05)
 
 
 @pytest.mark.parametrize(("make", "message"), [(partial(os._exit, 9), "code 9"), (partial(int, "x"), "ValueError")])

@@ -13,13 +13,12 @@ import pytest
 
 from seqdraft import Generator, export_bundle
 from seqdraft.bundle.folder import Bundle
-from seqdraft.evaluation.choice import choose
-from seqdraft.evaluation.clients import send_all
 from seqdraft.evaluation.original import find_checkpoint
 from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
 from seqdraft.evaluation.peer_transformers import Transformers
+from seqdraft.evaluation.report import choose
 from seqdraft.evaluation.speech.peer_faster_whisper import FasterWhisper
-from seqdraft.evaluation.systems import Machine
+from seqdraft.evaluation.systems import Machine, send_all
 from seqdraft.evaluation.workload import Workload
 from tests import tiny
 from tests.cli.running import run as plainly

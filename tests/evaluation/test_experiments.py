@@ -1,36 +1,45 @@
 """The text experiments of scripts/experiments, end to end on tiny models."""
 
-import io
 import json
-from contextlib import redirect_stdout
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import sacrebleu
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from seqdraft import SeqdraftError
-from seqdraft.cli import main
 from tests import tiny
+from tests.cli import running
 
 QUICK = ("--threads", "1", "--max-new-tokens", "10")
 
 
 @pytest.fixture
-def script(monkeypatch, turns):
+def script(monkeypatch, factories, turns):
     """Imports a script. Its commands run in this process, and every timed call takes a second."""
+    real = subprocess.run
 
-    def run(command, **_):
-        with pytest.raises(SystemExit) as ended, redirect_stdout(io.StringIO()):
-            main(command[3:])
-        assert not ended.value.code
-        return SimpleNamespace(returncode=0)
+    def run(command, **options):
+        if command[:3] != [sys.executable, "-m", "seqdraft"]:
+            return real(command, **options)
+        ran = running.run(*command[3:], **factories)
+        assert not ran.status, ran.err
+        return subprocess.CompletedProcess(command, 0)
 
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts/experiments")
-    monkeypatch.setattr(import_module("common"), "subprocess", SimpleNamespace(run=run))
+    monkeypatch.setattr(subprocess, "run", run)
     return import_module
+
+
+def weights_written(folder):
+    """When each was, which shows whether anything has been trained again."""
+    written = {path: path.stat().st_mtime_ns for path in folder.rglob("*.safetensors")}
+    assert written
+    return written
 
 
 @pytest.fixture
@@ -52,19 +61,20 @@ def rows(out, labels=1):
     return {" ".join(row[:labels]).strip(): row[labels:] for row in cells}
 
 
-def test_editing_learns_from_other_sentences_than_it_measures(script, folders, checkpoint, turns, capsys, monkeypatch):
+def test_editing_learns_from_other_sentences_than_it_measures(script, folders, checkpoint, turns, capsys, tmp_path):
     editing, sources = script("editing"), tiny.sentences(20, longest=6)
     wanted = "ban den kin mor sun"
     files = {f"edit/jfleg-dev.ref{number}.txt": [wanted] * 20 for number in range(4)}
     arguments = [*folders(files | {"edit/jfleg-dev.src.txt": sources}), *QUICK, "--only", "correction"]
     arguments += ["--model", str(checkpoint("t5-gated")), "--held-out", "4"]
-    monkeypatch.setattr(script("finetune"), "LEARNING_RATE", 0.02)
-    monkeypatch.setitem(editing.TASKS, "correction", editing.TASKS["correction"]._replace(epochs=8))
-    editing.main([*arguments, "--train-only"])
+    tasks = {"correction": editing.TASKS["correction"]._replace(epochs=8, learning_rate=0.02)}
+    editing.main([*arguments, "--train-only"], tasks)
     assert not turns
 
-    monkeypatch.delattr(script("finetune"), "fine_tune")
-    editing.main(arguments)
+    trained = weights_written(tmp_path / "work")
+    editing.main(arguments, tasks)
+    (tuned,) = (path for path in (tmp_path / "work").glob("correction-*") if (path / "config.json").exists())
+    assert weights_written(tuned) == trained
     found = rows(out := capsys.readouterr().out)
     assert float(found["Fine-tuned"][-1]) == 100 > 10 > float(found["Stock model"][-1])
     assert (found["The source, unedited"][0], found["Fine-tuned"][0], found["Any change"][0]) == ("0%", "100%", "4")
@@ -75,47 +85,47 @@ def test_editing_learns_from_other_sentences_than_it_measures(script, folders, c
     assert sorted(training + held_out) == sorted({(source,) for source in sources})
 
     turns.clear()
-    editing.main(arguments)
+    editing.main(arguments, tasks)
     assert (capsys.readouterr().out, turns) == (out, [])
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
-def test_interrupted_fine_tuning_ends_with_the_same_weights(script, checkpoint, tmp_path, monkeypatch, family):
+def test_interrupted_fine_tuning_ends_with_the_same_weights(script, checkpoint, tmp_path, family):
     finetune, steps = script("finetune"), []
-    texts, loss = list(zip(*(tiny.sentences(12, seed) for seed in range(3)), strict=True)), finetune.loss
+    texts = list(zip(*(tiny.sentences(12, seed) for seed in range(3)), strict=True))
 
     def failing(*arguments):
         steps.append(arguments)
         if len(steps) == 4:
             raise KeyboardInterrupt
-        return loss(*arguments)
 
     def tune(name):
         base, output = str(checkpoint(family)), tmp_path / name
-        finetune.fine_tune(base, texts, output, tmp_path / f"{name}.pt", epochs=2, seed=0, threads=1)
+        finetune.fine_tune(
+            base, texts, output, tmp_path / f"{name}.pt", epochs=2, seed=0, threads=1, learning_rate=3e-4, save_every=2
+        )
         return tiny.load(str(output))[0].state_dict()
 
     whole = tune("whole")
-    monkeypatch.setattr(finetune, "SAVE_EVERY", 2)
-    monkeypatch.setattr(finetune, "loss", failing)
-    with pytest.raises(KeyboardInterrupt):
-        tune("resumed")
-    torch.testing.assert_close(tune("resumed"), whole, rtol=0, atol=0)
+    with register_optimizer_step_pre_hook(failing):
+        with pytest.raises(KeyboardInterrupt):
+            tune("resumed")
+        torch.testing.assert_close(tune("resumed"), whole, rtol=0, atol=0)
     assert len(steps) == 4 + 4
 
 
-def test_translation_trains_what_is_missing_and_sweeps(script, folders, checkpoint, tmp_path, capsys, monkeypatch):
+def test_translation_trains_what_is_missing_and_sweeps(script, folders, checkpoint, tmp_path, capsys):
     translation, sources = script("translation"), tiny.sentences(4, seed=3)
     outputs = tiny.oracle(checkpoint("t5"), sources, translation.PREFIX, max_new_tokens=10)
     references = tiny.word_tokenizer("t5").batch_decode(outputs, skip_special_tokens=True)
     files = {"train.en": tiny.sentences(40), "dev.en": sources, "dev.de": references}
     arguments = [*folders({f"translate/captions-{name}.txt": lines for name, lines in files.items()}), *QUICK]
     arguments += ["--model", str(checkpoint("t5"))]
-    monkeypatch.setattr(translation, "STEPS", dict.fromkeys(translation.STEPS, 2))
-    monkeypatch.setattr(translation, "GRID", [(4, 1, None), (4, 32, 50)])
-    translation.main([*arguments, "--train-only"])
-    monkeypatch.delattr(translation, "train_drafter")
-    translation.main(arguments)
+    small = dict.fromkeys(translation.STEPS, 2), [(4, 1, None), (4, 32, 50)]
+    translation.main([*arguments, "--train-only"], *small)
+    trained = weights_written(tmp_path / "work")
+    translation.main(arguments, *small)
+    assert weights_written(tmp_path / "work").items() >= trained.items()
     found = rows(capsys.readouterr().out, labels=3)
     for kind in translation.STEPS:
         exact, relaxed = found[f"{kind} 4 exact"], found[f"{kind} 4 β = 32, τ = 50"]
@@ -131,12 +141,14 @@ def test_translation_trains_what_is_missing_and_sweeps(script, folders, checkpoi
     assert translation.resampled_bleu([output] * 2, [reference] * 2) == pytest.approx(expected)
 
 
-def test_summarisation_scores_relaxed_rules_against_greedy(script, folders, checkpoint, capsys, monkeypatch):
+def test_summarisation_scores_relaxed_rules_against_greedy(script, folders, checkpoint, capsys):
     summarisation = script("summarisation")
-    monkeypatch.setattr(summarisation, "MODELS", {"tiny": summarisation.Model(str(checkpoint("t5")), "", 3)})
-    monkeypatch.setattr(summarisation, "LENGTHS", {"truncate": 8, "max_new_tokens": 10, "min_new_tokens": 5})
-    monkeypatch.setattr(summarisation, "RULES", [(32, 50)])
-    summarisation.main([*folders({"summarize/cnndm-dev.txt": tiny.sentences(5)}), *QUICK[:2]])
+    model = summarisation.Model(
+        str(checkpoint("t5")), "", 3, {"truncate": 8, "max_new_tokens": 10, "min_new_tokens": 5}
+    )
+    summarisation.main(
+        [*folders({"summarize/cnndm-dev.txt": tiny.sentences(5)}), *QUICK[:2]], {"tiny": model}, [(32, 50)]
+    )
     found = rows(capsys.readouterr().out)
     for name in ("input", "twin", "auto", "ctranslate2"):
         assert (found[name][4], found[name][-1]) == ("3/3", "100.0")

@@ -4,14 +4,13 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 
 from seqdraft import Generator, export_bundle
 from seqdraft.bundle.folder import checksum
-from seqdraft.runtime.rules.rules import Rules
-from seqdraft.runtime.search.acceptance import Exact
 from tests import tiny
 
 TEXTS = tiny.sentences(5)
@@ -28,30 +27,61 @@ def edit_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def tamper(monkeypatch, change):
-    """Put `change(token_ids)` in place of each output that the input drafter gives."""
-    generate = Generator.generate
+def tampering(change):
+    """A generator that puts `change(token_ids)` in place of each output that the input drafter gives."""
 
-    def tampered(self, texts, **options):
-        results = generate(self, texts, **options)
-        if options["drafter"] != "input":
-            return results
-        return [replace(result, token_ids=change(result.token_ids)) for result in results]
+    class Tampering(Generator):
+        def generate(self, texts, **options):
+            results = super().generate(texts, **options)
+            if options["drafter"] != "input":
+                return results
+            return [replace(result, token_ids=change(result.token_ids)) for result in results]
 
-    monkeypatch.setattr(Generator, "generate", tampered)
+    return Tampering
+
+
+def overriding(**fixed):
+    """A generator that uses these options, whatever it is asked for."""
+
+    class Overriding(Generator):
+        def generate(self, texts, **options):
+            return super().generate(texts, **options | fixed)
+
+    return Overriding
+
+
+class Trusting(Generator):
+    """As a broken loop would, it keeps drafted tokens that the verifier would not have chosen."""
+
+    def generate(self, texts, **options):
+        return super().generate(texts, **options, **({} if options["drafter"] == "none" else {"accept_min_block": 2}))
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    """A checkpoint that none of the bundles came from."""
+    return tiny.save(tmp_path_factory.mktemp("other"), "t5-gated", seed=5)
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    """`tied(token)` is a bundle in which a second token has that one's embedding, and that second token.
+
+    The two have the same logit, and the same effect on all that follows.
+    """
+
+    @cache
+    def export(token):
+        model, tokenizer = tiny.build("t5")
+        model.shared.weight.data[tokenizer.bos_token_id] = model.shared.weight.data[token]
+        return exported(model, tokenizer, tmp_path_factory.mktemp("tied")), tokenizer.bos_token_id
+
+    return export
 
 
 @pytest.fixture
-def trusting(monkeypatch):
-    """A broken loop, which keeps a drafted token without asking the verifier."""
-    keep = Exact.keep
-
-    def first_drafted(self, verdict):
-        node = verdict.block.read
-        drafted = tuple(verdict.block.tokens[node + 1 : node + 2])
-        return (drafted, [node]) if drafted else keep(self, verdict)
-
-    monkeypatch.setattr(Exact, "keep", first_drafted)
+def trusting(factories):
+    factories["generator"] = Trusting
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
@@ -84,8 +114,8 @@ def test_a_broken_loop_is_shown_with_its_line_tokens_and_margin(run, bundle, che
     assert margin == pytest.approx(float(best.values[0] - best.values[1]), rel=0.01)
 
 
-def test_an_ignored_setting_is_a_fault(run, bundle, inputs, monkeypatch):
-    monkeypatch.setattr(Rules, "banned", lambda *_: set())
+def test_an_ignored_setting_is_a_fault(run, bundle, inputs, factories):
+    factories["generator"] = overriding(no_repeat_ngram_size=0)
     out, error = run("verify", bundle("t5"), "-i", inputs, *SHORT, "--no-repeat-ngram-size", 1)
     assert "fault" in error
     assert "the generation settings do not allow that token here" in out
@@ -95,22 +125,18 @@ def test_an_ignored_setting_is_a_fault(run, bundle, inputs, monkeypatch):
     ("change", "shown"),
     [(lambda ids: ids[:-1], "seqdraft wrote nothing more"), (lambda ids: [*ids, 9], "transformers nothing more")],
 )
-def test_a_wrong_length_is_a_fault(change, shown, run, bundle, inputs, monkeypatch):
-    tamper(monkeypatch, change)
+def test_a_wrong_length_is_a_fault(change, shown, run, bundle, inputs, factories):
+    factories["generator"] = tampering(change)
     out, error = run("verify", bundle("t5"), "-i", inputs, *SHORT, "--limit", 1)
     assert "1 fault" in error
     assert shown in out
 
 
 @pytest.mark.parametrize("later_fault", [False, True])
-def test_a_tie_passes_but_hides_no_later_fault(later_fault, run, checkpoint, inputs, tmp_path, monkeypatch):
-    # Two tokens with one embedding have the same logit, and the same effect on all that follows.
+def test_a_tie_passes_but_hides_no_later_fault(later_fault, run, checkpoint, inputs, tied, factories):
     first = tiny.oracle(checkpoint("t5"), TEXTS[:1], max_new_tokens=10)[0][0]
-    model, tokenizer = tiny.build("t5")
-    double = tokenizer.bos_token_id
-    model.shared.weight.data[double] = model.shared.weight.data[first]
-    path = exported(model, tokenizer, tmp_path)
-    tamper(monkeypatch, lambda ids: [first + double - ids[0], *ids[1:-1], 2 if later_fault else ids[-1]])
+    path, double = tied(first)
+    factories["generator"] = tampering(lambda ids: [first + double - ids[0], *ids[1:-1], 2 if later_fault else ids[-1]])
     out, error = run("verify", path, "-i", inputs, *SHORT, "--limit", 1)
     if later_fault:
         assert "1 fault" in error
@@ -121,7 +147,7 @@ def test_a_tie_passes_but_hides_no_later_fault(later_fault, run, checkpoint, inp
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
-def test_the_checkpoints_beams_are_checked(name, run, inputs, tmp_path, monkeypatch):
+def test_the_checkpoints_beams_are_checked(name, run, inputs, tmp_path, factories):
     model, tokenizer = tiny.build(name)
     model.generation_config.update(num_beams=3, length_penalty=2.0, no_repeat_ngram_size=2)
     path = exported(model, tokenizer, tmp_path)
@@ -133,25 +159,21 @@ def test_the_checkpoints_beams_are_checked(name, run, inputs, tmp_path, monkeypa
         "^greedy .* 2 of 2 same", run("verify", path, "-i", inputs, *SHORT, "--limit", 2, "--num-beams", 1)[0], re.M
     )
 
-    generate = Generator.generate
-    monkeypatch.setattr(Generator, "generate", lambda *given, **options: generate(*given, **options | {"num_beams": 1}))
+    factories["generator"] = overriding(num_beams=1)
     out, error = run("verify", path, "-i", inputs, *SHORT)
     assert "fault" in error
     assert "in transformers' search it lost by" in out
     assert "tie" not in out, out
 
 
-def test_a_tie_between_beams_passes_and_so_does_int8s_rounding(run, checkpoint, bundle, inputs, tmp_path, monkeypatch):
+def test_a_tie_between_beams_passes_and_so_does_int8s_rounding(run, checkpoint, bundle, inputs, other, tied, factories):
     beams = ("-i", inputs, *SHORT, "--num-beams", 3)
     assert run("verify", bundle("t5", "int8"), *beams)[1] is None
-    other = tiny.save(tmp_path / "other", "t5-gated", seed=5)
     assert "fault" in run("verify", bundle("t5", "int8"), *beams, "--checkpoint", other)[1]
     first = tiny.oracle(checkpoint("t5"), TEXTS[:1], max_new_tokens=10, num_beams=3)[0][0]
-    model, tokenizer = tiny.build("t5")
-    double = tokenizer.bos_token_id
-    model.shared.weight.data[double] = model.shared.weight.data[first]
-    tamper(monkeypatch, lambda ids: [{first: double, double: first}.get(token, token) for token in ids])
-    out, error = run("verify", exported(model, tokenizer, tmp_path), *beams, "--limit", 1)
+    path, double = tied(first)
+    factories["generator"] = tampering(lambda ids: [{first: double, double: first}.get(token, token) for token in ids])
+    out, error = run("verify", path, *beams, "--limit", 1)
     assert error is None
     assert "tie in" in out
 
@@ -181,8 +203,7 @@ def test_int8_may_round_differently_from_fp32(run, bundle, tmp_path):
     assert re.search(r"^input, block 8 .* 12 of 12 same as greedy$", out, re.M)
 
 
-def test_rounding_does_not_excuse_another_model(run, bundle, inputs, tmp_path):
-    other = tiny.save(tmp_path / "other", "t5-gated", seed=5)
+def test_rounding_does_not_excuse_another_model(run, bundle, inputs, other):
     assert "fault" in run("verify", bundle("t5", "int8"), "-i", inputs, *SHORT, "--checkpoint", other)[1]
 
 

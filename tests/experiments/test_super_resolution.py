@@ -2,6 +2,7 @@
 
 import importlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -63,14 +64,12 @@ def test_the_table_holds_what_the_checkpoints_write_and_nothing_is_trained_twice
     assert (picture[-128::8, -128::8] == square[4:-4, 4:-4]).all()
 
 
-def test_an_interrupted_model_resumes_to_the_same_weights(script, images, monkeypatch):
-    model, pixels = script("pixel_model"), script("pixel_images")
+def test_an_interrupted_model_resumes_to_the_same_weights(script, images):
+    model, pixels, draws = script("pixel_model"), script("pixel_images"), []
     tiles = pixels.Tiles(pixels.read_images(images, "train"))
-    monkeypatch.setattr(model, "SAVE_STEPS", 2)
-    model.train(tiles, 3, 0, 1, images / "saved.pt", images / "whole")  # and leaves its state after two steps
-    draws, draw = [], tiles.draw
-    monkeypatch.setattr(tiles, "draw", lambda *given: draws.append(given) or draw(*given))
-    model.train(tiles, 3, 0, 1, images / "saved.pt", images / "resumed")
+    model.train(tiles, 3, 0, 1, images / "saved.pt", images / "whole", save_every=2)  # and leaves its state after two
+    counted = SimpleNamespace(draw=lambda *given: draws.append(given) or tiles.draw(*given))
+    model.train(counted, 3, 0, 1, images / "saved.pt", images / "resumed", save_every=2)
     assert len(draws) == 1
     np.testing.assert_equal(*(load_file(images / name / "model.safetensors") for name in ("whole", "resumed")))
 

@@ -27,7 +27,9 @@ def changed(whisper, folder, file="generation_config.json", **settings):
 
 def verify(model, folder, *flags):
     audio = whispers.write(folder / "a.wav", SOUND)
-    return run("verify", model, audio, "--device", "cpu", "--drafter", "none", "--max-new-tokens", 8, *flags)
+    return run(
+        "verify", model, audio, "--device", "cpu", "--threads", 1, "--drafter", "none", "--max-new-tokens", 8, *flags
+    )
 
 
 @pytest.mark.parametrize(

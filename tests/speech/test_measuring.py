@@ -1,18 +1,21 @@
 import json
 import shutil
-from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from seqdraft.cli.recordings import transcripts
+from seqdraft.cli.inputs import transcripts
 from seqdraft.errors import SeqdraftError
-from seqdraft.evaluation.quality import QualityJudge
-from seqdraft.speech.window import WindowDecoder
+from seqdraft.evaluation.quality import Scorer
+from seqdraft.evaluation.speech.oracle import SpeechOracle
+from seqdraft.evaluation.tasks import task_of
 from tests.cli.running import run, write_lines
+from tests.evaluation.workers import InProcess, task_with
 from tests.speech import whispers
 
 CPU = ("--device", "cpu", "--threads", 1)
+bench = partial(run, "bench", task=partial(task_with, InProcess))
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +31,7 @@ def test_bench_scores_and_times_each_drafter(whisper_bundle, listener, folder, t
     first, second = listener().transcribe([folder / "0.wav", folder / "1.wav"], temperature=0)
     references = write_lines(tmp_path / "said.tsv", [f"1.wav\t{second.text} more", f"0\t{first.text.upper()}!"])
     flags = ("--temperature", 0, "--peers", "none", "--references", references, "--json", tmp_path / "out.json")
-    ran = run("bench", whisper_bundle(), folder, *CPU, "--drafter", whisper_bundle("smaller"), *flags)
+    ran = bench(whisper_bundle(), folder, *CPU, "--drafter", whisper_bundle("smaller"), *flags)
     assert ran.status == 0, ran.err
     assert "notes.txt" in ran.err
     assert "seqdraft transcribe" in ran.out
@@ -41,8 +44,8 @@ def test_bench_scores_and_times_each_drafter(whisper_bundle, listener, folder, t
 
 
 def test_words_are_normalised_for_their_language():
-    assert QualityJudge("wer", [["mister hale has twenty one"]])(["Mr. Hale has 21."], []) == {"WER": 0}
-    assert QualityJudge("wer", [["für um zwei"]], english=False)(["Für zwei."], [])["WER"] == pytest.approx(100 / 3)
+    assert Scorer("wer", [["mister hale has twenty one"]])(["Mr. Hale has 21."], []) == {"WER": 0}
+    assert Scorer("wer", [["für um zwei"]], english=False)(["Für zwei."], [])["WER"] == pytest.approx(100 / 3)
 
 
 def test_transcripts_must_cover_the_recordings(folder, tmp_path):
@@ -84,7 +87,7 @@ def test_verify_passes_a_sound_bundle(whisper_bundle, folder, name, precision, f
     assert ("tensors fit" in ran.out) == (precision == "fp16")
 
 
-def test_verify_finds_other_weights_and_wrong_times(whisper, whisper_bundle, folder, tmp_path, monkeypatch):
+def test_verify_finds_other_weights_and_wrong_times(whisper, whisper_bundle, folder, tmp_path):
     changed, (model, _) = shutil.copytree(whisper("tiny"), tmp_path / "changed"), whispers.build("tiny")
     with torch.no_grad():
         model.model.decoder.layers[0].fc2.weight *= -1
@@ -94,9 +97,12 @@ def test_verify_finds_other_weights_and_wrong_times(whisper, whisper_bundle, fol
     assert ran.status == 1
     assert "1.wav, window 1, output token" in ran.out
 
-    segment = WindowDecoder._segment
-    monkeypatch.setattr(WindowDecoder, "_segment", lambda *given: replace(made := segment(*given), end=made.end + 0.02))
-    ran = run(*arguments)
+    class Late(SpeechOracle):
+        def follow(self, samples, outputs):
+            divergences, segments = super().follow(samples, outputs)
+            return divergences, [(start, end + 0.02, ids) for start, end, ids in segments]
+
+    ran = run(*arguments, task=lambda bundle: task_of(bundle)._replace(oracle=Late))
     assert ran.status == 1
     assert "fault in the segments of greedy" in ran.out
 
@@ -115,7 +121,7 @@ def test_faster_whisper_is_timed_with_the_same_limit(folder, tmp_path):
 @pytest.mark.real
 def test_a_batch_of_windows_is_timed_beside_faster_whispers(folder, tmp_path):
     flags = ("--language", "en", "--no-timestamps", "--temperature", 0, "--max-new-tokens", 6, "--drafter", "none")
-    ran = run("bench", "openai/whisper-tiny", folder / "1.wav", *CPU, *flags, "--batched", "--json", tmp_path / "out")
+    ran = bench("openai/whisper-tiny", folder / "1.wav", *CPU, *flags, "--batched", "--json", tmp_path / "out")
     assert ran.status == 0, ran.err
     ours, theirs = json.loads((tmp_path / "out").read_text())["systems"]
     assert (ours["error"], theirs["error"], ours["batch_size"]) == (None, None, 8)

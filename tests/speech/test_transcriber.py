@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from seqdraft import Generator
-from seqdraft.runtime.model.encoder import Sources
 from seqdraft.speech.options import FALLBACK
 from tests import tiny
 from tests.speech import whispers
 from tests.speech.whispers import PLAIN, RATE, TEXT, oracle, sound, timed
+from tests.watching import WatchedEngine, watched
 
 SOUNDS = [sound(seconds, seed) for seed, seconds in enumerate((0.7, 2, 5.3, 4.011))]
+SHORT = {"max_new_tokens": 16}  # for cases that are not about the end of the decoder's positions
 
 
 class Forger:
@@ -31,45 +32,48 @@ class Forger:
         return [self.rng.randrange(self.size) if self.rng.random() < 0.25 else token for token in right]
 
 
-@pytest.fixture
-def encodings(monkeypatch):
-    """The role of the first graph in each run of an encoder."""
-    roles, listen = [], Sources._listen
+@pytest.fixture(scope="module")
+def counting(whisper_bundle):
+    """A generator, and the role of each graph that reads a window on its engine or on a smaller model's."""
+    roles = []
 
-    def spy(self, row, encoders, name):
-        roles.append(encoders[0].graph.role)
-        listen(self, row, encoders, name)
+    class Counting(WatchedEngine):
+        def __init__(self, bundle):
+            super().__init__(bundle)
+            self.hooks = [lambda role, tensors: roles.extend([role] * bool({"features", "encoded"} & tensors.keys()))]
 
-    monkeypatch.setattr(Sources, "_listen", spy)
-    return roles
+    with watched(whisper_bundle(), Counting) as generator:
+        yield generator, roles
 
 
 @pytest.mark.parametrize("name", whispers.SHAPES)
 def test_every_shape_gives_the_segments_of_transformers(whisper, listener, name):
-    expected = [oracle(whisper(name), samples) for samples in SOUNDS]
+    limit = {} if name == "tiny" else SHORT
+    expected = [oracle(whisper(name), samples, **limit) for samples in SOUNDS]
     assert len({str(segments[0][2]) for segments in expected}) > 1
     assert len(expected[2]) > 2
-    assert list(map(timed, listener(name).transcribe(SOUNDS, **PLAIN))) == expected
+    assert list(map(timed, listener(name).transcribe(SOUNDS, **limit, **PLAIN))) == expected
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"language": "German", "task": "translate"},
-        {"prompt": [9, 10, 11]},
+        {"language": "German", "task": "translate", **SHORT},
+        {"prompt": [9, 10, 11], **SHORT},
         {"condition_on_prev_tokens": True},
         {"condition_on_prev_tokens": True, "prompt": list(range(8, 38))},
-        {"num_beams": 3},
-        {"num_beams": 2, "condition_on_prev_tokens": True, "length_penalty": 2.0},
+        {"num_beams": 3, **SHORT},
+        {"num_beams": 2, "condition_on_prev_tokens": True, "length_penalty": 2.0, **SHORT},
         {"max_new_tokens": 7, "suppress_tokens": list(range(0, TEXT, 2))},
-        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "prompt": [9, 10]},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "prompt": [9, 10], **SHORT},
     ],
     ids=str,
 )
 def test_options_with_every_drafter(whisper, whisper_bundle, listener, options):
     sounds = [SOUNDS[0], SOUNDS[2][: 3 * RATE]]
     expected = [oracle(whisper("tiny"), samples, **options) for samples in sounds]
-    assert expected[1] != timed(listener().transcribe(sounds[1], drafter="none", **PLAIN))
+    limit = options.get("max_new_tokens")
+    assert expected[1] != timed(listener().transcribe(sounds[1], drafter="none", max_new_tokens=limit, **PLAIN))
     for drafter in ("none", "twin", whisper_bundle("smaller"), whisper_bundle("distilled")):
         results = listener().transcribe(sounds, drafter=drafter, block_size=4, **PLAIN, **options)
         assert list(map(timed, results)) == expected, drafter
@@ -127,15 +131,15 @@ def test_the_numbers_behind_the_fallback_are_those_of_transformers(whisper, list
     assert (first.avg_logprob, first.no_speech_prob) == pytest.approx(tuple(map(float, seen[0])), rel=1e-3, abs=0)
 
 
-def test_a_window_that_fails_a_test_is_sampled_without_being_encoded_again(listener, encodings):
+def test_a_window_that_fails_a_test_is_sampled_without_being_encoded_again(counting):
+    generator, encodings = counting
+    encodings.clear()
     short, lenient = {"max_new_tokens": 2}, {"logprob_threshold": None, "compression_ratio_threshold": None}
-    greedy = listener().transcribe(SOUNDS[1], temperature=0, logprob_threshold=0.0, **short)
-    assert greedy.segments == listener().transcribe(SOUNDS[1], **lenient, **short).segments
+    greedy = generator.transcribe(SOUNDS[1], temperature=0, logprob_threshold=0.0, **short)
+    assert greedy.segments == generator.transcribe(SOUNDS[1], **lenient, **short).segments
     for strict in ({"logprob_threshold": 0.0}, {"compression_ratio_threshold": 0.01}):
         encodings.clear()
-        results = listener().transcribe(
-            SOUNDS[:2], "de", word_timestamps=True, num_beams=2, **lenient | strict, **short
-        )
+        results = generator.transcribe(SOUNDS[:2], "de", word_timestamps=True, num_beams=2, **lenient | strict, **short)
         assert all(result.steps >= len(FALLBACK) for result in results)  # the likeliest attempt may be the first
         assert any(result.segments[0].temperature for result in results)
         assert encodings == ["encoder"] * 2
@@ -166,7 +170,7 @@ def test_a_loop_is_not_kept_for_being_likely(listener):
         scores[0, 9] += 30
         return scores
 
-    options = {"temperature": (0, 100), "logprob_threshold": 0.0, "compression_ratio_threshold": 1.5}
+    options = {"temperature": (0, 100), "logprob_threshold": 0.0, "compression_ratio_threshold": 2.4}
     result = listener().transcribe(SOUNDS[0], "en", timestamps=False, logits_processor=loop, **options)
     assert result.segments[0].temperature == 100
 
@@ -186,20 +190,24 @@ def test_samples_follow_the_seed_and_not_the_drafter(listener):
     assert sample(1, drafter="none") == sample(1, drafter="twin", block_size=4) != sample(2)
 
 
-def test_silence(listener, encodings):
+def test_silence(counting):
+    generator, encodings = counting
+    encodings.clear()
     quiet = np.zeros(10 * RATE, np.float32)
-    result = listener().transcribe(quiet)
+    result = generator.transcribe(quiet)
     assert (result.text, result.segments, result.duration, encodings) == ("", (), 10, [])
-    assert listener().transcribe(quiet, **PLAIN).text
+    assert generator.transcribe(quiet, **PLAIN).text
     for timestamps in (True, False):  # any chance of silence is now enough, if the text is doubtful too
         options = {"no_speech_threshold": 0.0, "temperature": 0, "timestamps": timestamps}
-        assert not listener().transcribe(SOUNDS[1], logprob_threshold=0.0, **options).text
-        assert listener().transcribe(SOUNDS[1], logprob_threshold=-50.0, **options).text
+        assert not generator.transcribe(SOUNDS[1], logprob_threshold=0.0, **options).text
+        assert generator.transcribe(SOUNDS[1], logprob_threshold=-50.0, **options).text
 
 
 @pytest.mark.parametrize(("name", "role"), [("smaller", "encoder"), ("distilled", "project")])
-def test_an_equal_encoder_runs_once(whisper_bundle, listener, encodings, name, role):
-    listener().transcribe(SOUNDS[1], drafter=whisper_bundle(name), block_size=2, max_new_tokens=2, **PLAIN)
+def test_an_equal_encoder_runs_once(whisper_bundle, counting, name, role):
+    generator, encodings = counting
+    encodings.clear()
+    generator.transcribe(SOUNDS[1], drafter=whisper_bundle(name), block_size=2, max_new_tokens=2, **PLAIN)
     assert encodings == ["encoder", role]
 
 

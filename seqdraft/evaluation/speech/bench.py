@@ -10,6 +10,7 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.bench import Bench
 from seqdraft.evaluation.original import find_checkpoint
 from seqdraft.evaluation.peer_ctranslate2 import converted
+from seqdraft.evaluation.quality import Scorer
 from seqdraft.evaluation.speech.peer_faster_whisper import MISSING, FasterWhisper, faster_whisper_options
 from seqdraft.evaluation.speech.workload import SpeechWorkload
 from seqdraft.evaluation.systems import Seqdraft, System, SystemOutput
@@ -20,7 +21,7 @@ from seqdraft.speech.options import RECORDINGS, WINDOWS
 from seqdraft.speech.recording import RATE
 
 
-class Transcriber(Seqdraft):
+class SeqdraftSpeech(Seqdraft):
     streams = False
 
     @staticmethod
@@ -37,7 +38,7 @@ class Transcriber(Seqdraft):
 
 class SpeechBench(Bench):
     peers = ("faster-whisper",)
-    system = Transcriber
+    system = SeqdraftSpeech
     served_rows = RECORDINGS
     workload: SpeechWorkload
 
@@ -45,22 +46,22 @@ class SpeechBench(Bench):
         usual = {"batch_size": WINDOWS} if workload.options.get("batched") else {}
         super().__init__(replace(workload, options={**usual, **workload.options}), *arguments, **settings)
 
-    def writes_english(self, generator: Generator) -> bool:
-        """Going by the first recording, if the language is left to be detected."""
+    def scorer(self, metric: str | None, references: Sequence[Sequence[str]], generator: Generator) -> Scorer:
+        """English has a normaliser of its own. If the language is left to be detected, the first recording's counts."""
         request = speech_request_of(generator, self.workload.greedy_options())
         language = request.language(self.workload.options.get("language"))
         if language is None:
             language = generator.transcribe(self._opening, timestamps=False, max_new_tokens=1, temperature=0).language
-        return language == "en" or request.whisper_task == "translate"
+        return Scorer(metric or "wer", references, language == "en" or request.whisper_task == "translate")
 
-    def _survey(self, generator: Generator) -> None:
+    def _check_inputs(self, generator: Generator) -> None:
         self._opening = self.workload.samples(0, 30 * RATE)
         request = speech_request_of(
             generator, self.workload.greedy_options() | {"num_beams": self.beams, "drafter": "none"}
         )
         self._peer_options = faster_whisper_options(self.workload, request, self.limit)
 
-    def _try(self, generator: Generator, options: Mapping[str, Any]) -> bool:
+    def _is_lossy(self, generator: Generator, options: Mapping[str, Any]) -> bool:
         request = speech_request_of(generator, options)
         if request.planner:
             request.planner.load()

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.evaluation.original import first_line, load_model, load_tokenizer
+from seqdraft.evaluation.original import first_line, load_reference
 from seqdraft.evaluation.speech.workload import SpeechWorkload
 from seqdraft.evaluation.workload import GENERATION
 from seqdraft.export.readers.folder import Checkpoint
-from seqdraft.extras import require
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.rules.logarithms import log_total
 from seqdraft.speech.recording import RATE
@@ -22,7 +21,7 @@ Timed = tuple[float, float, Ids]  # a segment's start, end and tokens
 TIME = r"(<\|\d+\.\d+\|>)?"  # older tokenizers have no piece for one
 
 
-class Departure(NamedTuple):
+class Divergence(NamedTuple):
     """A place where transformers would not have written our token."""
 
     window: int
@@ -31,19 +30,16 @@ class Departure(NamedTuple):
     behind: float  # how far the logits would have to move
 
 
-class _Lost(Exception):
+class _Diverged(Exception):
     """transformers has gone where our output cannot follow."""
 
 
 class SpeechOracle:
     def __init__(self, workload: SpeechWorkload, checkpoint: Checkpoint, threads: int | None = None) -> None:
-        require("torch", "verify", "torch", "transformers")
+        self._model, self._tokenizer = load_reference(checkpoint, threads)
         import torch
         from transformers import WhisperFeatureExtractor
 
-        if threads:
-            torch.set_num_threads(threads)
-        self._model, self._tokenizer = load_model(checkpoint, merge=False), load_tokenizer(checkpoint)
         for layer in self._model.model.encoder.children():
             if hasattr(layer, "base_layer") and hasattr(layer.base_layer, "stride"):
                 layer.stride = layer.base_layer.stride  # the encoder reads it, and PEFT's wrapper has none
@@ -70,11 +66,11 @@ class SpeechOracle:
         """Its own segments, with these settings for beam search."""
         return _timed(self._generate(samples, **beams))
 
-    def follow(self, samples: np.ndarray, outputs: Sequence[Ids]) -> tuple[list[Departure], list[Timed] | None]:
+    def follow(self, samples: np.ndarray, outputs: Sequence[Ids]) -> tuple[list[Divergence], list[Timed] | None]:
         """`outputs` has each window's tokens after the first. -> its objections, and its segments if it got through"""
         import torch
 
-        departures: list[Departure] = []
+        divergences: list[Divergence] = []
         raw: list[np.ndarray] = []  # the logits of the first call, which detects the language, and of the latest
         window, place = -1, math.inf
 
@@ -83,8 +79,8 @@ class SpeechOracle:
 
         def check_end() -> None:
             if window >= 0 and place + 1 < len(outputs[window]):
-                departures.append(Departure(window, int(place) + 1, None, math.inf))
-                raise _Lost
+                divergences.append(Divergence(window, int(place) + 1, None, math.inf))
+                raise _Diverged
 
         def steer(ids: Any, scores: Any) -> Any:  # a caller's processor runs after Whisper's own
             nonlocal window, place
@@ -97,10 +93,10 @@ class SpeechOracle:
                 if at >= len(ours) or (at < place and token != ours[at]):
                     detected = at < len(ours) and not window and len(raw) > 1 and not self._options.get("language")
                     behind = float(raw[0][token] - raw[0][ours[at]]) if detected else math.inf
-                    departures.append(Departure(window, at, token, behind))
-                    raise _Lost
+                    divergences.append(Divergence(window, at, token, behind))
+                    raise _Diverged
             if token != ours[place]:
-                departures.append(Departure(window, place, token, self._behind(raw[-1], row, ours[place])))
+                divergences.append(Divergence(window, place, token, self._behind(raw[-1], row, ours[place])))
             forced = torch.full_like(scores, -torch.inf)
             forced[0, ours[place]] = 0
             return forced
@@ -109,11 +105,11 @@ class SpeechOracle:
             with self._model.proj_out.register_forward_hook(keep):
                 made = self._generate(samples, logits_processor=[steer])
             check_end()
-        except _Lost:
-            return departures, None
+        except _Diverged:
+            return divergences, None
         if window + 1 < len(outputs):
-            return [*departures, Departure(window + 1, 0, None, math.inf)], None
-        return departures, _timed(made)
+            return [*divergences, Divergence(window + 1, 0, None, math.inf)], None
+        return divergences, _timed(made)
 
     def _generate(self, samples: np.ndarray, **options: Any) -> Any:
         import torch

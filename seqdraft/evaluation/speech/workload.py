@@ -21,6 +21,9 @@ class SpeechWorkload(Workload):
     def allow(self, command: str, *groups: Any) -> None:
         super().allow(command, SPEECH, *groups)
 
+    def copies(self, limit: int) -> None:
+        return None
+
     def samples(self, index: int, most: int | None = None) -> np.ndarray:
         with closing(open_recording(self.texts[index], index)) as recording:
             return recording.read(0, min(recording.samples, most or recording.samples))

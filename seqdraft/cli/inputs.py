@@ -1,23 +1,94 @@
-"""The audio that `bench`, `verify` and `train` are given, and its transcripts."""
+"""What `bench`, `verify` and `train` are given: lines of text or recordings, and their references."""
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument
 
-from seqdraft.cli.flags import InputFlags, flag
+from seqdraft.bundle.manifest import Task
+from seqdraft.cli.flags import DecodingFlags, InputFlags, flag
 from seqdraft.cli.output import is_stream
-from seqdraft.cli.transcribe import SpeechFlags
+from seqdraft.cli.transcribe import THRESHOLDS, SpeechFlags
 from seqdraft.errors import InputError, OptionError, SeqdraftError
-from seqdraft.lines import line_error, read_lines
+from seqdraft.evaluation.workload import NO_TEXT
+from seqdraft.lines import Line, line_error, read_lines
 from seqdraft.speech.audio import open_recording
 
 log = logging.getLogger("seqdraft")
 
 Files = Annotated[list[Path] | None, Argument(help="For speech: audio files or folders of them.", show_default=False)]
+
+
+@dataclass
+class Arguments:
+    """All of a command line that says what is decoded, and how."""
+
+    source: InputFlags
+    files: Sequence[Path] | None
+    speech: SpeechFlags
+    decoding: DecodingFlags
+    limit: int | None
+    references: Sequence[Path] = ()
+    samples: Sequence[str] = ()  # texts to use without -i, in place of standard input
+
+    def read(self, task: Task) -> "Texts | Recordings":
+        """Call it once, since the input may be a pipe."""
+        return Recordings(self) if task == "speech" else Texts(self)
+
+
+class Texts:
+    """`names` are for messages, and `options` are those of `generate`."""
+
+    def __init__(self, given: Arguments) -> None:
+        refuse_for_text(given.files, given.speech.changed())
+        sampled = given.samples and not given.source.input
+        lines = starmap(Line, enumerate(given.samples, 1)) if sampled else given.source.lines()
+        self._given, self._lines = given, list(islice((line for line in lines if not line.blank), given.limit))
+        if not self._lines:
+            raise SeqdraftError(NO_TEXT)
+        self.texts, self.names = [line.text for line in self._lines], [f"Line {line.number}" for line in self._lines]
+        self.unit, self.options = "sample line" if sampled else "line", given.decoding.options()
+
+    def numbering(self) -> AbstractContextManager[None]:
+        return self._given.source.numbering(self._lines)
+
+    def references(self, path: Path) -> list[str]:
+        """The correct output for each input."""
+        last = self._lines[-1].number
+        found = list(islice(read_lines(path, self._given.source.encoding), last if self._given.limit else None))
+        if len(found) < last or not all(line.blank for line in found[last:]):
+            raise SeqdraftError(
+                f"{path} has {len(found):,} lines, but the input's text ends at line {last:,}. "
+                "Give one reference for each line."
+            )
+        return [found[line.number - 1].text for line in self._lines]
+
+    def command(self, model: str) -> list[str]:
+        """The start of a command line that decodes such inputs."""
+        return ["generate", model]
+
+
+class Recordings:
+    """As `Texts`, with the paths of recordings for `texts`, and the options of `transcribe`."""
+
+    unit, numbering = "recording", nullcontext  # an error names its file already
+
+    def __init__(self, given: Arguments) -> None:
+        found = recordings(given.files, given.source, given.references)
+        self._given, self._files = given, list(islice(found, given.limit))
+        self.texts = self.names = list(map(str, self._files))
+        self.options = given.speech.changed() | given.decoding.options(THRESHOLDS)
+
+    def references(self, path: Path) -> list[str]:
+        return transcripts(path, self._given.source.encoding, self._files, whole=not self._given.limit)
+
+    def command(self, model: str) -> list[str]:
+        return ["transcribe", model, "FILE"]
 
 
 def recordings(files: Sequence[Path] | None, source: InputFlags, skip: Sequence[Path] = ()) -> Iterator[Path]:
@@ -45,12 +116,6 @@ def recordings(files: Sequence[Path] | None, source: InputFlags, skip: Sequence[
                 yield file
         if not found:
             raise SeqdraftError(f"{path} has no audio files. Name the folder that holds them.")
-
-
-def given(listening: SpeechFlags) -> dict[str, Any]:
-    """The options for speech that are not at their defaults."""
-    defaults = asdict(SpeechFlags())
-    return {name: value for name, value in listening.options().items() if value != defaults[name]}
 
 
 def refuse_for_text(files: Sequence[Path] | None, options: dict[str, Any]) -> None:

@@ -3,28 +3,38 @@
 import hashlib
 import json
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from queue import Empty, Queue
+from typing import Any, TypeVar
 
 from seqdraft.cli.console import console
 from seqdraft.cli.flags import InputFlags
 from seqdraft.cli.output import file_status, is_stream
 from seqdraft.cli.results import BLANK, BREAK, json_passage
-from seqdraft.cli.windows import with_pauses
 from seqdraft.documents.document import Document
 from seqdraft.documents.notes import Note
 from seqdraft.documents.passage import Passage
 from seqdraft.documents.rewriter import Rewriter, Rewritten, reading_options
-from seqdraft.errors import InputError
+from seqdraft.errors import InputError, SeqdraftError
 from seqdraft.generator import Generator
 from seqdraft.lines import Line, input_name, line_error, read_whole, text_field
 from seqdraft.runtime.result import Result
 
 JOINED = Note("Line breaks became spaces on {}. --jsonl keeps them.")
+# A window should hold several batches, for sorting by length to pay, yet end soon, for progress to be
+# shown and saved. Both limits are for each row of the batch.
+WINDOW_LINES = 8
+WINDOW_CHARACTERS = 2048
+IDLE = 0.02  # seconds without a new line, after which the writer is taken to be waiting for answers
+MAX_WAIT = 0.25  # seconds that a line waits at most for others to join it
+
+Item = TypeVar("Item", Line, Passage)
 
 
-class LineTask:
+class LineReader:
     """Making one reads a file through, before the model is loaded. `fields` names each per-line option's field."""
 
     unit, needs_mark = "line", False
@@ -42,7 +52,7 @@ class LineTask:
     ) -> None:
         self._source, self._fields, self._split, self._options = source, fields, split, options
         self.written, self._keeps_breaks = spell, keeps_breaks
-        self.total, self.checksum = (None, None) if is_stream(source.input) else self._survey()
+        self.total, self.checksum = (None, None) if is_stream(source.input) else self._scan()
 
     def items(self, done: int) -> Iterable[Line | None]:
         if file_status(self._source.input, sys.stdin) is None:
@@ -86,7 +96,7 @@ class LineTask:
         joined = not self._keeps_breaks and BREAK.search(answer.result.text)
         return answer._replace(notes=answer.notes | {JOINED}) if joined else answer
 
-    def _survey(self) -> tuple[int, str]:
+    def _scan(self) -> tuple[int, str]:
         total, checksum, path = 0, hashlib.sha256(), self._source.input
         missing = set(self._fields.values())
         for line in self._source.lines():
@@ -100,7 +110,7 @@ class LineTask:
         return total, checksum.hexdigest()
 
 
-class DocumentTask:
+class DocumentReader:
     """Making one parses the document, before the model is loaded. With `jsonl`, each passage gives a record."""
 
     def __init__(
@@ -131,3 +141,67 @@ class DocumentTask:
         if self._jsonl:
             return json_passage(self._document, passage, result, self._edits)
         return self._document.encoded(passage, result.text)
+
+
+def windows(lines: Iterable[Item | None], batch_size: int, batch_tokens: int | None = None) -> Iterator[list[Item]]:
+    """Cut an input into the lines that go to one `generate` call.
+
+    None in `lines` ends a window early. If reading fails, the lines before the failure still come.
+    """
+    most, room = WINDOW_LINES * batch_size, max(WINDOW_CHARACTERS * batch_size, 8 * (batch_tokens or 0))
+    window: list[Item] = []
+    size = 0
+    try:
+        for line in lines:
+            if line is not None:
+                window.append(line)
+                size += len(line.text)
+            if window and (line is None or len(window) >= most or (size >= room and len(window) >= batch_size)):
+                yield window
+                window, size = [], 0
+    except SeqdraftError:
+        if window:
+            yield window
+        raise
+    if window:
+        yield window
+
+
+def with_pauses(lines: Iterable[Line]) -> Iterator[Line | None]:
+    """The lines of a pipe or a terminal, with None wherever it is time to answer those read so far.
+
+    A thread does the reading, because not every platform can poll a pipe.
+    """
+    queue: Queue[Line | Exception | None] = Queue(maxsize=16)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                queue.put(line)
+            queue.put(None)
+        except Exception as error:
+            queue.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    waited = 0.0
+    while True:
+        started = time.monotonic()
+        try:
+            item = queue.get(timeout=IDLE if waited < MAX_WAIT else 0)
+            waited += time.monotonic() - started
+        except Empty:
+            yield None
+            item, waited = _next(queue), 0.0
+        if item is None:
+            return
+        if isinstance(item, Exception):
+            raise item
+        yield item
+
+
+def _next(queue: Queue[Line | Exception | None]) -> Line | Exception | None:
+    while True:
+        try:
+            return queue.get(timeout=0.5)  # Windows cannot interrupt a wait that has no timeout
+        except Empty:
+            pass
