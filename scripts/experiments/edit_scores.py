@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from rapidfuzz.distance import Levenshtein
 from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 
 ORDERS = range(1, 5)
@@ -23,10 +24,7 @@ def grams(text: str, order: int) -> Grams:
 
 def edited_share(source: str, output: str) -> float:
     """Word-level Levenshtein distance over the longer text's length, with punctuation as words: 0 to 1."""
-    from nltk import edit_distance
-
-    before, after = tokenize(source).split(), tokenize(output).split()
-    return float(edit_distance(before, after) / max(len(before), len(after), 1))
+    return Levenshtein.normalized_distance(tokenize(source).split(), tokenize(output).split())
 
 
 def gleu(rows: Sequence[Sequence[str]], outputs: Sequence[str]) -> float:
