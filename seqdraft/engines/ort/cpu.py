@@ -23,6 +23,7 @@ from seqdraft.engines.ort.binding import BoundSession, mapped_weights
 from seqdraft.errors import Option, SeqdraftError
 
 LOOKING_UP = ("encoder", "body", "shortlist", "twin")  # roles that read only a few rows of a table
+QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # a container's, in cgroups v2 and v1
 
 
 class Program(Protocol):
@@ -137,12 +138,13 @@ class CpuEngine(Engine):
         return np.ndarray(shape, dtype, self._memory[start].data, address - start, strides)
 
 
-def available_cores() -> int:
+def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """Physical cores, but no more than this process may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container's quota; "max" where there is none
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        allowed = min(allowed, max(1, quota // period))
+    for files in QUOTA_FILES:
+        with suppress(OSError, ValueError):  # with no quota, it is "max" or -1
+            quota, period = map(int, " ".join((cgroups / name).read_text() for name in files).split())
+            allowed = min(allowed, max(1, quota // period)) if quota > 0 else allowed
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 

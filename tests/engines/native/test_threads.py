@@ -11,6 +11,7 @@ import pytest
 
 from seqdraft import Generator
 from seqdraft.engines.fused.cpu.engine import NativeEngine
+from seqdraft.engines.ort.cpu import available_cores
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
@@ -58,6 +59,23 @@ def test_two_generators_with_far_more_threads_than_cores(bundle, generator):
     expected = scores(generator("t5", "int8"))
     with ThreadPoolExecutor(2) as callers:
         assert list(callers.map(on_one_core, (8, 16))) == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("files", "limited"),
+    [
+        ({"cpu.max": "150000 100000"}, True),
+        ({"cpu.max": "max 100000"}, False),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, True),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, False),
+    ],
+)
+def test_a_containers_quota_limits_the_threads(files, limited, tmp_path):
+    unlimited = available_cores(tmp_path)
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content + "\n")
+    assert available_cores(tmp_path) == (1 if limited else unlimited)
 
 
 def test_a_forked_child_starts_threads_of_its_own(bundle):
