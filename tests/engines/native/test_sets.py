@@ -1,6 +1,8 @@
 """Every instruction set gives a plain reference's sums and the same bits: under sanitizers, and for Arm under qemu."""
 
+import os
 import platform
+import shutil
 import struct
 import subprocess
 import sys
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", 
 
 HERE = Path(__file__).parent
 REPLAY = [f"-I{build.SOURCES}", str(HERE / "replay.c")]
-ON_ARM = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")  # from Debian's qemu-user and libc6-arm64-cross
+ON_ARM = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
 MODELS = [("odd", "int8"), ("bart", "int8"), ("whisper", "int8"), ("odd", "fp32"), ("whisper", "fp32")]
 
 
@@ -92,6 +94,8 @@ def sanitized(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def for_arm(tmp_path_factory):
+    if not (shutil.which(ON_ARM[0]) and os.path.isdir(ON_ARM[2])):
+        pytest.skip("Other processors need Debian's qemu-user and libc6-arm64-cross.")
     build.compile_kernels(program := tmp_path_factory.mktemp("arm") / "replay", "aarch64-linux-gnu", REPLAY)
     return program
 
