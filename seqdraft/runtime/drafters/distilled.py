@@ -42,14 +42,18 @@ class DistilledDrafter(TrainedDrafter):
 class CachingDrafter(DistilledDrafter):
     """A drafter with a self-attention cache, which may be any number of steps behind."""
 
+    def filled(self, most: int) -> list[int]:
+        """By slot: how many places of its cache are in use, up to `most`."""
+        return self.batch.padded([min(row.slot.drafter_filled(self.config.kind), most) for row in self.batch.rows])
+
     def unread(self, rows: Sequence[Row], most: int) -> tuple[list[int], list[Ids]]:
         """By slot: the place to write at, and up to `most` tokens that end with the newest.
 
         Any earlier ones are read into the cache here. A row that is not among `rows` gets a dummy token,
         which lands past all that its cache is known to hold.
         """
-        batch, kind, last = self.batch, self.config.kind, self.batch.bundle.manifest.capacity.output - 1
-        starts = batch.padded([min(row.slot.drafter_filled(kind), last) for row in batch.rows])
+        batch, kind = self.batch, self.config.kind
+        starts = self.filled(batch.max_output - 1)
         unread: list[Ids] = [(0,)] * len(starts)
         for row in rows:
             tokens, index = (self.start, *row.output), row.slot.index
@@ -58,20 +62,19 @@ class CachingDrafter(DistilledDrafter):
         while max(map(len, unread)) > most:
             early = [tokens[: min(len(tokens) - 1, batch.max_block + 1)] for tokens in unread]
             inputs = self.block_inputs((), starts, [tokens or (0,) for tokens in early], [0] * len(starts))
-            self.run(self.part(self.graph, *inputs))
+            self.run([self.part(self.graph, *inputs)])
             starts = [start + len(tokens) for start, tokens in zip(starts, early, strict=True)]
             unread = [tokens[len(read) :] for tokens, read in zip(unread, early, strict=True)]
         return starts, unread
 
     def block_inputs(
-        self, rows: Sequence[Row], starts: list[int], blocks: Sequence[Ids], newest: Sequence[int], ahead: int = 0
+        self, rows: Sequence[Row], starts: list[int], blocks: Sequence[Ids], newest: Sequence[int]
     ) -> tuple[Arrays, Tensors]:
-        """A chain in each slot, whose `newest` real token is picked. The caches get room for `ahead` more after it."""
+        """A chain in each slot, whose `newest` real token is picked."""
         width = self.batch.engine.bucket("block", max(map(len, blocks)))
-        end = max(start + max(width, place + 1 + ahead) for start, place in zip(starts, newest, strict=True))
         arrays, states = self.state_inputs(rows, newest)
         arrays["tokens"] = np.array([block + (0,) * (width - len(block)) for block in blocks], INT)
         arrays["starts"], arrays["picks"] = np.array(starts, INT), np.array(newest, INT)[:, None]
         arrays["positions"] = arrays["starts"][:, None] + np.arange(width)
-        arrays["distances"] = chain_distances(self.batch.reserve(end), self.reach)[arrays["positions"]]
+        arrays["distances"] = chain_distances(self.batch.reserve(max(starts) + width), self.reach)[arrays["positions"]]
         return arrays, states

@@ -76,7 +76,7 @@ class DraftSearch(SingleSearch):
     def advance(self, verdict: Verdict) -> None:
         super().advance(verdict)
         # A full output stays seated, and its cache has no room for a block after it.
-        self.row.slot.keep(min(self.row.slot.filled, verdict.decoder.batch.bundle.manifest.capacity.output - 1))
+        self.row.slot.keep(min(self.row.slot.filled, verdict.decoder.batch.max_output - 1))
 
     def note(self, verdict: Verdict, tokens: Ids, nodes: Sequence[int]) -> None:
         judge, scores, forced = self._judge, self._choosing.scores, self.row.rules.forced

@@ -48,7 +48,6 @@ class ModelDrafter(LookaheadDrafter):
         super().__init__(verifier, text)
         self.own, self.batches = own, [own]
         self.decoder, self.judge = Decoder(verifier_head(own), verifier.clock), ByProbability()
-        self._reach = own.bundle.manifest.capacity.output
         self._stand_ins: dict[Row, Row] = {}
         ours, theirs = (batch.bundle.manifest.architecture.audio for batch in (self.batch, own))
         self._shares_encoder = bool(ours and theirs and ours.encoder_sha256 == theirs.encoder_sha256)
@@ -61,14 +60,14 @@ class ModelDrafter(LookaheadDrafter):
             for row, other in stand_ins.items():
                 other.slot.keep(min(other.slot.filled, len(row.output), shared_length(other.output, row.output) + 1))
                 other.output = row.output
-            depth = min(block_size, self._reach - max((len(row.output) for row in stand_ins), default=0))
+            depth = min(block_size, self.own.max_output - max((len(row.output) for row in stand_ins), default=0))
             return self.draft_ahead(rows, stand_ins, depth, helped=True)
 
     def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
         by_row = {search.row: search for search in searches if not search.row.rules.calls_back}
         with self._seated(list(by_row), lambda row: by_row[row].level) as stand_ins:
             ahead = {row: search_apart(by_row[row], other, self.beam_noise) for row, other in stand_ins.items()}
-            depth = min(depth, self._reach - max((by_row[row].level for row in stand_ins), default=0))
+            depth = min(depth, self.own.max_output - max((by_row[row].level for row in stand_ins), default=0))
             self.run_ahead(list(ahead.values()), depth, helped=False)
         return [ahead[search.row].forecast() if search.row in ahead else NO_FORECAST for search in searches]
 
@@ -80,7 +79,7 @@ class ModelDrafter(LookaheadDrafter):
         """Rows beyond the smaller model's own limits get no stand-in."""
         own = self.own
         old = self._stand_ins if own.rows else {}  # its caches may have been freed for another drafter's
-        able = [row for row in rows if self.can_draft_for(row) and length(row) < self._reach][: own.max_rows]
+        able = [row for row in rows if self.can_draft_for(row) and length(row) < self.own.max_output][: own.max_rows]
         new = {row: old.get(row) or replace(row, source=self._source(row), slot=Slot(), lossy=False) for row in able}
         self._stand_ins = new
         try:

@@ -2,9 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cache, partial
+from operator import add
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 
@@ -14,20 +16,22 @@ from seqdraft.engines.base import Copy, Operation, Run
 from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.draft import NOTHING, DeviceDraft, Draft
 from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.drafters.growth import by_place
+from seqdraft.runtime.drafters.trees import Shape, usual_tree
 from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.binding import PER_STEP
 from seqdraft.runtime.model.caches import FLOAT, INT, output_fields, source_fields
-from seqdraft.runtime.model.decoder import Decoder, QueuedDraft
+from seqdraft.runtime.model.decoder import Decoder, QueuedDraft, by_slot
 from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.model.launch import Arrays, Binding, Part, Spec, Tensors
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.text.tokenizer import Text
 
-# How often each of a place's alternatives is right, for shaping a tree before its tokens exist.
-USUAL, CHAIN = (0.62, 0.12, 0.05, 0.03), (1.0, 0.0, 0.0, 0.0)
 ALTERNATIVE_PRICE = 2.5  # a side branch's least chance, in units of the time that verifying a token takes
+LONGEST = 24  # tokens in a draft that stops when it is unsure
+BLIND_STEPS = 4  # between one look at a draft and the next, where looking means waiting for a device
 
-Place = tuple[int, int]  # of a token on the device: how many parts back it was made, and where in that one's `drafted`
+# For each step, the tokens that it takes from earlier ones: its own column, how many steps back, and the place there.
+Feed = tuple[tuple[tuple[int, int, int], ...], ...]
 
 
 def make(kind: str, verifier: Decoder, text: Text) -> BaseDrafter:
@@ -54,7 +58,11 @@ def missing(kind: str, batch: Batch) -> str | None:
 
 
 class TrainedDrafter(BaseDrafter):
-    """Its caches lie beside the verifier's, so its graphs run on every slot, whichever rows it is asked about."""
+    """A subclass gives the `shape` of its tokens, and the steps that `advance` to them.
+
+    Those go in the verifier's launch if they can, and otherwise in launches of their own. Its caches lie beside the
+    verifier's, so its graphs run on every slot, whichever rows it is asked about.
+    """
 
     own_caches = True
     reach: int  # the most tokens in a chain that it learnt to draft
@@ -68,93 +76,136 @@ class TrainedDrafter(BaseDrafter):
         for graph in (self.encoders[0].graph, self.graph):
             self.batch.engine.load(graph)
 
-    def least_alternative(self, row: Row, block_size: int) -> float:
+    @abstractmethod
+    def shape(self, rows: Sequence[Row], block_size: int, depth: int, *, broad: bool) -> Shape:
+        """`depth` is as far as is worth drafting, and `broad` asks for tokens after the side branches too."""
+
+    @abstractmethod
+    def advance(self, rows: Sequence[Row], shape: Any, steps: range, drafted: list[list[int]]) -> list[QueuedDraft]:
+        """Those steps, as parts of one launch. `drafted` has the tokens of the steps before them, by slot."""
+
+    def note_read(self, rows: Sequence[Row], shape: Any, drafted: list[list[int]]) -> None:
+        """The draft is made. Record any of it that stays in the drafter's cache."""
+
+    def queue(self, rows: Sequence[Row], block_size: int, depth: int) -> tuple[DeviceDraft, list[QueuedDraft]]:
+        branching = self._least_alternative(rows[0], block_size) < 1
+        shape = self.shape(rows, block_size, min(depth, block_size), broad=branching)
+        first, *later = self.advance(rows, shape, range(shape.steps), [])
+        first = first._replace(done=partial(self.note_read, rows, shape))
+        return usual_tree(shape, block_size, branching), [first, *later]
+
+    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
+        fixed, least = rows[0].fixed_block, self._least_alternative(rows[0], block_size)
+        rooms = [row.room(block_size if fixed else min(block_size, LONGEST)) for row in rows]
+        if not max(rooms):
+            return [NOTHING] * len(rows)
+        shape = self.shape(rows, block_size, max(rooms), broad=not least)
+        drafted, confidence = self._run_ahead(rows, rooms, shape)
+        drafts = []
+        for row in rows:
+            tokens, sure = drafted[row.slot.index], confidence[row.slot.index]
+            if least < 1 and self.branches(row) and max(sure[1::ALTERNATIVES]) > least:
+                drafts.append(shape.best_tree(tokens, sure, block_size, row.room(block_size), least, row.rules.ends))
+            else:
+                drafts.append(shape.best_chain(tokens, sure))
+        return drafts
+
+    def part(self, graph: Graph, given: Arrays, others: Tensors, feed: Feed = ((),)) -> QueuedDraft:
+        """Steps of a graph on the caches, the host's inputs `given`, and `others` that lie on the device.
+
+        Each step leaves `drafted` and `confidence`. Inputs that differ by step may have one more axis in front.
+        """
+        batch, (size, picks) = self.batch, given["picks"].shape
+        given = {name: array for name, array in given.items() if name in graph.inputs}
+
+        def operations(tensors: Tensors, earlier: Sequence[Tensors], step: int) -> list[Operation]:
+            listed: list[Operation] = []
+            for column, back, place in feed[step]:
+                drafted, tokens, width = earlier[-back]["drafted"], tensors["tokens"], INT.itemsize
+                source, target = drafted.address + place * width, tokens.address + column * width
+                listed.append(Copy(source, drafted.shape[1] * width, target, tokens.shape[1] * width, width, size))
+            ids, sure = (tensors[name].view(size, picks, ALTERNATIVES) for name in ("drafted", "confidence"))
+            named = batch.pool.tensors(size) | tensors | others | {"ids": ids, "confidence": sure}
+            return [*listed, Run.of(graph, named)]
+
+        def bind() -> Binding:
+            shapes = {name: array.shape[-len(graph.signature[name].dims) :] for name, array in given.items()}
+            if shape := shapes.get("distances"):  # the caches may have been widened since `given` was made
+                shapes["distances"] = *shape[:2], batch.keys(shape[2])
+            inputs = {name: Spec(shapes[name], array.dtype) for name, array in given.items()}
+            made = size, picks * ALTERNATIVES
+            outputs = {"drafted": Spec(made, INT), "confidence": Spec(made, FLOAT)}
+            return Binding(inputs, outputs, operations, len(feed), ("tokens", *PER_STEP))
+
+        key = graph, batch.shape(), picks, feed, *[array.shape for array in given.values()], *others.values()
+        return QueuedDraft(Part(key, bind), len(feed) * picks * ALTERNATIVES, partial(_write_inputs, given))
+
+    def run(self, parts: Sequence[QueuedDraft]) -> list[Arrays]:
+        """In a launch of their own."""
+        launch = self.batch.launcher.get(*[each.part for each in parts])
+        for each, arrays in zip(parts, launch.arrays, strict=True):
+            each.write(arrays)
+        launch.run()
+        return launch.arrays
+
+    def _least_alternative(self, row: Row, block_size: int) -> float:
         """The chance at which a side branch is offered. A fixed block is a chain, unless it outgrows `reach`."""
         if not self.branches(row) or (row.fixed_block and block_size <= self.reach):
             return 1.0
         return 0.0 if row.fixed_block else ALTERNATIVE_PRICE * self.verifier.costs.slope(self.batch.size)
 
-    def part(self, graph: Graph, given: Arrays, others: Tensors, token_places: Sequence[Place] = ()) -> QueuedDraft:
-        """One run of a graph on the caches, the host's inputs `given`, and `others` that lie on the device.
-
-        It leaves `drafted` and `confidence`. With `token_places`, its tokens are copied from earlier parts' `drafted`.
-        """
-        batch, (size, picks) = self.batch, given["picks"].shape
-        given = {name: array for name, array in given.items() if name in graph.inputs}
-
-        def operations(tensors: Tensors, earlier: Sequence[Tensors]) -> list[Operation]:
-            listed: list[Operation] = []
-            for column, (back, place) in enumerate(token_places):
-                drafted, tokens, step = earlier[-back]["drafted"], tensors["tokens"], INT.itemsize
-                source, target = drafted.address + place * step, tokens.address + column * step
-                listed.append(Copy(source, drafted.shape[1] * step, target, tokens.shape[1] * step, step, size))
-            ids = tensors["drafted"].view(size, picks, ALTERNATIVES)
-            return [*listed, Run.of(graph, batch.pool.tensors(size) | tensors | others | {"ids": ids})]
-
-        def bind() -> Binding:
-            inputs = {name: Spec(array.shape, array.dtype) for name, array in given.items()}
-            if spec := inputs.get("distances"):  # the caches may have been widened since `given` was made
-                inputs["distances"] = spec._replace(shape=(*spec.shape[:2], batch.keys(spec.shape[2])))
-            outputs = {"drafted": Spec((size, picks * ALTERNATIVES), INT)}
-            return Binding(inputs, outputs | {"confidence": Spec((size, picks, ALTERNATIVES), FLOAT)}, operations)
-
-        key = graph, batch.shape(), picks, *[array.shape for array in given.values()], *others.values(), *token_places
-        return QueuedDraft(Part(key, bind), picks * ALTERNATIVES, partial(_write_inputs, given))
-
-    def run(self, queued: QueuedDraft) -> tuple[np.ndarray, np.ndarray]:
-        """In a launch of its own. -> the tokens and their probabilities, each [batch, picks, ALTERNATIVES]"""
-        (arrays,), _, run, _ = self.batch.launcher.get(queued.part)
-        queued.write(arrays)
-        run()
-        return arrays["drafted"].reshape(arrays["confidence"].shape), arrays["confidence"]
+    def _run_ahead(
+        self, rows: Sequence[Row], rooms: Sequence[int], shape: Shape
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        """Take steps for as long as another would pay. -> the tokens and their probabilities, by slot"""
+        # A further token costs a call of the drafter and a place in the verifier's block.
+        enough = -1.0 if rows[0].fixed_block else min(0.75, 0.3 + 2.5 * self.verifier.costs.slope(self.batch.size))
+        stride, chances = BLIND_STEPS if self.batch.engine.waits else 1, [1.0] * len(rows)
+        drafted: list[list[int]] = [[]] * self.batch.size
+        confidence: list[list[float]] = [[]] * self.batch.size
+        for first in range(0, shape.steps, stride):
+            steps = range(first, min(first + stride, shape.steps))
+            made = self.run(self.advance(rows, shape, steps, drafted))
+            drafted = list(map(add, drafted, by_slot(made, "drafted").tolist()))
+            # An overflow in a drafter should cost only time, so NaN becomes 0.
+            confidence = list(map(add, confidence, np.fmax(by_slot(made, "confidence"), 0).tolist()))
+            for at, row in enumerate(rows):
+                for place in shape.chain[first : steps.stop]:
+                    goes_on = steps.stop < rooms[at] and drafted[row.slot.index][place] not in row.rules.ends
+                    chances[at] *= confidence[row.slot.index][place] if goes_on else 0.0
+            if not sum(chances) > enough * len(rows):
+                break
+        self.note_read(rows, shape, drafted)
+        return drafted, confidence
 
 
 class OnePassDrafter(TrainedDrafter):
-    """Gives every place's alternatives in one run."""
+    """Gives every place's alternatives in one step, so they do not depend on what comes before."""
 
     @abstractmethod
     def inputs(self, rows: Sequence[Row], count: int, picks: int) -> tuple[Arrays, Tensors]:
         """The graph's inputs for `count` places, padded to `picks`: those from the host, and any on the device."""
 
-    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        count, least = self._places(rows, block_size), self.least_alternative(rows[0], block_size)
-        ids, confidence = (array[:, :count] for array in self.run(self._part(rows, count)))
-        confidence, drafts = np.nan_to_num(confidence), []
-        for row in rows:
-            tokens, sure = ids[row.slot.index].T.tolist(), confidence[row.slot.index].T.tolist()
-            if max(sure[1]) <= least or least >= 1 or not self.branches(row):
-                drafts.append(Draft(tuple(tokens[0]), sure[0]))
-            else:
-                room = row.room(block_size)
-                by_depth = ids[row.slot.index, :room].tolist(), confidence[row.slot.index, :room].tolist()
-                drafts.append(by_place(*by_depth, block_size, least, row.rules.ends) if room else NOTHING)
-        return drafts
+    def shape(self, rows: Sequence[Row], block_size: int, depth: int, *, broad: bool) -> Shape:
+        count = max(1, min(block_size, self.reach))
+        if not rows[0].fixed_block:  # where verifying them is dear, the far places would go unused
+            count = min(count, max(2, round(1.25 / self.verifier.costs.slope(self.batch.size) ** 0.5)))
+        return _one_pass(count)
 
-    def queue(self, rows: Sequence[Row], block_size: int, depth: int) -> tuple[DeviceDraft, list[QueuedDraft]]:
-        count, branching = self._places(rows, block_size), self.least_alternative(rows[0], block_size) < 1
-        return _usual_tree(count, block_size, branching), [self._part(rows, count)]
+    def advance(self, rows: Sequence[Row], shape: Shape, steps: range, drafted: list[list[int]]) -> list[QueuedDraft]:
+        picks = self.batch.engine.bucket("block", shape.groups)
+        return [self.part(self.graph, *self.inputs(rows, shape.groups, picks))]
 
-    def _places(self, rows: Sequence[Row], block_size: int) -> int:
-        """Where verifying them is dear, the far places would go unused."""
-        most = max(1, min(block_size, self.reach))
-        if rows[0].fixed_block:
-            return most
-        return min(most, max(2, round(1.25 / self.verifier.costs.slope(self.batch.size) ** 0.5)))
 
-    def _part(self, rows: Sequence[Row], count: int) -> QueuedDraft:
-        return self.part(self.graph, *self.inputs(rows, count, self.batch.engine.bucket("block", count)))
+@cache
+def _one_pass(count: int) -> Shape:
+    places = range((count - 1) * ALTERNATIVES)
+    return Shape(count, 1, {place: place - place % ALTERNATIVES + ALTERNATIVES for place in places})
 
 
 def _write_inputs(given: Arrays, arrays: Arrays) -> None:
     for name, array in given.items():
-        if (own := arrays[name]).shape == array.shape:
+        if (own := arrays[name]).shape[-1] == (width := array.shape[-1]):
             own[...] = array
         else:  # the further keys are hidden
-            own[..., : array.shape[2]], own[..., array.shape[2] :] = array, 0
-
-
-@lru_cache(maxsize=256)
-def _usual_tree(count: int, budget: int, branching: bool) -> DeviceDraft:
-    places = np.arange(count * ALTERNATIVES).reshape(count, ALTERNATIVES).tolist()
-    tree = by_place(places, [USUAL if branching else CHAIN] * count, budget, 0.0, ())
-    return DeviceDraft(tuple(tree.tokens), tuple(tree.tree()))
+            own[..., :width], own[..., width:] = array, 0

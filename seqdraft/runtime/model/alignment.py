@@ -13,7 +13,7 @@ def attention_scores(verdict: Verdict, tokens: Ids) -> np.ndarray:
     batch, row = verdict.decoder.batch, verdict.block.row
     graph, count = batch.graphs["align"], batch.engine.bucket("keys", len(tokens))
 
-    def operations(tensors: Tensors, _: object) -> list[Operation]:
+    def operations(tensors: Tensors, *_: object) -> list[Operation]:
         slot = {name: tensor.rows(row.slot.index, 1) for name, tensor in batch.pool.tensors(batch.size).items()}
         return [Run.of(graph, slot | tensors)]
 

@@ -41,6 +41,7 @@ class Batch:
         self.size = 1  # the batch dimension of a call: the rows, padded to the engine's bucket
         self.source_lengths = np.zeros(0, INT)  # [size]
         self.max_source = min(capacity.source, engine.limit("source") or UNLIMITED)
+        self.max_output = capacity.output
         self.max_block = min(capacity.block, (engine.limit("block") or UNLIMITED) - 1)
         # The last place where a block can start. Only beams, which share a row, go past the length of an output.
         fixed = engine.limit("capacity") or max_cache_bytes

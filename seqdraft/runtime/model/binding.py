@@ -9,7 +9,7 @@ from seqdraft.runtime.model.head import EDITS, Head, HeadCall
 from seqdraft.runtime.model.inputs import Layout
 from seqdraft.runtime.model.launch import Binding, Spec, Tensors, specs_of
 
-STEPPED = ("starts", "positions", "distances")  # the inputs that the host writes for each step of a launch
+PER_STEP = ("starts", "positions", "distances")  # the inputs that the host writes for each step of a launch
 
 
 class States:
@@ -50,32 +50,27 @@ def bind_call(head: Head, states: States, layout: Layout, call: HeadCall, guesse
         made |= specs_of(graph, sizes, graph.outputs)
     outputs, hidden = {name: made.pop(name) for name in fetched}, made.pop("hidden")
     if steps > 1:
-        inputs |= {name: inputs[name]._replace(repeats=steps) for name in STEPPED if name in inputs}
         inputs |= {f"later_{name}": inputs[name] for name in EDITS if name in inputs}
-        outputs = {name: spec._replace(repeats=steps) for name, spec in outputs.items()}
 
-    def operations(tensors: Tensors, earlier: Sequence[Tensors]) -> list[Operation]:
+    def operations(tensors: Tensors, earlier: Sequence[Tensors], step: int) -> list[Operation]:
         listed = _gather_drafts(batch, tensors, [each["drafted"] for each in earlier], guesses) if guesses else []
-        for step in range(steps):
-            if step:
-                _carry_over(tensors)
-            tensors |= {name: tensors[own] for name in (*STEPPED, *outputs) if (own := f"{name}.{step}") in tensors}
-            for name, (shape, dtype, _) in made.items():
-                # The state of the timestamp rules is read while the next is written, so it has two places in turn.
-                tensors[name] = batch.scratch.get(f"{name}.{step % 2 * (name == 'next_timestamps')}", shape, dtype)
-            tensors["hidden"] = states.tensor().rows(step * size, size).view(*hidden.shape)
-            listed += [Run.of(graph, tensors | batch.pool.tensors(size)) for graph in graphs]
-        return listed
+        if step:
+            _carry_over(earlier[-1], tensors)
+        for name, spec in made.items():
+            # The state of the timestamp rules is read while the next is written, so it has two places in turn.
+            tensors[name] = batch.scratch.get(f"{name}.{step % 2 * (name == 'next_timestamps')}", *spec)
+        tensors["hidden"] = states.tensor().rows(step * size, size).view(*hidden.shape)
+        return listed + [Run.of(graph, tensors | batch.pool.tensors(size)) for graph in graphs]
 
-    return Binding(inputs, outputs, operations)
+    return Binding(inputs, outputs, operations, steps, PER_STEP)
 
 
-def _carry_over(tensors: Tensors) -> None:
+def _carry_over(last: Tensors, tensors: Tensors) -> None:
     """Give a later step what the last one chose, and the edits that hold whatever that was."""
-    tensors["tokens"] = tensors["ruled_ids" if "ruled_ids" in tensors else "ids"]
+    tensors["tokens"] = last["ruled_ids" if "ruled_ids" in last else "ids"]
     tensors |= {name: tensors[f"later_{name}"] for name in EDITS if name in tensors}
-    if "next_timestamps" in tensors:
-        tensors["timestamps"] = tensors["next_timestamps"]
+    if "next_timestamps" in last:
+        tensors["timestamps"] = last["next_timestamps"]
 
 
 def _gather_drafts(batch: Batch, tensors: Tensors, drafted: Sequence[Tensor], guesses: int) -> list[Operation]:

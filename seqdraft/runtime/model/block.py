@@ -133,9 +133,9 @@ def tree_layout(parents: Ids, ahead: int = 0) -> tuple[list[int], np.ndarray]:
 
 
 def mark_tree(distances: np.ndarray, start: int, inner: np.ndarray) -> None:
-    """Write `inner` [queries, nodes] for the places from `start`, and hide all that lie after those."""
-    count, end = len(inner), start + inner.shape[1]
-    distances[:count, start:end], distances[:count, end:] = inner, 0
+    """Write `inner` [..., queries, nodes] for the places from `start`, and hide all that lie after those."""
+    count, end = inner.shape[-2], start + inner.shape[-1]
+    distances[..., :count, start:end], distances[..., :count, end:] = inner, 0
 
 
 @lru_cache(maxsize=256)

@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
 
 
 class QueuedDraft(NamedTuple):
-    """A drafter's part of the verifier's launch. It leaves the output `drafted`, [batch, guesses]."""
+    """A drafter's part of the verifier's launch. Its steps leave `guesses` tokens for each row, as `drafted`."""
 
     part: Part
     guesses: int
@@ -71,7 +71,7 @@ class Decoder:
         guesses = sum([draft.guesses for draft in queued])
         own = Part((self, layout, call[:2], guesses), lambda: bind_call(self.head, self.states, layout, call, guesses))
         launch = self.batch.launcher.get(*[draft.part for draft in queued], own)
-        (*drafted, arrays), self.tensors = launch.arrays, launch.tensors[-1]
+        (*drafted, arrays), self.tensors = launch.arrays, launch.tensors
         write_blocks(arrays, self.batch, blocks, layout, firsts)
         self.head.write(arrays, call, blocks, firsts)
         for draft, its_arrays in zip(queued, drafted, strict=True):
@@ -103,6 +103,13 @@ class Decoder:
         costs.observe(size, mean + PADDED_SHARE * (layout.width - mean), seconds, alone=alone)
 
 
+def by_slot(parts: Sequence[Arrays], name: str) -> np.ndarray:
+    """One output of drafters' parts, with all their steps side by side. -> [batch, guesses]"""
+    arrays = [each[name] for each in parts]
+    arrays = [each if each.ndim == 2 else each.swapaxes(0, 1).reshape(each.shape[1], -1) for each in arrays]
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1)
+
+
 def _by_node(arrays: Arrays, names: Sequence[str], steps: int) -> Arrays:
     """[batch, block, ...] -> [batch * block, ...], or [steps, rows] -> [rows * steps]"""
     if steps > 1:
@@ -122,7 +129,7 @@ def _finite_steps(not_finite: np.ndarray, steps: int) -> list[int]:
 
 
 def _fill_in(blocks: Sequence[Block], queued: Sequence[QueuedDraft], arrays: Sequence[Arrays]) -> None:
-    drafted, offset = np.concatenate([each["drafted"] for each in arrays], axis=1).tolist(), 0
+    drafted, offset = by_slot(arrays, "drafted").tolist(), 0
     for block, tokens in zip(blocks, drafted, strict=False):
         block.fill_in(tokens)
     for draft in queued:

@@ -68,7 +68,7 @@ class Sources:
         width, values = self._pool.extents["source"], row.source.values
         shape = (1, width if name == "encoded" else len(values), values.shape[1])
 
-        def operations(tensors: Tensors, _: object) -> list[Operation]:
+        def operations(tensors: Tensors, *_: object) -> list[Operation]:
             tensors["memory"] = self._scratch.get("source.memory", self._memory.shape(1, {"source": width}), FLOAT)
             tensors |= {field.name: self._pool.view(field).rows(row.slot.index, 1) for field in _written(encoders)}
             return [Run.of(graph, tensors) for graph in dict.fromkeys(encoder.graph for encoder in encoders)]
@@ -92,13 +92,13 @@ class Sources:
         for index, row in enumerate(chunk):
             source[index, : len(row.source)], lengths[index] = row.source, len(row.source)
         launch.run()
-        self._encoders, self._results = encoders, launch.tensors[0]
+        self._encoders, self._results = encoders, launch.tensors
         self._places = {row: index for index, row in enumerate(chunk)}
 
     def _bind(self, shape: tuple[int, int], encoders: Sequence[Encoder]) -> Binding:
         count, width = shape
 
-        def operations(tensors: Tensors, _: object) -> list[Operation]:
+        def operations(tensors: Tensors, *_: object) -> list[Operation]:
             for field in (*_written(encoders), self._memory):
                 sizes = field.shape(count, {"source": width})
                 tensors[field.name] = self._scratch.get(f"source.{field.name}", sizes, field.dtype)

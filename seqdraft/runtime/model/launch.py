@@ -1,7 +1,7 @@
 """A trip to the device: one upload, some graphs and copies, and one download."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,15 +20,20 @@ Tensors = dict[str, Tensor]
 class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
-    repeats: int | None = None  # makes the tensors `name.0`, `name.1`, ..., and one array with them along a first axis
 
 
 class Binding(NamedTuple):
-    """What the host writes and reads, and the operations, given the device's side of those and of earlier parts'."""
+    """What the host writes and reads, and a step's operations, given its tensors, all earlier steps' and its index.
+
+    Several `steps` run with no return to the host, and each takes its tokens from the earlier ones' outputs. Every step
+    has its own outputs and `per_step` inputs, which the host sees as arrays with one more axis in front.
+    """
 
     inputs: Mapping[str, Spec]
     outputs: Mapping[str, Spec]
-    operations: Callable[[Tensors, Sequence[Tensors]], list[Operation]]
+    operations: Callable[[Tensors, Sequence[Tensors], int], list[Operation]]
+    steps: int = 1
+    per_step: Collection[str] = ()
 
 
 class Part(NamedTuple):
@@ -42,7 +47,7 @@ class Launch(NamedTuple):
     """Write the inputs' `arrays`, `run`, and read the outputs'. They last until the launcher's next launch."""
 
     arrays: list[Arrays]  # by part
-    tensors: list[Tensors]
+    tensors: Tensors  # of the last step
     run: Callable[[], None]
     fetched: list[str]  # the names of the last part's outputs
 
@@ -70,36 +75,45 @@ class Launcher:
                 self._frees = self._engine.frees
                 self._launches.clear()
             bindings = [part.bind() for part in parts]
-            tensors: list[Tensors] = [{} for _ in parts]
+            tensors: list[list[Tensors]] = [[{} for _ in range(binding.steps)] for binding in bindings]
             arrays: list[Arrays] = [{} for _ in parts]
-            send = self._lay_out("in", [binding.inputs for binding in bindings], tensors, arrays)
-            receive = self._lay_out("out", [binding.outputs for binding in bindings], tensors, arrays)
-            operations = [op for at, each in enumerate(bindings) for op in each.operations(tensors[at], tensors[:at])]
+            send = self._lay_out("in", [(each.inputs, each.per_step) for each in bindings], tensors, arrays)
+            receive = self._lay_out("out", [(each.outputs, each.outputs) for each in bindings], tensors, arrays)
+            operations, earlier = list[Operation](), list[Tensors]()
+            for binding, steps in zip(bindings, tensors, strict=True):
+                for step, own in enumerate(steps):
+                    operations += binding.operations(own, earlier, step)
+                    earlier.append(own)
             if self._frees == self._engine.frees:  # or else a buffer grew after its address had been taken
                 run = self._engine.prepare(operations, send, receive)
-                launch = self._launches[key] = Launch(arrays, tensors, run, list(bindings[-1].outputs))
+                launch = self._launches[key] = Launch(arrays, earlier[-1], run, list(bindings[-1].outputs))
                 return launch
 
     def _lay_out(
-        self, side: str, specs: Sequence[Mapping[str, Spec]], tensors: list[Tensors], arrays: list[Arrays]
+        self,
+        side: str,
+        specs: Sequence[tuple[Mapping[str, Spec], Collection[str]]],
+        tensors: list[list[Tensors]],
+        arrays: list[Arrays],
     ) -> Tensor | None:
+        """Put one side of every part in one buffer. `specs` has each part's, and the names that differ by step."""
         places, end = [], 0
-        for part, name, spec in ((part, *item) for part, each in enumerate(specs) for item in each.items()):
-            size = math.prod(spec.shape) * spec.dtype.itemsize
-            places.append((part, name, spec, start := _aligned(end), stride := _aligned(size)))
-            end = start + ((spec.repeats or 1) - 1) * stride + size
+        for part, (named, per_step) in enumerate(specs):
+            for name, spec in named.items():
+                size, count = math.prod(spec.shape) * spec.dtype.itemsize, len(tensors[part]) if name in per_step else 1
+                places.append((part, name, spec, start := _aligned(end), stride := _aligned(size) * (count > 1)))
+                end = start + (count - 1) * stride + size
         if not end:
             return None
         box = self._scratch.whole(f"{self._name}.{side}", max(end, 1 << 16), BYTE)
         memory = self._engine.mirror(box).data
-        for part, name, (shape, dtype, count), start, stride in places:
-            arrays[part][name] = array = np.ndarray(shape, dtype, memory, start)
-            if count is None:
-                tensors[part][name] = Tensor(box.address + start, shape, dtype)
-                continue
-            arrays[part][name] = np.ndarray((count, *shape), dtype, memory, start, (stride, *array.strides))
-            for at in range(count):
-                tensors[part][f"{name}.{at}"] = Tensor(box.address + start + at * stride, shape, dtype)
+        for part, name, (shape, dtype), start, stride in places:
+            array, count = np.ndarray(shape, dtype, memory, start), len(tensors[part])
+            if stride:
+                array = np.ndarray((count, *shape), dtype, memory, start, (stride, *array.strides))
+            arrays[part][name] = array
+            for step, own in enumerate(tensors[part]):
+                own[name] = Tensor(box.address + start + step * stride, shape, dtype)
         return box.view(end)
 
 

@@ -79,4 +79,4 @@ class ShortlistHead(Head):
     def _bind(self, count: int) -> Binding:
         graph, sizes = self.graphs[1], {"batch": 1, "block": count}
         inputs, outputs = (specs_of(graph, sizes, names) for names in (graph.inputs, graph.outputs))
-        return Binding(inputs, outputs, lambda tensors, _: [Run.of(graph, tensors)])
+        return Binding(inputs, outputs, lambda tensors, *_: [Run.of(graph, tensors)])

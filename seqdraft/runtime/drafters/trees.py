@@ -1,0 +1,64 @@
+"""From a trained drafter's output to a draft: the tree of its likeliest tokens."""
+
+import heapq
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+
+from seqdraft.bundle.graphs import ALTERNATIVES
+from seqdraft.runtime.draft import DeviceDraft, Draft, pruned
+
+# How often each of a place's alternatives is right, for shaping a tree before its tokens exist.
+USUAL, CHAIN = (0.62, 0.12, 0.05, 0.03), (1.0, 0.0, 0.0, 0.0)
+
+
+class Shape:
+    """How a drafter's tokens hang together. They come in groups of `ALTERNATIVES`, and the first follows the output."""
+
+    def __init__(self, groups: int, steps: int, after: dict[int, int]) -> None:
+        """`after` maps a token's place among them to that of the group which follows it."""
+        self.groups, self.steps, self.after = groups, steps, after
+        self.chain = [0]  # the places of the first alternatives that follow each other
+        while self.chain[-1] in after:
+            self.chain.append(after[self.chain[-1]])
+
+    def best_chain(self, tokens: Sequence[int], confidence: Sequence[float]) -> Draft:
+        """Here and below, `tokens` may stop short, after any step."""
+        places = [place for place in self.chain if place < len(tokens)]
+        return Draft(tuple([tokens[place] for place in places]), [confidence[place] for place in places])
+
+    def best_tree(
+        self,
+        tokens: Sequence[int],
+        confidence: Sequence[float],
+        budget: int,
+        depth: int,
+        least: float = 0.0,
+        ends: Collection[int] = (),
+    ) -> Draft:
+        """The likeliest nodes, with the best chain first so that it lies in line. The others must beat `least`."""
+        places, parents, trunk, branches = list[int](), list[int](), [-1], list[int]()
+        frontier: list[tuple[float, int, int, int]] = []  # a node's negated chance, its place, parent and depth
+
+        def expand(first: int, parent: int, chance: float, level: int) -> None:
+            for place in range(first, first + ALTERNATIVES) if level <= depth and first < len(tokens) else ():
+                if tokens[place] not in ends:
+                    heapq.heappush(frontier, (chance * min(confidence[place], 1.0), place, parent, level))
+
+        expand(0, -1, -1.0, 1)
+        while frontier and len(places) < budget:
+            chance, place, parent, level = heapq.heappop(frontier)
+            if parent == trunk[-1] or -chance > least:
+                (trunk if parent == trunk[-1] else branches).append(len(places))
+                expand(self.after.get(place, len(tokens)), len(places), chance, level + 1)
+                places.append(place)
+                parents.append(parent)
+        whole = Draft([tokens[place] for place in places], [confidence[place] for place in places], parents)
+        return pruned(whole, trunk[1:] + branches)
+
+
+@lru_cache(maxsize=256)
+def usual_tree(shape: Shape, budget: int, branching: bool) -> DeviceDraft:
+    """The best tree for tokens that the host will not see before they are verified."""
+    usual = (USUAL if branching else CHAIN) * shape.groups
+    tree = shape.best_tree(range(len(usual)), usual, budget, budget)
+    return DeviceDraft(tuple(tree.tokens), tuple(tree.tree()))
