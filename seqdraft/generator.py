@@ -23,7 +23,7 @@ from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.processes import Sessions
 from seqdraft.runtime.request.inputs import Item, Reader, checked_ids, listed, sources_of
 from seqdraft.runtime.request.notices import lost_text, warn_once
-from seqdraft.runtime.request.stream import AsyncStream, Collect, Stream, finish, finished
+from seqdraft.runtime.request.stream import AsyncStream, Collect, Pieces, Stream, finish, finished
 from seqdraft.runtime.request.text import TextRequest, scoring
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.rules.callbacks import Observer
@@ -135,11 +135,11 @@ class Generator:
 
     def stream(self, text: Item | None = None, prefix: str | None = None, **options: Any) -> Stream:
         """Yield one text's output piece by piece, with the options of `generate`. Stop whenever you like."""
-        return Stream(self._session.scheduler, *self._prepare_one(text, options | {"prefix": prefix}))
+        return Stream(self._pieces(text, options | {"prefix": prefix}))
 
     def astream(self, text: Item | None = None, prefix: str | None = None, **options: Any) -> AsyncStream:
-        """`stream` for `async for`."""
-        return AsyncStream(self._session.scheduler, *self._prepare_one(text, options | {"prefix": prefix}))
+        """`stream` for `async for`. The call is checked, and its drafter opened, off the loop at the first read."""
+        return AsyncStream(partial(self._pieces, text, options | {"prefix": prefix}))
 
     @overload
     def transcribe(self, audio: Sound, *args: Any, **options: Any) -> Transcript: ...
@@ -226,11 +226,11 @@ class Generator:
         request = request_of(self, items, options)
         return request, partial(self._collect, request, options.get("warn_unknown", True))
 
-    def _prepare_one(self, text: Item | None, options: dict[str, Any]) -> tuple[TextRequest, Collect]:
+    def _pieces(self, text: Item | None, options: dict[str, Any]) -> Pieces:
         items, _ = sources_of(text, "text", options)
         if len(items) != 1:
             raise OptionError("stream takes one ", Option("text"), ", not several. Call it once for each.")
-        return self._prepare(items, for_stream(options))
+        return Pieces(*self._prepare(items, for_stream(options)))
 
     def _collect(self, request: TextRequest, warn_unknown: bool) -> list[Result]:
         results = request.results()

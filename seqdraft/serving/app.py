@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.generator import Generator, request_of
-from seqdraft.runtime.request.stream import AsyncStream, finished
+from seqdraft.runtime.request.stream import AsyncStream, Pieces, finished
 from seqdraft.runtime.request.text import TextRequest
 from seqdraft.serving.answers import DocumentAnswer, TextAnswer, outputs
 from seqdraft.serving.audio import AudioQuestion, read_form
@@ -208,7 +208,7 @@ class Application:
         observer = logprobs.observe if logprobs and wanted else None
         try:
             request = await asyncio.to_thread(request_of, self.service.generator, question.prompts, options, observer)
-            stream = AsyncStream(session.scheduler, request, request.results) if question.stream else None
+            stream = AsyncStream(Pieces(request, request.results)) if question.stream else None
         except (InputError, OptionError) as error:
             raise question.refusal(error) from error
         answer = TextAnswer(self._config.name, question, request, logprobs)

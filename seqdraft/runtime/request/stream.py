@@ -21,15 +21,17 @@ class Piece(str):
     logprobs: list[float] | None = None
 
 
-class PieceCutter:
-    """Pieces of text that join to the whole output. `result` is set once the last has been read.
+class Pieces:
+    """Cuts one request's output into pieces of text, as it is written."""
 
-    Closing a stream, or dropping it, frees its slot. `close` may be called from any thread.
-    """
-
-    def __init__(self, scheduler: Scheduler, request: TextRequest, collect: Collect) -> None:
+    def __init__(self, request: TextRequest, collect: Collect) -> None:
         # `collect` also holds the Generator, which closes itself when it is dropped.
-        self._job, self._scheduler, self._request, self._collect = request.job, scheduler, request, collect
+        self.job, self.scheduler, self._request, self._collect = (
+            request.job,
+            request.session.scheduler,
+            request,
+            collect,
+        )
         settings = request.settings
         for name, count in (
             ("num_beams", settings.beams.num_beams),
@@ -38,26 +40,23 @@ class PieceCutter:
             if count > 1:
                 raise OptionError("stream cannot be combined with ", Option(name), ", which ranks whole outputs.")
         self.result: Result | None = None
-        self._search = next(iter(self._job.waiting), None)  # a blank text has none
+        self._search = next(iter(self.job.waiting), None)  # a blank text has none
         self._seen = len(self._search.row.output) if self._search else 0
         self._characters = self._tokens = 0  # sent so far
-        self._started = False
 
-    def close(self) -> None:
-        self._job.cancelled = True
+    @property
+    def open(self) -> bool:
+        return self.result is None and not self.job.cancelled
 
-    def __del__(self) -> None:
-        self.close()
+    def has_news(self) -> bool:
+        return self._search is not None and len(self._search.row.output) > self._seen
 
-    def _open(self) -> bool:
-        return self.result is None and not self._job.cancelled
-
-    def _piece(self) -> Piece | None:
+    def take(self) -> Piece | None:
         """What has been written since the last piece, if it is worth sending."""
-        if self._job.cancelled:
+        if self.job.cancelled:
             return None
         detailed = self._request.settings.report.logprobs
-        if self._job.unfinished:
+        if self.job.unfinished:
             assert self._search is not None
             self._seen = len(output := self._search.row.output)
             text = self._request.text.settled(output, self._request.inputs[0].restorable)
@@ -75,34 +74,67 @@ class PieceCutter:
         return piece
 
 
-class Stream(PieceCutter, Iterator[Piece]):
+class BaseStream:
+    """Pieces of text that join to the whole output. `result` is set once the last has been read.
+
+    Closing a stream, or dropping it, frees its slot. `close` may be called from any thread.
+    """
+
+    _pieces: Pieces | None = None  # once the call is prepared
+    _closed = False
+
+    @property
+    def result(self) -> Result | None:
+        return self._pieces.result if self._pieces else None
+
+    def close(self) -> None:
+        self._closed = True
+        if self._pieces:
+            self._pieces.job.cancelled = True
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class Stream(BaseStream, Iterator[Piece]):
     """The reader's thread does the work, so the output runs no further ahead than other calls take it."""
 
+    _pieces: Pieces
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces, self._started = pieces, False
+
     def __next__(self) -> Piece:
+        pieces = self._pieces
         if not self._started:
             self._started = True
-            self._scheduler.submit(self._job)
-        while self._open():
-            self._scheduler.run(self._job, lambda: bool(self._search and len(self._search.row.output) > self._seen))
-            if (piece := self._piece()) is not None:
+            pieces.scheduler.submit(pieces.job)
+        while pieces.open:
+            pieces.scheduler.run(pieces.job, pieces.has_news)
+            if (piece := pieces.take()) is not None:
                 return piece
         raise StopIteration
 
 
-class AsyncStream(PieceCutter, AsyncIterator[Piece]):
+class AsyncStream(BaseStream, AsyncIterator[Piece]):
     """The output is written in the background, so a slow reader gets longer pieces."""
 
+    def __init__(self, pieces: Pieces | Callable[[], Pieces]) -> None:
+        """A function is called at the first read, on a thread, since it may have to open a drafter."""
+        self._prepared = pieces
+
     async def __anext__(self) -> Piece:
-        if not self._started:
-            self._started = True
-            self._news = _watch(self._scheduler, self._job, every_step=True)
         try:
-            while self._open():
+            if self._pieces is None and not self._closed:
+                self._pieces = await asyncio.to_thread(self._prepared) if callable(self._prepared) else self._prepared
+                self._pieces.job.cancelled |= self._closed
+                self._news = _watch(self._pieces.scheduler, self._pieces.job, every_step=True)
+            while (pieces := self._pieces) and pieces.open:
                 await self._news.wait()
                 self._news.clear()
-                if self._job.error is not None:
-                    raise self._job.error
-                if (piece := self._piece()) is not None:
+                if pieces.job.error is not None:
+                    raise pieces.job.error
+                if (piece := pieces.take()) is not None:
                     return piece
         except BaseException:  # cancelling the reader cancels the output
             self.close()

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from seqdraft import Generator, OptionError, SeqdraftError, export_bundle
 from tests import tiny
 from tests.runtime.support import Watcher
+from tests.watching import WatchedEngine, watched
 
 
 @pytest.fixture(scope="module")
@@ -189,3 +190,29 @@ def test_a_failure_and_a_close_reach_the_tasks_that_wait(fresh):
             await asyncio.wait_for(task, 30)
 
     asyncio.run(main())
+
+
+def test_opening_a_drafter_does_not_hold_up_the_event_loop(bundle, greedy):
+    ticked, opened = threading.Event(), []
+
+    class Slow(WatchedEngine):
+        def __init__(self, bundle):
+            if opened:  # the drafter's
+                opened.append(ticked.wait(10))
+            super().__init__(bundle)
+
+    async def main():
+        asyncio.get_running_loop().call_later(0.05, ticked.set)
+        closed, stream = (generator.astream(text, drafter=bundle("t5")) for _ in range(2))
+        closed.close()
+        assert [piece async for piece in closed] == []
+        assert "".join([piece async for piece in stream]) == stream.result.text
+        with pytest.raises(OptionError, match="num_beams"):
+            await anext(generator.astream(text, num_beams=2))
+        return stream.result.token_ids
+
+    text, expected = next(iter(greedy.items()))
+    with watched(bundle("t5"), Slow) as generator:
+        opened.append(True)
+        assert asyncio.run(main()) == expected
+    assert opened == [True, True]
