@@ -11,6 +11,7 @@ from seqdraft.runtime.model.batch import NO_CLAIM, UNLIMITED
 from seqdraft.runtime.model.decoder import Decoder, QueuedDraft
 from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.planning.planner import Planner
+from seqdraft.runtime.planning.policy import Policy
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.base import Search
 
@@ -21,7 +22,7 @@ BATCH_TOKENS = 8192  # padded source tokens at a time, unless a call sets either
 class Drafting(NamedTuple):
     """Searches that are drafted for together."""
 
-    planner: Planner
+    policy: Policy
     block_size: int | None
     searches: Sequence[Search]
     jobs: Sequence["Job"] = ()  # that fail if a user's drafter does
@@ -38,9 +39,9 @@ def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting
         try:
             # A drafter's work can ride in the launch only if no other drafter touches the caches after it.
             last = group is groups[-1]
-            queued = group.planner.propose(group.searches, group.block_size, group.most, may_queue=last)
+            queued = group.policy.propose(group.searches, group.block_size, group.most, may_queue=last)
         except Exception as error:
-            if not group.planner.custom:
+            if not group.policy.custom:
                 raise
             for job in group.jobs:  # a user's drafter has no hold on the caches, so it fails only its own calls
                 job.error = error
@@ -54,7 +55,7 @@ def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting
         search.steps += 1
         search.advance(verdict)
     for group in groups:
-        group.planner.learn()
+        group.policy.learn()
     if len(decoder.multistep.counts) > 1 and not queued and not (groups and groups[0].block_size):
         decoder.multistep.observe(batch.size, steps or 1, decoder.seconds, decoder.clock() - drafted)
     if steps:
@@ -67,7 +68,7 @@ def _greedy_steps(decoder: Decoder, searches: Sequence[Search], groups: Sequence
     """How many to take in this launch. 0 unless every search is greedy and has no draft."""
     if len(decoder.multistep.counts) == 1 or decoder.observer or any(search.drafts for search in searches):
         return 0
-    if any(group.planner.custom or group.block_size for group in groups):  # those are asked at every step
+    if any(group.policy.custom or group.block_size for group in groups):  # those are asked at every step
         return 0
     usable = [search.greedy_steps() for search in searches]
     return min(usable) and decoder.multistep.best(decoder.batch.size, min(most, max(usable)))[0]
@@ -87,7 +88,7 @@ class DrafterLoop:
         groups, fixed = [], going[0].row.fixed_block
         # With a fixed block the helper's drafts are fixed too, so that nothing depends on timing.
         if self._planner and helped and room > 0 and not (fixed and len(self._decoder.multistep.counts) > 1):
-            groups.append(Drafting(self._planner, room if fixed else None, going, most=room))
+            groups.append(Drafting(self._planner.policy(going[0]), room if fixed else None, going, most=room))
         step(self._decoder, searches, groups, room + 1)
 
 
@@ -219,13 +220,13 @@ class Loop:
         self._searches = sorted(
             (search for job in self.jobs for search in job.active), key=lambda each: each.row.slot.index
         )
-        alike: dict[tuple[Planner, int | None, type], list[Job]] = {}
+        alike: dict[tuple[Policy, int | None], list[Job]] = {}
         for job in self.jobs:
             if job.planner and job.active:
-                alike.setdefault((job.planner, job.block_size, type(job.active[0])), []).append(job)
+                alike.setdefault((job.planner.policy(job.active[0]), job.block_size), []).append(job)
         self._groups = [
-            Drafting(planner, block_size, [search for job in jobs for search in job.active], jobs)
-            for (planner, block_size, _), jobs in alike.items()
+            Drafting(policy, block_size, [search for job in jobs for search in job.active], jobs)
+            for (policy, block_size), jobs in alike.items()
         ]
 
     def _retire(self) -> None:

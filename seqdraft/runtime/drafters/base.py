@@ -9,6 +9,7 @@ from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.decoder import Decoder, QueuedDraft
 from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.row import Row
+from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.text.tokenizer import Text
 
@@ -30,6 +31,7 @@ class BaseDrafter(ABC):
 
     encoders: Sequence[Encoder] = ()  # that must run for each source that it may draft for
     batches: Sequence[Batch] = ()  # in which it keeps caches apart from the verifier's
+    foresees = False  # `expects_a_match` tells when it is worth asking again
     own_caches = False  # it holds one output in each slot, so it cannot be asked about two beams of a row at once
 
     def __init__(self, verifier: Decoder, text: Text) -> None:
@@ -48,6 +50,10 @@ class BaseDrafter(ABC):
     def load(self) -> None:
         """Do ahead of time whatever the first draft would have to."""
         return
+
+    def expects_a_match(self, searches: Sequence[Search]) -> bool:
+        """Whether its drafts would now be kept, although lately they have not paid. This must cost next to nothing."""
+        return False
 
     def token_cost(self, slope: float, breadth: int) -> float:
         """The time for a token after each of `breadth` beams, in plain steps, where verifying one takes `slope`."""

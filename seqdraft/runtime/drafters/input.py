@@ -8,6 +8,7 @@ from seqdraft.runtime.draft import Draft, joined
 from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.ids import Ids, shared_length
 from seqdraft.runtime.row import Row
+from seqdraft.runtime.search.base import Search
 
 LONGEST_MATCH = 8
 FAR = 1.75  # tokens of match that the greatest distance from the anchor cancels
@@ -91,6 +92,18 @@ class Alignment:
 
 
 class InputDrafter(BaseDrafter):
+    foresees = True
+
+    def expects_a_match(self, searches: Sequence[Search]) -> bool:
+        """Where half the outputs end with three tokens in a row of their guides."""
+        matches = 0
+        for search in searches:
+            row = search.row
+            if (trigrams := row.state.get("trigrams")) is None:
+                trigrams = row.state["trigrams"] = set(zip(row.guide, row.guide[1:], row.guide[2:], strict=False))
+            matches += search.leading()[-3:] in trigrams
+        return 2 * matches >= len(searches)
+
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
         drafts = [self._copy(row, block_size) for row in rows]
         if rows[0].fixed_block or self.verifier.costs.slope(self.batch.size) > CHEAP_NODES:

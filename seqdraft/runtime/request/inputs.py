@@ -139,10 +139,11 @@ class Reader:
 
     def copy_of(self, item: Item, source: Tokenised, index: int) -> Ids:
         """The source as the output would spell it, without the task prefix and the special tokens."""
-        if self._text.shared and not (self.prefix and isinstance(item, str)):
-            start = len(self._before) if source.ids[: len(self._before)] == self._before else 0
+        lead = self._text.prefix_ids(self.prefix) if self.prefix and isinstance(item, str) else ()
+        start = len(self._before) if source.ids[: len(self._before)] == self._before else 0
+        if self._text.shared and lead is not None and source.ids[start : start + len(lead)] == lead:
             end = len(source.ids) - (len(self._after) if source.ids[-len(self._after) :] == self._after else 0)
-            ids = source.ids[start:end]
+            ids = source.ids[start + len(lead) : end]
         else:
             text = item if isinstance(item, str) else self._text.decode_source(source.ids)
             ids = self._encode(text, index, target=True)[0][: 2 * self._limit]

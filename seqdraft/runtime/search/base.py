@@ -43,6 +43,10 @@ class Search(ABC):
     def over(self) -> bool:
         return bool(self.hypotheses)
 
+    def leading(self) -> Ids:
+        """The output so far, or the best of them."""
+        return self.row.output
+
     def greedy_steps(self) -> int:
         """How many greedy steps in one launch it could use. 0 if it must see the host after each."""
         return 0

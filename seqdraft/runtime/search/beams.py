@@ -62,6 +62,9 @@ class BeamSearch(Search):
         """The length of every beam."""
         return self.beams[0].node.position
 
+    def leading(self) -> Ids:
+        return self.beams[0].node.output or ()
+
     def tips(self) -> list[Row]:
         """The beams as rows, for a drafter."""
         rows = []

@@ -1,7 +1,7 @@
 """Between text and token ids, as the checkpoint's own tokenizer would go."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 from zipfile import BadZipFile
 
@@ -47,7 +47,7 @@ class Text:
             piece = target.id_to_token(token) or ""
             return not piece[:1].isalnum() or piece[0] == "Ġ"  # "Ġ" is a space in byte-level BPE
 
-        self.starts_word = starts_word
+        self.starts_word, self.prefix_ids = starts_word, lru_cache(64)(self._prefix_ids)
 
     def vocabularies(self) -> list[dict[str, int]]:
         return [tokenizer.get_vocab() for tokenizer in (self._source, self._target)]
@@ -163,6 +163,11 @@ class Text:
         while self.format.clean_up_spaces and " " in text[max(0, end - 3) : end]:
             end -= 1  # a space this near the end may yet be tidied away
         return self._tidy(text[:end])
+
+    def _prefix_ids(self, prefix: str) -> Ids | None:
+        """A task prefix's tokens, if a word after it has the same tokens as at the start of a text."""
+        own, whole, word = (self.encode(text, len(text))[0] for text in (prefix.rstrip(), prefix + "The", "The"))
+        return own if prefix[-1].isspace() and whole == own + word else None
 
     def _restored(self, ids: Sequence[int], lacking: Sequence[Lacking], *, finished: bool) -> tuple[str, list[int]]:
         places = self._unknown_target.places(ids) if lacking else []

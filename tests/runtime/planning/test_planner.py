@@ -11,7 +11,7 @@ from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.planning import single
 from seqdraft.runtime.planning.planner import Planner
 from tests import tiny
-from tests.watching import engine_of, record_runs, watched
+from tests.watching import engine_of, record_runs, spied, watched
 
 TEXTS = tiny.sentences(16, seed=3)
 LONG = {"min_new_tokens": 40, "max_new_tokens": 40, "batch_size": 1, "trace": True}
@@ -117,7 +117,7 @@ def test_a_fit_that_noise_made_steep_does_not_end_drafting_for_good():
     assert costs.slope(32) < 0.65
 
 
-@pytest.mark.parametrize(("seconds", "least", "most"), [(0.001, 1, 1), (0.05, 0.1, 0.25)], ids=["free", "slow"])
+@pytest.mark.parametrize(("seconds", "least", "most"), [(0.001, 1, 1), (0.05, 0.03, 0.1)], ids=["free", "slow"])
 def test_a_drafter_that_brings_nothing_is_asked_only_as_often_as_is_cheap(machine, seconds, least, most):
     (generator, clock), asked = machine(0.05), []
 
@@ -131,6 +131,25 @@ def test_a_drafter_that_brings_nothing_is_asked_only_as_often_as_is_cheap(machin
     planner = Planner(verifier := session_of(generator).loop.verifier, [Nothing(verifier, None)])
     steps = sum(result.steps for result in generator.generate(TEXTS[:4], drafter=planner, **LONG))
     assert least <= len(asked) / steps <= most
+
+
+def test_copying_that_does_not_pay_costs_under_a_hundredth_and_resumes_where_it_does(machine):
+    generator, clock = machine(0.2)
+
+    def slowly(draft, rows, block_size):
+        clock.now += 0.1
+        return draft(rows, block_size)
+
+    def spent(texts, drafter, **options):
+        started = clock.now
+        generator.generate(texts, drafter=drafter, **LONG | options)
+        return clock.now - started
+
+    copying = spied(generator, "input", slowly)
+    spent(TEXTS[:4], copying)
+    assert spent(TEXTS, copying) < 1.01 * spent(TEXTS, "none")
+    guess = tiny.ids(generator.generate(TEXTS[:2], drafter="none", **LONG))
+    assert spent(TEXTS[:2], copying, guess=guess) < 0.6 * spent(TEXTS[:2], "none")
 
 
 def test_the_twin_is_not_even_tried_where_tokens_are_dear(machine):
