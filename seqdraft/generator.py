@@ -20,14 +20,13 @@ from seqdraft.runtime.drafters.user import Drafter
 from seqdraft.runtime.loop import Timings
 from seqdraft.runtime.planners import Openers
 from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.processes import Sessions
 from seqdraft.runtime.request.inputs import Item, Reader, checked_ids, listed, sources_of
 from seqdraft.runtime.request.notices import lost_text, warn_once
 from seqdraft.runtime.request.stream import AsyncStream, Collect, Pieces, Stream, finish, finished
 from seqdraft.runtime.request.text import TextRequest, scoring
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.rules.callbacks import Observer
-from seqdraft.runtime.session import Session
+from seqdraft.runtime.session import Session, Sessions
 from seqdraft.runtime.settings.groups import Notice
 from seqdraft.runtime.settings.options import for_stream, whole_number
 from seqdraft.speech.audio import Sound

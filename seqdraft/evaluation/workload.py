@@ -8,16 +8,18 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.runtime.request.inputs import Reader
 from seqdraft.runtime.rules.rules import Rules
-from seqdraft.runtime.settings import options as settings
+from seqdraft.runtime.settings.groups import Acceptance, Beams, Constraints, Lengths, Settings, Stopping
+from seqdraft.runtime.settings.options import resolve
+from seqdraft.runtime.settings.unsupported import UNSUPPORTED
 from seqdraft.runtime.text.tokenizer import Text
 
 READING = ("prefix", "truncate", "src_lang", "tgt_lang")
 SCHEDULING = ("block_size", "batch_size", "batch_tokens")
-GROUPS = (settings.Lengths, settings.Constraints, settings.Stopping)
-GENERATION = (*(name for group in GROUPS for name in group.__struct_fields__), *settings.UNSUPPORTED)
+GROUPS = (Lengths, Constraints, Stopping)
+GENERATION = (*(name for group in GROUPS for name in group.__struct_fields__), *UNSUPPORTED)
 UNMATCHED = ("forced_decoder_ids", "stop_strings", "max_time")  # no peer repeats them, so they may only be unset
-BEAMS = settings.Beams.__struct_fields__
-RELAXED = settings.Acceptance.__struct_fields__
+BEAMS = Beams.__struct_fields__
+RELAXED = Acceptance.__struct_fields__
 VARIABLE = ("block_size", *RELAXED)  # what a variant may set, beside its drafter
 NO_TEXT = "The input has no text. Give a file with one item a line."
 
@@ -53,10 +55,10 @@ class Workload:
                 advice = ": docs/measuring.md says what it compares. Leave it out."
                 raise OptionError(f"{command} does not take ", Option(name), advice)
 
-    def settings(self, text: Text) -> settings.Settings:
+    def settings(self, text: Text) -> Settings:
         """The checkpoint's settings under the user's, without any relaxed rule."""
         given = self.pick(GENERATION, BEAMS) | text.target_settings(self.options.get("tgt_lang")) | {"do_sample": False}
-        return settings.resolve(self.bundle.manifest, given)
+        return resolve(self.bundle.manifest, given)
 
     def limit(self, text: Text) -> int:
         """The most tokens in an output."""

@@ -22,6 +22,13 @@ class Draft:
     def tree(self) -> Sequence[int]:
         return range(-1, len(self.tokens) - 1) if self.parents is None else self.parents
 
+    def depths(self) -> list[int]:
+        """Of each token. Those that follow the output have 1."""
+        depths = [0]
+        for parent in self.tree():
+            depths.append(depths[parent + 1] + 1)
+        return depths[1:]
+
 
 NOTHING = Draft((), ())
 
@@ -43,11 +50,8 @@ NO_DEVICE_DRAFT = DeviceDraft((), ())
 @lru_cache(maxsize=1024)
 def cut(draft: DeviceDraft, count: int, depth: int, offset: int = 0) -> DeviceDraft:
     """Its first `count` nodes of those no deeper than `depth`, for an output that lies `offset` further on."""
-    depths = {-1: 0}
-    for node, parent in enumerate(draft.parents):
-        depths[node] = depths[parent] + 1
-    kept = [node for node in range(len(draft.places)) if depths[node] <= depth][: max(0, count)]
-    smaller = pruned(Draft(draft.places, draft.places, draft.parents), kept)
+    whole = Draft(draft.places, draft.places, draft.parents)
+    smaller = pruned(whole, [node for node, level in enumerate(whole.depths()) if level <= depth][: max(0, count)])
     return DeviceDraft(tuple([place + offset for place in smaller.tokens]), tuple(smaller.tree()))
 
 

@@ -1,19 +1,18 @@
 """The one loop: admit, draft, verify, accept, retire."""
 
-import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from seqdraft.runtime.model.batch import NO_CLAIM, UNLIMITED
+from seqdraft.runtime.model.batch import NO_CACHES, UNLIMITED
 from seqdraft.runtime.model.decoder import Decoder, QueuedDraft
 from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.planning.policy import Policy
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.search.base import Search
+from seqdraft.runtime.search.base import Search, greedy_launch
 
 BATCH_SIZE = 32  # inputs at a time unless a call says otherwise, and rows shared between calls
 BATCH_TOKENS = 8192  # padded source tokens at a time, unless a call sets either limit
@@ -46,7 +45,10 @@ def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting
             for job in group.jobs:  # a user's drafter has no hold on the caches, so it fails only its own calls
                 job.error = error
     drafted, batch = decoder.clock(), decoder.batch
-    steps = 0 if queued else _greedy_steps(decoder, searches, groups, most)
+    # A user's drafter, and any with a fixed block, is asked at every step.
+    timed = len(decoder.multistep.counts) > 1 and not queued and not any(group.block_size for group in groups)
+    plain = timed and not any(search.drafts for search in searches) and not any(each.policy.custom for each in groups)
+    steps = greedy_launch(decoder, searches, most)[0] if plain else 0
     before = [search.steps for search in searches] if steps else ()
 
     verdicts = decoder.run([search.block(batch) for search in searches], queued, steps or 1)
@@ -56,22 +58,12 @@ def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting
         search.advance(verdict)
     for group in groups:
         group.policy.learn()
-    if len(decoder.multistep.counts) > 1 and not queued and not (groups and groups[0].block_size):
+    if timed:
         decoder.multistep.observe(batch.size, steps or 1, decoder.seconds, decoder.clock() - drafted)
     if steps:
         kept = [(search.steps - old, search.over) for search, old in zip(searches, before, strict=True)]
         decoder.multistep.observe_rows(sum([count for count, _ in kept]), sum([n < steps or over for n, over in kept]))
     return drafted - started
-
-
-def _greedy_steps(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting], most: int) -> int:
-    """How many to take in this launch. 0 unless every search is greedy and has no draft."""
-    if len(decoder.multistep.counts) == 1 or decoder.observer or any(search.drafts for search in searches):
-        return 0
-    if any(group.policy.custom or group.block_size for group in groups):  # those are asked at every step
-        return 0
-    usable = [search.greedy_steps() for search in searches]
-    return min(usable) and decoder.multistep.best(decoder.batch.size, min(most, max(usable)))[0]
 
 
 class DrafterLoop:
@@ -122,7 +114,7 @@ class Job:
         self.unfinished = len(self.waiting)
         self.planner, self.block_size = planner, block_size
         self.encoders: Sequence[Encoder] = planner.encoders if planner else ()
-        self.claim = planner.claim if planner else NO_CLAIM
+        self.caches = planner.caches if planner else NO_CACHES
         self.batch_size = batch_size or BATCH_SIZE
         self.batch_tokens = batch_tokens or (None if batch_size else BATCH_TOKENS)
         self.error: BaseException | None = None
@@ -153,9 +145,9 @@ class Loop:
         self._groups: list[Drafting] = []
 
     def step(self) -> None:
-        started = time.perf_counter()
+        started = self.verifier.clock()
         self._admit()
-        admitted, timings = time.perf_counter(), self.timings
+        admitted, timings = self.verifier.clock(), self.timings
         timings.encode += admitted - started
         if not self._searches:
             return
@@ -163,7 +155,7 @@ class Loop:
         self._retire()
         timings.draft += drafting
         timings.verify += self.verifier.seconds
-        timings.host += time.perf_counter() - admitted - drafting - self.verifier.seconds
+        timings.host += self.verifier.clock() - admitted - drafting - self.verifier.seconds
 
     def abort(self, error: BaseException) -> None:
         """A step failed, so the caches cannot be trusted. Jobs that had rows in them fail with it."""
@@ -193,19 +185,19 @@ class Loop:
             joining.append(job.active[-1].row)
             encoders.update(job.encoders)
         if joining or self._leaving:
-            self.batch.seat(self._leaving, joining, sorted(encoders), self._upcoming(len(joining)))
+            self.batch.assign_slots(self._leaving, joining, sorted(encoders), self._upcoming(len(joining)))
             self._leaving = set()
             self._arrange()
 
     def _affordable(self, waiting: list[Job]) -> list[Job]:
         """Where a drafter's caches do not fit beside those in use, the batch drains, and the oldest jobs go first."""
-        if all(self.batch.grant(job.claim) for job in waiting):
+        if all(self.batch.grant(job.caches) for job in waiting):
             return waiting
         if len(self.batch.rows) > len(self._leaving):
             return []
         self.batch.revoke()
         self._leaving = set()
-        return [job for job in waiting if self.batch.grant(job.claim)]
+        return [job for job in waiting if self.batch.grant(job.caches)]
 
     def _upcoming(self, joined: int) -> Iterable[Row]:
         """The inputs that will be admitted next, if that is certain, up to a batch with those that have just joined."""

@@ -10,15 +10,15 @@ from seqdraft.bundle.folder import DRAFTER_KINDS, WEIGHTS, Bundle
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.drafters.half_twin import HalfTwinDrafter
 from seqdraft.runtime.drafters.lookahead import LookaheadDrafter
 from seqdraft.runtime.drafters.registry import KINDS
 from seqdraft.runtime.drafters.smaller_model import ModelDrafter, check_compatible
+from seqdraft.runtime.drafters.twin import HalfTwinDrafter
 from seqdraft.runtime.drafters.user import UserDrafter
 from seqdraft.runtime.loop import BATCH_SIZE, DrafterLoop
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.decoder import Decoder
-from seqdraft.runtime.planning.planner import Planner, claim_of
+from seqdraft.runtime.planning.planner import Planner, caches_of
 from seqdraft.runtime.text.tokenizer import Text
 
 log = logging.getLogger("seqdraft")
@@ -77,7 +77,7 @@ class Planners:
         if reason := self._missing.get(name):
             raise OptionError(reason)
         if name != "auto":
-            self._batch.check_fits(claim_of([drafter := self._make(name)]))
+            self._batch.check_fits(caches_of([drafter := self._make(name)]))
             return [drafter]
         # Each trained drafter reads every source that it might draft for, so `auto` takes only the best.
         lesser = [kind for kind in self.available if kind in DRAFTER_KINDS][1:]
@@ -85,7 +85,7 @@ class Planners:
         for kind in (kind for kind in self.available if kind not in lesser):
             if self._is_half_twin(kind) and not self._half_twin_fits():
                 continue
-            if self._batch.rows_with(claim_of([*chosen, drafter := self._make(kind)])):  # within max_cache_bytes
+            if self._batch.rows_with(caches_of([*chosen, drafter := self._make(kind)])):  # within max_cache_bytes
                 chosen.append(drafter)
         return chosen
 
@@ -121,7 +121,7 @@ class Planners:
             if kind is HalfTwinDrafter and engine.most_steps == 1:
                 raise OptionError(f"The twin needs our kernels, and it would run on {engine.kernels}. Use input.")
             drafter = kind(self._verifier, self._text, Batch(engine, bundle, self._batch.max_cache_bytes))
-            self._batch.check_fits(claim_of([drafter]))
+            self._batch.check_fits(caches_of([drafter]))
             stack.pop_all()
         self.batches.append(drafter.own)
         return self._with_loop(drafter)

@@ -1,13 +1,60 @@
-"""One output in the making."""
+"""One output in the making, and its share of the caches."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.ids import Ids, shared_length
 from seqdraft.runtime.rules.rules import Rules
-from seqdraft.runtime.slot import Slot
+
+
+class Slot:
+    """A row's share of the caches.
+
+    The batch gives it its `index`. Whoever decodes in it says afterwards, through `keep`, how much still counts.
+    """
+
+    __slots__ = ("_drafters", "encoders", "filled", "index", "newest_state")
+
+    def __init__(self) -> None:
+        self.index = -1
+        self.filled = 0  # places in use in the decoder's cache. For one output that is its length, less any unread
+        self.encoders: tuple[Any, ...] = ()  # that have read the row's window into it, so that another row may reuse it
+        # A decoder's `States`, and the place there of the one that chose the newest token.
+        self.newest_state: tuple[Any, int] | None = None
+        self._drafters: dict[str, Ids] = {}  # by trained drafter: the tokens in its own cache
+
+    def keep(self, places: int, newest_state: tuple[Any, int] | None = None) -> None:
+        """Caches are written in place, so dropping a rejected draft is only this."""
+        self.filled, self.newest_state = places, newest_state or self.newest_state
+
+    def fork(self, filled: int | None = None) -> "Slot":
+        """The same memory, for a stand-in row that counts its places by itself. Drafters' caches stay in common."""
+        other = Slot()
+        other.index, other.newest_state, other._drafters = self.index, self.newest_state, self._drafters
+        other.filled = self.filled if filled is None else filled
+        return other
+
+    def drafter_filled(self, kind: str) -> int:
+        return len(self._drafters.get(kind, ()))
+
+    def drafter_reads(self, kind: str, tokens: Ids) -> int:
+        """Note that a drafter's cache is about to hold these. -> how many, short of the newest, it holds already"""
+        held, self._drafters[kind] = self._drafters.get(kind, ()), tokens
+        return shared_length(held, tokens[:-1])
+
+    def drafter_wrote(self, kind: str, output: Ids, tokens: Ids) -> None:
+        """Its own draft follows that output in its cache, unless it has read another beam since."""
+        if self._drafters[kind][1:] == output:
+            self._drafters[kind] += tokens
+
+    def forget_drafts(self) -> None:
+        self._drafters.clear()
+
+    def extent(self) -> int:
+        """The places that must survive when the caches are laid out again."""
+        return max([self.filled + 1, *map(len, self._drafters.values())])
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +84,16 @@ class Row:
     rejected: tuple[Ids, list[int]] | None = None  # the latest draft's rejected tokens, and the choice at each of them
     state: dict[Any, Any] = field(default_factory=dict, init=False)  # drafters' notes on this row
 
+    @property
+    def behind(self) -> int:
+        """How many tokens before the newest the decoder has yet to read."""
+        return len(self.output) - self.slot.filled
+
+    @property
+    def left(self) -> int:
+        """How deep a draft can go within the output's limit, since the verifier adds a token."""
+        return self.rules.limit - len(self.output) - 1
+
     def unread(self) -> Ids:
         """The tokens that the decoder has yet to read. Usually just the newest."""
         filled = self.slot.filled
@@ -44,6 +101,4 @@ class Row:
 
     def room(self, block_size: int) -> int:
         """How far a draft can go within a block, and within the output's limit."""
-        done = len(self.output)
-        room = min(block_size - done + self.slot.filled, self.rules.limit - done - 1)
-        return room if room > 0 else 0
+        return max(0, min(block_size - self.behind, self.left))

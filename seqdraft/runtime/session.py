@@ -1,9 +1,13 @@
 """An open bundle on an engine: its caches, verifier, loop and drafters."""
 
+import ctypes
+import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 
 from seqdraft.bundle.folder import Bundle
+from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.loop import Loop
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.caches import Field
@@ -11,7 +15,7 @@ from seqdraft.runtime.model.decoder import Clock, Decoder, Verdict
 from seqdraft.runtime.model.shortlist import verifier_head
 from seqdraft.runtime.planners import Openers, Planners
 from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.scheduler import Scheduler
+from seqdraft.runtime.scheduler import CLOSED, Scheduler
 from seqdraft.runtime.settings.options import NO_DECODING, resolve
 from seqdraft.runtime.text.tokenizer import Text
 from seqdraft.runtime.warmup import run_shapes
@@ -53,9 +57,9 @@ class Session:
                 self.engine.load(self.batch.graphs[name])
             if planner:
                 planner.load()
-                if not self.batch.grant(planner.claim):
+                if not self.batch.grant(planner.caches):
                     self.batch.revoke()
-                    self.batch.grant(planner.claim)
+                    self.batch.grant(planner.caches)
             run_shapes(self.loop.verifier, resolve(self.bundle.manifest, NO_DECODING), batch_size)
 
     def release(self) -> None:
@@ -63,3 +67,35 @@ class Session:
         self.planners.close()
         self.batch.scratch.forget_views()
         self.engine.close()
+
+
+class Sessions:
+    """A session for each process, since an engine's threads and locks do not survive a fork."""
+
+    def __init__(self, open_session: Callable[[], Session]) -> None:
+        self._open, self._closed = open_session, False
+        self._sessions: dict[int, Session] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def current(self) -> Session:
+        """This process's, opened on first use."""
+        if (process := os.getpid()) not in self._sessions:
+            with self._locks.setdefault(process, threading.Lock()):
+                if self._closed:
+                    raise SeqdraftError(CLOSED)
+                if process not in self._sessions:
+                    self._sessions[process] = self._open()
+        return self._sessions[process]
+
+    def close(self, release: Callable[[], object]) -> None:
+        """Let the current step end, then call `release`."""
+        if session := self._sessions.get(os.getpid()):
+            session.scheduler.close(release)
+        self._closed = True
+
+    def release(self) -> None:
+        for process, session in self._sessions.items():
+            if process == os.getpid():
+                session.release()
+            else:  # never freed, even at exit: its engine would wait for threads that only the parent has
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))

@@ -15,14 +15,14 @@ def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:
     widths = engine.buckets("block", batch.max_block + 1)[::-1]
     audio = batch.bundle.manifest.architecture.audio
     lengths = [batch.max_source] if audio else engine.buckets("source", batch.max_source)[::-1]
-    sized = not engine.waits
+    counts, sized = decoder.multistep.counts[:0:-1], not engine.waits
     try:
         # Largest first, so that every buffer gets its lasting address before a call is captured with it.
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):
             for length in lengths:
                 for _ in range(2):  # an engine may capture a call only when it comes again
                     rows = [Row((0,) * min(length, batch.max_source), (), (), True, rules) for _ in range(count)]
-                    batch.seat(set(batch.rows), rows)
+                    batch.assign_slots(set(batch.rows), rows)
                 for keys in reversed(engine.buckets("keys", capacity.cache)):
                     batch.pool.resize("capacity", keys, ())
                     for width in (width for width in widths for _ in range(2) if width <= keys):
@@ -31,11 +31,9 @@ def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:
                             decoder.run([Block(row, (0,) * width, keys - width, width, FOR_BEAMS) for row in rows])
                             sized = True
                         decoder.run(blocks)
-                    for steps in (
-                        steps for steps in decoder.multistep.counts[:0:-1] for _ in range(2) if steps <= keys
-                    ):
+                    for steps in (steps for steps in counts for _ in range(2) if steps <= keys):
                         decoder.run([Block(row, (0,), keys - steps, 1) for row in rows], steps=steps)
-        batch.seat(set(batch.rows), [])
+        batch.assign_slots(set(batch.rows), [])
     except BaseException:
         batch.clear()
         raise

@@ -6,6 +6,7 @@ import pytest
 
 from seqdraft import Generator
 from tests import tiny
+from tests.watching import RemoteEngine, engine_of, spied, watched
 
 TEXTS = tiny.sentences(7, seed=3) + tiny.sentences(4, seed=5, longest=55)  # in two buckets of source length
 
@@ -108,3 +109,22 @@ def test_fp16_stays_close_to_fp32(bundle, generator, on_gpu):
     with on_gpu(bundle("t5-gated", "fp16")) as gpu:
         for ours, full in zip(gpu.score(TEXTS, targets), generator("t5-gated").score(TEXTS, targets), strict=True):
             assert ours.logprobs == pytest.approx(full.logprobs, abs=0.2)
+
+
+@pytest.mark.parametrize("block_size", [6, 16], ids=["chain", "tree"])
+def test_ar_drafts_alike_however_many_steps_share_a_launch(with_drafters, block_size):
+    class OneStep(RemoteEngine):
+        waits = False
+
+    def drafts(engine):
+        made = []
+        with watched(with_drafters(), engine) as generator:
+            ar = spied(generator, "ar", lambda draft, *asked: made.extend(new := draft(*asked)) or new)
+            ar.drafters[0].queue = lambda *_: None  # as when another call's drafter has the verifier's launch
+            generator.generate(TEXTS[:5], "", ar, block_size, 3, max_new_tokens=16)
+            return [(draft.tokens, draft.parents) for draft in made], engine_of(generator).launches
+
+    (singly, many), (together, few) = drafts(OneStep), drafts(RemoteEngine)
+    assert together == singly
+    assert any(parents for _, parents in singly) == (block_size == 16)
+    assert few < 0.6 * many

@@ -3,6 +3,8 @@
 The null GPU counts these for the real CUDA provider. Here are TensorRT's, and those that need values.
 """
 
+import time
+
 import numpy as np
 import pytest
 
@@ -11,8 +13,8 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.base import row_copies
 from seqdraft.engines.gpu import captures
 from seqdraft.engines.ort.cuda import CudaEngine
-from seqdraft.generator import session_of
-from seqdraft.runtime.model.decoder import Decoder
+from seqdraft.generator import generator_on, openers, session_of
+from seqdraft.runtime.session import Session
 from tests import tiny
 
 pytestmark = pytest.mark.simulated_gpu
@@ -88,12 +90,18 @@ def test_tensorrt_reads_only_the_keys_in_use(checkpoint, compiled, request, tmp_
     assert {each["cross.0.key"].shape[2] for each in shapes} == {32}
 
 
-def test_encoding_is_over_before_the_step_is_timed(t5, simulated, monkeypatch):
-    run, waiting = Decoder.run, []
-    monkeypatch.setattr(Decoder, "run", lambda *given: waiting.extend(*simulated.device.queues.values()) or run(*given))
-    with simulated.open(t5, "cuda") as generator:
-        assert all(result.steps for result in generator.generate(TEXTS, batch_size=2, max_new_tokens=8))
-    assert waiting == []
+def test_encoding_is_over_before_the_step_is_timed(t5, simulated):
+    waiting = []
+
+    def clock():  # a step may be zeroing new buffers of its own
+        waiting.append([work for work in list(*simulated.device.queues.values()) if "Memset" not in repr(work)])
+        return time.perf_counter()
+
+    with generator_on(Session(Bundle.open(t5), openers("cuda", 1), clock=clock)) as generator:
+        results = generator.generate(TEXTS, drafter="input", batch_size=2, max_new_tokens=8)
+    assert all(result.steps for result in results)
+    assert waiting
+    assert not any(waiting)
 
 
 @each_engine

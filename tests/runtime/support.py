@@ -5,6 +5,8 @@ import random
 import torch
 
 from seqdraft import Draft
+from seqdraft.generator import request_of
+from seqdraft.runtime.request.stream import finish
 from tests import tiny
 
 STYLES = ("right", "wrong", "spoilt", "end inside", "past the end", "empty", "too long", "overconfident")
@@ -84,3 +86,11 @@ def teacher_forced(checkpoint, text, output):
 
 def logprobs(checkpoint, text, output):
     return teacher_forced(checkpoint, text, output)[range(len(output)), output].tolist()
+
+
+def guided(generator, source, guide, **options):
+    """The result for a source whose drafters are to copy `guide`, as if the model copied its source."""
+    request = request_of(generator, [source], options)
+    request.job.waiting[0].row.guide = tuple(guide)
+    finish(request.session.scheduler, request.job)
+    return request.results()[0]

@@ -4,7 +4,7 @@ import pytest
 
 from seqdraft.engines.base import Run
 from seqdraft.generator import session_of
-from seqdraft.runtime.multistep import LONGEST_LAUNCH, MultiStep
+from seqdraft.runtime.costs import LONGEST_LAUNCH, MultiStep
 from tests import tiny
 from tests.runtime.support import Watcher
 from tests.watching import RemoteEngine, StepClock, engine_of, watched

@@ -5,23 +5,19 @@ Which nodes those are is settled beforehand, so several steps can share a launch
 
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
-from seqdraft.bundle.graphs import ALTERNATIVES, CPU_WEIGHTS, Graphs
+from seqdraft.bundle.graphs import ALTERNATIVES
 from seqdraft.runtime.drafters.distilled import CachingDrafter
 from seqdraft.runtime.drafters.trained import Feed
 from seqdraft.runtime.drafters.trees import USUAL, Shape
 from seqdraft.runtime.model.block import chain_distances, mark_tree, tree_layout
 from seqdraft.runtime.model.caches import INT
-from seqdraft.runtime.model.decoder import Decoder, QueuedDraft
+from seqdraft.runtime.model.decoder import QueuedDraft
 from seqdraft.runtime.model.launch import Arrays
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.text.tokenizer import Text
 
-FEW = 4  # rows up to which 8-bit weights are the faster
-ONE_THREAD_BYTES = 4 << 20  # of weights that one thread reads in less time than it takes to share them out
 BROAD = 4  # nodes extended in a step, where verifying them is nearly free
 
 
@@ -42,31 +38,20 @@ class ArShape(Shape):
 
 
 class ArDrafter(CachingDrafter):
-    def __init__(self, verifier: Decoder, text: Text, folder: Path, graphs: Graphs) -> None:
-        super().__init__(verifier, text, folder, graphs)
-        self._for_few = self.graph
-        if "quantised" in graphs:
-            small = (folder / CPU_WEIGHTS).stat().st_size < ONE_THREAD_BYTES
-            self._for_few = graphs["quantised"]._replace(single_threaded=small)
-
-    def load(self) -> None:
-        super().load()
-        self.batch.engine.load(self._for_few)
-
     def shape(self, rows: Sequence[Row], block_size: int, depth: int, *, broad: bool) -> ArShape:
         width = min(BROAD, self.batch.max_block) if broad else 1
         return _shape(max(1, min(depth, self.batch.max_block // width + 1, self.reach if broad else depth)), width)
 
     def advance(self, rows: Sequence[Row], shape: ArShape, steps: range, drafted: list[list[int]]) -> list[QueuedDraft]:
-        graph, parts = self._for_few if self.batch.size <= FEW else self.graph, []
+        parts = []
         if 0 in steps:
             starts, unread = self.unread(rows, self.batch.max_block + 1)
-            parts.append(self.part(graph, *self.block_inputs(rows, starts, unread, [len(each) - 1 for each in unread])))
+            parts.append(self.part(*self.block_inputs(rows, starts, unread, [len(each) - 1 for each in unread])))
         if steps[-1]:
             given, states = self.state_inputs((), ())
             read = slice((max(1, steps.start) - 1) * shape.width, steps[-1] * shape.width)
             given |= self._nodes(shape, read, drafted)
-            parts.append(self.part(graph, given, states, _feed(shape, steps)))
+            parts.append(self.part(given, states, _feed(shape, steps)))
         return parts
 
     def note_read(self, rows: Sequence[Row], shape: ArShape, drafted: list[list[int]]) -> None:

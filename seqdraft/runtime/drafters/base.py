@@ -13,17 +13,17 @@ from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.text.tokenizer import Text
 
-__all__ = ["BaseDrafter", "Draft", "Forecast"]
+__all__ = ["BaseDrafter", "BeamDraft", "Draft"]
 
 
-class Forecast(NamedTuple):
+class BeamDraft(NamedTuple):
     """Where a beam search will go."""
 
     drafts: Sequence[Draft]  # after each beam
     confidence: Sequence[float]  # for each level, that all its beams are in the drafts if those before it were
 
 
-NO_FORECAST = Forecast((), ())
+NO_BEAM_DRAFT = BeamDraft((), ())
 
 
 class BaseDrafter(ABC):
@@ -37,11 +37,6 @@ class BaseDrafter(ABC):
     def __init__(self, verifier: Decoder, text: Text) -> None:
         """`verifier` is the decoder that it drafts for, which may be another drafter's."""
         self.verifier, self.batch, self.text = verifier, verifier.batch, text
-
-    @classmethod
-    def missing(cls, batch: Batch) -> str | None:
-        """Why it cannot be used with this bundle and engine, and the fix."""
-        return None
 
     @abstractmethod
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
@@ -63,29 +58,28 @@ class BaseDrafter(ABC):
         """Draft in the verifier's own launch, if it can. -> the shape of every row's draft, and its parts of that"""
         return None
 
-    def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
+    def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
         """By default, each beam goes on as it would alone."""
-        tips = [search.tips() for search in searches]
+        beam_rows = [search.beam_rows() for search in searches]
         drafts: dict[Row, Draft] = {}
-        for asked in by_beam(tips) if self.own_caches else [[row for rows in tips for row in rows]]:
+        for asked in by_beam(beam_rows) if self.own_caches else [[row for rows in beam_rows for row in rows]]:
             drafts |= zip(asked, self.draft(asked, depth), strict=True)
-        found = [[drafts[row] for row in rows] for rows in tips]
-        return [Forecast(each, [min(level) for level in zip(*map(_by_level, each), strict=False)]) for each in found]
+        found = [[drafts[row] for row in rows] for rows in beam_rows]
+        return [BeamDraft(each, [min(level) for level in zip(*map(_by_level, each), strict=False)]) for each in found]
 
     def branches(self, row: Row) -> bool:
         """Whether a row's draft may be a tree."""
         return self.batch.takes_trees and not row.lossy
 
 
-def by_beam(tips: Sequence[Sequence[Row]]) -> list[list[Row]]:
+def by_beam(beam_rows: Sequence[Sequence[Row]]) -> list[list[Row]]:
     """Each search's first beam, then each one's second, and so on."""
-    return [[rows[beam] for rows in tips if beam < len(rows)] for beam in range(max(map(len, tips)))]
+    return [[rows[beam] for rows in beam_rows if beam < len(rows)] for beam in range(max(map(len, beam_rows)))]
 
 
 def _by_level(draft: Draft) -> list[float]:
+    """The confidence of the first token at each depth."""
     levels: dict[int, float] = {}
-    depths = {-1: -1}
-    for node, (parent, confidence) in enumerate(zip(draft.tree(), draft.confidence, strict=False)):
-        depths[node] = depths[parent] + 1
-        levels.setdefault(depths[node], confidence)
+    for depth, confidence in zip(draft.depths(), draft.confidence, strict=False):
+        levels.setdefault(depth, confidence)
     return list(levels.values())

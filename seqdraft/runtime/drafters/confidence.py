@@ -9,7 +9,7 @@ from seqdraft.runtime.model.decoder import Verdict
 from seqdraft.runtime.rules.logarithms import log_total
 
 SCALES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
-STRAY = 0.001  # the chance of a wrong token at any margin
+ERROR_FLOOR = 0.001  # the chance of a wrong token at any margin
 CLEAR = 2.0  # a margin above which that is the only way to be wrong
 MEMORY = 0.995  # of the evidence so far, at each token with a smaller margin
 
@@ -48,7 +48,7 @@ class ByMargin(ByProbability):
 
     def chance(self, evidence: float) -> float:
         if not evidence < CLEAR:
-            return 1 - STRAY
+            return 1 - ERROR_FLOOR
         return sum(belief * right for belief, right in zip(self._belief, _chances(evidence), strict=True))
 
     def learn(self, evidence: Sequence[float], drafted: Sequence[int], actual: Sequence[int]) -> None:
@@ -69,4 +69,4 @@ class ByMargin(ByProbability):
 
 
 def _chances(margin: float) -> list[float]:
-    return [1 - STRAY - 0.5 * math.exp(-margin / scale) for scale in SCALES]
+    return [1 - ERROR_FLOOR - 0.5 * math.exp(-margin / scale) for scale in SCALES]

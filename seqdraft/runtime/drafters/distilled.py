@@ -1,30 +1,28 @@
 """What the drafters that `seqdraft train` makes share at run time: their caches, and the verifier's states."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 
-from seqdraft.bundle.drafters import DrafterConfig, read_config
-from seqdraft.bundle.graphs import Graphs
+from seqdraft.bundle.drafters import DrafterConfig
 from seqdraft.runtime.drafters.trained import TrainedDrafter
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.block import chain_distances
 from seqdraft.runtime.model.caches import INT
-from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.model.launch import Arrays, Tensors
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.text.tokenizer import Text
 
 NOWHERE = 1 << 20  # a place past any block
 
 
 class DistilledDrafter(TrainedDrafter):
-    def __init__(self, verifier: Decoder, text: Text, folder: Path, graphs: Graphs) -> None:
-        super().__init__(verifier, text, folder, graphs)
-        self.config = config = read_config(folder, DrafterConfig)
-        self.reach = config.block
-        self.start = self.batch.bundle.manifest.architecture.decoder.vocab_size  # its first token; nar's masks follow
+    config_type = DrafterConfig
+
+    @cached_property
+    def start(self) -> int:
+        """Its first token, which follows the vocabulary. nar's masks come after that."""
+        return self.batch.bundle.manifest.architecture.decoder.vocab_size
 
     def state_inputs(self, rows: Sequence[Row], places: Sequence[int]) -> tuple[Arrays, Tensors]:
         """The state that chose each row's newest token, and by slot, the place in the block that reads it."""
@@ -62,7 +60,7 @@ class CachingDrafter(DistilledDrafter):
         while max(map(len, unread)) > most:
             early = [tokens[: min(len(tokens) - 1, batch.max_block + 1)] for tokens in unread]
             inputs = self.block_inputs((), starts, [tokens or (0,) for tokens in early], [0] * len(starts))
-            self.run([self.part(self.graph, *inputs)])
+            self.run([self.part(*inputs)])
             starts = [start + len(tokens) for start, tokens in zip(starts, early, strict=True)]
             unread = [tokens[len(read) :] for tokens, read in zip(unread, early, strict=True)]
         return starts, unread

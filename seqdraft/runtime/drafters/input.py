@@ -22,7 +22,7 @@ AMENDED = 0.6
 CONTEXT = 2  # tokens before a place by which it is known again
 # Other matches become side branches where a node costs at most this share of a call.
 CHEAP_NODES = 0.03
-RIVALS, RIVAL_LENGTH, RIVAL = 2, 4, 0.1  # how many, how long, and the chance of each one's first token
+BRANCHES, BRANCH_LENGTH, BRANCH_CHANCE = 2, 4, 0.1  # how many, how long, and the chance of each one's first token
 
 
 # The place in the guide to draft from, where the output last agreed with the guide, and how many tokens
@@ -61,11 +61,11 @@ class Alignment:
         self._output = output
         return cursors[-1]
 
-    def rivals(self, output: Ids) -> list[int]:
+    def other_places(self, output: Ids) -> list[int]:
         """Other places to draft from: further matches of the newest token, and past an insertion or a deletion."""
         following, anchor, _ = self.follow(output)
         matches = [self._match(place, anchor, output, len(output)) for place in self._places.get(output[-1], ())]
-        return [*(place + 1 for _, _, place in sorted(matches, reverse=True)[:RIVALS]), anchor, following + 1]
+        return [*(place + 1 for _, _, place in sorted(matches, reverse=True)[:BRANCHES]), anchor, following + 1]
 
     def _advance(self, cursor: Cursor, output: Ids, end: int) -> Cursor:
         guide, token, (place, anchor, matched) = self._guide, output[end - 1], cursor
@@ -108,7 +108,7 @@ class InputDrafter(BaseDrafter):
         drafts = [self._copy(row, block_size) for row in rows]
         if rows[0].fixed_block or self.verifier.costs.slope(self.batch.size) > CHEAP_NODES:
             return drafts
-        return [self._with_rivals(row, draft, block_size) for row, draft in zip(rows, drafts, strict=True)]
+        return [self._with_branches(row, draft, block_size) for row, draft in zip(rows, drafts, strict=True)]
 
     def _copy(self, row: Row, block_size: int) -> Draft:
         if (alignment := row.state.get(self)) is None:
@@ -126,15 +126,15 @@ class InputDrafter(BaseDrafter):
             copied, sure = _copied(row, alignment, row.output + tokens, block_size - len(tokens))
         return Draft(tokens + copied, confidence + sure)
 
-    def _with_rivals(self, row: Row, draft: Draft, block_size: int) -> Draft:
+    def _with_branches(self, row: Row, draft: Draft, block_size: int) -> Draft:
         if not row.output or not self.branches(row):
             return draft
         alignment: Alignment = row.state[self]
         firsts, branches = set(draft.tokens[:1]), []
-        for place in alignment.rivals(row.output):
-            if (copied := row.guide[place : place + RIVAL_LENGTH]) and copied[0] not in firsts:
+        for place in alignment.other_places(row.output):
+            if (copied := row.guide[place : place + BRANCH_LENGTH]) and copied[0] not in firsts:
                 firsts.add(copied[0])
-                branches.append(Draft(copied, (RIVAL, *CONFIDENCE[1 : len(copied)])))
+                branches.append(Draft(copied, (BRANCH_CHANCE, *CONFIDENCE[1 : len(copied)])))
         room = max(block_size // 2, block_size - sum(len(branch.tokens) for branch in branches))
         return reduce(joined, branches, Draft(draft.tokens[:room], draft.confidence[:room]))
 

@@ -16,7 +16,7 @@ from seqdraft.runtime.text.tokenizer import Text
 
 class Named(NamedTuple):
     make: Callable[[Decoder, Text], BaseDrafter]
-    missing: Callable[[Batch], str | None] = BaseDrafter.missing  # why it cannot be used, and the fix
+    missing: Callable[[Batch], str | None] = lambda _: None  # why it cannot be used here, and the fix
 
 
 # `auto` asks the first whenever it drafts, and weighs the others, which are listed best first.

@@ -7,47 +7,40 @@ from dataclasses import replace
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import OptionError
 from seqdraft.runtime.draft import Draft
-from seqdraft.runtime.drafters.base import NO_FORECAST, Forecast
-from seqdraft.runtime.drafters.confidence import ByProbability
-from seqdraft.runtime.drafters.lookahead import LookaheadDrafter
-from seqdraft.runtime.drafters.lookahead_beams import DISAGREEMENT, search_apart
+from seqdraft.runtime.drafters.base import NO_BEAM_DRAFT, BeamDraft
+from seqdraft.runtime.drafters.lookahead import DISAGREEMENT, LookaheadDrafter, search_apart
 from seqdraft.runtime.ids import shared_length
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.model.shortlist import verifier_head
-from seqdraft.runtime.row import Features, Row, Source
+from seqdraft.runtime.row import Features, Row, Slot, Source
 from seqdraft.runtime.search.beams import BeamSearch
-from seqdraft.runtime.slot import Slot
 from seqdraft.runtime.text.tokenizer import Text
 
 
 def check_compatible(small: Bundle, verifier: Batch, text: Text) -> None:
     ours, theirs = verifier.bundle.manifest, small.manifest
-    heard = [audio and (audio.mels, audio.positions) for audio in (ours.architecture.audio, theirs.architecture.audio)]
-    if heard[0] != heard[1]:
-        raise OptionError(
-            f"{theirs.origin.model} cannot draft for {ours.origin.model}: their encoders read different inputs. "
-            "Choose a model of the same family, and for speech one with as many mel bins."
-        )
+    windows = [each and (each.mels, each.positions) for each in (ours.architecture.audio, theirs.architecture.audio)]
+    refusal = f"{theirs.origin.model} cannot draft for {ours.origin.model}"
+    if windows[0] != windows[1]:
+        fix = "Choose a model of the same family, and for speech one with as many mel bins."
+        raise OptionError(f"{refusal}: their encoders read different inputs. {fix}")
     sizes = [(m.architecture.encoder.vocab_size, m.architecture.decoder.vocab_size) for m in (ours, theirs)]
     if sizes[0] != sizes[1] or Text(small).vocabularies() != text.vocabularies():
-        raise OptionError(
-            f"{theirs.origin.model} cannot draft for {ours.origin.model}: their vocabularies differ. "
-            "Choose a model with the same tokenizer."
-        )
+        raise OptionError(f"{refusal}: their vocabularies differ. Choose a model with the same tokenizer.")
 
 
 class ModelDrafter(LookaheadDrafter):
     """Keeps a batch of its own, with a stand-in for each row that it is asked about."""
 
-    least, beam_noise = 0.45, DISAGREEMENT
+    least, noise = 0.45, DISAGREEMENT
     helpers: Sequence[str] = ("input",)
 
     def __init__(self, verifier: Decoder, text: Text, own: Batch) -> None:
         super().__init__(verifier, text)
         self.own, self.batches = own, [own]
-        self.decoder, self.judge = Decoder(verifier_head(own), verifier.clock), ByProbability()
+        self.decoder = Decoder(verifier_head(own), verifier.clock)
         self._stand_ins: dict[Row, Row] = {}
         ours, theirs = (batch.bundle.manifest.architecture.audio for batch in (self.batch, own))
         self._shares_encoder = bool(ours and theirs and ours.encoder_sha256 == theirs.encoder_sha256)
@@ -56,35 +49,36 @@ class ModelDrafter(LookaheadDrafter):
             own.encoder = own.encoder._replace(graph=own.graphs["project"])
 
     def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        with self._seated(rows, lambda row: len(row.output)) as stand_ins:
+        with self._with_slots(rows, lambda row: len(row.output)) as stand_ins:
             for row, other in stand_ins.items():
                 other.slot.keep(min(other.slot.filled, len(row.output), shared_length(other.output, row.output) + 1))
                 other.output = row.output
             depth = min(block_size, self.own.max_output - max((len(row.output) for row in stand_ins), default=0))
             return self.draft_ahead(rows, stand_ins, depth, helped=True)
 
-    def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
+    def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
         by_row = {search.row: search for search in searches if not search.row.rules.calls_back}
-        with self._seated(list(by_row), lambda row: by_row[row].level) as stand_ins:
-            ahead = {row: search_apart(by_row[row], other, self.beam_noise) for row, other in stand_ins.items()}
+        with self._with_slots(list(by_row), lambda row: by_row[row].level) as stand_ins:
+            ahead = {row: search_apart(by_row[row], other, self.noise) for row, other in stand_ins.items()}
             depth = min(depth, self.own.max_output - max((by_row[row].level for row in stand_ins), default=0))
             self.run_ahead(list(ahead.values()), depth, helped=False)
-        return [ahead[search.row].forecast() if search.row in ahead else NO_FORECAST for search in searches]
+        return [ahead[search.row].draft() if search.row in ahead else NO_BEAM_DRAFT for search in searches]
 
     def can_draft_for(self, row: Row) -> bool:
         return len(row.source) <= self.own.max_source
 
     @contextmanager
-    def _seated(self, rows: Sequence[Row], length: Callable[[Row], int]) -> Iterator[dict[Row, Row]]:
+    def _with_slots(self, rows: Sequence[Row], length: Callable[[Row], int]) -> Iterator[dict[Row, Row]]:
         """Rows beyond the smaller model's own limits get no stand-in."""
         own = self.own
         old = self._stand_ins if own.rows else {}  # its caches may have been freed for another drafter's
-        able = [row for row in rows if self.can_draft_for(row) and length(row) < self.own.max_output][: own.max_rows]
+        able = [row for row in rows if self.can_draft_for(row) and length(row) < own.max_output][: own.max_rows]
         new = {row: old.get(row) or replace(row, source=self._source(row), slot=Slot(), lossy=False) for row in able}
         self._stand_ins = new
         try:
             if old.keys() != new.keys():
-                own.seat(set(old.values()) - set(new.values()), [row for row in new.values() if row.slot.index < 0])
+                joining = [row for row in new.values() if row.slot.index < 0]
+                own.assign_slots(set(old.values()) - set(new.values()), joining)
             yield new
         except BaseException:
             own.clear()

@@ -1,26 +1,21 @@
 """The SpecDec authors' own drafter, converted from fairseq. It reads the whole output again for each draft."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from seqdraft.bundle.drafters import SpecDecConfig, read_config
-from seqdraft.bundle.graphs import Graphs, aligned
+from seqdraft.bundle.drafters import SpecDecConfig
+from seqdraft.bundle.graphs import aligned
 from seqdraft.runtime.drafters.trained import OnePassDrafter
 from seqdraft.runtime.model.caches import INT
-from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.model.launch import Arrays, Tensors
 from seqdraft.runtime.row import Row
-from seqdraft.runtime.text.tokenizer import Text
 
 MASK = 3  # fairseq's <unk>
 
 
 class SpecDecDrafter(OnePassDrafter):
-    def __init__(self, verifier: Decoder, text: Text, folder: Path, graphs: Graphs) -> None:
-        super().__init__(verifier, text, folder, graphs)
-        self.reach = read_config(folder, SpecDecConfig).block
+    config_type = SpecDecConfig
 
     def inputs(self, rows: Sequence[Row], count: int, picks: int) -> tuple[Arrays, Tensors]:
         batch, most = self.batch, aligned(self.batch.bundle.manifest.capacity.cache)

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from seqdraft.bundle import drafters as files
-from seqdraft.bundle.graphs import ALTERNATIVES, Graph, Graphs
+from seqdraft.bundle.graphs import ALTERNATIVES, CPU_WEIGHTS, Graphs
 from seqdraft.engines.base import Copy, Operation, Run
 from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.draft import NOTHING, DeviceDraft, Draft
 from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.drafters.trees import Shape, usual_tree
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.binding import PER_STEP
 from seqdraft.runtime.model.caches import FLOAT, INT, output_fields, source_fields
+from seqdraft.runtime.model.call import PER_STEP
 from seqdraft.runtime.model.decoder import Decoder, QueuedDraft, by_slot
 from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.model.launch import Arrays, Binding, Part, Spec, Tensors
@@ -27,6 +27,8 @@ from seqdraft.runtime.row import Row
 from seqdraft.runtime.text.tokenizer import Text
 
 ALTERNATIVE_PRICE = 2.5  # a side branch's least chance, in units of the time that verifying a token takes
+FEW = 4  # rows up to which 8-bit weights are the faster
+ONE_THREAD_BYTES = 4 << 20  # of weights that one thread reads in less time than it takes to share them out
 LONGEST = 24  # tokens in a draft that stops when it is unsure
 BLIND_STEPS = 4  # between one look at a draft and the next, where looking means waiting for a device
 
@@ -65,15 +67,20 @@ class TrainedDrafter(BaseDrafter):
     """
 
     own_caches = True
-    reach: int  # the most tokens in a chain that it learnt to draft
+    config_type: Any  # of its config.json
 
     def __init__(self, verifier: Decoder, text: Text, folder: Path, graphs: Graphs) -> None:
         super().__init__(verifier, text)
-        self.graph = graphs["draft"]
+        self.config = files.read_config(folder, self.config_type)
+        self.reach: int = self.config.block  # the most tokens in a chain that it learnt to draft
+        self.graph = self._for_few = graphs["draft"]
+        if "quantised" in graphs:
+            small = (folder / CPU_WEIGHTS).stat().st_size < ONE_THREAD_BYTES
+            self._for_few = graphs["quantised"]._replace(single_threaded=small)
         self.encoders = [Encoder(graphs["source"], source_fields(graphs["source"]) + output_fields(self.graph))]
 
     def load(self) -> None:
-        for graph in (self.encoders[0].graph, self.graph):
+        for graph in (self.encoders[0].graph, self.graph, self._for_few):
             self.batch.engine.load(graph)
 
     @abstractmethod
@@ -110,12 +117,13 @@ class TrainedDrafter(BaseDrafter):
                 drafts.append(shape.best_chain(tokens, sure))
         return drafts
 
-    def part(self, graph: Graph, given: Arrays, others: Tensors, feed: Feed = ((),)) -> QueuedDraft:
-        """Steps of a graph on the caches, the host's inputs `given`, and `others` that lie on the device.
+    def part(self, given: Arrays, others: Tensors, feed: Feed = ((),)) -> QueuedDraft:
+        """Steps of its graph on the caches, the host's inputs `given`, and `others` that lie on the device.
 
         Each step leaves `drafted` and `confidence`. Inputs that differ by step may have one more axis in front.
         """
         batch, (size, picks) = self.batch, given["picks"].shape
+        graph = self._for_few if size <= FEW else self.graph
         given = {name: array for name, array in given.items() if name in graph.inputs}
 
         def operations(tensors: Tensors, earlier: Sequence[Tensors], step: int) -> list[Operation]:
@@ -194,7 +202,7 @@ class OnePassDrafter(TrainedDrafter):
 
     def advance(self, rows: Sequence[Row], shape: Shape, steps: range, drafted: list[list[int]]) -> list[QueuedDraft]:
         picks = self.batch.engine.bucket("block", shape.groups)
-        return [self.part(self.graph, *self.inputs(rows, shape.groups, picks))]
+        return [self.part(*self.inputs(rows, shape.groups, picks))]
 
 
 @cache

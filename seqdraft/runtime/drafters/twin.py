@@ -1,49 +1,54 @@
-"""The twin on the CPU: the verifier's own decoder with quantised weights, which are several times faster to read."""
+"""The twin: a cheaper copy of the verifier, which runs ahead of it."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from seqdraft.bundle.folder import DRAFTER_KINDS
 from seqdraft.bundle.graphs import CANDIDATES, Graph
-from seqdraft.engines.base import Tensor
-from seqdraft.runtime.draft import Draft
-from seqdraft.runtime.drafters.base import NO_FORECAST, Forecast
-from seqdraft.runtime.drafters.confidence import ByMargin
-from seqdraft.runtime.drafters.lookahead import LookaheadDrafter
-from seqdraft.runtime.drafters.lookahead_beams import ROUNDING, search_in_place
+from seqdraft.engines.base import OutOfMemory, Tensor
+from seqdraft.runtime.draft import NOTHING, Draft
+from seqdraft.runtime.drafters.base import NO_BEAM_DRAFT, BeamDraft
+from seqdraft.runtime.drafters.lookahead import ROUNDING, LookaheadDrafter, search_in_place
+from seqdraft.runtime.drafters.smaller_model import ModelDrafter
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Wanted
 from seqdraft.runtime.model.caches import source_fields
 from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.model.encoder import Encoder
-from seqdraft.runtime.model.head import Head, HeadCall
-from seqdraft.runtime.model.inputs import Layout
+from seqdraft.runtime.model.head import Head, HeadCall, NotFinite
 from seqdraft.runtime.model.launch import Arrays
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.text.tokenizer import Text
 
 LOWEST = np.float32(-1e30)  # in place of a banned id's score, so that a margin is always a number
+log = logging.getLogger("seqdraft")
+
+Guess = TypeVar("Guess")
 
 
 class TwinDrafter(LookaheadDrafter):
-    """Reads the verifier's caches and writes past their ends, where verifying then overwrites it."""
+    """On a CPU: the verifier's own decoder with quantised weights, which are several times faster to read.
+
+    It reads the verifier's caches and writes past their ends, where verifying then overwrites it.
+    """
 
     least = 0.83  # stopping costs a verifier call, and running on past a wrong token costs about twenty of the twin's
-    helpers = ("input", *DRAFTER_KINDS)
+    noise, helpers = ROUNDING, ("input", *DRAFTER_KINDS)
 
     def __init__(self, verifier: Decoder, text: Text) -> None:
         super().__init__(verifier, text)
         graphs, token_cost = self.batch.graphs, self.batch.engine.twin_token_cost
         self.decoder = Decoder(TwinHead(self.batch, graphs["twin"]), verifier.clock, token_cost)
-        self.judge = ByMargin()
         if "twin_source" in graphs:
             self.encoders = [Encoder(graphs["twin_source"], source_fields(graphs["twin_source"]))]
 
-    @classmethod
-    def missing(cls, batch: Batch) -> str | None:
+    @staticmethod
+    def missing(batch: Batch) -> str | None:
         if "twin" in batch.graphs or not (reason := batch.engine.twin_obstacle):
             return None
         here = f"{batch.bundle.manifest.precision} on {batch.engine.device}"
@@ -60,12 +65,12 @@ class TwinDrafter(LookaheadDrafter):
             other.state = row.state
         return self.draft_ahead(rows, stand_ins, block_size, helped=self.batch.size == 1)  # or it is all arithmetic
 
-    def forecast(self, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
+    def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
         # It is several times noisier on the start token, and a slip there wastes every later level.
         able = (search for search in searches if search.row.slot.filled and not search.row.rules.calls_back)
-        ahead = {search: other for search in able if (other := search_in_place(search, ROUNDING))}
+        ahead = {search: other for search in able if (other := search_in_place(search, self.noise))}
         self.run_ahead(list(ahead.values()), depth, helped=self.batch.size == 1)
-        return [ahead[search].forecast() if search in ahead else NO_FORECAST for search in searches]
+        return [ahead[search].draft() if search in ahead else NO_BEAM_DRAFT for search in searches]
 
 
 class TwinHead(Head):
@@ -76,7 +81,7 @@ class TwinHead(Head):
     def edits_on_host(self, wanted: Wanted) -> bool:
         return True
 
-    def chain(self, call: HeadCall, layout: Layout) -> tuple[list[Graph], list[str]]:
+    def chain(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
         wanted = call.wanted
         fetched = ["ranked", "ranked_logprobs" if wanted.beams else "ranked_scores", *["logits"] * wanted.logits]
         return list(self.graphs), fetched
@@ -96,3 +101,32 @@ class TwinHead(Head):
             outputs |= {"top_ids": top_ids, "top_scores": top_scores, "top_logprobs": top_scores}
             outputs |= {"mass": np.ones(nodes, np.float32), "target_logprobs": np.zeros(nodes, np.float32)}
         return ids[:, 0].tolist()
+
+
+class HalfTwinDrafter(ModelDrafter):
+    """On a GPU: the same model in half precision on our kernels."""
+
+    least, noise, helpers = 0.5, ROUNDING, ()  # a call of the verifier costs only a few of its steps
+
+    def token_cost(self, slope: float, breadth: int) -> float:
+        return 0.25 + 0.25 * breadth * slope
+
+    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
+        return self._unless_it_fails(rows, lambda: ModelDrafter.draft(self, rows, block_size), NOTHING)
+
+    def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
+        rows = [search.row for search in searches]
+        return self._unless_it_fails(rows, lambda: ModelDrafter.draft_beams(self, searches, depth), NO_BEAM_DRAFT)
+
+    def can_draft_for(self, row: Row) -> bool:
+        return super().can_draft_for(row) and NotFinite not in row.state
+
+    def _unless_it_fails(self, rows: Sequence[Row], guess: Callable[[], list[Guess]], none: Guess) -> list[Guess]:
+        try:
+            return guess()
+        except (NotFinite, OutOfMemory) as error:
+            cause = "overflowed in half precision" if isinstance(error, NotFinite) else "ran out of memory"
+            log.info("The twin %s, so %d input(s) go on without it.", cause, len(rows))
+            for row in rows:
+                row.state[NotFinite] = True
+            return [none] * len(rows)

@@ -10,7 +10,7 @@ from seqdraft.bundle.graphs import Graphs, aligned
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.model.caches import INT, Extent, Field, Pool, Scratch, field_of, output_fields, source_fields
-from seqdraft.runtime.model.encoder import Encoder, Sources, inherit_slots
+from seqdraft.runtime.model.encoder import Encoder, Sources
 from seqdraft.runtime.model.launch import Launcher
 from seqdraft.runtime.row import Row
 
@@ -20,14 +20,14 @@ USUAL_OUTPUT = 48  # tokens. An output is taken to be as long as its source, up 
 UNLIMITED = 1 << 30
 
 
-class Claim(NamedTuple):
+class DrafterCaches(NamedTuple):
     """The caches that some drafters need for each row, beside the model's own."""
 
     fields: frozenset[Field]  # in the model's pool
     batches: frozenset["Batch"]  # of smaller models
 
 
-NO_CLAIM = Claim(frozenset(), frozenset())
+NO_CACHES = DrafterCaches(frozenset(), frozenset())
 
 
 class Batch:
@@ -60,8 +60,8 @@ class Batch:
         self.memory = field_of(graph, "memory")  # the encoder's output, for whoever asks to keep it
         self.counting = np.arange(self.max_block + 1)
         self.max_cache_bytes, self.row_limit = max_cache_bytes, UNLIMITED
-        self.check_fits(NO_CLAIM)
-        self._granted, self._affordable = NO_CLAIM, self.rows_with(NO_CLAIM)
+        self.check_fits(NO_CACHES)
+        self._granted, self._affordable = NO_CACHES, self.rows_with(NO_CACHES)
         self._calls = 0  # since the caches were last laid out
         self._sources = Sources(engine, self.scratch, self.pool, self.memory)
 
@@ -69,7 +69,7 @@ class Batch:
     def max_rows(self) -> int:
         return min(self._affordable, self.row_limit)
 
-    def seat(
+    def assign_slots(
         self,
         leaving: Collection[Row],
         joining: Sequence[Row],
@@ -81,8 +81,8 @@ class Batch:
         `upcoming` are the rows that will join next, longest first. A few may be encoded ahead.
         """
         staying = [row for row in self.rows if row not in leaving]
-        heirs = inherit_slots([row for row in self.rows if row in leaving], joining, extra)
-        staying, joining = staying + heirs, [row for row in joining if row not in heirs]
+        reusing = _inherit_slots([row for row in self.rows if row in leaving], joining, extra)
+        staying, joining = staying + reusing, [row for row in joining if row not in reusing]
         count = len(staying) + len(joining)
         free = sorted(set(range(count)) - {row.slot.index for row in staying}, reverse=True)
         outside = [row.slot for row in staying if row.slot.index >= count]
@@ -133,20 +133,20 @@ class Batch:
         self.pool.clear()
         self.scratch.clear()
 
-    def rows_with(self, claim: Claim) -> int:
-        """The most rows whose caches, and those of this claim, stay within `max_cache_bytes`."""
+    def rows_with(self, caches: DrafterCaches) -> int:
+        """The most rows whose caches, and those of these drafters, stay within `max_cache_bytes`."""
         most = self.engine.limit("batch") or 1 << 16
         if self.max_cache_bytes is None:
             return most
-        each = self._row_bytes(claim)
+        each = self._row_bytes(caches)
         most = min(most, self.max_cache_bytes // each)
         while most and self.engine.bucket("batch", most) * each > self.max_cache_bytes:
             most -= 1
         return most
 
-    def check_fits(self, claim: Claim) -> None:
-        if not self.rows_with(claim):
-            each, whose = self._row_bytes(claim), " with this drafter's" if any(claim) else ""
+    def check_fits(self, caches: DrafterCaches) -> None:
+        if not self.rows_with(caches):
+            each, whose = self._row_bytes(caches), " with this drafter's" if any(caches) else ""
             raise OptionError(
                 Option("max_cache_bytes"),
                 f" is {self.max_cache_bytes:,}, but one row's caches{whose} take {each:,} bytes. "
@@ -154,11 +154,11 @@ class Batch:
                 limit=each,
             )
 
-    def grant(self, claim: Claim) -> bool:
+    def grant(self, caches: DrafterCaches) -> bool:
         """Count these caches too, if they fit beside the slots that are allocated. This can lower `max_rows`."""
         if self.max_cache_bytes is None:
             return True
-        joint = Claim(self._granted.fields | claim.fields, self._granted.batches | claim.batches)
+        joint = DrafterCaches(self._granted.fields | caches.fields, self._granted.batches | caches.batches)
         if joint == self._granted:
             return True
         rows, slots = self.rows_with(joint), max(batch.pool.slots for batch in (self, *joint.batches))
@@ -170,14 +170,14 @@ class Batch:
         return True
 
     def revoke(self) -> None:
-        """Free every cache, the drafters' too, so that other claims can be granted. No row may be under way."""
+        """Free every cache, the drafters' too, so that other drafters' can be granted. No row may be under way."""
         for batch in (self, *self._granted.batches):
             batch.clear()
-        self._granted, self._affordable = NO_CLAIM, self.rows_with(NO_CLAIM)
+        self._granted, self._affordable = NO_CACHES, self.rows_with(NO_CACHES)
 
-    def _row_bytes(self, claim: Claim) -> int:
-        apart = sum(batch.pool.row_bytes(batch.encoder.fields) for batch in claim.batches)
-        return self.pool.row_bytes(claim.fields.union(self.encoder.fields)) + apart
+    def _row_bytes(self, caches: DrafterCaches) -> int:
+        apart = sum(batch.pool.row_bytes(batch.encoder.fields) for batch in caches.batches)
+        return self.pool.row_bytes(caches.fields.union(self.encoder.fields)) + apart
 
     def _make_room(self, staying: Sequence[Row], fields: Sequence[Field]) -> None:
         live = [row.slot.index for row in staying]
@@ -197,3 +197,14 @@ class Batch:
         self.pool.resize(axis, size, live)
         if self.pool.extents[axis] != before:
             self._calls = 0
+
+
+def _inherit_slots(leaving: Sequence[Row], joining: Sequence[Row], extra: Sequence[Encoder]) -> list[Row]:
+    """Give a row the slot of one that is leaving, where that already holds its window. Return those that got one."""
+    held = {row.source: row for row in leaving if row.slot.encoders and set(extra) <= set(row.slot.encoders)}
+    reusing = []
+    for row in joining if held else ():
+        if earlier := held.pop(row.source, None):
+            row.slot.index, row.slot.encoders = earlier.slot.index, earlier.slot.encoders
+            reusing.append(row)
+    return reusing

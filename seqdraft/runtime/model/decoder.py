@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.runtime.costs import PADDED_SHARE, Costs
-from seqdraft.runtime.model.binding import States, bind_call
+from seqdraft.runtime.costs import PADDED_SHARE, Costs, MultiStep
 from seqdraft.runtime.model.block import Block
+from seqdraft.runtime.model.call import Layout, States, bind_call, lay_out, write_blocks
 from seqdraft.runtime.model.head import Head, HeadCall
-from seqdraft.runtime.model.inputs import Layout, lay_out, write_blocks
 from seqdraft.runtime.model.launch import Arrays, Part, Tensors
-from seqdraft.runtime.multistep import MultiStep
 
 Clock = Callable[[], float]
 

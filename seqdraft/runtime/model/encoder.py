@@ -115,16 +115,5 @@ class Sources:
         return others
 
 
-def inherit_slots(leaving: Sequence[Row], joining: Sequence[Row], extra: Sequence[Encoder]) -> list[Row]:
-    """Give a row the slot of one that is leaving, where that already holds its window. Return those that got one."""
-    held = {row.source: row for row in leaving if row.slot.encoders and set(extra) <= set(row.slot.encoders)}
-    heirs = []
-    for row in joining if held else ():
-        if earlier := held.pop(row.source, None):
-            row.slot.index, row.slot.encoders = earlier.slot.index, earlier.slot.encoders
-            heirs.append(row)
-    return heirs
-
-
 def _written(encoders: Sequence[Encoder]) -> list[Field]:
     return [field for encoder in encoders for field in encoder.fields if field.axis != "capacity"]

@@ -11,7 +11,6 @@ from seqdraft.engines.base import Tensor
 from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Block, Wanted
-from seqdraft.runtime.model.inputs import Layout
 from seqdraft.runtime.model.launch import Arrays, Tensors
 from seqdraft.runtime.rules.edits import Edits
 
@@ -64,7 +63,7 @@ class Head:
     def edits_on_host(self, wanted: Wanted) -> bool:
         return False
 
-    def chain(self, call: HeadCall, layout: Layout) -> tuple[list[Graph], list[str]]:
+    def chain(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
         """The graphs to run, and the outputs to fetch."""
         graphs, heads, wanted = list(self.graphs), self.batch.graphs, call.wanted
         fetched = ["ids", "not_finite", *["logits"] * wanted.logits]

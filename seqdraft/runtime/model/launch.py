@@ -77,8 +77,7 @@ class Launcher:
             bindings = [part.bind() for part in parts]
             tensors: list[list[Tensors]] = [[{} for _ in range(binding.steps)] for binding in bindings]
             arrays: list[Arrays] = [{} for _ in parts]
-            send = self._lay_out("in", [(each.inputs, each.per_step) for each in bindings], tensors, arrays)
-            receive = self._lay_out("out", [(each.outputs, each.outputs) for each in bindings], tensors, arrays)
+            send, receive = (self._lay_out(side, bindings, tensors, arrays) for side in ("in", "out"))
             operations, earlier = list[Operation](), list[Tensors]()
             for binding, steps in zip(bindings, tensors, strict=True):
                 for step, own in enumerate(steps):
@@ -90,17 +89,14 @@ class Launcher:
                 return launch
 
     def _lay_out(
-        self,
-        side: str,
-        specs: Sequence[tuple[Mapping[str, Spec], Collection[str]]],
-        tensors: list[list[Tensors]],
-        arrays: list[Arrays],
+        self, side: str, bindings: Sequence[Binding], tensors: list[list[Tensors]], arrays: list[Arrays]
     ) -> Tensor | None:
-        """Put one side of every part in one buffer. `specs` has each part's, and the names that differ by step."""
+        """Put every part's inputs, or its outputs, in one buffer."""
         places, end = [], 0
-        for part, (named, per_step) in enumerate(specs):
-            for name, spec in named.items():
-                size, count = math.prod(spec.shape) * spec.dtype.itemsize, len(tensors[part]) if name in per_step else 1
+        for part, (inputs, outputs, _, steps, per_step) in enumerate(bindings):
+            for name, spec in (inputs if side == "in" else outputs).items():
+                size = math.prod(spec.shape) * spec.dtype.itemsize
+                count = steps if side == "out" or name in per_step else 1
                 places.append((part, name, spec, start := _aligned(end), stride := _aligned(size) * (count > 1)))
                 end = start + (count - 1) * stride + size
         if not end:

@@ -10,7 +10,6 @@ from seqdraft.engines.base import Run, Tensor
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Wanted
 from seqdraft.runtime.model.head import Head, HeadCall
-from seqdraft.runtime.model.inputs import Layout
 from seqdraft.runtime.model.launch import Arrays, Binding, Launcher, Part, Tensors, specs_of
 
 
@@ -38,9 +37,9 @@ class ShortlistHead(Head):
     def edits_on_host(self, wanted: Wanted) -> bool:
         return not (wanted.confidence or wanted.logprobs or wanted.top_k or wanted.logits)
 
-    def chain(self, call: HeadCall, layout: Layout) -> tuple[list[Graph], list[str]]:
+    def chain(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
         if not self.edits_on_host(call.wanted):
-            return super().chain(call, layout)
+            return super().chain(call)
         return [self.graphs[0], self.batch.graphs["shortlist"]], ["ranked", "proved", "ranked_scores"]
 
     def read(self, outputs: Arrays, call: HeadCall, nodes: int, hidden: Tensor) -> list[int]:

@@ -1,30 +1,18 @@
 """Drafts for beam search. A level is gained only if all its beams were drafted, so levels are weighed whole."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from seqdraft.runtime.draft import DeviceDraft, Draft, cut, pruned
-from seqdraft.runtime.drafters.base import NO_FORECAST, Forecast, by_beam
+from seqdraft.runtime.drafters.base import NO_BEAM_DRAFT, BeamDraft, by_beam
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.model.block import tree_layout
-from seqdraft.runtime.planning.calibration import Calibration
-from seqdraft.runtime.planning.policy import QUEUED_NODES, Contender, Policy
-from seqdraft.runtime.planning.single import SURE, allowed, within
+from seqdraft.runtime.planning.policy import QUEUED_NODES, Candidate, Policy, Proposal
+from seqdraft.runtime.planning.single import allowed, within
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.beams import BeamSearch
 
 
-class LevelsOffer(NamedTuple):
-    forecast: Forecast
-    chances: list[float]  # that each level will be reached
-
-
 class BeamPolicy(Policy):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._before: dict[BeamSearch, int] = {}
-        self._made: list[tuple[BeamSearch, Forecast, Calibration]] = []
-        self._reached: list[set[Ids]] = []  # by each of those forecasts
+    _reached: Sequence[Sequence[set[Ids]]] = ()  # by each of the drafts that were `made`
 
     def breadth(self, searches: Sequence[BeamSearch]) -> int:
         return max(search.options.num_beams for search in searches)
@@ -33,90 +21,74 @@ class BeamPolicy(Policy):
         if self.decoder.batch.takes_trees:  # or else the output would depend on the clock
             super().adaptive(searches, most)
 
-    def fixed(self, searches: Sequence[BeamSearch], block_size: int) -> None:
-        """`block_size` is the depth after each beam, as far as the bundle's largest block allows."""
-        forecasts = dict(zip(searches, self._ask(self.contenders[0], searches, block_size), strict=True))
-        if self.queued:
-            return
-        unsure = [search for search, (_, sure) in forecasts.items() if not sure or sure[0] < SURE]
-        if len(self.contenders) > 1 and unsure:
-            forecasts |= zip(unsure, self._ask(self.contenders[1], unsure, block_size), strict=True)
-        for search, forecast in forecasts.items():
-            self._give(search, forecast, block_size)
-
-    def offer(
-        self, contender: Contender, searches: Sequence[BeamSearch], price: float, most: int, earlier: Any = None
-    ) -> list[LevelsOffer]:
-        if earlier is None:
-            self._made, self._before = [], {search: search.level for search in searches}
-        forecasts, calibration = self._ask(contender, searches, most), contender.calibration
-        self._made += [(search, forecast, calibration) for search, forecast in zip(searches, forecasts, strict=True)]
-        offers = [LevelsOffer(forecast, calibration.chances(_levels(forecast), price)) for forecast in forecasts]
-        earlier = offers if self.queued else earlier or offers  # there is no room for both
-        return [max(pair, key=lambda offer: sum(offer.chances)) for pair in zip(offers, earlier, strict=True)]
-
-    def gain(self, offers: Sequence[LevelsOffer], price: float) -> float:
-        return sum(chance - price for offer in offers for chance in offer.chances) / len(offers)
-
-    def commit(self, searches: Sequence[BeamSearch], offers: Sequence[LevelsOffer], price: float) -> bool:
-        for search, (forecast, chances) in zip(searches, offers, strict=True):
-            if chances:
-                self._give(search, forecast, len(chances))
-        self._reached = [_reached(search, forecast) for search, forecast, _ in self._made]
-        return bool(self.queued) or any(offer.chances for offer in offers)
-
-    def review(self) -> float:
-        """Even a forecast that was not verified shows how far it was right."""
-        for (search, forecast, calibration), outputs in zip(self._made, self._reached, strict=True):
-            right = [outputs.issuperset(beams) for beams in search.passed]
-            calibration.learn(_levels(forecast), [at if each else -1 for at, each in enumerate(right)])
-        tokens = sum(search.level - level + bool(search.hypotheses) for search, level in self._before.items())
-        return tokens / len(self._before)
-
-    def _ask(self, contender: Contender, searches: Sequence[BeamSearch], depth: int) -> list[Forecast]:
+    def ask(self, candidate: Candidate, searches: Sequence[BeamSearch], most: int) -> list[BeamDraft]:
+        """`most` is the depth after each beam, as far as the bundle's largest block allows."""
         batch = self.decoder.batch
         for search in searches:
             search.make_room(batch)
-        depth = min(depth, (batch.max_block + 1) // self.breadth(searches) - 1)
-        if depth <= 0 or (self.can_queue(searches) and self._queue(contender, searches, depth)):
-            return [NO_FORECAST] * len(searches)
-        return contender.drafter.forecast(searches, depth)
+        depth = min(most, (batch.max_block + 1) // self.breadth(searches) - 1)
+        if depth <= 0 or (self.can_queue(searches) and self._queue(candidate, searches, depth)):
+            return [NO_BEAM_DRAFT] * len(searches)
+        return candidate.drafter.draft_beams(searches, depth)
 
-    def _queue(self, contender: Contender, searches: Sequence[BeamSearch], budget: int) -> bool:
+    def give(self, search: BeamSearch, draft: BeamDraft, most: int) -> None:
+        block, drafts = self.decoder.batch.max_block, []
+        for row, tree in zip(search.beam_rows() if draft.drafts else (), draft.drafts, strict=False):
+            shallow = pruned(tree, [node for node, level in enumerate(tree.depths()) if level <= most])
+            drafts.append(allowed(row, within(row, shallow, block, block, trees=True)))
+        search.drafts = drafts
+
+    def weigh(self, price: float, most: int, earlier: list[Proposal] | None) -> list[Proposal]:
+        calibration, drafts = self.made[-1]
+        proposals = [Proposal(draft, calibration.chances(_levels(draft), price)) for draft in drafts]
+        earlier = proposals if self.queued else earlier or proposals  # there is no room for both
+        return [max(pair, key=lambda each: sum(each.chances)) for pair in zip(proposals, earlier, strict=True)]
+
+    def gain(self, proposals: list[Proposal], price: float) -> float:
+        return sum(chance - price for each in proposals for chance in each.chances) / len(proposals)
+
+    def commit(self, searches: Sequence[BeamSearch], proposals: list[Proposal], price: float) -> bool:
+        for search, (draft, chances) in zip(searches, proposals, strict=True):
+            if chances:
+                self.give(search, draft, len(chances))
+        self._reached = [list(map(_reached, searches, drafts)) for _, drafts in self.made]
+        return bool(self.queued) or any(each.chances for each in proposals)
+
+    def review(self) -> float:
+        """Even a draft that was not verified shows how far it was right."""
+        for (calibration, drafts), reached in zip(self.made, self._reached, strict=True):
+            for (search, _), draft, outputs in zip(self.starts, drafts, reached, strict=True):
+                right = [at if outputs.issuperset(beams) else -1 for at, beams in enumerate(search.passed)]
+                calibration.learn(_levels(draft), right)
+        return sum(search.level - level + bool(search.hypotheses) for search, level in self.starts) / len(self.starts)
+
+    def _queue(self, candidate: Candidate, searches: Sequence[BeamSearch], budget: int) -> bool:
         """Have the drafter go on from each beam in turn, all in the decoder's launch. Return whether it can."""
-        depth, tips = budget, [search.tips() for search in searches]
+        depth, beam_rows = budget, [search.beam_rows() for search in searches]
         if not searches[0].row.fixed_block:
             budget = min(budget, max(1, QUEUED_NODES // self.breadth(searches) - 1))
-            depth = self.queued_depth(contender)
+            depth = self.queued_depth(candidate)
         drafts: dict[Row, DeviceDraft] = {}
-        for rows in by_beam(tips):
-            if not (queued := contender.drafter.queue(rows, budget, depth)):
+        for rows in by_beam(beam_rows):
+            if not (queued := candidate.drafter.queue(rows, budget, depth)):
                 return False
             offset = sum(part.guesses for part in self.queued)
             drafts |= {row: cut(queued[0], budget, row.room(budget), offset) for row in rows}
             self.queued += queued[1]
-        for search, rows in zip(searches, tips, strict=True):
+        for search, rows in zip(searches, beam_rows, strict=True):
             search.device_drafts = [drafts[row] for row in rows]
         return True
 
-    def _give(self, search: BeamSearch, forecast: Forecast, depth: int) -> None:
-        most, drafts = self.decoder.batch.max_block, []
-        for row, draft in zip(search.tips(), forecast.drafts, strict=False):
-            depths = tree_layout(tuple(draft.tree()))[0]
-            shallow = pruned(draft, [node for node, level in enumerate(depths) if level < depth])
-            drafts.append(allowed(row, within(row, shallow, most, most, trees=True)))
-        search.drafts = drafts
 
-
-def _levels(forecast: Forecast) -> Draft:
+def _levels(beam_draft: BeamDraft) -> Draft:
     """The levels as a chain, so that they are calibrated as tokens are."""
-    return Draft(range(len(forecast.confidence)), forecast.confidence)
+    return Draft(range(len(beam_draft.confidence)), beam_draft.confidence)
 
 
-def _reached(search: BeamSearch, forecast: Forecast) -> set[Ids]:
-    """Every output in a forecast."""
+def _reached(search: BeamSearch, beam_draft: BeamDraft) -> set[Ids]:
+    """Every output in a draft."""
     outputs = set()
-    for beam, draft in zip(search.beams, forecast.drafts, strict=False):
+    for beam, draft in zip(search.beams, beam_draft.drafts, strict=False):
         known = [beam.node.output or ()]
         for token, parent in zip(draft.tokens, draft.tree(), strict=True):
             known.append((*known[parent + 1], token))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.model.batch import Claim
+from seqdraft.runtime.model.batch import DrafterCaches
 from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.planning.beams import BeamPolicy
 from seqdraft.runtime.planning.policy import Policy
@@ -12,9 +12,9 @@ from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.search.beams import BeamSearch
 
 
-def claim_of(drafters: Sequence[BaseDrafter]) -> Claim:
+def caches_of(drafters: Sequence[BaseDrafter]) -> DrafterCaches:
     fields = [field for drafter in drafters for encoder in drafter.encoders for field in encoder.fields]
-    return Claim(frozenset(fields), frozenset(batch for drafter in drafters for batch in drafter.batches))
+    return DrafterCaches(frozenset(fields), frozenset(batch for drafter in drafters for batch in drafter.batches))
 
 
 class Planner:
@@ -22,7 +22,7 @@ class Planner:
         """`drafters` come cheapest first. `custom` marks a user's own, which is asked at every step."""
         self.drafters, self.custom = drafters, custom
         self.encoders = [encoder for drafter in drafters for encoder in drafter.encoders]
-        self.claim = claim_of(drafters)
+        self.caches = caches_of(drafters)
         self.single = SinglePolicy(decoder, decoder.costs, drafters, custom=custom)
         self.beams = BeamPolicy(decoder, decoder.beam_costs, drafters, custom=custom)
 

@@ -139,7 +139,9 @@ class Reader:
 
     def copy_of(self, item: Item, source: Tokenised, index: int) -> Ids:
         """The source as the output would spell it, without the task prefix and the special tokens."""
-        lead = self._text.prefix_ids(self.prefix) if self.prefix and isinstance(item, str) else ()
+        lead: Ids | None = ()  # the prefix's tokens. None where the text must be tokenised again without it
+        if self.prefix and isinstance(item, str):
+            lead = None if source.truncated else self._text.prefix_ids(self.prefix)
         start = len(self._before) if source.ids[: len(self._before)] == self._before else 0
         if self._text.shared and lead is not None and source.ids[start : start + len(lead)] == lead:
             end = len(source.ids) - (len(self._after) if source.ids[-len(self._after) :] == self._after else 0)

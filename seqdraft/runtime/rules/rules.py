@@ -102,14 +102,11 @@ class Rules:
         repeated = self.limit if constraints.no_repeat_ngram_size or self._penalty != 1 else 0
         return self._tables.most_edits + len(constraints.begin_suppress_tokens) + len(self.ends) + copied + repeated
 
-    def banned(self, output: Ids) -> set[int]:
-        """The tokens that may not follow `output`."""
-        return self._ruled_out(output).union(self._tables.always, self._at_begin(output))
-
     def edits_after(self, output: Ids) -> Edits | None:
         if not self.edits(len(output)):
             return None
-        banned, changed = self.banned(output), self._changes(output)
+        banned = self._ruled_out(output).union(self._tables.always, self._at_begin(output))
+        changed = self._changes(output)
         for token, bias in self._tables.bias.items():
             extra, penalty = changed.get(token, (0.0, 1.0))
             changed[token] = (bias + extra, penalty)
@@ -163,8 +160,6 @@ class Rules:
 
     def allowed(self, output: Ids, draft: Ids) -> Ids:
         """A draft up to its first token that the settings rule out, since nothing after it can be kept."""
-        if not self.forced and not self.edits(len(output)):
-            return draft
         for offset, token in enumerate(draft):
             if (index := len(output) + offset) in self.forced:
                 if token != self.forced[index]:

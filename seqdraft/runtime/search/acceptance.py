@@ -59,11 +59,10 @@ class Exact:
 class Relaxed(Exact):
     """Also keep a token that any of the lossy rules allows. Drafts arrive as chains, free of banned tokens."""
 
+    keep = Exact.walk
+
     def __init__(self, options: Acceptance) -> None:
         self._options = options
-
-    def keep(self, verdict: Verdict) -> Kept:
-        return self.walk(verdict)
 
     def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
         block, rule, rules = verdict.block, self._options, verdict.block.row.rules

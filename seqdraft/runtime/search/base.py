@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from seqdraft.runtime.draft import DeviceDraft, Draft
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.batch import UNLIMITED, Batch
 from seqdraft.runtime.model.block import BEST, Block, Wanted
-from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.model.decoder import Decoder, Verdict
 from seqdraft.runtime.result import Step
 from seqdraft.runtime.row import Row
 
@@ -59,3 +59,11 @@ class Search(ABC):
         """Let go of all but the results. A large job holds its finished searches until its last."""
         self.row.state.clear()
         self.row.slot.forget_drafts()
+
+
+def greedy_launch(decoder: Decoder, searches: Sequence[Search], most: int = UNLIMITED) -> tuple[int, float]:
+    """-> the greedy steps for one launch, or 0 if a search needs the host, and their rate against single steps"""
+    if len(decoder.multistep.counts) == 1 or decoder.observer:
+        return 0, 1.0
+    usable = [search.greedy_steps() for search in searches]
+    return decoder.multistep.best(decoder.batch.size, min(most, max(usable))) if min(usable) else (0, 1.0)

@@ -65,7 +65,7 @@ class BeamSearch(Search):
     def leading(self) -> Ids:
         return self.beams[0].node.output or ()
 
-    def tips(self) -> list[Row]:
+    def beam_rows(self) -> list[Row]:
         """The beams as rows, for a drafter."""
         rows = []
         for _, node, lane in self.beams:

@@ -13,7 +13,7 @@ from seqdraft.runtime.row import Row
 
 # Places that are filled between one clearing of dead branches and the next. Attention reads them meanwhile.
 # Where keys cannot be moved, clearing means reading the live branches again, so it waits longer.
-CLUTTER, CLUTTER_UNMOVABLE = 24, 256
+COMPACT_EVERY, COMPACT_UNMOVABLE = 24, 256
 
 
 class Node:
@@ -130,8 +130,8 @@ class Branches:
 
     def make_room(self, batch: Batch, live: Sequence[Node], first: Node) -> None:
         """Clear dead branches when they have piled up. If the live ones do not fit, only `first`'s stays."""
-        clutter = CLUTTER_UNMOVABLE if batch.engine.waits else CLUTTER
-        if len(self._nodes) > min(self._cleared + clutter, batch.last_start):
+        interval = COMPACT_UNMOVABLE if batch.engine.waits else COMPACT_EVERY
+        if len(self._nodes) > min(self._cleared + interval, batch.last_start):
             self._keep(batch, live, live)
         if len(self._nodes) > batch.last_start:
             self._keep(batch, live, [first])

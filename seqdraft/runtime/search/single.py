@@ -62,7 +62,7 @@ class SingleSearch(Search):
         if self._notes:
             self.note(verdict, tokens, nodes)
         row.output = output = row.output + tokens
-        row.slot.keep(len(output) if last < trunk else self._graft(verdict, last), verdict.state(last))
+        row.slot.keep(len(output) if last < trunk else self._keep_branch(verdict, last), verdict.state(last))
         if block.stepped:
             self.steps += len(tokens) - 1
         drafted = last + 2 < trunk and not block.stepped
@@ -79,7 +79,7 @@ class SingleSearch(Search):
             parted = max(node for node in block.path(nodes[len(tokens) - 1]) if node < block.trunk)
             self.trace.append(Step(forced + tokens[:-1], block.tokens[parted + 1 : block.trunk], tokens[-1]))
 
-    def _graft(self, verdict: Verdict, last: int) -> int:
+    def _keep_branch(self, verdict: Verdict, last: int) -> int:
         """A side branch was kept. Its keys move into line, or else are read again. -> the places that are then right"""
         block = verdict.block
         path = block.path(last)

@@ -103,3 +103,6 @@ class Settings:
     report: Reporting
     ignored: tuple[Notice, ...] = ()  # about the call's settings that have no effect
     unapplied: tuple[Notice, ...] = ()  # and about the checkpoint's
+
+
+GROUPS = (Lengths, Constraints, Stopping, Sampling, Beams, Acceptance, Reporting)

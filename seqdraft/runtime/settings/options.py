@@ -9,20 +9,9 @@ import msgspec
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.settings.checks import check_combinations, check_lengths, check_tokens, ignored, unapplied
-from seqdraft.runtime.settings.groups import (
-    Acceptance,
-    Beams,
-    Constraints,
-    Lengths,
-    Reporting,
-    Sampling,
-    Settings,
-    Stopping,
-    Tokens,
-)
+from seqdraft.runtime.settings.groups import GROUPS, Acceptance, Sampling, Settings, Stopping, Tokens
 from seqdraft.runtime.settings.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING, check_names, check_supported
 
-GROUPS = (Lengths, Constraints, Stopping, Sampling, Beams, Acceptance, Reporting)
 FIELDS = {field.name: field for group in GROUPS for field in msgspec.structs.fields(group)}
 # Options about the inputs, which `Request` reads.
 READING = ("prefix", "truncate", "src_lang", "tgt_lang", "target_prefix", "guess")
@@ -56,14 +45,8 @@ def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
         if given.get("temperature") == 0:  # a common way of asking for greedy decoding, which this is
             del given["temperature"]
     elif given.get("temperature") == 0:
-        raise OptionError(
-            Option("temperature", 0),
-            " cannot be combined with ",
-            Option("do_sample"),
-            ". For greedy decoding, use ",
-            Option("do_sample", False),
-            ".",
-        )
+        fix = (". For greedy decoding, use ", Option("do_sample", False), ".")
+        raise OptionError(Option("temperature", 0), " cannot be combined with ", Option("do_sample"), *fix)
     merged = {name: value for name, value in (inherited | given).items() if value is not None}
     if given.get("top_k", 0) is None:
         merged["top_k"] = 0

@@ -14,17 +14,9 @@ UNSUPPORTED: dict[str, object] = {
 }
 UNSUPPORTED_SAMPLING = {"top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
 # These cannot change an output. They are taken so that a call, or a saved generation config, carries over.
-HARMLESS: tuple[str, ...] = (
-    "use_cache",
-    "cache_implementation",
-    "bos_token_id",
-    "transformers_version",
-    "_from_model_config",
-)
-HARMLESS += (
-    "tokenizer",
-    "token_type_ids",
-)  # transformers needs the first for stop strings, and tokenizers give the other
+# transformers needs `tokenizer` for stop strings, and tokenizers give `token_type_ids`.
+HARMLESS = {"use_cache", "cache_implementation", "bos_token_id", "transformers_version", "_from_model_config"}
+HARMLESS |= {"tokenizer", "token_type_ids"}
 
 # Arguments that are refused unless they are None or False.
 ADVICE = {

@@ -1,27 +1,28 @@
 """Between text and token ids, as the checkpoint's own tokenizer would go."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 from tokenizers import Tokenizer
 
-from seqdraft.bundle.folder import (
-    SOURCE_PIECES,
-    TARGET_PIECES,
-    TARGET_TOKENIZER,
-    TOKENIZER,
-    TOKENIZER_ARCHIVE,
-    Bundle,
-    damaged,
-)
+from seqdraft.bundle import folder
+from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.manifest import LANGUAGE
 from seqdraft.bundle.through_transformers import load_tokenizer
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.text.sentencepieces import Bytes, MarianPieces, Pieces, SentencePieces, TokenTable
-from seqdraft.runtime.text.transformers_tokenizer import TransformersTokenizer
+from seqdraft.runtime.text.other_tokenizers import (
+    Bytes,
+    MarianPieces,
+    Pieces,
+    SentencePieces,
+    TokenTable,
+    TransformersTokenizer,
+)
 from seqdraft.runtime.text.unknown_letters import Lacking, UnknownTokens, contexts, matches
 
 # transformers' clean_up_tokenization_spaces, in its order.
@@ -73,10 +74,8 @@ class Text:
     def template(self, src_lang: str | None, tgt_lang: str | None = None) -> tuple[Ids, Ids]:
         """The special tokens before and after a source."""
         before, after = self.format.before, self.format.after
-        if (
-            self.format.target_language_setting == "source"
-            and (target := self.language("tgt_lang", tgt_lang)) is not None
-        ):
+        target = self.language("tgt_lang", tgt_lang) if self.format.target_language_setting == "source" else None
+        if target is not None:
             before = (target, *before)
         if not self.reads_language:
             if src_lang is not None:
@@ -86,10 +85,8 @@ class Text:
             return before, after
         if (token := self.language("src_lang", self.format.source_language if src_lang is None else src_lang)) is None:
             raise OptionError("This model is multilingual. Name the source's language with ", Option("src_lang"), ".")
-        return (
-            tuple(token if part == LANGUAGE else part for part in before),
-            tuple(token if part == LANGUAGE else part for part in after),
-        )
+        before, after = (tuple(token if part == LANGUAGE else part for part in side) for side in (before, after))
+        return before, after
 
     def target_settings(self, tgt_lang: str | None) -> dict[str, int]:
         """The generation settings that choose a target language."""
@@ -199,42 +196,40 @@ class Text:
 
 def _open(bundle: Bundle) -> tuple[Tokenizer | TokenTable, Tokenizer | TokenTable]:
     """The source's tokenizer and the target's, which may be one object."""
-    scheme, source = bundle.manifest.text.scheme, _load(bundle, TOKENIZER)
-    target = _load(bundle, TARGET_TOKENIZER) if TARGET_TOKENIZER in bundle.manifest.files else source
+    scheme, source = bundle.manifest.text.scheme, _load(bundle, folder.TOKENIZER)
+    target = _load(bundle, folder.TARGET_TOKENIZER) if folder.TARGET_TOKENIZER in bundle.manifest.files else source
     if scheme == "tokenizers":
         return source, target
     if scheme == "transformers":
-        loaded = _load_archive(bundle)
+        with _reading(bundle, folder.TOKENIZER_ARCHIVE, OSError, BadZipFile) as path:
+            loaded = load_tokenizer(path.read_bytes(), str(bundle.path))
         return TransformersTokenizer(source, loaded, target=False), TransformersTokenizer(target, loaded, target=True)
     if scheme == "marian":
-        ours, theirs = _load_pieces(bundle, SOURCE_PIECES), _load_pieces(bundle, TARGET_PIECES)
+        ours, theirs = _load_pieces(bundle, folder.SOURCE_PIECES), _load_pieces(bundle, folder.TARGET_PIECES)
         # With one vocabulary, transformers joins even the output's pieces with the source's model.
         return MarianPieces(source, ours, ours), MarianPieces(target, theirs, ours if target is source else theirs)
     if scheme == "bytes":
         both: Pieces = Bytes(source)
     else:
-        both = SentencePieces(source, model := _load_pieces(bundle, SOURCE_PIECES), model)
+        both = SentencePieces(source, model := _load_pieces(bundle, folder.SOURCE_PIECES), model)
     return both, both
 
 
-def _load_archive(bundle: Bundle) -> Any:
+@contextmanager
+def _reading(bundle: Bundle, name: str, *errors: type[Exception]) -> Iterator[Path]:
     try:
-        return load_tokenizer((bundle.path / TOKENIZER_ARCHIVE).read_bytes(), str(bundle.path))
-    except (OSError, BadZipFile) as error:
-        raise damaged(bundle.path, f"{TOKENIZER_ARCHIVE} cannot be read ({error})") from error
+        yield bundle.path / name
+    except errors as error:
+        raise folder.damaged(bundle.path, f"{name} cannot be read ({error})") from error
 
 
 def _load_pieces(bundle: Bundle, name: str) -> Any:
     from sentencepiece import SentencePieceProcessor
 
-    try:
-        return SentencePieceProcessor(model_proto=(bundle.path / name).read_bytes())
-    except (OSError, RuntimeError) as error:
-        raise damaged(bundle.path, f"{name} cannot be read ({error})") from error
+    with _reading(bundle, name, OSError, RuntimeError) as path:
+        return SentencePieceProcessor(model_proto=path.read_bytes())
 
 
 def _load(bundle: Bundle, name: str) -> Tokenizer:
-    try:
-        return Tokenizer.from_file(str(bundle.path / name))
-    except Exception as error:  # tokenizers raises the bare class
-        raise damaged(bundle.path, f"{name} cannot be read ({error})") from error
+    with _reading(bundle, name, Exception) as path:  # tokenizers raises the bare class
+        return Tokenizer.from_file(str(path))

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from seqdraft import Generator, OptionError, export_bundle
-from seqdraft.generator import request_of
-from seqdraft.runtime.request.stream import finish
 from tests import tiny
+from tests.runtime.support import guided
 
 
 @pytest.fixture(scope="module")
@@ -84,10 +83,6 @@ def test_a_copied_draft_longer_than_its_own_block_is_cut(fresh, bundle, tmp_path
     small = export_bundle(bundle("t5"), tmp_path / "small", max_block=2)
     source = fresh.encode(tiny.sentences(1, seed=4)[0])
     expected = fresh.generate(source, drafter="none", min_new_tokens=20, max_new_tokens=20).token_ids
-    rules = {"min_new_tokens": 20, "max_new_tokens": 20}
-    request = request_of(fresh, [source], {"drafter": small, "block_size": 16, **rules})
-    request.job.waiting[0].row.guide = tuple(expected)  # as if the model copied its source
-    finish(request.session.scheduler, request.job)
-    (result,) = request.results()
+    result = guided(fresh, source, expected, drafter=small, block_size=16, min_new_tokens=20, max_new_tokens=20)
     assert result.token_ids == expected
     assert result.steps == 2

@@ -107,7 +107,7 @@ def test_the_noise_is_learnt(scale):
 
 
 def test_the_twin_learns_its_noise_from_what_is_kept(fresh):
-    noise = session_of(fresh).planners.planner("twin").drafters[0].judge
+    noise = session_of(fresh).planners.planner("twin").drafters[0].estimator
     before = noise.chance(0.1)
     fresh.generate(TEXTS, drafter="twin", do_sample=True, seed=0)
     assert noise.chance(0.1) == before, "a sampled token says nothing about it"

@@ -10,7 +10,9 @@ from seqdraft.runtime.costs import Costs
 from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.planning import single
 from seqdraft.runtime.planning.planner import Planner
+from seqdraft.runtime.planning.policy import Proposal
 from tests import tiny
+from tests.runtime.support import guided
 from tests.watching import engine_of, record_runs, spied, watched
 
 TEXTS = tiny.sentences(16, seed=3)
@@ -103,7 +105,7 @@ def test_a_drafter_gets_no_credit_for_the_levels_of_beams_that_another_supplied(
     generator, _ = machine(0.02, twin=0.1)
     results = generator.generate(TEXTS, num_beams=3, **LONG | {"trace": False})
     assert sum(result.steps for result in results) < 20 * len(TEXTS), "the twin must be at work"
-    copying = session_of(generator).planners.planner("auto").beams.contenders[0].calibration
+    copying = session_of(generator).planners.planner("auto").beams.candidates[0].calibration
     assert copying.chances(Draft([0], [0.2]), 0)[0] < 0.1, "a random model does not copy"
 
 
@@ -117,7 +119,7 @@ def test_a_fit_that_noise_made_steep_does_not_end_drafting_for_good():
     assert costs.slope(32) < 0.65
 
 
-@pytest.mark.parametrize(("seconds", "least", "most"), [(0.001, 1, 1), (0.05, 0.03, 0.1)], ids=["free", "slow"])
+@pytest.mark.parametrize(("seconds", "least", "most"), [(0.0001, 1, 1), (0.05, 0.1, 0.25)], ids=["free", "slow"])
 def test_a_drafter_that_brings_nothing_is_asked_only_as_often_as_is_cheap(machine, seconds, least, most):
     (generator, clock), asked = machine(0.05), []
 
@@ -140,16 +142,17 @@ def test_copying_that_does_not_pay_costs_under_a_hundredth_and_resumes_where_it_
         clock.now += 0.1
         return draft(rows, block_size)
 
-    def spent(texts, drafter, **options):
+    def spent(texts, drafter):
         started = clock.now
-        generator.generate(texts, drafter=drafter, **LONG | options)
+        generator.generate(texts, drafter=drafter, **LONG)
         return clock.now - started
 
     copying = spied(generator, "input", slowly)
     spent(TEXTS[:4], copying)
     assert spent(TEXTS, copying) < 1.01 * spent(TEXTS, "none")
-    guess = tiny.ids(generator.generate(TEXTS[:2], drafter="none", **LONG))
-    assert spent(TEXTS[:2], copying, guess=guess) < 0.6 * spent(TEXTS[:2], "none")
+    for text in TEXTS[:3]:
+        output = generator.generate(text, drafter="none", **LONG).token_ids
+        assert guided(generator, text, output, drafter=copying, **LONG).steps < 25
 
 
 def test_the_twin_is_not_even_tried_where_tokens_are_dear(machine):
@@ -186,7 +189,7 @@ def test_a_drafter_that_lost_narrowly_is_tried_again_sooner(machine):
 
 def test_of_two_drafts_that_part_the_surer_is_verified():
     def offer(tokens, chance):
-        return single.Offer(Draft(tokens, ()), [chance**place for place in range(1, len(tokens) + 1)])
+        return Proposal(Draft(tokens, ()), [chance**place for place in range(1, len(tokens) + 1)])
 
     short, agreeing, parting = offer([1, 2], 0.99), offer([1, 2, 3, 4, 5], 0.9), offer([1, 7, 3, 4, 5], 0.9)
     assert single._better(short, agreeing) is agreeing

@@ -13,7 +13,7 @@ from seqdraft import OptionError
 from seqdraft.generator import request_of
 from seqdraft.runtime.rules.history import History
 from seqdraft.runtime.rules.rules import CHEAP_EDITS
-from seqdraft.runtime.search.filters import candidates
+from seqdraft.runtime.search.sampling import candidates
 from seqdraft.runtime.settings.groups import Sampling
 from tests import tiny
 from tests.runtime.support import Scripted

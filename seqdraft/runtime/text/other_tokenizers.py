@@ -1,9 +1,10 @@
-"""Tokenizers that the `tokenizers` library cannot reproduce exactly: Marian's, M2M-100's and ByT5's.
+"""Tokenizers that the `tokenizers` library cannot reproduce exactly: Marian's, M2M-100's, ByT5's and unknown ones.
 
 Each has the few methods of a `tokenizers.Tokenizer` that `Text` calls, and keeps its vocabulary in one.
 """
 
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import groupby
@@ -102,3 +103,26 @@ class MarianPieces(SentencePieces):
 
     def join(self, pieces: list[str]) -> str:
         return super().join(pieces).replace("▁", " ").strip()  # the model leaves it in pieces that it lacks
+
+
+class TransformersTokenizer(TokenTable):
+    """One that has no form but transformers' own."""
+
+    _switching = threading.Lock()  # to encode a target, some classes change their own state for a moment
+
+    def __init__(self, vocabulary: Tokenizer, tokenizer: Any, *, target: bool) -> None:
+        super().__init__(vocabulary)
+        self._tokenizer, self._argument = tokenizer, "text_target" if target else "text"
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> Encoding:
+        text.encode()  # half a surrogate pair must raise UnicodeError
+        with self._switching:
+            return Encoding(
+                self._tokenizer(**{self._argument: text}, add_special_tokens=False, verbose=False).input_ids
+            )
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        # Some classes fail on an id that the model has and they do not.
+        known = [token for token in ids if self.id_to_token(token) is not None]
+        with self._switching:
+            return str(self._tokenizer.decode(known, skip_special_tokens=skip_special_tokens))

@@ -1,0 +1,178 @@
+"""The tensors of one call of a decoder: their shapes, the operations on them, and writing the blocks into them."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from seqdraft.engines.base import Copy, Operation, Run, Tensor
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.block import Block, chain_distances
+from seqdraft.runtime.model.caches import FLOAT, INT
+from seqdraft.runtime.model.head import EDITS, Head, HeadCall
+from seqdraft.runtime.model.launch import Arrays, Binding, Spec, Tensors, specs_of
+
+PER_STEP = ("starts", "positions", "distances")  # the inputs that the host writes for each step of a launch
+
+
+class Layout(NamedTuple):
+    """All that the shapes of a call's tensors depend on."""
+
+    caches: tuple[int, int, int]  # the batch, and the extents of the sources and the outputs
+    width: int  # of the longest block, padded
+    keys: int
+    nodes: tuple[int, int]  # [1, all rows' tokens end to end] if they are `packed`, or else [batch, width]
+    steps: int
+    packed: bool
+
+    def sizes(self) -> dict[str, int]:
+        """Of the decoder's own dimensions. The heads know only the nodes."""
+        return {"batch": self.caches[0], "block": self.width, "keys": self.keys, "nodes": self.nodes[1]}
+
+
+def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> tuple[Layout, Sequence[int]]:
+    """This makes room in the caches. -> the layout, and the place of each block's first node"""
+    lengths = [len(block.tokens) for block in blocks]
+    width = batch.engine.bucket("block", max(lengths))
+    firsts: Sequence[int]
+    if packed:
+        *firsts, total = accumulate(lengths, initial=0)
+        nodes = (1, total)
+    else:
+        firsts, nodes = range(0, len(blocks) * width, width), (batch.size, width)
+    keys = batch.reserve(max([block.start for block in blocks]) + width + steps - 1)
+    return Layout(batch.shape(), width, keys, nodes, steps, packed), firsts
+
+
+def write_blocks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout, firsts: Sequence[int]) -> None:
+    """With several steps, `starts`, `positions` and `distances` have one more axis in front."""
+    (size, *_), width, keys, _, steps, packed = layout
+    tokens: list[int] = []
+    for block in blocks:
+        tokens += block.tokens if packed else block.tokens + (0,) * (width - len(block.tokens))
+    given = arrays["given" if "given" in arrays else "tokens"].reshape(-1)
+    given[:] = tokens + [0] * (len(given) - len(tokens))
+    if "deferred" in arrays:
+        (deferred := arrays["deferred"].reshape(-1))[:] = False
+        for block, first in zip(blocks, firsts, strict=True):
+            deferred[first + block.known : first + len(block.tokens)] = True
+    arrays["source_lengths"][:] = batch.source_lengths
+    if size == steps == 1 and type(blocks[0]) is Block:  # the usual call, for which slices are quicker
+        arrays["starts"][0] = start = blocks[0].start
+        arrays["distances"][0] = chain_distances(keys)[start : start + width]
+        positions = np.arange(start, start + width)[None]
+    else:
+        positions = _write_places(arrays, batch, blocks, layout)
+    if packed:
+        positions = _pack(arrays, [len(block.tokens) for block in blocks], firsts, positions, batch.counting[:width])
+    if "positions" in arrays:
+        arrays["positions"][:] = positions.reshape(arrays["positions"].shape)
+
+
+def _write_places(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout) -> np.ndarray:
+    """Each block's start, and the keys that each node sees. -> the nodes' positions"""
+    starts = np.array(batch.padded([block.start for block in blocks]))
+    arrays["starts"][:] = starts = starts if layout.steps == 1 else starts + batch.counting[: layout.steps, None]
+    positions: np.ndarray = starts[..., None] + batch.counting[: layout.width]
+    trees = [(index, block) for index, block in enumerate(blocks) if type(block) is not Block]
+    for index, tree in trees:
+        own = tree.positions
+        positions[index], positions[index, : len(own)] = own[0], own  # any place that exists will do for padding
+    arrays["distances"][:] = chain_distances(layout.keys)[positions]
+    for index, tree in trees:
+        tree.mark(arrays["distances"][index])
+    return positions
+
+
+def _pack(
+    arrays: Arrays, lengths: list[int], firsts: Sequence[int], positions: np.ndarray, offsets: np.ndarray
+) -> np.ndarray:
+    """Say where each row's tokens lie among all the nodes. -> the positions of the real ones"""
+    if "counts" in arrays:
+        arrays["counts"][:] = lengths
+    if sum(lengths) == arrays["spread"].size:
+        arrays["spread"].reshape(-1)[:] = places = np.arange(arrays["spread"].size)
+    else:
+        real = offsets < np.array(lengths)[:, None]
+        places, positions = np.flatnonzero(real), positions[real]
+        arrays["spread"][:] = np.array(firsts)[:, None] + offsets * real
+    if "places" in arrays:
+        arrays["places"][:] = places
+    return positions
+
+
+class States:
+    """The decoder's output at each node of its latest call, which trained drafters read before the next."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._width = batch, batch.bundle.manifest.architecture.width
+        self._buffer: Tensor | None = None
+
+    def tensor(self) -> Tensor:
+        """-> [the most nodes of a call, width]"""
+        batch, old = self._batch, self._buffer
+        nodes = batch.pool.slots * (batch.max_block + 1)
+        if old is None or old.shape[0] < nodes:
+            self._buffer = new = batch.engine.allocate((nodes, self._width), FLOAT)
+            if old is not None:
+                batch.pool.copy([Copy(old.address, old.nbytes, new.address, old.nbytes, old.nbytes, 1)])
+                batch.engine.free(old)
+            return new
+        return old
+
+
+def bind_call(head: Head, states: States, layout: Layout, call: HeadCall, guesses: int) -> Binding:
+    """Whatever a graph reads that no cache holds and no earlier graph makes comes from the host.
+
+    `guesses` counts the tokens that drafters leave on the device for each row, earlier in the launch.
+    """
+    batch, steps, (size, *_) = head.batch, layout.steps, layout.caches
+    graphs, fetched = head.chain(call)
+    graphs = [batch.graphs["splice"], *graphs] if guesses else graphs
+    edits = call.edits or batch.engine.bucket("edits", 1)
+    inputs: dict[str, Spec] = {}
+    made: dict[str, Spec] = {}
+    for graph in graphs:
+        by_nodes = {"batch": layout.nodes[0], "block": layout.nodes[1], "edits": edits}
+        sizes, present = layout.sizes() if "starts" in graph.inputs else by_nodes, {*batch.pool.tensors(size), *made}
+        inputs |= specs_of(graph, sizes, [name for name in graph.inputs if name not in present and name != "drafted"])
+        made |= specs_of(graph, sizes, graph.outputs)
+    outputs, hidden = {name: made.pop(name) for name in fetched}, made.pop("hidden")
+    if steps > 1:
+        inputs |= {f"later_{name}": inputs[name] for name in EDITS if name in inputs}
+
+    def operations(tensors: Tensors, earlier: Sequence[Tensors], step: int) -> list[Operation]:
+        listed = _gather_drafts(batch, tensors, [each["drafted"] for each in earlier], guesses) if guesses else []
+        if step:
+            _carry_over(earlier[-1], tensors)
+        for name, spec in made.items():
+            # The state of the timestamp rules is read while the next is written, so it has two places in turn.
+            tensors[name] = batch.scratch.get(f"{name}.{step % 2 * (name == 'next_timestamps')}", *spec)
+        tensors["hidden"] = states.tensor().rows(step * size, size).view(*hidden.shape)
+        return listed + [Run.of(graph, tensors | batch.pool.tensors(size)) for graph in graphs]
+
+    return Binding(inputs, outputs, operations, steps, PER_STEP)
+
+
+def _carry_over(last: Tensors, tensors: Tensors) -> None:
+    """Give a later step what the last one chose, and the edits that hold whatever that was."""
+    tensors["tokens"] = last["ruled_ids" if "ruled_ids" in last else "ids"]
+    tensors |= {name: tensors[f"later_{name}"] for name in EDITS if name in tensors}
+    if "next_timestamps" in last:
+        tensors["timestamps"] = last["next_timestamps"]
+
+
+def _gather_drafts(batch: Batch, tensors: Tensors, drafted: Sequence[Tensor], guesses: int) -> list[Operation]:
+    """Put the drafters' outputs side by side, as the input `drafted`."""
+    if len(drafted) == 1:
+        tensors["drafted"] = drafted[0]
+        return []
+    tensors["drafted"] = whole = batch.scratch.get("drafted", (batch.size, guesses), INT)
+    copies: list[Operation] = []
+    address = whole.address
+    for each in drafted:
+        width = each.shape[1] * INT.itemsize
+        copies.append(Copy(each.address, width, address, guesses * INT.itemsize, width, batch.size))
+        address += width
+    return copies
