@@ -20,7 +20,7 @@ from seqdraft.export.entry import open_bundle
 @pytest.fixture
 def rtx(monkeypatch):
     """TensorRT-RTX, even where `tensorrt` is installed too: only it builds without a GPU."""
-    monkeypatch.setattr(plans, "installed_library", lambda: plans.RTX)
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
     return pytest.importorskip(plans.RTX)
 
 

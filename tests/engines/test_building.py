@@ -2,8 +2,11 @@
 
 import json
 import logging
+import os
 import shutil
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
 import pytest
 from typer.testing import CliRunner
@@ -12,7 +15,6 @@ from seqdraft import InputError, OptionError, SeqdraftError, export_bundle
 from seqdraft.bundle.cache import cache_folder
 from seqdraft.bundle.folder import Bundle
 from seqdraft.cli import application
-from seqdraft.engines.tensorrt import child_process as compiler
 from seqdraft.engines.tensorrt import plans
 from seqdraft.engines.tensorrt.build import build_engines
 from tests import tiny
@@ -120,8 +122,9 @@ def test_generating_builds_into_the_cache_and_leaves_the_bundle_alone(built, sim
         ("raise SystemExit('no tactic')", r"(?s)builder failed on .*encoder.onnx.*no tactic"),
     ],
 )
-def test_a_builder_that_dies_changes_nothing(child, message, built, rtx, monkeypatch):
-    monkeypatch.setattr(compiler, "COMMAND", (sys.executable, "-c", child))
+def test_a_builder_that_dies_changes_nothing(child, message, built, rtx, monkeypatch, tmp_path):
+    (tmp_path / f"{plans.RTX}.py").write_text(child)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     before = contents(built)
     with pytest.raises(SeqdraftError, match=message):
         build_engines(built, force=True)
@@ -147,15 +150,15 @@ def test_what_cannot_be_built(bundle, checkpoint, monkeypatch):
         build_engines(bundle("t5", "int8"))
     with pytest.raises(SeqdraftError, match="seqdraft export"):
         build_engines(checkpoint("t5"))
-    monkeypatch.setattr(plans, "installed_library", lambda: None)
+    for name in ("tensorrt", plans.RTX):
+        monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(SeqdraftError, match=r"\[tensorrt\]"):
         build_engines(bundle("t5"))
 
 
 def test_an_old_tensorrt_is_refused(bundle, monkeypatch):
-    old = type(sys)("tensorrt")
+    old = module_from_spec(ModuleSpec("tensorrt", None))
     old.__version__ = "10.9.0.34"
     monkeypatch.setitem(sys.modules, "tensorrt", old)
-    monkeypatch.setattr(plans, "installed_library", lambda: "tensorrt")
     with pytest.raises(SeqdraftError, match=r"older than 10\.15"):
         build_engines(bundle("t5"))
