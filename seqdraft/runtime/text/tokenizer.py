@@ -38,8 +38,10 @@ class Text:
         self.shared = self._source is self._target  # a text has the same ids on both sides
         self._languages = set(self.format.languages.values())
         self._configured = bundle.manifest.generation.get(self.format.target_language_setting)
-        self._unknown_source = UnknownTokens(self._source, self._unknown_token(self._source))
-        self._unknown_target = UnknownTokens(target, self._unknown_token(target))
+        self._unknown_source, self._unknown_target = (
+            UnknownTokens(each, getattr(each.model, "unk_token", None) or self.format.unknown_token)
+            for each in (self._source, target)
+        )
         architecture = bundle.manifest.architecture
         self._sizes = architecture.encoder.vocab_size, architecture.decoder.vocab_size
 
@@ -127,9 +129,7 @@ class Text:
 
     def count_unknown(self, ids: Sequence[int], *, target: bool) -> int:
         """How many ids stand for no text: the unknown token, and any that lie past the tokenizer's vocabulary."""
-        tokenizer = self._target if target else self._source
-        unknown = None, self._unknown_token(tokenizer)
-        return sum(tokenizer.id_to_token(token) in unknown for token in ids)
+        return (self._unknown_target if target else self._unknown_source).count(ids)
 
     def lacking(self, text: str, most_words: int, *, target: bool = False) -> list[Lacking]:
         """The letters of a text's first words that become unknown tokens."""
@@ -179,9 +179,6 @@ class Text:
         letters = [*(lacking[index].letters for index in used.values()), ""]
         texts = self._unknown_target.split(ids, list(used))
         return "".join(text + each for text, each in zip(texts, letters, strict=True)), list(used.values())
-
-    def _unknown_token(self, tokenizer: Tokenizer | TokenTable) -> str:
-        return getattr(tokenizer.model, "unk_token", None) or self.format.unknown_token
 
     def _codes(self, like: str = "") -> str:
         codes = list(self.format.languages)

@@ -6,7 +6,7 @@ of it tell which place in the source it came from, and so what it stands for.
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 from unicodedata import normalize
@@ -39,6 +39,11 @@ class UnknownTokens:
 
     def __init__(self, tokenizer: Any, token: str) -> None:
         self._tokenizer, self._token = tokenizer, token
+        # Cached, since the tokenizer builds a string for each id that it is asked about.
+        self._is_unknown = cache(lambda each: tokenizer.id_to_token(each) in (None, token))
+
+    def count(self, ids: Sequence[int]) -> int:
+        return sum(map(self._is_unknown, ids))
 
     def places(self, ids: Sequence[int]) -> list[int]:
         """Of those that decoding drops. fairseq prints `<unk>` as a word of its own, and so does its tokenizer here."""
