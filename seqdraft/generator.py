@@ -222,8 +222,7 @@ class Generator:
         self.close()
 
     def _prepare(self, items: Sequence[Item], options: Mapping[str, Any]) -> tuple[TextRequest, Collect]:
-        request = request_of(self, items, options)
-        return request, partial(self._collect, request, options.get("warn_unknown", True))
+        return (request := request_of(self, items, options)), partial(self._collect, request)
 
     def _pieces(self, text: Item | None, options: dict[str, Any]) -> Pieces:
         items, _ = sources_of(text, "text", options)
@@ -231,9 +230,9 @@ class Generator:
             raise OptionError("stream takes one ", Option("text"), ", not several. Call it once for each.")
         return Pieces(*self._prepare(items, for_stream(options)))
 
-    def _collect(self, request: TextRequest, warn_unknown: bool) -> list[Result]:
+    def _collect(self, request: TextRequest) -> list[Result]:
         results = request.results()
-        for message in lost_text(results) if warn_unknown else ():
+        for message in lost_text(results) if request.options.get("warn_unknown", True) else ():
             log.warning(message)
         return results
 
@@ -301,7 +300,7 @@ def request_of(
 ) -> TextRequest:
     """A call to `generate`, checked and tokenised but not yet started."""
     request = TextRequest(generator._session, options, generator._planner, observer).add(items)
-    warn_once(request.settings.ignored + request.settings.unapplied, generator._said)
+    warn_once(request.settings, generator._said)
     return request
 
 
@@ -310,5 +309,5 @@ def speech_request_of(
 ) -> SpeechRequest:
     """The options of a call to `transcribe`, checked."""
     request = SpeechRequest(generator._session, options, generator._planner, observer)
-    warn_once(request.settings.ignored + request.settings.unapplied, generator._said)
+    warn_once(request.settings, generator._said)
     return request

@@ -73,10 +73,8 @@ class ArDrafter(CachingDrafter):
         for at, node in enumerate(shape.read[read] if known else ()):
             if node < known:  # the others are made in this launch
                 tokens[at // width, :, at % width] = [own[node] for own in drafted]
-        starts, picks = (
-            bases + batch.counting[read][::width, None],
-            np.zeros((batch.size, 1), INT) + batch.counting[:width],
-        )
+        starts = bases + batch.counting[read][::width, None]
+        picks = np.zeros((batch.size, 1), INT) + batch.counting[:width]
         return {"tokens": tokens, "starts": starts, "positions": positions, "distances": distances, "picks": picks}
 
 

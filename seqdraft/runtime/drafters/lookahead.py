@@ -86,14 +86,13 @@ class DraftSearch(SingleSearch):
     def note(self, verdict: Verdict, tokens: Ids, nodes: Sequence[int]) -> None:
         estimator, scores, forced = self._estimator, self._choosing.scores, self.row.rules.forced
         for place, node in enumerate(nodes[: len(tokens)], len(self.row.output)):
-            self.evidence.append(
-                estimator.certain if place in forced else estimator.evidence(verdict, node, scores.pop(node, None))
-            )
-            self.confidence.append(estimator.chance(self.evidence[-1]))
+            found = estimator.certain if place in forced else estimator.evidence(verdict, node, scores.pop(node, None))
+            self.evidence.append(found)
+            self.confidence.append(estimator.chance(found))
             self._chance *= self.confidence[-1]
 
     def can_go_on(self, batch: Batch) -> bool:
-        return True
+        return not self.over
 
 
 class Noise(NamedTuple):
@@ -134,7 +133,7 @@ class DraftBeamSearch(BeamSearch):
 
     def can_go_on(self, batch: Batch) -> bool:
         """It must leave room for a whole block, even of dummy tokens, if it cannot clear any."""
-        return self._clears or self.row.slot.filled + len(self.beams) <= batch.last_start
+        return not self.over and (self._clears or self.row.slot.filled + len(self.beams) <= batch.last_start)
 
     def retire(self, beams: Sequence[Beam]) -> None:
         """The verifier may yet come back to any of them."""
@@ -221,9 +220,7 @@ class LookaheadDrafter(BaseDrafter):
         """Extend each by up to `depth` tokens."""
         batch, going = self.decoder.batch, searches
         rows = {row.slot.index: row for row in (*batch.rows, *[search.row for search in searches])}
-        while going := [
-            each for each in going if len(each.confidence) < depth and not each.over and each.can_go_on(batch)
-        ]:
+        while going := [each for each in going if len(each.confidence) < depth and each.can_go_on(batch)]:
             if 2 * len(going) <= len(searches) and not going[0].row.fixed_block:  # a call costs much the same for a few
                 return
             busy: dict[int, Search] = {search.row.slot.index: search for search in going}

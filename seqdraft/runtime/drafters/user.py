@@ -62,9 +62,8 @@ class UserDrafter(BaseDrafter):
         self._drafter, self._vocabulary = drafter, self.batch.bundle.manifest.architecture.decoder.vocab_size
 
     def draft(self, rows: Sequence[OwnRow], block_size: int) -> list[Draft]:
-        answer = self._drafter.draft(
-            [row.state.get(self) or row.state.setdefault(self, Row(row)) for row in rows], block_size
-        )
+        views = [row.state.get(self) or row.state.setdefault(self, Row(row)) for row in rows]
+        answer = self._drafter.draft(views, block_size)
         try:
             drafts = [_as_draft(entry) for entry in answer]
         except (TypeError, ValueError) as error:

@@ -51,9 +51,8 @@ class Batch:
         self.scratch = Scratch(engine)
         self.launcher = Launcher(engine, self.scratch, "step")
         self.aligner = Launcher(engine, self.scratch, "align")  # it runs while a step's arrays are still being read
-        self.pool = Pool(
-            engine, self.scratch, {"source": aligned(self.max_source), "capacity": aligned(capacity.cache)}
-        )
+        largest: dict[Extent, int] = {"source": aligned(self.max_source), "capacity": aligned(capacity.cache)}
+        self.pool = Pool(engine, self.scratch, largest)
         graph = self.graphs["encoder"]
         self._own = output_fields(self.graphs["body" if "body" in self.graphs else "verify"])
         self.encoder = Encoder(graph, source_fields(graph) + self._own)

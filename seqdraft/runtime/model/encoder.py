@@ -44,7 +44,7 @@ class Sources:
         """Give each row's slot its source, encoded in chunks of similar length."""
         if names := [name for name in WINDOWS if name in encoders[0].graph.inputs]:
             for row in joining:
-                self._listen(row, encoders, names[0])
+                self._encode_audio(row, encoders, names[0])
             return
         if encoders != self._encoders:
             self.forget()
@@ -61,7 +61,7 @@ class Sources:
     def forget(self) -> None:
         self._places = {}
 
-    def _listen(self, row: Row, encoders: tuple[Encoder, ...], name: str) -> None:
+    def _encode_audio(self, row: Row, encoders: tuple[Encoder, ...], name: str) -> None:
         """One window is work enough for a call, and its caches are large, so they are written straight to its slot."""
         if not isinstance(row.source, Features):  # a warm-up's row, for which whatever is in the slot will do
             return

@@ -30,9 +30,8 @@ class Calibration:
     def learn(self, draft: Draft, added: Sequence[int]) -> None:
         """Each node whose parent was right is a trial."""
         right = {-1: 0}  # node -> its depth
-        for node, (token, parent, confidence) in enumerate(
-            zip(draft.tokens, draft.tree(), draft.confidence, strict=False)
-        ):
+        nodes = zip(draft.tokens, draft.tree(), draft.confidence, strict=False)
+        for node, (token, parent, confidence) in enumerate(nodes):
             if (depth := right.get(parent, len(added))) >= len(added):
                 if draft.parents is None:
                     break

@@ -4,15 +4,16 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.settings.groups import Notice
+from seqdraft.runtime.settings.groups import Notice, Settings
 
 log = logging.getLogger("seqdraft")
 
 NAMED = 5  # places listed in one warning
 
 
-def warn_once(notices: Iterable[Notice], said: set[Notice]) -> None:
-    for notice in notices:
+def warn_once(settings: Settings, said: set[Notice]) -> None:
+    """Of the settings that have no effect."""
+    for notice in settings.ignored + settings.unapplied:
         if notice not in said:
             said.add(notice)
             log.warning("%s" * len(notice), *notice)

@@ -25,19 +25,10 @@ class Pieces:
     """Cuts one request's output into pieces of text, as it is written."""
 
     def __init__(self, request: TextRequest, collect: Collect) -> None:
-        # `collect` also holds the Generator, which closes itself when it is dropped.
-        self.job, self.scheduler, self._request, self._collect = (
-            request.job,
-            request.session.scheduler,
-            request,
-            collect,
-        )
-        settings = request.settings
-        for name, count in (
-            ("num_beams", settings.beams.num_beams),
-            ("num_return_sequences", settings.report.num_return_sequences),
-        ):
-            if count > 1:
+        self.job, self.scheduler, self._request = request.job, request.session.scheduler, request
+        self._collect = collect  # it also keeps the Generator alive, which closes itself when it is dropped
+        for name, group in (("num_beams", request.settings.beams), ("num_return_sequences", request.settings.report)):
+            if getattr(group, name) > 1:
                 raise OptionError("stream cannot be combined with ", Option(name), ", which ranks whole outputs.")
         self.result: Result | None = None
         self._search = next(iter(self.job.waiting), None)  # a blank text has none

@@ -90,9 +90,8 @@ class TextRequest(Request):
             searches: list[Search] = []
             for _ in range(1 if settings.beams.num_beams > 1 else settings.report.num_return_sequences):
                 rules = Rules(settings, self._capacity, source.ids, forced, self.shared, index)
-                searches.append(
-                    self._search(Row(source.ids, guide, rules.opening(drafting), fixed_block, rules), source.ids)
-                )
+                row = Row(source.ids, guide, rules.opening(drafting), fixed_block, rules)
+                searches.append(open_search(row, settings, self._noise_key(source.ids)))
             lacking = self._lacking(text and self.reader.prefix + text, source.ids, target=False)
             self.inputs.append(Input(text, source, searches, lacking, self._lacking(prefix, forced, target=True)))
         return [search for each in self.inputs for search in each.searches]
@@ -168,12 +167,11 @@ class TextRequest(Request):
     def _fail(self, error: Exception) -> None:
         self.job.error = self.job.error or error
 
-    def _search(self, row: Row, source: Ids) -> Search:
-        key = 0
-        if self.settings.sampling.do_sample:
-            key = noise_key(self._seed, source, self._repeats[source])
-            self._repeats[source] += 1
-        return open_search(row, self.settings, key)
+    def _noise_key(self, source: Ids) -> int:
+        if not self.settings.sampling.do_sample:
+            return 0
+        self._repeats[source] += 1
+        return noise_key(self._seed, source, self._repeats[source] - 1)
 
 
 def scoring(session: Session, targets: Sequence[Item], options: Mapping[str, Any]) -> dict[str, Any]:

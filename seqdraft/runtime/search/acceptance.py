@@ -19,12 +19,8 @@ class Exact:
         block, ids = verdict.block, verdict.ids
         rules, tokens, node = block.row.rules, block.tokens, block.read
         done, unseen = len(block.row.output), block.known < len(tokens)
-        if (
-            type(block) is not Block
-            or rules.forced
-            or block.wanted.logits
-            or (unseen and (rules.exact or rules.edits(done)))
-        ):
+        unchecked = unseen and (rules.exact or rules.edits(done))  # the device chose without all of the rules
+        if type(block) is not Block or rules.forced or block.wanted.logits or unchecked:
             return self.walk(verdict)
         if block.stepped:
             return tuple(ids[: rules.limit - done]), range(len(ids))
@@ -95,9 +91,8 @@ class Relaxed(Exact):
             edits = verdict.block.row.rules.edits_after(output)
             if edits and edits.changed:
                 return None
-            entries = zip(
-                *(arrays[name][place].tolist() for name in ("ranked", "ranked_scores", "proved")), strict=True
-            )
+            columns = [arrays[name][place].tolist() for name in ("ranked", "ranked_scores", "proved")]
+            entries = zip(*columns, strict=True)
             listed = [entry for entry in entries if not (edits and entry[2] and entry[0] in edits.banned)][:top]
         for listed_id, score, proved in listed:
             if not self._within(listed[0][1] - score):

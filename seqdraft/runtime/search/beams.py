@@ -125,17 +125,14 @@ class BeamSearch(Search):
         for index, (node, record) in enumerate(zip(block.nodes, every, strict=True)):
             if node.scores is not None or (index >= block.known and node.output is None):  # it was read twice
                 continue
+            place = verdict.first + index
             if index >= block.known and not on_host and (edits := self.row.rules.edits_after(node.output or ())):
-                record = self._edited(edits, arrays, verdict.first + index)
+                record = self._edited(edits, arrays, place)
             if (token := forced.get(node.position)) is not None:
-                value = (
-                    log_softmax(np.asarray(record))[token]
-                    if on_host
-                    else arrays["target_logprobs"][verdict.first + index]
-                )
-                record = Followers([token], np.zeros(1, np.float32), [float(value)])
+                value = float(log_softmax(np.asarray(record))[token] if on_host else arrays["target_logprobs"][place])
+                record = Followers([token], np.zeros(1, np.float32), [value])
                 if node.position < len(self.row.output):
-                    node.child(token).logprob = float(value)
+                    node.child(token).logprob = value
             node.scores = record
             if record is None and node.parent:  # if a beam comes this way, it is scored again with its edits
                 del node.parent.children[node.token]
@@ -164,10 +161,8 @@ class BeamSearch(Search):
         width, rules, beams = self.options.num_beams, self.row.rules, self.beams
         followers = [self._followers(beam.node) for beam in beams]
         each = len(followers[0].ids)  # the beams are equally long, so a token is forced after all of them or none
-        # In float32, as transformers adds them.
-        totals = np.array([entry.scores for entry in followers]) + np.array(
-            [[beam.total] for beam in beams], np.float32
-        )
+        so_far = np.array([[beam.total] for beam in beams], np.float32)  # in float32, as transformers adds them
+        totals = np.array([entry.scores for entry in followers]) + so_far
         order = np.argsort(-totals, axis=None, kind="stable")[: self._count].tolist()
         flat = totals.reshape(-1).tolist()
         # With few tokens allowed there are fewer beams. A banned token is taken only if there is no other way on.
@@ -211,8 +206,8 @@ class BeamSearch(Search):
         options = self.options
         if len(self.finished) < options.num_beams:
             return False
-        hopeful = options.early_stopping == "never" and options.length_penalty > 0
-        possible = self._score(best.total, self.row.rules.limit if hopeful else best.node.position)
+        may_grow = options.early_stopping == "never" and options.length_penalty > 0
+        possible = self._score(best.total, self.row.rules.limit if may_grow else best.node.position)
         return options.early_stopping is True or possible <= (self.finished[-1].score or 0)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.rules.logarithms import log_softmax
 from seqdraft.runtime.search.acceptance import Exact
 from seqdraft.runtime.settings.groups import Sampling
 
@@ -82,7 +83,7 @@ def candidates(options: Sampling, ids: np.ndarray, scores: np.ndarray) -> tuple[
 
 def _typical(scores: np.ndarray, mass: float) -> np.ndarray:
     """Finite scores [n] -> bool [n]: the tokens whose surprise is nearest the entropy, up to this much probability."""
-    logprobs = scores - np.log(np.exp(scores).sum())
+    logprobs = log_softmax(scores)
     chances = np.exp(logprobs)
     distance = np.abs(logprobs - chances @ logprobs)
     order = np.argsort(distance)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from seqdraft.generator import session_of
-from seqdraft.runtime.costs import Costs
 from seqdraft.runtime.drafters.input import Alignment, InputDrafter
+from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.row import Row
 from tests import tiny
 
@@ -79,6 +79,5 @@ def test_where_nodes_are_cheap_rival_matches_are_side_branches(fresh):
     drafter = InputDrafter(verifier, SimpleNamespace(starts_word=bool))
     row = Row(guide, guide, (20, 9), False, SimpleNamespace(prefix=(), forced={}))
     assert drafter.draft([row], 16)[0].parents is None
-    verifier.costs = Costs(0.005)
-    (draft,) = drafter.draft([row], 16)
+    (draft,) = InputDrafter(Decoder(verifier.head, token_cost=0.005), drafter.text).draft([row], 16)
     assert {5, 7} <= {token for token, parent in zip(draft.tokens, draft.parents, strict=True) if parent == -1}
