@@ -1,20 +1,20 @@
-"""What calls cost, learnt from the calls themselves: a further token in a block, and a further step in a launch."""
+"""Latency models, fitted online: the cost of verifying one more token, and of one more greedy step in a launch."""
 
 import math
 from dataclasses import dataclass
 
-# Drafting stops at a steep fit, and with it the calls that could correct one that noise had pushed there.
-# So each call that brings no evidence takes such a fit this much of the way back to the first guess.
+# If noise makes tokens look expensive, drafting stops, and no further measurements come to correct the estimate.
+# So each call that brings none moves a high estimate this share of the way back to the prior.
 DRIFT = 0.005
 PADDED_SHARE = 0.2  # of a token's cost is attention, which pads every row to the longest block even when packed
-LARGEST_ERROR = 0.3  # the most that one call's surprise, as a logarithm, counts for
-PRIOR_EVIDENCE, MOST_EVIDENCE = 0.25, 2.0  # the first guess is worth a few calls, and a fit stays able to move
+LARGEST_ERROR = 0.3  # one call's log-error is clipped to this
+PRIOR_EVIDENCE, MOST_EVIDENCE = 0.25, 2.0  # the prior is worth a few calls, and the cap keeps the fit adapting
 FLATTEST, STEEPEST = 1e-3, 0.99  # a token is never free, and never costs as much as a call of its own
 SATURATION = 1.3  # in a very large batch a drafted token costs the inverse of this, as measured on a CPU
 
-COUNTS = (1, 4, 8, 16)  # of steps in a launch. Each is a capture of its own at every shape
+COUNTS = (1, 4, 8, 16)  # of steps in a launch. Each needs a CUDA graph of its own at every shape
 LONGEST_LAUNCH = 0.003  # seconds, so that streams, cancellations, deadlines and waiting rows get their turn
-SLOWING = 1.02  # a least time rises by this at each launch, so that it follows a machine that has slowed
+SLOWING = 1.02  # a minimum time rises by this factor at each launch, in case the machine has slowed
 USUAL_RUN, MEMORY = 32, 512  # tokens: a first guess at how far a row gets uninterrupted, and how long that is averaged
 
 
@@ -74,16 +74,16 @@ class Costs:
 
 @dataclass
 class Measured:
-    """Least times, since a shape's first launches include capturing it."""
+    """Minimum times in seconds, since a shape's first launches include capturing its CUDA graph."""
 
-    step: float
-    turn: float  # the host's, and the wait for the device
+    step: float  # on the device
+    turn: float  # the overhead of a launch: the host's work, and synchronising
 
 
 class MultiStep:
-    """How many greedy steps to run in one launch.
+    """Multi-step decoding: how many greedy steps to run on the device before returning to the host.
 
-    More steps share one turn of the host, but those after a row's end, or after a rule sends it back, are wasted.
+    More steps spread the launch's overhead, but those after a row's end, or after a token that a rule bans, are wasted.
     """
 
     def __init__(self, most: int) -> None:

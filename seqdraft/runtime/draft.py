@@ -34,7 +34,7 @@ NOTHING = Draft((), ())
 
 
 class DeviceDraft(NamedTuple):
-    """A tree whose tokens a drafter will make on the device, in the verifier's own launch. It has only its shape."""
+    """The shape of a draft whose tokens go from drafter to verifier on the device, unseen by the host until after."""
 
     places: Ids  # of each node's token in the drafter's output
     parents: Ids  # as a `Draft` has them

@@ -1,4 +1,4 @@
-"""The one loop: admit, draft, verify, accept, retire."""
+"""Continuous batching with speculative decoding: admit waiting inputs, draft, verify, accept, retire."""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ class Drafting(NamedTuple):
     block_size: int | None
     searches: Sequence[Search]
     jobs: Sequence["Job"] = ()  # that fail if a user's drafter does
-    most: int | None = None  # nodes, where the planner chooses how many
+    most: int | None = None  # a cap on drafted tokens, where there is no fixed `block_size`
 
 
 def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting], most: int = UNLIMITED) -> float:
@@ -36,16 +36,16 @@ def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting
     started, queued = decoder.clock(), list[QueuedDraft]()
     for group in groups:
         try:
-            # A drafter's work can ride in the launch only if no other drafter touches the caches after it.
+            # A drafter may run in the verifier's launch only if no other drafter touches the caches after it.
             last = group is groups[-1]
             queued = group.policy.propose(group.searches, group.block_size, group.most, may_queue=last)
         except Exception as error:
             if not group.policy.custom:
                 raise
-            for job in group.jobs:  # a user's drafter has no hold on the caches, so it fails only its own calls
+            for job in group.jobs:  # a user's drafter cannot corrupt the caches, so it fails only its own calls
                 job.error = error
     drafted, batch = decoder.clock(), decoder.batch
-    # A user's drafter, and any with a fixed block, is asked at every step.
+    # Multi-step decoding is only for steps without drafts. A user's drafter or a fixed block must be asked every time.
     timed = len(decoder.multistep.counts) > 1 and not queued and not any(group.block_size for group in groups)
     plain = timed and not any(search.drafts for search in searches) and not any(each.policy.custom for each in groups)
     steps = greedy_launch(decoder, searches, most)[0] if plain else 0
@@ -67,7 +67,7 @@ def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting
 
 
 class DrafterLoop:
-    """The same step, for a drafter that runs ahead on a decoder of its own. `planner` drafts for it in turn."""
+    """The same step for a draft model. With a `planner`, the draft model is itself sped up by smaller drafters."""
 
     def __init__(self, decoder: Decoder, planner: Planner | None) -> None:
         self._decoder, self._planner = decoder, planner
@@ -98,7 +98,7 @@ class Timings:
 
 
 class Job:
-    """One call's inputs. Several jobs share the loop, each within its own limits."""
+    """The sequences of one call to `generate`. Several jobs share the batch, each within its own limits."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class Job:
 
 
 class Loop:
-    """Rows join and leave between steps, and each advances by as much of its draft as was right."""
+    """Rows join and leave the batch between steps, and each advances by its own number of accepted tokens."""
 
     def __init__(self, verifier: Decoder) -> None:
         self.verifier, self.batch = verifier, verifier.batch

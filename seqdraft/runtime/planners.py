@@ -28,7 +28,7 @@ SPARE = 1.5  # `auto` takes the twin on a GPU only if this many times what it an
 
 
 class Openers(NamedTuple):
-    """What the runtime cannot do for itself."""
+    """Passed in, since the runtime imports neither the backends nor the exporter."""
 
     engine: Callable[[Bundle], Engine]
     beside: Callable[[Bundle, Engine], Engine]  # opens another model on the same device as an engine

@@ -1,4 +1,4 @@
-"""One output in the making, and its share of the caches."""
+"""A row is one sequence that is being decoded, and its slot is its share of the KV caches."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,18 +10,18 @@ from seqdraft.runtime.rules.rules import Rules
 
 
 class Slot:
-    """A row's share of the caches.
+    """One `index` along the caches' batch axis, which the batch assigns. Caches are contiguous and not paged.
 
-    The batch gives it its `index`. Whoever decodes in it says afterwards, through `keep`, how much still counts.
+    After each step, the search says through `keep` how many cached tokens are still valid.
     """
 
     __slots__ = ("_drafters", "encoders", "filled", "index", "newest_state")
 
     def __init__(self) -> None:
         self.index = -1
-        self.filled = 0  # places in use in the decoder's cache. For one output that is its length, less any unread
-        self.encoders: tuple[Any, ...] = ()  # that have read the row's window into it, so that another row may reuse it
-        # A decoder's `States`, and the place there of the one that chose the newest token.
+        self.filled = 0  # valid tokens in the decoder's cache. With beams, those of all the branches
+        self.encoders: tuple[Any, ...] = ()  # whose output for the row's audio it holds, so that a retry can reuse it
+        # The hidden state that chose the newest token, for trained drafters: a `States` buffer and an index in it.
         self.newest_state: tuple[Any, int] | None = None
         self._drafters: dict[str, Ids] = {}  # by trained drafter: the tokens in its own cache
 
@@ -30,7 +30,7 @@ class Slot:
         self.filled, self.newest_state = places, newest_state or self.newest_state
 
     def fork(self, filled: int | None = None) -> "Slot":
-        """The same memory, for a stand-in row that counts its places by itself. Drafters' caches stay in common."""
+        """The same cache memory with a `filled` of its own, for a drafter's copy of the row."""
         other = Slot()
         other.index, other.newest_state, other._drafters = self.index, self.newest_state, self._drafters
         other.filled = self.filled if filled is None else filled
@@ -45,7 +45,7 @@ class Slot:
         return shared_length(held, tokens[:-1])
 
     def drafter_wrote(self, kind: str, output: Ids, tokens: Ids) -> None:
-        """Its own draft follows that output in its cache, unless it has read another beam since."""
+        """Note that a drafter's cache now has its draft after `output`, unless it has read another beam since."""
         if self._drafters[kind][1:] == output:
             self._drafters[kind] += tokens
 
@@ -81,7 +81,7 @@ class Row:
     slot: Slot = field(default_factory=Slot)
     sampled: bool = False
     lossy: bool = False  # its output depends on the draft, which must then be a chain that the host has seen
-    rejected: tuple[Ids, list[int]] | None = None  # the latest draft's rejected tokens, and the choice at each of them
+    rejected: tuple[Ids, list[int]] | None = None  # the last draft's rejected tokens, and the verifier's choice at each
     state: dict[Any, Any] = field(default_factory=dict, init=False)  # drafters' notes on this row
 
     @property

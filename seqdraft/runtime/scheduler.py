@@ -1,4 +1,7 @@
-"""Sharing one loop between threads. Whoever is waiting does the stepping, and one thread does it for asyncio."""
+"""Sharing one loop between threads. `Loop` decides what is in the batch; this decides only which thread steps it.
+
+Blocking callers take turns to step, each for everybody. A background thread does it only for asyncio.
+"""
 
 import os
 import threading
@@ -108,7 +111,7 @@ class Scheduler:
         with self._changed:
             if self._holder == threading.get_ident():
                 self._holder = None
-            if self._holder is None:  # so the jobs hold still
+            if self._holder is None:  # no step is changing the jobs
                 for job, tell in list(self._watched.items()):
                     if job.over:
                         del self._watched[job]

@@ -1,6 +1,6 @@
-"""`ar`: a tiny decoder. A first step reads the output so far, and each later one extends a few nodes of its tree.
+"""`ar`: a tiny EAGLE-like decoder. Its first step reads the output so far, and each later one extends a draft tree.
 
-Which nodes those are is settled beforehand, so several steps can share a launch, as the verifier's own do.
+The tree's shape is static, so several steps can share a launch with no return to the host.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from seqdraft.runtime.model.decoder import QueuedDraft
 from seqdraft.runtime.model.launch import Arrays
 from seqdraft.runtime.row import Row
 
-BROAD = 4  # nodes extended in a step, where verifying them is nearly free
+BROAD = 4  # the tree's nodes that are extended in a step, where verifying them is nearly free
 
 
 class ArShape(Shape):

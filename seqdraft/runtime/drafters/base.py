@@ -17,7 +17,7 @@ __all__ = ["BaseDrafter", "BeamDraft", "Draft"]
 
 
 class BeamDraft(NamedTuple):
-    """Where a beam search will go."""
+    """A guess at a beam search's next levels."""
 
     drafts: Sequence[Draft]  # after each beam
     confidence: Sequence[float]  # for each level, that all its beams are in the drafts if those before it were
@@ -29,8 +29,8 @@ NO_BEAM_DRAFT = BeamDraft((), ())
 class BaseDrafter(ABC):
     """Only `draft` must be written. Making one must not use the engine, since another thread may be stepping."""
 
-    encoders: Sequence[Encoder] = ()  # that must run for each source that it may draft for
-    batches: Sequence[Batch] = ()  # in which it keeps caches apart from the verifier's
+    encoders: Sequence[Encoder] = ()  # its own graphs that must run on each source, beside the model's encoder
+    batches: Sequence[Batch] = ()  # a draft model's own caches
     foresees = False  # `expects_a_match` tells when it is worth asking again
     own_caches = False  # it holds one output in each slot, so it cannot be asked about two beams of a row at once
 

@@ -1,4 +1,4 @@
-"""Blockwise Parallel Decoding's heads, on the state that the verifier had when it chose the newest token."""
+"""Blockwise Parallel Decoding: Medusa-like heads on the verifier's hidden state that chose the newest token."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Input-guided Aggressive Decoding: draft the output by copying the source from a cursor."""
+"""Input-guided Aggressive Decoding: like prompt lookup, but it keeps a cursor in the source, which survives edits."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
@@ -11,7 +11,7 @@ from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.base import Search
 
 LONGEST_MATCH = 8
-FAR = 1.75  # tokens of match that the greatest distance from the anchor cancels
+FAR = 1.75  # a match's merit is its length, less up to this for its distance from where the copy last agreed
 CONVINCING = 0.3  # the merit at which a match moves the anchor
 # The chance that the next token is right, by how many have just matched. The planner corrects these.
 CONFIDENCE = (0.2, 0.5, 0.7, 0.8, 0.85, 0.93, 0.93, 0.93, 0.96)

@@ -1,4 +1,4 @@
-"""Drafting with a cheaper decoder, which runs the same search in the same loop, ahead of the verifier."""
+"""What draft models share: a cheaper decoder runs the same search ahead of the verifier, on copies of its rows."""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ class KeepingScores(Exact):
 
 
 class DraftSearch(SingleSearch):
-    """A greedy stand-in for one row. It is over once the chance that all its tokens are right falls below `least`."""
+    """The draft model's greedy search. It stops once the chance that all its tokens are accepted is below `least`."""
 
     def __init__(self, row: Row, estimator: ByProbability, least: float) -> None:
         # A guess follows the rules that need every score too, but for those that are the caller's code.
@@ -108,7 +108,7 @@ DISAGREEMENT = Noise(0.6, 1.0, 0.45)  # of another model
 
 
 class DraftBeamSearch(BeamSearch):
-    """A stand-in for a beam search, from where that has got to. The nodes that it visits become the draft."""
+    """The draft model's continuation of a beam search. The nodes that it visits become the draft."""
 
     def __init__(
         self, search: BeamSearch, branches: Branches, nodes: Sequence[Node], noise: Noise, *, clears: bool
@@ -194,8 +194,8 @@ class LookaheadDrafter(BaseDrafter):
     decoder: Decoder
     least: float  # the chance of the whole draft below which a further token is not worth its time
     noise: Noise
-    helpers: Sequence[str] = ()  # the first two of these that the bundle has draft for it in turn
-    loop: InnerLoop  # which whoever makes it gives it, with those helpers
+    helpers: Sequence[str] = ()  # drafters for the draft model itself. It uses the first two that are available
+    loop: InnerLoop  # set by `Planners`, since the loop lies in a layer above
     _latest: Sequence[tuple[Row, DraftSearch]] = ()
 
     @cached_property

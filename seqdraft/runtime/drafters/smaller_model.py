@@ -32,7 +32,7 @@ def check_compatible(small: Bundle, verifier: Batch, text: Text) -> None:
 
 
 class ModelDrafter(LookaheadDrafter):
-    """Keeps a batch of its own, with a stand-in for each row that it is asked about."""
+    """It has its own batch and KV caches, with a copy of each row that it drafts for: that row's stand-in."""
 
     least, noise = 0.45, DISAGREEMENT
     helpers: Sequence[str] = ("input",)

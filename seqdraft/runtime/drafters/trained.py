@@ -30,7 +30,7 @@ ALTERNATIVE_PRICE = 2.5  # a side branch's least chance, in units of the time th
 FEW = 4  # rows up to which 8-bit weights are the faster
 ONE_THREAD_BYTES = 4 << 20  # of weights that one thread reads in less time than it takes to share them out
 LONGEST = 24  # tokens in a draft that stops when it is unsure
-BLIND_STEPS = 4  # between one look at a draft and the next, where looking means waiting for a device
+BLIND_STEPS = 4  # drafter steps between checks of its confidence, where a check means synchronising with a GPU
 
 # For each step, the tokens that it takes from earlier ones: its own column, how many steps back, and the place there.
 Feed = tuple[tuple[tuple[int, int, int], ...], ...]

@@ -12,7 +12,7 @@ USUAL, CHAIN = (0.62, 0.12, 0.05, 0.03), (1.0, 0.0, 0.0, 0.0)
 
 
 class Shape:
-    """How a drafter's tokens hang together. They come in groups of `ALTERNATIVES`, and the first follows the output."""
+    """The static tree in a drafter's flat output. Siblings come in groups of `ALTERNATIVES`, the root's first."""
 
     def __init__(self, groups: int, steps: int, after: dict[int, int]) -> None:
         """`after` maps a token's place among them to that of the group which follows it."""

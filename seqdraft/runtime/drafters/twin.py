@@ -1,4 +1,4 @@
-"""The twin: a cheaper copy of the verifier, which runs ahead of it."""
+"""The twin: self-speculation, where the draft model is the verifier itself in a lower precision."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -63,7 +63,7 @@ class TwinDrafter(LookaheadDrafter):
         stand_ins = {row: replace(row, slot=row.slot.fork(), lossy=False) for row in rows if row.room(block_size)}
         for row, other in stand_ins.items():
             other.state = row.state
-        return self.draft_ahead(rows, stand_ins, block_size, helped=self.batch.size == 1)  # or it is all arithmetic
+        return self.draft_ahead(rows, stand_ins, block_size, helped=self.batch.size == 1)  # a batch is compute-bound
 
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
         # It is several times noisier on the start token, and a slip there wastes every later level.

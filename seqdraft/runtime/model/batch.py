@@ -14,7 +14,7 @@ from seqdraft.runtime.model.encoder import Encoder, Sources
 from seqdraft.runtime.model.launch import Launcher
 from seqdraft.runtime.row import Row
 
-SETTLED = 12  # calls between one copy of the caches and another that only narrows them: about what it takes to pay
+SETTLED = 12  # calls after a copy of the caches before another may narrow them: about what it takes to pay
 NARROWER = 0.75  # the share of an extent that rows must fit in for it to be narrowed
 USUAL_OUTPUT = 48  # tokens. An output is taken to be as long as its source, up to this; a wrong guess costs a copy
 UNLIMITED = 1 << 30
@@ -46,7 +46,7 @@ class Batch:
         # The last place where a block can start. Only beams, which share a row, go past the length of an output.
         fixed = engine.limit("capacity") or max_cache_bytes
         self.last_start = aligned(capacity.cache) - self.max_block - 1 if fixed else UNLIMITED
-        # A tree puts a token's keys in other places, which can change a rounding that int8 would magnify.
+        # A draft tree reorders keys, which changes attention's rounding. int8 can magnify that into another token.
         self.takes_trees = manifest.precision != "int8" or engine.keys_by_position
         self.scratch = Scratch(engine)
         self.launcher = Launcher(engine, self.scratch, "step")
@@ -154,7 +154,7 @@ class Batch:
             )
 
     def grant(self, caches: DrafterCaches) -> bool:
-        """Count these caches too, if they fit beside the slots that are allocated. This can lower `max_rows`."""
+        """Budget for a drafter's caches within `max_cache_bytes`, if they fit. This can lower `max_rows`."""
         if self.max_cache_bytes is None:
             return True
         joint = DrafterCaches(self._granted.fields | caches.fields, self._granted.batches | caches.batches)

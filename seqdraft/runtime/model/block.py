@@ -1,4 +1,4 @@
-"""A block: one row's tokens in one call of a decoder, and which keys each of them sees."""
+"""A block: one row's query tokens in one forward pass, and their attention mask."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -12,7 +12,7 @@ from seqdraft.runtime.row import Row
 
 
 class Wanted(NamedTuple):
-    """What a search needs to know after each node. A call gives all that any of its rows wants."""
+    """The outputs that a search needs after each token. A call computes the union over its rows."""
 
     best: bool = False  # the best allowed id
     confidence: bool = False  # and its log-probability among those allowed, and its lead over the next
@@ -29,7 +29,7 @@ BEST, LOGITS = Wanted(best=True), Wanted(logits=True)
 
 
 class Block:
-    """The tokens that the decoder has yet to read, and then a draft. Each token is a node.
+    """The tokens that are not yet in the KV cache, usually just the newest, and then a draft. Each token is a node.
 
     This is a chain. Node i lies at place `start + i` of the cache, and its scores choose that place of the output.
     """
@@ -44,7 +44,7 @@ class Block:
         self.row, self.tokens, self.start, self.read, self.wanted = row, tokens + deferred, start, read, wanted
         self.trunk = len(self.tokens)  # how many nodes form a chain from the first
         self.known = self._readable = len(tokens)  # the nodes whose tokens the host knew before the call
-        self.stepped = False  # the others were chosen by the decoder itself, one step after another
+        self.stepped = False  # the nodes after those came from multi-step decoding, and not from a drafter
 
     def fill_in(self, drafted: Sequence[int]) -> None:
         """Take the deferred tokens from the drafter's output."""
@@ -140,6 +140,6 @@ def mark_tree(distances: np.ndarray, start: int, inner: np.ndarray) -> None:
 
 @lru_cache(maxsize=256)
 def chain_distances(keys: int, ahead: int = 0) -> np.ndarray:
-    """[position, key]: the graphs' `distances` in a chain: 0 to hide a key, or 1 + `ahead` + how far back."""
+    """[position, key]: a causal mask and relative positions in one. 0 hides a key; else 1 + `ahead` + how far back."""
     ramp = np.concatenate([np.arange(keys + ahead, ahead, -1), np.zeros(keys - 1)]).astype(np.int32)
     return sliding_window_view(ramp, keys)[::-1]

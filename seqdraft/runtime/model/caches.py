@@ -50,7 +50,7 @@ class Scratch:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._buffers: dict[tuple[str, np.dtype], Tensor] = {}
-        self.views: dict[str, dict[Any, Any]] = {}  # users' notes that keep a buffer's memory alive
+        self.views: dict[str, dict[Any, Any]] = {}  # each launcher's cache, whose arrays keep buffers' memory alive
 
     def forget_views(self) -> None:
         for views in self.views.values():

@@ -1,4 +1,4 @@
-"""One call of a decoder: a block for each row in, the model's choices out."""
+"""The model runner: one forward pass of a decoder, from a block of tokens for each row to the choice after each."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ Clock = Callable[[], float]
 
 
 class Verdict(NamedTuple):
-    """What the model made of one row's block. Its arrays last until the next call."""
+    """The model's outputs for one row's block. The arrays are views of buffers that the next call overwrites."""
 
     block: Block
     ids: list[int]  # the best allowed id after each node
@@ -49,20 +49,20 @@ class Decoder:
     def __init__(self, head: Head, clock: Clock = time.perf_counter, token_cost: float | None = None) -> None:
         self.head, self.clock = head, clock
         self.batch = batch = head.batch
-        self.packed = "nodes" in head.graphs[0].signature["tokens"].dims  # so a row's draft costs the others nothing
+        self.packed = "nodes" in head.graphs[0].signature["tokens"].dims  # ragged, with no padding between rows
         self.states = States(batch)
         # Beams need a costlier head, so they are timed apart.
         self.costs, self.beam_costs = (Costs(token_cost or batch.engine.token_cost) for _ in range(2))
         self.multistep = MultiStep(min(batch.engine.most_steps, batch.max_block + 1) if head.steps_on_device else 1)
         self.seconds = 0.0  # that the latest call spent in the engine
         self.tensors: Tensors = {}  # of the latest call
-        self.observer: Callable[[Sequence[Verdict]], None] | None = None  # sees every step, so each is a call
+        self.observer: Callable[[Sequence[Verdict]], None] | None = None  # it turns multi-step decoding off
 
     def run(self, blocks: Sequence[Block], queued: Sequence[QueuedDraft] = (), steps: int = 1) -> list[Verdict]:
         """There is a block for each of the batch's rows, in slot order.
 
-        With several `steps` each block is one token. The device then goes on greedily, and the block grows by what it
-        chose, as a draft that is already verified.
+        With several `steps` (multi-step decoding) each block is one token. The device goes on greedily, and the block
+        grows by the tokens that it chose, as if they had been a perfect draft.
         """
         layout, firsts = lay_out(self.batch, blocks, self.packed, steps)
         call = self.head.call_for(blocks, firsts)

@@ -1,4 +1,4 @@
-"""What follows the decoder's layers: the graphs that give each search what it wants, and their inputs and outputs."""
+"""What follows the decoder's layers, on the device: the LM head, logit edits, and the argmax or top-k."""
 
 from collections.abc import Sequence
 from functools import lru_cache

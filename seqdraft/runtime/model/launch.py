@@ -1,4 +1,4 @@
-"""A trip to the device: one upload, some graphs and copies, and one download."""
+"""A launch is one round trip to the device: one upload, some graphs and copies, and one download."""
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -11,7 +11,7 @@ from seqdraft.engines.base import BYTE, Engine, Operation, Tensor
 from seqdraft.runtime.model.caches import Scratch
 
 INPUT_ALIGNMENT = 256  # bytes, for every tensor that TensorRT binds
-REMEMBERED = 2048  # launches. A CPU pads nothing, so their shapes have no end
+REMEMBERED = 2048  # launches. A CPU does not pad to buckets, so there is no bound on their shapes
 
 Arrays = dict[str, np.ndarray]
 Tensors = dict[str, Tensor]
@@ -37,9 +37,9 @@ class Binding(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Some of a launch. A drafter's part can go before the verifier's."""
+    """One model's share of a launch. A drafter's part can go before the verifier's."""
 
-    key: Hashable  # stands for all that its binding depends on, but the buffers' addresses
+    key: Hashable  # for the cache of launches: all that its binding depends on, except buffers' addresses
     bind: Callable[[], Binding]
 
 
@@ -59,7 +59,7 @@ def specs_of(graph: Graph, sizes: Mapping[str, int], names: Sequence[str]) -> di
 
 
 class Launcher:
-    """Lays each shape of launch out once, so that a step that comes again costs the host next to nothing."""
+    """Caches each shape's buffers and operations, so that a repeated step only writes its inputs and replays."""
 
     def __init__(self, engine: Engine, scratch: Scratch, name: str) -> None:
         self._engine, self._scratch, self._name = engine, scratch, name

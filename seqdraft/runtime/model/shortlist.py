@@ -1,4 +1,4 @@
-"""The CPU's head for fp32: an int8 copy finds the best ids where an error bound proves them."""
+"""A faster LM head for fp32 on a CPU: an int8 copy gives the argmax wherever its error bound proves it the same."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""From a drafter's stated confidence to how often such tokens have lately been kept."""
+"""Maps a drafter's stated confidence to the recent acceptance rate of such tokens, by bins."""
 
 import itertools
 from bisect import bisect
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from seqdraft.runtime.draft import Draft
 
 EDGES = (0.02, 0.07, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.82, 0.88, 0.92, 0.95, 0.975, 0.99)
-PRIOR_WEIGHT = 4  # the drafter's own word counts as this many observations
+PRIOR_WEIGHT = 4  # the stated confidence counts as this many observations
 MEMORY = 200  # observations in a bin before old ones fade
 
 
@@ -18,7 +18,7 @@ class Calibration:
         self._seen = [PRIOR_WEIGHT] * len(self._kept)
 
     def chances(self, draft: Draft, least: float) -> list[float]:
-        """The chance that each node is kept with all that lead to it. A chain's end where they fall to `least`."""
+        """The chance that each token and all its ancestors are accepted. A chain is cut where that falls to `least`."""
         chances: list[float] = []
         for parent, confidence in zip(draft.tree(), draft.confidence, strict=False):
             chance = (chances[parent] if parent >= 0 else 1.0) * self._kept[bisect(EDGES, confidence)]

@@ -1,9 +1,9 @@
-"""Which drafter to ask at a step, from how each has lately paid.
+"""Adaptive speculation: which drafter to run at each step, and how many of its tokens to verify.
 
-Time is counted in the decoder's plain steps. The loop's recent rate, in tokens for each unit, is the price of
-time: a drafted node is verified when its chance of being kept is worth more than the time that it adds. The
-same sum decides whether a drafter that takes time itself is asked at all. Even the cheapest takes some, so once
-drafting has lost more time than it has saved, it is tried only seldom, or where that drafter expects a match.
+A unit of time is one decoder step without a draft. The `price` of verifying a token is the tokens that the loop, at
+its recent throughput, would make in that time. A drafted token is verified if its chance of acceptance is higher.
+The same comparison decides whether a costly drafter runs at all. Once drafting has lost more time than it has saved,
+it is paused, but for a rare probe or where the drafter expects a match.
 """
 
 import math
@@ -21,18 +21,18 @@ from seqdraft.runtime.search.base import Search, greedy_launch
 SURE = 0.8  # with a fixed block, a first token less sure than this sends its row on to the next drafter
 QUEUED_NODES = 32  # in a block whose drafts are made on the device, where the host cannot weigh them
 TRIAL = 16  # units of time that a costly drafter gets before it is judged
-LEAST_SPEEDUP = 1.1  # it gets none unless, if always right, it would speed the loop up by this much
-GOOD_DRAFT = 0.5  # tokens of profit. With such a draft in hand, a step is no fair occasion for a trial
-BACKOFF = 150  # a drafter that lost is tried again after this many times the time that a try loses
-LEAST_LOSS = 0.1  # of a try's time: one that seems to lose less may have been lucky
-WASTE = 0.001  # the share of the time that asking for drafts may lose
+LEAST_SPEEDUP = 1.1  # it gets no trial unless perfect drafts would speed the loop up by this much
+GOOD_DRAFT = 0.5  # expected tokens beyond their price. No trial is held against a draft that is better
+BACKOFF = 150  # a drafter that did not pay is retried after this many times the time that one try wastes
+LEAST_LOSS = 0.1  # a try is taken to waste at least this share of its time
+WASTE = 0.001  # the share of the time that may go on probing while drafting is paused
 MOST_CREDIT, MOST_DEBT = 8.0, 2.0  # units of time that drafting has won or lost, as far as they are remembered
-LOOK_EVERY = 3  # steps without asking, a drafter that `foresees` says whether it expects a match
-MOST_SKIPPED = 32  # steps without asking, for any other
-HOST_FACTOR = 3  # a draft takes the host this many times as long as asking for it, with its new shape and the learning
+LOOK_EVERY = 3  # steps of a pause between calls of `expects_a_match`, for a drafter that `foresees`
+MOST_SKIPPED = 32  # the longest pause in steps, for any other drafter
+HOST_FACTOR = 3  # the host's whole time for a draft, with layout and statistics, over the time to ask for it
 LOOP_MEMORY = 48  # steps that the loop's rate is averaged over
 DRAFTER_MEMORY = 96  # the same for a drafter's record. One hard input can take twenty steps
-OUTLIER = 4  # a step that takes this many times the usual, and as many units more, is not the drafter's fault
+OUTLIER = 4  # a step's time is clipped to about this many times the usual, since a stall is not the drafter's fault
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Throughput:
     tokens: float = 1.0
     cost: float = 1.0
     steps: int = 0
-    asked: float = 0.0  # the clock's reading at the latest of them
+    asked: float = 0.0  # the policy's clock at the latest step
 
     def add(self, tokens: float, cost: float, memory: int) -> None:
         self.steps += 1
@@ -71,9 +71,9 @@ class Proposal(NamedTuple):
 
 
 class Policy(ABC):
-    """The first drafter is asked whenever there is drafting, and at most one other when that promises to pay.
+    """The first and cheapest drafter runs at every step with drafting, and at most one other where that should pay.
 
-    A subclass says what is asked, for one kind of search.
+    The subclasses are for single outputs and for beams.
     """
 
     def __init__(self, decoder: Decoder, costs: Costs, drafters: Sequence[BaseDrafter], *, custom: bool) -> None:

@@ -57,7 +57,7 @@ class SinglePolicy(Policy):
         return useful
 
     def review(self) -> float:
-        """Even a draft that was not verified shows its start."""
+        """A draft that was not verified still teaches: its first token can be compared with the step's."""
         added = [search.row.output[done:] for search, done in self.starts]
         for calibration, drafts in self.made:
             for draft, tokens in zip(drafts, added, strict=True):

@@ -32,8 +32,8 @@ class Shared(NamedTuple):
 class Rules:
     """transformers' logits processors, as facts that the host can work out before a block is verified."""
 
-    # A choice that the device made after a token that the host had not seen counts if no edit would have changed it.
-    # With `exact` that is not enough: the device was given the `standing` edits, and the true ones must be just those.
+    # After a token made on the device, the next choice is made without edits, and is valid if none would change it.
+    # With `exact` its probability matters too, so the device gets the constant `standing` edits, which must be all.
     exact = False
     standing: Edits | None = None
 

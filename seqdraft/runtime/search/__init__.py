@@ -1,4 +1,4 @@
-"""What is done with a verdict: greedy decoding, sampling and beams, under the generation rules."""
+"""Accepting tokens after verification: greedy decoding, sampling and beams, under the generation rules."""
 
 from seqdraft.runtime.result import Step
 

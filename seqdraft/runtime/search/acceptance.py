@@ -106,9 +106,9 @@ class Relaxed(Exact):
 
 
 def _rules_held(verdict: Verdict, node: int, output: Ids) -> bool:
-    """Whether a choice stands that was made after a token that the host had not seen, and so could list no edits for.
+    """Whether the device's choice is valid, although the host could not list the bans and penalties for this node.
 
-    If not, the step ends before it, and the next one makes it again with them.
+    That is so after a token made on the device. If the rules would change the choice, the next step makes it again.
     """
     block, rules = verdict.block, verdict.block.row.rules
     if block.wanted.logits:

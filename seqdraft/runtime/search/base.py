@@ -1,4 +1,4 @@
-"""The search for one input's output: it makes each block, and does all that is done with its verdict."""
+"""A search is one input's decoding state. It builds each step's block, and accepts tokens from the verdict."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

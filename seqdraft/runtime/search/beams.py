@@ -30,7 +30,7 @@ FOR_BEAMS = Wanted(logprobs=True, mass=True, beams=True)
 class Beam(NamedTuple):
     total: float  # the sum of its tokens' scores
     node: Node
-    lane: int  # which of the stand-in rows a drafter sees it as. A beam's first child keeps it
+    lane: int  # which of `beam_rows` it is. Its first child inherits that, so a drafter's state carries over
 
 
 class Followers(NamedTuple):

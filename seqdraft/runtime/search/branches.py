@@ -1,4 +1,4 @@
-"""Several outputs as one tree in one row's cache. They share its source, and copy nothing when they fork."""
+"""Beams as one tree in one row's KV cache, kept apart by the attention mask. Forking a beam copies nothing."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ class Node:
         self.position: int = parent.position + 1 if parent else 0
         self.children: dict[int, Node] = {}
         self.place = -1  # in the cache
-        self.sees = 0  # a bit for its own place and each ancestor's
+        self.sees = 0  # its attention mask: a bit for its own place and each ancestor's
         self.scores: Any = None  # the search's record of what may follow
         self.logprob = 0.0
 
