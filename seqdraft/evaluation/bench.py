@@ -9,7 +9,6 @@ from functools import partial
 from itertools import accumulate, cycle, islice
 from typing import Any, Literal, NamedTuple
 
-from seqdraft.engines.ort.cpu import available_cores
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint, first_line
 from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
@@ -90,6 +89,8 @@ class Bench:
         is a request of its own, and the batch size caps them together, as the server's does. `worker` starts
         each system.
         """
+        from seqdraft.engines.ort.cpu import available_cores  # `--help` should not load ONNX Runtime
+
         workload.allow("bench", BEAMS, RELAXED)
         # As in `generate`, relaxed acceptance does without the checkpoint's beams.
         usual = {"batch_size": self.served_rows if clients else 1} | (

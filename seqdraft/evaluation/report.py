@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 import psutil
 
-from seqdraft.engines.ort.cpu import processor_name
 from seqdraft.evaluation.bench import Bench, Entry
 from seqdraft.evaluation.figures import Figures, Item, own_figures
 from seqdraft.evaluation.quality import Scorer
@@ -172,6 +171,8 @@ def _identical(entry: Entry, expected: Sequence[SystemOutput]) -> float:
 
 
 def _machine(machine: Machine) -> dict[str, Any]:
+    from seqdraft.engines.ort.cpu import processor_name  # `--help` should not load ONNX Runtime
+
     return {
         "device": machine.device,
         "hardware": machine.hardware,

@@ -226,3 +226,8 @@ def test_windows_are_bounded_in_lines_and_characters():
 def test_version_and_help():
     assert run("--version") == (0, f"seqdraft {seqdraft.__version__}\n", "")
     assert "lossy" in run("generate", "--help").out
+
+
+def test_help_does_not_load_onnx_runtime():
+    out, err = child("--help", before="import sys; sys.modules['onnxruntime'] = None").communicate()
+    assert b"check-gpu" in out, err
