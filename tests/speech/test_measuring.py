@@ -10,7 +10,7 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.quality import Scorer
 from seqdraft.evaluation.speech.oracle import SpeechOracle
 from seqdraft.evaluation.tasks import task_of
-from tests.cli.running import run, write_lines
+from tests.cli.running import child, run, write_lines
 from tests.evaluation.workers import InProcess, task_with
 from tests.speech import whispers
 
@@ -111,8 +111,10 @@ def test_verify_finds_other_weights_and_wrong_times(whisper, whisper_bundle, fol
 def test_faster_whisper_is_timed_with_the_same_limit(folder, tmp_path):
     flags = ("--language", "en", "--no-timestamps", "--temperature", 0, "--max-new-tokens", 6, "--drafter", "none")
     flags += ("--unset", "no-speech-threshold", "--suppress-tokens", 50257)  # it may not end before the limit
-    ran = run("bench", "openai/whisper-tiny", folder / "0.wav", *CPU, *flags, "--json", tmp_path / "out.json")
-    assert ran.status == 0, ran.err
+    ran = child("bench", "openai/whisper-tiny", folder / "0.wav", *CPU, *flags, "--json", tmp_path / "out.json")
+    err = ran.communicate()[1].decode()
+    assert ran.returncode == 0, err
+    assert "leaked semaphore" not in err
     ours, theirs = json.loads((tmp_path / "out.json").read_text())["systems"]
     assert (theirs["name"], theirs["error"], theirs["tokens"], ours["tokens"]) == ("faster-whisper", None, 6, 6)
     assert ours["decode_speed_over_ctranslate2"] == theirs["decode_seconds"] / ours["decode_seconds"]

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -74,7 +75,10 @@ class FasterWhisper(System):
         # CTranslate2 imports these if it can, only for converting, and they would count towards its memory.
         sys.modules.update(dict.fromkeys({"torch", "transformers"} - sys.modules.keys()))  # type: ignore[arg-type]
         from faster_whisper import BatchedInferencePipeline, WhisperModel
+        from tqdm import tqdm
 
+        # Even a hidden progress bar would make a named semaphore, which leaks when this process is killed.
+        tqdm.set_lock(threading.RLock())
         device = "cpu" if machine.gpu is None else "cuda"
         model = WhisperModel(str(folder), device, machine.gpu or 0, COMPUTE_TYPES[precision], machine.threads)
         self._options, self.notes, model.max_length = options, notes, length
