@@ -35,6 +35,7 @@ def test_the_twin_follows_the_rules(rules, batch_size, generator):
     assert 24 * len(TEXTS) / sum(result.steps for result in results) > 3
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_outlying_channels_do_not_spoil_the_twin(tmp_path, monkeypatch):
     model, tokenizer = tiny.build("t5")
     for block in model.decoder.block:  # the same function, with one channel of its products' inputs far larger

@@ -52,4 +52,4 @@ def channel_peaks(folder: Path, weights: Weights, architecture: Architecture) ->
 
 
 def _has_outliers(peaks: np.ndarray) -> bool:
-    return bool(np.inf > peaks.max() > STANDS_OUT * np.median(peaks) > 0)
+    return bool(0 < np.median(peaks) < peaks.max() / STANDS_OUT < np.inf)
