@@ -1,6 +1,7 @@
 import gc
 import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -15,14 +16,18 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    """A folder's tests share their models and builds, so they go to one worker.
+    """The tests under each folder of this one share their models and builds, so they go to one worker.
 
     The longest folders start first, so that no worker is left alone with one at the end.
     """
-    longest = ("serving", "fused", "engines", "null_gpu", "training", "speech", "evaluation", "export", "native")
+
+    def group(item):
+        return item.path.relative_to(Path(__file__).parent).parts[0]
+
+    longest = ("engines", "runtime", "training", "serving", "speech", "export", "evaluation", "cli")
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
-    items.sort(key=lambda item: (*longest, item.path.parent.name).index(item.path.parent.name))
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    items.sort(key=lambda item: (*longest, group(item)).index(group(item)))
 
 
 def pytest_collection_finish():

@@ -6,12 +6,11 @@ import subprocess
 import pytest
 
 from seqdraft import export_bundle
-from tests.engines.fused.conftest import fused_bundle  # noqa: F401
 
 pytestmark = [pytest.mark.null_gpu, pytest.mark.usefixtures("shared_cubins")]
 
 
-def test_every_part_runs_and_the_checks_see_that_nothing_was_computed(fused_bundle, on_null_gpu, tmp_path):  # noqa: F811
+def test_every_part_runs_and_the_checks_see_that_nothing_was_computed(fused_bundle, on_null_gpu, tmp_path):
     small = export_bundle(fused_bundle("short", "fp32"), tmp_path / "small", max_source=16, max_output=8, max_block=4)
     (tmp_path / "in.txt").write_text("5 6 7\n8 9\n")
     flags = ["-i", tmp_path / "in.txt", "--batch-size", "1", "--max-new-tokens", "8"]
