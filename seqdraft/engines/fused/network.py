@@ -39,6 +39,9 @@ def read_network(bundle: Bundle, folder: Path) -> Network | None:
     return replace(model, architecture=config.architecture(model.architecture), weights=weights, drafter=config)
 
 
-def twin_of(model: Network) -> Network:
-    """An fp32 model, with the rounded weights that its bundle has for the CPU."""
+def network_for(bundle: Bundle, role: str) -> Network:
+    """On a CPU. The twin and the shortlist have the rounded weights that an fp32 bundle keeps for them."""
+    model = read_model(bundle)
+    if role not in ("twin", "shortlist"):
+        return model
     return replace(model, weights=StoredWeights(model.weights.path.with_name(CPU_WEIGHTS), under=model.weights))

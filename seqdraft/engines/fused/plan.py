@@ -77,8 +77,22 @@ def _encoder(network: Network, tensors: Tensors) -> list[Call]:
 
 
 def _verify(network: Network, tensors: Tensors) -> list[Call]:
-    choose = calls.Choose(logits=tensors["logits"], ids=tensors["ids"], not_finite=tensors["not_finite"])
-    return [*_to_logits(network, tensors, "head"), choose]
+    return [*_to_logits(network, tensors, "head"), _choose(tensors)]
+
+
+def _body(network: Network, tensors: Tensors) -> list[Call]:
+    layers = Layers(network, "decoder", tensors["tokens"], tensors.get("positions"))
+    _decode(layers, tensors)
+    hidden = layers.last_norm(kept=tensors["hidden"])
+    return [*layers.calls, hidden]
+
+
+def _head(network: Network, tensors: Tensors) -> list[Call]:
+    return [_from_hidden(network, tensors, "head", tensors["logits"]), _choose(tensors)]
+
+
+def _choose(tensors: Tensors) -> Call:
+    return calls.Choose(logits=tensors["logits"], ids=tensors["ids"], not_finite=tensors["not_finite"])
 
 
 def _twin(network: Network, tensors: Tensors) -> list[Call]:
@@ -89,21 +103,26 @@ def _twin(network: Network, tensors: Tensors) -> list[Call]:
 
 def _shortlist(network: Network, tensors: Tensors) -> list[Call]:
     """As export/graphs/cpu/shortlist.py defines it."""
-    shared, (batch, length, width) = _rescoring(network, tensors), tensors["hidden"].shape
+    shared, (batch, length, _) = _rescoring(network, tensors), tensors["hidden"].shape
     logits = Buffer("logits", batch * length * shared["vocabulary"], FLOAT)
-    rough = calls.Linear(
-        input=Norm(stream=tensors["hidden"], count=batch * length, width=width, scale=shared["scale"]),
-        weight=Weight("shortlist.weight", network.dtype),
-        bias=None,  # which is in the bound
+    rough = _from_hidden(network, tensors, "shortlist", logits)  # the head's bias is in the bound
+    smoothing, bound = Weight("head.smoothing", FLOAT), Weight("shortlist.bound", FLOAT)
+    return [rough, calls.Prove(**shared, logits=logits, smoothing=smoothing, bound=bound, proved=tensors["proved"])]
+
+
+def _from_hidden(network: Network, tensors: Tensors, head: str, logits: Operand) -> Call:
+    architecture, (batch, length, width) = network.architecture, tensors["hidden"].shape
+    return calls.Linear(
+        input=Norm(stream=tensors["hidden"], count=batch * length, width=width, scale=architecture.output_scale),
+        weight=Weight(f"{head}.weight", network.dtype),
+        bias=Weight(f"{head}.bias", FLOAT) if f"{head}.bias" in network.weights else None,
         count=batch * length,
         length=length,
         inputs=width,
-        outputs=shared["vocabulary"],
+        outputs=architecture.decoder.vocab_size,
         ending="add",
         result=logits,
     )
-    smoothing, bound = Weight("head.smoothing", FLOAT), Weight("shortlist.bound", FLOAT)
-    return [rough, calls.Prove(**shared, logits=logits, smoothing=smoothing, bound=bound, proved=tensors["proved"])]
 
 
 def _rescoring(network: Network, tensors: Tensors) -> dict[str, Any]:
@@ -180,6 +199,8 @@ def _draft(network: Network, tensors: Tensors) -> list[Call]:
 ROLES: dict[str, Callable[[Network, Tensors], list[Call]]] = {
     "encoder": _encoder,
     "verify": _verify,
+    "body": _body,
+    "head": _head,
     "twin": _twin,
     "shortlist": _shortlist,
     "draft": _draft,

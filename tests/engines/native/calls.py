@@ -8,6 +8,7 @@ import numpy as np
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graphs, updated
 from seqdraft.engines.base import Run
+from seqdraft.engines.fused.cpu.coverage import ROLES
 from tests import tiny
 from tests.speech.whispers import PLAIN, sound
 from tests.watching import engine_of, watched
@@ -41,7 +42,7 @@ def record(path):
     """Single tokens, batches of uneven blocks, and the trees of beams."""
     bundle, calls, seen = Bundle.open(path), [], Counter()
     twin, audio = bundle.manifest.precision == "fp32", bundle.manifest.architecture.audio
-    roles = ("twin", "shortlist") if twin else ("encoder", "verify")
+    roles = ROLES[bundle.manifest.precision]
 
     def keep(role, tensors):
         shape = role, next(iter(tensors.values())).shape
@@ -49,7 +50,7 @@ def record(path):
         if role in roles and seen[shape] in (1, 20):
             own = {name: tensor for name, tensor in tensors.items() if not name.endswith(updated(""))}
             arrays = {name: engine_of(generator).download(tensor) for name, tensor in own.items()}
-            if role == "shortlist":  # its input is made in the same launch, which has yet to run
+            if role in ("head", "shortlist"):  # its input is made in the same launch, which has yet to run
                 arrays["hidden"][:] = np.random.default_rng(0).normal(size=arrays["hidden"].shape)
             calls.append(Call(bundle, role, arrays))
 

@@ -47,6 +47,14 @@ def test_int8_is_the_graphs_own_arithmetic(name, recorded):
         assert not ours["not_finite"].any()
 
 
+@pytest.mark.parametrize("name", ["t5", "odd", "bart", "marian", "pegasus", "whisper"])
+def test_fp32_is_the_graphs_up_to_rounding(name, recorded):
+    results = on_both([call for call in recorded(name, "fp32") if call.role in ("encoder", "body", "head")])
+    for output in ("memory", "hidden", "logits"):
+        assert errors(results, output).max() < 1e-4
+    assert all((ours["ids"] == theirs["ids"]).all() for ours, theirs in results if "ids" in ours)
+
+
 @pytest.mark.parametrize("name", ["odd", "bart", "whisper"])
 def test_the_twin_ranks_as_its_graph_does(name, recorded):
     """The two round in different ways: the graph has one scale for all of a call's tokens."""
@@ -115,8 +123,8 @@ def test_what_runs_on_a_graph_says_why(bundle, tmp_path):
     def said(path, sets=("AVX2",)):
         return coverage.describe(Bundle.open(path), sets)
 
-    assert said(bundle("t5", "int8")) == "fused kernels (AVX2)"
-    assert said(bundle("t5")) == "ONNX graphs; fused kernels (AVX2) for the twin and the shortlist"
+    assert said(bundle("t5", "int8")) == said(bundle("t5")) == "fused kernels (AVX2)"
+    assert said(bundle("t5"), ["AVX-512 VNNI beside AMX"]) == "fused kernels (AVX-512 VNNI beside AMX)"
     assert said(bundle("t5", "int8"), ["AVX-512 VNNI beside AMX"]).endswith("; an ONNX graph for the encoder")
     assert said(bundle("t5gemma")) == "ONNX graphs, since it has rotary positions"
     assert said(bundle("t5", "int8"), ()).startswith("ONNX graphs, since this processor has neither AVX2 nor")

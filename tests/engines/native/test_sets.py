@@ -16,9 +16,9 @@ import pytest
 from seqdraft.engines.fused.cpu import build
 from seqdraft.engines.fused.cpu.engine import NativeEngine
 from seqdraft.engines.fused.cpu.library import instruction_sets, kernels
-from seqdraft.engines.fused.cpu.packing import PADDING, HeldWeights
+from seqdraft.engines.fused.cpu.packing import BLOCK, PADDING, HeldWeights
 from seqdraft.engines.fused.cpu.program import CALL_FIELDS, MOST_BUFFERS, Program
-from seqdraft.engines.fused.network import read_model, twin_of
+from seqdraft.engines.fused.network import network_for
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86 Linux")
 
@@ -41,14 +41,19 @@ def product_case(weights, x, rectified, bits=8):
         stored = (halves[:, 0] | halves[:, 1] << 4).reshape(-1, outputs)
     padded = -(-outputs // PADDING) * PADDING
     panels, sums = np.zeros(len(stored) * padded, np.int8), np.zeros(padded, np.int32)
-    kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, False, panels.ctypes.data, sums.ctypes.data)
-    stream, result, *arrays = range(1 + MOST_BUFFERS, 7 + MOST_BUFFERS)
+    if bits == 32:
+        stored, panels = weights.T.astype(np.float32, "C"), np.zeros(-(-inputs // BLOCK) * BLOCK * padded, np.float32)
+        kernels().seqdraft_pack_floats(stored.ctypes.data, inputs, outputs, False, panels.ctypes.data)
+    else:
+        kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, False, panels.ctypes.data, sums.ctypes.data)
+    stream, result, packed, bias, *arrays = range(1 + MOST_BUFFERS, 7 + MOST_BUFFERS)
     code = struct.pack("13q", *[0] * MOST_BUFFERS, 2, inputs, 0, 0, 1)
     code += struct.pack("7q2d", 2, stream, 0, 0, 0, inputs, 0, 0.0, 1.0)
-    code += struct.pack(f"{CALL_FIELDS - 9}q", *arrays, 0, 0, 0, result, 0, 0, 0, outputs, bits, rectified, 1, 0, 0, 0)
+    fields = packed, bias, bits, *arrays, 0, 0, 0, result, 0, 0, 0, outputs, rectified, 1, 0, 0, 0
+    code += struct.pack(f"{CALL_FIELDS - 9}q", *fields)
     expected = {"x": x.astype(np.float32), "result": (x @ weights).astype(np.float32)}
     regions = [code, struct.pack("6q", 1, len(x), len(x), 1, 1, 0), expected["x"], 0 * expected["result"]]
-    return Case([*regions, panels, np.ones(padded, np.float32), sums, np.zeros(padded, np.float32)], expected)
+    return Case([*regions, panels, np.zeros(padded, np.float32), np.ones(padded, np.float32), sums], expected)
 
 
 def product_cases():
@@ -63,13 +68,15 @@ def product_cases():
             x[0], x[:, 0] = high, high
             yield product_case(weights, x, low == 0, bits)
     yield product_case(np.full((1 << 16, 8), -64), np.full((4, 1 << 16), 255), True)  # the widest, in several bands
+    for rows in (*range(1, 8), 101):  # small whole numbers add up exactly as floats too
+        yield product_case(rng.integers(-64, 65, (328, 77)), rng.integers(-127, 128, (rows, 328)), False, 32)
 
 
 def model_cases(calls):
     bundle = calls[0].bundle
-    network = twin_of(read_model(bundle)) if bundle.manifest.precision == "fp32" else read_model(bundle)
     with closing(NativeEngine(bundle, 1, instruction_sets()[-1:])) as engine:
         for call in calls:
+            network = network_for(bundle, call.role)
             program, after = Program(call.graph, network, HeldWeights(network.weights, {})), call.on(engine)
             names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:48]
             tensors = [call.arrays.get(name, b"") for name in names]

@@ -61,7 +61,9 @@ def _linear_needs(call: calls.Linear, network: Network) -> Iterator[Need]:
     if isinstance(call.input, calls.Norm):
         yield from _needs(call.input, network)
     yield call.input.stream if isinstance(call.input, calls.Norm) else call.input, call.inputs
-    yield from ((call.weight, columns * call.inputs), (Weight(f"{name}.scale", FLOAT), columns), (call.bias, columns))
+    yield from ((call.weight, columns * call.inputs), (call.bias, columns))
+    if network.weights[call.weight.name].dtype != FLOAT:
+        yield Weight(f"{name}.scale", FLOAT), columns
     yield from ((call.keys, call.key_width), (call.values, call.key_width), (call.residual, call.outputs))
     yield call.result, call.outputs - 2 * call.key_width
     if call.result is None:  # it makes only keys and values

@@ -7,7 +7,7 @@ from seqdraft.engines.fused.cpu.library import instruction_sets
 from seqdraft.engines.fused.network import Network, read_model
 from seqdraft.engines.fused.plan import inexpressible
 
-ROLES = {"int8": ("encoder", "verify"), "fp32": ("twin", "shortlist")}  # those with integer products
+ROLES = {"int8": ("encoder", "verify"), "fp32": ("encoder", "body", "head", "twin", "shortlist")}
 LANES = 8
 MOST_INPUTS = 1 << 16  # more products than this could overflow a sum of 32 bits
 
@@ -15,7 +15,7 @@ MOST_INPUTS = 1 << 16  # more products than this could overflow a sum of 32 bits
 def obstacle(bundle: Bundle, sets: Sequence[str]) -> str | None:
     """Why every graph must run on ONNX Runtime, on a processor with those instruction sets."""
     if (precision := bundle.manifest.precision) not in ROLES:
-        return f"the kernels take int8 and parts of fp32, and it is {precision}"
+        return f"the kernels take int8 and fp32, and it is {precision}"
     if not sets:
         return "this processor has neither AVX2 nor Arm's dot products"
     network = read_model(bundle)
@@ -26,16 +26,14 @@ def covered_roles(bundle: Bundle, sets: Sequence[str]) -> list[str]:
     if obstacle(bundle, sets):
         return []
     # ONNX Runtime has AMX and the kernels do not, which counts where a call has hundreds of tokens.
-    return [role for role in ROLES[bundle.manifest.precision] if role != "encoder" or "AMX" not in sets[0]]
+    amx = bundle.manifest.precision == "int8" and "AMX" in sets[0]
+    return [role for role in ROLES[bundle.manifest.precision] if role != "encoder" or not amx]
 
 
 def describe(bundle: Bundle, sets: Sequence[str] | None = None) -> str:
     sets = instruction_sets() if sets is None else sets
     if reason := obstacle(bundle, sets):
         return f"ONNX graphs, since {reason}"
-    if bundle.manifest.precision == "fp32":
-        present = {record.role for record in bundle.manifest.graphs.values()}
-        return f"ONNX graphs; fused kernels ({sets[0]}) for the twin" + " and the shortlist" * ("shortlist" in present)
     exception = "" if "encoder" in covered_roles(bundle, sets) else "; an ONNX graph for the encoder"
     return f"fused kernels ({sets[0]}){exception}"
 

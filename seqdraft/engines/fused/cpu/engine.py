@@ -1,6 +1,7 @@
-"""The CPU engine with our kernels in place of the graphs whose products are integers. ONNX Runtime runs the others."""
+"""The CPU engine with our kernels in place of the model's and the twin's graphs. ONNX Runtime runs the others."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph
@@ -9,7 +10,7 @@ from seqdraft.engines.fused.cpu import coverage
 from seqdraft.engines.fused.cpu.library import instruction_sets, kernels
 from seqdraft.engines.fused.cpu.packing import HeldWeights
 from seqdraft.engines.fused.cpu.program import Program
-from seqdraft.engines.fused.network import read_model, twin_of
+from seqdraft.engines.fused.network import network_for
 from seqdraft.engines.ort import cpu
 from seqdraft.errors import Option, SeqdraftError
 
@@ -24,18 +25,18 @@ class NativeEngine(cpu.CpuEngine):
         self._bundle, self._sets = bundle, instruction_sets() if sets is None else sets
         self.kernels = coverage.describe(bundle, self._sets)
         self._roles = coverage.covered_roles(bundle, self._sets)
-        self.keys_by_position = "verify" in self._roles
+        self.keys_by_position = bool(self._roles)
         if self._roles:
             self.twin_token_cost = TOKEN_COSTS.get(self._sets[0], TOKEN_COST)
             self.token_cost = self.twin_token_cost if self._int8 else self.token_cost
-        self._weights: HeldWeights | None = None
+        self._weights: dict[Path, HeldWeights] = {}  # by their file
         self._context: int | None = None
 
     def bucket(self, axis: Axis, size: int) -> int:
         return size if axis == "source" and "encoder" in self._roles else super().bucket(axis, size)
 
     def close(self) -> None:
-        context, self._context, self._weights = self._context, None, None
+        context, self._context, self._weights = self._context, None, {}
         if context:
             kernels().seqdraft_close(context)
         super().close()
@@ -43,12 +44,12 @@ class NativeEngine(cpu.CpuEngine):
     def _open(self, graph: Graph) -> cpu.Program:
         if graph.path.parent != self._bundle.path or graph.role not in self._roles:
             return super()._open(graph)
-        network = read_model(self._bundle) if self._int8 else twin_of(read_model(self._bundle))
-        self._weights = self._weights or HeldWeights(network.weights, self._mapped)
+        network = network_for(self._bundle, graph.role)
+        weights = self._weights.setdefault(network.weights.path, HeldWeights(network.weights, self._mapped))
         self._context = self._context or kernels().seqdraft_open(instruction_sets().index(self._sets[0]), self.threads)
         if not self._context:
             raise SeqdraftError(f"Could not start {self.threads} threads. Lower ", Option("threads"), ".")
-        return NativeProgram(Program(graph, network, self._weights), self._context)
+        return NativeProgram(Program(graph, network, weights), self._context)
 
 
 class NativeProgram:

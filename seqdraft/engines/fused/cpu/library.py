@@ -14,6 +14,7 @@ SIGNATURES = {  # the result, and then the arguments
     "seqdraft_close": (None, c_void_p),
     "seqdraft_run": (c_bool, c_void_p, c_char_p, c_void_p, c_char_p),
     "seqdraft_pack": (None, c_void_p, c_int64, c_int64, c_int64, c_bool, c_void_p, c_void_p),
+    "seqdraft_pack_floats": (None, c_void_p, c_int64, c_int64, c_bool, c_void_p),
 }
 
 

@@ -10,7 +10,7 @@ from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.cpu.library import kernels
 from seqdraft.engines.fused.weights import StoredWeights
 
-PADDING, GROUP = 64, 8  # columns, as the kernels have them
+PADDING, GROUP, BLOCK = 64, 8, 128  # columns, columns and inputs, as the kernels have them
 ALIGNMENT = 64  # bytes
 HEADS = ("head", "head.coarse", "shortlist")  # the forms of quantize.balanced_head
 
@@ -19,11 +19,12 @@ class Packed(NamedTuple):
     """A linear layer, with its fields in the order of kernels/program.h."""
 
     panels: np.ndarray
-    scales: np.ndarray  # [padded outputs]
-    sums: np.ndarray
-    bias: np.ndarray
-    balance: np.ndarray | None  # [inputs]: multiplies the input before it is rounded
-    shift: np.ndarray | None  # [inputs]: its product with that input is added to every output
+    bias: np.ndarray  # [padded outputs]
+    bits: int  # of a weight. Only integers have the fields below
+    scales: np.ndarray | None = None  # [padded outputs]
+    sums: np.ndarray | None = None
+    balance: np.ndarray | None = None  # [inputs]: multiplies the input before it is rounded
+    shift: np.ndarray | None = None  # [inputs]: its product with that input is added to every output
 
 
 class HeldWeights:
@@ -47,34 +48,41 @@ class HeldWeights:
 
     def pack(self, layers: Sequence[calls.Linear]) -> dict[calls.Weight, Packed]:
         """They lie in the order of their use, in one allocation, for which NumPy asks for huge pages."""
-        sizes = [self._stored[layer.weight.name].shape for layer in layers]
-        ends = np.cumsum([0, *(rows * _padded(columns) for rows, columns in sizes)])
+        ends = np.cumsum([0, *(_packed_bytes(self._stored[layer.weight.name]) for layer in layers)])
         memory = np.zeros(ends[-1] + ALIGNMENT, np.int8)
         ends += -memory.ctypes.data % ALIGNMENT
         return {layer.weight: self._pack(layer, memory[ends[at] : ends[at + 1]]) for at, layer in enumerate(layers)}
 
     def _pack(self, layer: calls.Linear, panels: np.ndarray) -> Packed:
         name, gated = layer.weight.name.removesuffix(".weight"), layer.ending == "gate"
-        integers = self._stored[layer.weight.name]
-        if integers.dtype.itemsize != 1:
+        stored, columns = np.require(self._stored[layer.weight.name], requirements="A"), layer.outputs * (1 + gated)
+        bias = _by_packed_column(self._stored[layer.bias.name] if layer.bias else np.zeros(columns), gated)
+        if stored.dtype == np.float32:
+            kernels().seqdraft_pack_floats(stored.ctypes.data, layer.inputs, columns, gated, panels.ctypes.data)
+            return Packed(panels, bias, 32)
+        if stored.dtype.itemsize != 1:
             raise damaged(self._stored.path.parent, f"{layer.weight.name} has the wrong type")
-        rows, columns = integers.shape
-        sums = np.zeros(_padded(columns), np.int32)
-        arrays = panels.ctypes.data, sums.ctypes.data
-        kernels().seqdraft_pack(integers.ctypes.data, rows, columns, 8 * rows // layer.inputs, gated, *arrays)
-        bias = self._stored[layer.bias.name] if layer.bias else np.zeros(columns)
-        scales, bias = (_by_packed_column(each, gated) for each in (self._stored[f"{name}.scale"], bias))
+        bits, sums = 8 * len(stored) // layer.inputs, np.zeros(len(bias), np.int32)
+        kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, gated, panels.ctypes.data, sums.ctypes.data)
+        packed = Packed(panels, bias, bits, _by_packed_column(self._stored[f"{name}.scale"], gated), sums)
         if name not in HEADS:
-            balance = self.floats(f"{name}.balance") if f"{name}.balance" in self._stored else None
-            return Packed(panels, scales, sums, bias, balance, None)
+            return packed._replace(
+                balance=self.floats(f"{name}.balance") if f"{name}.balance" in self._stored else None
+            )
         shift = self.floats("head.shift.weight").reshape(-1)
         if "head.shift.scale" in self._stored:
             shift = shift * self.floats("head.shift.scale")
-        return Packed(panels, scales, sums, bias, self.floats("head.smoothing"), shift)
+        return packed._replace(balance=self.floats("head.smoothing"), shift=shift)
 
 
-def _padded(columns: int) -> int:
-    return -(-columns // PADDING) * PADDING
+def _packed_bytes(stored: np.ndarray) -> int:
+    """Floats are stored by output, and integers by input."""
+    rows, columns = stored.shape
+    return 4 * _padded(rows) * _padded(columns, BLOCK) if stored.dtype == np.float32 else rows * _padded(columns)
+
+
+def _padded(size: int, multiple: int = PADDING) -> int:
+    return -(-size // multiple) * multiple
 
 
 def _by_packed_column(values: np.ndarray, gated: bool) -> np.ndarray:

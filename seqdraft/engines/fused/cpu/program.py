@@ -90,10 +90,9 @@ class Program:
             case calls.Linear():
                 x, packed = call.input, self._packed[call.weight]
                 x = x if isinstance(x, calls.Norm) else calls.Norm(stream=x, count=call.count, width=call.inputs)
-                bits = 8 * packed.panels.size // (packed.sums.size * call.inputs)
                 fields = *self._fields(x), *packed, call.residual, call.result, call.keys, call.values, call.starts
                 kinds = ENDINGS.index(call.ending), ACTIVATIONS.index(call.activation)
-                return *fields, call.outputs, bits, call.rectified, *kinds, call.key_width, call.head_dim
+                return *fields, call.outputs, call.rectified, *kinds, call.key_width, call.head_dim
             case calls.Attention():
                 key_scales, value_scales, counts = _own(call, "key_scales", "value_scales", "counts")
                 fields = call.queries, call.keys, call.values, key_scales, value_scales, call.bias, counts, call.result

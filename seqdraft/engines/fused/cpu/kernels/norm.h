@@ -1,4 +1,4 @@
-// The stream's way into a linear layer: embedding, normalising, and rounding to bytes.
+// The stream's way into a linear layer: embedding, normalising, and rounding to bytes where its weights are integers.
 #pragma once
 #include "program.h"
 #include "vectors.h"
@@ -73,14 +73,23 @@ static void round_node(const Run *run, const Linear *call, int64_t node, float *
     for (int64_t at = 0; at < width; at += LANES) {
         Floats whole = fused(load(spare + at), all(factor), all(ROUNDER + (float)zero_point(call)));
         Bytes bytes = __builtin_convertvector((Bits)whole, Bytes);
-        memcpy(run->rounded + node * width + at, &bytes, sizeof bytes);
+        memcpy((uint8_t *)run->inputs + node * width + at, &bytes, sizeof bytes);
     }
     float shift = call->shift ? dot(spare, run->table[call->shift], width) : 0;
     run->roundings[node] = (Rounding){peak / steps + total(faults), shift};
 }
 
-static void round_task(const void *work, int64_t index, int thread) {
+static void copy_node(const Run *run, const Linear *call, int64_t node, float *spare) {
+    const float *x = normalised(run, &call->input, node, spare);
+    for (int64_t at = 0; at < call->input.width; at += LANES) {
+        float *block = (float *)run->inputs + (at / BLOCK * run->sizes.nodes + node) * BLOCK;
+        store(block + at % BLOCK, load(x + at) * (float)call->input.scale);
+    }
+}
+
+static void input_task(const void *work, int64_t index, int thread) {
     const Run *run = ((const Work *)work)->run;
+    const Linear *call = &((const Work *)work)->call->linear;
     for (int64_t node = index * NODES_PER_TASK; node < smaller((index + 1) * NODES_PER_TASK, run->sizes.nodes); node++)
-        round_node(run, &((const Work *)work)->call->linear, node, spare_of(run, thread));
+        (call->bits == 32 ? copy_node : round_node)(run, call, node, spare_of(run, thread));
 }

@@ -15,6 +15,7 @@ enum {
     PANEL = 16,        // outputs whose weights lie together, four inputs at a time
     PANEL_STEP = 64,   // the bytes of those four inputs
     PADDING = 64,      // a layer's outputs are padded to a multiple of this, which is the widest tile
+    BLOCK = 128,       // inputs whose float weights lie together, one at a time
     MOST_QUERIES = 48, // that share one reading of the keys
     MOST_BUFFERS = 8,
 };
@@ -33,10 +34,12 @@ typedef struct {
 
 typedef struct {
     Norm input;
-    Operand weights, scales, sums, bias;  // packed; and the others by packed column
-    Operand balance, shift;               // by input
+    Operand weights, bias;   // packed; and by packed column
+    int64_t bits;            // of a weight: 4 or 8 for integers, and 32 for floats, which need none of the next four
+    Operand scales, sums;    // by packed column
+    Operand balance, shift;  // by input
     Operand residual, result, keys, values, starts;
-    int64_t outputs, bits, rectified, ending, activation, key_width, head_dim;
+    int64_t outputs, rectified, ending, activation, key_width, head_dim;
 } Linear;
 
 typedef struct {
@@ -106,7 +109,7 @@ typedef struct {
     Sizes sizes;
     int32_t *rows, *firsts;  // [nodes]: each node's row. [batch + 1]: each row's first node
     int32_t *past, *seen;    // [nodes, keys]: the cache's places that a node sees, oldest first. [nodes]: how many
-    uint8_t *rounded;        // [nodes, inputs] of the current linear layer
+    void *inputs;            // of the current linear layer: bytes [nodes, inputs], or floats [blocks, nodes, BLOCK]
     Rounding *roundings;     // [nodes]
     float *spare;            // [threads, spare_floats]
     int64_t spare_floats;

@@ -4,7 +4,7 @@
 
 #include "library.h"
 
-enum { ROWS = MOST_BUFFERS, FIRSTS, PAST, SEEN, ROUNDED, ROUNDINGS, SPARE, AREAS };
+enum { ROWS = MOST_BUFFERS, FIRSTS, PAST, SEEN, INPUTS, ROUNDINGS, SPARE, AREAS };
 enum { ALIGNMENT = 64 };
 
 typedef struct {
@@ -68,7 +68,7 @@ bool seqdraft_run(Context *context, const Program *program, void **table, const 
     run.firsts = reserve(context, FIRSTS, 4 * (sizes.batch + 1));
     run.past = reserve(context, PAST, 4 * sizes.nodes * sizes.keys);
     run.seen = reserve(context, SEEN, 4 * sizes.nodes);
-    run.rounded = reserve(context, ROUNDED, sizes.nodes * program->widest);
+    run.inputs = reserve(context, INPUTS, 4 * sizes.nodes * parts(program->widest, BLOCK) * BLOCK);
     run.roundings = reserve(context, ROUNDINGS, sizes.nodes * (int64_t)sizeof(Rounding));
     run.spare = reserve(context, SPARE, 4 * run.spare_floats * pool_threads(context->pool));
     if (context->exhausted) return false;

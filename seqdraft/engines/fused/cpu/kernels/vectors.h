@@ -34,6 +34,8 @@ typedef Floats Wide;
 INLINE Wide fused_wide(Wide a, Wide b, Wide c) { return fused(a, b, c); }
 #endif
 
+enum { WIDE_LANES = sizeof(Wide) / 4 };
+
 INLINE Floats all(float x) { return (Floats){x, x, x, x, x, x, x, x}; }
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 INLINE void store(float *place, Floats x) { memcpy(place, &x, sizeof x); }

@@ -4,7 +4,6 @@
 #include "attention.h"
 
 enum {
-    WIDE_LANES = sizeof(Wide) / 4,
     QUERY_VECTORS = 3,
     ABREAST = QUERY_VECTORS * WIDE_LANES,  // queries
     DEPTH = 4,                             // keys, or channels of the values, whose sums are in registers

@@ -1,0 +1,57 @@
+// The product of a few nodes' floats and one block of packed float weights: BLOCK inputs by PADDING outputs.
+// Each output sums a block's products in order and then adds that to its total, so no tile or set changes a bit.
+#pragma once
+#include "program.h"
+#include "vectors.h"
+
+enum {
+    FLOAT_ROWS = 6,
+    PANELS = PADDING / PANEL,
+    PANEL_VECTORS = PANEL / WIDE_LANES,
+    PANELS_ABREAST = PANEL_VECTORS == 1 ? PANELS : 1,  // whose sums for FLOAT_ROWS fit in the registers
+};
+
+typedef struct {
+    const float *inputs;   // [rows, BLOCK]
+    const float *weights;  // [PANELS, BLOCK, PANEL]
+    int64_t steps;         // the inputs in use
+    int64_t ahead, pace;   // what to fetch meanwhile: from this far past the weights, and so many bytes a step
+    bool started;          // whether the totals hold earlier blocks
+} FloatProduct;
+
+// `rows` and `panels` are constants wherever this is inlined, so the sums stay in registers.
+INLINE void multiply_panels(FloatProduct product, const int rows, int first, const int panels, float totals[][PADDING]) {
+    Wide sums[FLOAT_ROWS][PANELS * PANEL_VECTORS];
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int vector = 0; vector < panels * PANEL_VECTORS; vector++) sums[row][vector] = (Wide){0};
+    const float *weights = product.weights + first * BLOCK * PANEL;
+    uintptr_t ahead = (uintptr_t)weights + (uintptr_t)product.ahead;
+    for (int64_t step = 0; step < product.steps; step += 2) {
+        UNROLLED for (int each = 0; each < 2; each++) {
+            UNROLLED for (int panel = 0; panel < panels; panel++)
+                __builtin_prefetch((const void *)(ahead + (uintptr_t)panel * BLOCK * PANEL_STEP));
+            UNROLLED for (int row = 0; row < rows; row++) {
+                const Wide input = product.inputs[row * BLOCK + step + each] - (Wide){0};
+                UNROLLED for (int vector = 0; vector < panels * PANEL_VECTORS; vector++) {
+                    const int at = vector / PANEL_VECTORS * BLOCK * PANEL + vector % PANEL_VECTORS * WIDE_LANES;
+                    sums[row][vector] = fused_wide(input, load_wide(weights + at), sums[row][vector]);
+                }
+            }
+            weights += PANEL;
+            ahead += (uintptr_t)product.pace;
+        }
+    }
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int vector = 0; vector < panels * PANEL_VECTORS; vector++) {
+            float *total = totals[row] + first * PANEL + vector * WIDE_LANES;
+            store_wide(total, product.started ? load_wide(total) + sums[row][vector] : sums[row][vector]);
+        }
+}
+
+static __attribute__((noinline)) void multiply_floats(const FloatProduct *product, int rows, float totals[][PADDING]) {
+    // A single row waits for memory, which is faster when several panels are read abreast.
+    if (rows == 1) multiply_panels(*product, 1, 0, PANELS, totals);
+    UNROLLED for (int count = 2; count <= FLOAT_ROWS; count++)
+        for (int first = 0; rows == count && first < PANELS; first += PANELS_ABREAST)
+            multiply_panels(*product, count, first, PANELS_ABREAST, totals);
+}
