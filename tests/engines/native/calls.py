@@ -8,12 +8,13 @@ import numpy as np
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graphs, updated
 from seqdraft.engines.base import Run
-from seqdraft.engines.fused.cpu.coverage import ROLES
+from seqdraft.engines.fused.cpu.coverage import covered_roles
 from tests import tiny
 from tests.speech.whispers import PLAIN, sound
 from tests.watching import engine_of, watched
 
 TEXTS = [*tiny.sentences(3, seed=1), " ".join(tiny.WORDS)]
+MADE_IN_THE_SAME_LAUNCH = {"head": "hidden", "shortlist": "hidden", "scores": "logits"}
 
 
 class Call(NamedTuple):
@@ -23,7 +24,7 @@ class Call(NamedTuple):
 
     @property
     def graph(self):
-        return Graphs(self.bundle.path, self.bundle.manifest.graphs, ("cpu",))[self.role]
+        return Graphs(self.bundle.path, self.bundle.manifest.graphs, ("cpu", "portable"))[self.role]
 
     def bound(self, engine):
         tensors = {name: engine.allocate(array.shape, array.dtype) for name, array in self.arrays.items()}
@@ -42,7 +43,7 @@ def record(path):
     """Single tokens, batches of uneven blocks, and the trees of beams."""
     bundle, calls, seen = Bundle.open(path), [], Counter()
     twin, audio = bundle.manifest.precision == "fp32", bundle.manifest.architecture.audio
-    roles = ROLES[bundle.manifest.precision]
+    roles = covered_roles(bundle, ["AVX2"])
 
     def keep(role, tensors):
         shape = role, next(iter(tensors.values())).shape
@@ -50,8 +51,8 @@ def record(path):
         if role in roles and seen[shape] in (1, 20):
             own = {name: tensor for name, tensor in tensors.items() if not name.endswith(updated(""))}
             arrays = {name: engine_of(generator).download(tensor) for name, tensor in own.items()}
-            if role in ("head", "shortlist"):  # its input is made in the same launch, which has yet to run
-                arrays["hidden"][:] = np.random.default_rng(0).normal(size=arrays["hidden"].shape)
+            if made := MADE_IN_THE_SAME_LAUNCH.get(role):  # which has yet to run
+                arrays[made][:] = np.random.default_rng(0).normal(size=arrays[made].shape)
             calls.append(Call(bundle, role, arrays))
 
     options = {"drafter": "twin" if twin else "input", "block_size": 3, "min_new_tokens": 24, "max_new_tokens": 24}

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from numpy.random import default_rng
 
 from seqdraft import SeqdraftError, export_bundle
 from seqdraft.bundle.folder import Bundle
@@ -13,6 +14,7 @@ from seqdraft.engines.fused.cpu import coverage
 from seqdraft.engines.fused.cpu.engine import NativeEngine
 from seqdraft.engines.fused.cpu.library import instruction_sets
 from tests import tiny
+from tests.engines.native.calls import Call
 from tests.watching import WatchedEngine, engine_of, watched
 
 
@@ -36,7 +38,7 @@ def errors(results, name, centred=False):
 @pytest.mark.parametrize("name", ["t5", "odd", "bart", "marian", "pegasus", "whisper"])
 def test_int8_is_the_graphs_own_arithmetic(name, recorded):
     """The last bit of a float can tip a rounding to int8, so a few tokens differ by such a step."""
-    results = on_both(recorded(name, "int8"))
+    results = on_both([call for call in recorded(name, "int8") if call.role != "scores"])
     for output in ("hidden", "logits", "memory"):
         found = errors(results, output, centred=output == "logits")
         assert np.quantile(found, 0.3) < 2e-5
@@ -79,6 +81,22 @@ def test_the_shortlist_proves_what_its_graph_does(name, recorded):
         assert ours["proved"][sure].all()
         assert (ours["ranked"][sure] == theirs["ranked"][sure]).all()
         np.testing.assert_allclose(ours["ranked_scores"][sure], theirs["ranked_scores"][sure], atol=1e-4)
+
+
+@pytest.mark.parametrize(("vocabulary", "edits"), [(77, 3), (1001, 40), (1001, 990)])
+def test_scores_are_the_graphs_with_ties_bans_and_penalties(vocabulary, edits, tmp_path):
+    path = export_bundle(tiny.save(tmp_path / "checkpoint", "t5", vocab_size=vocabulary), tmp_path / "bundle")
+    call, sizes, rng = Call(Bundle.open(path), "scores", {}), {"batch": 2, "block": 5, "edits": edits}, default_rng(0)
+    arrays = {name: np.zeros(kind.shape(sizes), kind.dtype) for name, kind in call.graph.signature.items()}
+    arrays["logits"][:] = rng.integers(-30, 30, (2, 5, vocabulary)) / 4
+    arrays["edit_ids"][:] = rng.random((2, 5, vocabulary)).argsort()[..., :edits]
+    arrays["edit_biases"][:] = rng.choice([-np.inf, -1.03, 2.07], (2, 5, edits), p=[0.9, 0.05, 0.05])
+    arrays["edit_penalties"][:] = 1.37
+    for name, most in (("targets", vocabulary), ("last_kept", arrays["top_ids"].shape[2]), ("beams", 2)):
+        arrays[name][:] = rng.integers(most, size=(2, 5))
+    ((ours, theirs),) = on_both([call._replace(arrays=arrays)])
+    for name in call.graph.outputs:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-5, atol=1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

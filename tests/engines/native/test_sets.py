@@ -47,12 +47,12 @@ def product_case(weights, x, rectified, bits=8):
     else:
         kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, False, panels.ctypes.data, sums.ctypes.data)
     stream, result, packed, bias, *arrays = range(1 + MOST_BUFFERS, 7 + MOST_BUFFERS)
-    code = struct.pack("13q", *[0] * MOST_BUFFERS, 2, inputs, 0, 0, 1)
+    code = struct.pack("14q", *[0] * MOST_BUFFERS, 2, inputs, 0, 0, 0, 1)
     code += struct.pack("7q2d", 2, stream, 0, 0, 0, inputs, 0, 0.0, 1.0)
     fields = packed, bias, bits, *arrays, 0, 0, 0, result, 0, 0, 0, outputs, rectified, 1, 0, 0, 0
     code += struct.pack(f"{CALL_FIELDS - 9}q", *fields)
     expected = {"x": x.astype(np.float32), "result": (x @ weights).astype(np.float32)}
-    regions = [code, struct.pack("6q", 1, len(x), len(x), 1, 1, 0), expected["x"], 0 * expected["result"]]
+    regions = [code, struct.pack("7q", 1, len(x), len(x), 1, 1, 0, 0), expected["x"], 0 * expected["result"]]
     return Case([*regions, panels, np.zeros(padded, np.float32), np.ones(padded, np.float32), sums], expected)
 
 
@@ -78,7 +78,7 @@ def model_cases(calls):
         for call in calls:
             network = network_for(bundle, call.role)
             program, after = Program(call.graph, network, HeldWeights(network.weights, {})), call.on(engine)
-            names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:48]
+            names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:56]
             tensors = [call.arrays.get(name, b"") for name in names]
             yield Case([program.code, sizes, *tensors, *program.arrays], {n: after[n] for n in names if n in after})
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from seqdraft.bundle.folder import damaged
+from seqdraft.bundle.graphs import CANDIDATES
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.calls import Buffer, Call, Operand, Weight
@@ -50,6 +51,12 @@ def _needs(call: Call, network: Network) -> Iterator[Need]:
             scales = (getattr(call, name, None) for name in ("key_scales", "value_scales"))
             yield from ((each, call.heads * call.head_dim) for each in (call.keys, call.values, *scales))
             yield call.bias, call.heads * (2 * call.reach + 1)
+        case calls.Scores():
+            vocabulary = network.architecture.decoder.vocab_size
+            yield call.logits, vocabulary
+            yield from (
+                (each, min(CANDIDATES, vocabulary)) for each in (call.top_ids, call.top_scores, call.top_logprobs)
+            )
         case calls.Rescore():
             width = call.hidden.shape[-1]
             yield from ((call.weight, call.vocabulary * width), (call.bias, call.vocabulary))

@@ -7,7 +7,7 @@ from seqdraft.engines.fused.cpu.library import instruction_sets
 from seqdraft.engines.fused.network import Network, read_model
 from seqdraft.engines.fused.plan import inexpressible
 
-ROLES = {"int8": ("encoder", "verify"), "fp32": ("encoder", "body", "head", "twin", "shortlist")}
+ROLES = {"int8": ("encoder", "verify", "scores"), "fp32": ("encoder", "body", "head", "twin", "shortlist", "scores")}
 LANES = 8
 MOST_INPUTS = 1 << 16  # more products than this could overflow a sum of 32 bits
 
@@ -25,9 +25,12 @@ def obstacle(bundle: Bundle, sets: Sequence[str]) -> str | None:
 def covered_roles(bundle: Bundle, sets: Sequence[str]) -> list[str]:
     if obstacle(bundle, sets):
         return []
-    # ONNX Runtime has AMX and the kernels do not, which counts where a call has hundreds of tokens.
-    amx = bundle.manifest.precision == "int8" and "AMX" in sets[0]
-    return [role for role in ROLES[bundle.manifest.precision] if role != "encoder" or not amx]
+    manifest = bundle.manifest
+    left = {
+        "encoder": manifest.precision == "int8" and "AMX" in sets[0],  # ONNX Runtime uses AMX, and the kernels do not
+        "scores": manifest.architecture.audio,  # only the graph has the timestamp rules
+    }
+    return [role for role in ROLES[manifest.precision] if not left.get(role)]
 
 
 def describe(bundle: Bundle, sets: Sequence[str] | None = None) -> str:

@@ -18,7 +18,7 @@ from seqdraft.engines.fused.plan import plan
 KINDS = (
     *(calls.Embed, calls.Norm, calls.Linear),
     *(calls.AttendWithin, calls.AttendToSource, calls.AttendToPast),
-    *(calls.Choose, calls.Rank, calls.Prove, calls.Convolve),
+    *(calls.Choose, calls.Rank, calls.Prove, calls.Scores, calls.Convolve),
 )
 ENDINGS, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
 MOST_BUFFERS, CALL_FIELDS = 8, 27
@@ -51,8 +51,10 @@ class Program:
         sizes = [*self._buffers.values(), *[0] * MOST_BUFFERS][:MOST_BUFFERS]
         assert len(self._buffers) <= MOST_BUFFERS
         windows = [call.channels for call in listed if isinstance(call, calls.Convolve)]
-        widest = max([*(layer.inputs for layer in layers), *windows])
-        header = self._struct(*sizes, len(names), widest, tensors.get("places"), tensors.get("distances"), len(listed))
+        widest = max([*(layer.inputs for layer in layers), *windows], default=0)
+        scored = max([call.logits.shape[-1] for call in listed if isinstance(call, calls.Scores)], default=0)
+        places = tensors.get("places"), tensors.get("distances")
+        header = self._struct(*sizes, len(names), widest, scored, *places, len(listed))
         self.code = b"".join([header, *body])
         self.table = np.array([0] * self._first_weight + [array.ctypes.data for array in self.arrays], np.uintp)
 
@@ -65,7 +67,7 @@ class Program:
         batch, source = size("batch", 1), size("source", 1)
         block = size("block", source)  # an encoder's block is its source, and so are its caches
         sizes = batch, block, size("nodes", batch * block), source, size("capacity", source), size("keys", 0)
-        return struct.pack(f"6q{len(tensors)}Q", *sizes, *[tensor.address for tensor in tensors])
+        return struct.pack(f"7q{len(tensors)}Q", *sizes, size("edits", 0), *[tensor.address for tensor in tensors])
 
     def _fields(self, call: Call) -> tuple[Field, ...]:
         fields: tuple[Field, ...]
@@ -99,6 +101,11 @@ class Program:
                 return *fields, call.heads, call.head_dim, call.reach, float(call.scale)
             case calls.Choose():
                 return call.logits, call.ids, call.not_finite, call.logits.shape[-1]
+            case calls.Scores():
+                fields = call.logits, call.edit_ids, call.edit_biases, call.edit_penalties
+                fields += call.targets, call.last_kept, call.beams, call.top_ids, call.top_scores, call.top_logprobs
+                fields += call.target_logprobs, call.mass, call.tied
+                return *fields, call.logits.shape[-1], call.top_ids.shape[-1]
             case calls.Rescore():
                 fields = call.logits, call.hidden, self._weights.table(call.weight.name, np.float32), call.bias
                 fields += call.ranked, call.scores, call.vocabulary, call.hidden.shape[-1], call.ranked.shape[-1]

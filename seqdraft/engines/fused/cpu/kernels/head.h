@@ -2,14 +2,28 @@
 #pragma once
 #include "norm.h"
 
-enum { RESCORED = 24, SCAN = 8 * LANES };
+enum {
+    RESCORED = 24,
+    SCAN = 8 * LANES,     // scores that are passed over together, if none is among the best so far
+    SUMMED = 32 * LANES,  // shares that are added up apart, since a total near 1 would swallow each of them
+};
 
-// The greatest of up to SCAN scores. Most runs hold nothing of note, and this passes over them.
-INLINE float greatest_from(const float *scores, int64_t first, int64_t count) {
+INLINE float greatest_of(const float *scores, int64_t count) {
     Floats peaks = all(-INFINITY);
-    for (int64_t at = first; at < smaller(first + SCAN, count); at += LANES)
-        peaks = greater(load_within(scores, at, count, -INFINITY), peaks);
+    for (int64_t at = 0; at < count; at += LANES) peaks = greater(load_within(scores, at, count, -INFINITY), peaks);
     return greatest(peaks);
+}
+
+// The sum of e to each score less `peak`. A score above the peak counts as the peak.
+static float shares_of(const float *scores, int64_t count, float peak) {
+    Floats shares = all(0);
+    for (int64_t first = 0; first < count; first += SUMMED) {
+        Floats part = all(0);
+        for (int64_t at = first; at < smaller(first + SUMMED, count); at += LANES)
+            part += decay(-greater(all(0), peak - load_within(scores, at, count, -INFINITY)));
+        shares += part;
+    }
+    return total(shares);
 }
 
 // Puts an entry into a list that is in falling order, after its equals. The last drops out.
@@ -30,7 +44,7 @@ static void find_best(const float *logits, int64_t vocabulary, int64_t *ids, flo
         scores[at] = -INFINITY;
     }
     for (int64_t first = 0; first < vocabulary; first += SCAN) {
-        if (!(greatest_from(logits, first, vocabulary) > scores[count - 1])) continue;
+        if (!(greatest_of(logits + first, smaller(SCAN, vocabulary - first)) > scores[count - 1])) continue;
         for (int64_t id = first; id < smaller(first + SCAN, vocabulary); id++)
             if (logits[id] > scores[count - 1]) insert(ids, scores, count, id, logits[id]);
     }
@@ -75,10 +89,7 @@ static void rank_task(const void *work, int64_t node, UNUSED int thread) {
     const Rescore *call = &((const Work *)work)->call->rescore;
     const Listed best = rescored(run, call, node);
     const float *logits = (float *)run->table[call->logits] + node * call->vocabulary;
-    Floats shares = all(0);
-    for (int64_t at = 0; at < call->vocabulary; at += LANES)
-        shares += decay(-greater(all(0), best.scores[0] - load_within(logits, at, call->vocabulary, -INFINITY)));
-    float log_total = best.scores[0] + logf(total(shares));
+    const float log_total = best.scores[0] + logf(shares_of(logits, call->vocabulary, best.scores[0]));
     for (int64_t at = 0; at < call->count; at++) {
         ((float *)run->table[call->scores])[node * call->count + at] = best.scores[at];
         ((float *)run->table[call->logprobs])[node * call->count + at] = best.scores[at] - log_total;

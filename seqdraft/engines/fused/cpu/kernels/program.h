@@ -7,7 +7,7 @@
 
 typedef int64_t Operand;  // a place in the table of addresses: nothing, the buffers, the tensors, and the weights
 
-enum { EMBED, NORM, LINEAR, ATTEND_WITHIN, ATTEND_TO_SOURCE, ATTEND_TO_PAST, CHOOSE, RANK, PROVE, CONVOLVE };
+enum { EMBED, NORM, LINEAR, ATTEND_WITHIN, ATTEND_TO_SOURCE, ATTEND_TO_PAST, CHOOSE, RANK, PROVE, SCORES, CONVOLVE };
 enum { SPLIT, ADD, ACTIVATE, GATE };
 enum { RELU, GELU, GELU_TANH, SILU };
 
@@ -18,6 +18,7 @@ enum {
     BLOCK = 128,       // inputs whose float weights lie together, one at a time
     MOST_QUERIES = 48, // that share one reading of the keys
     MOST_BUFFERS = 8,
+    MOST_CANDIDATES = 128,
 };
 
 typedef struct {
@@ -61,6 +62,12 @@ typedef struct {
 } Rescore;
 
 typedef struct {
+    Operand logits, edit_ids, edit_biases, edit_penalties, targets, last_kept, beams;
+    Operand top_ids, top_scores, top_logprobs, target_logprobs, mass, tied;
+    int64_t vocabulary, count;
+} Scores;
+
+typedef struct {
     Operand input, weight, bias, position_table, result;
     int64_t frames, channels, outputs, stride;
 } Convolve;
@@ -74,6 +81,7 @@ typedef struct {
         Attention attention;
         Choose choose;
         Rescore rescore;
+        Scores scores;
         Convolve convolve;
     };
 } Call;
@@ -83,6 +91,7 @@ _Static_assert(sizeof(Call) == 8 * 27, "program.py has the number of fields");
 typedef struct {
     int64_t buffer_bytes[MOST_BUFFERS];  // for each node
     int64_t tensors, widest;             // the most inputs of any linear layer
+    int64_t scored;                      // the vocabulary, if a call edits a copy of a node's scores
     Operand places, distances;
     int64_t count;
     Call calls[];
@@ -90,7 +99,7 @@ typedef struct {
 
 // A node is one token of one row. `nodes` is less than `batch * block` where `places` packs them.
 typedef struct {
-    int64_t batch, block, nodes, source, capacity, keys;
+    int64_t batch, block, nodes, source, capacity, keys, edits;
 } Sizes;
 
 typedef struct {
@@ -119,4 +128,5 @@ typedef void Perform(const Run *run, const Call *call);
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t within(int64_t index, int64_t count) { return larger(0, smaller(index, count - 1)); }
 static inline int64_t parts(int64_t total, int64_t each) { return (total + each - 1) / each; }

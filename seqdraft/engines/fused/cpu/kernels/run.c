@@ -59,8 +59,9 @@ static void find_pasts(Run *run, const int32_t *distances) {
 bool seqdraft_run(Context *context, const Program *program, void **table, const Binding *binding) {
     const Sizes sizes = binding->sizes;
     Run run = {.pool = context->pool, .table = table, .sizes = sizes};
-    // A thread's own memory holds a few nodes' inputs, or some queries and their scores.
+    // A thread's own memory holds a few nodes' inputs, some queries and their scores, or a node's log-probabilities.
     run.spare_floats = MOST_QUERIES * (program->widest + parts(larger(sizes.source, sizes.keys), 8) * 8);
+    run.spare_floats = larger(run.spare_floats, program->scored);
     context->exhausted = false;
     for (int index = 0; index < MOST_BUFFERS; index++)
         table[1 + index] = reserve(context, index, sizes.nodes * program->buffer_bytes[index]);

@@ -1,7 +1,7 @@
 // Every kernel, compiled once for each instruction set. The build defines SET_HEADER and SET_PERFORM.
 #include "convolution.h"
-#include "head.h"
 #include "linear.h"
+#include "scores.h"
 #include "within.h"
 
 Perform SET_PERFORM;
@@ -17,6 +17,7 @@ void SET_PERFORM(const Run *run, const Call *call) {
         case CHOOSE: pool_share(pool, choose_task, &work, sizes.nodes); break;
         case RANK: pool_share(pool, rank_task, &work, sizes.nodes); break;
         case PROVE: pool_share(pool, prove_task, &work, sizes.nodes); break;
+        case SCORES: pool_share(pool, scores_task, &work, sizes.nodes); break;
         case CONVOLVE:
             pool_share(pool, convolve_task, &work,
                        sizes.batch * parts(frames_per_row(run, &call->convolve), FRAMES_PER_TASK));
