@@ -32,7 +32,8 @@ class ShortlistHead(Head):
 
     def load(self) -> None:
         super().load()
-        self.batch.engine.load(self.batch.graphs["shortlist"])
+        if not self.batch.bundle.manifest.architecture.audio:  # speech nearly always wants probabilities
+            self.batch.engine.load(self.batch.graphs["shortlist"])
 
     def edits_on_host(self, wanted: Wanted) -> bool:
         return not (wanted.confidence or wanted.logprobs or wanted.top_k or wanted.logits)
