@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from numpy.random import default_rng
 
-from seqdraft import SeqdraftError, export_bundle
+from seqdraft import Generator, SeqdraftError, export_bundle
 from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.fused.cpu import coverage
 from seqdraft.engines.fused.cpu.engine import NativeEngine
 from seqdraft.engines.fused.cpu.library import instruction_sets
+from seqdraft.evaluation.gpu.scores import compare_bits
 from tests import tiny
 from tests.engines.native.calls import Call
 from tests.watching import WatchedEngine, engine_of, watched
@@ -55,6 +56,15 @@ def test_fp32_is_the_graphs_up_to_rounding(name, recorded):
     for output in ("memory", "hidden", "logits"):
         assert errors(results, output).max() < 1e-4
     assert all((ours["ids"] == theirs["ids"]).all() for ours, theirs in results if "ids" in ours)
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_fp32_has_the_same_bits_in_any_block_tree_or_batch(name, bundle):
+    sources = default_rng(0).integers(4, 60, (7, 40)).tolist()
+    with Generator(bundle(name), "cpu", threads=2) as generator:
+        options = {"drafter": "none", "num_beams": 1, "min_new_tokens": 16, "max_new_tokens": 16}
+        finding = compare_bits(generator, [ids[: 3 + 6 * row] for row, ids in enumerate(sources)], options)
+    assert finding.passed, finding.text
 
 
 @pytest.mark.parametrize("name", ["odd", "bart", "whisper"])

@@ -1,1 +1,1 @@
-"""The kernels on a CPU, in C: an int8 model, and the twin of an fp32 one."""
+"""The kernels on a CPU, in C: a model in fp32 or int8, and the twin."""

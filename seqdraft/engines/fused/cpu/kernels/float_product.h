@@ -14,13 +14,14 @@ enum {
 typedef struct {
     const float *inputs;   // [rows, BLOCK]
     const float *weights;  // [PANELS, BLOCK, PANEL]
-    int64_t steps;         // the inputs in use
+    int64_t steps;         // the inputs in use, which are even in number
     int64_t ahead, pace;   // what to fetch meanwhile: from this far past the weights, and so many bytes a step
     bool started;          // whether the totals hold earlier blocks
 } FloatProduct;
 
 // `rows` and `panels` are constants wherever this is inlined, so the sums stay in registers.
-INLINE void multiply_panels(FloatProduct product, const int rows, int first, const int panels, float totals[][PADDING]) {
+INLINE void multiply_panels(FloatProduct product, const int rows, int first, const int panels,
+                            float totals[][PADDING]) {
     Wide sums[FLOAT_ROWS][PANELS * PANEL_VECTORS];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int vector = 0; vector < panels * PANEL_VECTORS; vector++) sums[row][vector] = (Wide){0};

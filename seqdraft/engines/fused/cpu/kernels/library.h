@@ -27,5 +27,6 @@ EXPORTED bool seqdraft_run(Context *context, const Program *program, void **tabl
 EXPORTED void seqdraft_pack(const int8_t *stored, int64_t rows, int64_t columns, int64_t bits, bool gated,
                             int8_t *panels, int32_t *sums);
 
-// stored [columns, inputs] -> blocks [padded columns / PADDING, blocks, PADDING / PANEL, BLOCK, PANEL], which start as zeros
+// stored [columns, inputs] -> blocks [padded columns / PADDING, padded inputs / BLOCK, PADDING / PANEL, BLOCK, PANEL].
+// They start as zeros.
 EXPORTED void seqdraft_pack_floats(const float *stored, int64_t inputs, int64_t columns, bool gated, float *blocks);
