@@ -24,6 +24,7 @@ TRIAL = 16  # units of time that a costly drafter gets before it is judged
 LEAST_SPEEDUP = 1.1  # it gets no trial unless perfect drafts would speed the loop up by this much
 GOOD_DRAFT = 0.5  # expected tokens beyond their price. No trial is held against a draft that is better
 BACKOFF = 150  # a drafter that did not pay is retried after this many times the time that one try wastes
+CONVINCING = 12  # drafts. With fewer, a drafter that won back half of its time may have been unlucky, and waits less
 LEAST_LOSS = 0.1  # a try is taken to waste at least this share of its time
 WASTE = 0.001  # the share of the time that may go on probing while drafting is paused
 MOST_CREDIT, MOST_DEBT = 8.0, 2.0  # units of time that drafting has won or lost, as far as they are remembered
@@ -50,9 +51,11 @@ class Throughput:
         self.tokens += weight * (tokens - self.tokens)
         self.cost += weight * (cost - self.cost)
 
-    def due(self, rate: float) -> float:
+    def due(self, rate: float, rows: int) -> float:
         """When to try again. A drafter that lost narrowly may only have been unlucky, and costs little to try."""
-        return self.asked + BACKOFF * max(self.cost - self.tokens / rate, LEAST_LOSS * self.cost)
+        loss = max(self.cost - self.tokens / rate, LEAST_LOSS * self.cost)
+        certainty = min(1, self.steps * rows / CONVINCING) if loss < self.cost / 2 else 1
+        return self.asked + BACKOFF * certainty**3 * loss
 
 
 @dataclass
@@ -201,10 +204,10 @@ class Policy(ABC):
 
     def _worth_asking(self, kind: int, slope: float, breadth: int, rate: float, profit: float) -> Candidate | None:
         """The costly drafter whose steps have brought more than `profit` tokens over their price."""
-        best = None
+        best, rows = None, self.decoder.batch.size
         for candidate in self.candidates[1:]:
             record = candidate.records.setdefault(kind, Throughput())
-            due = record.steps < 2 or record.steps * record.cost < TRIAL or self._clock >= record.due(rate)
+            due = record.steps < 2 or record.steps * record.cost < TRIAL or self._clock >= record.due(rate, rows)
             promising = LEAST_SPEEDUP * rate * (slope * breadth + candidate.drafter.token_cost(slope, breadth)) < 1
             if profit <= GOOD_DRAFT and due and promising:
                 return candidate

@@ -8,6 +8,7 @@ from seqdraft import Draft
 from seqdraft.generator import session_of
 from seqdraft.runtime.costs import Costs
 from seqdraft.runtime.drafters.base import BaseDrafter
+from seqdraft.runtime.drafters.input import InputDrafter
 from seqdraft.runtime.planning import single
 from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.planning.policy import Proposal
@@ -99,6 +100,23 @@ def test_auto_takes_the_twin_only_where_it_pays(machine, twin, most):
         spent[drafter] = clock.now - started
     assert spent["auto"] <= most * spent["none"]
     assert spent["auto"] <= 1.03 * min(spent.values())
+
+
+def test_an_unlucky_trial_does_not_shelve_a_drafter_that_pays(machine):
+    generator, clock = machine(0.05)
+    noisy, asked = Noisy(generator, 1), []
+
+    class Unlucky(BaseDrafter):
+        def draft(self, rows, block_size):
+            clock.now += 7
+            asked.append(rows)
+            tokens = noisy.draft(rows, block_size)[0][: 4 if len(asked) <= 3 else 20]
+            return [Draft(tokens, [0.99] * len(tokens))]
+
+    verifier = session_of(generator).loop.verifier
+    planner = Planner(verifier, [InputDrafter(verifier, session_of(generator).text), Unlucky(verifier, None)])
+    results = generator.generate(TEXTS[:6], drafter=planner, **LONG)
+    assert sum(result.steps for result in results) < 3 * 40
 
 
 def test_a_drafter_gets_no_credit_for_the_levels_of_beams_that_another_supplied(machine):
