@@ -81,9 +81,7 @@ def _verify(network: Network, tensors: Tensors) -> list[Call]:
 
 
 def _body(network: Network, tensors: Tensors) -> list[Call]:
-    layers = Layers(network, "decoder", tensors["tokens"], tensors.get("positions"))
-    _decode(layers, tensors)
-    hidden = layers.last_norm(kept=tensors["hidden"])
+    layers, hidden = _to_hidden(network, tensors)
     return [*layers.calls, hidden]
 
 
@@ -137,10 +135,15 @@ def _rescoring(network: Network, tensors: Tensors) -> dict[str, Any]:
     }
 
 
-def _to_logits(network: Network, tensors: Tensors, head: str) -> list[Call]:
+def _to_hidden(network: Network, tensors: Tensors) -> tuple[Layers, Norm]:
+    """The decoder's calls, and its last norm. That keeps `hidden` unscaled, and scales only what a head reads."""
     layers = Layers(network, "decoder", tensors["tokens"], tensors.get("positions"))
     _decode(layers, tensors)
-    hidden = layers.last_norm(kept=tensors["hidden"], scale=network.architecture.output_scale)
+    return layers, layers.last_norm(kept=tensors["hidden"], scale=network.architecture.output_scale)
+
+
+def _to_logits(network: Network, tensors: Tensors, head: str) -> list[Call]:
+    layers, hidden = _to_hidden(network, tensors)
     layers.linear(hidden, head, "add", result=tensors["logits"], bias=layers.weight("head.bias"))
     return layers.calls
 

@@ -128,5 +128,5 @@ typedef void Perform(const Run *run, const Call *call);
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t within(int64_t index, int64_t count) { return larger(0, smaller(index, count - 1)); }
+static inline int64_t clamped(int64_t index, int64_t count) { return larger(0, smaller(index, count - 1)); }
 static inline int64_t parts(int64_t total, int64_t each) { return (total + each - 1) / each; }

@@ -41,8 +41,8 @@ static void scores_task(const void *work, int64_t node, int thread) {
         ((int32_t *)run->table[call->top_ids])[node * count + at] = (int32_t)ids[at];
         ((float *)run->table[call->top_logprobs])[node * count + at] = logits[ids[at]] - log_total;
     }
-    const int64_t target = within(((int64_t *)run->table[call->targets])[node], vocabulary);
-    const int64_t last_kept = within(((int64_t *)run->table[call->last_kept])[node], count);
+    const int64_t target = clamped(((int64_t *)run->table[call->targets])[node], vocabulary);
+    const int64_t last_kept = clamped(((int64_t *)run->table[call->last_kept])[node], count);
     const float mass = best[0] == -INFINITY ? 0 : expf(best[0]) * shares_of(scores, vocabulary, best[0]);
     ((float *)run->table[call->target_logprobs])[node] = logits[target] - log_total;
     ((float *)run->table[call->mass])[node] = mass;
