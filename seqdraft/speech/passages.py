@@ -24,9 +24,9 @@ def passages(request: SpeechRequest, recording: Recording) -> list[Samples]:
     """There is always at least one, which may be empty."""
     found: list[Samples] = [*_clips(request, recording)] if request.clips else [recording]
     if request.speech.vad_filter:
-        found = [_only_voice(Spectrogram(each, request.audio)) for each in found]
+        found = [part for each in found for part in _utterances(Spectrogram(each, request.audio))]
     if request.speech.batched:
-        found = [Excerpt(each, [span]) for each in found for span in _between_pauses(each, request.audio.frames)]
+        found = [Excerpt(each, *span) for each in found for span in _between_pauses(each, request.audio.frames)]
     return found
 
 
@@ -36,15 +36,15 @@ def _clips(request: SpeechRequest, recording: Recording) -> Iterator[Excerpt]:
             message = "%s has a clip from %g s, but the recording ends at %g s."
             log.warning(message, Option("clip_timestamps"), clip[0], recording.seconds)
         start, end = (round(min(time, recording.seconds) * RATE) for time in clip)
-        yield Excerpt(recording, [(start, end)])
+        yield Excerpt(recording, start, end)
 
 
-def _only_voice(spectrogram: Spectrogram) -> Excerpt:
+def _utterances(spectrogram: Spectrogram) -> list[Excerpt]:
+    """Each is a passage of its own. Joined, the model writes segments across the cuts and skips whole utterances."""
     whole = spectrogram.recording
     spans = voiced_spans(spectrogram.powers(), whole.samples // HOP, MIN_SILENCE)
-    return Excerpt(
-        whole, [(max(0, (a - SPEECH_PAD) * HOP), min((b + SPEECH_PAD) * HOP, whole.samples)) for a, b in spans]
-    )
+    padded = [(max(0, (a - SPEECH_PAD) * HOP), min((b + SPEECH_PAD) * HOP, whole.samples)) for a, b in spans]
+    return [Excerpt(whole, *span) for span in padded or [(0, 0)]]
 
 
 def _between_pauses(whole: Samples, frames: int) -> Iterator[tuple[int, int]]:

@@ -1,8 +1,6 @@
 """16 kHz mono samples that can be read from anywhere, and excerpts of them."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable
 from tempfile import SpooledTemporaryFile
 
 import numpy as np
@@ -39,7 +37,7 @@ class Recording:
         self._file.readinto(samples.data)
         return samples
 
-    def original(self, seconds: float, ending: bool) -> float:
+    def original(self, seconds: float) -> float:
         return seconds
 
     def close(self) -> None:
@@ -57,27 +55,19 @@ class Recording:
 
 
 class Excerpt:
-    """Some spans of a recording or of another excerpt, read as if they were joined."""
+    """The part of a recording, or of another excerpt, between two samples."""
 
-    def __init__(self, whole: "Samples", spans: Sequence[tuple[int, int]]) -> None:
-        self._whole, self._spans = whole, spans or ((0, 0),)
-        *self._starts, self.samples = accumulate((end - start for start, end in self._spans), initial=0)
+    def __init__(self, whole: "Samples", start: int, end: int) -> None:
+        self._whole, self._start, self.samples = whole, start, end - start
 
     def read(self, start: int, end: int) -> np.ndarray:
         """-> float32 [end - start], with zeros past the last sample"""
-        samples = np.zeros(end - start, np.float32)
-        for index in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, end)):
-            shift = self._spans[index][0] - self._starts[index]
-            first, last = max(start, self._starts[index]), min(end, self._spans[index][1] - shift)
-            if first < last:
-                samples[first - start : last - start] = self._whole.read(first + shift, last + shift)
-        return samples
+        last = max(start, min(end, self.samples))
+        return np.pad(self._whole.read(self._start + start, self._start + last), (0, end - last))
 
-    def original(self, seconds: float, ending: bool) -> float:
-        """Where a moment lies in the recording. At a cut, an ending belongs to the span before."""
-        sample = round(seconds * RATE)
-        index = max(0, (bisect_left if ending else bisect_right)(self._starts, sample) - 1)
-        return self._whole.original((self._spans[index][0] + sample - self._starts[index]) / RATE, ending)
+    def original(self, seconds: float) -> float:
+        """Where a moment lies in the recording."""
+        return self._whole.original(self._start / RATE + seconds)
 
 
 Samples = Recording | Excerpt

@@ -61,6 +61,8 @@ class SpeechRequest(Request):
         temperatures = speech.temperature if isinstance(speech.temperature, tuple) else (speech.temperature,)
         # With these settings, which are transformers' defaults, the tokens and times are transformers' too.
         self.exact = temperatures == (0,) and speech.no_speech_threshold is None
+        # transformers also goes through the silence that a short recording is padded with.
+        self.pads = self.exact and not speech.batched and not speech.vad_filter
         self.audio, self.vocabulary = audio, Vocabulary(manifest, session.text, self.exact)
         self.whisper_task, self._language = self._saved(manifest.generation)
         self.vocabulary.check_task(self.whisper_task)

@@ -95,14 +95,13 @@ class Transcriber:
 
     def _passage(self, number: int, passage: Samples) -> Iterator[Search | Window]:
         request, spectrogram = self._request, Spectrogram(passage, self._request.audio)
-        # transformers also goes through the silence that a short recording is padded with.
-        frames = spectrogram.frames if request.exact and not request.speech.batched else max(1, passage.samples // HOP)
+        frames = spectrogram.frames if request.pads else max(1, passage.samples // HOP)
         frame, language = self._place[1] if number == self._place[0] else 0, None
 
         def window(decoder: WindowDecoder, done: int) -> Window:
             over, attempt = done >= frames and number + 1 == len(self._passages), decoder.attempt
             spoken, duration = language or self._language, self.recording.seconds
-            end = duration if over else decoder.seconds(decoder.frames_of_sound() // 2, ending=True)
+            end = duration if over else decoder.seconds(decoder.frames_of_sound() // 2)
             return Window(
                 segments=tuple(decoder.segments),
                 language=spoken.code if spoken else None,
@@ -156,6 +155,5 @@ class Transcriber:
         tokens += vocabulary.opening(language.code, request.whisper_task, speech.timestamps)
         first = (number, frame) == (0, 0) if speech.batched else not self._has_text
         forced = (vocabulary.times.first,) * speech.timestamps + self._forced if self._forced and first else ()
-        timed = speech.timestamps and not speech.vad_filter
-        guide = self._script.ahead(decoder.seconds(0) if timed else None) if self._script else ()
+        guide = self._script.ahead(decoder.seconds(0) if speech.timestamps else None) if self._script else ()
         return Prompt(tokens, forced, guide, self.index)

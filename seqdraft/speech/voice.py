@@ -10,6 +10,12 @@ RISE = 10  # decibels above the quietest moment nearby
 QUIETEST = -45  # decibels of power in a band: about the rounding of 16-bit audio
 SMOOTHED, NEARBY, SYLLABLE = 5, 100, 10  # in frames of 10 ms
 
+# For telling steady noise. The test is far more sensitive than that for a voice, so that noisy speech passes.
+STEADY_BANDS = (3, 20, 50, 100, 200)
+STEADY_SMOOTHED, STEADY_SHORTEST = 21, 30  # frames
+MAX_STEADY_RISE = 2.8  # times a band's usual change from frame to frame, or decibels if that change is under 1 dB
+EDGE = 2  # frames that reach past either end of a recording
+
 
 def voiced_spans(powers: Iterable[np.ndarray], frames: int, pause: int) -> list[tuple[int, int]]:
     """Where there is a voice in the first `frames` of a spectrum. Spans less than `pause` apart are joined."""
@@ -17,9 +23,7 @@ def voiced_spans(powers: Iterable[np.ndarray], frames: int, pause: int) -> list[
     voiced = np.zeros(len(bands), bool)
     for band in bands.T:
         level = 10 * np.log10(np.maximum(_around(band, SMOOTHED // 2).mean(axis=1), 10 ** (QUIETEST / 10)))
-        # A steady sound that starts or stops has quiet on only one side.
-        quiet = _around(level, NEARBY)
-        voiced |= level > np.maximum(quiet[:, :NEARBY].min(axis=1), quiet[:, NEARBY:].min(axis=1)) + RISE
+        voiced |= _rise(level) > RISE
     spans: list[tuple[int, int]] = []
     for start, end in runs(voiced):
         if end - start >= SYLLABLE:
@@ -28,9 +32,31 @@ def voiced_spans(powers: Iterable[np.ndarray], frames: int, pause: int) -> list[
     return spans
 
 
+def is_steady(power: np.ndarray) -> bool:
+    """Whether a spectrum [frames, 201] is of noise alone: no band rises further than noise does by chance."""
+    power = power[EDGE:-EDGE]
+    if len(power) < STEADY_SHORTEST:
+        return False
+    whitened = power / np.maximum(power.mean(axis=0), 1e-6)  # so that a loud hum does not hide a voice in its band
+    for band in np.maximum(np.add.reduceat(whitened, STEADY_BANDS, axis=1)[:, :-1], 0.01).T:
+        unsmoothed, level = (10 * np.log10(each) for each in (band, _around(band, STEADY_SMOOTHED // 2).mean(axis=1)))
+        chance = max(1.0, np.median(np.abs(unsmoothed[2:] - unsmoothed[:-2])))  # narrow noise wanders more than hiss
+        # A clip of one word may have no quiet around the word.
+        rise = np.ptp(level) if len(level) < NEARBY else sliding_window_view(_rise(level), SYLLABLE).min(axis=1).max()
+        if rise > MAX_STEADY_RISE * chance:
+            return False
+    return True
+
+
 def runs(flags: np.ndarray) -> list[list[int]]:
     """The start and the end of each run of true values."""
     return list(np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist())
+
+
+def _rise(level: np.ndarray) -> np.ndarray:
+    """Decibels above the quiet on both sides. A steady sound that starts or stops has quiet on only one side."""
+    nearby = _around(level, NEARBY)
+    return np.asarray(level - np.maximum(nearby[:, :NEARBY].min(axis=1), nearby[:, NEARBY:].min(axis=1)))
 
 
 def _around(values: np.ndarray, reach: int) -> np.ndarray:

@@ -21,10 +21,11 @@ from seqdraft.speech.segments import MAX_EDGE_SILENCE, Span, cut, fitted
 from seqdraft.speech.spectrogram import FRAME, HOP, Spectrogram
 from seqdraft.speech.transcript import Segment
 from seqdraft.speech.vocabulary import TICK
-from seqdraft.speech.voice import runs, voiced_spans
+from seqdraft.speech.voice import is_steady, runs, voiced_spans
 from seqdraft.speech.words import token_ticks, words_of
 
-# Whisper finds words in silence, and is sure of them. So it is not asked about less than three steps of 16-bit audio.
+# Whisper finds words in silence, and is sure of them. So it is not asked about less than three steps of 16-bit audio,
+# nor about steady noise.
 INAUDIBLE = 1e-4
 LOW_LOGPROB = -0.6  # the mean log-probability below which a segment may be the model's guess at another language
 ONE_LANGUAGE = 0.8  # a window whose likeliest language has less of a chance may hold two
@@ -38,8 +39,9 @@ class WindowDecoder:
         self.done = self._frames = min(request.audio.frames, spectrogram.frames - start)
         self._ticks = max(1, min(self._frames, spectrogram.recording.samples // HOP - start) // 2)  # ticks of sound
         self._peak = spectrogram.peak(start)
-        self.audible = start * HOP < spectrogram.recording.samples or (request.exact and start > 0)
-        self.audible &= self._peak >= INAUDIBLE or request.speech.no_speech_threshold is None
+        self.audible = start * HOP < spectrogram.recording.samples or (request.pads and start > 0)
+        if self.audible and request.speech.no_speech_threshold is not None:
+            self.audible = self._peak >= INAUDIBLE and not is_steady(spectrogram.power(start)[: 2 * self._ticks])
         self.attempt: Attempt | None = None
         self.segments: list[Segment] = []
         self._spans: list[Span] = []  # one for each segment, with the model's times
@@ -77,6 +79,8 @@ class WindowDecoder:
         spans = self._spans
         if not request.exact:
             spans = [fitted(span, self._voiced, self._ticks) for span in spans]
+        elif request.speech.vad_filter:  # a time past the sound would lie in a pause that was left out
+            spans = [fitted(span, [], self._ticks) for span in spans]
         elif not request.speech.timestamps:
             spans = [span._replace(end=min(span.end, self._ticks)) for span in spans]
         self.segments = [self._segment(attempt, span, language) for span in spans]
@@ -95,7 +99,7 @@ class WindowDecoder:
             first = self.start + 2 * start
             # A part at the window's end may go on after it.
             last = first + self._request.audio.frames if end >= last_tick else self.start + 2 * end
-            part = Excerpt(whole, [(first * HOP, min(last * HOP, whole.samples))])
+            part = Excerpt(whole, first * HOP, min(last * HOP, whole.samples))
             yield first, WindowDecoder(self._request, Spectrogram(part, self._request.audio), 0)
 
     def stop_at(self, frame: int) -> None:
@@ -109,9 +113,9 @@ class WindowDecoder:
         """The frames that are done, less any padding."""
         return min(self.done, 2 * self._ticks)
 
-    def seconds(self, ticks: float, ending: bool = False) -> float:
+    def seconds(self, ticks: float) -> float:
         """From a time in the window to one in the recording."""
-        return round(self._spectrogram.recording.original(self.start * FRAME + ticks * TICK, ending), 3)
+        return round(self._spectrogram.recording.original(self.start * FRAME + ticks * TICK), 3)
 
     def _finish(self, prompt: Prompt, attempt: Attempt) -> Generator[Search, None, Attempt]:
         """The model leaves a segment that ends near the window's edge for the next, in case it goes on.
@@ -149,7 +153,7 @@ class WindowDecoder:
     def _segment(self, attempt: Attempt, span: Span, language: str) -> Segment:
         return Segment(
             start=self.seconds(span.start),
-            end=self.seconds(span.end, ending=span.end > span.start),
+            end=self.seconds(span.end),
             text=self._request.vocabulary.decode(attempt.tokens[span.tokens]),
             token_ids=list(attempt.tokens[span.tokens]),
             language=language,

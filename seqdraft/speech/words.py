@@ -47,7 +47,7 @@ def words_of(
     ticks: np.ndarray,
     decode: Callable[[Sequence[int]], str],
     language: str,
-    seconds: Callable[[float, bool], float],
+    seconds: Callable[[float], float],
 ) -> Iterator[Word]:
     """`tokens` are a segment's, each with its log-probability. `ticks` has each one's start, and the last's end."""
     ids = [token for token, _ in tokens]
@@ -59,7 +59,7 @@ def words_of(
         start, end, text = float(ticks[first]), float(ticks[spoken]), decode(ids[first:last])
         start = max(start, end - longest) if paused and end - start > LONGEST else start
         probability = fmean(math.exp(logprob) for _, logprob in tokens[first:spoken])
-        yield Word(seconds(start, False), seconds(end, end > start), text, probability)
+        yield Word(seconds(start), seconds(end), text, probability)
         paused = spoken < last
 
 

@@ -83,7 +83,9 @@ def test_every_parameter_of_the_client_is_known_and_silence_can_be_filtered(serv
         assert {name for name in names if not name.startswith("extra_")} <= {"file", "timeout", *PARAMETERS, *SPEAKERS}
     idle = {"metadata": {"team": "a"}, "service_tier": "auto", "user": "u"}
     assert ask(server, talk, languages=["de"], extra_body=idle).text == ask(server, talk, language="de").text
-    quiet = whispers.write(tmp_path / "quiet.flac", np.random.default_rng(0).normal(0, 1e-3, 32000).astype(np.float32))
+    swell = 1 + np.sin(np.arange(32000) / 1000) / 3  # more than steady noise does, and less than a voice
+    hiss = np.random.default_rng(0).normal(0, 1e-3, 32000)
+    quiet = whispers.write(tmp_path / "quiet.flac", (swell * hiss).astype(np.float32))
     assert ask(server, quiet).text != "" == model.transcribe(quiet, vad_filter=True).text
     for create in (server.client.audio.transcriptions.create, server.client.audio.translations.create):
         assert create(model="tiny", file=quiet, extra_body={"vad_filter": True}).text == ""

@@ -25,10 +25,33 @@ def test_only_the_voice_is_transcribed_at_its_own_times(listener, noise):
     assert (first.start, second.end) == pytest.approx((5.6, 16.4), abs=0.15)
 
 
-def test_a_time_at_a_cut_lies_on_its_own_side():
-    excerpt = Excerpt(Recording([TIME]), [(RATE, 2 * RATE), (5 * RATE, 7 * RATE)])
-    assert excerpt.read(RATE // 2, 4 * RATE)[:: RATE // 2].tolist() == [1.5, 5, 5.5, 6, 6.5, 0, 0]
-    assert [excerpt.original(time, ending) for time in (0, 1, 2) for ending in (False, True)] == [1, 1, 5, 2, 6, 6]
+@pytest.mark.parametrize("noise", ["hiss", "hum", "rumble"])
+@pytest.mark.parametrize("level", [0.1, 10])
+def test_steady_noise_gives_no_text_and_a_voice_in_it_is_heard(listener, noise, level):
+    rumble = np.convolve(NOISES["hiss"], np.hanning(100), "same") / 5
+    noise = level * (NOISES | {"rumble": rumble})[noise]
+    options = {"language": "en", "logits_processor": writing(FIRST_TIME, 9, FIRST_TIME + 100), "temperature": 0}
+    for seconds in (0.8, 20):
+        assert listener().transcribe(noise[-round(seconds * RATE) :], no_speech_threshold=1, **options).steps == 0
+    voice, noise = VOICE[round(5.5 * RATE) :][: 2 * RATE], noise[-2 * RATE :]
+    assert listener().transcribe(noise + voice * noise.std() / voice.std() / 2, no_speech_threshold=1, **options).text
+    assert listener().transcribe(noise, no_speech_threshold=None, **options).text
+
+
+@pytest.mark.parametrize("options", [{}, {"batched": True}, {"word_timestamps": True}, PLAIN], ids=str)
+def test_no_segment_spans_a_pause_that_was_left_out(listener, options):
+    syllables = VOICE * (np.minimum(abs(TIME - 6.17), abs(TIME - 15.17)) < 0.17)
+    says = writing(FIRST_TIME, 9, FIRST_TIME + 100)
+    options = {"language": "en", "temperature": 0, "no_speech_threshold": 1, "logits_processor": says} | options
+    first, second = listener().transcribe(syllables, vad_filter=True, **options).segments
+    assert 5.5 < first.start < 6.1 < first.end < 6.8
+    assert 14.5 < second.start < 15.1 < second.end < 15.8
+
+
+def test_an_excerpt_of_an_excerpt_keeps_the_recordings_times():
+    excerpt = Excerpt(Excerpt(Recording([TIME]), RATE, 9 * RATE), RATE, 3 * RATE)
+    assert excerpt.read(RATE // 2, 3 * RATE)[:: RATE // 2].tolist() == [2.5, 3, 3.5, 0, 0]
+    assert excerpt.original(1) == 3
 
 
 @pytest.mark.parametrize("noise", ["nothing", "hiss"])

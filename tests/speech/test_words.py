@@ -22,7 +22,7 @@ def test_the_path_is_that_of_transformers(shape):
     assert warp(costs).tolist() == entries(costs).tolist()
 
 
-@pytest.mark.parametrize("name", ["tiny", "english"])
+@pytest.mark.parametrize("name", ["tiny", "english", "smaller"])  # whose heads are all in its first layer
 def test_words_follow_the_alignment_heads_of_transformers(whisper, listener, name):
     model, samples = whispers.load(str(whisper(name))), sound(1.4, 5)
     settings, options = model.generation_config, {"max_new_tokens": 8}
@@ -81,7 +81,7 @@ def test_tokens_are_grouped_with_their_punctuation(language, pieces, words):
         return b"".join(parts[index] for index in ids).decode(errors="replace")
 
     tokens = [(index, 0.0) for index in range(len(parts))]
-    found = words_of(tokens, np.arange(len(parts) + 1), decode, language, lambda ticks, _: ticks)
+    found = words_of(tokens, np.arange(len(parts) + 1), decode, language, float)
     assert "|".join(word.text for word in found) == words
 
 

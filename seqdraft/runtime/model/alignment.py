@@ -21,6 +21,8 @@ def attention_scores(verdict: Verdict, tokens: Ids) -> np.ndarray:
     inputs, outputs = specs_of(graph, sizes, ["tokens", "source_lengths"]), specs_of(graph, sizes, graph.outputs)
     part = Part((row.slot.index, outputs["attention"]), lambda: Binding(inputs, outputs, operations))
     (arrays,), _, run, _ = batch.aligner.get(part)
-    arrays["tokens"][0], arrays["source_lengths"][0] = tokens + (0,) * (count - len(tokens)), len(row.source)
+    arrays["tokens"][0] = tokens + (0,) * (count - len(tokens))
+    if "source_lengths" in arrays:  # the graph needs no mask if every alignment head is in the first layer
+        arrays["source_lengths"][0] = len(row.source)
     run()
     return arrays["attention"][0, :, : len(tokens), : len(row.source)].copy()
