@@ -28,7 +28,7 @@ class TrainingFlags:
         Path | None,
         drafter("Tune the model with blockwise heads, which changes its output, and write it here.", metavar="FOLDER"),
     ] = None
-    minutes: Annotated[float | None, budget("Time to train for, after distilling. 10 unless --steps is given.")] = None
+    minutes: Annotated[float | None, budget("By the clock, after distilling. 10 unless --steps is given.")] = None
     steps: Annotated[int | None, budget("Updates to train for. Unlike --minutes, it repeats exactly.")] = None
     seed: Annotated[int, budget("Seeds the weights and the order of the lines.")] = 0
     prefix: Annotated[str | None, targets("Text put before each source. By default the bundle's.")] = None

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from seqdraft.bundle.staging import staged_file
-from seqdraft.errors import SeqdraftError
+from seqdraft.errors import Option, SeqdraftError
 from seqdraft.training.corpus import Corpus
 from seqdraft.training.kinds import count_steps
 from seqdraft.training.network import Network
@@ -22,7 +22,8 @@ log = logging.getLogger("seqdraft")
 BLOCK_SIZE = 8  # at which tokens per step are reported
 REPORTS = 6
 SAVE_SECONDS = 60
-LONGEST_STEP = 10  # a step that takes this many times the usual was held up, and counts as no more than that
+LOAD_SECONDS = 10  # over which the use of the cores is measured
+MIN_CORE_SHARE = 0.75  # threads that each get less of a core than this spend their time waiting for one another
 
 
 @dataclass
@@ -32,6 +33,29 @@ class Progress:
     reports: int = 0
     untrained: float = 0.0  # held-out tokens per step
     best: float = 0.0
+
+
+class LoadWatch:
+    """Says, once, that the machine is too busy for training's threads."""
+
+    def __init__(self) -> None:
+        self._since, self._said = (time.monotonic(), time.process_time()), False
+
+    def check(self) -> None:
+        seconds, threads = time.monotonic() - self._since[0], torch.get_num_threads()
+        if self._said or seconds < LOAD_SECONDS:
+            return
+        cores = (time.process_time() - self._since[1]) / seconds
+        self._since, self._said = (time.monotonic(), time.process_time()), cores < MIN_CORE_SHARE * threads
+        if self._said and threads > 1:
+            message = (
+                "The machine is too busy for training's %d threads: together they got %.1f cores, and each waits for "
+                "the others. Stop other work, or start again with %s %d, which resumes from here."
+            )
+            log.warning(message, threads, cores, Option("threads"), max(1, int(cores)))
+        elif self._said:
+            message = "The machine is too busy: training's thread got %.1f of a core. Stop other work, or train longer."
+            log.warning(message, cores)
 
 
 class Fit:
@@ -46,9 +70,13 @@ class Fit:
         if saved.exists():
             self._resume()
 
-    def run(self, seconds: float | None, steps: int | None) -> None:
-        """Train until either limit, and leave the network with the best weights that it had."""
+    def run(self, seconds: float | None, steps: int | None, started: float) -> None:
+        """Train until either limit, and leave the network with the best weights that it had.
+
+        `seconds` are the clock's, from the `time.monotonic()` of `started`, on top of those of an interrupted run.
+        """
         progress = self.progress
+        started -= progress.seconds
 
         def done() -> float:
             return max(progress.seconds / seconds if seconds else 0, progress.steps / steps if steps else 0)
@@ -57,21 +85,20 @@ class Fit:
             progress.untrained = progress.best = self._tokens_per_step()
             log.info("Before training: %.2f tokens per step on held-out lines.", progress.untrained)
         batches = self._corpus.batches(self._batch_tokens, self._seed, progress.steps)
-        recent: deque[float] = deque(maxlen=25)
         losses: deque[float] = deque(maxlen=25)
-        saved_at = progress.seconds
+        saved_at, watch = progress.seconds, LoadWatch()
         try:
             while done() < 1:
-                started = time.monotonic()
                 loss = self._network.loss(next(batches), done())
                 if not loss.isfinite():
                     raise SeqdraftError("Training diverged, so the bundle is unchanged. Try another seed or size.")
                 loss.backward()
                 self._optimiser.step(done())
                 losses.append(loss.item())
-                recent.append(time.monotonic() - started)
-                progress.seconds += min(recent[-1], LONGEST_STEP * statistics.median_low(recent))
+                progress.seconds = time.monotonic() - started
                 progress.steps += 1
+                if loss.device.type == "cpu":
+                    watch.check()
                 if done() < 1 and int(done() * REPORTS) > progress.reports:
                     progress.reports = int(done() * REPORTS)
                     self._report(statistics.fmean(losses))

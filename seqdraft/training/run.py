@@ -1,6 +1,7 @@
 """From distilled shards to a drafter in a bundle."""
 
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
@@ -50,6 +51,7 @@ def train(
     prompt_length: int = 0,
 ) -> TrainingResult:
     """`options` are those that the targets were generated with, and `start` is the verifier's start token."""
+    started = time.monotonic()
     corpus = Corpus(shards, bundle.manifest.architecture.decoder.vocab_size, device, prompt_length)
     config = configure(settings, bundle.manifest, corpus.counts, corpus.uncopied)
     saved = cache_folder() / "training" / f"{digest(config, settings.seed, settings.fine_tune, shards)}.pt"
@@ -69,7 +71,7 @@ def train(
             *(len(corpus.held_out), f"{len(config.shortlist):,}"),
         )
         fit = Fit(network, corpus, settings.size.batch_tokens, settings.seed, saved)
-        fit.run(settings.seconds, settings.steps)
+        fit.run(settings.seconds, settings.steps, started)
     except torch.OutOfMemoryError as error:
         raise SeqdraftError(f"{device} ran out of memory. Use a smaller size, or truncate the sources.") from error
     finally:

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from seqdraft import Generator, InputError, OptionError, SeqdraftError, export_bundle
 from seqdraft.bundle.folder import Bundle
-from seqdraft.training import corpus, fit, train_drafter
+from seqdraft.training import corpus, train_drafter
 from seqdraft.training.corpus import Corpus
 from seqdraft.training.distil import SHARD_LINES, Distiller, read_shard
 from seqdraft.training.finetune import FineTuned
@@ -135,13 +135,16 @@ def test_a_seed_repeats_exactly_even_across_an_interruption(bundle, copy, cache,
     assert not list((cache / "training").iterdir())
 
 
-def test_minutes_bound_the_training_and_a_stall_is_not_charged(bundle, copy, monkeypatch):
+@pytest.mark.parametrize("stall", [0, 10])
+def test_minutes_are_the_clocks_and_a_busy_machine_is_named(bundle, copy, monkeypatch, caplog, stall):
     seconds = []
     monkeypatch.setattr(time, "monotonic", lambda: sum(seconds))
-    with after_each_step(lambda step, _: seconds.append(3600 if step == 4 else 1)):
+    monkeypatch.setattr(time, "process_time", lambda: len(seconds) * torch.get_num_threads())
+    with after_each_step(lambda step, _: seconds.append(1 + stall * (step == 4))):
         result = drafters.train(copy(bundle("t5")), "blockwise", sources=FEW, steps=None, minutes=0.3)
     assert result.minutes == pytest.approx(0.3)
-    assert result.steps == 18 - (fit.LONGEST_STEP - 1)
+    assert result.steps == 18 - stall
+    assert caplog.text.count("The machine is too busy") == bool(stall)
 
 
 def test_the_best_weights_are_kept(bundle, copy, cache, caplog):
@@ -233,7 +236,7 @@ def test_bad_requests_change_nothing(bundle, kind, options, error, message):
 
 def test_a_missing_torch_names_the_extra(bundle, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(SeqdraftError, match=r"\.\[torch\]"):
+    with pytest.raises(SeqdraftError, match=r"install .*\[torch\]"):
         train_drafter(bundle("t5"), "ar", FEW)
 
 
