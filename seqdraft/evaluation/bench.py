@@ -7,8 +7,13 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, NamedTuple
 
+from msgspec import structs
+
+from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint, first_line
 from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
@@ -17,10 +22,12 @@ from seqdraft.evaluation.quality import Scorer
 from seqdraft.evaluation.systems import Machine, Seqdraft, System, SystemOutput, metered, passes_for
 from seqdraft.evaluation.workers import Turn, Worker
 from seqdraft.evaluation.workload import BEAMS, RELAXED, Workload
+from seqdraft.export.entry import export_bundle, open_bundle
 from seqdraft.extras import require
-from seqdraft.generator import Generator, session_of
+from seqdraft.generator import Generator, generator_on, openers, session_of
 from seqdraft.runtime.drafters.registry import KINDS
 from seqdraft.runtime.loop import BATCH_SIZE
+from seqdraft.runtime.session import Session
 from seqdraft.runtime.settings.options import whole_number
 from seqdraft.runtime.text.tokenizer import Text
 
@@ -259,9 +266,20 @@ def _tolerated(entry: Entry) -> Iterator[None]:
 
 
 def fp32_outputs(bench: Bench, model: str, revision: str | None = None) -> list[SystemOutput]:
-    """The untimed output of an fp32 bundle or a checkpoint, with the run's beams: a lower precision's standard."""
-    workload = bench.workload
+    """The untimed output of an fp32 bundle or a checkpoint, with the run's beams: a lower precision's standard.
+
+    `model` gives only the weights. The prefix, generation settings and limits are those of the bundle that is timed.
+    """
+    workload, timed = bench.workload, bench.workload.bundle.manifest
     options = workload.search_options(bench.beams)
     options |= {"max_new_tokens": bench.limit, "block_size": None, "batch_size": None}
-    with Generator(model, "cpu", "fp32", bench.machine.threads, revision=revision) as generator:
-        return bench.system.outputs(generator, workload.texts, options)
+    bundle = open_bundle(model, "fp32", revision)
+    if bundle.manifest.fingerprint != timed.fingerprint:
+        raise SeqdraftError(f"{model} does not have the weights that the bundle was exported from.")
+    with TemporaryDirectory(prefix="seqdraft-") as scratch:
+        if bundle.manifest.capacity != timed.capacity:
+            limits: dict[str, Any] = {f"max_{name}": size for name, size in structs.asdict(timed.capacity).items()}
+            bundle = Bundle.open(export_bundle(bundle.path, Path(scratch, "fp32"), **limits))
+        bundle = Bundle(bundle.path, structs.replace(bundle.manifest, prefix=timed.prefix, generation=timed.generation))
+        with generator_on(Session(bundle, openers("cpu", bench.machine.threads), None)) as generator:
+            return bench.system.outputs(generator, workload.texts, options)

@@ -9,7 +9,7 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.workload import BEAMS, GENERATION, Workload
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.export.readers.lora import Adapted, open_checkpoint
-from seqdraft.extras import require
+from seqdraft.extras import pip_command, require
 
 TORCH_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 NO_CHECKPOINT = "this bundle comes from fairseq, so it has no transformers checkpoint"
@@ -40,7 +40,7 @@ def load_model(checkpoint: Checkpoint, precision: str = "fp32", *, merge: bool =
         kind = transformers.AutoModelForSpeechSeq2Seq if whisper else transformers.AutoModelForSeq2SeqLM
         return _load(kind, checkpoint, dtype=getattr(torch, TORCH_TYPES[precision]))
     if find_spec("peft") is None:
-        raise SeqdraftError("transformers needs peft to run a LoRA adapter. Run: pip install peft")
+        raise SeqdraftError(f"transformers needs peft to run a LoRA adapter. Run: {pip_command('install', 'peft')}")
     from peft import PeftModel
 
     model = load_model(checkpoint.base, precision)

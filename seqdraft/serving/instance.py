@@ -12,6 +12,7 @@ from importlib.util import find_spec
 import psutil
 
 from seqdraft.errors import SeqdraftError
+from seqdraft.extras import install_command
 from seqdraft.serving.ray_internals import kept_private
 
 PRIVATE = "seqdraft_private"  # a Ray resource that marks an instance as ours alone
@@ -47,7 +48,7 @@ SYSTEM = {
 def require_ray() -> None:
     for module in ("ray", "starlette", "prometheus_client", "pyarrow"):
         if find_spec(module) is None:
-            raise SeqdraftError(f'This needs {module}, which the serve extra brings: pip install ".[serve]"')
+            raise SeqdraftError(f"This needs {module}, which the serve extra brings: {install_command('serve')}")
 
 
 @contextmanager

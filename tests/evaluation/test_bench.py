@@ -19,6 +19,8 @@ from seqdraft.evaluation.systems import SystemOutput
 from seqdraft.evaluation.table import render
 from seqdraft.evaluation.workers import Turn, Worker, wait_until_idle
 from seqdraft.evaluation.workload import Workload
+from seqdraft.extras import install_command
+from seqdraft.generator import session_of
 from tests import tiny
 
 TEXTS = tiny.sentences(5)
@@ -109,6 +111,25 @@ def test_variants_take_turns_in_one_process_and_are_scored_against_greedy(measur
 
 
 @pytest.mark.usefixtures("turns")
+def test_the_fp32_reference_has_the_bundles_prefix_and_limits(measure, checkpoint, tmp_path, monkeypatch):
+    stored, seen = {"prefix": "tur tor ", "max_source": 2000, "max_output": 1500}, []
+    low = export_bundle(checkpoint("t5"), tmp_path / "int8", precision="int8", **stored)
+    outputs = bench.Seqdraft.outputs
+
+    def noting(generator, *arguments):
+        manifest = session_of(generator).bundle.manifest
+        seen.append((manifest.precision, manifest.prefix, manifest.capacity.source, manifest.capacity.output))
+        return outputs(generator, *arguments)
+
+    monkeypatch.setattr(bench.Seqdraft, "outputs", staticmethod(noting))
+    measure(low, "--peers", "none")
+    assert ("fp32", *stored.values()) in seen
+    out, _, systems = measure(low, "--peers", "none", "--checkpoint", checkpoint("bart"))
+    assert "does not have the weights" in " ".join(out.split())
+    assert systems["input"]["identical_to_fp32"] is None
+
+
+@pytest.mark.usefixtures("turns")
 def test_int8_is_compared_with_fp32(measure, bundle, generator):
     full, low = (tiny.ids(generator("t5", kind).generate(TEXTS, max_new_tokens=10)) for kind in ("fp32", "int8"))
     out, report, systems = measure(bundle("t5", "int8"))
@@ -147,7 +168,7 @@ def test_a_missing_or_failing_peer_is_reported(measure, turns, bundle, monkeypat
     monkeypatch.setitem(sys.modules, "ctranslate2", None)
     turns.seconds = lambda system, *_: 1 / 0 if isinstance(system, Transformers) else 1
     out, _, systems = measure(bundle("t5"))
-    assert 'ctranslate2 did not run. It needs ctranslate2, which is not installed. Run: pip install ".[bench]"' in out
+    assert f"It needs ctranslate2, which is not installed. Run: {install_command('bench')}" in " ".join(out.split())
     assert "transformers did not run. ZeroDivisionError" in out
     assert systems["transformers"]["seconds"] is None
     assert systems["input"]["seconds"] == 5

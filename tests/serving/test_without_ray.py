@@ -90,7 +90,7 @@ def test_a_container_does_not_start_without_a_key(run, image):
 
 def test_a_missing_extra_is_named(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert ".[serve]" in str(run())
+    assert "[serve]" in str(run())
 
 
 def test_neither_the_library_nor_the_command_line_imports_ray():

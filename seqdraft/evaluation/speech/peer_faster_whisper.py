@@ -12,14 +12,15 @@ from typing import Any
 from seqdraft.evaluation.peer_ctranslate2 import COMPUTE_TYPES
 from seqdraft.evaluation.systems import Machine, System, SystemOutput
 from seqdraft.evaluation.workload import Workload
+from seqdraft.extras import pip_command
 from seqdraft.runtime.settings.options import FIELDS
 from seqdraft.speech.audio import open_recording
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.vocabulary import TICK
 
 MISSING = (
-    "It is not installed. Run: pip install --no-deps faster-whisper. Without --no-deps it would bring "
-    "the CPU wheel of onnxruntime, which displaces the one that seqdraft uses."
+    f"It is not installed. Run: {pip_command('install', '--no-deps', 'faster-whisper')}. Without --no-deps it would "
+    "bring the CPU wheel of onnxruntime, which displaces the one that seqdraft uses."
 )
 LACKING = ("min_length", "min_new_tokens", "bad_words_ids", "sequence_bias", "exponential_decay_length_penalty")
 
