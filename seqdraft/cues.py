@@ -32,8 +32,8 @@ def read_cues(text: str) -> Iterator[tuple[float, float, str]]:
         yield cue.start, cue.end, "".join(html.unescape(TAGS.sub("", text[slice(*line)])) + "\n" for line in cue.lines)
 
 
-def write_cue(number: int, start: float, end: float, text: str, *, vtt: bool) -> str:
-    times, text = (_clock(time, "." if vtt else ",") for time in (start, end)), " ".join(text.split())
+def write_cue(number: int, start: float, end: float, lines: Sequence[str], *, vtt: bool) -> str:
+    times, text = (_clock(time, "." if vtt else ",") for time in (start, end)), "\n".join(lines)
     if vtt:
         return f"{' --> '.join(times)}\n{html.escape(text, quote=False)}\n\n"
     return f"{number}\n{' --> '.join(times)}\n{re.sub('--+>', '->', text)}\n\n"

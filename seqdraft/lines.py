@@ -22,6 +22,15 @@ UNDECODABLE = "\udfff"
 codecs.register_error("seqdraft.mark", lambda error: (UNDECODABLE, error.end))
 
 
+# The first bytes of files that are not text in any encoding.
+SIGNATURES = {
+    b"PK\x03\x04": "a ZIP archive, such as a .docx, .odt or .xlsx",
+    b"\xd0\xcf\x11\xe0": "a document of Microsoft Office",
+    b"%PDF-": "a PDF",
+    b"\xde\x12\x04\x95": "a compiled catalog of gettext",
+}
+
+
 class Line(NamedTuple):
     number: int  # from 1
     text: str
@@ -40,6 +49,7 @@ def read_lines(path: Path | None, encoding: str | None = None, field: str | None
     number = 0
     try:
         with _opened(path) as binary, _decoded(binary, encoding) as stream:
+            check_signature(binary.peek(8), input_name(path))
             for number, text in enumerate(_split(stream, path), 1):
                 if encoding is None and "\0" in text:
                     raise line_error(
@@ -64,7 +74,15 @@ def read_whole(path: Path | None) -> bytes:
     with _opened(path) as binary:
         if len(data := binary.read(LONGEST + 1)) > LONGEST:
             raise SeqdraftError(f"A document may have {LONGEST:,} bytes, and {input_name(path)} has more. Split it.")
-        return data
+    check_signature(data, input_name(path))
+    return data
+
+
+def check_signature(start: bytes, name: str) -> None:
+    for kind in (kind for signature, kind in SIGNATURES.items() if start.startswith(signature)):
+        raise SeqdraftError(
+            f"That format is not supported: {name} is {kind}. Save its text as plain text, HTML or CSV."
+        )
 
 
 def text_field(path: Path | None, line: Line, field: str, *, optional: bool = False) -> str | None:

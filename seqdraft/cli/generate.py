@@ -12,15 +12,17 @@ from typing import Annotated, Any
 
 from rich.console import Console
 
+from seqdraft.bundle.cache import digest
 from seqdraft.cli.console import console, progress
 from seqdraft.cli.flags import DecodingFlags, Factories, InputFlags, ModelFlags, flag, panel, speed, texts
 from seqdraft.cli.items import DocumentReader, LineReader, windows
 from seqdraft.cli.output import Output, is_stream, open_output, resume_key
 from seqdraft.cli.results import BLANK, Statistics, colourless, diff, json_line, plain_line, show_trace
-from seqdraft.documents.document import check_format
+from seqdraft.documents.document import check_format, check_line_width
 from seqdraft.documents.formats import FORMATS, LINES, format_of
+from seqdraft.documents.glossary_file import read_glossary
 from seqdraft.documents.notes import Notes
-from seqdraft.documents.rewriter import Rewriter, check_split
+from seqdraft.documents.rewriter import check_split
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.generator import Generator
 from seqdraft.lines import Line, is_stdin
@@ -81,6 +83,8 @@ def command(
         documents(f"{', '.join(FORMATS)} or {LINES}. By default the input's extension decides, or else it is {LINES}."),
     ] = None,
     split: Annotated[str | None, documents("sentences, or chunks of as many as fit: decode each by itself.")] = None,
+    glossary: Annotated[Path | None, documents("A CSV or TSV of terms to keep, each with any translation.")] = None,
+    max_line_width: Annotated[int | None, documents("Wrap subtitles to this many characters. By default 42.")] = None,
     drafter: Annotated[str, speed("auto, none, input, twin, blockwise, nar, ar, or a smaller model.")] = "auto",
     guess_field: Annotated[str | None, speed("The JSON field with a guess at each output, to draft from.")] = None,
     target_prefix_field: Annotated[str | None, texts("The JSON field with the start of each output.")] = None,
@@ -90,26 +94,40 @@ def command(
         logging.getLogger("seqdraft").setLevel(logging.WARNING)
     options = decoding.options() | sink.options() | {"drafter": drafter}
     fields = {name: field for name, field in (("guess", guess_field), ("target_prefix", target_prefix_field)) if field}
-    guessed = format is None and (format := format_of(source.input)) is not None
-    format = None if format == LINES else format
+    guessed, format = format is None, _format(source) if format is None else None if format == LINES else format
     with _naming_format(format if guessed else None):
-        _check_flags(source, format, split, fields, options)
+        _check_flags(source, format, split, glossary, fields, options)
+    check_line_width(format, max_line_width)
+    terms = None if glossary is None else read_glossary(glossary.expanduser(), source.encoding)
+    if (
+        glossary
+        and sink.output
+        and (output_path := sink.output.expanduser()).exists()
+        and output_path.samefile(glossary.expanduser())
+    ):
+        raise OptionError("The output is the same file as the glossary. Choose another output.")
     if format is None and source.field is None and source.input and source.input.suffix.lower() in JSON_LINES:
         console.print(f"Reading {source.input} as plain text. For JSON Lines, add --field NAME.", style="yellow")
     unit = "passage" if format else "line"
     with open_output(sink.output and sink.output.expanduser(), source.input, sink.resume, unit) as output:
         with _naming_format(format if guessed else None):
             reader: LineReader | DocumentReader = (
-                DocumentReader(source, format, split, options, sink.jsonl, sink.edits)
+                DocumentReader(source, format, split, options, sink.jsonl, sink.edits, terms, max_line_width)
                 if format
-                else LineReader(source, fields, split, options, sink.spelling(), sink.jsonl)
+                else LineReader(source, fields, split, options, sink.spelling(), sink.jsonl, terms, guessed)
             )
         output.needs_mark = reader.needs_mark
         with model.open(factories) as generator:
             # A wrong option fails now, not once some input has come.
-            generator.generate([], **Rewriter(generator, split, options).options if format or split else options)
+            generator.generate([], **reader.start(generator))
             shaped: dict[str, Any] = {f"{name}_field": field for name, field in fields.items()}
-            shaping = {"format": format, "split": split, "edits": sink.edits, "encoding": format and source.encoding}
+            shaping: dict[str, Any] = {
+                "format": format,
+                "split": split,
+                "edits": sink.edits,
+                "encoding": format and source.encoding,
+            }
+            shaping |= {"glossary": terms and digest(terms.terms), "max_line_width": max_line_width}
             shaped |= {"field": source.field, "jsonl": sink.jsonl}
             shaped |= {name: value for name, value in shaping.items() if value}
             done = output.begin(resume_key(generator, options | shaped) | {"input": reader.checksum})
@@ -155,7 +173,7 @@ def _work(
                         notes.add(item.number, result, noted)
                         if result.trace:
                             show_trace(generator, place, result)
-                        if changes and result.steps and result.text != item.text:
+                        if changes and result is not BLANK and result.text != item.text:
                             console.print(f"{place}:", diff(item.text, result.text, colourless(console)))
                     output.write(list(map(reader.written, items, results)))
                     advance(len(items))
@@ -166,12 +184,25 @@ def _work(
     return notes.losses
 
 
+def _format(source: InputFlags) -> str | None:
+    """By the input's extension. With a field, anything but a table is JSON Lines."""
+    if source.field is None:
+        return format_of(source.input)
+    suffix = source.input.suffix.lower() if source.input else ""
+    return next((name for name in ("csv", "tsv") if suffix in FORMATS[name].suffixes), None)
+
+
 def _check_flags(
-    source: InputFlags, format: str | None, split: str | None, fields: dict[str, str], options: dict[str, Any]
+    source: InputFlags,
+    format: str | None,
+    split: str | None,
+    glossary: Path | None,
+    fields: dict[str, str],
+    options: dict[str, Any],
 ) -> None:
     if format is not None:
         check_format(format, source.field)
-    if pieces := "--format" if format is not None else "--split" if split is not None else None:
+    if pieces := "--format" if format is not None else "--split" if split is not None else glossary and "--glossary":
         check_split(split, options)
     for name in fields:
         if pieces:

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from queue import Empty, Queue
 from typing import Any, TypeVar
@@ -15,6 +16,9 @@ from seqdraft.cli.flags import InputFlags
 from seqdraft.cli.output import file_status, is_stream
 from seqdraft.cli.results import BLANK, BREAK, json_passage
 from seqdraft.documents.document import Document
+from seqdraft.documents.formats import FORMATS, check_plain
+from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.glossary import Glossary
 from seqdraft.documents.notes import Note
 from seqdraft.documents.passage import Passage
 from seqdraft.documents.rewriter import Rewriter, Rewritten, reading_options
@@ -35,11 +39,15 @@ Item = TypeVar("Item", Line, Passage)
 
 
 class LineReader:
-    """Making one reads a file through, before the model is loaded. `fields` names each per-line option's field."""
+    """Making one reads a file through, before the model is loaded. `fields` names each per-line option's field.
+
+    `guessed` says that no format was named, so that the input may turn out to be a structured file.
+    """
 
     unit, needs_mark = "line", False
     total: int | None  # unknown for a stream, as the checksum is
     checksum: str | None
+    _rewriter: Rewriter | None = None
 
     def __init__(
         self,
@@ -49,19 +57,27 @@ class LineReader:
         options: dict[str, Any],
         spell: Callable[[Line, Result], bytes],
         keeps_breaks: bool,
+        glossary: Glossary | None,
+        guessed: bool,
     ) -> None:
+        self._glossary, self._guessed = glossary, guessed and source.field is None
         self._source, self._fields, self._split, self._options = source, fields, split, options
         self.written, self._keeps_breaks = spell, keeps_breaks
         self.total, self.checksum = (None, None) if is_stream(source.input) else self._scan()
 
     def items(self, done: int) -> Iterable[Line | None]:
         if file_status(self._source.input, sys.stdin) is None:
-            return with_pauses(self._source.lines())
+            return with_pauses(self._lines())
         return islice(self._source.lines(), done, None)
 
+    def start(self, generator: Generator) -> dict[str, Any]:
+        """Return the options that the model will get."""
+        if self._split or self._glossary:
+            self._rewriter = Rewriter(generator, self._split, self._options, glossary=self._glossary)
+        return self._rewriter.options if self._rewriter else self._options
+
     def check(self, generator: Generator) -> Iterator[Line]:
-        rewriter = Rewriter(generator, self._split, self._options) if self._split else None
-        reading = reading_options(self._options)
+        rewriter, reading = self._rewriter, reading_options(self._options)
         for line in self._source.lines():
             with self._source.numbering([line]):
                 if rewriter:
@@ -84,8 +100,8 @@ class LineReader:
 
     def _generate(self, generator: Generator, lines: list[Line]) -> list[Rewritten]:
         texts = [line.text for line in lines]
-        if self._split:
-            return Rewriter(generator, self._split, self._options).lines(texts)
+        if self._rewriter:
+            return self._rewriter.lines(texts)
         each = {
             name: [text_field(self._source.input, line, field, optional=True) for line in lines]
             for name, field in self._fields.items()
@@ -96,10 +112,16 @@ class LineReader:
         joined = not self._keeps_breaks and BREAK.search(answer.result.text)
         return answer._replace(notes=answer.notes | {JOINED}) if joined else answer
 
+    def _lines(self) -> Iterator[Line]:
+        for line in self._source.lines():
+            if self._guessed and line.number == 1:
+                check_plain(line.text, input_name(self._source.input))
+            yield line
+
     def _scan(self) -> tuple[int, str]:
         total, checksum, path = 0, hashlib.sha256(), self._source.input
         missing = set(self._fields.values())
-        for line in self._source.lines():
+        for line in self._lines():
             total = line.number
             checksum.update(json.dumps(line.record or line.text).encode() + b"\n")
             missing -= {
@@ -114,27 +136,51 @@ class DocumentReader:
     """Making one parses the document, before the model is loaded. With `jsonl`, each passage gives a record."""
 
     def __init__(
-        self, source: InputFlags, format: str, split: str | None, options: dict[str, Any], jsonl: bool, edits: bool
+        self,
+        source: InputFlags,
+        format: str,
+        split: str | None,
+        options: dict[str, Any],
+        jsonl: bool,
+        edits: bool,
+        glossary: Glossary | None,
+        max_line_width: int | None,
     ) -> None:
-        data, self._split, self._options = read_whole(source.input), split, options
-        self._document = Document(data, format, source.field, source.encoding, input_name(source.input))
-        self.unit, self.total = self._document.unit, len(self._document.passages)
+        data, self._states_language = read_whole(source.input), FORMATS[format].states_language
+        self._reading = Reading(source.field, None, source.encoding, max_line_width)
+        self._parse = partial(Document, data, format, name=input_name(source.input))
+        self._document = self._parse(self._reading)
+        self._open = partial(Rewriter, split=split, options=options, glossary=glossary)
         self._jsonl, self._edits, self.needs_mark = jsonl, edits, self._document.needs_mark and not jsonl
-        self.checksum = None if is_stream(source.input) else hashlib.sha256(data).hexdigest()
+        self.unit, self.checksum = (
+            self._document.unit,
+            None if is_stream(source.input) else hashlib.sha256(data).hexdigest(),
+        )
+
+    @property
+    def total(self) -> int:
+        return len(self._document.passages)
+
+    def start(self, generator: Generator) -> dict[str, Any]:
+        """Return the options that the model will get. The output's language may be the bundle's."""
+        self._rewriter = self._open(generator)
+        if self._states_language and self._rewriter.target:
+            del self._document  # so that memory never holds two
+            self._document = self._parse(self._reading._replace(language=self._rewriter.target))
+        return self._rewriter.options
 
     def items(self, done: int) -> Iterable[Passage]:
         return self._document.passages[done:]
 
     def check(self, generator: Generator) -> Iterator[Passage]:
-        rewriter = Rewriter(generator, self._split, self._options)
         for passage in self._document.passages:
             with self._document.numbering([passage]):
-                rewriter.check(passage)
+                self._rewriter.check(passage)
             yield passage
 
     def answers(self, generator: Generator, window: list[Passage]) -> Iterator[tuple[list[Passage], list[Rewritten]]]:
         with self._document.numbering(window):
-            answers = Rewriter(generator, self._split, self._options).passages(window)
+            answers = self._rewriter.passages(window)
         yield window, answers
 
     def written(self, passage: Passage, result: Result) -> bytes:

@@ -40,8 +40,9 @@ def json_line(line: Line, result: Result, with_edits: bool = False) -> bytes:
 
 
 def json_passage(document: Document, passage: Passage, result: Result, with_edits: bool) -> bytes:
-    """Where a passage is in its file, and its result's fields. Nothing for one that has no prose."""
-    if not result.steps:
+    """Where a passage is in its file, and its result's fields. Nothing for one that has no prose and no change."""
+    old, new = passage.in_place(result.text)
+    if not result.steps and old == new:
         return b""
     start, end = document.span(passage)
     record = {document.unit: passage.number, "start": start, "end": end} | _fields(result, None)

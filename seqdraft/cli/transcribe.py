@@ -1,6 +1,7 @@
 """`seqdraft transcribe`."""
 
 import logging
+import mimetypes
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +16,14 @@ from seqdraft.bundle.cache import digest
 from seqdraft.cli.console import console, counted, progress
 from seqdraft.cli.flags import DecodingFlags, Factories, ModelFlags, flag, panel, speed, typed
 from seqdraft.cli.output import is_stream, resume_key
-from seqdraft.cli.transcripts import SUFFIXES, Destination, choose_destinations
+from seqdraft.cli.transcripts import SUBTITLES, SUFFIXES, CueStyle, Destination, choose_destinations, make_folder
 from seqdraft.errors import InputError, OptionError, SeqdraftError
-from seqdraft.generator import speech_request_of
+from seqdraft.generator import session_of, speech_request_of
+from seqdraft.linebreaks import checked_layout
 from seqdraft.lines import is_stdin, read_lines
 from seqdraft.speech.audio import stated_seconds
 from seqdraft.speech.request import SpeechRequest
+from seqdraft.speech.subtitles import with_word_times
 from seqdraft.speech.transcriber import Transcriber
 from seqdraft.speech.transcription import events, transcribers
 
@@ -92,13 +95,15 @@ class WindowFlags(DecodingFlags):
 def command(
     factories: Factories,
     model: ModelFlags,
-    files: Annotated[list[Path], Argument(help="Audio or video files. - is standard input.", show_default=False)],
+    files: Annotated[list[Path], Argument(help="Audio, video or folders. - is standard input.", show_default=False)],
     speech_flags: SpeechFlags,
     decoding: WindowFlags,
     output: Annotated[
         str | None, writing("A file, or a folder/ for one each. By default standard output.", "--output", "-o")
     ] = None,
     format: Annotated[str | None, writing(f"{', '.join(SUFFIXES)}. By default the output's suffix says.")] = None,
+    max_line_width: Annotated[int | None, writing("Characters in a line of a subtitle. By default 42.")] = None,
+    max_line_count: Annotated[int | None, writing("Lines in a subtitle. By default 2.")] = None,
     resume: Annotated[bool, writing("Continue an interrupted run into the same output.", "--resume")] = False,
     quiet: Annotated[bool, writing("Show only warnings and errors.", "--quiet", "-q")] = False,
     drafter: Annotated[str, speed("auto, none, twin, a trained kind, or a smaller Whisper.")] = "auto",
@@ -114,15 +119,26 @@ def command(
     options |= given
     if guess is not None:
         options["guess"] = "\n".join(line.text for line in read_lines(guess.expanduser(), encoding))
-    files = [file.expanduser() for file in files]
-    destinations = choose_destinations(files, output, format)
+    files = [each for file in files for each in _recordings(file.expanduser())]
+    style = CueStyle(checked_layout(max_line_width, max_line_count), speech_flags.word_timestamps)
+    destinations = choose_destinations(files, output, format, style)
+    subtitles = destinations[0].format in SUBTITLES
+    if not subtitles and (max_line_width or max_line_count):
+        name = "--max-line-width" if max_line_width else "--max-line-count"
+        raise OptionError(f"{name} is for subtitles. Add --format srt or vtt, or leave it out.")
     if resume and any(map(is_stream, (*files, destinations[0].path))):
         raise OptionError("--resume needs regular files for the audio and for -o, not pipes or standard streams.")
     if speech_flags.word_timestamps and destinations[0].format == "text":
         raise OptionError("--word-timestamps needs --format jsonl, srt or vtt, since text has no times. Add one.")
+    make_folder(output)
     with model.open(factories) as generator:
+        if subtitles:
+            options = with_word_times(options, session_of(generator).bundle.manifest)
         request, started = speech_request_of(generator, options), time.perf_counter()
         run = resume_key(generator, options | {"format": destinations[0].format, "guess": digest(options.get("guess"))})
+        if subtitles:
+            run |= {"--max-line-width": style.layout.width, "--max-line-count": style.layout.lines}
+            run |= {"--word-timestamps": style.tight}
         show = not quiet and not (destinations[0].path is None and sys.stdout.isatty())  # a bar would garble the text
         stated = [0.0 if is_stream(file) else stated_seconds(file) for file in files]
         with progress("Seconds of audio", round(sum(stated)) or None, show=show) as advance:
@@ -137,6 +153,23 @@ def command(
         raise SeqdraftError(f"{len(failed)} of {counted(len(files), 'file')} could not be read.{rest}")
     if damaged := sum(len(destination.damaged) for destination in destinations):
         raise SeqdraftError(f"The transcript is written, but sound was lost from {counted(damaged, 'file')}.")
+
+
+def _recordings(path: Path) -> list[Path]:
+    """A folder stands for its audio and video files, by name. One with such an extension counts even if damaged."""
+    if is_stdin(path) or not path.is_dir():
+        return [path]
+    found, others = list[Path](), list[Path]()
+    for file in sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith(".")):
+        if not file.name.lower().endswith((*SUFFIXES.values(), ".partial", ".partial.json")):  # an earlier run's
+            kind = mimetypes.guess_type(file.name)[0] or ""
+            named = kind.startswith(("audio/", "video/")) and "mpegurl" not in kind.lower()
+            (found if named or (not kind.startswith("image/") and stated_seconds(file)) else others).append(file)
+    if not found:
+        raise SeqdraftError(f"{path} has no audio files. Name the folder that holds them.")
+    if others:
+        log.warning("Left out of %s, as not audio: %s", path, ", ".join(file.name for file in others))
+    return found
 
 
 def _work(

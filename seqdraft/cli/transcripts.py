@@ -6,25 +6,33 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from seqdraft.bundle.folder import describe_file
-from seqdraft.cli.output import FileOutput, Output, file_status, is_stream, open_file, open_output
+from seqdraft.cli.output import FileOutput, Output, file_status, is_stream, open_file, open_output, writing_to
 from seqdraft.cues import VTT_HEADER
 from seqdraft.errors import OptionError
-from seqdraft.speech.transcript import Window, cue
+from seqdraft.linebreaks import Layout
+from seqdraft.speech.subtitles import CueWriter
+from seqdraft.speech.transcript import Window
 
 SUFFIXES = {"text": ".txt", "srt": ".srt", "vtt": ".vtt", "jsonl": ".jsonl"}  # by format
+SUBTITLES = ("srt", "vtt")
+
+
+class CueStyle(NamedTuple):
+    layout: Layout
+    tight: bool  # as for `CueWriter`
 
 
 class Writer:
     """Spells the windows of one output's recordings, which must come in order."""
 
-    def __init__(self, format: str, files: Mapping[int, Path]) -> None:
-        self._format, self._files = format, files
-        self._cues, self._index = 0, -1
+    def __init__(self, format: str, files: Mapping[int, Path], style: CueStyle) -> None:
+        self._format, self._files, self._index = format, files, -1
+        self._cues = CueWriter(style.layout, vtt=format == "vtt", tight=style.tight)
 
     def spell(self, index: int, window: Window) -> bytes:
         return "".join(self._lines(index, window)).encode(errors="backslashreplace")
@@ -45,16 +53,15 @@ class Writer:
                 yield msgspec.json.encode(record).decode() + "\n"
             elif segment.text.strip() and self._format == "text":
                 yield " ".join(segment.text.split()) + "\n"
-            elif segment.text.strip():
-                self._cues += 1
-                yield cue(self._cues, segment, window.duration, vtt=self._format == "vtt")
+            elif self._format in SUBTITLES:
+                yield from self._cues.cues(segment, window.duration)
 
 
 class Destination:
     """One output, and the recordings that go into it by their index among the inputs."""
 
-    def __init__(self, path: Path | None, format: str, files: Mapping[int, Path]) -> None:
-        self.path, self.format, self.files, self._writer = path, format, files, Writer(format, files)
+    def __init__(self, path: Path | None, format: str, files: Mapping[int, Path], style: CueStyle) -> None:
+        self.path, self.format, self.files, self._writer = path, format, files, Writer(format, files, style)
         self.windows: dict[int, list[Window]] = {index: [] for index in files}  # that have yet to be spelt
         self._unfinished, self._failed = list(files), 0
         self._ended: set[int] = set()
@@ -120,7 +127,9 @@ class Destination:
             del self._unfinished[0]
 
 
-def choose_destinations(files: Sequence[Path], output: str | None, format: str | None) -> list[Destination]:
+def choose_destinations(
+    files: Sequence[Path], output: str | None, format: str | None, style: CueStyle
+) -> list[Destination]:
     """An `output` that is a folder, or that ends as one does, gets a file for each recording."""
     if format is not None and format not in SUFFIXES:
         raise OptionError(f"--format takes one of {', '.join(SUFFIXES)}, not {format!r}.")
@@ -130,21 +139,27 @@ def choose_destinations(files: Sequence[Path], output: str | None, format: str |
         for index, file in enumerate(files):
             if (other := named.setdefault(each := path / (file.stem + SUFFIXES[format]), index)) != index:
                 raise OptionError(f"{files[other]} and {file} would both be written to {each}. Rename one.")
-        destinations = [Destination(each, format, {index: files[index]}) for each, index in named.items()]
-        path.mkdir(parents=True, exist_ok=True)
+        destinations = [Destination(each, format, {index: files[index]}, style) for each, index in named.items()]
     else:
         suffix = path.suffix.lower() if path else ""
         format = format or next((name for name, usual in SUFFIXES.items() if usual == suffix), None)
         if format is None and suffix and not is_stream(path):
             raise OptionError(f"{path} does not end in {', '.join(SUFFIXES.values())}. Rename it, or give --format.")
-        if format in ("srt", "vtt") and len(files) > 1:
+        if format in SUBTITLES and len(files) > 1:
             raise OptionError("Subtitles are for one recording. For several, name a folder, as in -o subtitles/.")
-        destinations = [Destination(path, format or "text", dict(enumerate(files)))]
+        destinations = [Destination(path, format or "text", dict(enumerate(files)), style)]
     read = {(status.st_dev, status.st_ino) for file in files if (status := file_status(file, sys.stdin))}
     for destination in destinations:
         if (status := file_status(destination.path, sys.stdout)) and (status.st_dev, status.st_ino) in read:
             raise OptionError(f"The output {destination.path} is the same file as an input. Choose another output.")
     return destinations
+
+
+def make_folder(output: str | None) -> None:
+    """The one that `output` names, if it ends as a folder does."""
+    if output is not None and output.endswith(("/", os.sep)):
+        with writing_to(output):
+            Path(output).expanduser().mkdir(parents=True, exist_ok=True)
 
 
 def _is_readable(file: Path) -> bool:

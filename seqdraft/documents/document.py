@@ -2,17 +2,25 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import accumulate
 
 from seqdraft.documents.formats import FORMATS, LINES
+from seqdraft.documents.formats.settings import Reading
 from seqdraft.documents.passage import Passage
 from seqdraft.errors import InputError, Option, OptionError, Part, SeqdraftError
-from seqdraft.lines import codec_for
+from seqdraft.linebreaks import checked_layout
+from seqdraft.lines import check_signature, codec_for
 from seqdraft.runtime.text.edits import Edit, edits
 
 BOM = "\ufeff"
+
+
+def check_line_width(format: str | None, max_line_width: int | None) -> None:
+    checked_layout(max_line_width)
+    if max_line_width is not None and format not in ("srt", "vtt"):
+        raise OptionError(Option("max_line_width"), " is for subtitles, which are srt or vtt. Leave it out.")
 
 
 def check_format(format: str, field: str | None) -> None:
@@ -25,13 +33,13 @@ def check_format(format: str, field: str | None) -> None:
 class Document:
     """`name` is for messages."""
 
-    def __init__(
-        self, content: str | bytes, format: str, field: str | None, encoding: str | None, name: str = "the document"
-    ) -> None:
-        check_format(format, field)
-        read, self.unit, _ = FORMATS[format]
-        self._name, self._encoding = name, "utf-8"
-        text = content if isinstance(content, str) else self._decoded(content, encoding)
+    def __init__(self, content: str | bytes, format: str, reading: Reading, name: str = "the document") -> None:
+        check_format(format, reading.field)
+        check_line_width(format, reading.max_line_width)
+        self._format, self._name, self._encoding = FORMATS[format], name, "utf-8"
+        self.unit = self._format.unit
+        text = content if isinstance(content, str) else self._decoded(content, reading.encoding)
+        reading = reading._replace(encoding=None if isinstance(content, str) else self._encoding)
         body = text.removeprefix(BOM)
         if "\0" in body:
             raise SeqdraftError(
@@ -40,7 +48,7 @@ class Document:
                 ".",
             )
         try:
-            first, *others = read(body, field) if self.unit == "row" else read(body)
+            first, *others = self._format.passages(body, reading)
         except InputError as error:
             raise self._error(error.index + 1, *error.parts) from error
         self._mark = text[: len(text) - len(body)]
@@ -83,7 +91,8 @@ class Document:
             raise self._error(passage.number, reason, " Save the input as UTF-8.") from error
 
     def _decoded(self, data: bytes, encoding: str | None) -> str:
-        self._encoding = codec_for(data, encoding)
+        check_signature(data, self._name)
+        self._encoding = codec_for(data, encoding or self._declared(data))
         try:
             return data.decode(self._encoding)
         except UnicodeError as error:
@@ -94,6 +103,17 @@ class Document:
                 Option("encoding", "cp1252"),
                 ".",
             ) from error
+
+    def _declared(self, data: bytes) -> str | None:
+        """The encoding that a file states, unless it was saved in Unicode since then."""
+        if codec_for(data, None) != "utf-8" or not (name := self._format.declared_encoding(data)):
+            return None
+        with suppress(UnicodeError):
+            if not data.decode().isascii():
+                return None
+        with suppress(OptionError):  # such as a template's CHARSET
+            return None if codec_for(data, name).startswith(("utf", "ascii")) else name
+        return None
 
     def _error(self, number: int, *reason: Part) -> SeqdraftError:
         return SeqdraftError(f"{self.unit.capitalize()} {number} of {self._name}: ", *reason)

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 from seqdraft.documents.document import Document
-from seqdraft.documents.formats import LINES, format_of
+from seqdraft.documents.formats import LINES, check_plain, format_of
+from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.glossary import Glossary, Terms
+from seqdraft.documents.glossary_file import read_glossary
 from seqdraft.documents.notes import Notes
 from seqdraft.documents.passage import Passage
 from seqdraft.documents.rewriter import Generate, Rewriter, combined
@@ -38,24 +41,36 @@ def generate_document(
     field: str | None = None,
     split: str | None = None,
     encoding: str | None = None,
+    glossary: Terms | os.PathLike[str] | None = None,
+    max_line_width: int | None = None,
     **options: Any,
 ) -> str | bytes:
     """The document with its prose put through the model, a sentence at a time, and all else as it was.
 
     A string is the document itself, and gives a string. Bytes or a `Path` give bytes in the same encoding.
-    `format` is text, markdown, srt, vtt, csv, tsv or lines, and `field` names a table's column. `split="chunks"` gives
-    the model as many sentences as fit. With no format, a path's extension gives it. Failing that it is text, or with
-    `split` it is lines, which keeps nothing from the model. Further options are those of `Generator.generate`.
+    `format` is text, markdown, html, po, json, srt, vtt, csv, tsv or lines, and `field` names a table's column.
+    `split="chunks"` gives the model as many sentences as fit. With no format, a path's extension gives it. Failing that
+    it is text, or with `split` it is lines, which keeps nothing from the model but the glossary's terms.
+
+    `glossary` is a list of terms to keep, a mapping from terms to their translations, or the `Path` of a CSV or TSV.
+    `max_line_width` is for subtitles. Further options are those of `Generator.generate`.
     """
-    rewriter, name = Rewriter(generator, split, options), "the document"
+    if isinstance(glossary, os.PathLike):
+        terms: Glossary | None = read_glossary(Path(glossary), encoding)
+    else:
+        terms = None if glossary is None else Glossary(glossary)
+    rewriter, name = Rewriter(generator, split, options, glossary=terms), "the document"
     if isinstance(document, os.PathLike):
         path = Path(document)
         name, format, document = os.fspath(document), format or format_of(path), read_whole(path)
     if not isinstance(document, str | bytes):
         raise OptionError(Option("document"), f" must be a string, bytes or a Path, not {type(document).__name__}.")
-    format = format or (LINES if split else "text")
-    parsed = Document(document, "text" if format == LINES else format, field, encoding, name)
-    results, notes = _results(rewriter, parsed, format)
+    named, format = format, format or (LINES if split else "text")
+    reading = Reading(field, rewriter.target, encoding, max_line_width)
+    parsed = Document(document, "text" if format == LINES else format, reading, name)
+    if not named:
+        check_plain(parsed.passages[0].before + parsed.passages[0].text, name)
+    results, notes = _results(rewriter, parsed, parsed.lines() if format == LINES else None)
     notes.warn()
     if isinstance(document, str):
         return "".join(passage.written(result.text) for passage, result in results.items())
@@ -70,22 +85,38 @@ def rewrite(
     *,
     field: str | None = None,
     split: str | None = None,
+    glossary: Terms | None = None,
+    max_line_width: int | None = None,
     generate: Generate | None = None,
     **options: Any,
 ) -> Rewrite:
-    """As `generate_document` for a string, with all that a caller may want to report. It logs no warning."""
-    rewriter, format = Rewriter(generator, split, options, generate), format or (LINES if split else "text")
-    parsed = Document(text, "text" if format == LINES else format, field, None)
-    results, notes = _results(rewriter, parsed, format)
+    """As `generate_document` for a string, with all that a caller may want to report. It logs no warning.
+
+    With neither `format` nor `split`, the model reads the text whole. No argument is ever taken for a path.
+    """
+    read: list[str] = []
+
+    def recorded(sources: list[str], **given: Any) -> list[Result]:
+        read.extend(sources)
+        return (generate or generator.generate)(sources, **given)
+
+    rewriter = Rewriter(generator, split, options, recorded, None if glossary is None else Glossary(glossary))
+    plain = format in (None, LINES)
+    parsed = Document(text, "text" if plain else str(format), Reading(field, rewriter.target, None, max_line_width))
+    lines = None if not plain else parsed.lines() if format or split else [Passage(1, "", text)]
+    results, notes = _results(rewriter, parsed, lines)
     new = "".join(passage.written(result.text) for passage, result in results.items())
     changes = tuple(edit for passage, result in results.items() for edit in parsed.edits(passage, result.text))
-    return Rewrite(combined(new, list(results.values())), changes, notes.messages(), rewriter.source_tokens())
+    return Rewrite(combined(new, list(results.values())), changes, notes.messages(), rewriter.source_tokens(read))
 
 
-def _results(rewriter: Rewriter, document: Document, format: str) -> tuple[dict[Passage, Result], Notes]:
-    passages, notes = document.lines() if format == LINES else document.passages, Notes(document.unit)
+def _results(
+    rewriter: Rewriter, document: Document, lines: list[Passage] | None
+) -> tuple[dict[Passage, Result], Notes]:
+    """Of a document's passages, or else of its `lines`."""
+    passages, notes = lines or document.passages, Notes(document.unit)
     with document.numbering(passages):
-        answers = rewriter.lines([line.text for line in passages]) if format == LINES else rewriter.passages(passages)
+        answers = rewriter.lines([line.text for line in lines]) if lines else rewriter.passages(passages)
     for passage, answer in zip(passages, answers, strict=True):
         notes.add(passage.number, *answer)
     return {passage: answer.result for passage, answer in zip(passages, answers, strict=True)}, notes

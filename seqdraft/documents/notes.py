@@ -35,6 +35,9 @@ UNANSWERED = Note(
     "The model wrote nothing for a sentence on {}, so that was left as it is.", loss="sentences left as they were"
 )
 LOOPED = Note("The model repeated itself in a sentence on {}, so that was left as it is.", loss=UNANSWERED.loss)
+BAD_MESSAGE = Note(
+    "An ICU message is malformed on {}, so that was left as it is. Check its braces.", loss=UNANSWERED.loss
+)
 LOOP_KEPT = Note("The model repeated itself in a sentence on {}. Check the output there.")
 
 

@@ -1,8 +1,8 @@
 """What a format makes of a file: passages of prose, and inside them what the model must not touch."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
@@ -27,7 +27,8 @@ WORDS, MARKUP, SPACES = (Role.WORD, Role.SLOT), (Role.OPEN, Role.CLOSE, Role.MAR
 class Kept(NamedTuple):
     text: str
     role: Role
-    pieces: "tuple[str | Passage, ...]" = ()  # of `text`, where it has prose of its own, as an image has its alt text
+    # What is written in place of `text`, where that has prose of its own, as an image has its alt text, or is replaced.
+    pieces: "tuple[str | Passage, ...]" = ()
 
 
 class Entity(str):
@@ -52,17 +53,29 @@ def is_space(part: Part) -> bool:
     return part.role in SPACES if isinstance(part, Kept) else part.isspace()
 
 
-def spelt(parts: Iterable[Part], rewritten: "Mapping[Passage, str] | None" = None) -> str:
-    """As the file holds them. `rewritten` has the new text of the passages inside what is kept."""
+def spelt(parts: Iterable[Part]) -> str:
+    """As the file holds them."""
+    return "".join(
+        part.text if isinstance(part, Kept) else part.spelling if isinstance(part, Entity) else part for part in parts
+    )
 
-    def spelling(part: Part) -> str:
-        if isinstance(part, str):
-            return part.spelling if isinstance(part, Entity) else part
-        if rewritten and part.pieces:
-            return "".join(piece if isinstance(piece, str) else rewritten[piece] for piece in part.pieces)
-        return part.text
 
-    return "".join(map(spelling, parts))
+def merged(parts: Sequence[Part], role: Role) -> Kept:
+    """Several parts as one, with any passages inside them."""
+    pieces: list[str | Passage] = []
+    if any(isinstance(part, Kept) and part.pieces for part in parts):
+        for part in parts:
+            pieces += part.pieces if isinstance(part, Kept) and part.pieces else [spelt([part])]
+    return Kept(spelt(parts), role, tuple(pieces))
+
+
+def resolved(parts: Iterable[Part], rewritten: "Mapping[Passage, str]") -> list[Part]:
+    """With the new text in what is kept. `rewritten` has that of the passages inside."""
+
+    def new_text(kept: Kept) -> str:
+        return "".join(piece if isinstance(piece, str) else piece.finish(rewritten[piece]) for piece in kept.pieces)
+
+    return [Kept(new_text(part), part.role) if isinstance(part, Kept) and part.pieces else part for part in parts]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +89,8 @@ class Passage:
     finish: Callable[[str], str] = str  # the whole new text as the file holds it
     start: int = 0  # the offset of its text in the document
     notes: frozenset[Note] = frozenset()  # about how it was read
+    raw: str | None = None  # as the file spells it, where `text` was decoded from that
+    layout: Callable[[Sequence[Part]], str] = spelt  # the text of its new parts, which a subtitle breaks into lines
 
     @property
     def inner(self) -> "list[Passage]":
@@ -92,7 +107,26 @@ class Passage:
 
     def in_place(self, text: str) -> tuple[str, str]:
         """What the document holds from `start`, and what would put the new text there."""
-        return self.text, self.finish(text)
+        return self.text if self.raw is None else self.raw, self.finish(text)
+
+
+def replacement(start: int, old: str, new: str) -> Passage:
+    """For a change that needs no model, such as that of the language which a file states."""
+    return Passage(0, "", [Kept(old, Role.WORD, (new,))], start=start)
+
+
+def placed(text: str, passages: Iterable[Passage]) -> Iterator[Passage]:
+    """Passages that know only their `start`, in order, each with its line's number and the text before it."""
+    number, counted, place = 1, 0, 0
+    for passage in passages:
+        number, counted = number + line_ends(text, counted, passage.start), passage.start
+        yield replace(passage, number=number, before=text[place : passage.start])
+        place = passage.start + len(passage.text if passage.raw is None else passage.raw)
+    yield Passage(0, text[place:])
+
+
+def line_ends(text: str, start: int, end: int) -> int:
+    return text.count("\n", start, end) + text.count("\r", start, end) - text.count("\r\n", start, end + 1)
 
 
 def one_line(text: str) -> str:

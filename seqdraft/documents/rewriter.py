@@ -1,17 +1,19 @@
 """Sending texts through the model a sentence or a chunk at a time, and putting the outputs together."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
-import regex
-
+from seqdraft.documents.glossary import Glossary
+from seqdraft.documents.languages import languages
+from seqdraft.documents.markup import nested
 from seqdraft.documents.notes import BETWEEN_WORDS, IN_PIECES, LOOP_KEPT, LOOPED, UNANSWERED, Note
-from seqdraft.documents.passage import MARKUP, WORDS, Part, Passage, Role, one_line, role, spelt
-from seqdraft.documents.sentences import UNSEEN, chunk_ends, language_of, sentence_ends
-from seqdraft.documents.standins import Sentence
+from seqdraft.documents.passage import MARKUP, WORDS, Part, Passage, Role, resolved, role
+from seqdraft.documents.sentences import UNSEEN, chunk_ends, sentence_ends
+from seqdraft.documents.spacing import joined
+from seqdraft.documents.standins import PlainText, Sentence
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.extras import require
 from seqdraft.generator import Generator, session_of
@@ -19,10 +21,9 @@ from seqdraft.runtime.result import Result
 
 SPLITS = ("sentences", "chunks")
 SEEN = dict.fromkeys(WORDS, "X") | dict.fromkeys((*MARKUP, Role.TIME), UNSEEN)  # by the sentence splitter
-UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]")
-FULL_STOPS = tuple("。！？")  # no space follows them, which a translation needs
 STRETCH = 12  # characters. Prose seldom repeats so many, and a loop does nothing else.
 
+Piece = Sentence | PlainText
 Generate = Callable[..., list[Result]]  # in place of `Generator.generate`, for a caller that must be able to cancel
 
 
@@ -39,7 +40,7 @@ def check_split(split: str | None, options: dict[str, Any]) -> None:
     for name in ("num_return_sequences", "guess"):
         if options.get(name) not in (None, 1):
             raise OptionError(Option(name), " is for a whole text, but this one is decoded in pieces. Leave it out.")
-    require("documents", "Splitting text into sentences", "sentencex", "langcodes")
+    require("documents", "Splitting text into sentences", "sentencex", "langcodes", "babel")
 
 
 def reading_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -50,66 +51,66 @@ def reading_options(options: dict[str, Any]) -> dict[str, Any]:
 class Rewriter:
     """An `InputError` from any method has the index of the line or passage.
 
-    `src_lang` names the language to split in, even for a model that is not told it. `options` are the model's share.
+    `options` are the model's share of those given, and `target` is the tag of the output's language, if that is known.
     """
 
     def __init__(
-        self, generator: Generator, split: str | None, options: dict[str, Any], generate: Generate | None = None
+        self,
+        generator: Generator,
+        split: str | None,
+        options: dict[str, Any],
+        generate: Generate | None = None,
+        glossary: Glossary | None = None,
     ) -> None:
         check_split(split, options)
-        session, code = session_of(generator), options.get("src_lang")
-        language = language_of(session.text.format.source_language if code is None else code)
-        if not session.text.reads_language and code is not None:
-            if language is None:
-                raise OptionError(Option("src_lang", code), " is not a language's code. Use one such as de or pt-BR.")
-            options = {name: value for name, value in options.items() if name != "src_lang"}
-        self._generator, self._split, self.options = generator, split, options
-        self._reading, self._language = reading_options(options), language or "en"
+        session = session_of(generator)
+        self._language, self.target, self.options = languages(session, options)
+        self._generator, self._split, self._glossary = generator, split, glossary
+        self._reading = reading_options(self.options)
         self._most = options.get("truncate") or session.batch.max_source
         self._call: Generate = generate or generator.generate
-        self._read: list[str] = []
 
-    def source_tokens(self) -> int:
-        """How many the model has read so far."""
+    def source_tokens(self, sources: Iterable[str]) -> int:
+        """How many the model reads of these."""
         reading = self._reading | {"truncate": self.options.get("truncate")}
-        return sum(len(self._generator.encode(source, **reading)) for source in self._read)
+        return sum(len(self._generator.encode(source, **reading)) for source in sources)
 
     def check(self, item: str | Passage) -> None:
         """Raise now if a sentence is too long."""
         if self.options.get("truncate") is not None:
             return
-        if isinstance(item, str):
-            sources = [piece.strip() for piece in self._cut(item, set())]
-        else:
-            sources = [each.source for passage in (*item.inner, item) for each in self._sentences(passage, set())]
-        for source in filter(None, sources):
+        passage, cut = (item, self._sentences) if isinstance(item, Passage) else (Passage(0, "", item), self._pieces)
+        for source in (each.source for inner in nested(passage) for each in cut(*inner, set()) if each.source):
             self._generator.encode(source, **self._reading)
 
     def lines(self, texts: Sequence[str]) -> list[Rewritten]:
-        """The splitting alone, if any: the model reads every character, and all that it writes is kept."""
-        notes: list[set[Note]] = [set() for _ in texts]
-        cut = list(map(self._cut, texts, notes))
-        jobs = [(index, piece.strip()) for index, pieces in enumerate(cut) for piece in pieces if piece.strip()]
-        results, answers = iter(self._generate(jobs, notes, keep_loops=True)), []
-        for pieces, noted in zip(cut, notes, strict=True):
-            own = [next(results) for piece in pieces if piece.strip()]
-            outputs = (result.text.strip() for result in own)
-            new = [piece.replace(piece.strip(), next(outputs), 1) if piece.strip() else piece for piece in pieces]
-            answers.append(Rewritten(combined(_joined(pieces, new), own), frozenset(noted)))
-        return answers
+        """The splitting alone, if any: the model reads all but the glossary's terms, and all that it writes is kept."""
+        return self._rewrite([Passage(0, "", text) for text in texts], self._pieces, keep_loops=True)
 
     def passages(self, passages: Sequence[Passage]) -> list[Rewritten]:
+        return self._rewrite(passages, self._sentences, keep_loops=False)
+
+    def _rewrite(
+        self, passages: Sequence[Passage], cut: Callable[..., Sequence[Piece]], keep_loops: bool
+    ) -> list[Rewritten]:
         """All their sentences are one call. A sentence that comes back without its markup goes again in pieces."""
-        notes = [set(passage.notes) for passage in passages]
+        notes: list[set[Note]] = [set() for _ in passages]
         results: list[list[Result]] = [[] for _ in passages]
-        # An inner passage comes before its owner, whose text includes it.
-        owners = {each: index for index, passage in enumerate(passages) for each in (*passage.inner, passage)}
-        sentences = {passage: self._sentences(passage, notes[index]) for passage, index in owners.items()}
-        done: dict[Sentence, Sequence[Part]] = {}
+        owners, escapes, sentences = {}, {}, {}
+        for index, outermost in enumerate(passages):
+            for passage, escape in nested(outermost):  # an inner passage comes before its owner, whose text includes it
+                notes[index] |= passage.notes
+                owners[passage], escapes[passage], sentences[passage] = (
+                    index,
+                    escape,
+                    cut(passage, escape, notes[index]),
+                )
+        done: dict[Piece, Sequence[Part]] = {}
         while jobs := [(at, each) for at in owners for each in sentences[at] if each.source and each not in done]:
-            outputs, again = self._generate([(owners[at], each.source) for at, each in jobs], notes), {}
+            outputs, again = self._generate([(owners[at], each.source) for at, each in jobs], notes, keep_loops), {}
             for (passage, sentence), result in zip(jobs, outputs, strict=True):
-                if (parts := sentence.restored(one_line(result.text).strip(), passage.escape)) is None:
+                if (parts := sentence.restored(result.text.strip(), escapes[passage])) is None:
+                    assert isinstance(sentence, Sentence)
                     again[sentence] = sentence.pieces()
                     notes[owners[passage]].add(IN_PIECES)
                 else:
@@ -118,23 +119,33 @@ class Rewriter:
             sentences = {at: [piece for each in sentences[at] for piece in again.get(each, [each])] for at in owners}
         texts: dict[Passage, str] = {}
         for passage, own in sentences.items():
-            new = [spelt(done.get(each, each.parts), texts) for each in own]
-            texts[passage] = _joined([spelt(each.parts) for each in own], new)
+            new = [resolved(done.get(each, each.parts), texts) for each in own]
+            texts[passage] = passage.layout(joined([each.parts for each in own], new))
         return [
             Rewritten(combined(texts[passage], own), frozenset(noted))
             for passage, own, noted in zip(passages, results, notes, strict=True)
         ]
 
-    def _sentences(self, passage: Passage, notes: set[Note]) -> list[Sentence]:
+    def _sentences(self, passage: Passage, escape: Callable[[str], str], notes: set[Note]) -> list[Sentence]:
+        return self._split_up(self._with_terms(passage, escape), notes)
+
+    def _pieces(self, line: Passage, escape: Callable[[str], str], notes: set[Note]) -> Sequence[Piece]:
+        if (parts := self._with_terms(line, escape)) is not line.parts:
+            return self._split_up(parts, notes) if self._split else [Sentence(parts)]
+        text = line.text
+        spans = self._spans(text, None, notes) if self._split else [(0, len(text))]
+        return [PlainText(text[start:end]) for start, end in spans]
+
+    def _with_terms(self, passage: Passage, escape: Callable[[str], str]) -> Sequence[Part]:
+        return self._glossary.marked(passage.parts, escape) if self._glossary else passage.parts
+
+    def _split_up(self, whole: Sequence[Part], notes: set[Note]) -> list[Sentence]:
         sentences = []
-        for _, group in groupby(passage.parts, lambda part: role(part) is Role.STOP):
+        for _, group in groupby(whole, lambda part: role(part) is Role.STOP):
             parts = list(group)
             seen = "".join(part if isinstance(part, str) else SEEN.get(part.role, " ") for part in parts)
             sentences += [Sentence(parts[start:end]) for start, end in self._spans(seen, parts, notes)]
         return sentences
-
-    def _cut(self, text: str, notes: set[Note]) -> list[str]:
-        return [text[start:end] for start, end in self._spans(text, None, notes)] if self._split else [text]
 
     def _spans(self, text: str, parts: list[Part] | None, notes: set[Note]) -> Iterator[tuple[int, int]]:
         def fits(start: int, end: int) -> bool:
@@ -149,14 +160,12 @@ class Rewriter:
             notes.add(BETWEEN_WORDS)
         return pairwise([0, *ends])
 
-    def _generate(
-        self, jobs: list[tuple[int, str]], notes: Sequence[set[Note]], keep_loops: bool = False
-    ) -> list[Result]:
+    def _generate(self, jobs: list[tuple[int, str]], notes: Sequence[set[Note]], keep_loops: bool) -> list[Result]:
         """Each job is an index into `notes` and a source. Where the model fails, the result's text is that source."""
-        sources = [source for _, source in jobs]
+        if not (sources := [source for _, source in jobs]):
+            return []
         with _renumbered([index for index, _ in jobs]):
             results = self._call(sources, **self.options | {"warn_unknown": False})
-        self._read += sources
         for place, ((index, source), result) in enumerate(zip(jobs, results, strict=True)):
             if (loops := _loops(source, result.text)) and keep_loops:
                 notes[index].add(LOOP_KEPT)
@@ -182,14 +191,6 @@ def _renumbered(indexes: Sequence[int]) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(error.parts, indexes[error.index], limit=error.limit) from error
-
-
-def _joined(old: Sequence[str], new: Sequence[str]) -> str:
-    pieces = list(new)
-    for index, (before, after) in enumerate(pairwise(new)):
-        if old[index].endswith(FULL_STOPS) and after.strip() and not UNSPACED.match(before[-1:]):
-            pieces[index] += " "
-    return "".join(pieces)
 
 
 def combined(text: str, results: Sequence[Result]) -> Result:

@@ -11,15 +11,6 @@ QUOTES = re.compile('["“”„«»()]')
 LONG = 160  # characters. A quotation stays whole up to here; in a longer one a model starts to drop sentences.
 
 
-def language_of(code: object) -> str | None:
-    """The splitter's code for a language that is named as `de`, `de_DE` or `deu_Latn`. None if it names none."""
-    from langcodes import Language, tag_is_valid
-
-    if not isinstance(code, str) or not tag_is_valid(code := code.strip("<>_").partition("_")[0]):
-        return None
-    return Language.get(code).prefer_macrolanguage().language
-
-
 def sentence_ends(text: str, language: str) -> list[int]:
     """The offset after each sentence and the spaces that follow it. The last is the text's length."""
     ends = []

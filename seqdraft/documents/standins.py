@@ -5,19 +5,32 @@ A model mangles a tag or a URL, and its vocabulary may not even have the charact
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, pairwise
 
 import numpy as np
 
 from seqdraft.documents.markup import ENTITY
-from seqdraft.documents.passage import MARKUP, SPACES, WORDS, Entity, Kept, Part, Role, is_space, role, spelt
+from seqdraft.documents.passage import MARKUP, SPACES, WORDS, Entity, Kept, Part, Role, is_space, one_line, role, spelt
+from seqdraft.documents.spacing import has_unspaced, is_unspaced
 from seqdraft.runtime.text.edits import WORD, edits
 
 # Not before a dash, a sign or "1.", which at the start of a line may begin a list or a heading.
 BREAKABLE = re.compile(r"""(?<=\S) (?=[\w"'„“«(¿¡])(?!\d+[.)]\s)""")
 OPENS_BLOCK = re.compile(r"[>|]|[*_]+\Z|```|~~~|\$\$|<(?:[!?]|pre|script|style|textarea)")  # nor before these, if kept
+WORD_START, WORD_END = re.compile(r"\A(?=\w)"), re.compile(r"(?<=\w)\Z")
+RESPELT = re.compile(f"{ENTITY.pattern}|''")  # the second is ICU's apostrophe
 UNREAD = (*MARKUP, Role.TIME, Role.STOP)  # at either end of a sentence
+
+
+class PlainText:
+    """In place of a `Sentence`, for a text that keeps nothing from the model."""
+
+    def __init__(self, text: str) -> None:
+        self.parts, self.source = text, text.strip()
+
+    def restored(self, output: str, escape: Callable[[str], str]) -> Sequence[Part]:
+        return self.parts.replace(self.source, output, 1)
 
 
 class Sentence:
@@ -31,32 +44,41 @@ class Sentence:
         own = "".join(part for part in self._body if isinstance(part, str))
         self._letter = next((x for x in "XQZA" if not re.search(rf"{x}\d", own, re.IGNORECASE)), "XQX")
         self._kept: list[Kept] = []
-        self._glued: list[list[bool]] = []  # for each, whether a space before it and one after it are only ours
+        self._neighbours: list[tuple[Part | None, Part | None]] = []  # for each, the parts that touch it
         self._wraps: list[tuple[int, Kept]] = []
-        self.source = ""
+        words, length = [], 0
         for spaces, group in groupby((part for part in self._body if role(part) is not Role.TIME), is_space):
             run = list(group)
-            if not spaces:
-                self._add_word(run)
-                continue
-            if roles := [part.role for part in run if isinstance(part, Kept)]:
-                self._wraps.append((len(self.source), Kept(spelt(run), Role.SEAM if Role.SEAM in roles else Role.WRAP)))
-            self.source += " "
+            if spaces and (roles := [part.role for part in run if isinstance(part, Kept)]):
+                self._wraps.append((length, Kept(spelt(run), Role.SEAM if Role.SEAM in roles else Role.WRAP)))
+            words.append(" " if spaces else "".join(self._word(run)))
+            length += len(words[-1])
+        self.source = "".join(words)
 
-    def _add_word(self, run: Sequence[Part]) -> None:
+    def _word(self, run: Sequence[Part]) -> Iterator[str]:
         for index, part in enumerate(run):
             if isinstance(part, str):
-                self.source += part
+                yield part
                 continue
             before, after = run[index - 1] if index else None, run[index + 1] if index + 1 < len(run) else None
             left, right = _touches(before, part.role is Role.CLOSE), _touches(after, part.role is Role.OPEN)
             self._kept.append(part)
-            self._glued.append([left, right])
-            self.source += " " * (left and isinstance(before, str)) + f"{self._letter}{len(self._kept)}" + " " * right
+            self._neighbours.append((before, after))
+            yield " " * (left and isinstance(before, str)) + f"{self._letter}{len(self._kept)}" + " " * right
+
+    def _glued(self, number: int, spaced: bool, was_unspaced: bool) -> Iterator[bool]:
+        """Whether a space before a stand-in, and one after it, are only ours.
+
+        A source in Chinese has none to go by, so in an output that is `spaced` the model's own spaces stay.
+        """
+        kind = self._kept[number].role
+        for neighbour, inside in zip(self._neighbours[number], (kind is Role.CLOSE, kind is Role.OPEN), strict=True):
+            by_script = was_unspaced or (isinstance(neighbour, str) and has_unspaced(neighbour))
+            yield _touches(neighbour, inside) and (inside or not (spaced and by_script))
 
     def restored(self, output: str, escape: Callable[[str], str]) -> Sequence[Part] | None:
         """The sentence with the model's words. None if the model lost, repeated or misplaced a stand-in."""
-        if output.split() == self.source.split():
+        if (output := one_line(output)).split() == self.source.split():
             return self.parts
         words, numbers = [output], []
         if self._kept:
@@ -66,12 +88,13 @@ class Sentence:
             return None
         if any(one > other for one, other in pairwise(n for n in numbers if self._kept[n].role is not Role.WORD)):
             return None
+        spaced, was_unspaced = not is_unspaced(output), is_unspaced(self.source)
         for index, number in enumerate(numbers):
-            left, right = self._glued[number]
+            left, right = self._glued(number, spaced, was_unspaced)
             if self._kept[number].role is Role.OPEN and f"{self._letter}{number + 1} -" not in self.source:
                 words[index + 1] = re.sub(r"\A-(?=[^\W\d])", "", words[index + 1])  # it made a compound: X1-Leitfaden
-            words[index] = words[index].rstrip() if left else re.sub(r"(?<=\w)\Z", " ", words[index])
-            words[index + 1] = words[index + 1].lstrip() if right else re.sub(r"\A(?=\w)", " ", words[index + 1])
+            words[index] = words[index].rstrip() if left else WORD_END.sub(" ", words[index])
+            words[index + 1] = words[index + 1].lstrip() if right else WORD_START.sub(" ", words[index + 1])
         body: list[Part] = self._escaped(words[0], escape)
         for number, text in zip(numbers, words[1:], strict=True):
             body += [self._kept[number], *self._escaped(text, escape)]
@@ -82,7 +105,7 @@ class Sentence:
     def _escaped(self, words: str, escape: Callable[[str], str]) -> list[Part]:
         """A character that the source spelt as an entity is spelt so again."""
         entities = {
-            str(part): part for part in self._body if isinstance(part, Entity) and ENTITY.fullmatch(part.spelling)
+            str(part): part for part in self._body if isinstance(part, Entity) and RESPELT.fullmatch(part.spelling)
         }
         parts: list[Part] = []
         for known, group in groupby(words, entities.__contains__):

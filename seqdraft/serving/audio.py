@@ -11,10 +11,12 @@ from starlette.datastructures import FormData, Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from seqdraft.errors import InputError, Option, OptionError, SeqdraftError
-from seqdraft.generator import Generator, speech_request_of
+from seqdraft.generator import Generator, session_of, speech_request_of
+from seqdraft.linebreaks import WIDEST, checked_layout
 from seqdraft.serving.parameters import BOOKKEEPING
 from seqdraft.serving.refusal import Refusal
 from seqdraft.speech.request import SpeechRequest
+from seqdraft.speech.subtitles import with_word_times
 from seqdraft.speech.transcript import Segment, Transcript
 from seqdraft.speech.transcription import Segments, transcribe
 
@@ -32,8 +34,11 @@ PARAMETERS: dict[str, Any] = {
     "vad_filter": bool,
     "chunking_strategy": Literal["auto", "server_vad"],
     "stream": bool,
+    "max_line_width": Annotated[int, Meta(ge=1, le=WIDEST)],
+    "max_line_count": Annotated[int, Meta(ge=1, le=WIDEST)],
 }
 LISTS = ("languages", "keywords", GRANULARITIES, "include")
+LAYOUT = ("max_line_width", "max_line_count")
 SPEAKERS = ("known_speaker_names", "known_speaker_references")
 SPELLING = {"word_timestamps": GRANULARITIES, "hotwords": "keywords"}
 MOST_FIELDS = 256  # each entry of a list is one
@@ -59,7 +64,10 @@ class AudioQuestion:
         self.stream: bool = fields.get("stream", False)
         self.words, self.logprobs = "word" in fields.get(GRANULARITIES, ()), "include" in fields
         self.languages: list[str] = fields.get("languages", [])  # those that may be spoken, once checked as codes
+        self.layout = checked_layout(*map(fields.get, LAYOUT))
+        self._subtitles = self.format in ("srt", "vtt")
         for wrong, name, message in (
+            *((name in fields and not self._subtitles, name, f"{name} needs srt or vtt.") for name in LAYOUT),
             (self.words and self.format != "verbose_json", GRANULARITIES, "Word times need verbose_json."),
             (self.stream and self.format not in ("json", "text"), "stream", "stream needs json or text."),
             (self.logprobs and "json" not in self.format, "include", "logprobs need json or verbose_json."),
@@ -107,6 +115,8 @@ class AudioQuestion:
             options["language"] = self.languages[0] if len(self.languages) == 1 else None
         if "keywords" in fields:
             options["hotwords"] = ", ".join(fields["keywords"])
+        if self._subtitles:
+            options = with_word_times(options, session_of(generator).bundle.manifest)
         plan = speech_request_of(generator, options)
         self.languages = [plan.vocabulary.language(name) or name for name in self.languages]
         # Naming a task overrides the language that a checkpoint saved with its own, so it is named only if it differs.

@@ -10,7 +10,8 @@ from seqdraft.runtime.session import Session
 from seqdraft.serving.audio import AudioQuestion
 from seqdraft.serving.logprobs import Logprobs
 from seqdraft.speech.audio import describe_loss
-from seqdraft.speech.transcript import Segment, Transcript, cue
+from seqdraft.speech.subtitles import CueWriter
+from seqdraft.speech.transcript import Segment, Transcript
 from seqdraft.speech.vocabulary import Vocabulary
 
 Json = dict[str, Any]
@@ -30,8 +31,8 @@ class AudioAnswer:
         if kind == "text":
             return f"{result.text}\n".encode(), "text/plain"
         if kind in ("srt", "vtt"):
-            vtt, spoken = kind == "vtt", [each for each in result.segments if each.text.strip()]
-            cues = (cue(number, each, result.duration, vtt=vtt) for number, each in enumerate(spoken, 1))
+            writer = CueWriter(self._question.layout, vtt=(vtt := kind == "vtt"))
+            cues = (cue for each in result.segments for cue in writer.cues(each, result.duration))
             return (VTT_HEADER * vtt + "".join(cues)).encode(), "text/vtt" if vtt else "text/plain"
         details = self._details(result) if kind == "verbose_json" else {}
         return msgspec.json.encode(self._summary(result) | details), "application/json"

@@ -88,6 +88,8 @@ COMMON: dict[str, Any] = dict.fromkeys(SETTINGS, Any) | {  # the library checks 
     "split": str,
     "format": str,
     "field": str,
+    "glossary": list[str | list[str | None]] | dict[str, str | None],  # the terms themselves, and never a path
+    "max_line_width": Positive,
     "stream": bool,
     "stream_options": StreamOptions,
 }

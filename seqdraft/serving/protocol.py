@@ -24,6 +24,7 @@ RENAMED = {
     "prediction": "guess",
 }
 CUTS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
+DOCUMENT = ("split", "format", "field", "glossary", "max_line_width")
 INSTRUCTED = ("t5", "mt5", "umt5", "t5gemma")  # families that are told their task by the start of their source
 
 
@@ -45,7 +46,7 @@ class Question:
         self.stream: bool = fields.get("stream", False)
         self.echo: bool = fields.get("echo", False)
         self.edits: bool = fields.get("edits", False)
-        self.document = {name: fields[name] for name in ("split", "format", "field") if name in fields}
+        self.document = {name: fields[name] for name in DOCUMENT if name in fields}
         self.usage = bool(fields.get("stream_options", StreamOptions()).include_usage)
         self.alternatives: int | None = fields.get("logprobs")  # None if no log-probabilities are wanted
         self.warnings: list[str] = []
@@ -109,14 +110,14 @@ class Question:
 
     def _check_document(self) -> None:
         """Its sentences are decoded apart, so nothing that follows one output can apply."""
-        if self.document.keys() == {"field"}:
+        if "field" in self.document and "format" not in self.document:
             raise Refusal(400, "invalid_value", "field names a table's column. Add the format csv or tsv.", "field")
         if not all(isinstance(prompt, str) for prompt in self.prompts):
-            raise Refusal(400, "invalid_value", "split and format need text, not token ids.", self.about)
+            raise Refusal(400, "invalid_value", "split, format and glossary need text, not token ids.", self.about)
         asked = {name: self._fields.get(name) for name in ("stream", "echo", "stop", "stop_strings", "prediction")}
         asked |= {"logprobs": self.alternatives is not None, self._name("num_return_sequences"): self.candidates > 1}
         for name in (name for name, value in asked.items() if value):
-            message = f"{name} is for a whole text, but split and format decode it in pieces. Leave it out."
+            message = f"{name} is for a whole text, but split, format and glossary decode it in pieces. Leave it out."
             raise Refusal(400, "invalid_value", message, name)
 
     def _given(self, capacity: int) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from seqdraft.cues import write_cue
 from seqdraft.runtime.result import Step
 
 
@@ -94,13 +93,3 @@ def whole_transcript(windows: Sequence[Window]) -> Transcript:
         lossy=any(window.lossy for window in windows),
         trace=tuple(step for window in windows for step in window.trace),
     )
-
-
-def cue(number: int, segment: Segment, duration: float, *, vtt: bool) -> str:
-    """A segment as a subtitle. It lasts from its first word to its last, if those are timed."""
-    words, start, end = segment.words, segment.start, segment.end
-    if words and words[0].start < words[-1].end:
-        start, end = words[0].start, words[-1].end
-    # The model may time a segment past the recording's end, or give it no length, and players drop such cues.
-    start = min(start, duration)
-    return write_cue(number, start, max(min(end, duration), start + 0.01), segment.text, vtt=vtt)

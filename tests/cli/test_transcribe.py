@@ -30,7 +30,7 @@ def test_every_format_has_the_segments(transcribe, listener, tmp_path):
     for name, start in (("a.srt", "1\n00:00:00,"), ("a.VTT", "WEBVTT\n\n00:00:00.")):
         assert transcribe("long.flac", "-o", name, "-q") == (0, "", "")
         assert (text := (tmp_path / name).read_text()).startswith(start)
-        assert [(start, words.strip()) for start, _, words in read_cues(text)] == [
+        assert [(start, " ".join(words.split())) for start, _, words in read_cues(text)] == [
             (pytest.approx(min(segment.start, 7)), line) for segment, line in zip(segments, lines, strict=True)
         ]
     ran = transcribe("long.flac", "--format", "jsonl", "--word-timestamps", "--guess", "a.srt", "--drafter", "auto")

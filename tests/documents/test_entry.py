@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from seqdraft import Generator, SeqdraftError, generate_document
 from seqdraft.documents.entry import rewrite as rewrite_with_edits
-from seqdraft.documents.sentences import language_of
+from seqdraft.documents.languages import language_of
 from tests import tiny
 from tests.documents.models import SAMPLES, careless, copy, plain, shout, shouted
 

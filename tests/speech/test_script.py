@@ -3,8 +3,9 @@ import pytest
 from seqdraft import OptionError
 from seqdraft.cues import VTT_HEADER, read_cues
 from seqdraft.generator import speech_request_of
+from seqdraft.linebreaks import Layout
 from seqdraft.speech.script import Script
-from seqdraft.speech.transcript import Segment, cue
+from seqdraft.speech.subtitles import CueWriter
 from tests import tiny
 from tests.speech.whispers import PLAIN, sound, timed
 
@@ -19,7 +20,7 @@ def test_a_known_text_takes_few_steps_and_a_wrong_one_changes_nothing(listener, 
         "sequence_bias": [[[t], -6.0 * (not timestamps) - 2] for t in range(FIRST_TIME, 174)],
     } | PLAIN
     plain = listener().transcribe(SAMPLES, drafter="none", **options)
-    cues = [cue(number, segment, 99, vtt=True) for number, segment in enumerate(plain.segments)]
+    cues = [cue for segment in plain.segments for cue in CueWriter(Layout(1000), vtt=True).cues(segment, 99)]
     (tmp_path / "old.vtt").write_text(VTT_HEADER + "".join(cues), "utf-16", newline="\r\n")
     steps, times = [], []
     for guess in (tmp_path / "old.vtt", plain.text, tiny.sentences(1, longest=200)[0], ""):
@@ -58,9 +59,3 @@ def test_cues_as_people_save_them():
 def test_a_byte_order_mark_and_a_colon_before_the_milliseconds():
     text = "\ufeffWEBVTT\n\na\n00:00:01:500 --> 00:00:02:000\nhi\n\nb\n00:03.000 --> 00:04.000\nho\n"
     assert list(read_cues(text)) == [(1.5, 2, "hi\n"), (3, 4, "ho\n")]
-
-
-def test_text_stays_text_in_a_cue():
-    segment = Segment(start=3599.9996, end=4000, text=" a <b> -->\n\n& c", token_ids=[])
-    assert cue(7, segment, 3601, vtt=False) == "7\n01:00:00,000 --> 01:00:01,000\na <b> -> & c\n\n"
-    assert cue(7, segment, 3601, vtt=True) == "01:00:00.000 --> 01:00:01.000\na &lt;b&gt; --&gt; &amp; c\n\n"

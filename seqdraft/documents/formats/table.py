@@ -11,6 +11,7 @@ from itertools import accumulate, count, islice
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
+from seqdraft.documents.formats.settings import Reading
 from seqdraft.documents.formats.text import parts
 from seqdraft.documents.notes import Note
 from seqdraft.documents.passage import Passage
@@ -38,7 +39,7 @@ class TableShape(NamedTuple):
 class Cell(Passage):
     """Its new text goes into a column of its own. Its edits are those that would change it where it is."""
 
-    raw: str  # as the file spells it
+    raw: str
     dialect: dict[str, Any]
 
     def in_place(self, text: str) -> tuple[str, str]:
@@ -48,13 +49,13 @@ class Cell(Passage):
         return self.raw, _quoted(self.dialect, guarded, always=self.raw != self.text)
 
 
-def passages(text: str, field: str | None, delimiters: str) -> Iterator[Passage]:
+def passages(text: str, reading: Reading, delimiters: str) -> Iterator[Passage]:
     if not text.strip():
         yield Passage(0, text)
         return
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    layout, rows = _read(text, field, delimiters)
-    column, width = _column(layout, field or ""), max(len(row.cells) for row in rows[layout.header :])
+    layout, rows = _read(text, reading.field, delimiters)
+    column, width = _column(layout, reading.field or ""), max(len(row.cells) for row in rows[layout.header :])
     taken = {_plain(name) for name in layout.names}
     name = next(name for n in count(1) if (name := "output" if n == 1 else f"output_{n}") not in taken)
     starts = accumulate((len(row.text + row.end) for row in rows), initial=0)

@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 
+import regex
+
 from seqdraft.documents.markup import marked, pattern
 from seqdraft.documents.passage import Kept, Part, Passage, Role
 from seqdraft.lines import LINE
 
 BULLET = r"(?:[-*+•–—>\#]++|\(?(?:\d{1,3}(?:\.\d+)*|[a-z])[.)])[^\S\n]+"
-KEPT = pattern(
-    last=rf"""(?P<STOP> (?<![^\n])(?:{BULLET})+ | \t | [^\S\n]{{3,}} | (?<!\S)\|(?!\S) )
+LAYOUT = rf"""(?P<STOP> (?<![^\n])(?:{BULLET})+ | \t | [^\S\n]{{3,}} | (?<!\S)\|(?!\S) )
        | (?P<OPEN> (?<!\S)[*_]++(?=\w) ) | (?P<CLOSE> (?<=\S)[*_]++(?!\w) )"""
-)
+KEPT = pattern(last=LAYOUT)
 EDGES = re.compile(r"(\s*(?:>\s*)*)(.*)", re.DOTALL)  # indentation and the marks of a quoted mail, then the text
 FULL = 0.75  # of a paragraph's widest line: a line that had room for the next word within this was ended on purpose
 NARROW = 20  # characters. Nobody wraps to less, so single words there are a list.
@@ -29,8 +30,8 @@ def passages(text: str) -> Iterator[Passage]:
     yield Passage(0, text[place:])
 
 
-def parts(text: str) -> list[Part]:
-    """Of a paragraph or a table's cell."""
+def parts(text: str, kept: regex.Pattern[str] = KEPT) -> list[Part]:
+    """Of a paragraph, a table's cell or a message."""
     spans = []
     for line in LINE.finditer(text):
         content = EDGES.sub(r"\2", line[1], count=1)
@@ -44,7 +45,7 @@ def parts(text: str) -> list[Part]:
         for (one, other), (line, following) in zip(pairwise(spans), pairwise(lines), strict=True)
     ]
     lead, tail = Kept(text[: spans[0][0]], Role.STOP), Kept(text[spans[-1][1] :], Role.STOP)
-    return [lead, *marked("\n".join(lines), breaks, KEPT), tail]
+    return [lead, *marked("\n".join(lines), breaks, kept), tail]
 
 
 def _wrapped(line: str, following: str, width: int) -> bool:

@@ -8,9 +8,10 @@ from typing import Any
 
 import yaml
 
+from seqdraft.documents.elements import CODE_TAGS, MARKED, Protected, protected_ranges
 from seqdraft.documents.formats.markdown.anchors import Anchors
-from seqdraft.documents.formats.markdown.inline import escape_attribute, escape_html, escape_markdown, inline_parts
-from seqdraft.documents.markup import CODE_TAGS
+from seqdraft.documents.formats.markdown.inline import escape_markdown, inline_parts
+from seqdraft.documents.markup import escape_attribute, escape_html, protect
 from seqdraft.documents.passage import Kept, Passage, Role
 from seqdraft.extras import require
 
@@ -29,7 +30,7 @@ def passages(text: str) -> Iterator[Passage]:
     lines = list(LINE.finditer(text))
     environment: dict[str, Any] = {}  # the parser keeps the links' definitions here
     tokens = parse(_without_front_matter("\n".join(line[1] for line in lines)), environment)
-    anchors, unclosed = Anchors(text), set[str]()
+    anchors, unclosed, protected = Anchors(text), set[str](), _protected(text, lines, tokens)
     place = searched = code_end = 0
     for index, token in enumerate(tokens):
         content, raw, parent = token.content, token.type == "html_block", tokens[index - 1].type
@@ -55,12 +56,22 @@ def passages(text: str) -> Iterator[Passage]:
             for (_, end), (start, _) in pairwise(spans)
         ]
         prose = "\n".join(text[start:end] for start, end in spans)
-        parts = inline_parts(prose, breaks, partial(_inline_spans, parser(), environment))
+        parts = protect(
+            inline_parts(prose, breaks, partial(_inline_spans, parser(), environment)), spans[0][0], protected
+        )
         escape = escape_attribute if token.meta.get("attribute") else escape_html if raw else escape_markdown
         finish = anchors.finisher(prose) if parent == "heading_open" else str
         yield Passage(token.map[0] + 1, text[place : spans[0][0]], parts, escape, finish, start=spans[0][0])
         place = spans[-1][1]
     yield Passage(0, text[place:])
+
+
+def _protected(text: str, lines: list[re.Match[str]], tokens: list[Any]) -> list[Protected]:
+    """An element that is not to be translated may hold several blocks. A tag inside a block of code opens none."""
+    if not MARKED.search(text):
+        return []
+    code = {number for token in tokens if token.type in ("fence", "code_block") for number in range(*token.map)}
+    return list(protected_ranges("".join("x" * len(line[0]) if n in code else line[0] for n, line in enumerate(lines))))
 
 
 def _inline_spans(parser: Any, environment: dict[str, Any], prose: str) -> list[Any]:

@@ -15,8 +15,10 @@ from mdit_py_plugins.deflist import deflist_plugin
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 
-from seqdraft.documents.formats.markdown.inline import ALT_ATTRIBUTE
-from seqdraft.documents.markup import ATTRIBUTES, BRACES, CODE_TAGS, Span
+from seqdraft.documents import icu
+from seqdraft.documents.elements import CODE_TAGS
+from seqdraft.documents.formats.markdown.inline import ALT_ATTRIBUTE, CODE_SHORTCODE, PARAMETERS
+from seqdraft.documents.markup import ATTRIBUTES, BRACES, Span
 from seqdraft.documents.passage import Role
 
 # The parser recurses into each container, and past its limit it skips the rest of the page. So from this depth on,
@@ -39,6 +41,7 @@ MARKER = regex.compile(
     """,
     regex.VERBOSE,
 )
+REST_OF_LINE = regex.compile(r"(?P<prose>.*)")
 API_OPTIONS = regex.compile(r"(?:options|handler|rendering|selection):.*")  # of mkdocstrings' "::: module"
 
 # MyST's directives. Those between backticks are code unless they are named here, and those between colons are prose.
@@ -57,12 +60,23 @@ CODE_DIRECTIVE = regex.compile(
 )
 OPTION = regex.compile(r":(?:alt|caption):\s(?P<prose>.*)|:[\w-]+:(?:\s.*)?")
 
-# Code between two markers, as patterns for the first and the second. NAME stands for the first's group.
+SHORTCODES = rf"(?:\{{\{{[<%]{PARAMETERS}+[>%]\}}\}}[ \t]*+)*"
+SHORTCODE_END = r"\{\{[<%]\s*/\s*NAME\s*[>%]\}\}"
+# In Docsy's pane, each tab is code unless the pane or the tab says text=true.
+CODE_PANE = regex.compile(rf"\{{\{{<\s*+tabpane\b(?!{PARAMETERS}?\s(?:text=.?true|code=.?false))")
+PANE_TAB = regex.compile(
+    rf"{SHORTCODES}?\{{\{{<\s*+(tab)\b(?!{PARAMETERS}?\s(?:text=.?true|code=.?false)){PARAMETERS}+(?<!/\s*)>\}}\}}"
+)
+AFTER_CODE = regex.compile(rf"\s*+(?:{SHORTCODES}|\([^\s()]++\)|\{{[^{{}}]*+\}}|[.,;])\s*+")  # or a formula's label
+# Code between two markers, as patterns for the first and the second. NAME stands for the first's first group.
 VERBATIM = [
     (regex.compile(opening), closing)
     for opening, closing in (
-        (r"\{%-?\s*(highlight|comment|schema|javascript|stylesheet|mermaid|katex)\b", r"\{%-?\s*endNAME\s*-?%\}"),
-        (r"\{\{[<%]\s*(highlight|code|mermaid|katex|math|comment)\s", r"\{\{[<%]\s*/\s*NAME\s*[>%]\}\}"),
+        (
+            r"\{%-?\s*(highlight|codeblock|comment|schema|javascript|stylesheet|mermaid|katex)\b",
+            r"\{%-?\s*endNAME\s*-?%\}",
+        ),
+        (rf"{SHORTCODES}?{CODE_SHORTCODE}", SHORTCODE_END),
         (r"\{::(comment|nomarkdown)\b(?!.*/\})", r"\{:/(?:NAME)?\}"),
         (rf"<(?=[A-Z])((?i:{CODE_TAGS}))(?=[\s>]){ATTRIBUTES}(?<!/)>", "</NAME>"),
         (r"\\begin\{([a-zA-Z]+\*?)\}", r"\\end\{NAME\}"),
@@ -84,6 +98,7 @@ REFERENCE_ROLE = regex.compile(r"\{(?:ref|doc|term|numref|download)\}(`)([^`<]+?
 
 class State(StateBlock):
     component_end = 0  # the line that closes the components that are open
+    pane_end = 0  # the offset at which a pane of code tabs closes
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -161,7 +176,7 @@ def parser() -> Any:
 def _site_block(state: State, line: int, end: int, silent: bool) -> bool:
     if state.is_code_block(line) or state.src[state.text_start(line) : state.text_start(line) + 1].isalnum():
         return False
-    return any(rule(state, line, end, silent) for rule in (_directive, _verbatim, _box, _marker, _tags))
+    return any(rule(state, line, end, silent) for rule in (_directive, _verbatim, _formula, _box, _marker, _tags))
 
 
 def _too_deep(state: State, line: int, end: int, silent: bool) -> bool:
@@ -212,14 +227,35 @@ def _directive(state: State, line: int, end: int, silent: bool) -> bool:
 
 
 def _verbatim(state: State, line: int, end: int, silent: bool) -> bool:
-    for opening, closing in VERBATIM:
-        if found := opening.match(state.src, state.text_start(line)):
+    start = state.text_start(line)
+    if CODE_PANE.match(state.src, start) and (close := state.search(SHORTCODE_END.replace("NAME", "tabpane"), start)):
+        state.pane_end = close.start()
+    for opening, closing in [*VERBATIM, *[(PANE_TAB, SHORTCODE_END)] * (start < state.pane_end)]:
+        if found := opening.match(state.src, start):
             close = state.search(closing.replace("NAME", regex.escape(found[1])), found.end())
             last = state.line_of(close.end()) if close else end
-            if close and last < end and not state.src[close.end() : state.eMarks[last]].strip():
+            if close and last < end and AFTER_CODE.fullmatch(state.src, close.end(), state.eMarks[last]):
                 state.line = state.line if silent else last + 1
                 return True
     return False
+
+
+def _formula(state: State, line: int, end: int, silent: bool) -> bool:
+    """Display maths may follow prose without a blank line, and a line of it such as "+ b" starts no list."""
+    start = state.text_start(line)
+    if not state.src.startswith("$$", start) or state.src.count("$$", state.bMarks[state.line], start) % 2:
+        return False
+    close = state.search(r"\$\$|\n[ \t>]*\n", start + 2)
+    if not close or close[0] != "$$" or (last := state.line_of(close.end())) >= end:
+        return False
+    prose = not AFTER_CODE.fullmatch(state.src, close.end(), state.eMarks[last])
+    if prose and last == line:  # a formula within a line of prose
+        return False
+    if not silent:
+        if prose and (rest := REST_OF_LINE.match(state.src, close.end())):
+            state.add_prose(rest)
+        state.line = last + 1
+    return True
 
 
 def _box(state: State, line: int, end: int, silent: bool) -> bool:
@@ -249,7 +285,7 @@ def _tags(state: State, line: int, end: int, silent: bool) -> bool:
         return False
     if (last := state.line_of(found.end())) >= end or regex.match(rf"(?i)<(?:{CODE_TAGS})\b.*(?<!/)>\s*$", found[0]):
         return False
-    if PLACEHOLDER.match(found[0]) and last == line:
+    if (PLACEHOLDER.match(found[0]) and last == line) or icu.ARGUMENT.match(found[0]):
         return False
     if silent:
         return True

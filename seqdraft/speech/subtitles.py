@@ -1,0 +1,64 @@
+"""Segments as subtitles that can be read: a long segment becomes several cues, each of a few short lines."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from seqdraft.bundle.manifest import Manifest
+from seqdraft.cues import write_cue
+from seqdraft.linebreaks import Layout, cue_spans, line_spans
+from seqdraft.speech.transcript import Segment
+
+SHORTEST = 0.01  # seconds. Players drop a cue that has no length.
+
+
+def with_word_times(options: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:
+    """The options of `transcribe` for subtitles, which need to know when the words inside a segment are spoken."""
+    audio = manifest.architecture.audio
+    return {**options, "word_timestamps": True} if audio and audio.alignment_heads else dict(options)
+
+
+class CueWriter:
+    """For one file. With `tight`, a segment lasts only from its first word to its last."""
+
+    def __init__(self, layout: Layout, *, vtt: bool, tight: bool = False) -> None:
+        self._layout, self._vtt, self._tight, self._count = layout, vtt, tight, 0
+
+    def cues(self, segment: Segment, duration: float) -> Iterator[str]:
+        """`duration` is the recording's, past which the model may time a segment."""
+        if not (text := " ".join(segment.text.split())):
+            return
+        texts = [text[start:end] for start, end in cue_spans(text, self._layout)]
+        for own, (start, end) in zip(texts, self._times(segment, texts, duration), strict=True):
+            self._count += 1
+            lines = [own[first:last] for first, last in line_spans(own, self._layout.width)]
+            yield write_cue(self._count, start, end, lines, vtt=self._vtt)
+
+    def _times(self, segment: Segment, texts: list[str], duration: float) -> list[tuple[float, float]]:
+        words, start, end = segment.words or (), segment.start, segment.end
+        if self._tight and words and words[0].start < words[-1].end:
+            start, end = words[0].start, words[-1].end
+        start = min(start, duration)
+        end = max(min(end, duration), start + SHORTEST * len(texts))
+        *cuts, total = accumulate(map(_letters, texts))
+        if words:
+            # Counted in letters, each word runs from a little after the last one's end, so that a pause has a place.
+            ends = list(accumulate(_letters(word.text) for word in words))
+            places = [
+                place for first, last in zip([0, *ends], ends, strict=False) for place in (first + 0.25, last - 0.25)
+            ]
+            seconds = [time for word in words for time in (word.start, word.end)]
+            starts, stops = (np.interp(np.add(cuts, side), places, seconds).tolist() for side in (0.25, -0.25))
+            times = list(zip([start, *starts], [*stops, end], strict=True))
+            if all(last - first >= SHORTEST for first, last in times):
+                return times
+        # Without word times, or with some that leave a cue no time at all, each cue gets its share of the segment.
+        spare = end - start - SHORTEST * len(texts)
+        edges = [start + SHORTEST * n + spare * cut / total for n, cut in enumerate(cuts, 1)]
+        return list(zip([start, *edges], [*edges, end], strict=True))
+
+
+def _letters(text: str) -> int:
+    return len("".join(text.split()))
