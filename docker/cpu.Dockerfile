@@ -1,13 +1,13 @@
 # UNBUILT: this file has never been built or run. From the repository's root:
 #
 #   docker build -f docker/cpu.Dockerfile -t seqdraft:cpu .
-#   docker run --init --shm-size 1g -p 127.0.0.1:8000:8000 -v seqdraft:/home/seqdraft \
-#       -e SEQDRAFT_API_KEY seqdraft:cpu t5-small
+#   docker run --init --restart on-failure -p 127.0.0.1:8000:8000 -v seqdraft:/home/seqdraft \
+#       -e SEQDRAFT_API_KEY seqdraft:cpu google-t5/t5-small
 #
 # A container listens on every interface, so it refuses to start without a key, or --allow-no-key after the model.
 FROM python:3.11-slim
 
-ARG EXTRAS=serve
+ARG EXTRAS=serve,audio
 RUN --mount=type=bind,target=/source pip install --no-cache-dir "/source[${EXTRAS}]"
 
 # The home folder holds downloaded checkpoints and exported bundles. A volume there keeps them between runs.

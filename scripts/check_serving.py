@@ -3,7 +3,7 @@
     python scripts/check_serving.py t5-small -i sentences.txt --prefix "translate English to German: "
 
 Every answer is compared with the library's. The exit status is 1 if any check fails. It kills only processes
-that descend from the ones it started. The throughput check needs an otherwise idle machine.
+that descend from the ones it started. The throughput check needs an otherwise idle machine. It needs the ray extra.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ from seqdraft.lines import read_lines
 from seqdraft.serving import generate_dataset, private_ray
 
 PATIENCE = 180  # seconds, after which a request or a start counts as hung
-REPLICA, DATA_WORKER = "ray::ServeReplica", "ray::MapWorker"
+DATA_WORKER = "ray::MapWorker"
 
 Answer = str | int  # the text, or the status of an error; 0 where the connection broke
 
@@ -47,21 +47,23 @@ class Server:
         family = self.process.children(recursive=True)
         (send or self.process.terminate)()
         self.process.wait(60)
+        psutil.wait_procs(family, timeout=1)  # Python's resource tracker ends just after its parent
         return [process for process in family if running(process)]
 
 
 @contextmanager
-def started(model: str | Path, *flags: str) -> Iterator[Server]:
+def started(*arguments: str | Path) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "seqdraft", "serve", str(model), "--port", str(port), *flags]
+    command = [sys.executable, "-m", "seqdraft", "serve", "--port", str(port), *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
         heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it as ignored
         process = psutil.Popen(command, stdout=output, stderr=output, start_new_session=True, preexec_fn=heed)
         server = Server(process, port, log)
         try:
-            wait_until(lambda: "Serving " in log.read_text() or server.process.poll() is not None)
-            if server.process.poll() is not None:
+            with suppress(TimeoutError):
+                wait_until(lambda: "Serving " in log.read_text() or server.process.poll() is not None)
+            if "Serving " not in log.read_text():
                 raise RuntimeError(f"The server did not start:\n{log.read_text()}")
             yield server
         finally:
@@ -69,12 +71,12 @@ def started(model: str | Path, *flags: str) -> Iterator[Server]:
                 server.stop()
 
 
-def wait_until(condition: Callable[[], object]) -> None:
+def wait_until(condition: Callable[[], object], pause: float = 0.02) -> None:
     deadline = time.monotonic() + PATIENCE
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"Still waiting after {PATIENCE} seconds.")
-        time.sleep(0.1)
+        time.sleep(pause)
 
 
 def running(process: psutil.Process) -> bool:
@@ -84,13 +86,23 @@ def running(process: psutil.Process) -> bool:
 
 
 def titled(root: psutil.Process, start: str, end: str = "") -> list[psutil.Process]:
-    """Descendants by the title that Ray gives a worker: its class, and then the method that it is running."""
+    """Descendants by their command line. Ray writes a worker's class there, and the method that it is running."""
     found = []
     for process in root.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             if (title := " ".join(process.cmdline()).strip()).startswith(start) and title.endswith(end):
                 found.append(process)
     return found
+
+
+def replicas_of(root: psutil.Process) -> list[psutil.Process]:
+    return titled(root, "", "--multiprocessing-fork")
+
+
+def listening(root: psutil.Process) -> list[int]:
+    """The ports of a process and its descendants."""
+    sockets = [each for process in (root, *root.children(recursive=True)) for each in process.net_connections()]
+    return [each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN]
 
 
 def beyond_loopback(root: psutil.Process) -> list[str]:
@@ -105,7 +117,12 @@ def beyond_loopback(root: psutil.Process) -> list[str]:
 
 
 def load(
-    url: str, texts: Sequence[str], clients: int, before: Callable[[int], None] = lambda _: None, key: str = ""
+    url: str,
+    texts: Sequence[str],
+    clients: int,
+    before: Callable[[int], None] = lambda _: None,
+    key: str = "",
+    model: str | None = None,
 ) -> list[Answer]:
     """One request a text, with no retries. `before` is told each one's index. A hang raises TimeoutError."""
     answers: dict[int, Answer] = {}
@@ -115,7 +132,7 @@ def load(
         for index, text in todo:
             before(index)
             try:
-                async with session.post(f"{url}/v1/completions", json={"prompt": text}) as response:
+                async with session.post(f"{url}/v1/completions", json={"prompt": text, "model": model}) as response:
                     answers[index] = (await response.json())["choices"][0]["text"] if response.ok else response.status
             except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError):
                 answers[index] = 0
@@ -131,9 +148,9 @@ def load(
 
 def load_with_kill(server: Server, texts: Sequence[str], clients: int, key: str = "") -> list[Answer]:
     """Kill a replica a quarter of the way through, and wait for the one that replaces it."""
-    replicas = titled(server.process, REPLICA)
+    replicas = replicas_of(server.process)
     answers = load(server.url, texts, clients, lambda at: replicas[0].kill() if at == len(texts) // 4 else None, key)
-    wait_until(lambda: len(set(titled(server.process, REPLICA)) - {replicas[0]}) == len(replicas))
+    wait_until(lambda: len(set(replicas_of(server.process)) - {replicas[0]}) == len(replicas))
     return answers
 
 
@@ -170,7 +187,7 @@ def main(
     threads: Annotated[int | None, typer.Option(help="For the library and the server alike.")] = None,
     requests: Annotated[int, typer.Option(min=16)] = 500,
     clients: Annotated[int, typer.Option(min=1, help="Also the library's batch size.")] = 16,
-    least: Annotated[float, typer.Option(help="The share of the library's throughput that passes.")] = 0.7,
+    least: Annotated[float, typer.Option(help="The share of the library's throughput that passes.")] = 0.85,
     failures: Annotated[bool, typer.Option(help="Also kill a replica and a Ray Data worker.")] = True,
 ) -> None:
     texts = [line.text for line in islice((line for line in read_lines(input) if not line.blank), requests)]
@@ -192,6 +209,7 @@ def main(
         library = requests / (time.perf_counter() - start)
 
     flags = ["--prefix", prefix, "--device", device, *(["--threads", str(threads)] if threads else [])]
+    share = 0 if device.startswith("cpu") else 0.5  # of a GPU, for each of two workers
     with started(model, *flags) as server:
         load(server.url, warm, clients)
         start = time.perf_counter()
@@ -206,20 +224,21 @@ def main(
             served >= least * library,
             f"{served:.1f} requests a second, {served / library:.0%} of the library's {library:.1f} at batch {clients}",
         )
-        if failures:
+        report(not (open_sockets := beyond_loopback(server.process)), f"sockets beyond loopback: {open_sockets}")
+
+    if failures:
+        with started(model, *flags, "--replicas", "2", "--gpus-per-replica", str(share)) as server:
             answers = load_with_kill(server, texts, clients)
             errors = [answer for answer in answers if isinstance(answer, int)]
             report(
                 same(answers) + len(errors) == requests and load(server.url, warm, clients) == expected[: len(warm)],
                 f"replica killed and replaced: {same(answers)} right answers, {len(errors)} errors {set(errors) or ''}",
             )
-        report(not (open_sockets := beyond_loopback(server.process)), f"sockets beyond loopback: {open_sockets}")
-        report(not (left := server.stop()), f"processes left after SIGTERM: {left}")
-
-    if failures:
+            report(not (left := server.stop()), f"processes left after SIGTERM: {left}")
         with private_ray():
-            share = {} if device == "cpu" else {"gpus_per_worker": 0.5}
-            outputs = dataset_with_kill(psutil.Process(), model, texts, prefix=prefix, device=device, **share)
+            outputs = dataset_with_kill(
+                psutil.Process(), model, texts, prefix=prefix, device=device, gpus_per_worker=share
+            )
         report(outputs == expected, f"Ray Data worker killed: {same(outputs)} of {requests} outputs are the library's")
     sys.exit(0 if all(passed) else 1)
 

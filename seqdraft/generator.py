@@ -32,7 +32,7 @@ from seqdraft.runtime.settings.options import for_stream, whole_number
 from seqdraft.speech.audio import Sound
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.transcript import Transcript
-from seqdraft.speech.transcription import Segments, transcribe
+from seqdraft.speech.transcription import Segments, atranscribe, transcribe
 
 log = logging.getLogger("seqdraft")
 
@@ -158,6 +158,18 @@ class Generator:
         """
         options |= {"language": language, "task": task, "timestamps": timestamps}
         return transcribe(speech_request_of(self, options), audio)
+
+    async def atranscribe(
+        self,
+        audio: Sound | Sequence[Sound],
+        language: str | Sequence[str | None] | None = None,
+        task: str | None = None,
+        timestamps: bool = True,
+        **options: Any,
+    ) -> Any:
+        """`transcribe` for asyncio. Calls that overlap share batches, and cancelling one frees its rows."""
+        options |= {"language": language, "task": task, "timestamps": timestamps}
+        return await atranscribe(await asyncio.to_thread(speech_request_of, self, options), audio)
 
     def transcribe_stream(
         self,

@@ -119,12 +119,11 @@ class Run:
                     f"{flag(own)} does not apply with --url, which times the server as it is. Leave it out."
                 )
         server, name, given = Server(url, read_key(None)), self.model.model, self.given
-        speech = server.about.get("speech")
-        if speech and name and server.model not in (name, Path(name).name) and Path(name).exists():
+        if server.about.get("speech") and name and not server.serves(name) and Path(name).exists():
             # Without a model, the first argument is a recording.
             given, name = replace(given, files=[Path(name), *(given.files or ())]), None
-        inputs = given.read("speech" if speech else "text")
         server.choose(name)
+        inputs = given.read("speech" if server.about.get("speech") else "text")
         texts, options, clients = inputs.texts, inputs.options, self._clients or [1]
         for unset in (name for name, value in options.items() if value is None):
             raise OptionError(f"A request cannot unset {unset}. Pass --unset to the server instead.")
@@ -145,9 +144,7 @@ class Run:
             flags["do_sample"] = False
         if system.beams != (manifest.generation.get("num_beams") or 1):
             flags["num_beams"] = system.beams
-        words = self._inputs.command(model)
-        if system.clients:  # Ray gives a replica its GPU
-            words, opening["device"] = ["serve", model], system.device.partition(":")[0]
+        words = ["serve", model] if system.clients else self._inputs.command(model)
         return ["seqdraft", *words, *as_arguments(opening | {"drafter": system.drafter} | flags)]
 
     def _peers(self) -> list[str] | None:

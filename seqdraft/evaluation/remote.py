@@ -41,7 +41,14 @@ class Server:
         with self._request("/models") as response:
             self._cards = {card["id"]: card for card in json.load(response)["data"]}
             self.model: str = next(iter(self._cards), "")
-        self.about: dict[str, Any] = self._cards.get(self.model, {}).get("seqdraft", {})  # other servers have none
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """How the chosen model runs. Other servers do not say."""
+        return dict(self._cards.get(self.model, {}).get("seqdraft", {}))
+
+    def serves(self, model: str) -> bool:
+        return not self._cards.keys().isdisjoint({model, Path(model).resolve().name})
 
     def choose(self, model: str | None) -> None:
         """By its name, or by the folder that it was named after. A server with one model needs neither."""
@@ -146,7 +153,7 @@ def _events(response: HTTPResponse) -> Iterator[dict[str, Any]]:
 
 
 def _reason(body: bytes) -> str:
-    """Ray's proxy answers in plain text."""
+    """A proxy may answer in plain text."""
     try:
         return str(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):

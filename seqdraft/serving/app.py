@@ -1,77 +1,39 @@
-"""The HTTP interface: a plain ASGI application around one Generator. It knows nothing of Ray."""
+"""The HTTP interface: a plain ASGI application that checks the key, and routes each request to its model."""
 
 import asyncio
 import hmac
 import logging
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
-import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from seqdraft.errors import InputError, OptionError, SeqdraftError
-from seqdraft.generator import Generator, request_of
-from seqdraft.runtime.request.stream import AsyncStream, Pieces, finished
-from seqdraft.runtime.request.text import TextRequest
-from seqdraft.serving.answers import DocumentAnswer, TextAnswer, outputs
+from seqdraft.bundle.manifest import Task
+from seqdraft.errors import SeqdraftError
 from seqdraft.serving.audio import AudioQuestion, read_form
-from seqdraft.serving.audio_answers import AudioAnswer
-from seqdraft.serving.documents import Rewriting
-from seqdraft.serving.logprobs import Logprobs
+from seqdraft.serving.audio_answers import WARNING_HEADER
+from seqdraft.serving.config import SPARE, ServerConfig
+from seqdraft.serving.endpoint import Endpoint
 from seqdraft.serving.metrics import Metrics, Page, Snapshot
-from seqdraft.serving.protocol import Question, body_limit
-from seqdraft.serving.refusal import HEADERS, Refusal
-from seqdraft.serving.service import service_for, stopping
-from seqdraft.speech.transcript import Segment
+from seqdraft.serving.openapi import document
+from seqdraft.serving.parameters import decode_body
+from seqdraft.serving.protocol import AUDIO, CHAT_ROUTE, ROUTES, Question
+from seqdraft.serving.refusal import Refusal, stopping
+from seqdraft.serving.reply import Reply
 
 log = logging.getLogger("seqdraft")
 
 DISCONNECTED = 499  # never sent: the usual way to count a client that left
-HEAD_START = 0.5  # seconds, at most, by which a request is given up here before Ray's proxy would give it up
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-AUDIO = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
+CHECK_SECONDS = 1  # between looks at whether the models still work
 
 
-@dataclass(frozen=True)
-class ServerConfig:
-    name: str  # what clients call the model
-    max_queue: int
-    max_body_bytes: int | None  # None for the usual limit
-    api_key: str | None = field(default=None, repr=False)
-    options: Mapping[str, Any] = field(default_factory=dict)  # for `generate`, unless a request says otherwise
-    timeout: float = 0  # seconds for a request, or 0 for no limit
-
-
-class Reply:
-    """One request's response: JSON, or server-sent events once the first has gone out."""
-
-    def __init__(self, request: HttpRequest, send: Send) -> None:
-        self.request, self._send = request, send
-        self.arrived = time.perf_counter()
-        self.streaming = False
-
-    async def whole(self, body: bytes, kind: str, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
-        response = Response(body, status, headers or HEADERS.get(status), kind)
-        await response(self.request.scope, self.request.receive, self._send)
-
-    async def json(self, value: object, status: int = 200) -> None:
-        await self.whole(msgspec.json.encode(value), "application/json", status)
-
-    async def events(self, *values: object, last: bool = False) -> None:
-        if not self.streaming:
-            self.streaming = True
-            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        data = [msgspec.json.encode(value) for value in values] + [b"[DONE]"] * last
-        body = b"".join(b"data: %s\n\n" % each for each in data)
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+class Exchange(Reply):
+    endpoint: Endpoint | None = None  # the model that the request is for, once that is known
 
 
 class Application:
@@ -79,53 +41,81 @@ class Application:
 
     def __init__(
         self,
-        generator: Generator,
+        endpoints: Sequence[Endpoint],
         config: ServerConfig,
         replicas: Callable[[], Awaitable[Mapping[int, Snapshot]]] | None = None,
     ) -> None:
+        self.endpoints = {endpoint.name: endpoint for endpoint in endpoints}
         self._config, self._replicas = config, replicas
-        self.service = service = service_for(generator, config.options, config.max_queue)
-        self._card = {"id": config.name, "object": "model", "created": int(time.time()), "owned_by": "seqdraft"}
-        self._card["seqdraft"] = service.description()
-        self.metrics = Metrics(service.running, service.queued)
-        self._most_bytes = body_limit(config.max_body_bytes, service.session.bundle.manifest)
-        text = {COMPLETIONS: partial(self._complete, chat=False), CHAT: partial(self._complete, chat=True)}
-        audio = {path: partial(self._listen, task=task) for path, task in AUDIO.items()}
-        self._own = {"text": text, "speech": audio}[service.task]
-        self._routes: dict[str, tuple[str, Callable[[Reply], Awaitable[None]]]] = {
-            **{path: ("POST", handler) for path, handler in self._own.items()},
-            "/v1/models": ("GET", lambda reply: reply.json({"object": "list", "data": [self._card]})),
-            f"/v1/models/{config.name}": ("GET", lambda reply: reply.json(self._card)),
+        self._services = [endpoint.service for endpoint in endpoints]
+        self._readers: dict[str, list[Endpoint]] = {  # by route: the models that read what the route is sent
+            path: [each for each in endpoints if each.service.task == task] for path, task in ROUTES.items()
+        }
+        self._unassigned = Metrics(lambda: 0, lambda: 0)  # of requests that were refused before a model was chosen
+        self._uploads = 0  # requests whose bodies are being read
+        cards = [endpoint.card for endpoint in endpoints]
+        self._routes: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
+            **{
+                path: ("POST", partial(self._listen if path in AUDIO else self._complete, path))
+                for path, readers in self._readers.items()
+                if readers
+            },
+            "/v1/models": ("GET", partial(Reply.json, value={"object": "list", "data": cards})),
+            **{f"/v1/models/{card['id']}": ("GET", partial(Reply.json, value=card)) for card in cards},
             "/health": ("GET", self._health),
             "/metrics": ("GET", self._report),
+            "/openapi.json": ("GET", self._describe),
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        reply, status = Reply(HttpRequest(scope, receive), send), DISCONNECTED
+        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))  # where another app has mounted this
+        exchange, status = Exchange(HttpRequest(scope, receive), send, self._config), DISCONNECTED
+        if len(readers := self._readers.get(path, [])) == 1:
+            exchange.endpoint = readers[0]
         try:
-            await self._route(reply.request)(reply)
+            await self._route(path, exchange.request)(exchange)
             status = 200
         except ClientDisconnect:
             pass
         except Exception as error:
-            refusal = error if isinstance(error, Refusal) else self._failure(error)
+            refusal = error if isinstance(error, Refusal) else _failure(error, exchange.endpoint)
             status = refusal.status
-            await (reply.events(refusal.body, last=True) if reply.streaming else reply.json(refusal.body, status))
+            await exchange.refuse(refusal)
         finally:
-            if scope["path"] in self._own:
-                self.metrics.requests.labels(status).inc()
+            if readers:
+                (exchange.endpoint.metrics if exchange.endpoint else self._unassigned).requests.labels(status).inc()
 
-    def _route(self, request: HttpRequest) -> Callable[[Reply], Awaitable[None]]:
-        path = request.scope["path"]
+    def snapshot(self) -> Snapshot:
+        unassigned = [family for family in self._unassigned.families() if family.name == "seqdraft_requests"]
+        return {name: endpoint.metrics.families() for name, endpoint in self.endpoints.items()} | {"": unassigned}
+
+    async def broken_model(self) -> str | None:
+        """The name of one that has stopped working."""
+        for name, endpoint in self.endpoints.items():
+            if not await endpoint.service.works():
+                return name
+        return None
+
+    async def supervise(self, ready: Callable[[], object]) -> None:
+        """Raise once a model has stopped working."""
+        ready()
+        while (name := await self.broken_model()) is None:
+            await asyncio.sleep(CHECK_SECONDS)
+        raise SeqdraftError(f"{name} has stopped working. The log above has the cause. Start the server again.")
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new requests, and give those under way this long."""
+        await asyncio.gather(*(service.drain(seconds) for service in self._services))
+
+    def _route(self, path: str, request: HttpRequest) -> Callable[[Exchange], Awaitable[None]]:
         if (key := self._config.api_key) is not None and path != "/health":
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
                 raise Refusal(401, "invalid_api_key", "The API key is missing or wrong. Send it as a Bearer token.")
-        if path in (COMPLETIONS, CHAT, *AUDIO) and path not in self._own:
-            reads = "speech, not text" if self.service.task == "speech" else "text, not speech"
-            raise Refusal(400, "wrong_route", f"{self._config.name} reads {reads}. Use {' or '.join(self._own)}.")
+        if path in ROUTES and path not in self._routes:
+            raise _wrong_route(next(iter(self.endpoints.values())), ROUTES[path])
         if path not in self._routes:
             raise Refusal(404, "not_found", f"There is no {path:.100} here. Use: {', '.join(self._routes)}.")
         method, handler = self._routes[path]
@@ -133,125 +123,82 @@ class Application:
             raise Refusal(405, "wrong_method", f"{path} takes {method}, not {request.method}.")
         return handler
 
-    async def _report(self, reply: Reply) -> None:
-        snapshots = await self._replicas() if self._replicas else {0: self.metrics.snapshot()}
-        await reply.whole(Page(snapshots).render(), CONTENT_TYPE_LATEST)
+    def _choose(self, path: str, name: object, exchange: Exchange) -> Endpoint:
+        """A request need not name its model if only one reads what its route is sent."""
+        readers = self._readers[path]
+        names = ", ".join(repr(endpoint.name) for endpoint in readers)
+        if not isinstance(name, str):  # if it is given at all, the check of its type comes with the other parameters'
+            if len(readers) > 1:
+                raise Refusal(
+                    400, "invalid_value", f"Several models are served. Set model to one of: {names}.", "model"
+                )
+            return readers[0]
+        if name not in self.endpoints:
+            raise Refusal(404, "model_not_found", f"There is no model {name!r:.100} here. Use: {names}.", "model")
+        exchange.endpoint = endpoint = self.endpoints[name]
+        if endpoint not in readers:
+            raise _wrong_route(endpoint, ROUTES[path])
+        return endpoint
 
-    async def _health(self, reply: Reply) -> None:
-        if self.service.stopping:
-            raise stopping()
-        if not await self.service.works():
-            raise Refusal(503, "model_failed", "The model has stopped working. The server's log has the cause.")
-        await reply.json({"status": "ok"})
+    async def _complete(self, path: str, exchange: Exchange) -> None:
+        with self._uploading():
+            body = b"".join([chunk async for chunk in exchange.body(self._config.body_limit("text"))])
+        fields = decode_body(body)
+        await self._choose(path, fields.get("model"), exchange).complete(Question(fields, path == CHAT_ROUTE), exchange)
 
-    async def _complete(self, reply: Reply, chat: bool) -> None:
-        question = Question(b"".join([chunk async for chunk in self._body(reply.request)]), chat)
-        await self._attend(question.model, question.outputs, partial(self._answer, question), reply)
-
-    async def _listen(self, reply: Reply, task: str) -> None:
-        form = await read_form(reply.request.headers, self._body(reply.request))
+    async def _listen(self, path: str, exchange: Exchange) -> None:
+        with self._uploading():
+            form = await read_form(exchange.request.headers, exchange.body(self._config.body_limit("speech")))
         try:
-            question = AudioQuestion(form, task)
-            await self._attend(question.model, 1, partial(self._transcribe, question), reply)
+            endpoint = self._choose(path, form.get("model") or None, exchange)
+            await endpoint.transcribe(AudioQuestion(form, AUDIO[path]), exchange)
         finally:
             await form.close()
 
-    async def _transcribe(self, question: AudioQuestion, reply: Reply) -> None:
-        answer = AudioAnswer(question, self.service.session)
-
-        async def tell(segment: Segment) -> None:
-            if not reply.streaming:
-                self.metrics.first_piece.observe(time.perf_counter() - reply.arrived)
-            await reply.events(answer.delta(segment))
-
-        result = await question.transcript(self.service.generator, self._config.options, self.service.threads, tell)
-        self.metrics.completed(0, [result], time.perf_counter() - reply.arrived)
-        if question.stream:
-            await reply.events(answer.done(result), last=True)
-        else:
-            await reply.whole(*answer.whole(result), headers=answer.headers(result))
-
-    async def _attend(
-        self, model: str | None, outputs: int, answer: Callable[[Reply], Awaitable[None]], reply: Reply
-    ) -> None:
-        """Answer, unless the queue is full, or the client leaves, or time runs out."""
-        if model not in (None, name := self._config.name):
-            raise Refusal(404, "model_not_found", f"The model here is {name!r}, not {model!r:.100}.", "model")
-        with self.service.place_for(outputs):
-            # The body has been read, so the only message still to come is that the client has left.
-            rivals = answer(reply), reply.request.receive(), self.service.out_of_time.wait()
-            answered, left, stopped = tasks = [asyncio.ensure_future(each) for each in rivals]
-            try:
-                # Ray's proxy has the same limit. But a client's header can turn that off, and its 408 invites a retry.
-                seconds = self._config.timeout - min(HEAD_START, self._config.timeout / 10)
-                await asyncio.wait(tasks, timeout=seconds or None, return_when=asyncio.FIRST_COMPLETED)
-                if answered.done():
-                    if self.service.stopping:  # the answer has left the proxy only once its connection is done with
-                        await asyncio.wait([left, stopped], timeout=1, return_when=asyncio.FIRST_COMPLETED)
-                    answered.result()
-                    return
-                late = Refusal(
-                    408, "timeout", f"There was no answer in {self._config.timeout:g} seconds. Ask for less."
-                )
-                raise ClientDisconnect() if left.done() else stopping() if stopped.done() else late
-            finally:
-                for task in tasks:
-                    task.cancel()
-
-    async def _answer(self, question: Question, reply: Reply) -> None:
-        session, wanted = self.service.session, question.alternatives
-        options = question.options(self._config.options, session.bundle.manifest)
-        if question.document:
-            await self._rewrite(question, options, reply)
-            return
-        logprobs = None if wanted is None else Logprobs(session.text, wanted, question.chat)
-        observer = logprobs.observe if logprobs and wanted else None
+    @contextmanager
+    def _uploading(self) -> Iterator[None]:
+        """A request joins its model's queue only once its body is read. This bounds the bodies that are held before."""
+        if self._uploads >= self._config.max_queue * len(self.endpoints) + SPARE:
+            raise Refusal(429, "queue_full", "Too many requests are being uploaded. Try again shortly.")
+        self._uploads += 1
         try:
-            request = await asyncio.to_thread(request_of, self.service.generator, question.prompts, options, observer)
-            stream = AsyncStream(Pieces(request, request.results)) if question.stream else None
-        except (InputError, OptionError) as error:
-            raise question.refusal(error) from error
-        answer = TextAnswer(self._config.name, question, request, logprobs)
-        with self.service.counting(request.job):
-            await (self._stream(stream, answer, reply) if stream else self._whole(request, answer, reply))
+            yield
+        finally:
+            self._uploads -= 1
 
-    async def _rewrite(self, question: Question, options: Mapping[str, Any], reply: Reply) -> None:
-        rewrites = await (work := Rewriting(self.service, question, options)).run()
-        answer = DocumentAnswer(self._config.name, question, rewrites, work.ignored)
-        self.metrics.completed(answer.prompt_tokens, answer.results, time.perf_counter() - reply.arrived)
-        await reply.json(answer.whole())
+    async def _report(self, reply: Reply) -> None:
+        snapshots = await self._replicas() if self._replicas else {0: self.snapshot()}
+        await reply.whole(Page(snapshots).render(), CONTENT_TYPE_LATEST)
 
-    async def _whole(self, request: TextRequest, answer: TextAnswer, reply: Reply) -> None:
-        await finished(self.service.session.scheduler, request.job)
-        results = request.results()
-        self.metrics.completed(answer.prompt_tokens, outputs(results), time.perf_counter() - reply.arrived)
-        await reply.json(answer.whole(results))
+    async def _health(self, reply: Reply) -> None:
+        if any(service.stopping for service in self._services):
+            raise stopping()
+        if await self.broken_model() is not None:
+            raise Refusal(503, "model_failed", "A model has stopped working. The server's log has the cause.")
+        await reply.json({"status": "ok"})
 
-    async def _stream(self, stream: AsyncStream, answer: TextAnswer, reply: Reply) -> None:
-        if opening := answer.opening():
-            await reply.events(opening)
-        async for piece in stream:
-            if chunk := answer.chunk(piece):
-                if not reply.streaming:
-                    self.metrics.first_piece.observe(time.perf_counter() - reply.arrived)
-                await reply.events(chunk)
-        assert stream.result is not None
-        self.metrics.completed(answer.prompt_tokens, [stream.result], time.perf_counter() - reply.arrived)
-        await reply.events(*answer.last_chunks(stream.result), last=True)
+    async def _describe(self, reply: Reply) -> None:
+        names = {path: [endpoint.name for endpoint in readers] for path, readers in self._readers.items() if readers}
+        keyed = self._config.api_key is not None
+        await reply.json(document(names, keyed, reply.request.scope.get("root_path", "")))
 
-    async def _body(self, request: HttpRequest) -> AsyncGenerator[bytes, None]:
-        """One that states too great a length is refused unread."""
-        size, most, stated = 0, self._most_bytes, request.headers.get("content-length", "")
-        refusal = Refusal(413, "body_too_large", f"The body is over {most:,} bytes. Send less in one request.")
-        if stated.isdecimal() and float(stated) > most:
-            raise refusal
-        async for chunk in request.stream():
-            if (size := size + len(chunk)) > most:
-                raise refusal
-            yield chunk
 
-    def _failure(self, error: Exception) -> Refusal:
-        log.error("A request failed", exc_info=error)
-        self.service.suspect = True
-        cause = str(error) if isinstance(error, SeqdraftError) else "The server's log has the cause."
-        return Refusal(500, "generation_failed", f"Generation failed. {cause}")
+def with_cors(application: ASGIApp, config: ServerConfig) -> ASGIApp:
+    """A browser's preflight carries no key, so it is answered outside the application."""
+    if not config.cors_origins:
+        return application
+    exposed = ("retry-after", "x-should-retry", WARNING_HEADER)
+    return CORSMiddleware(application, tuple(config.cors_origins), ("GET", "POST"), ("*",), expose_headers=exposed)
+
+
+def _wrong_route(endpoint: Endpoint, sent: Task) -> Refusal:
+    own = " or ".join(path for path, task in ROUTES.items() if task == endpoint.service.task)
+    return Refusal(400, "wrong_route", f"{endpoint.name} reads {endpoint.service.task}, not {sent}. Use {own}.")
+
+
+def _failure(error: Exception, endpoint: Endpoint | None) -> Refusal:
+    log.error("A request failed", exc_info=error)
+    if endpoint:
+        endpoint.service.suspect = True
+    cause = str(error) if isinstance(error, SeqdraftError) else "The server's log has the cause."
+    return Refusal(500, "generation_failed", f"Generation failed. {cause}")

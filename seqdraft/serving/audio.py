@@ -15,6 +15,7 @@ from seqdraft.generator import Generator, session_of, speech_request_of
 from seqdraft.linebreaks import WIDEST, checked_layout
 from seqdraft.serving.parameters import BOOKKEEPING
 from seqdraft.serving.refusal import Refusal
+from seqdraft.serving.service import Service
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.subtitles import with_word_times
 from seqdraft.speech.transcript import Segment, Transcript
@@ -59,7 +60,6 @@ class AudioQuestion:
         if not isinstance(upload := form.get("file"), UploadFile):
             raise Refusal(400, "invalid_value", "The request has no file. Upload the audio under that name.", "file")
         self._file, self.task, self._fields = upload.file, task, (fields := _read(form))
-        self.model: str | None = fields.get("model")
         self.format: str = fields.get("response_format", "json")
         self.stream: bool = fields.get("stream", False)
         self.words, self.logprobs = "word" in fields.get(GRANULARITIES, ()), "include" in fields
@@ -78,15 +78,12 @@ class AudioQuestion:
             raise Refusal(400, "invalid_value", "Send language or languages, but not both.", "languages")
 
     async def transcript(
-        self,
-        generator: Generator,
-        defaults: Mapping[str, Any],
-        threads: Executor,
-        tell: Callable[[Segment], Awaitable[None]],
+        self, service: Service, defaults: Mapping[str, Any], tell: Callable[[Segment], Awaitable[None]]
     ) -> Transcript:
         """A stream's segments go to `tell` as they are settled. Cancelling this frees its row within a step."""
+        generator, threads = service.generator, service.threads
         try:
-            plan = await asyncio.to_thread(self._plan, generator, defaults)
+            plan = await service.prepare(self._plan, generator, defaults)
             try:
                 if self.stream:
                     return await self._streamed(Segments(plan, self._file, generator), threads, tell)

@@ -1,4 +1,4 @@
-"""One replica's Prometheus metrics, and several replicas' as one page."""
+"""One model's Prometheus metrics, and those of every model and replica as one page."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -11,7 +11,7 @@ from seqdraft.speech.transcript import Transcript
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 TOKENS = (1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
-Snapshot = list[Metric]
+Snapshot = dict[str, list[Metric]]  # one replica's, by model
 
 
 class Metrics:
@@ -39,7 +39,7 @@ class Metrics:
             self._written.inc(len(result.token_ids))
             self._per_step.observe(len(result.token_ids) / max(1, result.steps))
 
-    def snapshot(self) -> Snapshot:
+    def families(self) -> list[Metric]:
         return list(self._registry.collect())
 
 
@@ -52,11 +52,12 @@ class Page(Collector):
     def collect(self) -> Iterator[Metric]:
         merged: dict[str, Metric] = {}
         for replica, snapshot in sorted(self._replicas.items()):
-            for family in snapshot:
+            for model, family in ((name, each) for name, families in snapshot.items() for each in families):
+                labels = {"model": model, "replica": str(replica)}
                 target = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 for sample in family.samples:
                     if not sample.name.endswith("_created"):
-                        target.add_sample(sample.name, sample.labels | {"replica": str(replica)}, sample.value)
+                        target.add_sample(sample.name, sample.labels | labels, sample.value)
         return iter(merged.values())
 
     def render(self) -> bytes:

@@ -67,6 +67,7 @@ class Prediction(msgspec.Struct):
     content: str | list[Part]
 
 
+READING_TYPES: dict[str, Any] = {"truncate": Positive, "src_lang": str, "tgt_lang": str}
 COMMON: dict[str, Any] = dict.fromkeys(SETTINGS, Any) | {  # the library checks its own
     "model": str,
     "max_tokens": Positive,
@@ -97,12 +98,15 @@ COMPLETION = {"prompt": str | Annotated[list[str | int | list[int]], Meta(min_le
 CHAT = {"messages": Annotated[list[Message], Meta(min_length=1)], "logprobs": bool, "top_logprobs": Alternatives}
 
 
-def read_fields(body: bytes, types: Mapping[str, Any]) -> dict[str, Any]:
-    """The parameters among `types` that the body gives, checked."""
+def decode_body(body: bytes) -> dict[str, Any]:
     try:
-        fields = msgspec.json.decode(body, type=dict[str, Any])
+        return msgspec.json.decode(body, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Refusal(400, "invalid_json", f"The body must be a JSON object in UTF-8: {error}.") from error
+
+
+def read_fields(fields: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters among `types` that a body gives, checked."""
     declined = [offer for offer, choice in OFFERS.items() if fields.get(choice) == "none"]
     checked = {}
     for name, value in fields.items():

@@ -7,13 +7,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from seqdraft.bundle.manifest import Manifest
+from seqdraft.bundle.manifest import Manifest, Task
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.request.inputs import Item, listed
 from seqdraft.runtime.settings.options import for_stream
 from seqdraft.serving.parameters import CHAT, COMMON, COMPLETION, SETTINGS, StreamOptions, read_fields, text_of
 from seqdraft.serving.refusal import Refusal
 
+COMPLETIONS_ROUTE, CHAT_ROUTE = "/v1/completions", "/v1/chat/completions"
+AUDIO = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}  # by route, Whisper's task
+ROUTES: dict[str, Task] = {COMPLETIONS_ROUTE: "text", CHAT_ROUTE: "text", **dict.fromkeys(AUDIO, "speech")}
 RENAMED = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
@@ -28,21 +31,15 @@ DOCUMENT = ("split", "format", "field", "glossary", "max_line_width")
 INSTRUCTED = ("t5", "mt5", "umt5", "t5gemma")  # families that are told their task by the start of their source
 
 
-def body_limit(given: int | None, manifest: Manifest) -> int:
-    """25 MiB is OpenAI's limit for audio, by which its clients already split their files."""
-    return given or (25 << 20 if manifest.architecture.audio else 1 << 20)
-
-
 class Question:
     """A request's body. What it leaves out or gives as null is left to the server's flags, then to the checkpoint."""
 
-    def __init__(self, body: bytes, chat: bool) -> None:
+    def __init__(self, body: Mapping[str, Any], chat: bool) -> None:
         self.chat = chat
         self._fields = fields = read_fields(body, (CHAT if chat else COMPLETION) | COMMON)
         self.about = "messages" if chat else "prompt"
         if self.about not in fields:
             raise Refusal(400, "invalid_value", f"The request has no {self.about}. Add that.", self.about)
-        self.model: str | None = fields.get("model")
         self.stream: bool = fields.get("stream", False)
         self.echo: bool = fields.get("echo", False)
         self.edits: bool = fields.get("edits", False)

@@ -17,3 +17,11 @@ class Refusal(Exception):
         self.status = status
         kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def stopping() -> Refusal:
+    return Refusal(503, "stopping", "The server is stopping. Send the request again.")
+
+
+def too_late(seconds: float) -> Refusal:
+    return Refusal(408, "timeout", f"There was no answer in {seconds:g} seconds. Ask for less.")

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,11 +16,15 @@ from seqdraft.generator import Generator, request_of, session_of, speech_request
 from seqdraft.runtime.loop import BATCH_SIZE, Job
 from seqdraft.runtime.request.stream import finished
 from seqdraft.runtime.settings.options import FIELDS, resolve
-from seqdraft.serving.refusal import Refusal
+from seqdraft.serving.refusal import Refusal, stopping
 from seqdraft.speech.options import RECORDINGS
 from seqdraft.speech.recording import RATE
 
 log = logging.getLogger("seqdraft")
+
+PREPARING = 2  # threads that check and tokenise one model's requests
+
+Prepared = TypeVar("Prepared")
 
 
 class Service(ABC):
@@ -30,10 +34,12 @@ class Service(ABC):
         self._held = 0  # outputs of all the requests that were let in and are not yet answered
         self.jobs: set[Job] = set()
         self.suspect = False  # a request has failed, and nothing has shown since whether the model still works
-        self.stopping, self.out_of_time = False, asyncio.Event()
+        self.stopping = False
+        self._deadlines: set[asyncio.Future[None]] = set()  # one for each request, which ends it at a stop
         self.task = self.session.bundle.manifest.architecture.task
         # A recording or a document is read and cut up on a thread of its own. The pieces share the loop's batch.
         self.threads = ThreadPoolExecutor(max(BATCH_SIZE, options.get("batch_size") or 0), "seqdraft-reader")
+        self._tokenising = ThreadPoolExecutor(PREPARING, "seqdraft-prepare")
 
     @abstractmethod
     def running(self) -> int: ...
@@ -63,6 +69,10 @@ class Service(ABC):
             "speech": self.task == "speech",
         }
 
+    async def prepare(self, function: Callable[..., Prepared], *arguments: Any) -> Prepared:
+        """Run on this model's own threads, so that another model's requests never wait behind this one's."""
+        return await asyncio.wrap_future(self._tokenising.submit(function, *arguments))
+
     async def works(self) -> bool:
         """A failure may be one input's or the device's. Only a short trial can tell."""
         if self.suspect:
@@ -77,12 +87,13 @@ class Service(ABC):
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, and give those under way this long."""
         self.stopping = True
-        asyncio.get_running_loop().call_later(seconds, self.out_of_time.set)
+        asyncio.get_running_loop().call_later(seconds, self._give_up)
         while self._held:
             await asyncio.sleep(0.05)
 
     @contextmanager
-    def place_for(self, outputs: int) -> Iterator[None]:
+    def place_for(self, outputs: int) -> Iterator[asyncio.Future[None]]:
+        """Hold a request's place in the queue. The future is done if the server stops, and will wait no longer."""
         most = self._max_queue
         if self.stopping:
             raise stopping()
@@ -92,9 +103,11 @@ class Service(ABC):
         if self._held + outputs > most:
             raise Refusal(429, "queue_full", f"The queue is full: it holds {most:,} outputs. Try again shortly.")
         self._held += outputs
+        self._deadlines.add(deadline := asyncio.get_running_loop().create_future())
         try:
-            yield
+            yield deadline
         finally:
+            self._deadlines.remove(deadline)
             self._held -= outputs
 
     @contextmanager
@@ -106,6 +119,10 @@ class Service(ABC):
         finally:
             job.cancelled = True
             self.jobs.remove(job)
+
+    def _give_up(self) -> None:
+        for deadline in self._deadlines:
+            deadline.cancel()
 
     def _warm_up(self, usual_rows: int) -> None:
         # Each request is a call of its own, so they are capped together.
@@ -167,7 +184,3 @@ class SpeechService(Service):
 def service_for(generator: Generator, options: Mapping[str, Any], max_queue: int) -> Service:
     task = session_of(generator).bundle.manifest.architecture.task
     return (SpeechService if task == "speech" else TextService)(generator, options, max_queue)
-
-
-def stopping() -> Refusal:
-    return Refusal(503, "stopping", "The server is stopping. Send the request again.")

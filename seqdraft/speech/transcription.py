@@ -1,16 +1,20 @@
 """One call to transcribe: the windows of several recordings, sharing the loop."""
 
+import asyncio
 import logging
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from numbers import Number
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from seqdraft.errors import InputError, Option, OptionError
+from seqdraft.errors import InputError, Option, OptionError, SeqdraftError
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.search.base import Search
-from seqdraft.speech.options import FOR_EACH
+from seqdraft.runtime.session import Session
+from seqdraft.speech.options import FOR_EACH, WINDOWS
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import Probe
 from seqdraft.speech.transcriber import Steps, Transcriber
@@ -20,6 +24,9 @@ log = logging.getLogger("seqdraft")
 
 # A recording's index, with its next window, or why it cannot be read, or None once it is finished.
 Event = tuple[int, Window | InputError | None]
+
+# Calls from asyncio are long, so they have threads of their own, and leave the event loop's to other work.
+_threads = WeakKeyDictionary[Session, ThreadPoolExecutor]()
 
 
 def listed_recordings(audio: Any) -> tuple[list[Any], bool]:
@@ -132,6 +139,14 @@ def transcribe(request: SpeechRequest, audio: Any) -> Transcript | list[Transcri
                 failed[index] = Transcript(text="", language=None, segments=(), duration=0, steps=0, error=event.reason)
     results = [failed.get(index) or whole_transcript(each) for index, each in enumerate(windows)]
     return results[0] if single else results
+
+
+async def atranscribe(request: SpeechRequest, audio: Any) -> Transcript | list[Transcript]:
+    threads = _threads.setdefault(request.session, ThreadPoolExecutor(WINDOWS, "seqdraft-transcribe"))
+    try:
+        return await asyncio.wrap_future(threads.submit(transcribe, request, audio))
+    finally:
+        request.error = SeqdraftError("The call is over.")  # if it was cancelled, its thread stops after the step
 
 
 class Segments(Iterator[Segment]):

@@ -23,7 +23,7 @@ from seqdraft.evaluation.workload import Workload
 from tests import tiny
 from tests.cli.running import run as plainly
 from tests.engines.null_gpu.conftest import on_null_gpu  # noqa: F401
-from tests.serving.conftest import site  # noqa: F401
+from tests.serving.conftest import hosted, site  # noqa: F401
 from tests.speech import whispers
 from tests.speech.conftest import whisper, whisper_bundle  # noqa: F401
 

@@ -35,13 +35,13 @@ class Site:
     def text(self, prompt, **parameters):
         return self.complete(prompt, **parameters).choices[0].text
 
-    def send(self, path, body=None, headers=None):
+    def send(self, path, body=None, headers=None, method=None):
         """-> the open connection, with the response still to be read"""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         if headers is None:
             headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers)
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
         return connection
 
     def ask(self, path, body=None, headers=None):

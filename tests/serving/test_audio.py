@@ -28,7 +28,7 @@ def model(request):
 @pytest.fixture
 def server(model, site):
     server = site({"temperature": 0}, model, max_body_bytes=None)
-    server.application.service.warm_up()
+    server.service.warm_up()
     return server
 
 
@@ -131,7 +131,7 @@ def test_requests_share_batches_and_a_timeout_frees_its_row(server, site, model,
     with pytest.raises(openai.APIStatusError, match="408"):
         ask(hasty, talk)
     sizes.clear()
-    wait_until(lambda: not hasty.application.service.running())
+    wait_until(lambda: not hasty.service.running())
     assert len(sizes) <= 2
 
 
@@ -154,8 +154,8 @@ def test_bad_requests_are_named(server, talk):
         assert caught.value.param == name
     for kind in ("application/json", "multipart/form-data", "multipart/form-data; boundary=x"):
         assert server.ask(ROUTE, b"{}", {"content-type": kind})[0] == 400
-    assert not server.application.service.suspect
-    server.application.service.suspect = True
+    assert not server.service.suspect
+    server.service.suspect = True
     assert server.ask("/health")[0] == 200
 
 

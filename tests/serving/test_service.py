@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import pytest
@@ -132,7 +133,12 @@ def test_health_fails_after_a_fault_only_for_as_long_as_that_lasts(gated):
     assert server.ask("/health")[0] == 200
 
 
-def test_the_timeout_holds_in_the_replica(gated):
+def test_a_body_that_never_ends_runs_out_of_time(site):
+    with closing(site(timeout=0.2).send("/v1/completions", b"{", {"content-length": "9"})) as connection:
+        assert connection.getresponse().status == 408
+
+
+def test_a_request_runs_out_of_time_and_is_not_retried(gated):
     server = gated[1](timeout=0.2)
     assert server.ask("/v1/completions", {"prompt": "ban"}, {"x-request-timeout-seconds": "0"})[0] == 408
     assert held(server) == 0
@@ -158,7 +164,7 @@ def test_a_document_that_runs_out_of_time_frees_its_rows_and_a_failure_is_not_it
 def test_a_drain_answers_what_is_under_way_and_tells_the_rest_to_retry(gated, in_time):
     gate, start = gated
     server = start()
-    service, loops = server.application.service, []
+    service, loops = server.service, []
 
     async def note_loop(reply):
         loops.append(asyncio.get_running_loop())

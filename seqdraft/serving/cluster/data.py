@@ -8,8 +8,9 @@ from typing import Any
 from seqdraft.errors import InputError, Option, OptionError, SeqdraftError
 from seqdraft.runtime.request.notices import lost_text
 from seqdraft.runtime.settings.options import whole_number
-from seqdraft.serving.instance import is_private, require_ray
-from seqdraft.serving.workers import ModelToOpen, place
+from seqdraft.serving.cluster.instance import is_private, require_ray
+from seqdraft.serving.cluster.workers import place
+from seqdraft.serving.config import ModelToOpen
 
 log = logging.getLogger("seqdraft")
 
@@ -49,7 +50,7 @@ def generate_dataset(
     if any(name.startswith("accept_") for name in options):
         log.warning("Relaxed acceptance is lossy: outputs may differ from the model's own.")
     source = ModelToOpen(os.fspath(model), **{name: options.pop(name) for name in LOADING if name in options})
-    placed, resources = place(source.exported() if is_private() else source, workers, gpus_per_worker)
+    (placed,), resources = place([source.exported() if is_private() else source], workers, gpus_per_worker)
     if workers > 1:  # a block goes to one worker, however large it is
         dataset = dataset.repartition(target_num_rows_per_block=rows_per_task)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of retries, with no successor yet

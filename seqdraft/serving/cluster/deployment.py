@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -12,32 +13,41 @@ from ray.serve.config import BackpressureConfig
 from ray.serve.exceptions import RayServeException
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.serving.app import ServerConfig
-from seqdraft.serving.board import Board
-from seqdraft.serving.instance import is_private
-from seqdraft.serving.ray_internals import serve_client
-from seqdraft.serving.replica import DRAIN_SECONDS, Replica
-from seqdraft.serving.workers import ModelToOpen, place
+from seqdraft.serving.cluster.board import Board
+from seqdraft.serving.cluster.ray_internals import serve_client
+from seqdraft.serving.cluster.replica import Replica
+from seqdraft.serving.cluster.workers import place
+from seqdraft.serving.config import DRAIN_SECONDS, SPARE, ModelToOpen, ServerConfig
 
 NAME = "seqdraft"
-SPARE = 64  # requests past the queue's bound that a replica takes: refusals, health checks and scrapes
+HEAD_START = 0.5  # seconds, at most, by which a replica gives a request up before Ray's proxy would
 FLUSH_SECONDS = 0.3  # for the last answers to pass from the replicas through the proxy
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
 @contextmanager
 def deployed(
-    model: ModelToOpen, config: ServerConfig, *, host: str, port: int, replicas: int, gpus: float | None
+    models: Mapping[str, ModelToOpen],
+    options: Mapping[str, Any],
+    config: ServerConfig,
+    *,
+    host: str,
+    port: int,
+    replicas: int,
+    gpus: float | None,
 ) -> Iterator[None]:
     """Serve on the Ray instance that this process has joined, for the length of the block."""
-    model, resources = place(model, replicas, gpus)
+    placed, resources = place(list(models.values()), replicas, gpus)
+    models, held = dict(zip(models, placed, strict=True)), config.max_queue * len(models)
+    # Ray's proxy has the same timeout. But a client's header can turn that off, and its 408 invites a retry.
+    config = replace(config, head_start=min(HEAD_START, config.timeout / 10))
     deployment = serve.deployment(
         serve.ingress()(Replica),
         num_replicas=replicas,
         ray_actor_options=resources,
-        max_ongoing_requests=config.max_queue + SPARE,
+        max_ongoing_requests=held + SPARE,
         # At the proxy, for all replicas together. Every request counts there until it has been handed over.
-        max_queued_requests=config.max_queue * replicas + SPARE,
+        max_queued_requests=held * replicas + SPARE,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),
         health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.2,
@@ -47,7 +57,7 @@ def deployed(
     )
     board = ray.remote(num_cpus=0, max_restarts=-1)(Board).remote()
     with _proxy({"host": host, "port": port, "request_timeout_s": config.timeout or None}):
-        _start(deployment.bind(model, config, board, is_private(), replicas > 1), board, replicas)
+        _start(deployment.bind(models, options, config, board, replicas > 1), board, replicas)
         try:
             yield
         finally:
@@ -86,7 +96,7 @@ def _start(application: Any, board: Any, replicas: int) -> None:
 def _proxy(http: dict[str, Any]) -> Iterator[None]:
     """Start Serve, or join the one that a cluster has. Afterwards remove only what was ours."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    running, private = serve_client(), is_private()
+    running = serve_client()
     if running is None:
         try:
             serve.start("HeadOnly", http, logging_config=LOGGING)
@@ -104,7 +114,6 @@ def _proxy(http: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        if running is not None or not private:  # our own instance goes all at once, so it never answers 404
-            serve.delete(NAME)
-            if running is None and not serve.status().applications:
-                serve.shutdown()
+        serve.delete(NAME)
+        if running is None and not serve.status().applications:
+            serve.shutdown()

@@ -3,17 +3,15 @@
 import logging
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.util import find_spec
 
 import psutil
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.extras import install_command
-from seqdraft.serving.ray_internals import kept_private
+from seqdraft.extras import require
+from seqdraft.serving.cluster.ray_internals import kept_private
 
 PRIVATE = "seqdraft_private"  # a Ray resource that marks an instance as ours alone
 
@@ -25,17 +23,7 @@ ENVIRONMENT = {
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # these two listen on every interface
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
 }
-# Ray's processes share the cores with the model, so they do as little as they can. The user's own values win.
-TUNING = {
-    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray warns of its own use of its own API
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",  # on a busy machine, Ray would kill a proxy that is still loading
-    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
-    "RAY_SERVE_PROXY_USE_GRPC": "1",  # less work for each request than an actor call
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # our handlers never block
-}
+TUNING = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}  # Ray warns of its own use of its own API
 SYSTEM = {
     "enable_metrics_collection": False,
     "enable_worker_prestart": False,
@@ -46,9 +34,7 @@ SYSTEM = {
 
 
 def require_ray() -> None:
-    for module in ("ray", "starlette", "prometheus_client", "pyarrow"):
-        if find_spec(module) is None:
-            raise SeqdraftError(f"This needs {module}, which the serve extra brings: {install_command('serve')}")
+    require("ray", "Running on Ray", "ray", "pyarrow")
 
 
 @contextmanager
@@ -58,7 +44,7 @@ def private_ray() -> Iterator[None]:
     # gRPC would send Ray's traffic to a company's http_proxy. It reads no_proxy only if this is not set.
     exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
     direct = {"no_grpc_proxy": ",".join(filter(None, ("127.0.0.1,localhost,::1", exempt)))}
-    with environment(TUNING | dict(os.environ) | ENVIRONMENT | direct), sigterm_restored(), ExitStack() as stack:
+    with _environment(TUNING | dict(os.environ) | ENVIRONMENT | direct), sigterm_restored(), ExitStack() as stack:
         import ray
 
         from seqdraft.engines.ort.cpu import available_cores
@@ -67,28 +53,27 @@ def private_ray() -> Iterator[None]:
             raise SeqdraftError("Ray is already running in this process. Use that instance, or call ray.shutdown().")
         others = set(psutil.Process().children())
         stack.enter_context(kept_private())
-        with _children_deaf_to_stops():
-            try:
-                ray.init(
-                    "local",
-                    num_cpus=available_cores(),
-                    resources={PRIVATE: 1, "TPU": 0},  # a TPU would be looked up in a metadata service
-                    include_dashboard=False,
-                    logging_level=logging.WARNING,
-                    _system_config=dict(SYSTEM),
-                )
-            except Exception as error:  # Ray raises the bare class
-                raise SeqdraftError(
-                    f"Ray could not start: {error}\nIts logs are in {os.environ.get('RAY_TMPDIR', '/tmp')}/ray. "
-                    "If the machine is overloaded, try again."
-                ) from error
-            finally:
-                stack.callback(_stop, set(psutil.Process().children()) - others)
+        try:
+            ray.init(
+                "local",
+                num_cpus=available_cores(),
+                resources={PRIVATE: 1, "TPU": 0},  # a TPU would be looked up in a metadata service
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+                _system_config=dict(SYSTEM),
+            )
+        except Exception as error:  # Ray raises the bare class
+            raise SeqdraftError(
+                f"Ray could not start: {error}\nIts logs are in {os.environ.get('RAY_TMPDIR', '/tmp')}/ray. "
+                "If the machine is overloaded, try again."
+            ) from error
+        finally:
+            stack.callback(_stop, set(psutil.Process().children()) - others)
         yield
 
 
 @contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
     """Set variables for the length of the block."""
     before = dict(os.environ)
     os.environ.update(values)
@@ -109,22 +94,6 @@ def sigterm_restored() -> Iterator[None]:
     finally:
         if before is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, before)
-
-
-@contextmanager
-def _children_deaf_to_stops() -> Iterator[None]:
-    """systemd and `timeout` signal every process at once. Those started here inherit a mask, and wait for us."""
-    if sys.platform == "win32":
-        yield
-        return
-    handler = signal.getsignal(signal.SIGTERM)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
-    try:
-        yield
-    finally:
-        if callable(handler) and signal.getsignal(signal.SIGTERM) is not handler:  # Ray installs one of its own
-            signal.signal(signal.SIGTERM, handler)
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

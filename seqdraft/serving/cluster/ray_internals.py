@@ -10,7 +10,6 @@ def kept_private() -> Iterator[None]:
     """For the life of a private instance."""
     from ray._private import node, ray_constants
 
-    kill = node.Node.kill_all_processes
     with (
         # Ray reads these two on import, which may have been earlier. With the second, a program under
         # `uv run` would have its folder copied and its packages fetched again for each worker.
@@ -19,8 +18,6 @@ def kept_private() -> Iterator[None]:
         # With the dashboard and usage reports off, Ray still starts the dashboard's process, whose one
         # task is then to probe three clouds' metadata services.
         _replaced(node.Node, "start_api_server", lambda *_, **__: None),
-        # Its processes are deaf to SIGTERM, and Ray would wait a second for each to heed one.
-        _replaced(node.Node, "kill_all_processes", lambda self, **how: kill(self, **how | {"allow_graceful": False})),
     ):
         yield
 

@@ -1,6 +1,5 @@
-"""What is settled before Ray starts, and the parts of the adapters that need none."""
+"""What is settled before a server listens or Ray starts, and the parts of Ray's adapters that need no cluster."""
 
-import asyncio
 import ctypes
 import json
 import re
@@ -17,13 +16,15 @@ from typer.testing import CliRunner
 
 from seqdraft import SeqdraftError
 from seqdraft.cli import application, serve
-from seqdraft.serving import instance, proxy
-from seqdraft.serving.data import Generate
-from seqdraft.serving.workers import ModelToOpen, place
+from seqdraft.serving import placement
+from seqdraft.serving.cluster import instance
+from seqdraft.serving.cluster.data import Generate
+from seqdraft.serving.cluster.workers import place
+from seqdraft.serving.config import ModelToOpen
 
 
 class Reached(Exception):
-    """Every check passed, and Ray would now start."""
+    """Every check passed, and the server would now start."""
 
 
 @pytest.fixture
@@ -32,8 +33,8 @@ def run(monkeypatch, bundle):
         raise Reached
 
     monkeypatch.delenv(serve.KEY_VARIABLE, raising=False)
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray reads it on import, and later tests join one
-    monkeypatch.setattr("ray.init", stop)
+    monkeypatch.setattr(serve, "existing_ray", stop)
+    monkeypatch.setattr("seqdraft.serving.listener.listen", stop)
     return lambda *flags: CliRunner().invoke(application(), ["serve", str(bundle("t5")), *flags]).exception
 
 
@@ -50,10 +51,14 @@ def pretend_driver(monkeypatch, installed):
     monkeypatch.setattr(ctypes, "CDLL", library)
 
 
-def test_wrong_flags_fail_before_ray_starts(run):
-    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+def test_wrong_flags_fail_before_the_server_listens(run, bundle):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Cannot listen" in str(run("--port", str(taken.getsockname()[1])))
-    assert "CUDA_VISIBLE_DEVICES" in str(run("--device", "cuda:1"))
+    assert "CUDA_VISIBLE_DEVICES" in str(run("--device", "cuda:1", "--replicas", "2"))
+    assert "a name of its own" in str(run(str(bundle("t5"))))
+    assert "one --name for each" in str(run(str(bundle("bart")), "--name", "one"))
+    assert "--revision belongs to one" in str(run(str(bundle("bart")), "--revision", "main"))
+    assert re.match("For t5.*language", str(run(str(bundle("bart")), "--language", "de")))
     assert "API key" in str(run("--api-key", ""))
 
 
@@ -90,11 +95,15 @@ def test_a_container_does_not_start_without_a_key(run, image):
 
 def test_a_missing_extra_is_named(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
+    assert isinstance(run(), Reached)
+    assert "[ray]" in str(run("--address", "unused"))
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "[serve]" in str(run())
 
 
-def test_neither_the_library_nor_the_command_line_imports_ray():
-    code = "import sys, seqdraft.cli, seqdraft.serving; seqdraft.cli.application(); sys.exit('ray' in sys.modules)"
+def test_neither_the_library_nor_the_command_line_imports_an_extra():
+    code = "import sys, seqdraft.cli, seqdraft.serving; seqdraft.cli.application()"
+    code += "; sys.exit(bool({'ray', 'starlette', 'uvicorn', 'prometheus_client'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -110,8 +119,29 @@ def test_neither_the_library_nor_the_command_line_imports_ray():
 def test_two_workers_share_what_ray_has(monkeypatch, bundle, cluster, device, share, opened, reserved):
     monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"cluster_resources": lambda: cluster}))
     pretend_driver(monkeypatch, True)
-    model, resources = place(ModelToOpen(str(bundle("t5")), device), 2, share)
+    (model,), resources = place([ModelToOpen(str(bundle("t5")), device)], 2, share)
     assert ((model.device, model.threads), (resources["num_cpus"], resources["num_gpus"])) == (opened, reserved)
+
+
+@pytest.mark.parametrize(
+    ("precision", "device", "share", "opened", "gpus"),
+    [
+        ("fp32", "auto", None, "auto", ["4", "6"]),
+        ("fp32", "cuda", 0.5, "cuda", ["4", "4"]),
+        ("fp32", "auto", 0, "cpu", [None, None]),
+        ("int8", "auto", None, "cpu", [None, None]),
+    ],
+)
+def test_two_replicas_share_what_this_machine_has(monkeypatch, bundle, precision, device, share, opened, gpus):
+    pretend_driver(monkeypatch, True)
+    monkeypatch.setattr(placement, "visible_gpus", lambda: ["4", "6"])
+    monkeypatch.setattr("seqdraft.engines.ort.cpu.available_cores", lambda: 9)
+    models = {"tiny": ModelToOpen(str(bundle("t5", precision)), device)}
+    placed = placement.place_replicas(models, 2, share)
+    assert [(each.models["tiny"].device, each.models["tiny"].threads) for each in placed] == [(opened, 4)] * 2
+    assert [each.gpu for each in placed] == gpus
+    with pytest.raises(SeqdraftError, match="2 GPUs, too few"):
+        placement.place_replicas(models, 3, 1)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +179,7 @@ def test_a_gpu_that_the_model_cannot_use_is_not_asked_for(monkeypatch, bundle, p
     cluster = {"CPU": 8, "GPU": 1, instance.PRIVATE: 1}
     monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"cluster_resources": lambda: cluster}))
     pretend_driver(monkeypatch, nvidia)
-    model, resources = place(ModelToOpen(str(bundle("t5", precision))), 2, None)
+    (model,), resources = place([ModelToOpen(str(bundle("t5", precision)))], 2, None)
     assert (model.device, resources["num_gpus"]) == ("cpu", 0)
 
 
@@ -160,33 +190,3 @@ def test_one_flipped_bit_in_the_weights_stops_the_start(run, bundle, tmp_path):
         port = probe.getsockname()[1]
     error = CliRunner().invoke(application(), ["serve", str(weights.parent), "--port", str(port)]).exception
     assert "weights.safetensors does not match its checksum" in str(error)
-
-
-def test_the_proxy_keeps_little_of_a_large_body_and_no_header_that_lifts_a_limit():
-    messages = [{"type": "http.request", "body": b"x" * 60, "more_body": True}] * 9 + [{"type": "http.disconnect"}]
-    seen = []
-
-    async def receive():
-        return messages.pop(0)
-
-    async def buffer(scope, receive, send):
-        seen.append(scope["headers"])
-        while (message := await receive())["type"] == "http.request":
-            seen.append(len(message["body"]))
-
-    headers = [(b"host", b"here"), (b"x-request-timeout-seconds", b"0")]
-    asyncio.run(proxy.Limits(buffer, 100)({"type": "http", "headers": headers}, receive, None))
-    assert seen == [headers[:1], 60, 60]
-
-
-def test_the_proxys_own_timeout_is_not_to_be_retried():
-    sent = []
-
-    async def send(message):
-        sent.append(message)
-
-    async def late(scope, receive, send):
-        await send({"type": "http.response.start", "status": 408, "headers": [[b"content-type", b"text/plain"]]})
-
-    asyncio.run(proxy.Limits(late, 100)({"type": "http"}, None, send))
-    assert (b"x-should-retry", b"false") in sent[0]["headers"]

@@ -1,0 +1,1 @@
+"""Everything that runs on Ray, which is for more than one machine."""

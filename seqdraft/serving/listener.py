@@ -1,0 +1,86 @@
+"""Running an application on uvicorn, until a signal stops it or its model fails."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+import uvicorn
+from starlette.types import Receive, Scope, Send
+
+from seqdraft.serving.app import with_cors
+from seqdraft.serving.config import DRAIN_SECONDS, ServerConfig
+from seqdraft.serving.stops import handling_stops
+
+KEEP_ALIVE_SECONDS = 90  # longer than a load balancer's, which would otherwise reuse a connection as it closes
+FLUSH_SECONDS = 1  # for the last answers to reach their clients
+
+
+class Backend(Protocol):
+    """The models in this process, or the replicas that hold them."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+    async def supervise(self, ready: Callable[[], object]) -> None:
+        """Call `ready` once requests can be answered. Raise when they no longer can, and never return."""
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new requests, and give those under way this long."""
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, announce: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._announce = announce
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """uvicorn would close the port at a signal. Ours stays open, to tell clients to send their requests again."""
+        return nullcontext()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._announce()
+
+
+async def listen(backend: Backend, config: ServerConfig, host: str, port: int, announce: Callable[[], None]) -> None:
+    """A first signal lets the requests under way finish, and a second gives them up."""
+    settings = uvicorn.Config(
+        with_cors(backend, config),
+        host,
+        port,
+        interface="asgi3",
+        http="h11",  # which bounds the size of headers
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=FLUSH_SECONDS,
+    )
+    server, loop = HttpServer(settings, announce), asyncio.get_running_loop()
+    signals, ready = asyncio.Semaphore(0), loop.create_future()
+    with handling_stops(lambda: loop.call_soon_threadsafe(signals.release)):
+        supervising = asyncio.create_task(backend.supervise(lambda: ready.set_result(None)))
+        stopped = asyncio.create_task(signals.acquire())
+        try:
+            await _first(ready, supervising, stopped)
+            if ready.done():
+                serving = asyncio.create_task(server.serve())
+                await _first(serving, supervising, stopped)
+                await _first(*map(asyncio.create_task, (backend.drain(DRAIN_SECONDS), signals.acquire())))
+                await backend.drain(0)
+                server.should_exit = True
+                await serving
+            if supervising.done():
+                supervising.result()
+        finally:
+            supervising.cancel()
+            await asyncio.wait([supervising])
+
+
+async def _first(*futures: asyncio.Future) -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
