@@ -11,8 +11,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from seqdraft import Generator
 from seqdraft.bundle.folder import WEIGHTS
+from seqdraft.bundle.layout import LINEAR
 from seqdraft.export.entry import open_bundle
-from seqdraft.export.quantize import LINEAR
 from seqdraft.export.weights import Weights
 
 

@@ -5,12 +5,15 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, overload
 
+from seqdraft.bundle.cache import cache_folder
 from seqdraft.bundle.folder import Bundle, checksum
+from seqdraft.bundle.held import Damaged
 from seqdraft.engines import open_engine
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError, SeqdraftError
@@ -56,9 +59,21 @@ class Generator:
         max_cache_bytes: int | None = None,
     ) -> None:
         threads, cap = whole_number("threads", threads), whole_number("max_cache_bytes", max_cache_bytes)
+
+        def start(bundle: Bundle) -> None:
+            self.__setstate__(Reference(str(bundle.path), _identity(bundle), device, threads, cap), bundle)
+            try:
+                self._sessions.current()
+            finally:
+                bundle.release()  # the session is now its only user
+
         bundle = open_bundle(model, precision, revision, tokenizer)
-        self.__setstate__(Reference(str(bundle.path), _identity(bundle), device, threads, cap), bundle)
-        self._sessions.current()
+        try:
+            start(bundle)
+        except Damaged:  # a copy in the cache is made again, and the user's own bundle fails once more
+            if not bundle.path.is_relative_to(cache_folder().absolute()):
+                raise
+            start(open_bundle(model, precision, revision, tokenizer, repair=True))
 
     def __getstate__(self) -> "Reference":
         return self._reference
@@ -69,8 +84,9 @@ class Generator:
 
     def _start(self, reference: "Reference", open_session: Callable[[], Session]) -> None:
         self._reference, self._sessions = reference, Sessions(open_session)
-        self._release = weakref.finalize(self, self._sessions.release)
         self._smaller: dict[str, Bundle] = {}
+        self._release = weakref.finalize(self, _release, self._sessions, self._smaller)
+        self._release.atexit = False  # an exit handler or a daemon thread may still be generating
         self._said: set[Notice] = set()
 
     @property
@@ -254,13 +270,16 @@ class Generator:
     def _resolve(self, drafter: Any) -> Any:
         """Open the bundle of a smaller model, where `drafter` names one."""
         if isinstance(drafter, Generator):
-            return drafter._session.bundle
+            if not (bundle := drafter._session.bundle).closed:
+                return bundle
+            drafter = bundle.path
         if not isinstance(drafter, str | os.PathLike) or drafter in ("auto", "none", *KINDS):
             return drafter
         if isinstance(drafter, str) and "/" not in drafter and not Path(drafter).exists():
             return drafter  # a misspelt name, which is not worth asking the Hub about
         if (key := os.fspath(drafter)) not in self._smaller:
-            self._smaller[key] = open_bundle(drafter)
+            (bundle := open_bundle(drafter, repair=True)).check_weights()
+            self._smaller[key] = bundle
         return self._smaller[key]
 
 
@@ -280,11 +299,26 @@ def _identity(bundle: Bundle) -> str:
     return checksum([getattr(bundle.manifest, name) for name in names])
 
 
+# By path and identity. A pool's forked workers get their Generator pickled, and find their parent's bundle here.
+_IN_USE = weakref.WeakValueDictionary[tuple[str, str], Bundle]()
+
+
 def _open(reference: Reference, bundle: Bundle | None) -> Session:
     path, identity, device, threads, cap = reference
-    if _identity(bundle := bundle or open_bundle(path)) != identity:
-        raise SeqdraftError(f"The bundle {path} has changed since this Generator was pickled. Open a new one.")
-    return Session(bundle, openers(device, threads), cap)
+    with ExitStack() as stack:
+        if (bundle := bundle or _IN_USE.get((path, identity))) is None or bundle.closed:
+            stack.callback((bundle := open_bundle(path)).release)
+        if _identity(bundle) != identity:
+            raise SeqdraftError(f"The bundle {path} has changed since this Generator was pickled. Open a new one.")
+        session = Session(bundle, openers(device, threads), cap)
+    _IN_USE[path, identity] = bundle
+    return session
+
+
+def _release(sessions: Sessions, smaller: dict[str, Bundle]) -> None:
+    sessions.release()
+    while smaller:
+        smaller.popitem()[1].release()
 
 
 # For the package's own commands, server, training and tests. These are not part of the public interface.

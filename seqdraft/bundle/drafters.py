@@ -12,11 +12,13 @@ from seqdraft.bundle.folder import (
     DRAFTERS,
     Bundle,
     DrafterKind,
+    damaged_drafter,
     describe_file,
-    drafter_folders,
     graphs_checksum,
+    hold_drafter,
 )
 from seqdraft.bundle.graphs import Graph, Graphs
+from seqdraft.bundle.held import HeldFolder
 from seqdraft.bundle.manifest import Architecture, FileRecord, GraphRecord, Precision, Record, Size, Stack, Target
 from seqdraft.errors import SeqdraftError
 
@@ -29,6 +31,7 @@ FILES = "files.json"  # in a bundle: each file's size and checksum
 
 Kind = DrafterKind
 KINDS = DRAFTER_KINDS
+damaged = damaged_drafter
 
 POSITIONS = 256  # rows of a drafter's position tables; later tokens share the last
 REACH = 16  # of its relative position bias
@@ -124,14 +127,16 @@ class Contents(Record, frozen=True):
 HeaderType = TypeVar("HeaderType", bound=Header)
 
 
-def read_config(folder: Path, kind: type[HeaderType]) -> HeaderType:
-    if not (folder / CONFIG).is_file():
+def read_config(source: Path | HeldFolder, kind: type[HeaderType]) -> HeaderType:
+    held = source if isinstance(source, HeldFolder) else HeldFolder(source, [CONFIG], damaged)
+    folder = held.path
+    if CONFIG not in held:
         raise SeqdraftError(
             f"{folder} is not a drafter's checkpoint: it has no {CONFIG}. "
             f"Give a folder that `seqdraft train` wrote, such as BUNDLE/{DRAFTERS}/ar."
         )
     try:
-        fields = msgspec.json.decode((folder / CONFIG).read_bytes(), type=dict)
+        fields = msgspec.json.decode(held.contents(CONFIG), type=dict)
         if fields.get("format") != "seqdraft-drafter":
             raise SeqdraftError(
                 f"{folder} is not a drafter's checkpoint: its {CONFIG} describes something else. "
@@ -174,37 +179,33 @@ def record_files(folder: Path, bundle: Bundle, graphs: dict[str, GraphRecord]) -
     (folder / FILES).write_bytes(msgspec.json.format(msgspec.json.encode(contents)) + b"\n")
 
 
-def check_files(folder: Path, *names: str) -> Contents:
+def check_files(source: Path | HeldFolder, *names: str) -> Contents:
     """Check the named files of a drafter in a bundle, or all of them."""
+    folder = source if isinstance(source, HeldFolder) else hold_drafter(source)
     try:
-        contents = msgspec.json.decode((folder / FILES).read_bytes(), type=Contents)
-        if contents.graphs_sha256 != graphs_checksum(contents.graphs):
-            raise damaged(folder, f"the list of graphs in {FILES} does not match its checksum")
-        for name in names or (CONFIG, *contents.files):
-            if not (file := folder / name).is_file():
-                raise damaged(folder, f"{name} is missing")
-            if describe_file(file) != contents.files.get(name):
-                raise damaged(folder, f"{name} does not match its checksum")
-    except (OSError, ValueError, msgspec.MsgspecError) as error:
-        raise damaged(folder, f"{FILES} cannot be read ({error})") from error
+        contents = msgspec.json.decode(folder.contents(FILES), type=Contents)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise folder.damaged(f"{FILES} cannot be read ({error})") from error
+    if contents.graphs_sha256 != graphs_checksum(contents.graphs):
+        raise folder.damaged(f"the list of graphs in {FILES} does not match its checksum")
+    names = names or (CONFIG, *contents.files)
+    for name in sorted(set(names) - contents.files.keys()):
+        raise folder.damaged(f"{FILES} does not list {name}")
+    folder.check({name: contents.files[name] for name in names}, weights=True)
     return contents
 
 
 def portable_graphs(bundle: Bundle) -> list[Graph]:
     """Every graph that all engines can run, the trained drafters' included."""
     folders = {bundle.path: bundle.manifest.graphs}
-    folders |= {folder: check_files(folder, CONFIG).graphs for folder in drafter_folders(bundle.path)}
+    folders |= {folder.path: check_files(folder, CONFIG).graphs for folder in bundle.drafters.values()}
     return [graph for folder, records in folders.items() for graph in Graphs(folder, records, ["portable"]).all()]
 
 
 def runnable_graphs(bundle: Bundle, targets: Sequence[Target]) -> list[Graph]:
     """The graphs of the model and of its sound drafters, the encoder first. A damaged drafter fails when it is used."""
     graphs = sorted(Graphs(bundle.path, bundle.manifest.graphs, targets).all(), key=lambda each: each.role != "encoder")
-    for folder in drafter_folders(bundle.path):
+    for folder in bundle.drafters.values():
         with suppress(SeqdraftError):
-            graphs += Graphs(folder, check_files(folder).graphs, targets).all()
+            graphs += Graphs(folder.path, check_files(folder).graphs, targets).all()
     return graphs
-
-
-def damaged(folder: Path, problem: str) -> SeqdraftError:
-    return SeqdraftError(f"The drafter {folder} is damaged: {problem}. Copy or train it again, or remove that folder.")

@@ -3,13 +3,18 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import msgspec
 
+from seqdraft.bundle.background import in_background
+from seqdraft.bundle.held import Damaged, HeldFolder
 from seqdraft.bundle.manifest import FORMAT_VERSION, FileRecord, GraphRecord, Manifest
+from seqdraft.bundle.tensors import TensorFile
+from seqdraft.bundle.validation import check_model
 from seqdraft.errors import SeqdraftError
 
 MANIFEST = "manifest.json"
@@ -25,28 +30,62 @@ TOKENIZERS = (TOKENIZER, TARGET_TOKENIZER, SOURCE_PIECES, TARGET_PIECES, TOKENIZ
 ENGINES = "engines"
 
 
-@dataclass(frozen=True)
 class Bundle:
-    path: Path
-    manifest: Manifest
+    """A bundle as it was when it was opened. All that runs a model reads from here, and never by path."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.manifest = path, read_manifest(path)
+        self.folder = HeldFolder(path, self.manifest.files, damaged)
+        for name in sorted({WEIGHTS, TOKENIZER} - self.manifest.files.keys()):
+            raise damaged(path, f"{name} is missing")
+        self.folder.check(self.manifest.files, weights=False)
+        self.weights = TensorFile(self.folder, WEIGHTS)
+        check_model(self.manifest, self.folder, self.weights)
+        self.drafters = {folder.name: hold_drafter(folder) for folder in drafter_folders(path)}  # checked on first use
+        self._checking: dict[int, Future[None]] = {}  # by process, since a forked child lacks its parent's thread
+        self._checked = False
+        self._users = [None]  # whoever opened it is the first. A list, since appending and popping need no lock
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
-        """Read a bundle's manifest and check its files. The weights are checked by size alone."""
-        path = Path(path).expanduser().absolute()
-        bundle = cls(path, read_manifest(path))
-        bundle.check_files(weights=False)
-        return bundle
+        """Take a bundle's files, and check all but the checksums of its weights."""
+        return cls(Path(path).expanduser().absolute())
 
-    def check_files(self, *, weights: bool) -> None:
-        for name in sorted({WEIGHTS, TOKENIZER, *self.manifest.files}):
-            file, record = self.path / name, self.manifest.files.get(name)
-            if record is None or not file.is_file():
-                raise damaged(self.path, f"{name} is missing")
-            if (size := file.stat().st_size) != record.size:
-                raise damaged(self.path, f"{name} has {size:,} bytes instead of {record.size:,}")
-            if (weights or not name.endswith(".safetensors")) and describe_file(file) != record:
-                raise damaged(self.path, f"{name} does not match its checksum")
+    def __reduce__(self) -> tuple[type["Bundle"], tuple[Path]]:
+        return Bundle, (self.path,)
+
+    def start_checking_weights(self) -> None:
+        """Hash the weights on another thread, so that the caller can load them meanwhile."""
+        if not self._checked and os.getpid() not in self._checking:
+            records = {name: record for name, record in self.manifest.files.items() if name.endswith(".safetensors")}
+            future = self._checking[os.getpid()] = Future()
+            in_background(partial(self.folder.check, records, weights=True), "seqdraft-checksum", future)
+
+    def check_weights(self) -> None:
+        """Until this has returned, nothing that was computed from the weights may be used or kept."""
+        if not self._checked:
+            self.start_checking_weights()
+            self._checking[os.getpid()].result()
+            self._checked = True
+
+    def folder_at(self, path: Path) -> HeldFolder:
+        """`path` is the bundle's folder or one of its drafters'."""
+        return self.folder if path == self.path else self.drafters[path.name]
+
+    @property
+    def closed(self) -> bool:
+        return not self._users
+
+    def retain(self) -> None:
+        """Count one more user, who must call `release`."""
+        self._users.append(None)
+
+    def release(self) -> None:
+        """The last user closes the files, which frees any that were deleted. Collecting the object does so too."""
+        self._users.pop()
+        if not self._users:
+            for folder in (self.folder, *self.drafters.values()):
+                folder.close()
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -86,6 +125,11 @@ def drafter_folders(path: Path) -> list[Path]:
     return [folder for kind in sorted(DRAFTER_KINDS) if (folder := path / DRAFTERS / kind).is_dir()]
 
 
+def hold_drafter(path: Path) -> HeldFolder:
+    names = [file.name for suffix in ("json", "onnx", "safetensors") for file in path.glob(f"*.{suffix}")]
+    return HeldFolder(path, names, damaged_drafter)
+
+
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, str], int]:
     """A safetensors file's entries, the other names of tensors that are stored once, and where the data starts."""
     with path.open("rb") as file:
@@ -108,5 +152,9 @@ def describe_file(path: Path) -> FileRecord:
         return FileRecord(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
-def damaged(path: Path, problem: str) -> SeqdraftError:
-    return SeqdraftError(f"The bundle {path} is damaged: {problem}. Copy it again, or export it again.")
+def damaged(path: Path, problem: str) -> Damaged:
+    return Damaged(f"The bundle {path} is damaged: {problem}. Copy it again, or export it again.")
+
+
+def damaged_drafter(folder: Path, problem: str) -> Damaged:
+    return Damaged(f"The drafter {folder} is damaged: {problem}. Copy or train it again, or remove that folder.")

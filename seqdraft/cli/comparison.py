@@ -11,6 +11,7 @@ from typer import Argument
 
 from seqdraft.bundle.manifest import PRECISIONS
 from seqdraft.cli.flags import DecodingFlags, ModelFlags, flag, loading, panel, sampling
+from seqdraft.engines import CPU_DEVICES
 from seqdraft.errors import OptionError
 from seqdraft.evaluation.workload import RELAXED, UNMATCHED, VARIABLE
 
@@ -90,8 +91,8 @@ class ModelsFlags(ModelFlags):
             )
         precisions: list[Any] = sorted(named, key=lambda name: name != "fp32") or [None]
         # Where int8 has the CPU to run on and a GPU has another precision, that pair is not a mistake.
-        spared = "cpu" in devices and len(precisions) > 1 and "int8" in precisions
-        gpus = [device for device in devices if device not in ("cpu", "auto")] if spared else []
+        spared = any(device in CPU_DEVICES for device in devices) and len(precisions) > 1 and "int8" in precisions
+        gpus = [device for device in devices if device not in (*CPU_DEVICES, "auto")] if spared else []
         usual = ModelFlags(**asdict(self))
         models = [
             [

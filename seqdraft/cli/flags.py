@@ -51,7 +51,7 @@ lossy = panel("Relaxed acceptance (lossy: the output may not be the model's own)
 @dataclass
 class ModelFlags:
     model: Annotated[str, Argument(help="A bundle, a checkpoint folder or a Hub id.", show_default=False)]
-    device: Annotated[str, loading("auto, cpu, cuda, cuda-onnx, cuda-portable or tensorrt, or as cuda:1.")] = "auto"
+    device: Annotated[str, loading("auto, cpu, cpu-onnx, cuda[:N], cuda-onnx, cuda-portable or tensorrt.")] = "auto"
     precision: Annotated[str | None, loading("fp32, fp16, bf16 or int8. By default the bundle's.")] = None
     threads: Annotated[int | None, loading("CPU threads. By default one for each core.")] = None
     revision: Annotated[str | None, loading("A branch, tag or commit of a Hub model.")] = None

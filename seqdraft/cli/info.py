@@ -32,7 +32,7 @@ def command(
     for name, value in _facts(found):
         print(f"{name + ':':12}{printable(value)}", flush=True)
     if check:
-        found.check_files(weights=True)
+        found.check_weights()
         count = len(found.manifest.files)
         count += sum(len(drafters.check_files(folder).files) for folder in drafter_folders(found.path))
         print(f"{'Checked:':12}{counted(count, 'file')}, and all match their checksums")

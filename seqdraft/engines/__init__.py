@@ -14,18 +14,29 @@ from seqdraft.errors import OptionError, SeqdraftError
 
 log = logging.getLogger("seqdraft")
 
+CPU_DEVICES = ("cpu", "cpu-onnx")
+
 
 def open_engine(bundle: Bundle, device: str, threads: int | None) -> Engine:
-    """The named device or an error, never another one. `auto` takes the fastest that works, and says which."""
+    """The named device or an error, never another one. `auto` takes the fastest that works, and says which.
+
+    The weights may still be being checked: call `bundle.check_weights()` before using any result.
+    """
     named = (
-        re.fullmatch(r"auto|cpu|(cuda|cuda-onnx|cuda-portable|tensorrt)(?::([0-9]{1,4}))?", device)
+        re.fullmatch(r"auto|cpu|cpu-onnx|(cuda|cuda-onnx|cuda-portable|tensorrt)(?::([0-9]{1,4}))?", device)
         if isinstance(device, str)
         else None
     )
     if not named:
         raise OptionError(
-            f"Unknown device {device!r}. Use auto, cpu, cuda, cuda-onnx, cuda-portable or tensorrt, as in cuda:1."
+            f"Unknown device {device!r}. "
+            "Use auto, cpu, cpu-onnx, cuda, cuda-onnx, cuda-portable or tensorrt, as in cuda:1."
         )
+    bundle.start_checking_weights()
+    if device == "cpu-onnx":
+        from seqdraft.engines.ort.cpu import CpuEngine
+
+        return CpuEngine(bundle, threads, device)
     if named[1]:
         check_gpu_precision(bundle)
         return _open_gpu(bundle, named[1], int(named[2] or 0))
@@ -47,6 +58,7 @@ def check_gpu_precision(bundle: Bundle) -> None:
 def _best_gpu(bundle: Bundle) -> Engine | None:
     if bundle.manifest.precision == "int8" or not driver.driver_installed():
         return None
+    bundle.check_weights()  # damage is no reason to try another device
     said = ""
     for kind in ("tensorrt", "cuda") if plans.installed_library() else ("cuda",):
         try:
@@ -63,6 +75,7 @@ def _open_gpu(bundle: Bundle, kind: str, index: int) -> Engine:
     from seqdraft.engines.ort.cuda import CudaEngine
     from seqdraft.engines.tensorrt.engine import TensorRTEngine
 
+    bundle.check_weights()  # a probe's verdict and a built engine are kept under their checksum
     engines: dict[str, Callable[[Bundle, int], Engine]] = {
         "tensorrt": TensorRTEngine,
         "cuda": open_cuda,

@@ -156,6 +156,10 @@ class Engine(ABC):
         """The most bytes of a GPU's memory that were seen in use, beyond what was in use when the engine opened."""
         return None
 
+    def trim(self) -> None:
+        """Give back the working memory that large calls have left behind."""
+        return
+
     def synchronize(self) -> None:
         """Wait for all that has been asked for."""
         return

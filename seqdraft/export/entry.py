@@ -5,13 +5,12 @@ import os
 import re
 import shutil
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, Protocol, TypeGuard
-
-import msgspec
 
 from seqdraft.bundle.cache import cache_folder, digest, lock
 from seqdraft.bundle.folder import Bundle, drafter_folders, is_bundle
@@ -92,15 +91,14 @@ def export_bundle(
     writer.check_replaceable(output)
     if _is_location(model) and (source := find_bundle(model, revision, latest=True)):
         _only(particular, "revision")
-        if prefix is not None:
-            source = Bundle(source.path, msgspec.structs.replace(source.manifest, prefix=prefix))
         old = source.manifest.capacity
         sizes = [
             new if new is not None else kept
             for new, kept in zip((max_source, max_output, max_block), (old.source, old.output, old.block), strict=True)
         ]
         capacity = writer.choose_capacity(source.manifest.architecture, *sizes)
-        writer.rewrite_bundle(source, output, chosen or source.manifest.precision, capacity, drafters=trained)
+        chosen = chosen or source.manifest.precision
+        writer.rewrite_bundle(source, output, chosen, capacity, drafters=trained, prefix=prefix)
         return output
     with TemporaryDirectory(prefix="seqdraft-") as scratch:
         if _is_location(model) and is_fairseq(model):
@@ -120,39 +118,53 @@ def export_bundle(
 
 
 def open_bundle(
-    model: ModelSource, precision: str | None = None, revision: str | None = None, tokenizer: Any = None
+    model: ModelSource,
+    precision: str | None = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
+    *,
+    repair: bool = False,
 ) -> Bundle:
-    """The bundle that runs `model` at `precision`. Anything that must be derived goes to the cache."""
+    """The bundle that runs `model` at `precision`. Anything that must be derived goes to the cache.
+
+    A damaged bundle in the cache is made again. Only `repair` looks for damage in the weights, which takes time.
+    """
     chosen = _precision(precision)
     if not _is_location(model):
-        return _temporary(model, precision=chosen, revision=revision, tokenizer=tokenizer)
+        return _temporary(partial(export_bundle, model, precision=chosen, revision=revision, tokenizer=tokenizer))
     _only({"tokenizer": tokenizer})
-    if bundle := find_bundle(model, revision):
-        manifest = bundle.manifest
-        if chosen in (None, manifest.precision) and manifest.graph_version == GRAPH_VERSION:
-            return bundle
-        trained = sorted(file for folder in drafter_folders(bundle.path) for file in folder.iterdir() if file.is_file())
-        key = digest(manifest, [(str(file), file.stat().st_mtime_ns) for file in trained])
-        return _cached(bundle.path, key, chosen or manifest.precision, None)
+    if bundle := find_bundle(model, revision, repair=repair):
+        return _converted(bundle, chosen or bundle.manifest.precision, repair)
+    chosen = chosen or "fp32"
     if is_fairseq(model):
-        return _cached(model, FairseqCheckpoint(model, revision).identity(), chosen or "fp32", None)
-    # What has been downloaded and exported once opens without a request.
-    checkpoint = open_checkpoint(model, revision, latest=False)
-    if not _cache_path(model, checkpoint.identity(), chosen or "fp32").exists():
-        checkpoint = open_checkpoint(model, revision, latest=True)
-    return _cached(model, checkpoint.identity(), chosen or "fp32", checkpoint.origin.revision)
+        identity, revision = FairseqCheckpoint(model, revision).identity(), None
+    else:
+        # What has been downloaded and exported once opens without a request.
+        checkpoint = open_checkpoint(model, revision, latest=False)
+        if not _cache_path(model, checkpoint.identity(), chosen).exists():
+            checkpoint = open_checkpoint(model, revision, latest=True)
+        identity, revision = checkpoint.identity(), checkpoint.origin.revision
+    export = partial(export_bundle, model, precision=chosen, revision=revision)
+    return _cached(model, _cache_path(model, identity, chosen), export, repair)
 
 
 def in_half_precision(bundle: Bundle) -> Bundle:
     """The same model in fp16, or in bf16 if a weight does not fit."""
-    opened = _temporary if bundle.path.parent.name.startswith(TEMPORARY) else open_bundle
+
+    def converted(precision: Precision) -> Bundle:
+        if bundle.path.parent.name.startswith(TEMPORARY):
+            return _temporary(partial(_rewrite, bundle, precision))
+        return _converted(bundle, precision, repair=True)
+
     try:
-        return opened(bundle.path, precision="fp16")
+        return converted("fp16")
     except SeqdraftError:
-        return opened(bundle.path, precision="bf16")
+        return converted("bf16")
 
 
-def find_bundle(model: Location, revision: str | None = None, *, latest: bool = False) -> Bundle | None:
+def find_bundle(
+    model: Location, revision: str | None = None, *, latest: bool = False, repair: bool = False
+) -> Bundle | None:
     """The bundle in a folder or on the Hub, as it is stored there. None if `model` is something else.
 
     With `latest` off, a Hub id that has been downloaded before means that commit, and no request is made.
@@ -163,7 +175,7 @@ def find_bundle(model: Location, revision: str | None = None, *, latest: bool = 
     if not isinstance(model, str) or not hub.is_hub_id(model) or path.exists() or is_fairseq(model):
         return None
     repository = Checkpoint(model, revision, latest=latest)
-    return download_bundle(repository) if is_bundle(repository.folder) else None
+    return download_bundle(repository, repair) if is_bundle(repository.folder) else None
 
 
 def _cache_path(model: Location, identity: str, precision: Precision) -> Path:
@@ -172,24 +184,43 @@ def _cache_path(model: Location, identity: str, precision: Precision) -> Path:
     return cache_folder() / "bundles" / f"{name}-{precision}-{key}"
 
 
-def _cached(model: Location, identity: str, precision: Precision, revision: str | None) -> Bundle:
-    path = _cache_path(model, identity, precision)
+def _converted(bundle: Bundle, precision: Precision, repair: bool) -> Bundle:
+    """The bundle itself if it has that precision and today's graphs, or else a copy in the cache that does."""
+    manifest = bundle.manifest
+    if precision == manifest.precision and manifest.graph_version == GRAPH_VERSION:
+        return bundle
+    trained = sorted(file for folder in drafter_folders(bundle.path) for file in folder.iterdir() if file.is_file())
+    key = digest(manifest, [(str(file), file.stat().st_mtime_ns) for file in trained])
+    return _cached(bundle.path, _cache_path(bundle.path, key, precision), partial(_rewrite, bundle, precision), repair)
+
+
+def _rewrite(bundle: Bundle, precision: Precision, output: Path) -> None:
+    from seqdraft.export import writer
+
+    writer.rewrite_bundle(bundle, output, precision, bundle.manifest.capacity)
+
+
+def _cached(model: Location, path: Path, export: Callable[[Path], object], repair: bool) -> Bundle:
     with lock(path, "export"):  # a second process waits for the first one's work and does not repeat it
         if path.exists():
             try:
-                return Bundle.open(path)
+                bundle = Bundle.open(path)
+                if repair:
+                    bundle.check_weights()
+                return bundle
             except SeqdraftError:
                 shutil.rmtree(path, ignore_errors=True)
         log.info("Exporting %s to %s", model, path)
-        export_bundle(model, path, precision=precision, revision=revision)
+        export(path)
         return Bundle.open(path)
 
 
-def _temporary(model: ModelSource, **options: Any) -> Bundle:
+def _temporary(export: Callable[[Path], object]) -> Bundle:
     """A bundle that lasts as long as its object. A model in training would fill the cache with its versions."""
     folder = Path(mkdtemp(prefix=TEMPORARY))
     try:
-        bundle = Bundle.open(export_bundle(model, folder / "bundle", **options))
+        export(folder / "bundle")
+        bundle = Bundle.open(folder / "bundle")
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

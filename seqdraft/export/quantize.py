@@ -7,7 +7,6 @@ import numpy as np
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.readers.folder import Loader
 
-LINEAR = (".qkv.weight", ".q.weight", ".kv.weight", ".in.weight", ".out.weight", "head.weight")
 NEGLIGIBLE = 1e-20  # smaller weights are stored as zeros, since dividing a bias by their scale could overflow
 FOUR_BIT_STEP = 0.34  # standard deviations: the step at which 16 levels round normal values best
 

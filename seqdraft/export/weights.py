@@ -11,9 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from seqdraft.bundle.folder import read_header
+from seqdraft.bundle.layout import LINEAR, stored_precision
 from seqdraft.bundle.manifest import Architecture, Precision, float_type
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.quantize import LINEAR, balanced_head, by_output
+from seqdraft.export.quantize import balanced_head, by_output
 from seqdraft.export.readers.folder import Loader
 
 _CODES = {
@@ -31,10 +32,7 @@ Storage = Callable[[str, np.ndarray], dict[str, np.ndarray]]
 
 
 def storage(architecture: Architecture, precision: Precision, weights: Mapping[str, Loader] | None = None) -> Storage:
-    """How each weight is stored. A layer computes in its weight's type, so this is the precision policy.
-
-    int8 needs the model's `weights`, to balance its head.
-    """
+    """How each weight is stored. int8 needs the model's `weights`, to balance its head."""
 
     def store(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
         if precision == "int8" and name == "head.weight":
@@ -42,11 +40,8 @@ def storage(architecture: Architecture, precision: Precision, weights: Mapping[s
             return by_output("head", rest) | by_output("head.shift", shift) | {"head.smoothing": smoothing}
         if precision == "int8" and name.endswith(LINEAR):
             return by_output(name.removesuffix(".weight"), weight)
-        overflows = precision == "fp16" and architecture.wide_activations and ".ffn.out." in name
-        exact = "norm." in name or name.endswith((".positions", ".position_bias"))
-        kind: Precision = "fp16" if precision == "int8" and name.endswith(".embedding") else precision
         with np.errstate(over="ignore"):
-            stored = weight.astype(float_type("fp32" if overflows or exact else kind), copy=False)
+            stored = weight.astype(float_type(stored_precision(name, architecture, precision)), copy=False)
         if stored.dtype == np.float16 and (np.isinf(stored) & np.isfinite(weight)).any():
             raise SeqdraftError(f"The weight {name} does not fit in fp16. Export in bf16 or fp32.")
         return {name: stored}

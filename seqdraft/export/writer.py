@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -31,6 +32,7 @@ from seqdraft.export.graphs.heads import head_graphs
 from seqdraft.export.graphs.speech import source_graphs
 from seqdraft.export.graphs.transformer import verify_graph
 from seqdraft.export.model_card import write_card
+from seqdraft.export.readers.folder import Loader
 from seqdraft.export.weights import Weights, storage, write_weights
 
 
@@ -80,25 +82,36 @@ def write_bundle(
 
 
 def rewrite_bundle(
-    source: Bundle, destination: Path, precision: Precision, capacity: Capacity, *, drafters: Sequence[Path] = ()
+    source: Bundle,
+    destination: Path,
+    precision: Precision,
+    capacity: Capacity,
+    *,
+    drafters: Sequence[Path] = (),
+    prefix: str | None = None,
 ) -> None:
-    """Make a bundle again from its lasting part: with today's graphs, or at a lower precision."""
+    """Make a bundle again from the lasting part that is held open: with today's graphs, or at a lower precision."""
     old = source.manifest
     if old.precision not in ("fp32", precision):
         raise OptionError(
             f"{source.path} holds {old.precision} weights, so it cannot give {precision}. "
             f"Export the checkpoint again with --precision {precision}."
         )
-    source.check_files(weights=True)
+    source.check_weights()
     with staged_folder(destination, check_replaceable) as folder:
-        for name in old.files:
-            if name == WEIGHTS and precision != old.precision:
-                loaders = Weights(source.path / name).loaders()
-                write_weights(folder / name, loaders, storage(old.architecture, precision, loaders))
-            elif name in (WEIGHTS, *TOKENIZERS):
-                shutil.copyfile(source.path / name, folder / name)
+        source.folder.copy(old.files.keys() & TOKENIZERS, folder)
+        if precision == old.precision:
+            source.folder.copy([WEIGHTS], folder)
+        else:
+            loaders: dict[str, Loader] = {name: partial(source.weights.read, name) for name in source.weights}
+            write_weights(folder / WEIGHTS, loaders, storage(old.architecture, precision, loaders))
         manifest = msgspec.structs.replace(
-            old, format_version=FORMAT_VERSION, graph_version=GRAPH_VERSION, precision=precision, capacity=capacity
+            old,
+            format_version=FORMAT_VERSION,
+            graph_version=GRAPH_VERSION,
+            precision=precision,
+            capacity=capacity,
+            prefix=old.prefix if prefix is None else prefix,
         )
         _finish(folder, destination, manifest, [*drafter_folders(source.path), *drafters])
 
@@ -117,7 +130,7 @@ def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Seque
     )
     (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
     for checkpoint in dict.fromkeys(Path(drafter).expanduser().resolve() for drafter in drafters):
-        attach(Bundle(folder, manifest), checkpoint)
+        attach(Bundle(folder), checkpoint)
     write_card(folder, destination, manifest)
     ours = {DRAFTERS, ENGINES, CPU_WEIGHTS, *TOKENIZERS}
     _keep_users_files(destination, folder, ours | _recorded_files(destination))

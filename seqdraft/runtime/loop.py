@@ -1,5 +1,6 @@
 """Continuous batching with speculative decoding: admit waiting inputs, draft, verify, accept, retire."""
 
+import logging
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.planning.policy import Policy
 from seqdraft.runtime.row import Row
 from seqdraft.runtime.search.base import Search, greedy_launch
+
+log = logging.getLogger("seqdraft")
 
 BATCH_SIZE = 32  # inputs at a time unless a call says otherwise, and rows shared between calls
 BATCH_TOKENS = 8192  # padded source tokens at a time, unless a call sets either limit
@@ -42,8 +45,7 @@ def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting
         except Exception as error:
             if not group.policy.custom:
                 raise
-            for job in group.jobs:  # a user's drafter cannot corrupt the caches, so it fails only its own calls
-                job.error = error
+            _blame(group, error)
     drafted, batch = decoder.clock(), decoder.batch
     # Multi-step decoding is only for steps without drafts. A user's drafter or a fixed block must be asked every time.
     timed = len(decoder.multistep.counts) > 1 and not queued and not any(group.block_size for group in groups)
@@ -64,6 +66,21 @@ def step(decoder: Decoder, searches: Sequence[Search], groups: Sequence[Drafting
         kept = [(search.steps - old, search.over) for search, old in zip(searches, before, strict=True)]
         decoder.multistep.observe_rows(sum([count for count, _ in kept]), sum([n < steps or over for n, over in kept]))
     return drafted - started
+
+
+def _blame(group: Drafting, error: Exception) -> None:
+    """A user's drafter has raised. It cannot corrupt the caches, so only the calls whose rows make it raise fail."""
+    if len(group.jobs) == 1:
+        group.jobs[0].error = error
+        return
+    for job in group.jobs:
+        try:
+            group.policy.propose(job.active, group.block_size, group.most, may_queue=False)
+        except Exception as own:
+            job.error = own
+    group.policy.skip_learning()
+    if not any(job.error for job in group.jobs):
+        log.warning("The drafter raised %r for several calls together, but for none of them alone. They go on.", error)
 
 
 class DrafterLoop:
@@ -175,8 +192,8 @@ class Loop:
         if not waiting and not self._leaving:
             return
         waiting = self._affordable(waiting)
-        asked = [min(job.batch_size, job.unfinished) for job in waiting]
-        free = min(max([BATCH_SIZE, *asked]), self.batch.max_rows) - len(self.batch.rows) + len(self._leaving)
+        most = max([BATCH_SIZE, *(job.batch_size for job in self.jobs)])  # rows of all the calls together
+        free = min(most, self.batch.max_rows) - len(self.batch.rows) + len(self._leaving)
         joining: list[Row] = []
         encoders: set[Encoder] = set()
         while len(joining) < free and (ready := [job for job in waiting if job.waiting and job.has_room()]):

@@ -46,7 +46,7 @@ class Planners:
         self._planners: dict[object, Planner] = {}
         self._custom: dict[int, Planner] = {}
         self._half_twin: BaseDrafter | None = None
-        self.batches: list[Batch] = []  # other models'
+        self.batches = verifier.batch.draft_models
 
     def planner(self, drafter: Any) -> Planner | None:
         """`drafter` is a name, a smaller model's bundle, a user's object, or a planner that is ready."""
@@ -67,6 +67,7 @@ class Planners:
         while self.batches:
             (batch := self.batches.pop()).scratch.forget_views()
             batch.engine.close()
+            batch.bundle.release()
 
     def _named(self, name: str) -> list[BaseDrafter]:
         if name != "auto" and name not in KINDS:
@@ -122,7 +123,9 @@ class Planners:
                 raise OptionError(f"The twin needs our kernels, and it would run on {engine.kernels}. Use input.")
             drafter = kind(self._verifier, self._text, Batch(engine, bundle, self._batch.max_cache_bytes))
             self._batch.check_fits(caches_of([drafter]))
+            bundle.check_weights()
             stack.pop_all()
+        bundle.retain()
         self.batches.append(drafter.own)
         return self._with_loop(drafter)
 

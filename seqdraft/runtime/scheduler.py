@@ -72,6 +72,13 @@ class Scheduler:
             self._loop.jobs, self._arrivals = [], []
             release()
 
+    def stop_for_good(self) -> bool:
+        """At exit: keep the lock, so that daemon threads wait in silence. Return whether no step is under way."""
+        if not self._changed.acquire(timeout=1) or self._closed:
+            return False
+        self._closed = True
+        return self._holder is None
+
     def _check_outside(self) -> None:
         if self._process != os.getpid():
             raise SeqdraftError("This call began before the process forked, so it cannot go on here. Make it again.")

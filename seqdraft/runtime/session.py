@@ -4,9 +4,11 @@ import ctypes
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 
 from seqdraft.bundle.folder import Bundle
+from seqdraft.engines import exiting
 from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.loop import Loop
 from seqdraft.runtime.model.batch import Batch
@@ -26,17 +28,20 @@ class Session:
         self, bundle: Bundle, openers: Openers, max_cache_bytes: int | None = None, clock: Clock = time.perf_counter
     ) -> None:
         """The planner reads the time from `clock`."""
+        bundle.start_checking_weights()
         self.bundle, self.text = bundle, Text(bundle)
         self.engine = engine = openers.engine(bundle)
         try:
             self.batch = Batch(engine, bundle, max_cache_bytes)
             self.loop = Loop(Decoder(verifier_head(self.batch), clock))
-            self.loop.verifier.head.load()
             engine.load(self.batch.encoder.graph)
+            self.loop.verifier.head.load()
             self.planners = Planners(self.loop.verifier, self.text, openers)
+            bundle.check_weights()
         except BaseException:
             engine.close()
             raise
+        bundle.retain()
         self.scheduler = Scheduler(self.loop)
 
     def limit_rows(self, rows: int) -> None:
@@ -67,6 +72,7 @@ class Session:
         self.planners.close()
         self.batch.scratch.forget_views()
         self.engine.close()
+        self.bundle.release()
 
 
 class Sessions:
@@ -76,6 +82,7 @@ class Sessions:
         self._open, self._closed = open_session, False
         self._sessions: dict[int, Session] = {}
         self._locks: dict[int, threading.Lock] = {}
+        _ALL_SESSIONS.add(self)
 
     def current(self) -> Session:
         """This process's, opened on first use."""
@@ -94,8 +101,27 @@ class Sessions:
         self._closed = True
 
     def release(self) -> None:
+        self._abandon_inherited()
+        if session := self._sessions.get(os.getpid()):
+            session.release()
+
+    def at_exit(self) -> None:
+        self._abandon_inherited()
+        if (session := self._sessions.get(os.getpid())) and session.scheduler.stop_for_good():
+            session.release()
+
+    def _abandon_inherited(self) -> None:
+        """A parent's session is never freed: its engine would wait for threads that only the parent has."""
         for process, session in self._sessions.items():
-            if process == os.getpid():
-                session.release()
-            else:  # never freed, even at exit: its engine would wait for threads that only the parent has
+            if process != os.getpid():
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+def _release_at_exit() -> None:
+    """A session that a daemon thread is still stepping is left to the operating system."""
+    for sessions in list(_ALL_SESSIONS):
+        sessions.at_exit()
+
+
+_ALL_SESSIONS = weakref.WeakSet[Sessions]()
+exiting.last_actions.append(_release_at_exit)

@@ -87,7 +87,7 @@ class ModelToOpen:
     def checked(self) -> Self:
         """As `exported`, and read the weights through: a server would give a damaged file's text for weeks."""
         exported = self.exported()
-        (bundle := open_bundle(exported.model)).check_files(weights=True)
+        (bundle := open_bundle(exported.model)).check_weights()
         for folder in drafter_folders(bundle.path):
             drafters.check_files(folder)
         return exported

@@ -87,7 +87,7 @@ def events(request: SpeechRequest, waiting: Iterable[Transcriber]) -> Generator[
 
     def resume(coroutine: _Coroutine) -> Iterator[Event]:
         if search := (yield from coroutine.advance()):
-            job = Job([search], request.planner, request.block_size, None, None)
+            job = Job([search], request.planner, request.block_size, request.batch_size, None)
             job.planner = None if isinstance(search, Probe) else request.planner  # a probe keeps its encoders
             running[job] = coroutine
             scheduler.submit(job)

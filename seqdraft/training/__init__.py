@@ -65,7 +65,7 @@ def train_drafter(
         )
     if fine_tune is not None and DESIGNS[kind].attends:
         raise OptionError(Option("fine_tune"), f" applies only to blockwise. The verifier stays frozen for {kind}.")
-    if str(device).partition(":")[0] not in ("auto", "cpu", "cuda"):
+    if str(device).partition(":")[0] not in ("auto", "cpu", "cpu-onnx", "cuda"):
         raise OptionError(f"Training cannot use the device {device!r}. Use auto, cpu or cuda.")
     if isinstance(sources, str | bytes | os.PathLike):
         raise OptionError("sources must be many texts, such as a list or an open file, not one text or a path.")

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from seqdraft.bundle.drafter_checks import decoder_shapes, encoder_shapes
 from seqdraft.bundle.drafters import POSITIONS, REACH, DrafterConfig
 from seqdraft.bundle.folder import WEIGHTS, Bundle
-from seqdraft.export.drafters.trained import decoder_shapes, encoder_shapes
 from seqdraft.export.weights import Weights
 from seqdraft.training.corpus import Corpus, Minibatch
 from seqdraft.training.layers import TorchLayers

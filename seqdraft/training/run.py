@@ -33,7 +33,7 @@ def torch_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        device = torch.device(name)
+        device = torch.device(name.removesuffix("-onnx"))
     except RuntimeError as error:
         raise OptionError(f"Training cannot use the device {name!r}. Use auto, cpu or cuda.") from error
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():

@@ -121,7 +121,7 @@ def test_two_exports_at_once_leave_one_whole_bundle(checkpoint, copy, tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(export, sources))
-    (whole := Bundle.open(copy)).check_files(weights=True)
+    (whole := Bundle.open(copy)).check_weights()
     assert (whole.manifest.capacity.block, os.listdir(tmp_path), generate(copy).status) == (5, ["bundle"], 0)
 
 

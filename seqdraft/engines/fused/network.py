@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from seqdraft.bundle import drafters
-from seqdraft.bundle.folder import WEIGHTS, Bundle
+from seqdraft.bundle.drafter_checks import check_drafter
+from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import CPU_WEIGHTS, aligned
 from seqdraft.bundle.manifest import Architecture, float_type
+from seqdraft.bundle.tensors import TensorFile
 from seqdraft.engines.fused.weights import StoredWeights, shortlist_tables
 
 
@@ -22,7 +24,7 @@ class Network:
 
 
 def read_model(bundle: Bundle) -> Network:
-    manifest, weights = bundle.manifest, StoredWeights(bundle.path / WEIGHTS)
+    manifest, weights = bundle.manifest, StoredWeights(bundle.weights)
     return Network(manifest.architecture, weights, float_type(manifest.precision), aligned(manifest.capacity.cache))
 
 
@@ -31,11 +33,13 @@ def read_network(bundle: Bundle, folder: Path) -> Network | None:
     model = read_model(bundle)
     if folder == bundle.path:
         return model
-    if not drafters.design_of(folder, drafters.read_config(folder, drafters.Header)).network:
+    check_drafter(bundle, folder.name)
+    held = bundle.drafters[folder.name]
+    if not drafters.design_of(folder, drafters.read_config(held, drafters.Header)).network:
         return None
-    config = drafters.read_config(folder, drafters.DrafterConfig)
+    config = drafters.read_config(held, drafters.DrafterConfig)
     tables = shortlist_tables(config, model.architecture.decoder.vocab_size)
-    weights = StoredWeights(folder / drafters.CONVERTED, tables)
+    weights = StoredWeights(TensorFile(held, drafters.CONVERTED), tables)
     return replace(model, architecture=config.architecture(model.architecture), weights=weights, drafter=config)
 
 
@@ -44,4 +48,4 @@ def network_for(bundle: Bundle, role: str) -> Network:
     model = read_model(bundle)
     if role not in ("twin", "shortlist"):
         return model
-    return replace(model, weights=StoredWeights(model.weights.path.with_name(CPU_WEIGHTS), under=model.weights))
+    return replace(model, weights=StoredWeights(TensorFile(bundle.folder, CPU_WEIGHTS), under=bundle.weights))

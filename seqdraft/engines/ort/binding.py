@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from seqdraft.bundle.folder import WEIGHTS, Bundle, damaged, read_header
+from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph
-from seqdraft.bundle.manifest import float_type
+from seqdraft.bundle.held import HeldFolder
+from seqdraft.engines import exiting
 from seqdraft.engines.base import Tensor
+from seqdraft.engines.ort.external_data import provide_weights
 from seqdraft.errors import SeqdraftError
 
 # onnx.TensorProto's numbers. NumPy's own types cannot name bfloat16.
@@ -18,13 +20,27 @@ ELEMENT_TYPES = {"float32": 1, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "fl
 
 class BoundSession:
     def __init__(
-        self, graph: Graph, options: Any, providers: Sequence[Any], memory: tuple[str, int] = ("cpu", 0)
+        self,
+        graph: Graph,
+        options: Any,
+        providers: Sequence[Any],
+        memory: tuple[str, int] = ("cpu", 0),
+        *,
+        folder: HeldFolder,
     ) -> None:
+        """`folder` holds the graph."""
         options.log_severity_level = 4  # failures are raised; logging them too would say it twice
+        options.logid = str(graph.path)
+        self._copies, _buffers = provide_weights(options, folder, graph.path.name, on_cpu=memory[0] == "cpu")
+        model, self._options = folder.contents(graph.path.name), ort.RunOptions()
         try:
-            self.session = ort.InferenceSession(str(graph.path), options, providers=providers, enable_fallback=0)
+            with exiting.NativeCall(self._options):
+                self.session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
         except Exception as error:  # ONNX Runtime's errors share no other base class
             raise SeqdraftError(f"ONNX Runtime could not load {graph.path}: {error}") from error
+        for copy in self._copies:
+            copy.drop_pages()
+        self._shrinks = False
         self._memory, self._binding = memory, self.session.io_binding()
         self._names, self._inputs = graph.inputs + graph.outputs, len(graph.inputs)
         self._bound: tuple[Tensor | None, ...] = (None,) * len(self._names)
@@ -38,7 +54,22 @@ class BoundSession:
                     bind = self._binding.bind_input if index < self._inputs else self._binding.bind_output
                     bind(self._names[index], *self._memory, element_type(tensor), tensor.shape, tensor.address)
             self._bound = tensors
-        self.session.run_with_iobinding(self._binding, options)
+        if options is None and self._memory[0] == "cpu":
+            options = self._options
+        with exiting.NativeCall(options or self._options):
+            self.session.run_with_iobinding(self._binding, options)
+        if self._shrinks:
+            self._options, self._shrinks = ort.RunOptions(), False
+
+    def cancel(self, cancelled: bool) -> None:
+        """While this is set, a run on the CPU fails at its next node."""
+        self._options.terminate = cancelled
+
+    def shrink_after_next_run(self) -> None:
+        """ONNX Runtime gives a CPU session's arena back only at the end of a run."""
+        if not self._shrinks:
+            self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._shrinks = True
 
     def unbind(self) -> None:
         """Make the next run bind everything again."""
@@ -50,13 +81,6 @@ def element_type(tensor: Tensor) -> int:
 
 
 def mapped_weights(bundle: Bundle, names: Iterable[str]) -> dict[str, np.ndarray]:
-    """Embeddings of a float bundle, mapped from their file, under the names that they are stored by."""
-    path, dtype = bundle.path / WEIGHTS, float_type(bundle.manifest.precision)
-    try:
-        entries, aliases, start = read_header(path)
-        return {
-            name: np.memmap(path, dtype, "r", start + entries[name]["data_offsets"][0], tuple(entries[name]["shape"]))
-            for name in {aliases.get(name, name) for name in names} & entries.keys()
-        }
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise damaged(bundle.path, f"{WEIGHTS} cannot be read ({error})") from error
+    """Copies of those of these weights that the bundle has, under the names that they are stored by."""
+    stored = {bundle.weights[name].name for name in names if name in bundle.weights}
+    return {name: bundle.weights.read(name) for name in stored}

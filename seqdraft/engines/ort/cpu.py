@@ -2,11 +2,12 @@
 
 import bisect
 import ctypes
-import mmap
+import math
 import os
 import platform
-import sys
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,13 +17,16 @@ import numpy as np
 import onnxruntime as ort
 import psutil
 
+from seqdraft.bundle.background import in_background
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import BYTE, Axis, Engine, Operation, Run, Tensor
-from seqdraft.engines.ort.binding import BoundSession, mapped_weights
+from seqdraft.engines.ort.binding import BoundSession
+from seqdraft.engines.ort.external_data import anonymous_pages
 from seqdraft.errors import Option, SeqdraftError
 
-LOOKING_UP = ("encoder", "body", "shortlist", "twin")  # roles that read only a few rows of a table
+LONG_ENCODING, LONG_DECODING = 128, 256  # tokens in one run, from which a large model could keep Ctrl-C waiting
+SIGNAL_SECONDS = 0.05  # between looks for a signal, which does not always end a wait
 QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # a container's, in cgroups v2 and v1
 
 
@@ -30,39 +34,36 @@ class Program(Protocol):
     def run(self, tensors: tuple[Tensor, ...]) -> None:
         """`tensors` are a graph's inputs and then its outputs."""
 
+    def cancel(self, cancelled: bool) -> None:
+        """While this is set, which any thread may do, a run stops early. Its results must then be thrown away."""
+
 
 class CpuEngine(Engine):
-    device = "cpu"
     targets = ("cpu", "portable")
     waits = False
     encoder_tokens = 1024
 
-    def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
+    def __init__(self, bundle: Bundle, threads: int | None = None, name: str = "cpu") -> None:
+        self.device = name
         if bundle.manifest.precision == "bf16":
             raise SeqdraftError("bf16 bundles run only on a GPU. On the CPU, use an fp32 bundle.")
         self._int8 = bundle.manifest.precision == "int8"
         self.token_cost = 0.12 if self._int8 else 0.06
         self.threads = threads or available_cores()
         self.hardware = f"{processor_name()}, {self.threads} thread{'s' * (self.threads > 1)}"
-        # Each session would map the embeddings anew, and every mapping counts as memory in use.
-        names = ("encoder.embedding", "decoder.embedding", "head.weight")
-        self._mapped = mapped_weights(bundle, names) if bundle.manifest.precision == "fp32" else {}
-        self._tables = {name: ort.OrtValue.ortvalue_from_numpy(table) for name, table in self._mapped.items()}
-        self._folder = bundle.path
+        self._bundle = bundle
         self._sessions: dict[Graph, Program] = {}
         self._memory: dict[int, np.ndarray] = {}
         self._addresses: list[int] = []
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-        # Anonymous pages are zero, cost nothing until touched, and go back to the system when freed.
         size = max(1, Tensor(0, shape, dtype).nbytes)
         try:
-            pages = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            memory = anonymous_pages(size)
         except (OSError, OverflowError) as error:
             raise SeqdraftError(
                 f"Out of memory for {size:,} bytes of buffers. Lower ", Option("batch_size"), "."
             ) from error
-        memory = np.frombuffer(pages, np.uint8)
         address = memory.ctypes.data
         self._memory[address] = memory
         bisect.insort(self._addresses, address)
@@ -91,16 +92,16 @@ class CpuEngine(Engine):
         options.enable_mem_pattern = graph.steady  # planned memory saves an allocation for every node
         # Each session has its own threads, and an idle session's spinning would take the others' cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if graph.path.parent == self._folder and graph.role in LOOKING_UP:
-            for name, table in self._tables.items():
-                options.add_initializer(name, table)
-        return BoundSession(graph, options, ["CPUExecutionProvider"])
+        folder = self._bundle.folder_at(graph.path.parent)
+        return BoundSession(graph, options, ["CPUExecutionProvider"], folder=folder)
 
     def prepare(
         self, operations: Sequence[Operation], send: Tensor | None = None, receive: Tensor | None = None
     ) -> Callable[[], None]:
         self._load_graphs(operations)
-        return partial(self._perform, operations)
+        runs = [each for each in operations if isinstance(each, Run)]
+        perform = partial(self._perform, operations)
+        return partial(self._interruptibly, perform, runs) if any(map(_takes_long, runs)) else perform
 
     def bucket(self, axis: Axis, size: int) -> int:
         if axis == "source" and self._int8:
@@ -112,14 +113,17 @@ class CpuEngine(Engine):
         step = max(16, 1 << max(0, size.bit_length() - 3))
         return -(-size // step) * step
 
+    def trim(self) -> None:
+        for session in self._sessions.values():
+            if isinstance(session, BoundSession):
+                session.shrink_after_next_run()
+        _return_free_memory()
+
     def close(self) -> None:
         self._sessions.clear()
-        self._tables.clear()
-        self._mapped.clear()
         self._memory.clear()
         self._addresses.clear()
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)  # glibc would keep the freed weights for itself
+        _return_free_memory()
 
     def _perform(self, operations: Sequence[Operation]) -> None:
         for each in operations:
@@ -130,12 +134,42 @@ class CpuEngine(Engine):
                 reading = self._array(each.source, shape, BYTE, (each.source_pitch, 1))
                 self._array(each.target, shape, BYTE, (each.target_pitch, 1))[...] = reading
 
+    def _interruptibly(self, perform: Callable[[], None], runs: Sequence[Run]) -> None:
+        """Python handles a signal only between calls of the main thread, so another thread makes a long call."""
+        if threading.current_thread() is not threading.main_thread():
+            return perform()
+        programs, done = [self._sessions[run.graph] for run in runs], Future[None]()
+        try:
+            in_background(perform, "seqdraft-run", done)
+            while not wait([done], SIGNAL_SECONDS).done:
+                pass
+            return done.result()
+        finally:
+            while not (done.done() or done.cancel()):  # it uses the buffers, so even a second Ctrl-C must wait
+                with suppress(BaseException):
+                    for program in programs:
+                        program.cancel(True)
+                    wait([done])
+            for program in programs:
+                program.cancel(False)
+
     def _array(
         self, address: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None = None
     ) -> np.ndarray:
         """NumPy refuses a view that runs past the end of its buffer."""
         start = self._addresses[bisect.bisect(self._addresses, address) - 1]
         return np.ndarray(shape, dtype, self._memory[start].data, address - start, strides)
+
+
+def _takes_long(run: Run) -> bool:
+    first = run.tensors[0]
+    tokens = math.prod(first.shape[:2] if len(first.shape) < 4 else first.shape[::2])
+    return tokens >= (LONG_DECODING if run.graph.steady else LONG_ENCODING)
+
+
+def _return_free_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # glibc would keep it for itself
 
 
 def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:

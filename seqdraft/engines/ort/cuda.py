@@ -15,6 +15,7 @@ import onnxruntime as ort
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, Graphs
+from seqdraft.bundle.held import HeldFolder
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.gpu.driver import ALONE, Gpu, out_of_memory
 from seqdraft.engines.gpu.engine import GpuEngine, Program
@@ -42,7 +43,7 @@ class CudaEngine(GpuEngine):
             )
         _preload_libraries()
         model = graph.path.parent == self._bundle.path and graph.role in ("encoder", "verify")
-        return CudaProgram(graph, self.driver, self._tied if model else {})
+        return CudaProgram(graph, self.driver, self._tied if model else {}, self._bundle.folder_at(graph.path.parent))
 
     @cached_property
     def _tied(self) -> dict[str, Any]:
@@ -55,7 +56,8 @@ class CudaEngine(GpuEngine):
             self.upload(tensor, source[name])
             # Binding is ONNX Runtime's one way to wrap an address, and any session will do.
             small = Graphs(self._bundle.path, self._bundle.manifest.graphs, self.targets)["splice"]
-            binding = BoundSession(small, ort.SessionOptions(), ["CPUExecutionProvider"]).session.io_binding()
+            host = BoundSession(small, ort.SessionOptions(), ["CPUExecutionProvider"], folder=self._bundle.folder)
+            binding = host.session.io_binding()
             place = element_type(tensor), tensor.shape, tensor.address
             binding.bind_output(small.outputs[0], "cuda", self.driver.index, *place)
             tied[name] = binding.get_outputs()[0]
@@ -63,8 +65,8 @@ class CudaEngine(GpuEngine):
 
 
 class CudaProgram(Program):
-    def __init__(self, graph: Graph, gpu: Gpu, weights: dict[str, Any]) -> None:
-        self._graph, self._gpu, self._weights = graph, gpu, weights
+    def __init__(self, graph: Graph, gpu: Gpu, weights: dict[str, Any], folder: HeldFolder) -> None:
+        self._graph, self._gpu, self._weights, self._folder = graph, gpu, weights, folder
         self._options = ort.RunOptions()
         self._options.add_run_config_entry("gpu_graph_id", "-1")  # so that the provider captures nothing itself
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
@@ -109,7 +111,8 @@ class CudaProgram(Program):
         ort.set_default_logger_severity(_ERROR)  # it warns that the provider is built in and not a plug-in
         try:
             with ALONE:
-                session = BoundSession(self._graph, options, [(PROVIDER, settings)], ("cuda", self._gpu.index))
+                memory = "cuda", self._gpu.index
+                session = BoundSession(self._graph, options, [(PROVIDER, settings)], memory, folder=self._folder)
         except SeqdraftError as error:
             if _is_out_of_memory(error):
                 raise out_of_memory(f"the weights of {self._graph.path.name}") from error

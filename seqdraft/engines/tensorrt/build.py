@@ -53,7 +53,7 @@ def build_engines(
     )
     library = plans.load_library()
     target = plans.ANY_GPU if library.__name__ == plans.RTX else _gpu_name(gpu)
-    opened.check_files(weights=True)  # the engines will vouch for this checksum
+    opened.check_weights()  # the engines will vouch for this checksum
     graphs = portable_graphs(opened)
     with lock(opened.path.resolve(), "build"):
         wanted = [plans.plan_for(opened, graph.path, profile, library, target) for graph in graphs]

@@ -1,9 +1,11 @@
 """TensorRT and TensorRT-RTX, driven directly."""
 
 import logging
+import shutil
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -63,9 +65,16 @@ class TensorRTEngine(GpuEngine):
                         bundled,
                         problem,
                     )
-                    self._bundle.check_files(weights=True)  # the plan is filed under their checksum
-                    compile_plans([plan], self.driver.index)
+                    self._bundle.check_weights()  # the plan is filed under their checksum
+                    self._build(plan)
         return TensorRTProgram(self, graph, plan)
+
+    def _build(self, plan: plans.Plan) -> None:
+        with ExitStack() as undo:
+            undo.callback(shutil.rmtree, plan.path.parent, ignore_errors=True)  # the files may change under the builder
+            with self._bundle.folder_at(plan.graph.parent).on_disk() as folder:
+                compile_plans([replace(plan, graph=folder / plan.graph.name)], self.driver.index)
+            undo.pop_all()
 
 
 class TensorRTProgram(Program):

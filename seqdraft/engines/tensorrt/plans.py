@@ -129,9 +129,10 @@ class Plan:
 
 def plan_for(bundle: Bundle, graph: Path, profile: Profile, library: Any, gpu: str) -> Plan:
     """The graph's plan in the bundle, which need not exist."""
-    parts = [bundle.manifest.files[WEIGHTS].sha256, describe_file(graph).sha256]
+    folder = bundle.folder_at(graph.parent)
+    parts = [bundle.manifest.files[WEIGHTS].sha256, folder.sha256(graph.name)]
     if graph.parent != bundle.path:  # a drafter, whose own weights lie beside it
-        parts += [describe_file(file).sha256 for file in sorted(graph.parent.iterdir()) if file.is_file()]
+        parts += map(folder.sha256, sorted(folder))
     if bundle.manifest.architecture.audio:  # every source is a whole window
         alone = {"max_batch": 1, "opt_batch": 1} if graph.stem in ONE_WINDOW else {}
         profile = msgspec.structs.replace(profile, opt_source=profile.max_source, **alone)

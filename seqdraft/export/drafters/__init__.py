@@ -9,10 +9,11 @@ import numpy as np
 from seqdraft.bundle import drafters as files
 from seqdraft.bundle.folder import Bundle, read_header
 from seqdraft.bundle.graphs import CPU_WEIGHTS
+from seqdraft.bundle.layout import Shapes
 from seqdraft.bundle.manifest import GraphRecord, Target
 from seqdraft.bundle.staging import staged_folder
 from seqdraft.export.drafters import specdec
-from seqdraft.export.drafters.parts import DrafterParts, Shapes
+from seqdraft.export.drafters.parts import DrafterParts
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.quantize import by_block
 from seqdraft.export.readers.folder import Checkpoint, Loader

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from seqdraft.bundle.layout import Shapes
 from seqdraft.export.graphs.builder import Builder
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 class DrafterParts(NamedTuple):

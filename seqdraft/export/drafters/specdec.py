@@ -10,9 +10,10 @@ from typing import Any
 from seqdraft.bundle import drafters as files
 from seqdraft.bundle.drafters import SpecDecConfig
 from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.layout import Shapes
 from seqdraft.bundle.manifest import Architecture, Size
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.drafters.parts import DrafterParts, Shapes
+from seqdraft.export.drafters.parts import DrafterParts
 from seqdraft.export.graphs.specdec import draft_graph, source_graph
 from seqdraft.export.readers.fairseq import is_fairseq
 from seqdraft.export.readers.fairseq.network import SIDES, FairseqNetwork

@@ -15,15 +15,21 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.export.readers.folder import Checkpoint, unreadable
 
 
-def download_bundle(repository: Checkpoint) -> Bundle:
-    """A copy in our cache. The Hub's own holds links, and ONNX Runtime reads no weights through a link."""
+def download_bundle(repository: Checkpoint, repair: bool = False) -> Bundle:
+    """A copy in our cache. The Hub's own holds links, through which ONNX's tools read no weights.
+
+    With `repair`, a copy whose weights are damaged is made again.
+    """
     path = cache_folder() / "bundles" / f"{Path(repository.name).name[:60]}-{digest(repository.origin)}"
     with lock(path, "download"):
         with suppress(SeqdraftError):
-            return Bundle.open(path)
+            bundle = Bundle.open(path)
+            if repair:
+                bundle.check_weights()
+            return bundle
         advice = "Upload the whole bundle again."
         files = {name: repository.require(name, advice) for name in _names(repository)}
-        Bundle.open(repository.folder).check_files(weights=True)
+        Bundle.open(repository.folder).check_weights()
         with staged_folder(path) as folder:
             for name, file in files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -4,16 +4,16 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cache, partial
 from operator import add
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
 from seqdraft.bundle import drafters as files
+from seqdraft.bundle.drafter_checks import check_drafter
 from seqdraft.bundle.graphs import ALTERNATIVES, CPU_WEIGHTS, Graphs
+from seqdraft.bundle.held import HeldFolder
 from seqdraft.engines.base import Copy, Operation, Run
-from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.draft import NOTHING, DeviceDraft, Draft
 from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.drafters.trees import Shape, usual_tree
@@ -39,22 +39,14 @@ Feed = tuple[tuple[tuple[int, int, int], ...], ...]
 def make(kind: str, verifier: Decoder, text: Text) -> BaseDrafter:
     """The files are checked here, so a damaged drafter fails the calls that would use it, and no others."""
     bundle = verifier.batch.bundle
-    folder = files.folder_in(bundle, kind)
-    contents, header = files.check_files(folder), files.read_config(folder, files.Header)
-    files.check_verifier(folder, header, bundle)
-    if (contents.precision, contents.graph_version) != (bundle.manifest.precision, bundle.manifest.graph_version):
-        raise SeqdraftError(
-            f"The graphs in {folder} were written for another bundle. Write them again with "
-            f"`seqdraft export {bundle.path} -o {bundle.path}`."
-        )
-    if header.kind != kind:
-        raise files.damaged(folder, f"it holds a drafter of the kind {header.kind}")
-    runner: type[TrainedDrafter] = resolve_name(f"{__package__}.{files.design_of(folder, header).runner}")
-    return runner(verifier, text, folder, Graphs(folder, contents.graphs, verifier.batch.engine.targets))
+    folder, contents = bundle.drafters[kind], check_drafter(bundle, kind)
+    design = files.design_of(folder.path, files.read_config(folder, files.Header))
+    runner: type[TrainedDrafter] = resolve_name(f"{__package__}.{design.runner}")
+    return runner(verifier, text, folder, Graphs(folder.path, contents.graphs, verifier.batch.engine.targets))
 
 
 def missing(kind: str, batch: Batch) -> str | None:
-    if files.folder_in(batch.bundle, kind).is_dir():
+    if kind in batch.bundle.drafters:
         return None
     return f"This bundle has no {kind} drafter. Train one with `seqdraft train BUNDLE --kind {kind} -i SOURCES`."
 
@@ -69,13 +61,13 @@ class TrainedDrafter(BaseDrafter):
     own_caches = True
     config_type: Any  # of its config.json
 
-    def __init__(self, verifier: Decoder, text: Text, folder: Path, graphs: Graphs) -> None:
+    def __init__(self, verifier: Decoder, text: Text, folder: HeldFolder, graphs: Graphs) -> None:
         super().__init__(verifier, text)
         self.config = files.read_config(folder, self.config_type)
         self.reach: int = self.config.block  # the most tokens in a chain that it learnt to draft
         self.graph = self._for_few = graphs["draft"]
         if "quantised" in graphs:
-            small = (folder / CPU_WEIGHTS).stat().st_size < ONE_THREAD_BYTES
+            small = folder.file(CPU_WEIGHTS).size < ONE_THREAD_BYTES
             self._for_few = graphs["quantised"]._replace(single_threaded=small)
         self.encoders = [Encoder(graphs["source"], source_fields(graphs["source"]) + output_fields(self.graph))]
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, Protocol
 
 from seqdraft.errors import SeqdraftError
@@ -65,7 +66,7 @@ class UserDrafter(BaseDrafter):
         views = [row.state.get(self) or row.state.setdefault(self, Row(row)) for row in rows]
         answer = self._drafter.draft(views, block_size)
         try:
-            drafts = [_as_draft(entry) for entry in answer]
+            drafts = [_as_draft(entry, block_size, self.batch.max_block) for entry in answer]
         except (TypeError, ValueError) as error:
             raise SeqdraftError(f"A drafter must return one list of token ids for each row: {error}.") from error
         if len(drafts) != len(rows):
@@ -78,14 +79,17 @@ class UserDrafter(BaseDrafter):
         return drafts
 
 
-def _as_draft(entry: Any) -> Draft:
+def _as_draft(entry: Any, depth: int, most_nodes: int) -> Draft:
+    """Only what can be used is read: `depth` tokens of a chain, or the first `most_nodes` of a tree."""
     if not isinstance(entry, Draft):
-        entry = Draft(tokens := list(entry), ([FIRST] + [LATER] * len(tokens))[: len(tokens)])
+        entry = Draft(tokens := list(islice(entry, depth)), ([FIRST] + [LATER] * len(tokens))[: len(tokens)])
     if len(entry.tokens) != len(entry.confidence):
         raise ValueError("a Draft needs one confidence for each token")
-    parents = None if entry.parents is None else tuple(map(operator.index, entry.parents))
-    if parents is not None and (
-        len(parents) != len(entry.tokens) or not all(-1 <= parent < node for node, parent in enumerate(parents))
+    count = depth if entry.parents is None else most_nodes
+    parents = None if entry.parents is None else tuple(map(operator.index, islice(entry.parents, count)))
+    if entry.parents is not None and (
+        len(entry.parents) != len(entry.tokens) or not all(-1 <= parent < at for at, parent in enumerate(parents or ()))
     ):
         raise ValueError("a Draft needs one parent for each token, which is -1 or the index of an earlier token")
-    return Draft(tuple(map(operator.index, entry.tokens)), [float(value) for value in entry.confidence], parents)
+    confidence = [float(value) for value in islice(entry.confidence, count)]
+    return Draft(tuple(map(operator.index, islice(entry.tokens, count))), confidence, parents)

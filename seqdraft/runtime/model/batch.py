@@ -18,6 +18,9 @@ SETTLED = 12  # calls after a copy of the caches before another may narrow them:
 NARROWER = 0.75  # the share of an extent that rows must fit in for it to be narrowed
 USUAL_OUTPUT = 48  # tokens. An output is taken to be as long as its source, up to this; a wrong guess costs a copy
 UNLIMITED = 1 << 30
+SMALL_SHARE = 0.25  # a batch is small if its caches take at most this share of the most since memory was given back
+SMALL_ADMISSIONS = 8  # in a row, after which a CPU gives back the memory of larger batches
+WORTH_TRIMMING = 8 << 20  # bytes of caches
 
 
 class DrafterCaches(NamedTuple):
@@ -62,6 +65,8 @@ class Batch:
         self.check_fits(NO_CACHES)
         self._granted, self._affordable = NO_CACHES, self.rows_with(NO_CACHES)
         self._calls = 0  # since the caches were last laid out
+        self._peak_bytes = self._small_admissions = 0
+        self.draft_models: list[Batch] = []  # the batches of other models that draft for this one
         self._sources = Sources(engine, self.scratch, self.pool, self.memory)
 
     @property
@@ -79,6 +84,7 @@ class Batch:
 
         `upcoming` are the rows that will join next, longest first. A few may be encoded ahead.
         """
+        self._peak_bytes = max(self._peak_bytes, self.pool.bytes_for(len(self.rows)))  # outputs may have grown
         staying = [row for row in self.rows if row not in leaving]
         reusing = _inherit_slots([row for row in self.rows if row in leaving], joining, extra)
         staying, joining = staying + reusing, [row for row in joining if row not in reusing]
@@ -96,6 +102,8 @@ class Batch:
         self.source_lengths = np.array(self.padded([len(row.source) for row in self.rows], 1), INT)
         if joining:
             self._make_room(staying, [field for encoder in (self.encoder, *extra) for field in encoder.fields])
+            if self.engine.gpu is None:  # on a GPU, new buffers would mean capturing every call again
+                self._trim_if_small(staying)
             self._sources.fill(joining, (self.encoder, *extra), upcoming)
         if joining or moves:
             self.engine.synchronize()  # or this work would be timed as the next step's
@@ -190,6 +198,24 @@ class Batch:
         for axis, need in needs.items():
             if not live or not slack * self.pool.extents[axis] < need <= self.pool.extents[axis]:
                 self._resize(axis, need, live)
+
+    def _trim_if_small(self, staying: Sequence[Row]) -> None:
+        """Give back the memory that larger batches or longer sources touched, once they seem to be over."""
+        used = self.pool.bytes_for(len(self.rows))
+        small = used <= SMALL_SHARE * self._peak_bytes and self._peak_bytes >= WORTH_TRIMMING
+        self._small_admissions = self._small_admissions + 1 if small else 0
+        if self._small_admissions < SMALL_ADMISSIONS:
+            return
+        self._peak_bytes = self._small_admissions = 0
+        self.pool.shrink(len(self.rows), [row.slot.index for row in staying])
+        self._sources.forget()
+        self.scratch.clear()
+        self.scratch.forget_views()
+        self.engine.trim()
+        for other in self.draft_models:  # a draft model reads its rows again
+            other.clear()
+            other.scratch.forget_views()
+            other.engine.trim()
 
     def _resize(self, axis: Extent, size: int, live: Sequence[int]) -> None:
         before = self.pool.extents[axis]

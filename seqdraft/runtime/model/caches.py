@@ -89,6 +89,15 @@ class Pool:
     def row_bytes(self, fields: Iterable[Field]) -> int:
         return sum(math.prod(field.shape(1, self.largest)) * field.dtype.itemsize for field in fields)
 
+    def bytes_for(self, rows: int) -> int:
+        """What that many rows take at the present extents."""
+        return sum(math.prod(field.shape(rows, self.extents)) * field.dtype.itemsize for field in self._buffers)
+
+    def shrink(self, slots: int, live: Sequence[int]) -> None:
+        """Move to fresh buffers of this many slots, whose pages cost nothing until they are touched."""
+        self.slots = slots
+        self._reallocate(list(self._buffers), live)
+
     def provide(self, fields: Iterable[Field], slots: int, live: Sequence[int]) -> None:
         """Make sure that these fields exist and that there are this many slots, keeping the `live` ones."""
         if slots > self.slots:

@@ -177,6 +177,10 @@ class Policy(ABC):
             self._in_vain = 0 if worth or self.custom or candidate.drafter is not self._first else self._in_vain + 1
             self._credit = max(saved, -WASTE * min(self._in_vain // 2, MOST_SKIPPED))
 
+    def skip_learning(self) -> None:
+        """For a step whose drafts were asked for in parts, so that their times and results say nothing."""
+        self._asked, self.starts, self.made = None, [], []
+
     def can_queue(self, searches: Sequence[Search]) -> bool:
         """Whether drafts for these may be made in the decoder's own launch, which pays where the host must wait."""
         free = self._may_queue and not self.queued and self.decoder.batch.engine.waits

@@ -1,7 +1,7 @@
 """The caller's own code in a search: `logits_processor` and `prefix_allowed_tokens_fn`."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,11 +56,12 @@ class Callbacks:
         mask = np.full(size, -np.inf, np.float32)
         try:
             assert self.allow is not None
-            ids = np.fromiter(self.allow(index, np.array(read, np.int64)), np.intp)
-            if not len(ids) or ids.min() < 0 or ids.max() >= size:
+            ids = _token_ids(self.allow(index, np.array(read, np.int64)))
+            if ids is None or ids.min() < 0 or ids.max() >= size:
                 raise OptionError(
                     Option("prefix_allowed_tokens_fn"),
-                    f" must return at least one token, from 0 to {size - 1}. For input {index} it did not.",
+                    f" must return a list of at least one token id, each a whole number from 0 to {size - 1}. "
+                    f"For input {index} it did not.",
                 )
         except Exception as error:
             self._fail(error)
@@ -83,6 +84,18 @@ class Callbacks:
             self._fail(error)
             return scores
         return np.minimum(changed[0], np.finfo(np.float32).max).astype(scores.dtype)
+
+
+def _token_ids(answer: Any) -> np.ndarray | None:
+    """None unless the answer is a flat collection of integers, with at least one."""
+    if not isinstance(answer, Iterable) or isinstance(answer, str | bytes):
+        return None
+    given = answer if hasattr(answer, "__array__") else list(answer)
+    try:
+        ids = np.asarray(given)
+    except (TypeError, ValueError):
+        return None
+    return ids if ids.ndim == 1 and len(ids) and ids.dtype.kind in "iu" else None
 
 
 def _wants_tensors(processor: object) -> bool:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 from zipfile import BadZipFile
 
 from tokenizers import Tokenizer
@@ -31,10 +31,18 @@ OWN_CHOICE = "auto"  # as tgt_lang: name no language, and let the model write wh
 HEAD = 200_000  # characters. If this much of a text is far over the limit on tokens, the rest is not tokenised.
 
 
+class _LoadedTokenizers(dict[str, Tokenizer]):
+    """By file. They take tens of megabytes, so a forked child uses its parent's."""
+
+
+_LOADED: WeakValueDictionary[Bundle, _LoadedTokenizers] = WeakValueDictionary()
+
+
 class Text:
     def __init__(self, bundle: Bundle) -> None:
         self.format = bundle.manifest.text
-        self._source, self._target = _, target = _open(bundle)
+        self._loaded = _LOADED.setdefault(bundle, _LoadedTokenizers())
+        self._source, self._target = _, target = _open(bundle, self._loaded)
         self.shared = self._source is self._target  # a text has the same ids on both sides
         self._languages = set(self.format.languages.values())
         self._configured = bundle.manifest.generation.get(self.format.target_language_setting)
@@ -191,16 +199,16 @@ class Text:
         return text
 
 
-def _open(bundle: Bundle) -> tuple[Tokenizer | TokenTable, Tokenizer | TokenTable]:
+def _open(bundle: Bundle, loaded: _LoadedTokenizers) -> tuple[Tokenizer | TokenTable, Tokenizer | TokenTable]:
     """The source's tokenizer and the target's, which may be one object."""
-    scheme, source = bundle.manifest.text.scheme, _load(bundle, folder.TOKENIZER)
-    target = _load(bundle, folder.TARGET_TOKENIZER) if folder.TARGET_TOKENIZER in bundle.manifest.files else source
+    scheme, source = bundle.manifest.text.scheme, _load(bundle, folder.TOKENIZER, loaded)
+    target = _load(bundle, folder.TARGET_TOKENIZER, loaded) if folder.TARGET_TOKENIZER in bundle.folder else source
     if scheme == "tokenizers":
         return source, target
     if scheme == "transformers":
-        with _reading(bundle, folder.TOKENIZER_ARCHIVE, OSError, BadZipFile) as path:
-            loaded = load_tokenizer(path.read_bytes(), str(bundle.path))
-        return TransformersTokenizer(source, loaded, target=False), TransformersTokenizer(target, loaded, target=True)
+        with _reading(bundle, folder.TOKENIZER_ARCHIVE, OSError, BadZipFile) as contents:
+            own = load_tokenizer(contents, str(bundle.path))
+        return TransformersTokenizer(source, own, target=False), TransformersTokenizer(target, own, target=True)
     if scheme == "marian":
         ours, theirs = _load_pieces(bundle, folder.SOURCE_PIECES), _load_pieces(bundle, folder.TARGET_PIECES)
         # With one vocabulary, transformers joins even the output's pieces with the source's model.
@@ -213,9 +221,10 @@ def _open(bundle: Bundle) -> tuple[Tokenizer | TokenTable, Tokenizer | TokenTabl
 
 
 @contextmanager
-def _reading(bundle: Bundle, name: str, *errors: type[Exception]) -> Iterator[Path]:
+def _reading(bundle: Bundle, name: str, *errors: type[Exception]) -> Iterator[bytes]:
+    contents = bundle.folder.contents(name)
     try:
-        yield bundle.path / name
+        yield contents
     except errors as error:
         raise folder.damaged(bundle.path, f"{name} cannot be read ({error})") from error
 
@@ -223,10 +232,12 @@ def _reading(bundle: Bundle, name: str, *errors: type[Exception]) -> Iterator[Pa
 def _load_pieces(bundle: Bundle, name: str) -> Any:
     from sentencepiece import SentencePieceProcessor
 
-    with _reading(bundle, name, OSError, RuntimeError) as path:
-        return SentencePieceProcessor(model_proto=path.read_bytes())
+    with _reading(bundle, name, OSError, RuntimeError) as contents:
+        return SentencePieceProcessor(model_proto=contents)
 
 
-def _load(bundle: Bundle, name: str) -> Tokenizer:
-    with _reading(bundle, name, Exception) as path:  # tokenizers raises the bare class
-        return Tokenizer.from_file(str(path))
+def _load(bundle: Bundle, name: str, loaded: _LoadedTokenizers) -> Tokenizer:
+    if name not in loaded:
+        with _reading(bundle, name, Exception) as contents:  # tokenizers raises the bare class
+            loaded[name] = Tokenizer.from_buffer(contents)
+    return loaded[name]

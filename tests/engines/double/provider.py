@@ -31,7 +31,7 @@ class Provider:
         require(int(settings["device_id"]) == self.device.contexts[-1], "the stream is another GPU's")
         if settings["enable_cuda_graph"] == "1" and not self.has_every_kernel:
             raise RuntimeError(CANNOT_CAPTURE)
-        return Session(self.device, kernel(Path(graph)), settings)
+        return Session(self.device, kernel(Path(options.logid)), settings)
 
 
 @imitates(ort.InferenceSession)

@@ -23,7 +23,7 @@ static void replay(Context *context, int64_t count) {
     void **table = calloc((size_t)(1 + MOST_BUFFERS + count), sizeof *table), **regions = table + 1 + MOST_BUFFERS;
     for (int64_t at = 0; at < count - 2; at++) regions[at] = read_region(&sizes[at]);
     for (int64_t at = 0; at < program->tensors; at++) binding->tensors[at] = regions[at];
-    if (!seqdraft_run(context, program, table, binding)) abort();
+    if (seqdraft_run(context, program, table, binding) != DONE) abort();
     for (int64_t at = 0; at < program->tensors; at++) fwrite(regions[at], 1, (size_t)sizes[at], stdout);
     for (int64_t at = 0; at < count - 2; at++) free(regions[at]);
     free(table), free(binding), free(program), free(sizes);

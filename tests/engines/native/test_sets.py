@@ -16,7 +16,7 @@ import pytest
 from seqdraft.engines.fused.cpu import build
 from seqdraft.engines.fused.cpu.engine import NativeEngine
 from seqdraft.engines.fused.cpu.library import instruction_sets, kernels
-from seqdraft.engines.fused.cpu.packing import BLOCK, PADDING, HeldWeights
+from seqdraft.engines.fused.cpu.packing import BLOCK, PADDING
 from seqdraft.engines.fused.cpu.program import CALL_FIELDS, MOST_BUFFERS, Program
 from seqdraft.engines.fused.network import network_for
 
@@ -31,6 +31,7 @@ MODELS = [("odd", "int8"), ("bart", "int8"), ("whisper", "int8"), ("odd", "fp32"
 class Case(NamedTuple):
     regions: list  # as replay.c reads them
     expected: dict  # its tensors afterwards, in order
+    file: object = None  # that it reads rows from
 
 
 def product_case(weights, x, rectified, bits=8):
@@ -77,10 +78,11 @@ def model_cases(calls):
     with closing(NativeEngine(bundle, 1, instruction_sets()[-1:])) as engine:
         for call in calls:
             network = network_for(bundle, call.role)
-            program, after = Program(call.graph, network, HeldWeights(network.weights, {})), call.on(engine)
+            program, after = Program(call.graph, network), call.on(engine)
             names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:56]
             tensors = [call.arrays.get(name, b"") for name in names]
-            yield Case([program.code, sizes, *tensors, *program.arrays], {n: after[n] for n in names if n in after})
+            expected = {name: after[name] for name in names if name in after}
+            yield Case([program.code, sizes, *tensors, *program.arrays], expected, program.file)
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +118,8 @@ def check(cases, *command):
     for case in cases:
         regions = [each if isinstance(each, bytes) else each.tobytes() for each in case.regions]
         given += [struct.pack("q", len(regions)), *(struct.pack("q", len(each)) + each for each in regions)]
-    done = subprocess.run(command, input=b"".join(given), capture_output=True, check=False)
+    descriptors = {case.file.descriptor for case in cases if case.file}
+    done = subprocess.run(command, input=b"".join(given), capture_output=True, check=False, pass_fds=descriptors)
     assert not done.returncode, done.stderr.decode()
     at = 0
     for name, expected in (item for case in cases for item in case.expected.items()):

@@ -69,7 +69,7 @@ def _linear_needs(call: calls.Linear, network: Network) -> Iterator[Need]:
         yield from _needs(call.input, network)
     yield call.input.stream if isinstance(call.input, calls.Norm) else call.input, call.inputs
     yield from ((call.weight, columns * call.inputs), (call.bias, columns))
-    if network.weights[call.weight.name].dtype != FLOAT:
+    if network.weights.locate(call.weight.name)[1].dtype != FLOAT:
         yield Weight(f"{name}.scale", FLOAT), columns
     yield from ((call.keys, call.key_width), (call.values, call.key_width), (call.residual, call.outputs))
     yield call.result, call.outputs - 2 * call.key_width

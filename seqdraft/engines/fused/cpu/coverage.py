@@ -6,6 +6,7 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.fused.cpu.library import instruction_sets
 from seqdraft.engines.fused.network import Network, read_model
 from seqdraft.engines.fused.plan import inexpressible
+from seqdraft.errors import SeqdraftError
 
 ROLES = {"int8": ("encoder", "verify", "scores"), "fp32": ("encoder", "body", "head", "twin", "shortlist", "scores")}
 LANES = 8
@@ -34,7 +35,10 @@ def covered_roles(bundle: Bundle, sets: Sequence[str]) -> list[str]:
 
 
 def describe(bundle: Bundle, sets: Sequence[str] | None = None) -> str:
-    sets = instruction_sets() if sets is None else sets
+    try:
+        sets = instruction_sets() if sets is None else sets
+    except SeqdraftError:
+        return "nothing, since the kernels do not load. The device cpu-onnx runs without them"
     if reason := obstacle(bundle, sets):
         return f"ONNX graphs, since {reason}"
     exception = "" if "encoder" in covered_roles(bundle, sets) else "; an ONNX graph for the encoder"

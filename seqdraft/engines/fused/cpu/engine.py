@@ -1,14 +1,13 @@
 """The CPU engine with our kernels in place of the model's and the twin's graphs. ONNX Runtime runs the others."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import Axis, Tensor
 from seqdraft.engines.fused.cpu import coverage
 from seqdraft.engines.fused.cpu.library import instruction_sets, kernels
-from seqdraft.engines.fused.cpu.packing import HeldWeights
 from seqdraft.engines.fused.cpu.program import Program
 from seqdraft.engines.fused.network import network_for
 from seqdraft.engines.ort import cpu
@@ -16,27 +15,32 @@ from seqdraft.errors import Option, SeqdraftError
 
 # With little else left in a call, a further token adds its arithmetic: a larger share where that is slower.
 TOKEN_COSTS, TOKEN_COST = {"AVX2 for Zen 1 and 2": 0.45, "AVX2": 0.3}, 0.2
+DONE, NO_MEMORY, UNREAD, CANCELLED = range(4)  # how a run ends, as kernels/program.h has them
 
 
 class NativeEngine(cpu.CpuEngine):
     def __init__(self, bundle: Bundle, threads: int | None = None, sets: Sequence[str] | None = None) -> None:
         """It uses the first of the instruction `sets`, which are by default all that the processor has."""
         super().__init__(bundle, threads)
-        self._bundle, self._sets = bundle, instruction_sets() if sets is None else sets
+        self._sets = instruction_sets() if sets is None else sets
         self.kernels = coverage.describe(bundle, self._sets)
         self._roles = coverage.covered_roles(bundle, self._sets)
         self.keys_by_position = bool(self._roles)
         if self._roles:
             self.twin_token_cost = TOKEN_COSTS.get(self._sets[0], TOKEN_COST)
             self.token_cost = self.twin_token_cost if self._int8 else self.token_cost
-        self._weights: dict[Path, HeldWeights] = {}  # by their file
         self._context: int | None = None
 
     def bucket(self, axis: Axis, size: int) -> int:
         return size if axis == "source" and "encoder" in self._roles else super().bucket(axis, size)
 
+    def trim(self) -> None:
+        if self._context:
+            kernels().seqdraft_trim(self._context)
+        super().trim()
+
     def close(self) -> None:
-        context, self._context, self._weights = self._context, None, {}
+        context, self._context = self._context, None
         if context:
             kernels().seqdraft_close(context)
         super().close()
@@ -44,12 +48,10 @@ class NativeEngine(cpu.CpuEngine):
     def _open(self, graph: Graph) -> cpu.Program:
         if graph.path.parent != self._bundle.path or graph.role not in self._roles:
             return super()._open(graph)
-        network = network_for(self._bundle, graph.role)
-        weights = self._weights.setdefault(network.weights.path, HeldWeights(network.weights, self._mapped))
         self._context = self._context or kernels().seqdraft_open(instruction_sets().index(self._sets[0]), self.threads)
         if not self._context:
             raise SeqdraftError(f"Could not start {self.threads} threads. Lower ", Option("threads"), ".")
-        return NativeProgram(Program(graph, network, weights), self._context)
+        return NativeProgram(Program(graph, network_for(self._bundle, graph.role)), self._context)
 
 
 class NativeProgram:
@@ -61,5 +63,13 @@ class NativeProgram:
     def run(self, tensors: tuple[Tensor, ...]) -> None:
         if tensors is not self._bound[0]:
             self._bound = tensors, self.program.binding(tensors)
-        if not self._run(self._context, self.program.code, self._table, self._bound[1]):
+        run = partial(self._run, self._context, self.program.code, self._table, self._bound[1])
+        file = self.program.file
+        status = file.unchanged(run) if file else run()  # running again with the same inputs gives the same caches
+        if status == NO_MEMORY:
             raise SeqdraftError("Out of memory for the kernels' buffers. Lower ", Option("batch_size"), ".")
+        if status == UNREAD and file:
+            raise file.unreadable("the system refused to read an embedding")
+
+    def cancel(self, cancelled: bool) -> None:
+        kernels().seqdraft_cancel(self._context, cancelled)

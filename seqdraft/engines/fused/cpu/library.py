@@ -12,7 +12,9 @@ SIGNATURES = {  # the result, and then the arguments
     "seqdraft_set": (c_char_p, c_int),
     "seqdraft_open": (c_void_p, c_int, c_int),
     "seqdraft_close": (None, c_void_p),
-    "seqdraft_run": (c_bool, c_void_p, c_char_p, c_void_p, c_char_p),
+    "seqdraft_run": (c_int, c_void_p, c_char_p, c_void_p, c_char_p),
+    "seqdraft_cancel": (None, c_void_p, c_bool),
+    "seqdraft_trim": (None, c_void_p),
     "seqdraft_pack": (None, c_void_p, c_int64, c_int64, c_int64, c_bool, c_void_p, c_void_p),
     "seqdraft_pack_floats": (None, c_void_p, c_int64, c_int64, c_bool, c_void_p),
 }
@@ -22,13 +24,15 @@ SIGNATURES = {  # the result, and then the arguments
 def kernels() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(build.library()))
-    except (build.BuildError, OSError) as error:
+        for name, (result, *arguments) in SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (build.BuildError, OSError, AttributeError) as error:
         raise SeqdraftError(
-            f"{error}\nInstall seqdraft again. To work on a checkout, install it with `pip install -e '.[dev]'`."
+            f"The CPU's kernels do not load: {error}\n"
+            "Install seqdraft again, or use the device cpu-onnx, which runs without these kernels. "
+            "To work on a checkout, install it with `pip install -e '.[dev]'`."
         ) from error
-    for name, (result, *arguments) in SIGNATURES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
     return library
 
 

@@ -1,17 +1,20 @@
 """A network's weights in the CPU's memory, each once and in the form that the kernels read."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from seqdraft.bundle.folder import damaged
+from seqdraft.bundle.held import HeldFile
+from seqdraft.bundle.tensors import StoredTensor
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.cpu.library import kernels
 from seqdraft.engines.fused.weights import StoredWeights
 
 PADDING, GROUP, BLOCK = 64, 8, 128  # columns, columns and inputs, as the kernels have them
 ALIGNMENT = 64  # bytes
+READ_BYTES = 2 << 20  # of floats that are read and then packed, while they are still in the processor's cache
 HEADS = ("head", "head.coarse", "shortlist")  # the forms of quantize.balanced_head
 
 
@@ -27,41 +30,43 @@ class Packed(NamedTuple):
     shift: np.ndarray | None = None  # [inputs]: its product with that input is added to every output
 
 
-class HeldWeights:
-    def __init__(self, stored: StoredWeights, mapped: Mapping[str, np.ndarray]) -> None:
-        """`mapped` has the tables that others have mapped already, by their stored names."""
-        self._stored, self._arrays = stored, dict(mapped)
+class PackedWeights:
+    """What has been read from one weights file. It is never written again, so engines and forked children share it."""
 
-    def table(self, name: str, *dtypes: type) -> np.ndarray:
-        """An embedding stays in its file, since few of its rows are ever read."""
-        if (stored := self._stored.stored_name(name)) not in self._arrays:
-            self._arrays[stored] = self._stored[name]
-        if self._arrays[stored].dtype not in dtypes:
-            raise damaged(self._stored.path.parent, f"{name} has the wrong type")
-        self._arrays[stored] = np.require(self._arrays[stored], requirements="A")
-        return self._arrays[stored]
+    _shared: ClassVar[WeakValueDictionary[HeldFile, "PackedWeights"]] = WeakValueDictionary()
+
+    def __init__(self, stored: StoredWeights) -> None:
+        self._stored = stored
+        self._floats: dict[str, np.ndarray] = {}
+        self._packed: dict[tuple[calls.Weight, ...], dict[calls.Weight, Packed]] = {}
+
+    @classmethod
+    def of(cls, stored: StoredWeights) -> "PackedWeights":
+        return cls._shared.setdefault(stored.tensors.file, cls(stored))
 
     def floats(self, name: str) -> np.ndarray:
-        if (stored := self._stored.stored_name(name)) not in self._arrays:
-            self._arrays[stored] = np.array(self._stored[name], np.float32)
-        return self._arrays[stored]
+        if (stored := self._stored.stored_name(name)) not in self._floats:
+            self._floats.setdefault(stored, self._stored[name].astype(np.float32, copy=False))
+        return self._floats[stored]
 
     def pack(self, layers: Sequence[calls.Linear]) -> dict[calls.Weight, Packed]:
         """They lie in the order of their use, in one allocation, for which NumPy asks for huge pages."""
-        ends = np.cumsum([0, *(_packed_bytes(self._stored[layer.weight.name]) for layer in layers)])
-        memory = np.zeros(ends[-1] + ALIGNMENT, np.int8)
-        ends += -memory.ctypes.data % ALIGNMENT
-        return {layer.weight: self._pack(layer, memory[ends[at] : ends[at + 1]]) for at, layer in enumerate(layers)}
+        if (key := tuple(layer.weight for layer in layers)) not in self._packed:
+            ends = np.cumsum([0, *(_packed_bytes(self._stored.locate(weight.name)[1]) for weight in key)])
+            memory = np.zeros(ends[-1] + ALIGNMENT, np.int8)
+            ends += -memory.ctypes.data % ALIGNMENT
+            packed = [self._pack(layer, memory[ends[at] : ends[at + 1]]) for at, layer in enumerate(layers)]
+            self._packed.setdefault(key, dict(zip(key, packed, strict=True)))
+        return self._packed[key]
 
     def _pack(self, layer: calls.Linear, panels: np.ndarray) -> Packed:
         name, gated = layer.weight.name.removesuffix(".weight"), layer.ending == "gate"
-        stored, columns = np.require(self._stored[layer.weight.name], requirements="A"), layer.outputs * (1 + gated)
+        (file, tensor), columns = self._stored.locate(layer.weight.name), layer.outputs * (1 + gated)
         bias = _by_packed_column(self._stored[layer.bias.name] if layer.bias else np.zeros(columns), gated)
-        if stored.dtype == np.float32:
-            kernels().seqdraft_pack_floats(stored.ctypes.data, layer.inputs, columns, gated, panels.ctypes.data)
+        if tensor.dtype == np.float32:
+            _pack_floats(file, tensor, gated, panels)
             return Packed(panels, bias, 32)
-        if stored.dtype.itemsize != 1:
-            raise damaged(self._stored.path.parent, f"{layer.weight.name} has the wrong type")
+        stored = self._stored[layer.weight.name]
         bits, sums = 8 * len(stored) // layer.inputs, np.zeros(len(bias), np.int32)
         kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, gated, panels.ctypes.data, sums.ctypes.data)
         packed = Packed(panels, bias, bits, _by_packed_column(self._stored[f"{name}.scale"], gated), sums)
@@ -75,7 +80,18 @@ class HeldWeights:
         return packed._replace(balance=self.floats("head.smoothing"), shift=shift)
 
 
-def _packed_bytes(stored: np.ndarray) -> int:
+def _pack_floats(file: HeldFile, tensor: StoredTensor, gated: bool, panels: np.ndarray) -> None:
+    """A run of outputs at a time, so that a large head is never in memory twice. A gate's halves are interleaved."""
+    columns, inputs = tensor.shape
+    step = columns if gated else _padded(READ_BYTES // (4 * inputs) + 1)
+    buffer = np.empty((min(step, columns), inputs), np.float32)
+    for first in range(0, columns, step):
+        file.read_into(part := buffer[: columns - first], tensor.offset + 4 * first * inputs)
+        target = panels[4 * first * _padded(inputs, BLOCK) :]
+        kernels().seqdraft_pack_floats(part.ctypes.data, inputs, len(part), gated, target.ctypes.data)
+
+
+def _packed_bytes(stored: StoredTensor) -> int:
     """Floats are stored by output, and integers by input."""
     rows, columns = stored.shape
     return 4 * _padded(rows) * _padded(columns, BLOCK) if stored.dtype == np.float32 else rows * _padded(columns)

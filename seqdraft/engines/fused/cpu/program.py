@@ -6,11 +6,12 @@ from collections import defaultdict
 import numpy as np
 
 from seqdraft.bundle.graphs import Graph
+from seqdraft.bundle.held import HeldFile
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.calls import Buffer, Call, Operand, Weight
 from seqdraft.engines.fused.cpu.bounds import check_bounds
-from seqdraft.engines.fused.cpu.packing import HeldWeights
+from seqdraft.engines.fused.cpu.packing import PackedWeights
 from seqdraft.engines.fused.network import Network
 from seqdraft.engines.fused.plan import plan
 
@@ -27,9 +28,10 @@ Field = Operand | np.ndarray | None | int | float
 
 
 class Program:
-    def __init__(self, graph: Graph, network: Network, weights: HeldWeights) -> None:
+    def __init__(self, graph: Graph, network: Network) -> None:
         names, signature = graph.inputs + graph.outputs, graph.signature
-        self._weights = weights
+        self._stored, self._weights = network.weights, PackedWeights.of(network.weights)
+        self.file: HeldFile | None = None  # that a run reads rows from
         self._dims = {
             dim: (names.index(name), axis) for name, kind in signature.items() for axis, dim in enumerate(kind.dims)
         }
@@ -41,7 +43,7 @@ class Program:
         listed = plan(network, graph.role, tensors)
         check_bounds(network, listed)
         layers = [call for call in listed if isinstance(call, calls.Linear)]
-        self._packed = weights.pack(layers)
+        self._packed = self._weights.pack(layers)
         self._buffers: dict[str, int] = {}  # the bytes of each for one token
         self._first_weight = 1 + MOST_BUFFERS + len(names)
         self.arrays: list[np.ndarray] = []  # the weights, in the order of their places in the table
@@ -73,16 +75,9 @@ class Program:
         fields: tuple[Field, ...]
         match call:
             case calls.Embed():
-                table = self._weights.table(call.table.name, np.float16, np.float32)
-                fields = call.tokens, call.positions, table, call.position_table, call.stream
-                return (
-                    *fields,
-                    table.dtype == np.float16,
-                    table.size // call.width,
-                    call.width,
-                    call.last_position,
-                    float(call.scale),
-                )
+                table = self._stored.locate(call.table.name)[1]
+                fields = call.tokens, call.positions, *self._rows(call.table), call.position_table, call.stream
+                return *fields, table.dtype == np.float16, *table.shape, call.last_position, float(call.scale)
             case calls.Convolve():
                 fields = call.input, call.weight, call.bias, call.position_table, call.result
                 return *fields, call.frames, call.channels, call.outputs, call.stride
@@ -107,10 +102,15 @@ class Program:
                 fields += call.target_logprobs, call.mass, call.tied
                 return *fields, call.logits.shape[-1], call.top_ids.shape[-1]
             case calls.Rescore():
-                fields = call.logits, call.hidden, self._weights.table(call.weight.name, np.float32), call.bias
+                fields = call.logits, call.hidden, *self._rows(call.weight), call.bias
                 fields += call.ranked, call.scores, call.vocabulary, call.hidden.shape[-1], call.ranked.shape[-1]
                 return *fields, float(call.scale), *_own(call, "logprobs", "proved", "smoothing", "bound")
         raise TypeError(call)
+
+    def _rows(self, table: Weight) -> tuple[int, int]:
+        """A vocabulary's table stays in its file, since a call reads few of its rows. -> the descriptor and offset"""
+        self.file, tensor = self._stored.locate(table.name)
+        return self.file.descriptor, tensor.offset
 
     def _struct(self, *fields: Field) -> bytes:
         return b"".join(

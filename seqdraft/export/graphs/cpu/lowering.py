@@ -9,13 +9,14 @@ import onnx_ir as ir
 
 from seqdraft.bundle.folder import WEIGHTS
 from seqdraft.bundle.graphs import CPU_WEIGHTS
+from seqdraft.bundle.layout import LINEAR
 from seqdraft.bundle.manifest import Architecture, GraphRecord
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu import rough_source, shortlist
 from seqdraft.export.graphs.cpu.outliers import channel_peaks
 from seqdraft.export.graphs.cpu.twin import TwinLayers, twin_graph
 from seqdraft.export.graphs.speech import source_graphs
-from seqdraft.export.quantize import LINEAR, balanced, balanced_head, in_four_bits
+from seqdraft.export.quantize import balanced, balanced_head, in_four_bits
 from seqdraft.export.weights import Weights, write_weights
 
 Tensors = Mapping[str, ir.ExternalTensor]

@@ -68,26 +68,27 @@ typedef struct {
 } Listed;
 
 // The best few of a node's logits, scored again by the exact head and put in that order.
-static Listed rescored(const Run *run, const Rescore *call, int64_t node) {
+static Listed rescored(const Run *run, const Rescore *call, int64_t node, int thread) {
     const float *hidden = (float *)run->table[call->hidden] + node * call->width;
-    const float *weight = run->table[call->weight], *bias = run->table[call->bias];
-    float *logits = (float *)run->table[call->logits] + node * call->vocabulary;
+    const float *bias = run->table[call->bias];
+    float *row = spare_of(run, thread), *logits = (float *)run->table[call->logits] + node * call->vocabulary;
     Listed best = {.count = smaller(RESCORED, call->vocabulary)};
     find_best(logits, call->vocabulary, best.ids, best.scores, best.count);
     best.last = best.scores[best.count - 1];
     for (int64_t at = 0; at < best.count; at++) {
         int64_t id = best.ids[at];
-        logits[id] = dot(hidden, weight + id * call->width, call->width) * (float)call->scale + (bias ? bias[id] : 0);
+        read_row(run, call->weight, id, 4 * call->width, row);
+        logits[id] = dot(hidden, row, call->width) * (float)call->scale + (bias ? bias[id] : 0);
         insert(best.ids, best.scores, at + 1, id, logits[id]);
     }
     memcpy((int64_t *)run->table[call->ranked] + node * call->count, best.ids, (size_t)call->count * sizeof(int64_t));
     return best;
 }
 
-static void rank_task(const void *work, int64_t node, UNUSED int thread) {
+static void rank_task(const void *work, int64_t node, int thread) {
     const Run *run = ((const Work *)work)->run;
     const Rescore *call = &((const Work *)work)->call->rescore;
-    const Listed best = rescored(run, call, node);
+    const Listed best = rescored(run, call, node, thread);
     const float *logits = (float *)run->table[call->logits] + node * call->vocabulary;
     const float log_total = best.scores[0] + logf(shares_of(logits, call->vocabulary, best.scores[0]));
     for (int64_t at = 0; at < call->count; at++) {
@@ -120,11 +121,11 @@ static float raise_to_bounds(const Run *run, const Rescore *call, int64_t node) 
 }
 
 // export/graphs/cpu/shortlist.py derives the bound.
-static void prove_task(const void *work, int64_t node, UNUSED int thread) {
+static void prove_task(const void *work, int64_t node, int thread) {
     const Run *run = ((const Work *)work)->run;
     const Rescore *call = &((const Work *)work)->call->rescore;
     const float fault = raise_to_bounds(run, call, node);
-    const Listed best = rescored(run, call, node);
+    const Listed best = rescored(run, call, node, thread);
     const float ceiling = best.last + fault;  // on every other id
     for (int64_t at = 0; at < call->count; at++) {
         const bool proved = best.scores[at] > ceiling;

@@ -19,8 +19,13 @@ Perform *perform_of(int index);
 EXPORTED Context *seqdraft_open(int set, int threads);  // NULL if the threads cannot be started
 EXPORTED void seqdraft_close(Context *context);
 
-// `table` has the weights' addresses, and takes the others. -> false if memory ran out
-EXPORTED bool seqdraft_run(Context *context, const Program *program, void **table, const Binding *binding);
+// `table` has the weights' addresses, and takes the others. -> DONE, or why the run stopped
+EXPORTED int seqdraft_run(Context *context, const Program *program, void **table, const Binding *binding);
+
+// While `cancelled` is set, which any thread may do, a run skips its remaining tasks.
+EXPORTED void seqdraft_cancel(Context *context, bool cancelled);
+
+EXPORTED void seqdraft_trim(Context *context);  // frees the working memory, which the next run takes again
 
 // stored [rows, columns] -> panels [padded columns / PANEL, rows / 4, PANEL, 4], and each column's sum.
 // A row is one input in 8 bits, and two in 4. Both results start as zeros.

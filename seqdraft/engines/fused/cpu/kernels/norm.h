@@ -14,16 +14,16 @@ INLINE float *spare_of(const Run *run, int thread) { return run->spare + thread 
 
 static void embed(const Run *run, const Embed *call) {
     const int64_t *tokens = run->table[call->tokens], *positions = run->table[call->positions], width = call->width;
-    const float *position_table = run->table[call->position_table], *full = run->table[call->table];
-    const _Float16 *half = run->table[call->table];
+    const float *position_table = run->table[call->position_table];
+    const _Float16 *half = (_Float16 *)spare_of(run, 0);
     for (int64_t node = 0; node < run->sizes.nodes; node++) {
         float *x = (float *)run->table[call->stream] + node * width;
         // The runtime lets no such token through. If one came, it would show as scores that are not finite.
         const bool known = tokens[node] >= 0 && tokens[node] < call->vocabulary;
-        const int64_t token = known ? tokens[node] * width : 0;
+        if (call->half) read_row(run, call->table, known ? tokens[node] : 0, 2 * width, spare_of(run, 0));
+        else read_row(run, call->table, known ? tokens[node] : 0, 4 * width, x);
         const float scale = known ? (float)call->scale : NAN;
-        for (int64_t at = 0; at < width; at++)
-            x[at] = (call->half ? (float)half[token + at] : full[token + at]) * scale;
+        for (int64_t at = 0; at < width; at++) x[at] = (call->half ? (float)half[at] : x[at]) * scale;
         if (!position_table) continue;
         int64_t position = smaller(positions ? positions[node] : node % run->sizes.block, call->last_position);
         for (int64_t at = 0; at < width; at++) x[at] += position_table[position * width + at];

@@ -27,7 +27,7 @@ struct Pool {
     Task *task;
     const void *work;
     int64_t first;
-    atomic_bool busy, closing;
+    atomic_bool busy, closing, cancelled;
     char apart[CACHE_LINE];
     atomic_int_least64_t finished;
     char further[CACHE_LINE];
@@ -89,7 +89,7 @@ static void take_tasks(Pool *pool, int thread) {
     int_least64_t next = pool->claimed, done = 0;
     while (next < pool->offered) {
         if (!atomic_compare_exchange_weak(&pool->claimed, &next, next + 1)) continue;
-        pool->task(pool->work, next - pool->first, thread);
+        if (!pool->cancelled) pool->task(pool->work, next - pool->first, thread);
         done++;
         next = pool->claimed;
     }
@@ -109,7 +109,7 @@ static void *serve(void *argument) {
 
 void pool_share(Pool *pool, Task *task, const void *work, int64_t count) {
     if (count == 1 || pool->threads == 1) {
-        for (int64_t index = 0; index < count; index++) task(work, index, 0);
+        for (int64_t index = 0; index < count && !pool->cancelled; index++) task(work, index, 0);
         return;
     }
     pool->task = task;
@@ -123,6 +123,10 @@ void pool_share(Pool *pool, Task *task, const void *work, int64_t count) {
 }
 
 void pool_rest(Pool *pool) { pool->busy = false; }
+
+void pool_cancel(Pool *pool, bool cancelled) { pool->cancelled = cancelled; }
+
+bool pool_cancelled(Pool *pool) { return pool->cancelled; }
 
 int pool_threads(const Pool *pool) { return pool->threads; }
 

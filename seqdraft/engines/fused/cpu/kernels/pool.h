@@ -1,5 +1,6 @@
 // Threads that share out a kernel's tasks.
 #pragma once
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct Pool Pool;
@@ -10,3 +11,5 @@ void pool_close(Pool *pool);
 void pool_share(Pool *pool, Task *task, const void *work, int64_t count);  // returns when all are done
 void pool_rest(Pool *pool);  // nothing more is coming for now, so nobody should spin
 int pool_threads(const Pool *pool);
+void pool_cancel(Pool *pool, bool cancelled);  // while that is set, tasks are skipped
+bool pool_cancelled(Pool *pool);

@@ -1,6 +1,7 @@
 // A plan as the kernels take it. program.py writes these structs, so every field is eight bytes wide.
 // A program holds no address and no size of a call's own, so one serves every shape.
 #pragma once
+#include <stdatomic.h>
 #include <stdint.h>
 
 #include "pool.h"
@@ -9,6 +10,7 @@ typedef int64_t Operand;  // a place in the table of addresses: nothing, the buf
 
 enum { EMBED, NORM, LINEAR, ATTEND_WITHIN, ATTEND_TO_SOURCE, ATTEND_TO_PAST, CHOOSE, RANK, PROVE, SCORES, CONVOLVE };
 enum { SPLIT, ADD, ACTIVATE, GATE };
+enum { DONE, NO_MEMORY, UNREAD, CANCELLED };  // how a run ends
 enum { RELU, GELU, GELU_TANH, SILU };
 
 enum {
@@ -21,8 +23,15 @@ enum {
     MOST_CANDIDATES = 128,
 };
 
+// A table of [vocabulary, width] that stays in its file.
 typedef struct {
-    Operand tokens, positions, table, position_table, stream;
+    int64_t descriptor, offset;
+} StoredRows;
+
+typedef struct {
+    Operand tokens, positions;
+    StoredRows table;
+    Operand position_table, stream;
     int64_t half, vocabulary, width, last_position;
     double scale;
 } Embed;
@@ -55,7 +64,9 @@ typedef struct {
 } Choose;
 
 typedef struct {
-    Operand logits, hidden, weight, bias, ranked, scores;
+    Operand logits, hidden;
+    StoredRows weight;
+    Operand bias, ranked, scores;
     int64_t vocabulary, width, count;
     double scale;
     Operand logprobs, proved, smoothing, bound;  // the first for RANK, and the others for PROVE
@@ -122,7 +133,11 @@ typedef struct {
     Rounding *roundings;     // [nodes]
     float *spare;            // [threads, spare_floats]
     int64_t spare_floats;
+    atomic_bool *unread;  // set if a row could not be read from its file
 } Run;
+
+// Reads one row of `bytes`. If that fails, the row is zeros and the run stops as UNREAD.
+void read_row(const Run *run, StoredRows table, int64_t row, int64_t bytes, void *into);
 
 typedef void Perform(const Run *run, const Call *call);
 

@@ -1,6 +1,13 @@
 // Running a program: find its working memory, work out where each node lies and what it sees, and make its calls.
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef _WIN32
+#include <io.h>
+#include <windows.h>
+#else
+#include <unistd.h>
+#endif
 
 #include "library.h"
 
@@ -56,9 +63,31 @@ static void find_pasts(Run *run, const int32_t *distances) {
     }
 }
 
-bool seqdraft_run(Context *context, const Program *program, void **table, const Binding *binding) {
+#ifdef _WIN32
+static int64_t read_at(int64_t descriptor, void *into, int64_t bytes, int64_t offset) {
+    OVERLAPPED place = {.Offset = (DWORD)offset, .OffsetHigh = (DWORD)(offset >> 32)};
+    DWORD count;
+    return ReadFile((HANDLE)_get_osfhandle((int)descriptor), into, (DWORD)bytes, &count, &place) ? count : 0;
+}
+#else
+static int64_t read_at(int64_t descriptor, void *into, int64_t bytes, int64_t offset) {
+    int64_t count;
+    do count = pread((int)descriptor, into, (size_t)bytes, offset);
+    while (count < 0 && errno == EINTR);
+    return count;
+}
+#endif
+
+void read_row(const Run *run, StoredRows table, int64_t row, int64_t bytes, void *into) {
+    if (read_at(table.descriptor, into, bytes, table.offset + row * bytes) == bytes) return;
+    memset(into, 0, (size_t)bytes);
+    *run->unread = true;
+}
+
+int seqdraft_run(Context *context, const Program *program, void **table, const Binding *binding) {
     const Sizes sizes = binding->sizes;
-    Run run = {.pool = context->pool, .table = table, .sizes = sizes};
+    atomic_bool unread = false;
+    Run run = {.pool = context->pool, .unread = &unread, .table = table, .sizes = sizes};
     // A thread's own memory holds a few nodes' inputs, some queries and their scores, or a node's log-probabilities.
     run.spare_floats = MOST_QUERIES * (program->widest + parts(larger(sizes.source, sizes.keys), 8) * 8);
     run.spare_floats = larger(run.spare_floats, program->scored);
@@ -72,14 +101,22 @@ bool seqdraft_run(Context *context, const Program *program, void **table, const 
     run.inputs = reserve(context, INPUTS, 4 * sizes.nodes * parts(program->widest, BLOCK) * BLOCK);
     run.roundings = reserve(context, ROUNDINGS, sizes.nodes * (int64_t)sizeof(Rounding));
     run.spare = reserve(context, SPARE, 4 * run.spare_floats * pool_threads(context->pool));
-    if (context->exhausted) return false;
+    if (context->exhausted) return NO_MEMORY;
 
     memcpy(table + 1 + MOST_BUFFERS, binding->tensors, (size_t)program->tensors * sizeof *table);
     find_rows(&run, table[program->places]);
     if (program->distances) find_pasts(&run, table[program->distances]);
-    for (int64_t index = 0; index < program->count; index++) context->perform(&run, &program->calls[index]);
+    for (int64_t index = 0; index < program->count && !unread && !pool_cancelled(context->pool); index++)
+        context->perform(&run, &program->calls[index]);
     pool_rest(context->pool);
-    return true;
+    return pool_cancelled(context->pool) ? CANCELLED : unread ? UNREAD : DONE;
+}
+
+void seqdraft_cancel(Context *context, bool cancelled) { pool_cancel(context->pool, cancelled); }
+
+void seqdraft_trim(Context *context) {
+    for (int index = 0; index < AREAS; index++) free(context->areas[index].memory);
+    memset(context->areas, 0, sizeof context->areas);
 }
 
 Context *seqdraft_open(int set, int threads) {
@@ -94,6 +131,6 @@ Context *seqdraft_open(int set, int threads) {
 
 void seqdraft_close(Context *context) {
     pool_close(context->pool);
-    for (int index = 0; index < AREAS; index++) free(context->areas[index].memory);
+    seqdraft_trim(context);
     free(context);
 }
