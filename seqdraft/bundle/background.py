@@ -14,7 +14,8 @@ def in_background(function: Callable[[], None], name: str, future: Future[None])
     def run() -> None:
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(function())
+                function()
+                future.set_result(None)
             except BaseException as error:
                 future.set_exception(error)
 

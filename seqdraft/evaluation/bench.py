@@ -280,6 +280,6 @@ def fp32_outputs(bench: Bench, model: str, revision: str | None = None) -> list[
         if bundle.manifest.capacity != timed.capacity:
             limits: dict[str, Any] = {f"max_{name}": size for name, size in structs.asdict(timed.capacity).items()}
             bundle = Bundle.open(export_bundle(bundle.path, Path(scratch, "fp32"), **limits))
-        bundle = Bundle(bundle.path, structs.replace(bundle.manifest, prefix=timed.prefix, generation=timed.generation))
+        bundle.manifest = structs.replace(bundle.manifest, prefix=timed.prefix, generation=timed.generation)
         with generator_on(Session(bundle, openers("cpu", bench.machine.threads), None)) as generator:
             return bench.system.outputs(generator, workload.texts, options)
