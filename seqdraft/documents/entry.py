@@ -19,6 +19,8 @@ from seqdraft.lines import read_whole
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.text.edits import Edit
 
+WINDOW = 4096  # passages in one call of the model. Their sentences take many times the memory of their text.
+
 
 class Rewrite(NamedTuple):
     result: Result  # its text is the new document, and its tokens are those of all the sentences
@@ -115,8 +117,15 @@ def _results(
 ) -> tuple[dict[Passage, Result], Notes]:
     """Of a document's passages, or else of its `lines`."""
     passages, notes = lines or document.passages, Notes(document.unit)
-    with document.numbering(passages):
-        answers = rewriter.lines([line.text for line in lines]) if lines else rewriter.passages(passages)
-    for passage, answer in zip(passages, answers, strict=True):
-        notes.add(passage.number, *answer)
-    return {passage: answer.result for passage, answer in zip(passages, answers, strict=True)}, notes
+    if len(passages) > WINDOW:  # a sentence that is too long fails now, and not after the windows before it
+        for passage in passages:
+            with document.numbering([passage]):
+                rewriter.check(passage.text if lines else passage)
+    results: dict[Passage, Result] = {}
+    for window in (passages[start : start + WINDOW] for start in range(0, len(passages), WINDOW)):
+        with document.numbering(window):
+            answers = rewriter.lines([line.text for line in window]) if lines else rewriter.passages(window)
+        for passage, answer in zip(window, answers, strict=True):
+            notes.add(passage.number, *answer)
+            results[passage] = answer.result
+    return results, notes

@@ -46,7 +46,8 @@ def _closing_brace(text: str, start: int) -> int:
         if depth < 0:
             return found.start()
         if depth >= 2 * MAX_DEPTH:  # an argument opens one brace, and its branch another
-            raise SeqdraftError(f"ICU arguments may be nested {MAX_DEPTH} deep, and this message has more. Split it.")
+            near = text[max(0, start - 40) : start + 20].replace("\0", "")
+            raise SeqdraftError(f"ICU arguments may be nested {MAX_DEPTH} deep, and {near!r} has more. Split it.")
     return len(text)
 
 

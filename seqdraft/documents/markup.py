@@ -21,6 +21,7 @@ SUFFIXES = "md|rst|txt|py|js|ts|rs|sh|jsonl?|ya?ml|toml|ini|cfg|html?|css|xml|cs
 BRACES = reduce(lambda inner, _: rf"\{{(?:[^{{}}]++|{inner})*+\}}", range(10), r"\{[^{}]*+\}")
 ATTRIBUTES = rf"""(?:=(?:"[^"]*+"|'[^']*+'|{BRACES})|"[^"<]*+"|'[^'<]*+'|[^<>])*+"""
 ENTITY = regex.compile(r"&#?\w+;")
+LONGEST_MERGED = 10_000  # characters. Each merge copies them, so a longer run would take quadratic time.
 SOFT_HYPHEN = "\xad"
 # The patterns see this in place of each character of a script without spaces, so that a name or a URL ends there.
 IDEOGRAPH = "\u2027"
@@ -29,12 +30,13 @@ EMPHASIS = regex.compile(r"\*{1,3}|_{1,3}|~~|==")
 # Each group is named after its role. A SUFFIX stays with what is kept just before it, and a CHARACTER is prose.
 # The first that matches at a place wins.
 COMMON = rf"""
-    (?P<MARK> <!--.*?--> | <\d[\d:.]*+> | \{{\\[^{{}}]*+\}} | \x1b\[[\d;]*+m )
-  | (?P<WORD> (?i: <(?P<element>{CODE_TAGS})\b.*?</(?P=element)> ) | (?P<ticks>`++)[^`]++(?P=ticks) )
+    (?P<MARK> <!--(?:(?!<!--).)*?--> | <\d[\d:.]*+> | \{{\\[^{{}}]*+\}} | \x1b\[[\d;]*+m )
+  | (?P<WORD> (?i: <(?P<element>{CODE_TAGS})\b(?:(?!<(?P=element)\b).)*?</(?P=element)> )
+            | (?P<ticks>`++)[^`]++(?P=ticks) )
   | (?P<STOP> (?i: </?(?:{BLOCK_TAGS})(?=[\s/>]){ATTRIBUTES}> ) )
   | (?P<CLOSE> </[A-Za-z][^<>]*+> )
   | (?P<OPEN> <(?i:[biusvc]|em|strong|font|span|lang)(?=[\s.>]){ATTRIBUTES}>
-            | <(?P<name>[A-Za-z][\w.-]*+){ATTRIBUTES}>(?=.*?</(?P=name)>) )
+            | <(?P<name>[A-Za-z][\w.-]*+){ATTRIBUTES}>(?=.{{0,2000}}?</(?P=name)>) )
   | (?P<SLOT> \{{(?:[:!][^{{}}]*+)?\}} | (?<!\d)%[-+0\#]?\d*+(?:\.\d++)?l{{0,2}}[sdifgxur@](?![a-z]) )
   | (?P<WORD> <[A-Za-z]{ATTRIBUTES}> | [$%\#]?{BRACES}
             | %(?:\(\w++\)|\d++\$)[-+0\#]?[\d.]*+[a-z@] | %[A-Z_]++% | %% | \$[A-Za-z_]\w*+ | &\#?\w++;
@@ -47,7 +49,7 @@ COMMON = rf"""
   | (?P<MARK> (?<!\w):[a-z][a-z0-9_+-]*+:(?!\w) | \\[nrt] | (?:(?=[\p{{So}}\p{{Co}}\u2190-\u21ff\ufeff])(?!°)\X)++ )
 """
 SYMBOLS = rf"""(?P<MARK> (?<={IDEOGRAPH})(?:{EMPHASIS.pattern}) | (?:{EMPHASIS.pattern})(?={IDEOGRAPH}) )
-             | (?P<WORD> [<>{{}}\\^~|`]++ )"""  # many vocabularies lack these
+             | (?P<WORD> `++ | [<>{{}}\\^~|] )"""  # many vocabularies lack these
 GROUPS = ("ARGUMENT", "SUFFIX", "CHARACTER", *Role.__members__)
 
 
@@ -213,7 +215,7 @@ def _merge_last(parts: list[Part]) -> None:
         roles = [role(part) for part in parts[-3:]]
         if roles == [Role.OPEN, Role.WORD, Role.CLOSE]:
             parts[-3:] = [merged(parts[-3:], Role.WORD)]
-        elif roles[-2:] == [Role.WORD, Role.WORD]:
+        elif roles[-2:] == [Role.WORD, Role.WORD] and len(spelt(parts[-2:-1])) < LONGEST_MERGED:
             parts[-2:] = [merged(parts[-2:], Role.WORD)]
         else:
             return

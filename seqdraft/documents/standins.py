@@ -6,6 +6,7 @@ A model mangles a tag or a URL, and its vocabulary may not even have the charact
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -102,11 +103,13 @@ class Sentence:
             return None
         return [*self._lead, *_timed(self._body, body), *self._tail] if self._wrap(body) else None
 
+    @cached_property
+    def _entities(self) -> dict[str, Entity]:
+        return {str(part): part for part in self._body if isinstance(part, Entity) and RESPELT.fullmatch(part.spelling)}
+
     def _escaped(self, words: str, escape: Callable[[str], str]) -> list[Part]:
         """A character that the source spelt as an entity is spelt so again."""
-        entities = {
-            str(part): part for part in self._body if isinstance(part, Entity) and RESPELT.fullmatch(part.spelling)
-        }
+        entities = self._entities
         parts: list[Part] = []
         for known, group in groupby(words, entities.__contains__):
             run = "".join(group)

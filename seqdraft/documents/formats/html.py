@@ -41,7 +41,8 @@ UNTERMINATED = "|".join(sorted((name for name in html5 if not name.endswith(";")
 KEPT = pattern(
     first=rf"""
         (?P<STOP> (?=\{{%-?\s*+(?:end)?(?:block|else|elif|for|empty|plural|macro)){BRACES} )
-      | (?P<MARK> {SERVER_CODE} | \{{%-?\s*+(?P<block>comment|verbatim|raw)\b.*?\{{%-?\s*+end(?P=block)\s*+-?%\}}
+      | (?P<MARK> {SERVER_CODE} | \{{%-?\s*+(?P<block>comment|verbatim|raw)\b(?:(?!\{{%-?\s*+(?P=block)).)*?
+                  \{{%-?\s*+end(?P=block)\s*+-?%\}}
                 | (?=\{{[%\#]|\{{\{{[~-]?\s*+(?:[\#/^!]|else\b|end\b|if\b|range\b)){BRACES}
                 | &(?:nbsp|\#160|\#[xX]0*[aA]0); | &(?:{UNTERMINATED}|\#\d++|\#[xX]\p{{AHex}}++)(?!\w*;) )
       | (?P<CHARACTER> &(?:amp|quot|apos|[lr][sd]quo|[mn]dash|\#0*(?:3[489]|821[1267]|822[01])|\#[xX]0*2[267]); )

@@ -26,8 +26,10 @@ CONVERSION = rf"{WIDTH}(?:\.{WIDTH})?(?:<PRI\w++>|(?:(?:hh?|ll?|[qLjzZtw])(?=[di
 NAMED = rf"%(?:\([^()]*+\)|\d++\$|<(?!PRI)\w++>)[-+0\#\ ']*+{CONVERSION}"
 # Without a flag, "50% done" has no placeholder.
 BY_POSITION = {True: rf"%[-+0\#\ ']*+{CONVERSION}", False: rf"(?<!\d)%[-+0\#_]?{CONVERSION}(?![a-z]{{2}})"}
+# Qt's %1 and Symfony's %name%, which printf would read in another way.
+OTHER_PERCENTS = r"%L?[1-9]\d?+%?(?![\d.]*+[dfisuxX](?![a-z])) | %[A-Za-z]\w{2,}+%"
 PLACEHOLDERS = rf"""
-    %% | {NAMED} | %L?\d{{1,2}}%?(?![\d.]*+[a-z]) | %[A-Za-z]\w++% | \$\w++\$ | \$\d++ | \$t\([^()]*+\)
+    `[^`'\s]++'(?!\w*`) | \$\w++\$ | \$\d++ | \$t\([^()]*+\)
   | @(?:\.\w++)?:(?:\([^()]*+\)|[\w.-]*\w) | (?<![\w:]):[A-Za-z]\w++(?!:) | __\w+?__ | <\d++\s*/> | <\w++></\w++>
   | (?<![\w'])(?P<quote>''?)(?!{icu.HEAD}){BRACES}(?P=quote) | (?<![\w-])-[A-Za-z](?![\w-])
 """
@@ -69,7 +71,8 @@ def placeholders(parts: Sequence[Part]) -> list[str]:
 @cache
 def _kept(printf: bool) -> regex.Pattern[str]:
     return pattern(
-        first=rf"""(?P<WORD> {PLACEHOLDERS} ) | (?P<SLOT> {BY_POSITION[printf]} ) | (?P<STOP> \| )
+        first=rf"""(?P<WORD> %% | {NAMED} | {"(?!)" if printf else OTHER_PERCENTS} | {PLACEHOLDERS} )
+                 | (?P<SLOT> {BY_POSITION[printf]} ) | (?P<STOP> \| )
                  | (?P<OPEN> <\d++> | {MNEMONIC} | \[(?=[^\[\]]*+\]\([^\s()]) )
                  | (?P<CLOSE> </\d++> | \]\((?:[^\s()]|\([^\s()]*+\))++\) )""",
         last=rf"{text.LAYOUT} | (?P<MARK> [\x00-\x08\x0b-\x1f] )",
