@@ -142,3 +142,19 @@ def test_closing_leaves_no_file_open(live, with_drafter):
         larger.generate(TEXTS, drafter=live), larger.generate(TEXTS, drafter=generator)
         assert open_files()
     assert not open_files()
+
+
+def test_onnx_runtime_takes_the_weights_into_memory_where_no_disk_has_room(live, monkeypatch, expected):
+    monkeypatch.setattr(os, "pwrite", lambda *_: 0)
+    with Generator(live, "cpu-onnx", threads=1) as generator:
+        shutil.rmtree(live)
+        assert outputs(generator) == expected
+
+
+def test_a_tool_that_takes_only_paths_gets_the_files_that_were_opened(live, with_drafter):
+    folder = Bundle.open(live).folder
+    with pytest.raises(SeqdraftError, match="changed while"), folder.on_disk() as path:
+        (path / "verify.onnx").unlink()
+    with folder.on_disk() as copy:
+        for name in ("verify.onnx", "weights.safetensors"):
+            assert (copy / name).read_bytes() == (with_drafter / name).read_bytes()

@@ -31,7 +31,7 @@ class BoundSession:
         """`folder` holds the graph."""
         options.log_severity_level = 4  # failures are raised; logging them too would say it twice
         options.logid = str(graph.path)
-        self._copies, _buffers = provide_weights(options, folder, graph.path.name, on_cpu=memory[0] == "cpu")
+        self._copies, buffers = provide_weights(options, folder, graph.path.name, on_cpu=memory[0] == "cpu")
         model, self._options = folder.contents(graph.path.name), ort.RunOptions()
         try:
             with exiting.NativeCall(self._options):
@@ -40,7 +40,7 @@ class BoundSession:
             raise SeqdraftError(f"ONNX Runtime could not load {graph.path}: {error}") from error
         for copy in self._copies:
             copy.drop_pages()
-        self._shrinks = False
+        self.has_weights, self._shrinks = bool(buffers), False
         self._memory, self._binding = memory, self.session.io_binding()
         self._names, self._inputs = graph.inputs + graph.outputs, len(graph.inputs)
         self._bound: tuple[Tensor | None, ...] = (None,) * len(self._names)

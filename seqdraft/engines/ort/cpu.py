@@ -114,9 +114,12 @@ class CpuEngine(Engine):
         return -(-size // step) * step
 
     def trim(self) -> None:
-        for session in self._sessions.values():
-            if isinstance(session, BoundSession):
+        self.frees += 1  # so that every launch is prepared again, which loads its graphs
+        for graph, session in list(self._sessions.items()):
+            if isinstance(session, BoundSession) and session.has_weights:
                 session.shrink_after_next_run()
+            elif isinstance(session, BoundSession):  # it may never run again, and is quick to open
+                del self._sessions[graph]
         _return_free_memory()
 
     def close(self) -> None:

@@ -50,7 +50,9 @@ class PrivateCopy:
         self.mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def provide_weights(options: Any, folder: HeldFolder, graph: str, *, on_cpu: bool) -> tuple[list[PrivateCopy], object]:
+def provide_weights(
+    options: Any, folder: HeldFolder, graph: str, *, on_cpu: bool
+) -> tuple[list[PrivateCopy], list[Any]]:
     """Add a graph's weights to its session's options.
 
     -> the copies that must outlive the session, and the buffers that must last until the session has been made
