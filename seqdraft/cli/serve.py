@@ -125,12 +125,13 @@ def _serve_here(plan: Plan, announce: Callable[[], None]) -> None:
     from seqdraft.serving.listener import Backend, listen
     from seqdraft.serving.replicas import Replicas
 
-    models = {name: model.checked() for name, model in plan.models.items()}
+    models = plan.models
     if plan.replicas > 1:
+        models = {name: model.exported() for name, model in models.items()}
         backend: Backend = Replicas(place_replicas(models, plan.replicas, plan.gpus), plan.options, plan.config)
     else:
         if plan.gpus is not None:
-            models = dict(place_replicas(models, 1, plan.gpus)[0].models)
+            models = place_replicas(models, 1, plan.gpus)[0].models
         backend = Application(open_endpoints(models, plan.options, plan.config), plan.config)
     asyncio.run(listen(backend, plan.config, plan.host, plan.port, announce))
 

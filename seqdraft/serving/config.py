@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
-from seqdraft.bundle import drafters
-from seqdraft.bundle.folder import drafter_folders
 from seqdraft.bundle.manifest import Task
 from seqdraft.engines.gpu.driver import driver_installed
 from seqdraft.errors import Option, OptionError
@@ -83,14 +81,6 @@ class ModelToOpen:
         """For workers on this machine: export once, here, where a wrong path or checkpoint fails at once."""
         bundle = open_bundle(self.model, self.precision, self.revision)
         return replace(self, model=str(bundle.path.resolve()), revision=None)
-
-    def checked(self) -> Self:
-        """As `exported`, and read the weights through: a server would give a damaged file's text for weeks."""
-        exported = self.exported()
-        (bundle := open_bundle(exported.model)).check_weights()
-        for folder in drafter_folders(bundle.path):
-            drafters.check_files(folder)
-        return exported
 
     def suits_gpu(self) -> bool:
         """On this machine. Ray also counts Apple's, AMD's and Intel's GPUs, which no engine of ours runs on."""

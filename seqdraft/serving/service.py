@@ -125,9 +125,12 @@ class Service(ABC):
             deadline.cancel()
 
     def _warm_up(self, usual_rows: int) -> None:
-        # Each request is a call of its own, so they are capped together.
-        self.session.limit_rows(self._options.get("batch_size") or usual_rows)
-        self.generator.warmup(self.session.batch.max_rows, self._options.get("drafter", "auto"))
+        # Each request is a call of its own, so they are capped together. The loop's own cap is left alone, since an
+        # app that mounts the server may give the same Generator larger batches.
+        rows = self._options.get("batch_size") or usual_rows
+        if rows != BATCH_SIZE or self._options.get("batch_tokens"):
+            self.session.limit_rows(rows)
+        self.generator.warmup(min(rows, self.session.batch.max_rows), self._options.get("drafter", "auto"))
 
 
 class TextService(Service):

@@ -199,7 +199,7 @@ def test_the_warm_up_covers_every_batch_that_requests_can_make(bundle, options, 
         runs = record_runs(ours)
         service_for(ours, options, 64).warm_up()
         sizes = [tensors["starts"].shape[0] for _, tensors in runs if "starts" in tensors]
-        assert max(sizes) == rows == session_of(ours).batch.max_rows
+        assert max(sizes) == rows == min(32, session_of(ours).batch.max_rows)
 
 
 def test_only_the_languages_may_be_left_to_each_request(bundle):

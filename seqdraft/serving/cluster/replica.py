@@ -33,7 +33,7 @@ class Replica:
         try:
             if is_private():
                 listen_on_loopback()
-            endpoints = open_endpoints({name: model.checked() for name, model in models.items()}, options, config)
+            endpoints = open_endpoints(models, options, config)
             self._application = Application(endpoints, config, self._everyone if several else None)
         except Exception as error:
             parts = error.parts if isinstance(error, SeqdraftError) else (f"A replica could not start: {error!r}",)

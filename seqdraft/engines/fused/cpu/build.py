@@ -41,32 +41,33 @@ def architecture() -> str | None:
     return ARCHITECTURES.get(machine.lower()) if known else None
 
 
-def library(folder: Path = SOURCES) -> Path | None:
-    """The compiled kernels, or None where there can be none.
+def library(folder: Path = SOURCES, target: str | None = None) -> Path | None:
+    """The compiled kernels, or None where there can be none. `target` is Zig's name for a system other than this one.
 
     The name holds a digest of the sources. So an installed package finds what its build made, and a checkout
     compiles them again whenever they have changed.
     """
-    if not (machine := architecture()):
+    if not (machine := target.partition("-")[0] if target else architecture()):
         return None
+    target = target or f"{machine}-{_system()}"
     sources = [Path(__file__), *sorted(SOURCES.glob("*.[ch]")), *sorted(SOURCES.glob("sets/*.h"))]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
-    path = folder / f"{machine}-{digest}{'.dll' if sys.platform == 'win32' else '.so'}"
+    path = folder / f"{machine}-{digest}{'.dll' if 'windows' in target else '.so'}"
     if not path.exists():
         with TemporaryDirectory(dir=folder) as staging:
-            compile_kernels(Path(staging, path.name), f"{machine}-{_system()}", ["-shared", "-s"])
+            compile_kernels(Path(staging, path.name), target, ["-shared", "-s"])
             os.replace(Path(staging, path.name), path)
         for stale in {*folder.glob(f"{machine}-*{path.suffix}")} - {path}:
             stale.unlink(missing_ok=True)
     return path
 
 
-def compile_kernels(output: Path, target: str, linking: Sequence[str]) -> None:
-    """`target` is Zig's name for a system. Object files are left beside `output`."""
+def compile_kernels(output: Path, target: str, linking: Sequence[str] | None) -> None:
+    """`target` is Zig's name for a system. Object files are left beside `output`. With no `linking`, that is all."""
     common = [*ZIG, "-target", target, *FLAGS, *RELEASE]
     units = {name: ["-mcpu=baseline", str(SOURCES / name)] for name in SHARED}
     units |= {name: [f"-mcpu={cpu}", *set_unit(name)] for name, cpu in SETS[target.partition("-")[0]].items()}
-    link(common, units, output, ["-mcpu=baseline", *linking])
+    link(common, units, output, None if linking is None else ["-mcpu=baseline", *linking])
 
 
 def set_unit(name: str) -> list[str]:
@@ -74,12 +75,15 @@ def set_unit(name: str) -> list[str]:
     return [f'-DSET_HEADER="sets/{name}.h"', f"-DSET_PERFORM=perform_{name}", str(SOURCES / "set.c")]
 
 
-def link(compiler: Sequence[str], units: Mapping[str, Sequence[str]], output: Path, linking: Sequence[str]) -> None:
+def link(
+    compiler: Sequence[str], units: Mapping[str, Sequence[str]], output: Path, linking: Sequence[str] | None
+) -> None:
     """Compile each unit with its own arguments, and join them."""
     objects = {name: str(output.with_name(f"{name}.o")) for name in units}
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(_run, ([*compiler, "-c", *units[name], "-o", objects[name]] for name in units)))
-    _run([*compiler, *objects.values(), *linking, "-lpthread", "-lm", "-o", str(output)])
+    if linking is not None:
+        _run([*compiler, *objects.values(), *linking, "-lpthread", "-lm", "-o", str(output)])
 
 
 def _system() -> str:
