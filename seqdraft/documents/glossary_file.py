@@ -12,7 +12,9 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.lines import codec_for, input_name, read_whole
 
 TITLE_ROWS = 10  # the most rows above a header
-TERM = re.compile(r"(?:source |original )?terms?|source(?: text| language)?|original|begriffe?|terme|término")
+TERM = re.compile(
+    r"(?:source |original )?terms?|words?|phrases?|source(?: text| language)?|original|begriffe?|terme|término"
+)
 TRANSLATION = re.compile(
     r"translations?|translated term|target(?: term| text| language)?|replacement|übersetzung|traduction|traducción"
 )
@@ -41,10 +43,11 @@ def read_glossary(path: Path, encoding: str | None = None) -> Glossary:
     name = input_name(path)
     rows = _rows(_text(read_whole(path), encoding, name), path.suffix.lower() == ".tsv", name)
     first, term_column, translation_column = _columns(rows, name)
+    width = len(rows[first - 1]) if first else translation_column + 1
     terms: dict[str, tuple[str, int]] = {}
     for number, cells in enumerate(rows[first:], first + 1):
         term, translation = ("".join(cells[at : at + 1]) for at in (term_column, translation_column))
-        if not first and any(cells[translation_column + 1 :]):
+        if any(cells[width:]):
             raise SeqdraftError(
                 f"Row {number} of {name} has more than a term and its translation. Put a term that has a comma in "
                 "quotes, or add a header that names the columns term and translation."
@@ -74,10 +77,11 @@ def _rows(text: str, tabs: bool, name: str) -> list[list[str]]:
     """The delimiter is the one that splits the most rows. A comma loses a tie, since terms have commas most often."""
     if stated := re.match(r'"?sep=(.)"?(?=[\r\n])', text):  # a line that Excel obeys
         text = text[stated.end() :]
-    delimiters = stated[1] if stated else "\t" if tabs else "\t;|,"
-    delimiter = max(
-        delimiters, key=lambda each: sum(each in line for line in re.sub(r'"[^"]*"', "", text).splitlines())
-    )
+    lines = [line for line in re.sub(r'"[^"]*"', "x", text).splitlines() if line.strip()]
+    splits = {each: sum(each in line for line in lines) for each in "\t;|,"}
+    delimiter = stated[1] if stated else max(splits, key=splits.__getitem__)
+    if tabs and not stated and (splits["\t"] or splits[delimiter] < max(2, len(lines))):
+        delimiter = "\t"  # unless every row has another, a comma in a TSV is part of its term
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         return [[cell.strip() for cell in row] for row in reader]
@@ -94,7 +98,7 @@ def _columns(rows: Sequence[list[str]], name: str) -> tuple[int, int, int]:
     """The first row of terms, their column, and that of their translations. A header is known by its names."""
     filled = [index for index, row in enumerate(rows) if any(row)]
     for index in filled[: TITLE_ROWS + 1]:
-        names = [" ".join(cell.casefold().replace("_", " ").strip(":").split()) for cell in rows[index]]
+        names = [" ".join(re.sub(r"\(.*\)|[_:]", " ", cell.casefold()).split()) for cell in rows[index]]
         columns = [column for column, cell in enumerate(names) if not REMARK.fullmatch(cell)]
         terms, translations = ([at for at in columns if known.fullmatch(names[at])] for known in (TERM, TRANSLATION))
         # A row of language names could be terms, and a single name could be one. They count only at a table's top.
@@ -104,6 +108,8 @@ def _columns(rows: Sequence[list[str]], name: str) -> tuple[int, int, int]:
             return index + 1, terms[0], translations[0]
         if terms and top and columns == terms[:1]:
             return index + 1, terms[0], max(map(len, rows))
+        if top and len(columns) == 2 and terms == columns[:1] and names[terms[0]].endswith(("term", "terms")):
+            return index + 1, columns[0], columns[1]
         chosen = [*terms[:1], *languages, *translations[:1]]
         if len(chosen) > 1 and len(chosen) == len(columns) and len({_language(names[at]) or at for at in chosen}) > 1:
             if len(chosen) > 2:
@@ -124,4 +130,4 @@ def _language(name: str) -> str | None:
     codes = codes_by_name() | NATIVE_NAMES
     if found := re.fullmatch(r"([a-z]{2})(?:[- ][a-z]{2,4})?", name):
         return found[1] if found[1] in codes.values() else None
-    return codes.get(name.partition(" (")[0])
+    return codes.get(name.removesuffix(" term"))

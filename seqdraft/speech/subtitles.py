@@ -1,7 +1,7 @@
 """Segments as subtitles that can be read: a long segment becomes several cues, each of a few short lines."""
 
-from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.cues import write_cue
 from seqdraft.linebreaks import Layout, cue_spans, line_spans
-from seqdraft.speech.transcript import Segment
+from seqdraft.speech.transcript import Segment, Word
 
 SHORTEST = 0.01  # seconds. Players drop a cue that has no length.
 
@@ -42,22 +42,31 @@ class CueWriter:
             start, end = words[0].start, words[-1].end
         start = min(start, duration)
         end = max(min(end, duration), start + SHORTEST * len(texts))
-        *cuts, total = accumulate(map(_letters, texts))
-        if words:
-            # Counted in letters, each word runs from a little after the last one's end, so that a pause has a place.
-            ends = list(accumulate(_letters(word.text) for word in words))
-            places = [
-                place for first, last in zip([0, *ends], ends, strict=False) for place in (first + 0.25, last - 0.25)
-            ]
-            seconds = [time for word in words for time in (word.start, word.end)]
-            starts, stops = (np.interp(np.add(cuts, side), places, seconds).tolist() for side in (0.25, -0.25))
-            times = list(zip([start, *starts], [*stops, end], strict=True))
-            if all(last - first >= SHORTEST for first, last in times):
-                return times
-        # Without word times, or with some that leave a cue no time at all, each cue gets its share of the segment.
-        spare = end - start - SHORTEST * len(texts)
-        edges = [start + SHORTEST * n + spare * cut / total for n, cut in enumerate(cuts, 1)]
-        return list(zip([start, *edges], [*edges, end], strict=True))
+        cuts = [0, *accumulate(map(_letters, texts))]
+        # For some of the cuts: when the cue before ends, and when the next starts. Each cue must be left some time.
+        known = [(0, start, start)]
+        for index, (stop, resume) in enumerate(_word_times(words, cuts[1:-1]), 1):
+            last, _, since = known[-1]
+            if stop - since >= SHORTEST * (index - last) and end - resume >= SHORTEST * (len(texts) - index):
+                known.append((index, stop, resume))
+        times = []
+        for (first, _, since), (last, until, _) in pairwise([*known, (len(texts), end, end)]):
+            # Between those, each cue's time is in proportion to its letters.
+            spare = (until - since - SHORTEST * (last - first)) / (cuts[last] - cuts[first])
+            times += pairwise(
+                since + SHORTEST * (n - first) + spare * (cuts[n] - cuts[first]) for n in range(first, last + 1)
+            )
+        return times
+
+
+def _word_times(words: Sequence[Word], cuts: Sequence[int]) -> Iterator[tuple[float, float]]:
+    """The times just before and just after each cut, which is a count of letters. A pause lies between the two."""
+    if words:
+        edges = pairwise([0, *accumulate(_letters(word.text) for word in words)])
+        places = [place for first, last in edges for place in (first + 0.25, last - 0.25)]
+        seconds = [time for word in words for time in (word.start, word.end)]
+        before, after = (np.interp(np.add(cuts, side), places, seconds).tolist() for side in (-0.25, 0.25))
+        yield from zip(before, after, strict=True)
 
 
 def _letters(text: str) -> int:

@@ -48,6 +48,31 @@ def test_cues_follow_their_words(transcribe, listener):
     assert any(cue[:2] != (each.start, each.end) for cue, each in spoken)
 
 
+def test_long_segments_become_short_cues_for_which_words_are_timed(transcribe):
+    roles = set()
+
+    def opened(model, **_):
+        engine_of(generator := watched(model)).hooks = [lambda role, _: roles.add(role)]
+        return generator
+
+    words = transcribe("long.flac", generator=opened).out.split()
+    assert "align" not in roles
+    ran = transcribe("long.flac", "--format", "vtt", "--max-line-width", 12, "--max-line-count", 1, generator=opened)
+    texts = [text for *_, text in read_cues(ran.out)]
+    assert all(len(text) <= 13 and text.count("\n") == 1 for text in texts)
+    assert ("".join(texts).split(), "align" in roles) == (words, True)
+
+
+def test_a_folder_stands_for_its_recordings(transcribe, tmp_path):
+    (tmp_path / "notes.md").write_text("Not audio.")
+    for _ in range(2):  # and not for the subtitles of the first run
+        ran = transcribe(".", "-o", ".", "--format", "srt")
+        assert (ran.status, "as not audio: notes.md\n" in ran.err) == (0, True)
+    assert {file.name for file in tmp_path.glob("*.srt")} == {"long.srt", "shört.srt"}
+    (tmp_path / "empty").mkdir()
+    assert "has no audio files" in transcribe("empty").err
+
+
 def test_a_damaged_file_is_transcribed_and_the_command_fails(transcribe, listener, tmp_path):
     whole = (tmp_path / "long.flac").read_bytes()
     (tmp_path / "long.flac").write_bytes(whole[:50000] + bytes(9000) + whole[59000:])
@@ -129,6 +154,8 @@ def test_resuming_gives_the_same_and_repeats_no_work(transcribe, tmp_path, outpu
         (("-o", "a.doc"), "give --format"),
         (("--resume",), "regular files"),
         (("--word-timestamps",), "--format jsonl"),
+        (("--max-line-width", 30), "is for subtitles"),
+        (("--max-line-count", 0, "-o", "each/"), "--max-line-count is 0"),
         (("--clip-timestamps", "9,3"), "--clip-timestamps"),
         (("--language", "klingon"), "--language klingon is not"),
         (("--temperature", "hot"), "takes numbers"),

@@ -118,6 +118,23 @@ def test_edits_have_offsets_into_the_document(rewrite, scripted, format):
 
 
 @pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("html", "<html>\r\n<p title=Tip>Caf&eacute; <img alt='a b'> Pixel"),
+        ("json", '{"a": "One\\n\\"two\\"", "b": "Pixel"}'),
+        ("po", 'msgid ""\nmsgstr "Language: \\n"\n\nmsgid "a"\nmsgid_plural "%s"\nmsgstr[0] ""\nmsgstr[1] ""\n'),
+    ],
+)
+def test_edits_include_the_changes_that_need_no_model(scripted, format, text):
+    made = rewrite_with_edits(scripted.follow(shout), text, format, tgt_lang="ru", glossary={"Pixel": "Dot"})
+    assert made.result.text != text
+    for start, end, old, new in reversed(made.edits):
+        assert text[start:end] == old
+        text = text[:start] + new + text[end:]
+    assert text == made.result.text
+
+
+@pytest.mark.parametrize(
     ("document", "options", "message"),
     [
         ("a", {"format": "docx"}, "format is 'docx'"),
@@ -128,6 +145,9 @@ def test_edits_have_offsets_into_the_document(rewrite, scripted, format):
         ("a", {"num_return_sequences": 2}, "num_return_sequences is for a whole text"),
         (b"a", {"encoding": "utf-9"}, "Unknown encoding"),
         (b"one\0two", {}, "NUL"),
+        (b"%PDF-1.7", {"format": "text"}, "not supported: the document is a PDF"),
+        ('<?xml version="1.0"?>', {}, "XML, which is not supported"),
+        ("a", {"max_line_width": 30}, "max_line_width is for subtitles"),
         (None, {}, "not NoneType"),
         ("ban\n\n" + "ban " * 99, {}, "Line 3 of the document: .*limit is 64.*truncate=64"),
     ],

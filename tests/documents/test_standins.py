@@ -47,3 +47,18 @@ def test_no_cue_is_left_empty_or_broken(rewrite):
     replies = {"Good morning": "Morgen", "Good": "Gut", "morning": "a -->\n\n<b"}
     assert rewrite(replies.get, cues.format("Good", "morning"), "vtt") == cues.format("Gut", "a --&gt; &lt;b")
     assert rewrite(replies.get, cues.format("Good", "morning"), "srt") == cues.format("Gut", "a -> <b")
+
+
+@pytest.mark.parametrize(
+    ("source", "replies", "expected"),
+    [
+        ("门**很**旧。", {"门 X1 很 X2 旧。": "It is X1 very X2 old."}, "It is **very** old."),
+        ("门**很**旧。", {"门 X1 很 X2 旧。": "扉は X1 とても X2 古い。"}, "扉は**とても**古い。"),
+        ("门~~很~~旧", {"门 X1 很 X2 旧": "Old", "门": "It is", "很": "very", "旧": "old"}, "It is ~~very~~ old"),
+        ("**好。**走吧。", {"好。": "Good.", "走吧。": "Go."}, "**Good.** Go."),
+        ("看https://a.org和a.yaml吧", {"看 X1 和 X2 吧": "See X1 and X2."}, "See https://a.org and a.yaml."),
+        ("`make`를 실행", {"X1 를 실행": "Run X1 now"}, "Run `make` now"),
+    ],
+)
+def test_a_source_without_spaces_gets_those_that_its_translation_needs(rewrite, source, replies, expected):
+    assert rewrite(replies.get, source, "markdown") == expected

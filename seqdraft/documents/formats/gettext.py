@@ -9,11 +9,12 @@ import gettext
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from seqdraft.documents.formats.message import placeholders, read_message, with_leading_mnemonic
 from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.notes import Note
 from seqdraft.documents.passage import Kept, Part, Passage, Role, line_ends, placed, replacement, spelt
 from seqdraft.errors import InputError
 from seqdraft.extras import require
@@ -26,6 +27,7 @@ ESCAPES = {"\\": r"\\", '"': r"\"", "\n": r"\n", "\t": r"\t", "\r": r"\r"}
 CHARSET = re.compile(rb'^[^#\n]*"Content-Type:[^"]*?charset=([\w-]+)', re.MULTILINE | re.IGNORECASE)
 SEPARATOR = "\0"  # between the singular and the plural, as in a compiled catalog
 MAX_FORMS = 20
+OTHER_LANGUAGE = Note("The output, from {} on, is not in the Language of the header. Correct that, and Plural-Forms.")
 
 
 class Field(NamedTuple):
@@ -71,6 +73,9 @@ def passages(text: str, reading: Reading) -> Iterator[Passage]:
         for entry in messages
         if not all(form.raw for form in entry.forms)
     ]
+    stated_language = re.split("[-_@]", catalog.metadata.get("Language", ""))[0].lower()
+    if changes and reading.language and stated_language not in ("", reading.language.partition("-")[0]):
+        changes[0] = replace(changes[0], notes=frozenset([OTHER_LANGUAGE]))
     if header and changes:
         changes += _header_changes(text, header.forms[0], reading, wanted, line_end)
     return placed(text, sorted(changes, key=lambda passage: passage.start))

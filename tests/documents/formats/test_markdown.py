@@ -267,6 +267,49 @@ some code
 
 [guide]: {{ site.url }}/guide
 """
+HUGO = """\
+{{< tabs name="a" >}}
+{{< tab name="Linux" codelang="bash" >}}
+mkdir backup
+
+echo it is ready
+{{< /tab >}}
+{{< tab codelang="bash" include="a" />}}
+{{% tab name="English" lang="en" %}}
+«Some prose.»
+{{% /tab %}}
+{{< tab codelang=json >}}some words{{< /tab >}}{{< /tabs >}}
+
+{{< tabpane >}}
+{{< tab header="Code" >}}
+make all
+{{< /tab >}}
+{{< tab header="Prose" text=true >}}
+«More prose.»
+{{< /tab >}}
+{{< /tabpane >}}
+
+«Run» {{< highlight go >}}some code{{< /highlight >}} «now.»
+"""
+NOT_TO_TRANSLATE = """\
+«See» <span translate=no>a <span>b</span> c</span> «or» <img class="notranslate" alt="a cat"> `<i translate="no">`«.»
+
+<div TRANSLATE='no'>
+
+# A heading
+
+<p translate="yes">«But this.»</p>
+
+</div>
+
+```
+<div translate="no">
+```
+
+«One that is» <b translate="no">left open
+
+<ul><li translate="no">first<li>«second»</ul>
+"""
 DEEP = "".join("  " * depth + "- «An item»\n" for depth in range(400)) + "\n«The end.»\n"
 
 
@@ -277,6 +320,8 @@ DEEP = "".join("  " * depth + "- «An item»\n" for depth in range(400)) + "\n«
         MKDOCS,
         MYST,
         JEKYLL,
+        HUGO,
+        NOT_TO_TRANSLATE,
         DEEP,
         "> " * 300 + "«Quoted.»\n\n«The end.»",
         "---\n«Only a rule.»\n\n---\n«More.»",
@@ -287,7 +332,7 @@ DEEP = "".join("  " * depth + "- «An item»\n" for depth in range(400)) + "\n«
         "«The name» snake\\_case «stays.»",
         "<!-- a\n\nnote --> «Some words.»\n\n{.wide}\n«More.»\n\n<button>«Red»</button>\n<button>«Pink»</button>",
     ],
-    ids=["mdx", "mkdocs", "myst", "jekyll", *"abcdefghi"],
+    ids=["mdx", "mkdocs", "myst", "jekyll", "hugo", "protected", *"abcdefghi"],
 )
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_only_the_prose_changes(rewrite, sample, end):
@@ -295,6 +340,21 @@ def test_only_the_prose_changes(rewrite, sample, end):
     assert rewrite(copy, plain(sample), "markdown") == plain(sample)
     assert rewrite(shout, plain(sample), "markdown") == shouted(sample)
     assert rewrite(careless, plain(sample), "markdown") == shouted(sample)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "{}\n$$\na\n+ b\n=\nc\n$$ (label)\n{}",
+        "> {}\n> $$\n> a b\n> $$\n> {}",
+        "- {}\n  $$a b$$\n  {}",
+        "{} $$\na b\n$$\n{}",
+        "{}\n\\[\na b\n\\] {}",
+    ],
+)
+def test_display_maths_keeps_its_lines(rewrite, page):
+    replies = {"It is given by": "Es ist", "where it ends": "wo es dann am Ende auch aufhört"}
+    assert rewrite(replies.get, page.format(*replies), "markdown") == page.format(*replies.values())
 
 
 def test_an_alt_text_is_a_sentence_of_its_own(rewrite):

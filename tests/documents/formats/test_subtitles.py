@@ -50,3 +50,12 @@ def test_markup_that_the_model_invents_stays_text(rewrite):
     times = "1\n00:00:01,000 --> 00:00:02,000\n"
     output = rewrite(lambda _: r'{\an8}<font color="red">a</font>\Nb < 3', times + "<i>Hello</i>", "srt")
     assert output == times + r'<i>(\an8)‹font color="red"›a‹/font›\ Nb < 3</i>'
+
+
+def test_a_translated_cue_is_wrapped_and_never_split(rewrite):
+    cue = "7\r\n00:00:01,000 --> 00:00:02,000\r\n- <i>{}</i>\r\n- {}\r\n"
+    replies = {"So we go": "Also gehen wir los, wenn es hell ist, und kommen nie wieder", "Yes": "Ja"}
+    expected = cue.format("Also gehen wir los,\r\nwenn es hell ist,\r\nund kommen nie wieder", "Ja")
+    assert rewrite(replies.get, cue.format("So we\r\ngo", "Yes"), "srt", max_line_width=21) == expected
+    expected = cue.format("Also gehen wir los,\r\nwenn es hell ist, und kommen nie wieder", "Ja")
+    assert rewrite(replies.get, cue.format("So we go", "Yes"), "srt") == expected

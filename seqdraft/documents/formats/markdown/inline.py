@@ -55,7 +55,7 @@ ALT_TEXT = regex.compile(
        | (?<!\\)!\[(?P<label>{LABEL})\](?=\(|\[[^\]]) | <[A-Za-z](?={ATTRIBUTES}>)[^<>]*?{ALT_ATTRIBUTE}""",
     regex.VERBOSE | regex.DOTALL,
 )
-DISPLAY_MATHS = re.compile(r"\$\$|\\begin\{|\\\[.")
+DISPLAY_MATHS = re.compile(r"\$\$|\\begin\{|\\\[\s")
 LINE_BREAK = re.compile(r"[ \t]*[\r\n][\s>]*")
 # Whatever of these the source has is kept apart, so these are the model's own.
 SPECIAL = regex.compile(
