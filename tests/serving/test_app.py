@@ -135,6 +135,7 @@ REFUSED = [
     ({"prompt": "ban", "split": "words"}, 400, "^split is 'words'"),
     ({"prompt": "ban", "field": "text"}, 400, "Add the format"),
     ({"prompt": "a,b\n1,2", "format": "csv", "field": "c"}, 400, "'c'"),
+    ({"prompt": "ban", "glossary": "terms.csv"}, 400, "glossary is not valid"),
     ({"prompt": [5, 6], "format": "text"}, 400, "need text"),
     ({"prompt": ["ban", "ban\n" + "ban " * 99], "split": "sentences"}, 400, "^Prompt 1: Line 2"),
     ({"prompt": "ban", "format": "text", "stream": True}, 400, "^stream is for a whole text"),
@@ -305,9 +306,11 @@ def test_edits_turn_the_prompt_into_the_text(site):
         (f"# {TEXTS[0]}\r\n\r\n```\r\nban\r\n```\r\n\r\n- {TEXTS[1]}\r\n", {"format": "markdown"}),
         (f"id,text\n1,{TEXTS[0]}\n2,{TEXTS[1]}\n", {"format": "csv", "field": "text"}),
         (" ".join(f"{text}. Ban" for text in TEXTS * 2), {"split": "sentences"}),
+        (f'<html><p title="{TEXTS[0]}">{TEXTS[1]}</p>', {"format": "html", "tgt_lang": "de"}),
+        (f"{TEXTS[0]} Pixel", {"glossary": {"Pixel": "Dot"}}),
         ("", {"format": "text"}),
     ],
-    ids=["page", "table", "paragraph", "nothing"],
+    ids=["page", "table", "paragraph", "html", "glossary", "nothing"],
 )
 def test_a_paragraph_or_a_page_is_rewritten_as_the_library_would(site, generator, page, reading):
     server, extra = site({"prefix": "ban "}), reading | {"edits": True}

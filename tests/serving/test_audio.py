@@ -48,12 +48,14 @@ def test_every_format_has_the_library_transcript(server, model, talk):
         subtitles = ask(server, talk, response_format=name)
         assert subtitles.startswith("WEBVTT") == (name == "vtt")
         assert " ".join(text for *_, text in read_cues(subtitles)).split() == expected.text.split()
+        narrow = ask(server, talk, response_format=name, extra_body={"max_line_width": 4, "max_line_count": 1})
+        assert [text.strip() for *_, text in read_cues(narrow)] == expected.text.split()
     full = ask(server, talk, response_format="verbose_json", timestamp_granularities=["word", "segment"])
     assert [(each.start, each.end, each.tokens) for each in full.segments] == whispers.timed(expected)
     words = [(word.text.strip(), word.start, word.end) for each in expected.segments for word in each.words]
     assert [(word.word, word.start, word.end) for word in full.words] == words != []
     assert full.duration == 5
-    assert server.metric("seqdraft_requests_total", status="200") == 5
+    assert server.metric("seqdraft_requests_total", status="200") == 7
 
 
 def test_parameters_reach_the_model(server, model, talk):
