@@ -284,7 +284,7 @@ int cuModuleGetFunction(const char **function, void *module, const char *name) {
 typedef struct { unsigned grid[3], block[3], shared; void *stream; const int *attributes; unsigned attribute_count; } Launch;
 int cuLaunchKernelEx(const Launch *config, const char *function, void **arguments) {
     if (!config->grid[0] || !config->grid[1] || !config->grid[2] || config->grid[1] > 65535 || config->grid[2] > 65535 ||
-        config->block[0] > 1024 || config->shared > (unsigned)attribute(8) || !config->stream || !arguments[0])
+        config->block[0] > 1024 || config->shared > (unsigned)attribute(97) || !config->stream || !arguments[0])
         return fault("a launch that no card takes");
     return launch(function);
 }
@@ -292,10 +292,10 @@ GIVES(cuDriverGetVersion, 13000) GIVES(cuDeviceGetCount, 1)
 HANDLE(cuStreamCreate) HANDLE(cuEventCreate)
 int cuCtxSynchronize() { return wait_for_every_stream("cuCtxSynchronize"); }
 WAIT(cuStreamSynchronize) WAIT(cuEventSynchronize)
-KERNEL(cuMemsetD8Async) KERNEL(cuMemcpy2DAsync_v2)
+KERNEL(cuMemsetD8Async) KERNEL(cuMemcpy3DAsync_v2)
 NOTHING(cuInit) NOTHING(cuCtxPushCurrent_v2) NOTHING(cuCtxSetCurrent) NOTHING(cuDevicePrimaryCtxRelease_v2)
 NOTHING(cuStreamDestroy_v2) NOTHING(cuGraphDestroy) NOTHING(cuEventRecord)
-NOTHING(cuEventDestroy_v2) NOTHING(cuStreamWaitEvent)
+NOTHING(cuFuncSetAttribute) NOTHING(cuEventDestroy_v2) NOTHING(cuStreamWaitEvent)
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status) {
     Dl_info self;

@@ -82,7 +82,7 @@ def test_a_driver_that_will_not_do(state, message, bundle, simulated):
 @simulated_gpu
 def test_a_displaced_gpu_wheel(bundle, simulated, monkeypatch):
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    with pytest.raises(SeqdraftError, match="pip uninstall -y onnxruntime onnxruntime-gpu"):
+    with pytest.raises(SeqdraftError, match=r"pip uninstall .*onnxruntime onnxruntime-gpu"):
         simulated.open(bundle("t5"), "cuda")
 
 

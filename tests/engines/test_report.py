@@ -40,6 +40,15 @@ def test_the_kernels_pass_each_check(job, on_kernels):  # noqa: F811
         assert finding.passed, finding.text
 
 
+def test_the_kernels_pass_each_check_with_whisper(fused_bundle, on_kernels):  # noqa: F811
+    half, full = (str(fused_bundle("whisper", precision)) for precision in ("fp16", "fp32"))
+    job = Job(half, full, 0, tuple(sound[:24000] for sound in samples.sounds(2)), None, 5, (1, 2))
+    on_kernels(half).close()
+    for check in (scores.near_the_cpu, scores.same_bits, outputs.like_transformers):
+        finding = check(job, job.on("cuda"))
+        assert finding.passed, finding.text
+
+
 def test_one_bit_that_changes_only_in_a_tree_is_found(job, on_kernels, monkeypatch):  # noqa: F811
     def faulty(verdict, node, right=Verdict.logits):
         logits = right(verdict, node).copy()

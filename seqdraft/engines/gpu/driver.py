@@ -8,6 +8,7 @@ from typing import Any
 
 from seqdraft.engines.base import Copy, OutOfMemory
 from seqdraft.errors import Option, SeqdraftError
+from seqdraft.extras import install_command
 
 CUDA_MAJOR = 13  # of the libraries that the extras install
 
@@ -35,7 +36,7 @@ def load_bindings(extra: str) -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise SeqdraftError(f'The GPU needs NVIDIA\'s libraries: pip install ".[{extra}]"') from error
+        raise SeqdraftError(f"The GPU needs NVIDIA's libraries. Run: {install_command(extra)}") from error
     return driver
 
 
@@ -69,12 +70,11 @@ class Gpu:
         if index >= (count := self._call("cuDeviceGetCount")):
             raise SeqdraftError(f"There is no GPU {index}: this machine shows {count}, numbered from 0.")
         self._device = self._call("cuDeviceGet", index)
-        major, minor = (
-            self._call("cuDeviceGetAttribute", attribute, self._device)
-            for attribute in (
-                api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        major, minor, self.multiprocessors = (
+            self._call(
+                "cuDeviceGetAttribute", getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._device
             )
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
         self.capability, self.version = (major, minor), f"CUDA {version // 1000}.{version % 1000 // 10}"
         model = self._call("cuDeviceGetName", 256, self._device).partition(b"\0")[0].decode()
@@ -94,8 +94,11 @@ class Gpu:
     def allocate(self, size: int, zeroed: bool) -> int:
         address = int(self._call("cuMemAlloc", size, need=f"{size:,} bytes of buffers"))
         if zeroed:
-            self._call("cuMemsetD8Async", address, 0, size, self._stream)
+            self.fill(address, size, 0)
         return address
+
+    def fill(self, address: int, size: int, byte: int) -> None:
+        self._call("cuMemsetD8Async", address, byte, size, self._stream)
 
     def free(self, address: int) -> None:
         self._call("cuMemFree", address)
@@ -122,16 +125,22 @@ class Gpu:
             self.synchronize()
 
     def copy(self, runs: Copy) -> None:
-        copy = self._api.CUDA_MEMCPY2D()
+        """A 3D copy of depth 1, since a 2D copy may refuse pitches that the driver did not choose."""
+        copy = self._api.CUDA_MEMCPY3D()
         copy.srcMemoryType = copy.dstMemoryType = self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE
         copy.srcDevice, copy.srcPitch, copy.dstDevice, copy.dstPitch, copy.WidthInBytes, copy.Height = runs
-        self._call("cuMemcpy2DAsync", copy, self._stream)
+        copy.srcHeight, copy.dstHeight, copy.Depth = runs.height, runs.height, 1
+        self._call("cuMemcpy3DAsync", copy, self._stream)
 
     def load_module(self, code: bytes) -> Any:
         return self._call("cuModuleLoadData", code, need="its kernels")
 
-    def function(self, module: Any, symbol: bytes) -> Any:
-        return self._call("cuModuleGetFunction", module, symbol, need="its kernels")
+    def function(self, module: Any, symbol: bytes, most_shared: int) -> Any:
+        """A kernel that may be launched with up to `most_shared` bytes of shared memory."""
+        function = self._call("cuModuleGetFunction", module, symbol, need="its kernels")
+        attribute = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._call("cuFuncSetAttribute", function, attribute, most_shared)
+        return function
 
     def unload_module(self, module: Any) -> None:
         self._call("cuModuleUnload", module)

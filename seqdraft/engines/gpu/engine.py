@@ -59,6 +59,11 @@ class GpuEngine(Engine):
             self._unpin(self._mirrors.pop(tensor.address, None))
         del self._sizes[tensor.address]
 
+    def poison(self, tensor: Tensor) -> None:
+        """Set every bit, which makes a float NaN and an id -1."""
+        with self.driver:
+            self.driver.fill(tensor.address, tensor.nbytes, 0xFF)
+
     def mirror(self, tensor: Tensor) -> np.ndarray:
         if tensor.address not in self._mirrors:
             with self.driver:

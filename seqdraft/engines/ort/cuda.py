@@ -21,6 +21,7 @@ from seqdraft.engines.gpu.driver import ALONE, Gpu, out_of_memory
 from seqdraft.engines.gpu.engine import GpuEngine, Program
 from seqdraft.engines.ort.binding import BoundSession, element_type, mapped_weights
 from seqdraft.errors import SeqdraftError
+from seqdraft.extras import install_command, pip_command
 
 log = logging.getLogger("seqdraft")
 
@@ -39,7 +40,8 @@ class CudaEngine(GpuEngine):
         if PROVIDER not in ort.get_available_providers():
             raise SeqdraftError(
                 "This ONNX Runtime has no CUDA provider: the onnxruntime wheel has probably displaced "
-                'onnxruntime-gpu. Run: pip uninstall -y onnxruntime onnxruntime-gpu && pip install ".[cuda]"'
+                f"onnxruntime-gpu. Run `{pip_command('uninstall', 'onnxruntime', 'onnxruntime-gpu')}`, "
+                f"and then `{install_command('cuda')}`."
             )
         _preload_libraries()
         model = graph.path.parent == self._bundle.path and graph.role in ("encoder", "verify")
@@ -100,6 +102,8 @@ class CudaProgram(Program):
             "device_id": str(self._gpu.index),
             "user_compute_stream": str(self._gpu.stream),
             "use_tf32": "0",
+            # Otherwise attention changes to cuDNN's, with a plan for each shape, once a CUDA torch has been imported.
+            "enable_cudnn": "0",
             "enable_cuda_graph": str(int(self.capturable)),  # which makes it refuse a graph that copies to the host
         }
         options = ort.SessionOptions()
@@ -121,7 +125,8 @@ class CudaProgram(Program):
             ort.set_default_logger_severity(_WARNING)
         if PROVIDER not in session.session.get_providers():  # it gives a CPU session rather than fail
             raise SeqdraftError(
-                'ONNX Runtime could not start its CUDA provider. It needs CUDA 13\'s libraries: pip install ".[cuda]"'
+                "ONNX Runtime could not start its CUDA provider. "
+                f"It needs CUDA 13's libraries. Run: {install_command('cuda')}"
             )
         return session
 

@@ -19,6 +19,7 @@ from seqdraft.bundle.staging import staged_file
 from seqdraft.engines.gpu.driver import Gpu
 from seqdraft.engines.tensorrt.plans import FUSES_FP16, RTX, Plan, Receipt, Recipe, release
 from seqdraft.errors import SeqdraftError
+from seqdraft.extras import install_command
 
 COMMAND = (sys.executable, "-P", "-m", "seqdraft.engines.tensorrt.child_process")
 _BUILT = "seqdraft: built"  # the child's line for each plan, among whatever the vendor's libraries print
@@ -31,7 +32,9 @@ def compile_plans(plans: Sequence[Plan], gpu: int, starting: Callable[[Plan], No
     if not plans:
         return
     if not find_spec("polygraphy"):
-        raise SeqdraftError('Building needs polygraphy: pip install ".[tensorrt]", or ".[tensorrt-rtx]".')
+        raise SeqdraftError(
+            f"Building needs polygraphy. Run: {install_command(plans[0].recipe.library.split()[0].replace('_', '-'))}"
+        )
     try:
         with ExitStack() as stack:
             plans[0].path.parent.mkdir(parents=True, exist_ok=True)

@@ -21,6 +21,7 @@ from seqdraft.engines.gpu.engine import GpuEngine, Program
 from seqdraft.engines.tensorrt import plans
 from seqdraft.engines.tensorrt.child_process import compile_plans
 from seqdraft.errors import SeqdraftError
+from seqdraft.extras import install_command
 
 log = logging.getLogger("seqdraft")
 
@@ -166,7 +167,7 @@ class TensorRTProgram(Program):
         _errors.clear()
         if "outofmemory" in said.lower().replace(" ", ""):
             raise out_of_memory(self._plan.path.name)
-        advice = f'TensorRT-RTX is for {plans.RTX_CARDS}. Others need pip install ".[tensorrt]". ' * self._rtx
+        advice = f"TensorRT-RTX is for {plans.RTX_CARDS}. Others need `{install_command('tensorrt')}`. " * self._rtx
         raise SeqdraftError(
             f"TensorRT could not {action} {self._plan.path} on {self._gpu.name}: {said.rstrip('.')}. "
             f"{advice}Build again with `seqdraft build --force`, or use the device cuda."

@@ -17,6 +17,7 @@ from seqdraft.bundle.folder import ENGINES, WEIGHTS, Bundle, describe_file
 from seqdraft.bundle.graphs import ALTERNATIVES, aligned
 from seqdraft.bundle.manifest import Capacity, FileRecord, Record, Size
 from seqdraft.errors import Option, OptionError, SeqdraftError
+from seqdraft.extras import install_command
 
 RTX = "tensorrt_rtx"
 ANY_GPU = "any GPU that it supports"  # TensorRT-RTX finishes compiling on the GPU that loads the plan
@@ -179,14 +180,14 @@ def release(library: Any) -> tuple[int, ...]:
 def load_library() -> Any:
     if (name := installed_library()) is None:
         raise SeqdraftError(
-            f'TensorRT is not installed: pip install ".[tensorrt]", or ".[tensorrt-rtx]" for {RTX_CARDS}.'
+            f"TensorRT is not installed. Run `{install_command('tensorrt')}`, or name tensorrt-rtx for {RTX_CARDS}."
         )
     extra = name.replace("_", "-")
     try:
         library = import_module(name)
     except (ImportError, OSError) as error:
-        raise SeqdraftError(f'{name} does not load ({error}). Install it again: pip install ".[{extra}]"') from error
+        raise SeqdraftError(f"{name} does not load ({error}). Install it again: {install_command(extra)}") from error
     if release(library) < _OLDEST[name]:
         oldest = ".".join(map(str, _OLDEST[name]))
-        raise SeqdraftError(f'{name} {library.__version__} is older than {oldest}. Upgrade: pip install ".[{extra}]"')
+        raise SeqdraftError(f"{name} {library.__version__} is older than {oldest}. Upgrade: {install_command(extra)}")
     return library

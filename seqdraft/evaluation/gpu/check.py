@@ -1,6 +1,7 @@
 """The parts of the check, in order."""
 
 import os
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from functools import partial
@@ -13,7 +14,7 @@ from seqdraft.evaluation.gpu import outputs, scores, speed
 from seqdraft.evaluation.gpu.apart import Apart
 from seqdraft.evaluation.gpu.job import Finding, Job
 
-PARTS = ("scores", "bits", "outputs", "steps", "calls", "twin")
+PARTS = ("scores", "bits", "outputs", "steps", "encoder", "calls", "twin")
 
 
 def findings(job: Job, gpu: Gpu, chosen: Collection[str], patience: float) -> Iterator[tuple[str, Finding]]:
@@ -33,11 +34,13 @@ def _probe(bundle: Bundle, gpu: Gpu) -> tuple[Finding, str | None]:
     """-> its verdict, and why our kernels will not run"""
     if reason := coverage.obstacle(bundle, bundle.path) or coverage.card_obstacle(gpu.capability):
         return Finding("not needed"), reason
-    if problem := verdict_for(bundle, gpu).problem:
-        return Finding(f"our kernels are not used, since {problem}", False), "the kernels failed their probe"
+    started, verdict = time.perf_counter(), verdict_for(bundle, gpu)
+    if verdict.problem:
+        return Finding(f"our kernels are not used, since {verdict.problem}", False), "the kernels failed their probe"
     if os.environ.get(SKIP):
         return Finding(f"skipped, since {SKIP} is set"), None
-    return Finding("our kernels agree with the graphs, repeat themselves, and are no slower", True), None
+    agreed = f"our kernels agree with the graphs and repeat themselves ({time.perf_counter() - started:.1f} s)"
+    return Finding(f"{agreed}, but {verdict.advice}" if verdict.advice else f"{agreed}, and are faster", True), None
 
 
 def _parts(job: Job, precision: str, fused: bool) -> Iterator[tuple[str, str, Callable[[], Finding]]]:
@@ -51,5 +54,6 @@ def _parts(job: Job, precision: str, fused: bool) -> Iterator[tuple[str, str, Ca
     for where, setup in setups.items():
         yield "outputs", where, partial(outputs.like_transformers, job, setup)
     yield "steps", "", partial(speed.steps, job, fused)
+    yield "encoder", "", partial(speed.encoder, job, fused)
     yield "calls", "", partial(speed.calls, job, fused)
     yield "twin", "", partial(speed.twin, job)

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from seqdraft.errors import SeqdraftError
 from seqdraft.evaluation.gpu.job import Finding, Job, Setup
 from seqdraft.evaluation.judge import TIE, Difference
-from seqdraft.evaluation.oracle import Oracle
 from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint
+from seqdraft.evaluation.tasks import task_of
 from seqdraft.evaluation.verify import Verification
 
 CHECKED = {1: 6, 4: 2}  # inputs, by the number of beams
@@ -33,7 +33,7 @@ def like_transformers(job: Job, setup: Setup) -> Finding:
         for beams, count in CHECKED.items():
             workload = job.workload(setup.bundle, min(count, len(job.texts)), num_beams=beams)
             verification = Verification(workload, generator)
-            kinds.update("fault" for _ in verification.prepare(Oracle(workload, checkpoint)))
+            kinds.update("fault" for _ in verification.prepare(task_of(workload.bundle).oracle(workload, checkpoint)))
             for check in verification.checks():
                 kinds.update(_kind(difference, generator.precision) for difference in check.differences.values())
                 kinds["same"] += len(workload.texts) - len(check.differences)

@@ -1,12 +1,15 @@
-"""What the check runs when it is given nothing: sentences, a small model, or a model of random weights."""
+"""What the check runs when it is given nothing: sentences or sounds, a small model, or a model of random weights."""
 
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from seqdraft.bundle.cache import cache_folder, digest, lock
 from seqdraft.bundle.staging import staged_folder
 from seqdraft.errors import Option, OptionError
 from seqdraft.extras import require
+from seqdraft.speech.recording import RATE
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
 SUBJECTS = (
@@ -37,6 +40,18 @@ SIZES: dict[str, dict[str, Any]] = {  # transformers' defaults are the sizes of 
     "bart-large": BART | {"bos_token_id": 0, "forced_eos_token_id": None},
     "tiny": T5 | {"vocab_size": 200, "d_model": 64, "d_kv": 32, "d_ff": 96, "num_layers": 1, "num_heads": 2},
 }
+
+
+def sounds(count: int = 8) -> tuple[np.ndarray, ...]:
+    """A few seconds each of gliding harmonics in the rhythm of syllables. No words are in them."""
+    rng, made = np.random.default_rng(0), []
+    for seconds in rng.uniform(3, 8, count):
+        times = np.arange(int(seconds * RATE)) / RATE
+        pitch = rng.uniform(90, 220) * (1 + 0.2 * np.sin(rng.uniform(2, 5) * times))
+        phase = 2 * np.pi * np.cumsum(pitch) / RATE
+        voice = sum(rng.random() / harmonic * np.sin(harmonic * phase) for harmonic in range(1, 16))
+        made.append((0.2 * voice * np.maximum(0, np.sin(rng.uniform(18, 30) * times))).astype(np.float32))
+    return tuple(made)
 
 
 def random_checkpoint(name: str) -> Path:

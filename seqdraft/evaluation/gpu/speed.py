@@ -1,18 +1,26 @@
-"""How fast a card is: a step, whole calls beside CTranslate2, and fp32 with its twin."""
+"""How fast a card is: a step, the encoder, whole calls beside CTranslate2, and fp32 with its twin."""
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
+from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.fused.cuda.engine import FusedEngine
+from seqdraft.engines.fused.cuda.probe.timing import graph_seconds
+from seqdraft.engines.fused.cuda.probe.trials import Trial
+from seqdraft.engines.ort.cuda import CudaEngine
 from seqdraft.evaluation.bench import Bench
-from seqdraft.evaluation.gpu.job import Finding, Job, Setup, endless
+from seqdraft.evaluation.gpu.job import Finding, Job, Setup, decode, endless, is_speech, single_inputs, with_length
 from seqdraft.evaluation.report import Report, summarise
 from seqdraft.evaluation.table import render
+from seqdraft.evaluation.tasks import task_of
 from seqdraft.generator import Generator
 
 # On an H100 in fp16, by batch size.
 STEP_GOALS, CALL_GOALS, TWIN_GOAL = {1: 2.5, 32: 1.5}, {1: 5.0, 32: 3.0}, 0.7
+ENCODER_GOALS, ENCODED_TOKENS = {32: 1.3}, 512  # the most time, as a multiple of the graph's
 ROUNDS = 15  # the first few capture their shapes, and teach the loop its costs
 
 
@@ -26,13 +34,28 @@ def steps(job: Job, fused: bool) -> Finding:
     return Finding(f"microseconds for a plain step, the host's share included\n\n{_columns(rows)}")
 
 
+def encoder(job: Job, fused: bool) -> Finding:
+    bundle = Bundle.open(job.half)
+    if not fused or is_speech(bundle):
+        return Finding("not timed, since it runs on its ONNX graph on every device")
+    tokens, times = min(ENCODED_TOKENS, bundle.manifest.capacity.source), []
+    for kind in (CudaEngine, FusedEngine):
+        with closing(kind(bundle, job.gpu)) as engine:
+            times.append([graph_seconds(engine, bundle, "encoder", Trial("", it, tokens, 1)) for it in job.batch_sizes])
+    rows = [["batch", "graphs", "kernels", "kernels / graphs", "goal"]]
+    for size, graphs, kernels in zip(job.batch_sizes, *times, strict=True):
+        ratio = f"{kernels / graphs:.2f}", _goal(ENCODER_GOALS, size)
+        rows.append([str(size), f"{1e6 * graphs:.0f}", f"{1e6 * kernels:.0f}", *ratio])
+    return Finding(f"microseconds for sources of {tokens} tokens\n\n{_columns(rows)}")
+
+
 def calls(job: Job, fused: bool) -> Finding:
     benches: dict[str, list[Bench]] = {}
     for name, setup in _ways(job, fused).items():
         with setup.open() as generator:
             benches[name] = [_bench(job, setup, generator, size, "none") for size in job.batch_sizes]
     for bench in benches["graphs"]:
-        bench.add_peer("ctranslate2", job.checkpoint)
+        bench.add_peer(bench.peers[0], job.checkpoint)
     report = _measured([bench for each in benches.values() for bench in each])
     ratios = {(each.device, each.batch_size): each.speed_over_ctranslate2 for each in report.systems if not each.peer}
     rows = [["batch", *benches, *["goal"] * fused]]
@@ -74,9 +97,9 @@ def _step_times(job: Job, setup: Setup) -> dict[int, float]:
     with setup.open() as generator:
         for size in sorted(job.batch_sizes, reverse=True):  # so that no cache moves after a capture
             workload = job.workload(setup.bundle, size)
-            options = endless(workload) | {"batch_size": size}
-            first, _ = _least(partial(generator.generate, workload.texts, **options | {"max_new_tokens": 1}))
-            whole, count = _least(partial(generator.generate, workload.texts, **options))
+            options, inputs = endless(workload) | {"batch_size": size}, single_inputs(workload)
+            first, _ = _least(partial(decode, generator, inputs, **with_length(options, 1)))
+            whole, count = _least(partial(decode, generator, inputs, **options))
             times[size] = (whole - first) / (count - 1)
     return times
 
@@ -93,7 +116,8 @@ def _least(call: Callable[[], Any]) -> tuple[float, int]:
 
 def _bench(job: Job, setup: Setup, generator: Generator, size: int, drafter: str) -> Bench:
     count = max(len(job.texts), *job.batch_sizes)  # one report has the same inputs in every row
-    return Bench(job.workload(setup.bundle, count, batch_size=size), generator, [drafter])
+    workload = job.workload(setup.bundle, count, batch_size=size)
+    return task_of(workload.bundle).bench(workload, generator, [drafter])
 
 
 def _measured(benches: Sequence[Bench]) -> Report:

@@ -45,6 +45,7 @@ class Device:
     def __init__(self):
         self.count, self.version, self.bytes = 2, 13000, 1 << 30
         self.capability, self.emulator, self.modules, self.launches_fail = (9, 0), None, set(), False
+        self.multiprocessors, self.most_shared = 132, {}  # the second by kernel, where more than 48 KB was asked for
         self.most_cleared = self.bytes  # a test may lower it, to leave larger buffers as NaN
         self.context_bytes = 0  # that each of TensorRT's execution contexts holds
         self.calls = Counter()
@@ -135,6 +136,8 @@ class Driver:
 
     @_entry
     def cuDeviceGetAttribute(self, attribute, device):
+        if attribute.name.endswith("MULTIPROCESSOR_COUNT"):
+            return self._device.multiprocessors
         return self._device.capability[attribute.name.endswith("MINOR")]
 
     @_entry
@@ -205,7 +208,7 @@ class Driver:
     @_entry
     def cuMemsetD8Async(self, address, value, size, stream):
         target, alive = self._device.view(address, size)
-        if size <= self._device.most_cleared:
+        if value or size <= self._device.most_cleared:
             self._device.enqueue(stream, lambda: (alive(), target.fill(value)))
 
     @_entry
@@ -229,7 +232,8 @@ class Driver:
         self._device.enqueue(stream, lambda: (alive(), held(), np.copyto(target, source)))
 
     @_entry
-    def cuMemcpy2DAsync(self, copy, stream):
+    def cuMemcpy3DAsync(self, copy, stream):
+        require(copy.Depth == 1 and min(copy.srcHeight, copy.dstHeight) >= copy.Height, "a copy of several layers")
         require(copy.srcMemoryType == copy.dstMemoryType == real.CUmemorytype.CU_MEMORYTYPE_DEVICE, "a host copy")
         width, height, sides = copy.WidthInBytes, copy.Height, []
         for address, pitch in ((copy.srcDevice, copy.srcPitch), (copy.dstDevice, copy.dstPitch)):
@@ -251,13 +255,19 @@ class Driver:
         return real.CUfunction(self._device.emulator.find(symbol))
 
     @_entry
+    def cuFuncSetAttribute(self, function, attribute, value):
+        require(attribute.name.endswith("DYNAMIC_SHARED_SIZE_BYTES") and value <= 99 << 10, "more than some cards have")
+        self._device.most_shared[int(function)] = value
+
+    @_entry
     def cuModuleUnload(self, module):
         self._device.modules.remove(int(module))
 
     @_entry
     def cuLaunchKernelEx(self, config, function, arguments, extra):
         sizes = config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.sharedMemBytes
-        require(min(sizes[:4]) > 0 and max(sizes[1:3]) < 1 << 16 and sizes[4] <= 48 << 10, "a launch that is too large")
+        require(min(sizes[:4]) > 0 and max(sizes[1:3]) < 1 << 16, "a grid that is too large")
+        require(sizes[4] <= self._device.most_shared.get(int(function), 48 << 10), "too much shared memory")
         require(not config.numAttrs or self._device.capability >= (9, 0), "this card cannot overlap kernels")
         if self._device.launches_fail:
             return (real.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,)

@@ -28,6 +28,7 @@ class Provider:
             return InferenceSession(graph, options, ["CPUExecutionProvider"], **more)
         ((name, settings),) = providers
         require(name == PROVIDER and settings["use_tf32"] == "0", "TF32 is on")
+        require(settings["enable_cudnn"] == "0", "attention would depend on whether torch has been imported")
         require(int(settings["device_id"]) == self.device.contexts[-1], "the stream is another GPU's")
         if settings["enable_cuda_graph"] == "1" and not self.has_every_kernel:
             raise RuntimeError(CANNOT_CAPTURE)

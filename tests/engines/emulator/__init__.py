@@ -59,6 +59,10 @@ class Emulator:
         address = ctypes.cast(getattr(self._library, symbol.decode()), ctypes.c_void_p).value
         return 1 + [entry.function for entry in self._entries].index(address)
 
+    def describe(self, function):
+        """-> a kernel's name, and the bytes in its argument"""
+        return KERNELS[function - 1], self._entries[function - 1].argument_bytes
+
     def work(self, function, sizes, argument, overlaps):
         """The argument is copied now, as the driver does. -> a function that runs the kernel"""
         entry, name = self._entries[function - 1], KERNELS[function - 1]

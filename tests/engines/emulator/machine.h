@@ -15,7 +15,7 @@ typedef unsigned short half;
 struct Index { int x, y, z; };
 static Index threadIdx, blockIdx;
 
-enum State { READY, AT_SHUFFLE, AT_BALLOT, AT_PRODUCT, AT_BARRIER, DONE };
+enum State { READY, AT_SHUFFLE, AT_BALLOT, AT_PRODUCT, AT_TRANSPOSE, AT_BARRIER, DONE };
 struct Copy { char* target; const char* source; int group; };  // no source means zeros
 struct Fiber {
     void* stack;
@@ -71,7 +71,17 @@ __attribute__((optimize("O3"))) static void multiply_warp(Fiber* lanes) {
         for (int i = 0; i < 4; i++) lanes[lane].sums[i] = c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
 }
 
+// ldmatrix.x4.trans, where each lane has brought one row.
+static void transpose_warp(Fiber* lanes) {
+    half rows[32][8];
+    for (int lane = 0; lane < 32; lane++) memcpy(rows[lane], lanes[lane].a, 16);
+    for (int lane = 0; lane < 32; lane++)
+        for (int matrix = 0, row = lane % 4 * 2; matrix < 4; matrix++, row += 8)
+            lanes[lane].a[matrix] = rows[row][lane / 4] | (unsigned)rows[row + 1][lane / 4] << 16;
+}
+
 static void exchange(Fiber* lanes) {
+    if (lanes->state == AT_TRANSPOSE) return transpose_warp(lanes);
     if (lanes->state == AT_PRODUCT) return multiply_warp(lanes);
     unsigned long long values[32], votes = 0;
     for (int lane = 0; lane < 32; lane++) values[lane] = lanes[lane].value, votes |= (lanes[lane].value & 1) << lane;

@@ -1,7 +1,7 @@
 // The names of the kernels' primitives.cuh, and the few of CUDA's own that they use, on the emulated GPU.
 
 #define DEVICE inline
-#define KERNEL(threads) void
+#define KERNEL(threads, resident) void
 
 template <class To, class From> static To bits_as(From from) {
     To to = {};
@@ -18,6 +18,7 @@ template <class T> struct Span {
     }
     template <class Value = T> Value load(Int at) const { return place<Value>(at, READ); }
     template <class Value = T> void store(Int at, Value value) const { place<Value>(at, WRITE) = value; }
+    Span from(Int first) const { return {address + first * (Int)sizeof(T), size - first}; }
     void prefetch(Int at) const { place(at, LOOK); }
 };
 
@@ -40,7 +41,9 @@ extern "C" void start(int bf16, unsigned seed) {
     for (unsigned bits = 0; bits < 1 << 16; bits++) widened[bits] = bf16 ? __uint_as_float(bits << 16) : (float)bits_as<_Float16>(bits);
 }
 
-static float exponential(float x) { return expf(x); }
+static unsigned pack(float low, float high) { return narrow(low) | (unsigned)narrow(high) << 16; }
+static float fast_exp2(float x) { return exp2f(x); }
+static float __fdividef(float a, float b) { return a / b; }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static int __clz(unsigned bits) { return __builtin_clz(bits); }
 
@@ -53,10 +56,17 @@ static unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
 
 static void __syncthreads() { pause_at(AT_BARRIER); }
 
-static void multiply(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+static void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
     Fiber& fiber = own_fiber();
     fiber.sums = c, fiber.a[0] = a0, fiber.a[1] = a1, fiber.a[2] = a2, fiber.a[3] = a3, fiber.b[0] = b0, fiber.b[1] = b1;
     pause_at(AT_PRODUCT);
+}
+
+struct Eight { char bytes[16]; };
+
+static void load_transposed(unsigned (&pairs)[4], Span<half> source, int at) {
+    memcpy(own_fiber().a, source.place<Eight>(at, READ).bytes, 16);
+    memcpy(pairs, pause_at(AT_TRANSPOSE).a, 16);
 }
 
 template <class T> T from_lane(T value, int flip) {
@@ -85,8 +95,7 @@ static bool last_to_arrive(Span<unsigned> counters, Int at, unsigned expected) {
 }
 
 // The target is spoilt at once, and gets its values only when it is waited for.
-static void start_copy(Span<half> target, int to, Span<half> source, Int from, bool present) {
-    struct Eight { char bytes[16]; };
+static void start_copy(Span<half> target, int to, Span<half> source, unsigned from, bool present) {
     char* bytes = target.place<Eight>(to, WRITE).bytes;
     memset(bytes, 0xff, 16);
     own_fiber().copies.push_back({bytes, present ? source.place<Eight>(from, READ).bytes : nullptr, own_fiber().groups});

@@ -41,7 +41,7 @@ MODELS = {
 FAMILIES = list(MODELS)
 # Layers wide enough for every tile, with more inputs than a warp holds in registers.
 MODELS["wide"] = t5("t5", 40, 1, 32, d_ff=4104, num_layers=1, vocab_size=16501)
-MODELS["short"] = t5("t5", 40, 1, 32, num_layers=1)
+MODELS["short"] = t5("t5", 40, 2, 32, num_layers=1)
 MODELS["drafted"] = t5("t5", 128, 1, 32, num_layers=1)  # whose trained drafters have heads 32 wide
 
 

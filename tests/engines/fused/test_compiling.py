@@ -1,12 +1,15 @@
 """NVRTC compiles every kernel for each generation of card, within that card's limits."""
 
 import re
+import subprocess
+from importlib.metadata import files
 
 import pytest
 
 from seqdraft import SeqdraftError
 from seqdraft.engines.fused.cuda import compiler
-from seqdraft.engines.fused.cuda.launches import HEAD_DIMS, MOST_SHARED, kernel_names
+from seqdraft.engines.fused.cuda.launches import HEAD_DIMS, kernel_names
+from seqdraft.engines.fused.cuda.tiling import DECODER_TILES, ENCODER_TILES, MOST_SHARED, Product, Tiling
 
 pytest.importorskip("cuda.bindings")
 
@@ -19,7 +22,7 @@ USE = re.compile(
 
 
 @pytest.mark.parametrize(("capability", "precision"), [*((each, "fp16") for each in SHARED), ((9, 0), "bf16")], ids=str)
-def test_every_kernel_fits_twice_without_spilling(capability, precision):
+def test_every_kernel_fits_without_spilling(capability, precision):
     options = (*compiler.options(precision, capability), "--ptxas-options=--verbose")
     symbols, _, ptx, log = compiler.compile_kernels(kernel_names(HEAD_DIMS), options)
     threads = dict(re.findall(r"\.entry (\w+)\(.*?\.maxntid (\d+)", ptx, re.S))
@@ -27,13 +30,46 @@ def test_every_kernel_fits_twice_without_spilling(capability, precision):
     assert sorted(symbol.encode() for symbol, *_ in used) == sorted(symbols)
     for symbol, stack, spilt, registers, rest in used:
         assert (stack, spilt) == ("0", "0"), symbol
-        assert 2 * int(threads[symbol]) * -(-int(registers) // 8) * 8 <= REGISTERS, symbol
+        assert int(threads[symbol]) * -(-int(registers) // 8) * 8 <= REGISTERS, symbol
         fixed = sum(map(int, re.findall(r"(\d+) bytes smem", rest)))  # launches add at most MOST_SHARED
         assert fixed == 0, symbol
-    assert SHARED[capability] >= 2 * (MOST_SHARED + RESERVED)
+    assert SHARED[capability] >= MOST_SHARED + RESERVED
     assert "warning" not in log
     assert "ld.global.nc" not in ptx  # such a load may move above the wait for the kernel before
     assert ptx.count("griddepcontrol.wait") == len(symbols) * (capability >= (9, 0))
+
+
+def main_loop(kernel, folder):
+    """The mnemonics of the first innermost loop that uses the tensor cores, on an H100."""
+    (cubin := folder / "kernel.cubin").write_bytes(compiler.compiled([kernel], "fp16", (9, 0))[0].code)
+    (nvdisasm,) = [file.locate() for file in files("nvidia-cuda-nvdisasm") if file.stem == "nvdisasm"]
+    mnemonics, labels = [], {}
+    for line in subprocess.check_output([nvdisasm, "--print-code", cubin], text=True).splitlines():
+        if label := re.match(r"(\.L_x_\d+):", line):
+            labels[label[1]] = len(mnemonics)
+        elif instruction := re.match(r"\s+/\*\w+\*/\s+(?:@\S+\s+)?(\w+)[^`]*(?:`\((\S+)\))?", line):
+            mnemonics.append(instruction[1])
+            if instruction[2] in labels and "HMMA" in (loop := mnemonics[labels[instruction[2]] :]):
+                return loop
+    raise AssertionError(f"{kernel} has no such loop")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "most"),
+    [(ENCODER_TILES[0].kernel, 3), (DECODER_TILES[0].kernel, 3), ("attend_within<64>", 10), ("attend_within<128>", 10)],
+)
+def test_instructions_for_each_tensor_core_product(kernel, most, shared_cubins, tmp_path):
+    loop = main_loop(kernel, tmp_path)
+    assert len(loop) <= most * loop.count("HMMA")
+
+
+@pytest.mark.parametrize("encoder", [False, True])
+@pytest.mark.parametrize(("tokens", "least"), [(256, 32), (512, 32), (1000, 32), (16384, 64)])
+def test_arithmetic_for_each_byte_read_from_l2(tokens, least, encoder):
+    for columns, inputs in [(3072, 1024), (1024, 1024), (4096, 1024), (1024, 4096)]:  # bart-large's layers
+        tile = Tiling(132).plain(Product(tokens, columns, inputs), encoder=encoder)
+        assert tile.stages > 2
+        assert tile.columns * tile.tokens / (tile.columns + tile.tokens) >= least
 
 
 def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):

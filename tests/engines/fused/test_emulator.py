@@ -27,7 +27,7 @@ def turn_twice(fused_bundle, emulated):
             tensors = [engine.allocate((VALUES.size + 64,), VALUES.dtype, zeroed=False) for _ in range(3)]
             engine.upload(tensors[0], given)
             with engine.driver:
-                function = engine.driver.function(0, PLANTED)
+                function = engine.driver.function(0, PLANTED, 256)
                 for index, planted in enumerate(("none", fault)):
                     arrays = [each for tensor in tensors[index : index + 2] for each in (tensor.address, VALUES.size)]
                     argument = struct.pack("QqQqi4x", *arrays, FAULTS.index(planted))

@@ -7,20 +7,12 @@ import pytest
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graphs
-from seqdraft.engines.base import Run
 from seqdraft.engines.fused.cuda.engine import FusedEngine
-from seqdraft.engines.fused.cuda.trials import Trial, trial_tensors
+from seqdraft.engines.fused.cuda.probe.running import run_once
+from seqdraft.engines.fused.cuda.probe.trials import Trial, make_case
 from seqdraft.engines.ort.cuda import CudaEngine
 
 pytestmark = pytest.mark.simulated_gpu
-
-
-def outputs(engine, graph, arrays):
-    tensors = {name: engine.allocate(array.shape, array.dtype) for name, array in arrays.items()}
-    for name in graph.inputs:
-        engine.upload(tensors[name], arrays[name])
-    engine.prepare([Run.of(graph, tensors)])()
-    return {name: engine.download(tensors[name]) for name in graph.outputs}
 
 
 @pytest.mark.parametrize("role", ["rules", "choice", "scores"])
@@ -29,14 +21,21 @@ def test_heads_agree_with_their_graphs(name, role, fused_bundle, emulated):
     bundle = Bundle.open(fused_bundle(name))
     with closing(FusedEngine(bundle, 0)) as ours, closing(CudaEngine(bundle, 0)) as reference:
         graph = Graphs(bundle.path, bundle.manifest.graphs, ours.targets)[role]
-        arrays = trial_tensors(ours, ours.network(graph), graph, Trial("", 1, 1, 5), (1, 5))
+        case = make_case(ours.network(graph), bundle.manifest.capacity, graph, Trial("", 1, 1, 6))
+        arrays = case.inputs
         logits, ids = arrays["logits"][0], np.arange(arrays["logits"].shape[2])
         logits[0] = 1.25  # all tie
-        logits[1] += 40 * (ids % 512 < 200)  # the best lie with a few threads, so that too many pass the first floor
+        logits[1] += 40 * (
+            ids % 512 < 200
+        )  # the best lie with a few threads, so that too many pass the first threshold
         logits[2] = np.sort(logits[2])
         logits[3, arrays["edit_ids"][0, 3]] = 30  # the best are the edited ones
         arrays["edit_ids"][0, 4, 3:], arrays["edit_biases"][0, 4, 3:] = arrays["edit_ids"][0, 4, 3], 9  # padding
-        got, expected = (outputs(engine, graph, arrays) for engine in (ours, reference))
+        logits[5, -300:] += 20  # the best are all in the last segment, or for speech are timestamps
+        got, expected = (run_once(engine, case) for engine in (ours, reference))
+    if role == "scores":  # banned ids come in no fixed order
+        for name in ("top_ids", "top_logprobs"):
+            got[name], expected[name] = (each[name][np.isfinite(expected["top_scores"])] for each in (got, expected))
     for name, array in expected.items():
         if array.dtype.kind == "f":
             np.testing.assert_allclose(got[name], array, rtol=1e-3, atol=1e-4, err_msg=name)

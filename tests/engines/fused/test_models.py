@@ -7,7 +7,10 @@ import pytest
 
 from seqdraft import Generator, SeqdraftError, export_bundle, id_tokenizer
 from seqdraft.bundle.drafters import KINDS
-from seqdraft.engines.fused.cuda.launches import kernel_names
+from seqdraft.engines.fused.cuda.probe.invariance import every_tile
+from seqdraft.engines.fused.cuda.probe.running import run_once
+from seqdraft.engines.fused.cuda.probe.trials import Trial, make_case
+from seqdraft.generator import session_of
 from tests import tiny
 from tests.engines.fused import models
 
@@ -28,9 +31,10 @@ def check(name, precision, generator, sources, tokens, searches):
         assert np.linalg.norm(recorder.along(source, output) - expected) < TOLERANCES[precision] * np.linalg.norm(
             expected
         )
+    trees = models.Interleaved(dict(zip(map(tuple, sources), outputs, strict=True)))
     for options in searches:
         repeated, drafted = recorder.repeated, "block_size" in options
-        results = run(**options, **({"drafter": models.Interleaved(sources, outputs)} if drafted else {}))
+        results = run(**options, **({"drafter": trees} if drafted else {}))
         assert "num_beams" in options or tiny.ids(results) == outputs
         assert not drafted or max(result.steps for result in results) < tokens
         assert recorder.repeated - repeated > len(sources)
@@ -52,20 +56,19 @@ def test_long_sources_and_outputs(name, fused_bundle, on_kernels):
         check(name, "fp16", generator, models.sources(290, 3), 70, [{"block_size": 32}])
 
 
-@pytest.mark.simulated_gpu
-def test_every_tile_gives_the_same_bits(fused_bundle, emulated):
-    sources = models.sources(*range(2, 18))
-    with emulated.open(fused_bundle("wide"), "cuda") as generator:
-        recorder = models.Recorder(generator)
-        for count in (1, 16):
-            outputs = tiny.ids(generator.generate(sources[:count], drafter="none", max_new_tokens=2))
-        drafter = models.Interleaved(sources, outputs)
-        for count in (4, 8):
-            generator.generate(sources[:count], drafter=drafter, block_size=2, max_new_tokens=2)
-    assert {name for name in kernel_names(()) if "linear" in name} <= set(emulated.device.emulator.launched)
-    assert (recorder.repeated > 12, recorder.changed) == (True, 0)
-    expected = models.oracle("wide", sources[0], outputs[0])
-    np.testing.assert_allclose(recorder.along(sources[0], outputs[0]), expected, atol=0.01)
+@pytest.mark.parametrize("name", ["wide", "flan-t5", "bart"])
+def test_every_tile_gives_the_same_bits(name, fused_bundle, on_kernels):
+    """The wide model has several rounds in each slice of its inputs, and the others have gates and biases."""
+    with on_kernels(fused_bundle(name)) as generator:
+        engine, bundle = session_of(generator).engine, session_of(generator).bundle
+        for role in ("encoder", "verify"):
+            graph = session_of(generator).batch.graphs[role]
+            case = make_case(engine.network(graph), bundle.manifest.capacity, graph, Trial("", 2, 9, 5))
+            assert list(every_tile(engine, case, run_once(engine, case))) == []
+        if name == "wide":
+            recorder, (source,) = models.Recorder(generator), models.sources(7)
+            output = generator.generate(source, drafter="none", max_new_tokens=2).token_ids
+            np.testing.assert_allclose(recorder.along(source, output), models.oracle(name, source, output), atol=0.01)
 
 
 @pytest.mark.parametrize("kind", KINDS)

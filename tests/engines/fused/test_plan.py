@@ -8,7 +8,8 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graphs
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.fused.cuda import coverage
-from seqdraft.engines.fused.cuda.launches import MOST_SHARED, kernel_names, launches
+from seqdraft.engines.fused.cuda.launches import kernel_names, launches
+from seqdraft.engines.fused.cuda.tiling import MOST_SHARED, Tiling
 from seqdraft.engines.fused.network import read_network
 from seqdraft.engines.fused.plan import plan
 
@@ -23,7 +24,7 @@ def tensors_for(path, role, **sizes):
 
 def launched(path, role, **sizes):
     network, tensors = tensors_for(path, role, **sizes)
-    return launches(plan(network, role, tensors), network.dtype)
+    return launches(plan(network, role, tensors), network.dtype, Tiling(132))
 
 
 @pytest.mark.parametrize("name", ["t5", "flan-t5", "bart", "marian"])
@@ -38,7 +39,7 @@ def test_a_layer_is_eight_kernels_and_eleven_in_a_large_batch(name, fused_bundle
 
 def test_the_encoders_output_is_normalised_once_for_all_layers(fused_bundle):
     names = [launch.kernel.partition("<")[0] for launch in launched(fused_bundle("t5"), "encoder")]
-    assert names[-4:] == ["linear", "norm_alone", "linear", "linear"]
+    assert names[-4:] == ["tiled_linear", "norm_alone", "tiled_linear", "tiled_linear"]
 
 
 @pytest.mark.parametrize("name", ["mt5", "wide"])

@@ -17,7 +17,7 @@ OPTIONS = {"language": "en", "max_new_tokens": 12, **PLAIN}
 def test_scores_are_transformers_and_the_same_in_any_block(precision, tolerance, fused_bundle, on_kernels):
     path = fused_bundle("whisper", precision)
     with on_kernels(path) as generator:
-        recorder = models.Recorder(generator, lambda row: row.source.values.tobytes())
+        recorder = models.Recorder(generator)
         first = generator.transcribe(SOUNDS[0], drafter="none", **OPTIONS)
         (source, output), known = max(recorder.scores, key=lambda key: len(key[1])), dict(recorder.scores)
         generator.transcribe(SOUNDS, drafter="none", **OPTIONS)

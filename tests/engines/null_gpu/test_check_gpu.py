@@ -26,6 +26,7 @@ def test_every_part_runs_and_the_checks_see_that_nothing_was_computed(fused_bund
     assert float(ratio) * int(kernels) == pytest.approx(
         int(graphs), abs=1 + abs(float(ratio)) + abs(int(kernels)) / 100
     )
+    assert re.search(r"sources of 16 tokens batch graphs kernels kernels / graphs goal 1 \d+ \d+ \d", report)
     assert "batch graphs kernels goal 1 - - 5 " in report
     assert "ctranslate2 (cuda-onnx:0) did not run" in report
     assert re.search(r"batch no draft twin goal 1 \d+% \d+% 70%", report)

@@ -1,15 +1,15 @@
-// The three kinds of attention. A block takes one head and some queries of one row, which share the keys that it reads.
+// A decoder's cross-attention and self-attention. A block takes one head and up to 16 queries of one row. Its warps
+// share out the keys, and their states are merged at the end, as in flash decoding.
 
-constexpr int SEGMENT = 256;  // keys of a source for one block. Fixed, so that the bits do not depend on the batch
-
-DEVICE int keys_in_row(const Attention& a, int row) { return larger(1, smaller((int)a.counts.load(row), a.capacity)); }
+constexpr int SEGMENT_KEYS = 256;  // keys of a source for one block. Fixed, so that the bits do not depend on the batch
 
 // A decoder's queries over the source. Each segment of it has a block, and the last of those to finish joins them.
-template <int DIM> KERNEL(ATTENTION_THREADS) attend_to_source(Attention a) {
-    const int segments = parts(a.capacity, SEGMENT), segment = blockIdx.x % segments, tile = blockIdx.x / segments;
+template <int DIM> KERNEL(ATTENTION_THREADS, 2) attend_to_source(Attention a) {
+    const int segments = ceil_div(a.capacity, SEGMENT_KEYS);
+    const int segment = blockIdx.x % segments, tile = blockIdx.x / segments;
     const int head = blockIdx.y, row = blockIdx.z, first_query = tile * a.tile,
               queries = smaller(a.tile, a.length - first_query);
-    const int count = keys_in_row(a, row), begin = segment * SEGMENT, end = smaller(begin + SEGMENT, count);
+    const int count = keys_in_row(a, row), begin = segment * SEGMENT_KEYS, end = smaller(begin + SEGMENT_KEYS, count);
     const auto read = [&](int first) {
         return read_chunk<DIM>(a, row, head, [&](int key) { return first + key < end ? first + key : -1; });
     };
@@ -25,57 +25,29 @@ template <int DIM> KERNEL(ATTENTION_THREADS) attend_to_source(Attention a) {
     wait_for_previous();
     if (begin >= count) return;
 
-    Softmax<DIM> softmax;
-    softmax.read_queries(a, row, head, first_query, queries);
+    OnlineSoftmax<DIM> softmax(a, row, head, first_query, queries);
     for (int first = begin + warp() * 16; first < end; first += ATTENTION_WARPS * 16) {
-        softmax.absorb(chunk, a.scale, [&](int, int key) { return first + key < end ? 0.f : LOWEST; });
+        softmax.accumulate(chunk, a.scale, [&](int, int key) { return first + key < end ? 0.f : minus_infinity(); });
         chunk = read(first + ATTENTION_WARPS * 16);
     }
     const auto states = shared<float>(0, ATTENTION_WARPS * a.tile * STATE<DIM>);
     softmax.save(states, warp() * a.tile, queries);
     __syncthreads();
 
-    const int used = parts(count, SEGMENT);
+    const int used = ceil_div(count, SEGMENT_KEYS);
     const auto first_partial = [&](int query) {
         return (((Int)row * a.length + first_query + query) * a.heads + head) * segments;
     };
     each_four_channels<DIM>(queries, [&](int query, int channel) {
-        const Merged merged = merge<DIM>(states, query, a.tile, ATTENTION_WARPS, channel);
+        const PartialSoftmax merged = merge<DIM>(states, query, a.tile, ATTENTION_WARPS, channel);
         if (used == 1) return write_result<DIM>(a, row, head, first_query + query, channel, merged);
-        const Int start = (first_partial(query) + segment) * STATE<DIM>;
-        a.partials.store(start + channel, merged.mixed);
-        if (channel == 0) a.partials.store(start + DIM, Floats{{merged.largest, merged.total}});
+        merged.store<DIM>(a.partials, first_partial(query) + segment, channel);
     });
-    if (used == 1 || !last_to_arrive(a.arrivals, ((Int)row * a.heads + head) * parts(a.length, a.tile) + tile, used))
+    if (used == 1 || !last_to_arrive(a.arrivals, ((Int)row * a.heads + head) * ceil_div(a.length, a.tile) + tile, used))
         return;
     each_four_channels<DIM>(queries, [&](int query, int channel) {
         write_result<DIM>(a, row, head, first_query + query, channel,
                           merge<DIM>(a.partials, first_partial(query), 1, used, channel));
-    });
-}
-
-// An encoder's queries over their own row. Each warp has 16 of them, and reads every key.
-template <int DIM> KERNEL(ATTENTION_THREADS) attend_within(Attention a) {
-    const int head = blockIdx.y, row = blockIdx.z, count = keys_in_row(a, row),
-              first_query = blockIdx.x * ATTENTION_WARPS * 16;
-    const int own_first = first_query + warp() * 16, own_count = smaller(16, a.length - own_first);
-    let_next_start();
-    wait_for_previous();
-
-    Softmax<DIM> softmax;
-    softmax.read_queries(a, row, head, own_first, own_count);
-    for (int first = 0; first < count && own_count > 0; first += 16) {
-        const auto chunk =
-            read_chunk<DIM>(a, row, head, [&](int key) { return first + key < count ? first + key : -1; });
-        softmax.absorb(chunk, a.scale, [&](int query, int key) {
-            return first + key < count ? position_bias(a, head, first + key - own_first - query) : LOWEST;
-        });
-    }
-    const auto states = shared<float>(0, ATTENTION_WARPS * 16 * STATE<DIM>);
-    softmax.save(states, warp() * 16, own_count);
-    __syncthreads();
-    each_four_channels<DIM>(smaller(ATTENTION_WARPS * 16, a.length - first_query), [&](int query, int channel) {
-        write_result<DIM>(a, row, head, first_query + query, channel, merge<DIM>(states, query, 0, 1, channel));
     });
 }
 
@@ -123,7 +95,7 @@ struct Places {
 
 // A decoder's queries over their own past. Keys are taken in the order of their positions, wherever a tree or a beam
 // has put them in the cache. Queries share a chunk as far as their pasts agree, and otherwise take turns.
-template <int DIM> KERNEL(ATTENTION_THREADS) attend_to_past(Attention a) {
+template <int DIM> KERNEL(ATTENTION_THREADS, 2) attend_to_past(Attention a) {
     const int head = blockIdx.y, row = blockIdx.z, first_query = blockIdx.x * a.tile;
     const int queries = smaller(a.tile, a.length - first_query);
     const Places places = {shared<int>(0, 16), shared<int>(64, a.tile * a.positions), a.positions};
@@ -131,16 +103,15 @@ template <int DIM> KERNEL(ATTENTION_THREADS) attend_to_past(Attention a) {
     places.fill(a, (Int)row * a.length + first_query, queries);
     wait_for_previous();
 
-    Softmax<DIM> softmax;
-    softmax.read_queries(a, row, head, first_query, queries);
+    OnlineSoftmax<DIM> softmax(a, row, head, first_query, queries);
     const int furthest = lane() < 16 ? places.furthest.load(lane()) : 0;
     for (int first = warp() * 16; unsigned waiting = lanes_where(furthest > first); first += ATTENTION_WARPS * 16) {
         while (waiting) {
             const int leader = 31 - __clz(waiting);  // in a chain the last query sees the most
             const unsigned served = waiting == 1u << leader ? waiting : waiting & places.agreeing_with(leader, first);
             const auto chunk = read_chunk<DIM>(a, row, head, [&](int key) { return places.at(leader, first + key); });
-            softmax.absorb(chunk, a.scale, [&](int query, int key) {
-                if (!(served >> query & 1) || places.at(query, first + key) < 0) return LOWEST;
+            softmax.accumulate(chunk, a.scale, [&](int query, int key) {
+                if (!(served >> query & 1) || places.at(query, first + key) < 0) return minus_infinity();
                 const int own_position = places.furthest.load(query) - 1 - a.ahead;
                 return position_bias(a, head, first + key - own_position);
             });

@@ -7,9 +7,10 @@ from functools import cache
 from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.fused.cuda.coverage import card_obstacle, obstacle, obstacle_in_half
 from seqdraft.engines.fused.cuda.engine import FusedEngine
-from seqdraft.engines.fused.cuda.verdict import verdict_for
+from seqdraft.engines.fused.cuda.verdict import Verdict, verdict_for
 from seqdraft.engines.gpu.driver import Gpu
 from seqdraft.engines.ort.cuda import CudaEngine
+from seqdraft.errors import SeqdraftError
 
 log = logging.getLogger("seqdraft")
 
@@ -18,7 +19,10 @@ def open_cuda(bundle: Bundle, index: int) -> CudaEngine:
     with closing(Gpu(index, "cuda")) as gpu:  # held unless there is a probe, so that its context is made only once
         too_old = card_obstacle(gpu.capability)
         reason = obstacle(bundle, bundle.path) or too_old
-        if not reason and (problem := verdict_for(bundle, gpu).problem):
+        verdict = Verdict(None) if reason else verdict_for(bundle, gpu)
+        if verdict.unusable:
+            raise SeqdraftError(f"{gpu.name} cannot be used, since {verdict.problem}. Check the card and its driver.")
+        if problem := verdict.problem:
             reason = f"the kernels failed their probe: {problem.rstrip('.')}"
             _warn_once(f"{bundle.path} runs on its ONNX graphs on {gpu.name}, since {reason}.")
         engine = CudaEngine(bundle, index) if reason else FusedEngine(bundle, index)
@@ -27,6 +31,8 @@ def open_cuda(bundle: Bundle, index: int) -> CudaEngine:
     if bundle.manifest.precision == "fp32":
         engine.twin_obstacle = obstacle_in_half(bundle, bundle.path) or too_old
     log.info("%s runs %s.", engine.device, engine.kernels)
+    if verdict.advice:
+        log.info("On %s, %s.", engine.hardware, verdict.advice.rstrip("."))
     return engine
 
 

@@ -12,10 +12,13 @@ import msgspec
 from seqdraft.bundle.cache import cache_folder, digest
 from seqdraft.bundle.staging import staged_file
 from seqdraft.errors import SeqdraftError
+from seqdraft.extras import install_command
 
 log = logging.getLogger("seqdraft")
 
-FAMILIES = ("common", "norm", "linear", "softmax", "attention", "ranking", "head", "drafts")  # each needs those before
+# The source files, each of which needs those before it.
+FAMILIES: tuple[str, ...] = ("common", "norm", "epilogue", "linear", "tiled_linear", "softmax", "attention")
+FAMILIES += ("encoder_attention", "ranking", "head", "drafts")
 
 
 class Compiled(NamedTuple):
@@ -36,7 +39,7 @@ def nvrtc_version() -> tuple[int, int]:
     try:
         return nvrtc.nvrtcVersion()[1:]
     except RuntimeError as error:
-        raise SeqdraftError('NVIDIA\'s compiler, NVRTC, is not installed: pip install ".[cuda]"') from error
+        raise SeqdraftError(f"NVIDIA's compiler, NVRTC, is not installed. Run: {install_command('cuda')}") from error
 
 
 def compiled(kernels: Sequence[str], precision: str, capability: tuple[int, int]) -> list[Compiled]:

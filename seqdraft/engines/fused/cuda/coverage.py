@@ -4,6 +4,7 @@ from pathlib import Path
 
 from seqdraft.bundle.folder import Bundle, drafter_folders
 from seqdraft.engines.fused.cuda import launches
+from seqdraft.engines.fused.cuda.tiling import MOST_SHARED
 from seqdraft.engines.fused.network import Network, read_network
 from seqdraft.engines.fused.plan import inexpressible
 from seqdraft.errors import SeqdraftError
@@ -21,6 +22,11 @@ def obstacle(bundle: Bundle, folder: Path) -> str | None:
     if (precision := bundle.manifest.precision) not in ("fp16", "bf16"):
         return f"the kernels take fp16 and bf16, and it is {precision}"
     return obstacle_in_half(bundle, folder)
+
+
+def covered_network(bundle: Bundle, folder: Path) -> Network | None:
+    """The model, or the drafter in that folder, if the kernels can run it."""
+    return None if obstacle(bundle, folder) else read_network(bundle, folder)
 
 
 def obstacle_in_half(bundle: Bundle, folder: Path) -> str | None:
@@ -62,8 +68,8 @@ def _misfit(network: Network, source: int) -> str | None:
         return f"it has a layer {odd[0]} wide, which is no multiple of 8"
     shared = {
         "its max_output is too large": launches.past_bytes(1, network.longest + (drafter.block if drafter else 0)),
-        "its vocabulary is too large": launches.edits_bytes(model.decoder.vocab_size),
+        "it is too wide": 8 * model.width,
     }
     if drafter and drafter.copies:
         shared["its max_source is too large"] = launches.alternatives_bytes(len(drafter.shortlist), source + 15)
-    return next((reason for reason, size in shared.items() if size > launches.MOST_SHARED), None)
+    return next((reason for reason, size in shared.items() if size > MOST_SHARED), None)

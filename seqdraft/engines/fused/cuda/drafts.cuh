@@ -21,9 +21,9 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
     const int count = a.keys ? smaller((int)a.counts.load(row), a.capacity) : 0;
     const auto pointed = shared<float>(RANKING_BYTES, count), copied = shared<float>(RANKING_BYTES + 4 * count, count);
     const auto tokens = shared<int>(RANKING_BYTES + 8 * count, count);
-    const Marks in_source(RANKING_BYTES + 12 * count, a.listed + 1);
+    const Bitset in_source(RANKING_BYTES + 12 * count, a.listed + 1);
 
-    LogTotal all;
+    LogSumExp all;
     each_value(a.logits, first_logit, a.listed + 1, [&](int, float logit) { all.add(logit); });
     for (int first = 0; first < count; first += HEAD_THREADS / 8) {  // 8 lanes share a position
         const int position = first + thread() / 8;
@@ -44,19 +44,19 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
     // The first place of each of the source's tokens takes all its probability, and the others are marked -1.
     for (int position = thread(); position < count; position += HEAD_THREADS) {
         const int token = tokens.load(position), slot = a.slots.load(token);
-        float share = slot < a.listed ? exponential(a.logits.load(first_logit + slot) - log_total) : 0.f;
+        float probability = slot < a.listed ? fast_exp(a.logits.load(first_logit + slot) - log_total) : 0.f;
         bool first = true;
         for (int other = 0; other < count; other++)
             if (tokens.load(other) == token)
-                first &= other >= position, share += exponential(pointed.load(other) - log_total);
-        copied.store(position, first ? share : -1.f);
+                first &= other >= position, probability += fast_exp(pointed.load(other) - log_total);
+        copied.store(position, first ? probability : -1.f);
     }
 
     const auto best = best_ranks(a.wanted, [&](auto visit) {
         for (int position = thread(); position < count; position += HEAD_THREADS)
             if (copied.load(position) != -1) visit(rank_of(copied.load(position), position));
         each_value(a.logits, first_logit, a.listed, [&](int slot, float logit) {
-            if (!in_source.has(slot)) visit(rank_of(exponential(logit - log_total), count + slot));
+            if (!in_source.has(slot)) visit(rank_of(fast_exp(logit - log_total), count + slot));
         });
     });
     if (thread() >= a.wanted) return;

@@ -2,8 +2,8 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,10 @@ from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import BYTE, Axis, Tensor
 from seqdraft.engines.fused.calls import Buffer, Weight
 from seqdraft.engines.fused.cuda import compiler, coverage
-from seqdraft.engines.fused.cuda.launches import ARRIVALS, Launch, kernel_names, launches
-from seqdraft.engines.fused.network import Network, read_network
+from seqdraft.engines.fused.cuda.launches import ARRIVALS, KernelLaunch, kernel_names, launches
+from seqdraft.engines.fused.cuda.layout import Fragments, in_fragment_order, padded_shape
+from seqdraft.engines.fused.cuda.tiling import MOST_SHARED, Tile, Tiling
+from seqdraft.engines.fused.network import Network
 from seqdraft.engines.fused.plan import has_plan, plan
 from seqdraft.engines.gpu.driver import ALONE
 from seqdraft.engines.gpu.engine import Program, power_of_two
@@ -33,33 +35,62 @@ class FusedEngine(CudaEngine):
     def __init__(self, bundle: Bundle, index: int) -> None:
         super().__init__(bundle, index)
         self.kernels = coverage.describe(bundle)
+        self.tiling = Tiling(self.driver.multiprocessors)
         self.functions: dict[str, Any] = {}  # by kernel. They belong to this GPU's context
         self._modules: list[Any] = []
+        self._fused: list[FusedProgram] = []
         self._networks: dict[Path, Network | None] = {}
-        self._weights: dict[tuple[Network, str, np.dtype], Tensor] = {}
+        self._weights: dict[tuple[Network, str, np.dtype, bool], Tensor] = {}
 
     def bucket(self, axis: Axis, size: int) -> int:
-        if axis == "block" and size > 1:  # the kernels take tokens in tiles of 8
-            return min(power_of_two(size, 8), max(size, self._most("block")))
+        if axis == "block":  # a tile of tokens spans the batch's rows, so a short block needs little padding
+            return min(power_of_two(size, 1), max(size, self._most("block")))
         return super().bucket(axis, size)
 
     def network(self, graph: Graph) -> Network | None:
         """The network whose plan stands in for this graph, if there is one."""
         if (folder := graph.path.parent) not in self._networks:
-            covered = not coverage.obstacle(self._bundle, folder)
-            self._networks[folder] = read_network(self._bundle, folder) if covered else None
+            self._networks[folder] = coverage.covered_network(self._bundle, folder)
         network = self._networks[folder]
         return network if network and has_plan(network, graph.role) else None
 
-    def weight(self, network: Network, weight: Weight) -> Tensor:
+    def weight(self, network: Network, wanted: Weight | Fragments) -> Tensor:
         """On the device, where tied weights lie once."""
-        key = network, network.weights.stored_name(weight.name), weight.dtype
+        name, dtype = wanted.weight if isinstance(wanted, Fragments) else wanted
+        key = network, network.weights.stored_name(name), dtype, isinstance(wanted, Fragments)
         if key not in self._weights:
-            array = network.weights[weight.name]
-            tensor = self.allocate(array.shape, weight.dtype, zeroed=False)
-            self.upload(tensor, array)
+            array = network.weights[name]
+            shape, pieces = array.shape, iter([array])
+            if isinstance(wanted, Fragments):
+                shape, pieces = padded_shape(*shape), in_fragment_order(array, dtype, wanted.gated)
+            tensor, done = self.allocate((math.prod(shape),), dtype, zeroed=False), 0
+            for piece in pieces:
+                self.upload(tensor.rows(done, piece.size), piece)
+                done += piece.size
             self._weights[key] = tensor
         return self._weights[key]
+
+    @contextmanager
+    def only_tile(self, tile: Tile) -> Iterator[None]:
+        """For the probe: every product that can run on this tile does, in runs that are not captured meanwhile."""
+        usual = self.tiling
+        try:
+            self._set_tiling(usual._replace(forced=tile))
+            yield
+        finally:
+            self._set_tiling(usual)
+
+    def poison_workspace(self) -> None:
+        """For the probe: fill the activations' buffers with NaN."""
+        for program in self._fused:
+            for name, buffer in program.buffers.items():
+                if name != ARRIVALS:
+                    self.poison(buffer)
+
+    def _set_tiling(self, tiling: Tiling) -> None:
+        self.tiling = tiling
+        for program in self._fused:
+            program.forget_launches()
 
     def _open(self, graph: Graph) -> Program:
         if (network := self.network(graph)) is None:
@@ -69,8 +100,9 @@ class FusedEngine(CudaEngine):
         with ALONE:
             for name, (symbol, code) in zip(missing, made, strict=True):
                 self._modules.append(self.driver.load_module(code))
-                self.functions[name] = self.driver.function(self._modules[-1], symbol)
-        return FusedProgram(self, graph, network)
+                self.functions[name] = self.driver.function(self._modules[-1], symbol, MOST_SHARED)
+        self._fused.append(FusedProgram(self, graph, network))
+        return self._fused[-1]
 
     def _release(self) -> None:
         super()._release()
@@ -82,7 +114,7 @@ class FusedEngine(CudaEngine):
 class FusedProgram(Program):
     def __init__(self, engine: FusedEngine, graph: Graph, network: Network) -> None:
         self._engine, self._graph, self._network = engine, graph, network
-        self._buffers: dict[str, Tensor] = {}
+        self.buffers: dict[str, Tensor] = {}
         self._prepared = lru_cache(REMEMBERED)(self._prepare)
 
     def run(self, tensors: tuple[Tensor, ...]) -> None:
@@ -93,13 +125,16 @@ class FusedProgram(Program):
         """The same shapes have been run, so the buffers are large enough and stay where they are."""
         return partial(self.run, tensors)
 
-    def close(self) -> None:
+    def forget_launches(self) -> None:
         self._prepared.cache_clear()
+
+    def close(self) -> None:
+        self.forget_launches()
 
     def _prepare(self, tensors: tuple[Tensor, ...]) -> list[Callable[[], None]]:
         graph, gpu = self._graph, self._engine.driver
         named = dict(zip(graph.inputs + graph.outputs, tensors, strict=True))
-        listed = launches(plan(self._network, graph.role, named), self._network.dtype)
+        listed = launches(plan(self._network, graph.role, named), self._network.dtype, self._engine.tiling)
         self._provide(listed)
         # The first waits for all that came before it, so that the others can race only with their own plan.
         return [
@@ -112,30 +147,30 @@ class FusedProgram(Program):
             for index, (kernel, grid, threads, shared, fields) in enumerate(listed)
         ]
 
-    def _provide(self, listed: Iterable[Launch]) -> None:
+    def _provide(self, listed: Iterable[KernelLaunch]) -> None:
         """Replace any buffer that these launches outgrow, and forget all that points at the old one."""
         engine = self._engine
         fields = [each for launch in listed for field in launch.fields for each in _flat(field)]
         for name, size, dtype in {field for field in fields if isinstance(field, Buffer)}:
-            if (old := self._buffers.get(name)) and old.nbytes >= size * dtype.itemsize:
+            if (old := self.buffers.get(name)) and old.nbytes >= size * dtype.itemsize:
                 continue
             if old:
-                self._prepared.cache_clear()
+                self.forget_launches()
                 engine.captures.forget_graph(self._graph)
-                engine.free(self._buffers.pop(name))
+                engine.free(self.buffers.pop(name))
             size = power_of_two(size * dtype.itemsize, 256)
-            self._buffers[name] = engine.allocate((size,), BYTE, zeroed=name == ARRIVALS)
+            self.buffers[name] = engine.allocate((size,), BYTE, zeroed=name == ARRIVALS)
 
     def _packed(self, fields: tuple[Any, ...]) -> bytes:
         """A struct as the compiler lays it out. Its arrays come before its numbers."""
         parts = []
         for field in fields:
-            if isinstance(field, Weight):
+            if isinstance(field, Weight | Fragments):
                 field = self._engine.weight(self._network, field)
             if isinstance(field, Tensor):
                 parts.append(struct.pack("Qq", field.address, math.prod(field.shape)))
             elif isinstance(field, Buffer):
-                parts.append(struct.pack("Qq", self._buffers[field.name].address, field.size))
+                parts.append(struct.pack("Qq", self.buffers[field.name].address, field.size))
             elif isinstance(field, tuple):
                 parts.append(self._packed(field))
             else:

@@ -4,8 +4,8 @@ constexpr int NORM_WARPS = 4;
 
 struct Embed {
     Span<Int> tokens, positions;  // without `positions`, each row counts from 0
-    Span<half> table;
-    Span<float> position_table, stream;
+    Span<half> table;             // in fragment order, so that a tied head can share the table
+    Span<float> position_table, residual;
     int count, length, width, last_position;
     float scale;
 };
@@ -15,31 +15,35 @@ PLAIN_KERNEL(32 * NORM_WARPS) embed(Embed a) {
     wait_for_previous();
     const int token = blockIdx.x * NORM_WARPS + warp();
     if (token >= a.count) return;
-    const Int row = a.tokens.load(token) * a.width;
+    const int id = a.tokens.load(token);
+    const Int first_fragment = (Int)(id / TILE_ROWS) * halves_in_tile(a.width) + id % TILE_ROWS / 2 * 32;
     const int position = smaller(a.positions ? (int)a.positions.load(token) : token % a.length, a.last_position);
 
-    constexpr int AT_ONCE = 8;  // all the loads come before any store, so that they are in flight together
+    constexpr int AT_ONCE = 8;  // all the loads come before any store, so that the loads are in flight together
     for (int first = lane() * 4; first < a.width; first += 128 * AT_ONCE) {
-        Halves<4> embedded[AT_ONCE];
-        Floats placed[AT_ONCE] = {};
+        Fragment two_rows[AT_ONCE];
+        Floats sums[AT_ONCE] = {};
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            const int channel = smaller(first + 128 * i, a.width - 4);
-            embedded[i] = a.table.load<Halves<4>>(row + channel);
-            if (a.position_table) placed[i] = a.position_table.load<Floats>((Int)position * a.width + channel);
+            const int channel = smaller(first + 128 * i, a.width - 4), step = channel / 32 * 2 + channel % 8 / 4;
+            two_rows[i] = a.table.load<Fragment>(first_fragment + step * STEP_HALVES + channel % 32 / 8 * 8);
+            if (a.position_table) sums[i] = a.position_table.load<Floats>((Int)position * a.width + channel);
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            UNROLL for (int j = 0; j < 4; j++)
-                placed[i].at[j] += widen(embedded[i].pair[j / 2] >> 16 * (j % 2)) * a.scale;
-            if (first + 128 * i < a.width) a.stream.store((Int)token * a.width + first + 128 * i, placed[i]);
+            UNROLL for (int j = 0; j < 4; j++) {
+                const unsigned pair = id % 2 ? two_rows[i].pair[j / 2 * 2 + 1] : two_rows[i].pair[j / 2 * 2];
+                sums[i].at[j] += widen(pair >> 16 * (j % 2)) * a.scale;
+            }
+            if (first + 128 * i < a.width) a.residual.store((Int)token * a.width + first + 128 * i, sums[i]);
         }
     }
 }
 
-// The fp32 stream on its way into a linear layer. Without a `weight` it is only rounded.
+// LayerNorm or RMSNorm of the fp32 residual, on its way into a linear layer. Without a `weight` the values are only
+// rounded to half precision.
 struct Norm {
-    Span<float> stream, weight, bias;
+    Span<float> input, weight, bias;
     Span<float> kept;  // where the result also goes in fp32, before `scale`
-    Span<Int> picks;   // [batch, listed]: the rows of the stream to read, counted from `pitch` times the batch row
+    Span<Int> picks;   // [batch, listed]: the rows of the input to read, counted from `pitch` times the batch row
     int width, centred, length, listed, pitch;
     float epsilon, scale;
 };
@@ -50,41 +54,52 @@ DEVICE Int row_to_read(const Norm& n, int token) {
     return (Int)row * n.pitch + n.picks.load(row * n.listed + token % n.length % n.listed);
 }
 
-// `weight` and `bias` are the norm's own, or copies in shared memory.
-DEVICE void normalise(
-    const Norm& n, Span<float> weight, Span<float> bias, int token, bool keep, Span<half> result, Int result_start
-) {
-    constexpr int AT_ONCE = 4;
+// Copy the norm's weight and then its bias into shared memory. A kernel does this before it waits for its input.
+DEVICE Span<float> stage_parameters(const Norm& n, int first_byte, int threads) {
+    const auto parameters = shared<float>(first_byte, 2 * n.width);
+    if (!n.weight) return parameters;
+    for (int channel = thread() * 4; channel < n.width; channel += threads * 4) {
+        parameters.store(channel, n.weight.load<Floats>(channel));
+        parameters.store(n.width + channel, n.bias ? n.bias.load<Floats>(channel) : Floats{});
+    }
+    __syncthreads();
+    return parameters;
+}
+
+// `result` is the token's own row, if a result in half precision is wanted.
+DEVICE void normalise(const Norm& n, Span<float> parameters, int token, bool keep, Span<half> result) {
+    constexpr int HELD = 8;  // the first 1,024 channels stay in registers through all three passes
     const Int row = row_to_read(n, token) * n.width;
+    Floats held[HELD];
+    UNROLL for (int i = 0; i < HELD; i++)
+        if (lane() * 4 + 128 * i < n.width) held[i] = n.input.load<Floats>(row + lane() * 4 + 128 * i);
     const auto each_four = [&](auto visit) {
-        for (int first = lane() * 4; first < n.width; first += 128 * AT_ONCE) {
-            Floats x[AT_ONCE];
-            UNROLL for (int i = 0; i < AT_ONCE; i++)
-                if (first + 128 * i < n.width) x[i] = n.stream.load<Floats>(row + first + 128 * i);
-            UNROLL for (int i = 0; i < AT_ONCE; i++)
-                if (first + 128 * i < n.width) visit(first + 128 * i, x[i]);
-        }
+        UNROLL for (int i = 0; i < HELD; i++)
+            if (lane() * 4 + 128 * i < n.width) visit(lane() * 4 + 128 * i, held[i]);
+        _Pragma("unroll 2") for (int channel = lane() * 4 + 128 * HELD; channel < n.width; channel += 128)
+            visit(channel, n.input.load<Floats>(row + channel));
     };
 
-    float mean = 0, inverse = 1;
+    float mean = 0, inverse_deviation = 1;
     if (n.weight && n.centred) {
         each_four([&](int, Floats x) { mean += (x.at[0] + x.at[1]) + (x.at[2] + x.at[3]); });
-        mean = sum_over<32>(mean) / n.width;
+        mean = __fdividef(sum_over<32>(mean), n.width);
     }
     if (n.weight) {
         float squares = 0;
         each_four([&](int, Floats x) {
             UNROLL for (int j = 0; j < 4; j++) squares = fmaf(x.at[j] - mean, x.at[j] - mean, squares);
         });
-        inverse = rsqrtf(sum_over<32>(squares) / n.width + n.epsilon);
+        inverse_deviation = rsqrtf(__fdividef(sum_over<32>(squares), n.width) + n.epsilon);
     }
     each_four([&](int channel, Floats x) {
         if (n.weight) {
-            const Floats gain = weight.load<Floats>(channel), shift = n.bias ? bias.load<Floats>(channel) : Floats{};
-            UNROLL for (int j = 0; j < 4; j++) x.at[j] = fmaf((x.at[j] - mean) * inverse, gain.at[j], shift.at[j]);
+            const Floats weight = parameters.load<Floats>(channel), bias = parameters.load<Floats>(n.width + channel);
+            UNROLL for (int j = 0; j < 4; j++)
+                x.at[j] = fmaf((x.at[j] - mean) * inverse_deviation, weight.at[j], bias.at[j]);
         }
         if (keep && n.kept) n.kept.store((Int)token * n.width + channel, x);
-        if (result) result.store(result_start + channel, narrow_four(x, n.scale));
+        if (result) result.store(channel, narrow_four(x, n.scale));
     });
 }
 
@@ -95,13 +110,10 @@ struct NormAlone {
 };
 
 PLAIN_KERNEL(32 * NORM_WARPS) norm_alone(NormAlone a) {
-    const Norm& n = a.norm;
     let_next_start();
-    for (int channel = thread() * 32; channel < n.width; channel += 32 * NORM_WARPS * 32) {
-        if (n.weight) n.weight.prefetch(channel);
-        if (n.bias) n.bias.prefetch(channel);
-    }
+    const auto parameters = stage_parameters(a.norm, 0, 32 * NORM_WARPS);
     wait_for_previous();
     const int token = blockIdx.x * NORM_WARPS + warp();
-    if (token < a.count) normalise(n, n.weight, n.bias, token, true, a.result, (Int)token * n.width);
+    if (token >= a.count) return;
+    normalise(a.norm, parameters, token, true, a.result ? a.result.from((Int)token * a.norm.width) : a.result);
 }

@@ -1,6 +1,7 @@
 // All that the kernels need of a GPU, from compute capability 8.0. The tests' emulator gives the same names on a CPU.
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) __global__ __launch_bounds__(threads, 2) void
+// The compiler limits a kernel's registers so that `resident` of its blocks fit on one multiprocessor.
+#define KERNEL(threads, resident) __global__ __launch_bounds__(threads, resident) void
 
 typedef long long Int;
 typedef unsigned short half;  // fp16, or bf16 where BF16 is defined
@@ -14,6 +15,7 @@ template <class T> struct Span {
     DEVICE explicit operator bool() const { return address != nullptr; }
     template <class Value = T> DEVICE Value load(Int at) const { return *(const Value*)(address + at); }
     template <class Value = T> DEVICE void store(Int at, Value value) const { *(Value*)(address + at) = value; }
+    DEVICE Span from(Int first) const { return {address + first, size - first}; }
     DEVICE void prefetch(Int at) const { asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at)); }
 };
 
@@ -34,20 +36,33 @@ DEVICE float widen(half value) {
 }
 #endif
 
-DEVICE half narrow(float value) {
-    half rounded;
-    asm("cvt.rn." HALF ".f32 %0, %1;" : "=h"(rounded) : "f"(value));
+// Round two values to half precision, side by side in one register.
+DEVICE unsigned pack(float low, float high) {
+    unsigned rounded;
+    asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(rounded) : "f"(high), "f"(low));
     return rounded;
 }
 
-DEVICE float exponential(float x) { return __expf(x); }
+DEVICE float fast_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
 
 // c[16, 8] += a[16, 16] b[16, 8] on tensor cores, spread over a warp as the PTX manual lays out mma.m16n8k16.
-DEVICE void multiply(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+DEVICE void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
                  "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                  : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// ldmatrix: four 8 x 8 matrices from shared memory, transposed. Lane n names row n % 8 of matrix n / 8, and receives
+// rows `2 * (n % 4)` and the next of each matrix's column n / 4.
+DEVICE void load_transposed(unsigned (&pairs)[4], Span<half> source, int at) {
+    const unsigned address = __cvta_generic_to_shared(source.address + at);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
 }
 
 // The whole warp must reach these two together.
@@ -71,11 +86,13 @@ DEVICE bool last_to_arrive(Span<unsigned> counters, Int at, unsigned expected) {
     return __syncthreads_or(last);
 }
 
-// Start copying 8 values from global to shared memory, or zeros if they are not `present`.
-DEVICE void start_copy(Span<half> target, int to, Span<half> source, Int from, bool present) {
+// Start copying 8 values from global to shared memory. Unless they are `present`, zeros are written instead.
+// The source's address is worked out here in one instruction, where the compiler would spend four.
+DEVICE void start_copy(Span<half> target, int to, Span<half> source, unsigned from, bool present) {
     const unsigned address = __cvta_generic_to_shared(target.address + to);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(address), "l"(source.address + (present ? from : 0)), "r"(present ? 16 : 0) : "memory");
+    asm volatile("{ .reg .pred absent; .reg .u64 source; setp.eq.u32 absent, %3, 0; mad.wide.u32 source, %2, 2, %1;"
+                 "cp.async.cg.shared.global [%0], [source], 16, absent; }"
+                 :: "r"(address), "l"(source.address), "r"(from), "r"((unsigned)present) : "memory");
 }
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void wait_for_copies() {

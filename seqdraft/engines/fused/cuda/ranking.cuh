@@ -17,8 +17,6 @@ DEVICE float score_of(Rank rank) {
     return __uint_as_float(bits >> 31 ? bits & ~(1u << 31) : ~bits);
 }
 
-DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
-
 // Shared memory starts with a value for each warp, a counter, the best ranks, and the ranks that were gathered.
 constexpr int COUNTER_BYTE = 128, BEST_BYTE = 144, GATHERED_BYTE = BEST_BYTE + 8 * MOST_RANKED;
 constexpr int RANKING_BYTES = GATHERED_BYTE + 8 * GATHERED;
@@ -40,7 +38,7 @@ DEVICE float sum_in_block(float value) { return sum_over<HEAD_THREADS / 32>(from
 
 // The block's threads share out `count` values from `start`, and call `visit(index, value)` for each.
 template <class Visit> DEVICE void each_value(Span<float> values, Int start, int count, Visit visit) {
-    constexpr int AT_ONCE = 8;
+    constexpr int AT_ONCE = 8;  // loads in flight
     for (int first = thread(); first < count; first += AT_ONCE * HEAD_THREADS) {
         float loaded[AT_ONCE];
         UNROLL for (int i = 0; i < AT_ONCE; i++)
@@ -51,25 +49,25 @@ template <class Visit> DEVICE void each_value(Span<float> values, Int start, int
 }
 
 // The logarithm of a sum of exponentials, taken one score at a time.
-struct LogTotal {
+struct LogSumExp {
     float largest = LOWEST, total = 0;
 
     DEVICE void add(float score) {
-        const float ratio = exponential(-fabsf(score - largest));
+        const float ratio = fast_exp(-fabsf(score - largest));
         total = score > largest ? fmaf(total, ratio, 1.f) : total + ratio;
         largest = fmaxf(largest, score);
     }
 
     DEVICE float in_block() const {
         const float best = largest_in_block(largest);
-        return best + logf(sum_in_block(total * exponential(largest - best)));
+        return best + logf(sum_in_block(total * fast_exp(largest - best)));
     }
 };
 
 // The `wanted` best of the ranks that `each(visit)` goes through, in order. They must differ. Missing ones are 0.
 //
-// The wanted-th best of any few ranks is a floor for the answer. The threads' own bests give a high one, and the few
-// ranks that reach it are gathered and sorted. If too many do, those that fitted give a higher floor.
+// The wanted-th best of any few ranks is a threshold for the answer. The threads' own bests give a high threshold, and
+// the few ranks that reach it are gathered and sorted. If too many do, those that fitted give a higher threshold.
 template <class Each> DEVICE Span<Rank> best_ranks(int wanted, Each each) {
     const auto counter = shared<int>(COUNTER_BYTE, 1);
     const auto best = shared<Rank>(BEST_BYTE, MOST_RANKED), gathered = shared<Rank>(GATHERED_BYTE, GATHERED);
@@ -92,9 +90,9 @@ template <class Each> DEVICE Span<Rank> best_ranks(int wanted, Each each) {
     if (thread() % 2 == 0) gathered.store(thread() / 2, own_best);
     sort(HEAD_THREADS / 2);
     for (int count = GATHERED + 1; count > GATHERED;) {
-        const Rank floor = best.load(wanted - 1);
+        const Rank threshold = best.load(wanted - 1);
         each([&](Rank rank) {
-            if (rank < floor) return;
+            if (rank < threshold) return;
             if (const int place = count_up(counter, 0); place < GATHERED) gathered.store(place, rank);
         });
         __syncthreads();
@@ -106,11 +104,12 @@ template <class Each> DEVICE Span<Rank> best_ranks(int wanted, Each each) {
 }
 
 // A bit for each of `count` things, in shared memory.
-struct Marks {
-    Span<unsigned> words;
+struct Bitset {
+    Span<unsigned> words = {};
 
-    DEVICE Marks(int first_byte, int count) : words(shared<unsigned>(first_byte, parts(count, 32))) {
-        for (int i = thread(); i < parts(count, 32); i += HEAD_THREADS) words.store(i, 0u);
+    Bitset() = default;
+    DEVICE Bitset(int first_byte, int count) : words(shared<unsigned>(first_byte, ceil_div(count, 32))) {
+        for (int i = thread(); i < ceil_div(count, 32); i += HEAD_THREADS) words.store(i, 0u);
         __syncthreads();
     }
 

@@ -22,13 +22,17 @@ from seqdraft.errors import SeqdraftError
 log = logging.getLogger("seqdraft")
 
 PROBE = (sys.executable, "-P", "-m", "seqdraft.engines.fused.cuda.probe")
-PATIENCE = 600  # seconds. A kernel can hang
+# The graphs of `cuda-onnx` can be wrong too. If they fail or disagree with the kernels, the plainer graphs decide.
+REFERENCES = "cuda-onnx", "cuda-portable"
+PATIENCE = 300  # seconds. A kernel can hang
 SKIP = "SEQDRAFT_SKIP_PROBE"  # for a driver that computes nothing
 
 
 class Verdict(msgspec.Struct, frozen=True):
     problem: str | None  # why the kernels must not be used
+    advice: str | None = None  # on other devices, where the kernels may be used
     lasting: bool = True  # another try would end the same way
+    unusable: bool = False  # the problem is the card's, so the graphs must not be used either
 
 
 def verdict_for(bundle: Bundle, gpu: Gpu, command: Sequence[str] = PROBE) -> Verdict:
@@ -67,11 +71,14 @@ def _probed(command: list[str]) -> Verdict:
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE, env=environment)
     except subprocess.TimeoutExpired:
-        return Verdict(f"their probe did not end within {PATIENCE} s")
+        return Verdict(f"their probe did not end within {PATIENCE} s", lasting=False)  # the card may be busy
     except OSError as error:
         return Verdict(f"their probe could not start: {error}", lasting=False)
+    last, said = (each.strip().rpartition(b"\n")[2].decode(errors="replace") for each in (done.stdout, done.stderr))
     with suppress(msgspec.MsgspecError):
-        return msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=Verdict)
-    said = done.stderr.strip().rpartition(b"\n")[2].decode(errors="replace")[:400]
+        return msgspec.json.decode(last, type=Verdict)
+    said = said[:400] or "it gave no reason"
+    if last in REFERENCES:
+        return Verdict(f"they could not be checked, because the graphs of {last} crashed: {said}", lasting=False)
     stopped = done.returncode in (-2, -9, -15)  # by someone else, or for want of memory
-    return Verdict(f"their probe ended with status {done.returncode}: {said or 'it gave no reason'}", not stopped)
+    return Verdict(f"their probe ended with status {done.returncode}: {said}", lasting=not stopped)

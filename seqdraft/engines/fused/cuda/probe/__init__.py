@@ -1,0 +1,153 @@
+"""The probe, which decides whether our kernels may run a bundle on a card.
+
+The kernels must agree with the ONNX graphs that they stand in for, give a token the same bits however it is run, and be
+faster. The engines take turns on the card, so that the probe needs little more memory than the model does.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from seqdraft.bundle.drafters import runnable_graphs
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import Graph
+from seqdraft.engines.base import OutOfMemory
+from seqdraft.engines.fused.cuda import coverage
+from seqdraft.engines.fused.cuda.engine import FusedEngine
+from seqdraft.engines.fused.cuda.probe import invariance
+from seqdraft.engines.fused.cuda.probe.comparison import disagreements
+from seqdraft.engines.fused.cuda.probe.running import run_once
+from seqdraft.engines.fused.cuda.probe.timing import Clock, call_seconds
+from seqdraft.engines.fused.cuda.probe.trials import (
+    MANY_TOKENS,
+    PLAIN_STEP,
+    TRIALS,
+    UNEQUAL_ROWS,
+    Arrays,
+    Case,
+    make_case,
+)
+from seqdraft.engines.fused.cuda.verdict import REFERENCES, Verdict
+from seqdraft.engines.fused.plan import has_plan
+from seqdraft.engines.gpu.driver import Gpu
+from seqdraft.engines.ort.cuda import CudaEngine
+from seqdraft.errors import SeqdraftError
+
+log = logging.getLogger("seqdraft")
+
+TIMED_BATCHES = 1, 32
+
+Expected = list[tuple[Case, Arrays]]
+
+
+def judge(
+    bundle: Bundle, index: int, clock: Clock = time.perf_counter, announce: Callable[[str], object] = log.debug
+) -> Verdict:
+    """`announce` is told each device as its turn starts, so that a crash can be put down to the right one."""
+    try:
+        with closing(Gpu(index, "cuda")):  # held, so that the engines share one context
+            return _judge(bundle, index, clock, announce)
+    except SeqdraftError as error:
+        return Verdict(f"their probe could not open the GPU: {error}", lasting=False)
+
+
+def _judge(bundle: Bundle, index: int, clock: Clock, announce: Callable[[str], object]) -> Verdict:
+    failed, disagreed = [], []
+    for reference in REFERENCES:
+        try:
+            announce(reference)
+            with closing(CudaEngine(bundle, index, reference)) as engine:
+                if not invariance.copies_are_right(engine):
+                    return Verdict("copies within the GPU's memory give wrong bytes", unusable=True, lasting=False)
+                expected = list(_reference_results(engine, bundle))
+                theirs = call_seconds(engine, bundle, TIMED_BATCHES, clock) if reference == REFERENCES[0] else {}
+        except OutOfMemory as error:
+            return Verdict(f"they could not be checked against the graphs: {error}", lasting=False)
+        except SeqdraftError as error:
+            failed.append(f"they could not be checked against the graphs: {error}")
+            continue
+        try:
+            announce("cuda")
+            with closing(FusedEngine(bundle, index)) as fused:
+                ours = [(case, run_once(fused, case)) for case, _ in expected]
+                if problem := next(_disagreements(ours, expected, bundle.manifest.precision), None):
+                    disagreed.append(problem)
+                    continue
+                if problem := next(_inconsistencies(fused, ours), None):
+                    return Verdict(problem)
+                if trouble := [*failed, *disagreed]:
+                    return Verdict(
+                        None,
+                        f"avoid the device cuda-onnx, since only {reference} agrees: {trouble[0]}",
+                    )
+                return speed_verdict(call_seconds(fused, bundle, list(theirs), clock), theirs)
+        except SeqdraftError as error:
+            return Verdict(f"they failed: {error}", lasting=not isinstance(error, OutOfMemory))
+    return Verdict(disagreed[0], lasting=not failed) if disagreed else Verdict(failed[0], lasting=False)
+
+
+def speed_verdict(ours: dict[int, float], theirs: dict[int, float]) -> Verdict:
+    """Both have a call's seconds by batch size. A call never mixes kernels and graphs, which would change its bits."""
+    slower = [batch for batch in ours if ours[batch] > theirs[batch]]
+    figures = " and ".join(f"{ours[it] * 1e3:.1f} ms against {theirs[it] * 1e3:.1f} at batch {it}" for it in slower)
+    if not slower:
+        return Verdict(None)
+    if len(slower) == len(ours):  # another program may be using the card
+        return Verdict(f"they are slower: a call takes {figures}", lasting=False)
+    return Verdict(None, f"the device cuda-onnx is faster at batch {slower[0]}: on the kernels a call takes {figures}")
+
+
+def _reference_results(engine: CudaEngine, bundle: Bundle) -> Iterator[tuple[Case, Arrays]]:
+    """Each case, and what the engine's graph gives for it, in the layout of the graph that the kernels stand in for."""
+    networks = {}
+    equivalents = {(graph.path.parent, graph.role): graph for graph in runnable_graphs(bundle, engine.targets)}
+    for trial in TRIALS:
+        encoded: Arrays = {}  # the reference's keys and values, which give both verifiers values of their usual size
+        for graph in runnable_graphs(bundle, ("cuda", "portable")):
+            if (folder := graph.path.parent) not in networks:
+                networks[folder] = coverage.covered_network(bundle, folder)
+            network = networks[folder]
+            if not network or not has_plan(network, graph.role) or (trial == MANY_TOKENS and "logits" in graph.inputs):
+                continue
+            case, equivalent = (
+                make_case(network, bundle.manifest.capacity, graph, trial),
+                equivalents[folder, graph.role],
+            )
+            case.inputs.update({name: encoded[name] for name in graph.inputs if name in encoded})
+            results = run_once(engine, case._replace(graph=equivalent, inputs=_laid_out(case.inputs, equivalent, case)))
+            results = _laid_out(results, graph, case)
+            encoded |= results if graph.role == "encoder" else {}
+            yield case, results
+
+
+def _laid_out(arrays: Arrays, graph: Graph, case: Case) -> Arrays:
+    """Caches are [batch, heads, length, head_dim] in the portable graphs, and have their heads side by side in ours."""
+
+    def relaid(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        if array.shape == shape:
+            return array
+        batch, heads, length, width = shape
+        return array.swapaxes(1, 2).reshape(batch, length, heads, width).swapaxes(1, 2)
+
+    return {name: relaid(array, graph.signature[name].shape(case.sizes)) for name, array in arrays.items()}
+
+
+def _disagreements(ours: Expected, theirs: Expected, precision: str) -> Iterator[str]:
+    for (case, got), (_, expected) in zip(ours, theirs, strict=True):
+        for name in disagreements(case, got, expected, precision):
+            yield f"their {name} differ from the graph's in {case}"
+
+
+def _inconsistencies(engine: FusedEngine, results: Expected) -> Iterator[str]:
+    for case, first in results:
+        if case.trial != MANY_TOKENS:
+            yield from invariance.replays(engine, case, first)
+        if case.trial == PLAIN_STEP and case.graph.role == "verify":
+            yield from invariance.several_steps(engine, case)
+        if case.trial == UNEQUAL_ROWS:
+            yield from invariance.rows_alone(engine, case, first)
+        if case.trial == MANY_TOKENS and case.graph.role in ("encoder", "verify"):
+            yield from invariance.every_tile(engine, case, first)

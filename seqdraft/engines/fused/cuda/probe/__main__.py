@@ -1,0 +1,16 @@
+"""The probe as a program, since a fault spoils its process's CUDA context.
+
+It takes a bundle and a GPU's index. The last line that it prints is its verdict, or after a crash, the device
+that was running.
+"""
+
+import sys
+from functools import partial
+
+import msgspec
+
+from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.fused.cuda.probe import judge
+
+verdict = judge(Bundle.open(sys.argv[1]), int(sys.argv[2]), announce=partial(print, flush=True))
+print(msgspec.json.encode(verdict).decode(), flush=True)

@@ -1,0 +1,48 @@
+"""How long an engine takes over the encoder, a step, and so a whole call."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import Graphs
+from seqdraft.engines.base import OutOfMemory
+from seqdraft.engines.fused.cuda.probe.running import DeviceCase
+from seqdraft.engines.fused.cuda.probe.trials import Trial, make_case
+from seqdraft.engines.fused.network import read_model
+from seqdraft.engines.fused.plan import has_plan
+from seqdraft.engines.gpu.engine import GpuEngine
+
+Clock = Callable[[], float]
+
+SOURCE_TOKENS, OUTPUT_TOKENS = 128, 48  # of the call that is judged
+UNTIMED_RUNS, TIMED_RUNS = 2, 5  # the second run of a shape is captured
+
+
+def call_seconds(engine: GpuEngine, bundle: Bundle, batches: Sequence[int], clock: Clock) -> dict[int, float]:
+    """For each batch size that fits on the card. An encoder that always runs on its graph is left out."""
+    seconds = {}
+    for batch in batches:
+        trial = Trial("a timed call", batch, SOURCE_TOKENS, 1, past=OUTPUT_TOKENS // 2)
+        with suppress(OutOfMemory):
+            total = OUTPUT_TOKENS * graph_seconds(engine, bundle, "verify", trial, clock)
+            if has_plan(read_model(bundle), "encoder"):
+                total += graph_seconds(engine, bundle, "encoder", trial, clock)
+            seconds[batch] = total
+    return seconds
+
+
+def graph_seconds(
+    engine: GpuEngine, bundle: Bundle, role: str, trial: Trial, clock: Clock = time.perf_counter
+) -> float:
+    """The shortest of a few replays, so that another program on the card counts for little."""
+    graph, times = Graphs(bundle.path, bundle.manifest.graphs, engine.targets)[role], []
+    case = make_case(read_model(bundle), bundle.manifest.capacity, graph, trial, floats=False)
+    with closing(DeviceCase(engine, case)) as placed:
+        run = engine.prepare([placed.run])
+        for _ in range(UNTIMED_RUNS + TIMED_RUNS):
+            started = clock()
+            run()
+            engine.synchronize()
+            times.append(clock() - started)
+    return min(times[UNTIMED_RUNS:])

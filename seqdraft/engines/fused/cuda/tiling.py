@@ -1,0 +1,93 @@
+"""Which kernel and tile a linear layer runs on. No choice here changes a bit of the result."""
+
+from typing import NamedTuple
+
+from seqdraft.engines.fused.cuda.layout import TILE_INPUTS, ceil_div
+
+SLICES = 8  # as linear.cuh has it
+MOST_SHARED = 99 << 10  # bytes. Every card from Ampere on gives a block this much on request
+# A norm's own kernel costs more than each block normalising its tokens, up to this many tokens and blocks.
+FUSED_NORM_TOKENS, FUSED_NORM_BLOCKS = 16, 512
+TILED_TOKENS = 64  # from which a decoder's products run on `tiled_linear`
+
+
+class Product(NamedTuple):
+    tokens: int
+    columns: int
+    inputs: int
+
+
+class Tile(NamedTuple):
+    """An instance of the kernel `linear`, or with `stages`, of `tiled_linear`."""
+
+    columns: int
+    tokens: int
+    warps: int = SLICES
+    stages: int = 0
+    sliced: bool = True
+    normed: bool = False
+
+    @property
+    def kernel(self) -> str:
+        if self.stages:
+            return f"tiled_linear<{self.columns},{self.tokens},{self.warps},{self.stages},{str(self.sliced).lower()}>"
+        return f"linear<{self.columns},{self.tokens},{str(self.normed).lower()}>"
+
+    def blocks(self, product: Product) -> int:
+        return ceil_div(product.tokens, self.tokens) * ceil_div(product.columns, self.columns)
+
+    def tokens_first(self, product: Product) -> bool:
+        """Blocks that run together should share the larger operand, so that only the smaller must stay in L2."""
+        return not self.stages or product.tokens <= product.columns
+
+    def grid(self, product: Product) -> tuple[int, int]:
+        tokens, columns = ceil_div(product.tokens, self.tokens), ceil_div(product.columns, self.columns)
+        return (tokens, columns) if self.tokens_first(product) else (columns, tokens)
+
+    def shared_bytes(self, inputs: int) -> int:
+        sums = 4 * self.tokens * (self.columns + 4)
+        if self.stages:
+            return 4 * self.tokens + max(sums, 2 * self.stages * (self.columns + self.tokens) * TILE_INPUTS)
+        if not self.normed:
+            return SLICES * sums
+        return 2 * self.tokens * (ceil_div(inputs, TILE_INPUTS) * TILE_INPUTS + 32) + max(SLICES * sums, 8 * inputs)
+
+
+# Each list has the largest tile first.
+ENCODER_TILES = Tile(128, 128, 4, 3, False), Tile(64, 64, 4, 4, False), Tile(32, 32, 4, 8, False)
+MANY_TOKEN_TILES = Tile(128, 128, 8, 3), Tile(64, 64, 4, 4)
+FEW_TOKEN_TILES = Tile(32, 32), Tile(32, 16), Tile(16, 16), Tile(32, 8), Tile(16, 8)
+NORMED_TILES = Tile(32, 8, normed=True), Tile(16, 8, normed=True)
+DECODER_TILES = MANY_TOKEN_TILES + FEW_TOKEN_TILES + NORMED_TILES
+
+
+class Tiling(NamedTuple):
+    """The choice of tiles for one card."""
+
+    multiprocessors: int
+    forced: Tile | None = None  # by the probe, for every product that the tile can run
+
+    def fills_card(self, blocks: int) -> bool:
+        return blocks >= 0.9 * self.multiprocessors
+
+    def normed(self, product: Product) -> Tile | None:
+        """A decoder's tile that also runs the norm before the product, if that pays."""
+        tile = self.forced or self._largest_that_fills(NORMED_TILES, product)
+        pays = product.tokens <= FUSED_NORM_TOKENS and tile.blocks(product) <= FUSED_NORM_BLOCKS
+        return (
+            tile if tile.normed and (pays or self.forced) and tile.shared_bytes(product.inputs) <= MOST_SHARED else None
+        )
+
+    def plain(self, product: Product, *, encoder: bool) -> Tile:
+        if self.forced and not self.forced.normed:
+            return self.forced
+        if product.tokens < TILED_TOKENS:
+            return ENCODER_TILES[-1] if encoder else self._largest_that_fills(FEW_TOKEN_TILES, product)
+        return self._largest_that_fills(ENCODER_TILES[:-1] if encoder else MANY_TOKEN_TILES, product)
+
+    def _largest_that_fills(self, tiles: tuple[Tile, ...], product: Product) -> Tile:
+        """The first tile that is over half full, and that gives nearly every multiprocessor a block."""
+        for tile in tiles:
+            if (tile.tokens == 8 or 2 * product.tokens > tile.tokens) and self.fills_card(tile.blocks(product)):
+                return tile
+        return tiles[-1]
