@@ -1,7 +1,7 @@
 """What the graphs and the runtime agree on: roles, tensors' names and sizes. docs/bundle.md lists them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -66,9 +66,15 @@ class Graph(NamedTuple):
 class Graphs:
     """The graphs in a bundle's or a drafter's folder, for an engine that prefers `targets` in that order."""
 
-    def __init__(self, folder: Path, records: Mapping[str, GraphRecord], targets: Sequence[Target]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        records: Mapping[str, GraphRecord],
+        targets: Sequence[Target],
+        interface: Callable[[Graph], Graph] = lambda graph: graph,
+    ) -> None:
         self._by_role = {
-            record.role: Graph(folder / Path(name).name, *msgspec.structs.astuple(record))
+            record.role: interface(Graph(folder / Path(name).name, *msgspec.structs.astuple(record)))
             for target in reversed(targets)
             for name, record in records.items()
             if record.target == target

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.graphs import Graphs
 from seqdraft.engines.base import Engine
 from seqdraft.engines.gpu import driver
 from seqdraft.engines.tensorrt import plans
@@ -85,7 +84,7 @@ def _open_gpu(bundle: Bundle, kind: str, index: int) -> Engine:
     engine: Engine = engines[kind](bundle, index)
     try:
         for name in ("encoder", "verify"):
-            try_graph(engine, Graphs(bundle.path, bundle.manifest.graphs, engine.targets)[name])
+            try_graph(engine, engine.graphs(bundle)[name])
     except BaseException:
         engine.close()
         raise

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from seqdraft.bundle.graphs import Graph
+from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import Graph, Graphs
 from seqdraft.bundle.manifest import Target
 from seqdraft.errors import SeqdraftError
 
@@ -136,6 +137,14 @@ class Engine(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def interface(self, graph: Graph) -> Graph:
+        """The graph with the tensors that this engine takes for it. Our kernels take others than ONNX Runtime does."""
+        return graph
+
+    def graphs(self, bundle: Bundle) -> Graphs:
+        """Of the model that the engine was opened on."""
+        return Graphs(bundle.path, bundle.manifest.graphs, self.targets, self.interface)
 
     def view(self, tensor: Tensor) -> np.ndarray | None:
         """The tensor's own memory, where the host can reach it."""

@@ -42,7 +42,7 @@ def test_a_program_ends_quietly_while_daemon_threads_and_an_exit_handler_generat
 def test_ctrl_c_cancels_the_encoder_and_leaves_the_generator_usable(checkpoint, tmp_path, greedy):
     with Generator(export_bundle(checkpoint("t5"), tmp_path, max_source=256), "cpu", threads=1) as generator:
         session, cancelled, statuses = session_of(generator), threading.Event(), []
-        program = session.engine._sessions[session.batch.encoder.graph]
+        program = session.engine.program(session.batch.encoder.graph)
         run, cancel = program._run, program.cancel
 
         def interrupted_run(*arguments):

@@ -1,4 +1,4 @@
-"""The twin drafts speech from an int8 copy of each window's keys and values."""
+"""On our kernels, the twin drafts speech from an int8 copy of each window's keys and values."""
 
 from functools import partial
 
@@ -19,5 +19,6 @@ def test_it_is_mostly_right_as_recordings_change_slots(batch_size, sets, whisper
     assert list(map(timed, drafted)) == list(map(timed, plain))
     assert len({tuple(result.token_ids) for result in plain}) > 1, "the output must depend on the sound"
     assert sum(result.steps for result in plain) > 4 * sum(result.steps for result in drafted)
-    assert sum(role == "twin_source" for role, _ in runs) == len(SOUNDS)
-    assert any(role == "twin" and tensors["rough.0.key"].shape[0] == batch_size for role, tensors in runs)
+    assert sum(role == "twin_source" for role, _ in runs) == len(SOUNDS) * (sets is None)
+    keys = "rough.0.key" if sets is None else "cross.0.key"
+    assert any(role == "twin" and tensors[keys].shape[0] == batch_size for role, tensors in runs)

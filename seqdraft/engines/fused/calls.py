@@ -40,12 +40,26 @@ class Call:
         return [operand for name in names if (operand := getattr(self, name)) is not None]
 
 
+class AttentionMask(NamedTuple):
+    distances: Tensor | Buffer  # [batch, length, keys]: 0 for a hidden key, or 1 + `ahead` + how far back the key lies
+    keys: int
+
+
+class Ancestry(NamedTuple):
+    """What a block's attention mask and positions are worked out from."""
+
+    starts: Tensor  # [batch]: the place in the KV cache of each row's first token
+    parents: Tensor  # [batch, keys]: for each place, the place of the token before it
+    mask: AttentionMask  # which a GPU writes as it embeds. Later calls start only after the embedding has ended
+
+
 @dataclass(frozen=True, kw_only=True)
 class Embed(Call):
     WRITES = ("stream",)
 
     tokens: Tensor  # [batch, length]
-    positions: Tensor | None  # the same. Without them each row counts from 0
+    positions: Tensor | None  # the same. Without them or an ancestry, each row counts from 0
+    ancestry: Ancestry | None
     table: Weight
     position_table: Weight | None
     last_position: int
@@ -161,7 +175,8 @@ class AttendToSource(Attention):
 class AttendToPast(Attention):
     SETTLED = ("distances",)
 
-    distances: Tensor  # [batch, length, places]: 0 for a hidden key, or 1 + `ahead` + how far back it lies
+    distances: Tensor | Buffer  # as in AttentionMask
+    places: int  # the last dimension of `distances`
     ahead: int
     longest: int  # no token sees more keys than this
 

@@ -22,7 +22,14 @@ class Layers:
     normalises after each branch, that norm stays pending until the next branch starts.
     """
 
-    def __init__(self, network: Network, side: str, tokens: Tensor, positions: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        side: str,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        ancestry: calls.Ancestry | None = None,
+    ) -> None:
         """`side` is encoder or decoder. `tokens` and `positions` are [batch, length]."""
         self.network, self.side = network, side
         self.architecture = architecture = network.architecture
@@ -35,6 +42,7 @@ class Layers:
         embed = calls.Embed(
             tokens=tokens,
             positions=positions,
+            ancestry=ancestry,
             table=Weight(f"{side}.embedding", network.dtype),
             position_table=self.weight(f"{side}.positions"),
             last_position=(architecture.max_positions or 1) - 1,
@@ -104,10 +112,12 @@ class Layers:
         shared = self._project_self(layer, own, self.length, None)
         self._attend(f"{self.side}.{layer}.self", calls.AttendWithin(**shared, counts=lengths))
 
-    def attend_to_past(self, layer: int, cache: Sequence[Tensor], starts: Tensor, distances: Tensor) -> None:
+    def attend_to_past(self, layer: int, cache: Sequence[Tensor], starts: Tensor, mask: calls.AttentionMask) -> None:
         shared = self._project_self(layer, cache, cache[0].shape[2], starts)
         ahead = self.network.drafter.block if self.network.drafter else 0
-        call = calls.AttendToPast(**shared, distances=distances, ahead=ahead, longest=self.network.longest)
+        call = calls.AttendToPast(
+            **shared, distances=mask.distances, places=mask.keys, ahead=ahead, longest=self.network.longest
+        )
         self._attend(f"{self.side}.{layer}.self", call)
 
     def attend_to_source(self, layer: int, cache: Sequence[Tensor], lengths: Tensor, **scales: Any) -> None:

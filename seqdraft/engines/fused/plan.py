@@ -137,8 +137,10 @@ def _rescoring(network: Network, tensors: Tensors) -> dict[str, Any]:
 
 def _to_hidden(network: Network, tensors: Tensors) -> tuple[Layers, Norm]:
     """The decoder's calls, and its last norm. That keeps `hidden` unscaled, and scales only what a head reads."""
-    layers = Layers(network, "decoder", tensors["tokens"], tensors.get("positions"))
-    _decode(layers, tensors)
+    tokens, keys = tensors["tokens"], tensors["parents"].shape[1]
+    mask = calls.AttentionMask(Buffer("distances", math.prod(tokens.shape) * keys, INT32), keys)
+    layers = Layers(network, "decoder", tokens, ancestry=calls.Ancestry(tensors["starts"], tensors["parents"], mask))
+    _decode(layers, tensors, mask)
     return layers, layers.last_norm(kept=tensors["hidden"], scale=network.architecture.output_scale)
 
 
@@ -148,9 +150,9 @@ def _to_logits(network: Network, tensors: Tensors, head: str) -> list[Call]:
     return layers.calls
 
 
-def _decode(layers: Layers, tensors: Tensors, prefix: str = "") -> None:
+def _decode(layers: Layers, tensors: Tensors, mask: calls.AttentionMask, prefix: str = "") -> None:
     for layer in range(layers.stack.layers):
-        layers.attend_to_past(layer, _cache(tensors, f"{prefix}self.{layer}"), tensors["starts"], tensors["distances"])
+        layers.attend_to_past(layer, _cache(tensors, f"{prefix}self.{layer}"), tensors["starts"], mask)
         source, scales = f"{prefix}cross.{layer}", {}
         if f"rough.{layer}.key" in tensors:
             source = f"rough.{layer}"
@@ -171,7 +173,9 @@ def _draft(network: Network, tensors: Tensors) -> list[Call]:
     state = Norm(stream=states, count=layers.count, width=states.shape[1], picks=tensors["state_places"])
     if config.attention_layers:
         layers.linear(state, "state", "add", result=layers.stream, residual=layers.stream, starts=stated)
-        _decode(layers, tensors, f"{config.kind}.")
+        # A masked drafter's tokens also attend to later ones, so the host gives every drafter its mask.
+        mask = calls.AttentionMask(tensors["distances"], tensors["distances"].shape[2])
+        _decode(layers, tensors, mask, f"{config.kind}.")
         outputs, pitch = layers.stream, layers.length
     else:
         from_state, inner = layers.buffer("from state", 2 * config.ffn, FLOAT), layers.buffer("inner", config.ffn)

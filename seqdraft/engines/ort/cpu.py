@@ -1,92 +1,36 @@
 """ONNX Runtime on the CPU."""
 
-import bisect
-import ctypes
-import math
-import os
-import platform
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
-from typing import Protocol
-
-import numpy as np
 import onnxruntime as ort
-import psutil
 
-from seqdraft.bundle.background import in_background
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph
-from seqdraft.engines.base import BYTE, Axis, Engine, Operation, Run, Tensor
+from seqdraft.engines.base import Axis
+from seqdraft.engines.host import HostEngine
 from seqdraft.engines.ort.binding import BoundSession
-from seqdraft.engines.ort.external_data import anonymous_pages
-from seqdraft.errors import Option, SeqdraftError
-
-LONG_ENCODING, LONG_DECODING = 128, 256  # tokens in one run, from which a large model could keep Ctrl-C waiting
-SIGNAL_SECONDS = 0.05  # between looks for a signal, which does not always end a wait
-QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # a container's, in cgroups v2 and v1
 
 
-class Program(Protocol):
-    def run(self, tensors: tuple[Tensor, ...]) -> None:
-        """`tensors` are a graph's inputs and then its outputs."""
-
-    def cancel(self, cancelled: bool) -> None:
-        """While this is set, which any thread may do, a run stops early. Its results must then be thrown away."""
-
-
-class CpuEngine(Engine):
-    targets = ("cpu", "portable")
-    waits = False
-    encoder_tokens = 1024
-
+class CpuEngine(HostEngine):
     def __init__(self, bundle: Bundle, threads: int | None = None, name: str = "cpu") -> None:
-        self.device = name
-        if bundle.manifest.precision == "bf16":
-            raise SeqdraftError("bf16 bundles run only on a GPU. On the CPU, use an fp32 bundle.")
+        super().__init__(bundle, threads, name)
         self._int8 = bundle.manifest.precision == "int8"
         self.token_cost = 0.12 if self._int8 else 0.06
-        self.threads = threads or available_cores()
-        self.hardware = f"{processor_name()}, {self.threads} thread{'s' * (self.threads > 1)}"
-        self._bundle = bundle
-        self._sessions: dict[Graph, Program] = {}
-        self._memory: dict[int, np.ndarray] = {}
-        self._addresses: list[int] = []
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-        size = max(1, Tensor(0, shape, dtype).nbytes)
-        try:
-            memory = anonymous_pages(size)
-        except (OSError, OverflowError) as error:
-            raise SeqdraftError(
-                f"Out of memory for {size:,} bytes of buffers. Lower ", Option("batch_size"), "."
-            ) from error
-        address = memory.ctypes.data
-        self._memory[address] = memory
-        bisect.insort(self._addresses, address)
-        return Tensor(address, shape, dtype)
+    def bucket(self, axis: Axis, size: int) -> int:
+        if axis == "source" and self._int8:
+            # Keys are scored four at a time, and left-over ones round differently. int8 would magnify that.
+            return -(-size // 4) * 4
+        return super().bucket(axis, size)
 
-    def free(self, tensor: Tensor) -> None:
-        self.frees += 1
-        del self._memory[tensor.address]
-        self._addresses.remove(tensor.address)
+    def trim(self) -> None:
+        for graph, session in list(self._programs.items()):
+            assert isinstance(session, BoundSession)
+            if session.has_weights:
+                session.shrink_after_next_run()
+            else:  # the session may never run again, and is quick to open
+                del self._programs[graph]
+        super().trim()
 
-    def view(self, tensor: Tensor) -> np.ndarray:
-        return self._array(tensor.address, tensor.shape, tensor.dtype)
-
-    mirror = view
-
-    def download(self, tensor: Tensor) -> np.ndarray:
-        return self.view(tensor).copy()
-
-    def load(self, graph: Graph) -> None:
-        if graph not in self._sessions:
-            self._sessions[graph] = self._open(graph)
-
-    def _open(self, graph: Graph) -> Program:
+    def _open(self, graph: Graph) -> BoundSession:
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1 if graph.single_threaded else self.threads
         options.enable_mem_pattern = graph.steady  # planned memory saves an allocation for every node
@@ -94,100 +38,3 @@ class CpuEngine(Engine):
         options.add_session_config_entry("session.force_spinning_stop", "1")
         folder = self._bundle.folder_at(graph.path.parent)
         return BoundSession(graph, options, ["CPUExecutionProvider"], folder=folder)
-
-    def prepare(
-        self, operations: Sequence[Operation], send: Tensor | None = None, receive: Tensor | None = None
-    ) -> Callable[[], None]:
-        self._load_graphs(operations)
-        runs = [each for each in operations if isinstance(each, Run)]
-        perform = partial(self._perform, operations)
-        return partial(self._interruptibly, perform, runs) if any(map(_takes_long, runs)) else perform
-
-    def bucket(self, axis: Axis, size: int) -> int:
-        if axis == "source" and self._int8:
-            # Keys are scored four at a time, and left-over ones round differently. int8 would magnify that.
-            return -(-size // 4) * 4
-        if axis not in ("capacity", "keys"):
-            return size
-        # Attention pays for unused positions and growing pays for a copy, so grow by a quarter or so.
-        step = max(16, 1 << max(0, size.bit_length() - 3))
-        return -(-size // step) * step
-
-    def trim(self) -> None:
-        self.frees += 1  # so that every launch is prepared again, which loads its graphs
-        for graph, session in list(self._sessions.items()):
-            if isinstance(session, BoundSession) and session.has_weights:
-                session.shrink_after_next_run()
-            elif isinstance(session, BoundSession):  # it may never run again, and is quick to open
-                del self._sessions[graph]
-        _return_free_memory()
-
-    def close(self) -> None:
-        self._sessions.clear()
-        self._memory.clear()
-        self._addresses.clear()
-        _return_free_memory()
-
-    def _perform(self, operations: Sequence[Operation]) -> None:
-        for each in operations:
-            if isinstance(each, Run):
-                self._sessions[each.graph].run(each.tensors)
-            else:
-                shape = each.height, each.width
-                reading = self._array(each.source, shape, BYTE, (each.source_pitch, 1))
-                self._array(each.target, shape, BYTE, (each.target_pitch, 1))[...] = reading
-
-    def _interruptibly(self, perform: Callable[[], None], runs: Sequence[Run]) -> None:
-        """Python handles a signal only between calls of the main thread, so another thread makes a long call."""
-        if threading.current_thread() is not threading.main_thread():
-            return perform()
-        programs, done = [self._sessions[run.graph] for run in runs], Future[None]()
-        try:
-            in_background(perform, "seqdraft-run", done)
-            while not wait([done], SIGNAL_SECONDS).done:
-                pass
-            return done.result()
-        finally:
-            while not (done.done() or done.cancel()):  # it uses the buffers, so even a second Ctrl-C must wait
-                with suppress(BaseException):
-                    for program in programs:
-                        program.cancel(True)
-                    wait([done])
-            for program in programs:
-                program.cancel(False)
-
-    def _array(
-        self, address: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None = None
-    ) -> np.ndarray:
-        """NumPy refuses a view that runs past the end of its buffer."""
-        start = self._addresses[bisect.bisect(self._addresses, address) - 1]
-        return np.ndarray(shape, dtype, self._memory[start].data, address - start, strides)
-
-
-def _takes_long(run: Run) -> bool:
-    first = run.tensors[0]
-    tokens = math.prod(first.shape[:2] if len(first.shape) < 4 else first.shape[::2])
-    return tokens >= (LONG_DECODING if run.graph.steady else LONG_ENCODING)
-
-
-def _return_free_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)  # glibc would keep it for itself
-
-
-def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """Physical cores, but no more than this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in QUOTA_FILES:
-        with suppress(OSError, ValueError):  # with no quota, it is "max" or -1
-            quota, period = map(int, " ".join((cgroups / name).read_text() for name in files).split())
-            allowed = min(allowed, max(1, quota // period)) if quota > 0 else allowed
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
-
-
-def processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

@@ -35,8 +35,19 @@ class CudaEngine(GpuEngine):
         super().__init__(bundle, "cuda", index)
         self.device = f"{name}:{index}"
         self.targets = ("portable",) if name == "cuda-portable" else ("cuda", "portable")
+        self._provider = CudaProvider(bundle, self)
 
     def _open(self, graph: Graph) -> Program:
+        return self._provider.open(graph)
+
+
+class CudaProvider:
+    """Opens a bundle's graphs on ONNX Runtime, for an engine whose stream and buffers they then use."""
+
+    def __init__(self, bundle: Bundle, engine: GpuEngine) -> None:
+        self._bundle, self._engine = bundle, engine
+
+    def open(self, graph: Graph) -> Program:
         if PROVIDER not in ort.get_available_providers():
             raise SeqdraftError(
                 "This ONNX Runtime has no CUDA provider: the onnxruntime wheel has probably displaced "
@@ -45,7 +56,9 @@ class CudaEngine(GpuEngine):
             )
         _preload_libraries()
         model = graph.path.parent == self._bundle.path and graph.role in ("encoder", "verify")
-        return CudaProgram(graph, self.driver, self._tied if model else {}, self._bundle.folder_at(graph.path.parent))
+        return CudaProgram(
+            graph, self._engine.driver, self._tied if model else {}, self._bundle.folder_at(graph.path.parent)
+        )
 
     @cached_property
     def _tied(self) -> dict[str, Any]:
@@ -54,14 +67,14 @@ class CudaEngine(GpuEngine):
         source, target = (mapped_weights(self._bundle, [name]) for name in names)
         tied = {}
         for name in source.keys() & target.keys():
-            tensor = self.allocate(source[name].shape, source[name].dtype)
-            self.upload(tensor, source[name])
+            tensor = self._engine.allocate(source[name].shape, source[name].dtype)
+            self._engine.upload(tensor, source[name])
             # Binding is ONNX Runtime's one way to wrap an address, and any session will do.
-            small = Graphs(self._bundle.path, self._bundle.manifest.graphs, self.targets)["splice"]
+            small = Graphs(self._bundle.path, self._bundle.manifest.graphs, self._engine.targets)["splice"]
             host = BoundSession(small, ort.SessionOptions(), ["CPUExecutionProvider"], folder=self._bundle.folder)
             binding = host.session.io_binding()
             place = element_type(tensor), tensor.shape, tensor.address
-            binding.bind_output(small.outputs[0], "cuda", self.driver.index, *place)
+            binding.bind_output(small.outputs[0], "cuda", self._engine.driver.index, *place)
             tied[name] = binding.get_outputs()[0]
         return tied
 

@@ -208,9 +208,6 @@ class Layers:
         dims = self.cache_dims(axis)
         return [self.graph.input(f"{name}.{part}", self.attention_type, dims) for part in ("key", "value")]
 
-    def source_input(self, name: str) -> KeysValues:
-        return self.cache_input(name, "source")
-
     def cache_output(self, cache: Cache, written: Sequence[Value]) -> None:
         """The outputs that the runtime binds over the cache's inputs."""
         for old, new in zip(cache.keys_values, written, strict=True):

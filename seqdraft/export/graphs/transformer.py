@@ -107,7 +107,7 @@ def decode(layers: Layers, x: Value, lengths: Value, prefix: str = "", ahead: in
     g, count = layers.graph, layers.stack.layers
     starts, masks = g.input("starts", INT, ["batch"]), block_masks(layers, ahead)
     caches = [layers.cache_input(f"{prefix}self.{layer}", "capacity") for layer in range(count)]
-    sources = [layers.source_input(f"{prefix}cross.{layer}") for layer in range(count)]
+    sources = [layers.cache_input(f"{prefix}cross.{layer}", "source") for layer in range(count)]
     unpadded = layers.padding_mask(g.range(sources[0][0], 2), lengths)
     for layer in range(count):
         x = layers.self_attention(x, layer, masks(layer), Cache(caches[layer], starts))

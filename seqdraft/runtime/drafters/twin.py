@@ -44,7 +44,7 @@ class TwinDrafter(LookaheadDrafter):
         super().__init__(verifier, text)
         graphs, token_cost = self.batch.graphs, self.batch.engine.twin_token_cost
         self.decoder = Decoder(TwinHead(self.batch, graphs["twin"]), verifier.clock, token_cost)
-        if "twin_source" in graphs:
+        if "twin_source" in graphs and graphs["twin_source"].outputs[0] in graphs["twin"].inputs:
             self.encoders = [Encoder(graphs["twin_source"], source_fields(graphs["twin_source"]))]
 
     @staticmethod

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.graphs import Graphs, aligned
+from seqdraft.bundle.graphs import aligned
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.model.caches import INT, Extent, Field, Pool, Scratch, field_of, output_fields, source_fields
@@ -39,7 +39,7 @@ class Batch:
     def __init__(self, engine: Engine, bundle: Bundle, max_cache_bytes: int | None = None) -> None:
         manifest, capacity = bundle.manifest, bundle.manifest.capacity
         self.engine, self.bundle = engine, bundle
-        self.graphs = Graphs(bundle.path, manifest.graphs, engine.targets)
+        self.graphs = engine.graphs(bundle)
         self.rows: list[Row] = []
         self.size = 1  # the batch dimension of a call: the rows, padded to the engine's bucket
         self.source_lengths = np.zeros(0, INT)  # [size]

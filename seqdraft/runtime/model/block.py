@@ -83,6 +83,9 @@ class Block:
     def mark(self, distances: np.ndarray) -> None:
         """Correct `distances` [nodes, keys], which come as if the cache held one chain."""
 
+    def write_parents(self, parents: np.ndarray) -> None:
+        """Correct `parents` [keys], which come as if the cache held one chain."""
+
 
 class TreeBlock(Block):
     """Each node sees the output so far and its own ancestors. A parent comes before its children."""
@@ -119,6 +122,9 @@ class TreeBlock(Block):
     def mark(self, distances: np.ndarray) -> None:
         mark_tree(distances, self.start, tree_layout(self.parents)[1])
 
+    def write_parents(self, parents: np.ndarray) -> None:
+        parents[self.start : self.start + len(self.parents)] = [self.start + parent for parent in self.parents]
+
 
 @lru_cache(maxsize=256)
 def tree_layout(parents: Ids, ahead: int = 0) -> tuple[list[int], np.ndarray]:
@@ -136,6 +142,12 @@ def mark_tree(distances: np.ndarray, start: int, inner: np.ndarray) -> None:
     """Write `inner` [..., queries, nodes] for the places from `start`, and hide all that lie after those."""
     count, end = inner.shape[-2], start + inner.shape[-1]
     distances[..., :count, start:end], distances[..., :count, end:] = inner, 0
+
+
+@lru_cache(maxsize=256)
+def chain_parents(keys: int) -> np.ndarray:
+    """[key]: the place before each place."""
+    return np.arange(-1, keys - 1, dtype=np.int32)
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ import numpy as np
 
 from seqdraft.engines.base import Copy, Operation, Run, Tensor
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Block, chain_distances
+from seqdraft.runtime.model.block import Block, chain_distances, chain_parents
 from seqdraft.runtime.model.caches import FLOAT, INT
 from seqdraft.runtime.model.head import EDITS, Head, HeadCall
 from seqdraft.runtime.model.launch import Arrays, Binding, Spec, Tensors, specs_of
@@ -47,7 +47,7 @@ def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> 
 
 def write_blocks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout, firsts: Sequence[int]) -> None:
     """With several steps, `starts`, `positions` and `distances` have one more axis in front."""
-    (size, *_), width, keys, _, steps, packed = layout
+    width, packed = layout.width, layout.packed
     tokens: list[int] = []
     for block in blocks:
         tokens += block.tokens if packed else block.tokens + (0,) * (width - len(block.tokens))
@@ -58,6 +58,27 @@ def write_blocks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: 
         for block, first in zip(blocks, firsts, strict=True):
             deferred[first + block.known : first + len(block.tokens)] = True
     arrays["source_lengths"][:] = batch.source_lengths
+    if "parents" in arrays:
+        _write_ancestry(arrays, batch, blocks, layout)
+    else:
+        _write_mask(arrays, batch, blocks, layout, firsts)
+
+
+def _write_ancestry(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout) -> None:
+    """Our kernels work out the attention mask and the positions for themselves, from these inputs."""
+    starts = batch.padded([block.start for block in blocks])
+    arrays["starts"][:] = starts if layout.steps == 1 else starts + batch.counting[: layout.steps, None]
+    (parents := arrays["parents"])[:] = chain_parents(layout.keys)
+    for index, block in enumerate(blocks):
+        if type(block) is not Block:
+            block.write_parents(parents[index])
+    if layout.packed:
+        arrays["counts"][:] = [len(block.tokens) for block in blocks]
+
+
+def _write_mask(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout, firsts: Sequence[int]) -> None:
+    """An ONNX graph takes a dense attention mask, and positions."""
+    (size, *_), width, keys, _, steps, packed = layout
     if size == steps == 1 and type(blocks[0]) is Block:  # the usual call, for which slices are quicker
         arrays["starts"][0] = start = blocks[0].start
         arrays["distances"][0] = chain_distances(keys)[start : start + width]

@@ -44,15 +44,18 @@ class Node:
 
 
 class BranchBlock(Block):
-    __slots__ = ("_positions", "nodes")
+    __slots__ = ("_parents", "_positions", "nodes")
 
     def __init__(
-        self, row: Row, nodes: Sequence[Node], start: int, positions: np.ndarray, wanted: Wanted, deferred: Ids
+        self, row: Row, nodes: Sequence[Node], start: int, ancestry: np.ndarray, wanted: Wanted, deferred: Ids
     ) -> None:
-        """`positions` has that of every place in the cache. The last of `nodes` are the `deferred` ones."""
+        """`ancestry` [2, places] has each place's position and its parent's place.
+
+        The last of `nodes` are the `deferred` ones.
+        """
         known = tuple([node.token for node in nodes[: len(nodes) - len(deferred)]])
         super().__init__(row, known, start, 0, wanted, deferred)
-        self.nodes, self._positions = nodes, positions
+        self.nodes, (self._positions, self._parents) = nodes, ancestry
 
     def fill_in(self, drafted: Sequence[int]) -> None:
         """A node joins the tree unless that has its token already. It then has no output, and nor has any below it."""
@@ -80,6 +83,10 @@ class BranchBlock(Block):
         distances[:count, :end] = seen * (positions[self.start : end, None] + 1 - positions[:end])
         distances[:count, end:] = 0
 
+    def write_parents(self, parents: np.ndarray) -> None:
+        end = self.start + len(self.nodes)
+        parents[:end] = self._parents[:end]
+
 
 class Branches:
     """Which node lies at each place of a row's cache."""
@@ -87,14 +94,14 @@ class Branches:
     def __init__(self, row: Row) -> None:
         self.row = row
         self._nodes: list[Node] = []
-        self._positions = np.zeros(256, np.int32)
+        self._ancestry = np.zeros((2, 256), np.int32)  # each place's position, and its parent's place
         self._settled = 0  # places at the start that hold a chain, which every live branch goes through
         self._cleared = 0  # places in use after the latest clearing
 
     def beyond(self, row: Row) -> "Branches":
         """The same cache for a stand-in row, which writes only past the places in use and never clears any."""
         other = Branches(row)
-        other._nodes, other._positions = self._nodes.copy(), self._positions.copy()
+        other._nodes, other._ancestry = self._nodes.copy(), self._ancestry.copy()
         other._settled = other._cleared = len(self._nodes)
         return other
 
@@ -126,7 +133,7 @@ class Branches:
                     self._add(node)
                     deferred.append(place)
         self.row.slot.keep(len(self._nodes))
-        return BranchBlock(self.row, self._nodes[start:], start, self._positions, wanted, tuple(deferred))
+        return BranchBlock(self.row, self._nodes[start:], start, self._ancestry, wanted, tuple(deferred))
 
     def make_room(self, batch: Batch, live: Sequence[Node], first: Node) -> None:
         """Clear dead branches when they have piled up. If the live ones do not fit, only `first`'s stays."""
@@ -168,7 +175,8 @@ class Branches:
     def _add(self, node: Node) -> None:
         node.place = place = len(self._nodes)
         node.sees = (node.parent.sees if node.parent else 0) | 1 << place
-        if place == len(self._positions):
-            self._positions = np.tile(self._positions, 2)
-        self._positions[place] = node.position
+        if place == self._ancestry.shape[1]:
+            self._ancestry = np.tile(self._ancestry, 2)
+        self._ancestry[0, place] = node.position
+        self._ancestry[1, place] = node.parent.place if node.parent else -1
         self._nodes.append(node)

@@ -47,7 +47,7 @@ def private_ray() -> Iterator[None]:
     with _environment(TUNING | dict(os.environ) | ENVIRONMENT | direct), sigterm_restored(), ExitStack() as stack:
         import ray
 
-        from seqdraft.engines.ort.cpu import available_cores
+        from seqdraft.engines.host import available_cores
 
         if ray.is_initialized():
             raise SeqdraftError("Ray is already running in this process. Use that instance, or call ray.shutdown().")

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.graphs import Graphs
 from seqdraft.engines.fused.cuda.engine import FusedEngine
 from seqdraft.engines.fused.cuda.probe.running import run_once
 from seqdraft.engines.fused.cuda.probe.trials import Trial, make_case
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.simulated_gpu
 def test_heads_agree_with_their_graphs(name, role, fused_bundle, emulated):
     bundle = Bundle.open(fused_bundle(name))
     with closing(FusedEngine(bundle, 0)) as ours, closing(CudaEngine(bundle, 0)) as reference:
-        graph = Graphs(bundle.path, bundle.manifest.graphs, ours.targets)[role]
+        graph = ours.graphs(bundle)[role]
         case = make_case(ours.network(graph), bundle.manifest.capacity, graph, Trial("", 1, 1, 6))
         arrays = case.inputs
         logits, ids = arrays["logits"][0], np.arange(arrays["logits"].shape[2])

@@ -6,6 +6,7 @@ import pytest
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graphs
+from seqdraft.bundle.signatures import on_kernels
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.fused.cuda import coverage
 from seqdraft.engines.fused.cuda.launches import kernel_names, launches
@@ -16,7 +17,7 @@ from seqdraft.engines.fused.plan import plan
 
 def tensors_for(path, role, **sizes):
     bundle = Bundle.open(path)
-    graph = Graphs(path, bundle.manifest.graphs, ["cuda"])[role]
+    graph = on_kernels(bundle.manifest, Graphs(path, bundle.manifest.graphs, ["cuda"])[role])
     sizes = {"batch": 1, "block": 1, "source": 32, "keys": 64, "capacity": 64} | sizes
     shapes = {name: (kind.shape(sizes), kind.dtype) for name, kind in graph.signature.items()}
     return read_network(bundle, path), {name: Tensor((1 + at) << 32, *shapes[name]) for at, name in enumerate(shapes)}
@@ -53,12 +54,17 @@ def test_no_shape_passes_a_cards_limits(name, fused_bundle):
                 assert max(launch.grid[1:], default=1) < 1 << 16
 
 
-@pytest.mark.parametrize("early", ["distances", "source_lengths", "cross.1.value"])
+@pytest.mark.parametrize("early", ["source_lengths", "cross.1.value"])
 def test_a_plan_may_not_write_what_it_reads_early(early, fused_bundle):
     network, tensors = tensors_for(fused_bundle("t5"), "verify")
     tensors["ids"] = tensors["ids"]._replace(address=tensors[early].address + tensors[early].nbytes - 8)
     with pytest.raises(AssertionError, match="too soon"):
         plan(network, "verify", tensors)
+
+
+def test_the_kernel_after_the_mask_does_not_start_early(fused_bundle):
+    assert [each.runs_alone for each in launched(fused_bundle("t5"), "verify")[:3]] == [True, False, False]
+    assert not any(each.runs_alone for each in launched(fused_bundle("t5"), "encoder"))
 
 
 def test_what_runs_on_a_graph_says_why(bundle, fused_bundle, drafted_bundle):

@@ -7,6 +7,7 @@ import numpy as np
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graphs, updated
+from seqdraft.bundle.signatures import on_kernels
 from seqdraft.engines.base import Run
 from seqdraft.engines.fused.cpu.coverage import covered_roles
 from tests import tiny
@@ -24,19 +25,39 @@ class Call(NamedTuple):
 
     @property
     def graph(self):
-        return Graphs(self.bundle.path, self.bundle.manifest.graphs, ("cpu", "portable"))[self.role]
+        """With the tensors that the kernels take."""
+        graphs = Graphs(self.bundle.path, self.bundle.manifest.graphs, ("cpu", "portable"))
+        return on_kernels(self.bundle.manifest, graphs[self.role])
 
     def bound(self, engine):
-        tensors = {name: engine.allocate(array.shape, array.dtype) for name, array in self.arrays.items()}
-        for name, array in self.arrays.items():
+        graph = engine.graphs(self.bundle)[self.role]
+        arrays = self.arrays | graph_inputs(self.arrays) if "distances" in graph.inputs else self.arrays
+        tensors = {name: engine.allocate(array.shape, array.dtype) for name, array in arrays.items()}
+        for name, array in arrays.items():
             engine.view(tensors[name])[...] = array
-        return Run.of(self.graph, tensors | {updated(name): tensor for name, tensor in tensors.items()})
+        return Run.of(graph, tensors | {updated(name): tensor for name, tensor in tensors.items()})
 
     def on(self, engine):
         """-> every tensor after the call"""
         engine.prepare([run := self.bound(engine)])()
         tensors = dict(zip(run.graph.inputs + run.graph.outputs, run.tensors, strict=True))
-        return {name: engine.download(tensors[name]) for name in self.arrays}
+        return {name: engine.download(tensors[name]) for name in self.arrays if name in tensors}
+
+
+def graph_inputs(arrays):
+    """What a decoder's graph takes in place of the kernels' `parents` and int8 caches."""
+    counts, parents = arrays["counts"], arrays["parents"]
+    real = np.arange(counts.max()) < counts[:, None]
+    distances = np.zeros((*real.shape, parents.shape[1]), np.int32)
+    for row, node in np.ndindex(real.shape):
+        place, distance = arrays["starts"][row] + node * real[row, node], 1
+        while place >= 0:
+            distances[row, node, place], place, distance = distance, parents[row, place], distance + 1
+    spread = (np.cumsum(counts) - counts)[:, None] + np.arange(counts.max()) * real
+    positions = distances.max(axis=2)[real][None].astype(np.int64) - 1
+    inputs = {"distances": distances, "positions": positions, "spread": spread, "places": np.flatnonzero(real)}
+    quantised = [name for name in arrays if name.startswith("rough.") and not name.endswith("scale")]
+    return inputs | {name.replace("rough", "cross"): arrays[name] * arrays[f"{name}.scale"] for name in quantised}
 
 
 def record(path):

@@ -116,7 +116,7 @@ def test_rounding_does_not_hide_a_value_that_is_not_finite(value, recorded):
     values[0, 0, 0, 3] = value
     with closing(NativeEngine(call.bundle, 1)) as engine:
         spoilt = call._replace(arrays=call.arrays | {"cross.1.value": values}).on(engine)
-    in_first_row = call.arrays["places"] < call.arrays["spread"].shape[1]
+    in_first_row = np.arange(call.arrays["tokens"].size) < call.arrays["counts"][0]
     assert (spoilt["not_finite"][0] == in_first_row).all()
 
 

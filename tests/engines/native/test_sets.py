@@ -17,7 +17,7 @@ from seqdraft.engines.fused.cpu import build
 from seqdraft.engines.fused.cpu.engine import NativeEngine
 from seqdraft.engines.fused.cpu.library import instruction_sets, kernels
 from seqdraft.engines.fused.cpu.packing import BLOCK, PADDING
-from seqdraft.engines.fused.cpu.program import CALL_FIELDS, MOST_BUFFERS, Program
+from seqdraft.engines.fused.cpu.program import CALL_FIELDS, MOST_BUFFERS, CompiledPlan
 from seqdraft.engines.fused.network import network_for
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86 Linux")
@@ -48,7 +48,7 @@ def product_case(weights, x, rectified, bits=8):
     else:
         kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, False, panels.ctypes.data, sums.ctypes.data)
     stream, result, packed, bias, *arrays = range(1 + MOST_BUFFERS, 7 + MOST_BUFFERS)
-    code = struct.pack("14q", *[0] * MOST_BUFFERS, 2, inputs, 0, 0, 0, 1)
+    code = struct.pack("15q", *[0] * MOST_BUFFERS, 2, inputs, 0, 0, 0, 0, 1)
     code += struct.pack("7q2d", 2, stream, 0, 0, 0, inputs, 0, 0.0, 1.0)
     fields = packed, bias, bits, *arrays, 0, 0, 0, result, 0, 0, 0, outputs, rectified, 1, 0, 0, 0
     code += struct.pack(f"{CALL_FIELDS - 9}q", *fields)
@@ -78,7 +78,7 @@ def model_cases(calls):
     with closing(NativeEngine(bundle, 1, instruction_sets()[-1:])) as engine:
         for call in calls:
             network = network_for(bundle, call.role)
-            program, after = Program(call.graph, network), call.on(engine)
+            program, after = CompiledPlan(call.graph, network), call.on(engine)
             names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:56]
             tensors = [call.arrays.get(name, b"") for name in names]
             expected = {name: after[name] for name in names if name in after}

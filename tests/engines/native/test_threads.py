@@ -11,7 +11,7 @@ import pytest
 
 from seqdraft import Generator
 from seqdraft.engines.fused.cpu.engine import NativeEngine
-from seqdraft.engines.ort.cpu import available_cores
+from seqdraft.engines.host import available_cores
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")

@@ -84,7 +84,7 @@ def test_beams_share_one_row_and_a_fork_copies_nothing(fresh):
     assert {tensors["cross.0.key"].shape[0] for tensors in bodies} == {1}
     assert len({tensors["self.0.key"].address for tensors in bodies}) == 1
     assert len(engine_of(fresh).copies) < len(bodies), "the caches are only laid out again as they grow"
-    assert bodies[-1]["distances"].shape[2] < 4 * 48, "dead branches should be cleared"
+    assert bodies[-1]["parents"].shape[1] < 4 * 48, "dead branches should be cleared"
 
 
 def test_the_cases_tell_the_options_apart(generator):

@@ -5,12 +5,14 @@ from functools import partial
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph
+from seqdraft.bundle.signatures import on_kernels
 from seqdraft.engines.base import Axis, Tensor
 from seqdraft.engines.fused.cpu import coverage
 from seqdraft.engines.fused.cpu.library import instruction_sets, kernels
-from seqdraft.engines.fused.cpu.program import Program
+from seqdraft.engines.fused.cpu.program import CompiledPlan
 from seqdraft.engines.fused.network import network_for
-from seqdraft.engines.ort import cpu
+from seqdraft.engines.host import HostEngine, HostProgram
+from seqdraft.engines.ort.cpu import CpuEngine
 from seqdraft.errors import Option, SeqdraftError
 
 # With little else left in a call, a further token adds its arithmetic: a larger share where that is slower.
@@ -18,44 +20,55 @@ TOKEN_COSTS, TOKEN_COST = {"AVX2 for Zen 1 and 2": 0.45, "AVX2": 0.3}, 0.2
 DONE, NO_MEMORY, UNREAD, CANCELLED = range(4)  # how a run ends, as kernels/program.h has them
 
 
-class NativeEngine(cpu.CpuEngine):
+class NativeEngine(HostEngine):
     def __init__(self, bundle: Bundle, threads: int | None = None, sets: Sequence[str] | None = None) -> None:
         """It uses the first of the instruction `sets`, which are by default all that the processor has."""
         super().__init__(bundle, threads)
+        self._onnx = CpuEngine(bundle, self.threads)  # whose sessions run on this engine's buffers
+        self.token_cost = self._onnx.token_cost
         self._sets = instruction_sets() if sets is None else sets
         self.kernels = coverage.describe(bundle, self._sets)
         self._roles = coverage.covered_roles(bundle, self._sets)
         self.keys_by_position = bool(self._roles)
         if self._roles:
             self.twin_token_cost = TOKEN_COSTS.get(self._sets[0], TOKEN_COST)
-            self.token_cost = self.twin_token_cost if self._int8 else self.token_cost
+            self.token_cost = self.twin_token_cost if bundle.manifest.precision == "int8" else self.token_cost
         self._context: int | None = None
 
     def bucket(self, axis: Axis, size: int) -> int:
-        return size if axis == "source" and "encoder" in self._roles else super().bucket(axis, size)
+        return size if axis == "source" and "encoder" in self._roles else self._onnx.bucket(axis, size)
 
     def trim(self) -> None:
         if self._context:
             kernels().seqdraft_trim(self._context)
+        self._programs = {graph: program for graph, program in self._programs.items() if self._covers(graph)}
+        self._onnx.trim()
         super().trim()
 
     def close(self) -> None:
         context, self._context = self._context, None
         if context:
             kernels().seqdraft_close(context)
+        self._onnx.close()
         super().close()
 
-    def _open(self, graph: Graph) -> cpu.Program:
-        if graph.path.parent != self._bundle.path or graph.role not in self._roles:
-            return super()._open(graph)
+    def interface(self, graph: Graph) -> Graph:
+        return on_kernels(self._bundle.manifest, graph) if self._covers(graph) else graph
+
+    def _covers(self, graph: Graph) -> bool:
+        return graph.path.parent == self._bundle.path and graph.role in self._roles
+
+    def _open(self, graph: Graph) -> HostProgram:
+        if not self._covers(graph):
+            return self._onnx.program(graph)
         self._context = self._context or kernels().seqdraft_open(instruction_sets().index(self._sets[0]), self.threads)
         if not self._context:
             raise SeqdraftError(f"Could not start {self.threads} threads. Lower ", Option("threads"), ".")
-        return NativeProgram(Program(graph, network_for(self._bundle, graph.role)), self._context)
+        return NativeProgram(CompiledPlan(graph, network_for(self._bundle, graph.role)), self._context)
 
 
 class NativeProgram:
-    def __init__(self, program: Program, context: int) -> None:
+    def __init__(self, program: CompiledPlan, context: int) -> None:
         self.program, self._context, self._table = program, context, program.table.ctypes.data
         self._run = kernels().seqdraft_run
         self._bound: tuple[tuple[Tensor, ...], bytes] = (), b""

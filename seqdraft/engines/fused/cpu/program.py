@@ -27,7 +27,7 @@ MOST_BUFFERS, CALL_FIELDS = 8, 27
 Field = Operand | np.ndarray | None | int | float
 
 
-class Program:
+class CompiledPlan:
     def __init__(self, graph: Graph, network: Network) -> None:
         names, signature = graph.inputs + graph.outputs, graph.signature
         self._stored, self._weights = network.weights, PackedWeights.of(network.weights)
@@ -55,7 +55,7 @@ class Program:
         windows = [call.channels for call in listed if isinstance(call, calls.Convolve)]
         widest = max([*(layer.inputs for layer in layers), *windows], default=0)
         scored = max([call.logits.shape[-1] for call in listed if isinstance(call, calls.Scores)], default=0)
-        places = tensors.get("places"), tensors.get("distances")
+        places = tensors.get("counts"), tensors.get("starts"), tensors.get("parents")
         header = self._struct(*sizes, len(names), widest, scored, *places, len(listed))
         self.code = b"".join([header, *body])
         self.table = np.array([0] * self._first_weight + [array.ctypes.data for array in self.arrays], np.uintp)
@@ -76,7 +76,7 @@ class Program:
         match call:
             case calls.Embed():
                 table = self._stored.locate(call.table.name)[1]
-                fields = call.tokens, call.positions, *self._rows(call.table), call.position_table, call.stream
+                fields = call.tokens, *self._rows(call.table), call.position_table, call.stream
                 return *fields, table.dtype == np.float16, *table.shape, call.last_position, float(call.scale)
             case calls.Convolve():
                 fields = call.input, call.weight, call.bias, call.position_table, call.result

@@ -9,13 +9,14 @@ from seqdraft.engines.fused.cuda.coverage import card_obstacle, obstacle, obstac
 from seqdraft.engines.fused.cuda.engine import FusedEngine
 from seqdraft.engines.fused.cuda.verdict import Verdict, verdict_for
 from seqdraft.engines.gpu.driver import Gpu
+from seqdraft.engines.gpu.engine import GpuEngine
 from seqdraft.engines.ort.cuda import CudaEngine
 from seqdraft.errors import SeqdraftError
 
 log = logging.getLogger("seqdraft")
 
 
-def open_cuda(bundle: Bundle, index: int) -> CudaEngine:
+def open_cuda(bundle: Bundle, index: int) -> GpuEngine:
     with closing(Gpu(index, "cuda")) as gpu:  # held unless there is a probe, so that its context is made only once
         too_old = card_obstacle(gpu.capability)
         reason = obstacle(bundle, bundle.path) or too_old

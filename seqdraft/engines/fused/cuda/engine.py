@@ -1,4 +1,4 @@
-"""The CUDA engine with our kernels in place of every graph that has a plan. ONNX Runtime runs the others."""
+"""A GPU engine with our kernels in place of every graph that has a plan. ONNX Runtime runs the others."""
 
 import math
 import struct
@@ -12,6 +12,7 @@ import numpy as np
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph
+from seqdraft.bundle.signatures import on_kernels
 from seqdraft.engines.base import BYTE, Axis, Tensor
 from seqdraft.engines.fused.calls import Buffer, Weight
 from seqdraft.engines.fused.cuda import compiler, coverage
@@ -21,19 +22,21 @@ from seqdraft.engines.fused.cuda.tiling import MOST_SHARED, Tile, Tiling
 from seqdraft.engines.fused.network import Network
 from seqdraft.engines.fused.plan import has_plan, plan
 from seqdraft.engines.gpu.driver import ALONE
-from seqdraft.engines.gpu.engine import Program, power_of_two
-from seqdraft.engines.ort.cuda import CudaEngine
+from seqdraft.engines.gpu.engine import GpuEngine, Program, power_of_two
+from seqdraft.engines.ort.cuda import CudaProvider
 from seqdraft.errors import SeqdraftError
 
 OVERLAPS = (9, 0)  # the compute capability from which a kernel may start before the one before it ends
 REMEMBERED = 128  # shapes of one graph. A capture needs its own only while it is made
 
 
-class FusedEngine(CudaEngine):
+class FusedEngine(GpuEngine):
+    targets = ("cuda", "portable")
     most_steps = 16
 
     def __init__(self, bundle: Bundle, index: int) -> None:
-        super().__init__(bundle, index)
+        super().__init__(bundle, "cuda", index)
+        self._onnx = CudaProvider(bundle, self)
         self.kernels = coverage.describe(bundle)
         self.tiling = Tiling(self.driver.multiprocessors)
         self.functions: dict[str, Any] = {}  # by kernel. They belong to this GPU's context
@@ -46,6 +49,10 @@ class FusedEngine(CudaEngine):
         if axis == "block":  # a tile of tokens spans the batch's rows, so a short block needs little padding
             return min(power_of_two(size, 1), max(size, self._most("block")))
         return super().bucket(axis, size)
+
+    def interface(self, graph: Graph) -> Graph:
+        own = graph.path.parent == self._bundle.path and self.network(graph)
+        return on_kernels(self._bundle.manifest, graph) if own else graph
 
     def network(self, graph: Graph) -> Network | None:
         """The network whose plan stands in for this graph, if there is one."""
@@ -94,7 +101,7 @@ class FusedEngine(CudaEngine):
 
     def _open(self, graph: Graph) -> Program:
         if (network := self.network(graph)) is None:
-            return super()._open(graph)
+            return self._onnx.open(graph)
         missing = [name for name in kernel_names(coverage.head_dims(network)) if name not in self.functions]
         made = compiler.compiled(missing, self._bundle.manifest.precision, self.driver.capability)
         with ALONE:
@@ -142,9 +149,9 @@ class FusedProgram(Program):
                 self._engine.functions[kernel],
                 (grid, threads, shared),
                 self._packed(fields),
-                overlap=index > 0 and gpu.capability >= OVERLAPS,
+                overlap=index > 0 and not listed[index - 1].runs_alone and gpu.capability >= OVERLAPS,
             )
-            for index, (kernel, grid, threads, shared, fields) in enumerate(listed)
+            for index, (kernel, grid, threads, shared, fields, _) in enumerate(listed)
         ]
 
     def _provide(self, listed: Iterable[KernelLaunch]) -> None:

@@ -31,6 +31,9 @@ class KernelLaunch(NamedTuple):
     threads: int
     shared: int  # bytes
     fields: Struct  # of its argument
+    runs_alone: bool = (
+        False  # the next kernel must not start early, since later ones read this one's output before they wait
+    )
 
 
 def kernel_names(head_dims: Sequence[int]) -> list[str]:
@@ -74,8 +77,10 @@ def _launch(call: Call, tiling: Tiling) -> KernelLaunch:
         case calls.Embed():
             count, length = math.prod(call.tokens.shape), call.tokens.shape[1]
             fields = call.tokens, call.positions, Fragments(call.table), call.position_table, call.stream
-            fields += count, length, call.width, call.last_position, float(call.scale)
-            return KernelLaunch("embed<>", (ceil_div(count, NORM_WARPS),), 32 * NORM_WARPS, 0, fields)
+            starts, parents, (distances, keys) = call.ancestry or (None, None, (None, 0))
+            fields += starts, parents, distances, count, length, call.width, call.last_position, keys, float(call.scale)
+            grid = (ceil_div(count, NORM_WARPS),)
+            return KernelLaunch("embed<>", grid, 32 * NORM_WARPS, 0, fields, runs_alone=bool(call.ancestry))
         case calls.Norm():
             return _norm_alone(call, None)
         case calls.Attention():
@@ -147,7 +152,7 @@ def _attention(call: calls.Attention, tiling: Tiling) -> KernelLaunch:
     counts = distances = partials = arrivals = None
     tile, places, ahead, positions, segments, threads = min(16, length), 0, 0, 0, 1, 32 * ATTENTION_WARPS
     if isinstance(call, calls.AttendToPast):
-        kind, distances, places, ahead = "to_past", call.distances, call.distances.shape[2], call.ahead
+        kind, distances, places, ahead = "to_past", call.distances, call.places, call.ahead
         positions = min(places, call.longest) + ahead
         # Queries whose pasts differ take turns within a block, so they share a block only once the card is full.
         while tile > 1 and (

@@ -3,12 +3,40 @@
 constexpr int NORM_WARPS = 4;
 
 struct Embed {
-    Span<Int> tokens, positions;  // without `positions`, each row counts from 0
+    Span<Int> tokens, positions;  // without `positions` or `parents`, each row counts from 0
     Span<half> table;             // in fragment order, so that a tied head can share the table
     Span<float> position_table, residual;
-    int count, length, width, last_position;
+    Span<Int> starts;     // [batch]
+    Span<int> parents;    // [batch, keys]: for each place in the KV cache, the place of the token before it
+    Span<int> distances;  // [batch, length, keys]: the attention mask, as attend_to_past takes it
+    int count, length, width, last_position, keys;
     float scale;
 };
+
+// A warp writes a token's row of the attention mask, by walking back through the token's ancestors. It takes 32 places
+// at a time, and passes over a run of places that follow one another in one move. -> the token's position
+DEVICE int write_mask(const Embed& a, int token) {
+    const int row = token / a.length;
+    int next = smaller((int)a.starts.load(row) + token % a.length, a.keys - 1), visited = 0;
+    const auto load_parent = [&](int place) {
+        return 0 <= place && place < a.keys ? a.parents.load((Int)row * a.keys + place) : -1;
+    };
+    int first = (a.keys - 1) / 32 * 32;
+    for (int prefetched = load_parent(first + lane()); first >= 0; first -= 32) {
+        const int place = first + lane(), parent = prefetched;
+        prefetched = load_parent(place - 32);
+        const unsigned run_starts = lanes_where(parent != place - 1) | 1;
+        int distance = 0;
+        while (next >= first) {
+            const int top = next - first, bottom = 31 - __clz(run_starts & 0xffffffff >> (31 - top));
+            if (bottom <= lane() && lane() <= top) distance = visited + top - lane() + 1;
+            visited += top - bottom + 1;
+            next = smaller(from_lane(parent, lane() ^ bottom), first + bottom - 1);
+        }
+        if (place < a.keys) a.distances.store((Int)token * a.keys + place, distance);
+    }
+    return visited - 1;
+}
 
 PLAIN_KERNEL(32 * NORM_WARPS) embed(Embed a) {
     let_next_start();
@@ -17,7 +45,8 @@ PLAIN_KERNEL(32 * NORM_WARPS) embed(Embed a) {
     if (token >= a.count) return;
     const int id = a.tokens.load(token);
     const Int first_fragment = (Int)(id / TILE_ROWS) * halves_in_tile(a.width) + id % TILE_ROWS / 2 * 32;
-    const int position = smaller(a.positions ? (int)a.positions.load(token) : token % a.length, a.last_position);
+    int position = a.parents ? write_mask(a, token) : a.positions ? (int)a.positions.load(token) : token % a.length;
+    position = smaller(position, a.last_position);
 
     constexpr int AT_ONCE = 8;  // all the loads come before any store, so that the loads are in flight together
     for (int first = lane() * 4; first < a.width; first += 128 * AT_ONCE) {

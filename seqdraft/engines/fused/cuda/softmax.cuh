@@ -8,7 +8,7 @@ struct Attention {
     Span<half> keys, values;     // [batch, capacity, heads * DIM]
     Span<float> bias;            // [heads, 2 * reach + 1], by the key's position less the query's
     Span<Int> counts;            // [batch]: how many keys each row has
-    Span<int> distances;         // [batch, length, places], as the decoder's graph takes them
+    Span<int> distances;         // [batch, length, places]: 0 for a hidden key, or else 1 + `ahead` + how far back
     Span<float> partials;        // each segment's result, where a source has several
     Span<unsigned> arrivals;
     int length, capacity, heads, reach;

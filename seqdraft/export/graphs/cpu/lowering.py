@@ -1,7 +1,6 @@
 """What an fp32 bundle holds for the CPU alone: the twin, a shortlisted head, and leaner forms of the rest."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +11,9 @@ from seqdraft.bundle.graphs import CPU_WEIGHTS
 from seqdraft.bundle.layout import LINEAR
 from seqdraft.bundle.manifest import Architecture, GraphRecord
 from seqdraft.export.graphs.builder import Builder
-from seqdraft.export.graphs.cpu import rough_source, shortlist
+from seqdraft.export.graphs.cpu import int8_source, shortlist
 from seqdraft.export.graphs.cpu.outliers import channel_peaks
-from seqdraft.export.graphs.cpu.twin import TwinLayers, twin_graph
+from seqdraft.export.graphs.cpu.twin import twin_graph
 from seqdraft.export.graphs.speech import source_graphs
 from seqdraft.export.quantize import balanced, balanced_head, in_four_bits
 from seqdraft.export.weights import Weights, write_weights
@@ -49,10 +48,9 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     roles += [("body", shortlist.body_graph, full), ("head", shortlist.head_graph, full)]
     heads = {f"head.{part}": both[f"shortlist.{part}"] for part in ("weight", "scale")}
     heads["exact.weight"] = full["head.weight"]
-    lowering = rough_source.RoughSourceLayers if architecture.audio else TwinLayers
-    roles.append(("twin", partial(twin_graph, lowering=lowering), both | heads))
+    roles.append(("twin", twin_graph, both | heads))
     if architecture.audio:
-        roles.append(("twin_source", rough_source.twin_source_graph, {}))
+        roles.append(("twin_source", int8_source.twin_source_graph, {}))
     # Under a cap, scores that the bound tells apart can round to the same. Speech's rules want every score.
     if not architecture.logit_cap and not architecture.audio:
         roles.append(("shortlist", shortlist.shortlist_graph, both))

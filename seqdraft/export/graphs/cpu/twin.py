@@ -24,12 +24,12 @@ class TwinLayers(PackedLayers):
         return super().linear(x, name, rectify=rectify)
 
 
-def twin_graph(g: Builder, architecture: Architecture, lowering: type[TwinLayers]) -> None:
+def twin_graph(g: Builder, architecture: Architecture) -> None:
     """The verify graph's inputs -> `logits`, and the best few ids in order with their scores.
 
     Those few are scored again with the fp32 head.
     """
-    layers, hidden, dims = decoder_states(g, architecture, lowering)
+    layers, hidden, dims = decoder_states(g, architecture, TwinLayers)
     vocabulary = architecture.decoder.vocab_size
     count, rough = min(RANKED, vocabulary), head(layers, hidden)
     _, shortlist = g.ops("TopK", 2, rough, [count], axis=2, sorted=0)

@@ -13,7 +13,7 @@ typedef struct {
 INLINE float *spare_of(const Run *run, int thread) { return run->spare + thread * run->spare_floats; }
 
 static void embed(const Run *run, const Embed *call) {
-    const int64_t *tokens = run->table[call->tokens], *positions = run->table[call->positions], width = call->width;
+    const int64_t *tokens = run->table[call->tokens], width = call->width;
     const float *position_table = run->table[call->position_table];
     const _Float16 *half = (_Float16 *)spare_of(run, 0);
     for (int64_t node = 0; node < run->sizes.nodes; node++) {
@@ -25,7 +25,7 @@ static void embed(const Run *run, const Embed *call) {
         const float scale = known ? (float)call->scale : NAN;
         for (int64_t at = 0; at < width; at++) x[at] = (call->half ? (float)half[at] : x[at]) * scale;
         if (!position_table) continue;
-        int64_t position = smaller(positions ? positions[node] : node % run->sizes.block, call->last_position);
+        int64_t position = smaller(run->sizes.keys ? run->seen[node] - 1 : node % run->sizes.block, call->last_position);
         for (int64_t at = 0; at < width; at++) x[at] += position_table[position * width + at];
     }
 }

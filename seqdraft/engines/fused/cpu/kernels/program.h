@@ -29,7 +29,7 @@ typedef struct {
 } StoredRows;
 
 typedef struct {
-    Operand tokens, positions;
+    Operand tokens;
     StoredRows table;
     Operand position_table, stream;
     int64_t half, vocabulary, width, last_position;
@@ -103,12 +103,12 @@ typedef struct {
     int64_t buffer_bytes[MOST_BUFFERS];  // for each node
     int64_t tensors, widest;             // the most inputs of any linear layer
     int64_t scored;                      // the vocabulary, if a call edits a copy of a node's scores
-    Operand places, distances;
+    Operand counts, starts, parents;     // a decoder's, as bundle/signatures.py describes them
     int64_t count;
     Call calls[];
 } Program;
 
-// A node is one token of one row. `nodes` is less than `batch * block` where `places` packs them.
+// A node is one token of one row. `nodes` is less than `batch * block` where `counts` packs the rows.
 typedef struct {
     int64_t batch, block, nodes, source, capacity, keys, edits;
 } Sizes;

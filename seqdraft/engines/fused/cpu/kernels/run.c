@@ -38,28 +38,32 @@ static void *reserve(Context *context, int index, int64_t bytes) {
     return area->memory ? area->memory + -(uintptr_t)area->memory % ALIGNMENT : NULL;
 }
 
-// `places` has each node's place in [batch, block]. Without it there is a node at every place.
-static void find_rows(Run *run, const int64_t *places) {
-    for (int64_t row = 0, node = 0; row <= run->sizes.batch; row++) {
+// `counts` has each row's number of nodes, of which the largest is then the block. Without it every row has a whole block.
+static void find_rows(Run *run, const int32_t *counts) {
+    const int64_t whole_block = run->sizes.block;
+    int64_t node = 0;
+    if (counts) run->sizes.block = 1;
+    for (int64_t row = 0; row < run->sizes.batch; row++) {
+        const int64_t left = run->sizes.nodes - node, stated = counts ? counts[row] : whole_block;
+        const int64_t count = row == run->sizes.batch - 1 ? left : larger(0, smaller(stated, left));
         run->firsts[row] = (int32_t)node;
-        for (; node < run->sizes.nodes && (places ? places[node] : node) < (row + 1) * run->sizes.block; node++)
-            run->rows[node] = (int32_t)row;
+        run->sizes.block = larger(run->sizes.block, count);
+        for (const int64_t end = node + count; node < end; node++) run->rows[node] = (int32_t)row;
     }
+    run->firsts[run->sizes.batch] = (int32_t)node;
 }
 
-// `distances` [batch, block, keys] is 0 for a hidden key, or 1 + how far back it lies.
-static void find_pasts(Run *run, const int32_t *distances) {
+// The attention mask: each node attends to itself and its ancestors. `parents` is [batch, keys].
+static void find_pasts(Run *run, const int64_t *starts, const int32_t *parents) {
     const int64_t keys = run->sizes.keys;
     for (int64_t node = 0; node < run->sizes.nodes; node++) {
-        const int64_t row = run->rows[node];
-        const int32_t *own = distances + (row * run->sizes.block + node - run->firsts[row]) * keys;
+        const int64_t row = run->rows[node], own_place = clamped(starts[row] + node - run->firsts[row], keys);
         int32_t *past = run->past + node * keys;
-        int64_t seen = 1;
-        for (int64_t place = 0; place < keys; place++) seen = larger(seen, smaller(own[place], keys));
-        memset(past, 0, (size_t)seen * sizeof *past);
-        for (int64_t place = 0; place < keys; place++)
-            if (own[place] > 0 && own[place] <= seen) past[seen - own[place]] = (int32_t)place;
-        run->seen[node] = (int32_t)seen;
+        int64_t first = keys;  // the walk goes from the newest token back, so the list is filled from its end
+        for (int64_t place = own_place; place >= 0; place = smaller(parents[row * keys + place], place - 1))
+            past[--first] = (int32_t)place;
+        memmove(past, past + first, (size_t)(keys - first) * sizeof *past);
+        run->seen[node] = (int32_t)(keys - first);
     }
 }
 
@@ -104,8 +108,8 @@ int seqdraft_run(Context *context, const Program *program, void **table, const B
     if (context->exhausted) return NO_MEMORY;
 
     memcpy(table + 1 + MOST_BUFFERS, binding->tensors, (size_t)program->tensors * sizeof *table);
-    find_rows(&run, table[program->places]);
-    if (program->distances) find_pasts(&run, table[program->distances]);
+    find_rows(&run, table[program->counts]);
+    if (program->parents) find_pasts(&run, table[program->starts], table[program->parents]);
     for (int64_t index = 0; index < program->count && !unread && !pool_cancelled(context->pool); index++)
         context->perform(&run, &program->calls[index]);
     pool_rest(context->pool);

@@ -72,7 +72,8 @@ def _judge(bundle: Bundle, index: int, clock: Clock, announce: Callable[[str], o
         try:
             announce("cuda")
             with closing(FusedEngine(bundle, index)) as fused:
-                ours = [(case, run_once(fused, case)) for case, _ in expected]
+                cases = [_on_kernels(fused, bundle, case) for case, _ in expected]
+                ours = [(case, run_once(fused, case)) for case in cases]
                 if problem := next(_disagreements(ours, expected, bundle.manifest.precision), None):
                     disagreed.append(problem)
                     continue
@@ -121,6 +122,14 @@ def _reference_results(engine: CudaEngine, bundle: Bundle) -> Iterator[tuple[Cas
             results = _laid_out(results, graph, case)
             encoded |= results if graph.role == "encoder" else {}
             yield case, results
+
+
+def _on_kernels(engine: FusedEngine, bundle: Bundle, case: Case) -> Case:
+    """The same case, with the inputs that the kernels take in place of a graph's attention mask."""
+    graph, network = engine.interface(case.graph), engine.network(case.graph)
+    assert network is not None
+    own = make_case(network, bundle.manifest.capacity, graph, case.trial, names=set(graph.inputs) - case.inputs.keys())
+    return own._replace(inputs={name: case.inputs[name] for name in graph.inputs if name in case.inputs} | own.inputs)
 
 
 def _laid_out(arrays: Arrays, graph: Graph, case: Case) -> Arrays:

@@ -117,7 +117,9 @@ def _row_of(case: Case, arrays: Arrays, row: int, source: int) -> Arrays:
 
 def _last_node(tree: Case, results: Arrays) -> Case:
     """The plain step of a lone row's last node, with its ancestors' keys and values moved into line."""
-    ancestors, caches = np.flatnonzero(tree.inputs["distances"][0, -1])[:-1], {}
+    place, ancestors, caches = tree.inputs["starts"][0] + tree.sizes["block"] - 1, list[int](), {}
+    while (place := tree.inputs["parents"][0, place]) >= 0:
+        ancestors.insert(0, place)
     for name in tree.inputs.keys() & results.keys():
         caches[name] = np.zeros_like(results[name])
         caches[name][:, :, : len(ancestors)] = results[name][:, :, ancestors]
@@ -126,8 +128,7 @@ def _last_node(tree: Case, results: Arrays) -> Case:
 
 def _plain_step(case: Case, inputs: Arrays, token: np.ndarray, start: int) -> Case:
     """One row's step that reads `token` after `start` cached tokens."""
-    distances = np.maximum(0, start + 1 - np.arange(case.sizes["keys"])).reshape(1, 1, -1)
-    changed = {"tokens": token, "starts": np.array([start]), "positions": np.array([[start]]), "distances": distances}
+    changed = {"tokens": token, "starts": np.array([start]), "parents": np.arange(-1, case.sizes["keys"] - 1)[None]}
     return case._replace(
         sizes={**case.sizes, "block": 1}, inputs={name: changed.get(name, inputs[name]) for name in inputs}
     )

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 from seqdraft.bundle.folder import Bundle
-from seqdraft.bundle.graphs import Graphs
 from seqdraft.engines.base import OutOfMemory
 from seqdraft.engines.fused.cuda.probe.running import DeviceCase
 from seqdraft.engines.fused.cuda.probe.trials import Trial, make_case
@@ -36,8 +35,9 @@ def graph_seconds(
     engine: GpuEngine, bundle: Bundle, role: str, trial: Trial, clock: Clock = time.perf_counter
 ) -> float:
     """The shortest of a few replays, so that another program on the card counts for little."""
-    graph, times = Graphs(bundle.path, bundle.manifest.graphs, engine.targets)[role], []
-    case = make_case(read_model(bundle), bundle.manifest.capacity, graph, trial, floats=False)
+    graph, times = engine.graphs(bundle)[role], []
+    integers = [name for name in graph.inputs if graph.signature[name].dtype.kind == "i"]  # the caches can stay zeros
+    case = make_case(read_model(bundle), bundle.manifest.capacity, graph, trial._replace(unequal=False), integers)
     with closing(DeviceCase(engine, case)) as placed:
         run = engine.prepare([placed.run])
         for _ in range(UNTIMED_RUNS + TIMED_RUNS):

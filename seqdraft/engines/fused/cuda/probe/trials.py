@@ -1,6 +1,6 @@
 """The inputs on which the probe runs the kernels and the graphs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ class Trial(NamedTuple):
     source: int  # tokens in the longest source
     block: int
     past: int = 37  # tokens in the longest row's KV cache
+    unequal: bool = True  # whether the other rows are shorter
 
 
 PLAIN_STEP = Trial("a plain step", 1, 20, 1)
@@ -41,8 +42,10 @@ class Case(NamedTuple):
         return f"{role}, for {self.trial.name}"
 
 
-def make_case(network: Network, capacity: Capacity, graph: Graph, trial: Trial, *, floats: bool = True) -> Case:
-    """Seeded inputs, within the bundle's limits. For timing, `floats=False` gives equal rows and no caches."""
+def make_case(
+    network: Network, capacity: Capacity, graph: Graph, trial: Trial, names: Collection[str] | None = None
+) -> Case:
+    """Seeded inputs, within the bundle's limits. By default they are all of the graph's inputs."""
     rng, batch, block = np.random.default_rng(0), trial.batch, min(trial.block, capacity.block + 1)
     source, past = min(trial.source, capacity.source), max(0, min(trial.past, network.longest - block - LATER_STEPS))
     keys = aligned(past + block + LATER_STEPS)
@@ -51,13 +54,15 @@ def make_case(network: Network, capacity: Capacity, graph: Graph, trial: Trial, 
 
     # The second row is the longest. Each node of the tree follows the node two before it, so that the tree's two
     # branches lie interleaved in the cache.
-    shorter = 1 + (np.arange(batch) - 1) % batch * floats
+    shorter = 1 + (np.arange(batch) - 1) % batch * trial.unequal
     starts, nodes = past // shorter, np.arange(block)
     depths = (nodes + 1) // 2
     sees = (nodes == 0) | ((nodes <= nodes[:, None]) & (nodes % 2 == nodes[:, None] % 2))
     ahead = network.drafter.block if network.drafter else 0
     distances = np.zeros((batch, block, keys), np.int32)
-    for row, start in zip(distances, starts, strict=True):
+    parents = np.tile(np.arange(-1, keys - 1), (batch, 1))
+    for row, its_parents, start in zip(distances, parents, starts, strict=True):
+        its_parents[start + 1 : start + block] = start + np.maximum(0, nodes[1:] - 2)
         row[:, :start] = start + depths[:, None] - np.arange(start) + 1 + ahead
         row[:, start : start + block] = sees * (depths[:, None] - depths + 1 + ahead)
 
@@ -67,6 +72,7 @@ def make_case(network: Network, capacity: Capacity, graph: Graph, trial: Trial, 
         "starts": starts,
         "positions": starts[:, None] + depths,
         "distances": distances,
+        "parents": parents,
         "state_places": np.arange(batch)[::-1],
         "stated": np.arange(batch) % 2,
         "picks": np.array([0, min(block, ahead or 1) - 1]),
@@ -78,13 +84,13 @@ def make_case(network: Network, capacity: Capacity, graph: Graph, trial: Trial, 
         "given": nodes % 8,
     }
     inputs = {}
-    for name in graph.inputs:
+    for name in graph.inputs if names is None else names:
         dtype, shape = graph.signature[name].dtype, graph.signature[name].shape(sizes)
         if name in known:
             inputs[name] = np.broadcast_to(known[name], shape).astype(dtype)
         elif dtype.kind in "ib":
             most = min(vocabulary, network.architecture.encoder.vocab_size) if dtype.kind == "i" else 2
             inputs[name] = rng.integers(0, most, shape).astype(dtype)
-        elif floats:
+        else:
             inputs[name] = (rng.standard_normal(shape, np.float32) * (3 if name == "logits" else 0.3)).astype(dtype)
     return Case(graph, trial, sizes, inputs)

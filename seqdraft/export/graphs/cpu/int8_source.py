@@ -1,4 +1,4 @@
-"""An int8 copy of the cross-attention caches, for the twin.
+"""An int8 copy of the cross-attention caches, for the twin on our kernels.
 
 A window of speech has so many keys and values that reading them in fp32 would take half of the twin's step.
 """
@@ -7,21 +7,8 @@ import onnx_ir as ir
 
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.graphs.builder import FLOAT, Builder, Dims
-from seqdraft.export.graphs.cpu.twin import TwinLayers
-from seqdraft.export.graphs.layers import KeysValues
 
 INT8 = ir.DataType.INT8
-
-
-class RoughSourceLayers(TwinLayers):
-    def source_input(self, name: str) -> KeysValues:
-        g, stack = self.graph, self.stack
-        copies = []
-        for part in (f"{name.replace('cross', 'rough')}.{part}" for part in ("key", "value")):
-            integers = g.input(part, INT8, self.cache_dims("source"))
-            scales = g.input(f"{part}.scale", FLOAT, ["batch", stack.heads, 1, stack.head_dim])
-            copies.append(g.op("Mul", g.convert(integers, FLOAT), scales))
-        return copies
 
 
 def twin_source_graph(g: Builder, architecture: Architecture) -> None:
