@@ -14,7 +14,7 @@ class Weight(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """Memory of the plan's own. It holds nothing from one run to the next."""
+    """Working memory that belongs to the plan, and that holds nothing from one run to the next."""
 
     name: str
     size: int
@@ -27,14 +27,14 @@ Operand = Tensor | Weight | Buffer
 @dataclass(frozen=True, kw_only=True)
 class Call:
     WRITES: ClassVar[tuple[str, ...]]
-    SETTLED: ClassVar[tuple[str, ...]] = ()  # a device may read these while earlier calls still run
+    READ_EARLY: ClassVar[tuple[str, ...]] = ()  # a device may read these while earlier calls still run
 
     def written(self) -> list[Operand]:
         parts = [part for field in fields(self) if isinstance(part := getattr(self, field.name), Call)]
         return self._operands(self.WRITES) + [operand for part in parts for operand in part.written()]
 
-    def settled(self) -> list[Operand]:
-        return self._operands(self.SETTLED)
+    def read_early(self) -> list[Operand]:
+        return self._operands(self.READ_EARLY)
 
     def _operands(self, names: tuple[str, ...]) -> list[Operand]:
         return [operand for name in names if (operand := getattr(self, name)) is not None]
@@ -55,7 +55,7 @@ class Ancestry(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Embed(Call):
-    WRITES = ("stream",)
+    WRITES = ("result",)
 
     tokens: Tensor  # [batch, length]
     positions: Tensor | None  # the same. Without them or an ancestry, each row counts from 0
@@ -65,12 +65,12 @@ class Embed(Call):
     last_position: int
     scale: float
     width: int
-    stream: Buffer
+    result: Buffer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Convolve(Call):
-    """GELU of a linear layer over three frames, plus any positions: how an encoder of speech starts."""
+    """GELU of a linear layer over three frames, plus any positions: one layer of Whisper's convolutional stem."""
 
     WRITES = ("result",)
 
@@ -87,11 +87,11 @@ class Convolve(Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Norm(Call):
-    """The fp32 stream on its way into a linear layer. With no `weight` it passes as it is."""
+    """LayerNorm or RMSNorm of the fp32 hidden states. With no `weight` the values pass unchanged."""
 
     WRITES = ("kept",)
 
-    stream: Operand
+    input: Operand
     count: int
     width: int
     weight: Weight | None = None
@@ -106,7 +106,7 @@ class Norm(Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(Call):
-    """`input @ weight.T`, and then by `ending`, where y is that plus the bias:
+    """`input @ weight.T`, and then by `epilogue`, where y is that plus the bias:
 
     add: `result = residual + y`, in fp32, with the product times `scale`. A row's tokens before `starts` get no y.
     activate: `result = activation(y + residual) * scale`.
@@ -123,12 +123,12 @@ class Linear(Call):
     length: int  # tokens in a row of the batch
     inputs: int
     outputs: int
-    ending: Literal["split", "add", "activate", "gate"]
+    epilogue: Literal["split", "add", "activate", "gate"]
     result: Operand | None = None
     residual: Buffer | None = None  # [count, outputs], or narrower and then repeated
     scale: float = 1.0
     activation: str = "relu"
-    rectified: bool = False  # no input is negative
+    after_relu: bool = False  # no input is negative
     keys: Operand | None = None  # [batch, capacity, key_width], or on a CPU [batch, heads, capacity, head_dim]
     values: Operand | None = None
     starts: Tensor | None = None  # [batch]
@@ -156,15 +156,15 @@ class Attention(Call):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttendWithin(Attention):
-    SETTLED = ("counts",)
+class EncoderAttention(Attention):
+    READ_EARLY = ("counts",)
 
     counts: Tensor | None  # [batch]: how many keys each row has, if not all
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttendToSource(Attention):
-    SETTLED = ("counts", "keys", "values")
+class CrossAttention(Attention):
+    READ_EARLY = ("counts", "keys", "values")
 
     counts: Tensor
     key_scales: Tensor | None = None  # [batch, heads, 1, head_dim], if the keys and values are int8
@@ -172,8 +172,8 @@ class AttendToSource(Attention):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttendToPast(Attention):
-    SETTLED = ("distances",)
+class SelfAttention(Attention):
+    READ_EARLY = ("distances",)
 
     distances: Tensor | Buffer  # as in AttentionMask
     places: int  # the last dimension of `distances`
@@ -182,7 +182,7 @@ class AttendToPast(Attention):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choose(Call):
+class Argmax(Call):
     WRITES = ("ids", "not_finite")
 
     logits: Tensor
@@ -192,7 +192,7 @@ class Choose(Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Rescore(Call):
-    """The best few of a rounded head's `logits`, scored again with the exact `weight` and put in order."""
+    """The best few of a quantised head's `logits`, scored again with the exact `weight` and put in order."""
 
     logits: Tensor | Buffer
     hidden: Tensor
@@ -213,7 +213,7 @@ class Rank(Rescore):
 
 @dataclass(frozen=True, kw_only=True)
 class Prove(Rescore):
-    """It takes the best by their upper bounds, and says how far no other id can come between them."""
+    """Rescores the ids with the best upper bounds. `proved` marks the ranks that no other id could take."""
 
     WRITES = ("logits", "ranked", "scores", "proved")
 
@@ -223,8 +223,8 @@ class Prove(Rescore):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Edits(Call):
-    """The inputs that `Rules` and `Scores` share. These three have the names of their graphs' tensors."""
+class LogitsCall(Call):
+    """The logits and the logits processors' inputs. Every field has the name of its graph's tensor."""
 
     logits: Tensor
     edit_ids: Tensor
@@ -234,8 +234,8 @@ class Edits(Call):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules(Edits):
-    """The graph `rules`, or with the further outputs, `choice`."""
+class ProcessedArgmax(LogitsCall):
+    """The best id after the logits processors: the role `rules`, or with the further outputs, `choice`."""
 
     WRITES = ("ruled_ids", "ruled_logprobs", "margins", "next_timestamps")
 
@@ -246,7 +246,7 @@ class Rules(Edits):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scores(Edits):
+class ProcessedTopK(LogitsCall):
     WRITES = ("top_ids", "top_scores", "top_logprobs", "target_logprobs", "mass", "tied")
 
     targets: Tensor

@@ -9,13 +9,13 @@ import numpy as np
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.calls import Buffer, Call, Norm, Operand, Weight
-from seqdraft.engines.fused.network import Network
+from seqdraft.engines.fused.network import NetworkSpec
 
 FLOAT = np.dtype(np.float32)
 GATE_HEADROOM = 2.0**6  # a gate's product that can pass fp16's range is stored this much smaller
 
 
-class Layers:
+class PlanBuilder:
     """Lists the calls of one stack over one block of tokens.
 
     A norm is never a call of its own where it can be the input of the next linear layer. So in a stack that
@@ -24,7 +24,7 @@ class Layers:
 
     def __init__(
         self,
-        network: Network,
+        network: NetworkSpec,
         side: str,
         tokens: Tensor,
         positions: Tensor | None = None,
@@ -36,7 +36,7 @@ class Layers:
         self.stack = architecture.encoder if side == "encoder" else architecture.decoder
         self.batch, self.length = tokens.shape
         self.count, self.attention_width = self.batch * self.length, self.stack.heads * self.stack.head_dim
-        self.stream = self._residual = self.buffer("stream", architecture.width, FLOAT)
+        self.hidden = self._residual = self.buffer("hidden states", architecture.width, FLOAT)
         self._queries = self.buffer("queries", self.attention_width)
         self._attended = self.buffer("attended", self.attention_width)
         embed = calls.Embed(
@@ -48,7 +48,7 @@ class Layers:
             last_position=(architecture.max_positions or 1) - 1,
             scale=(side == "encoder" and architecture.encoder_embedding_scale) or architecture.embedding_scale,
             width=architecture.width,
-            stream=self.stream,
+            result=self.hidden,
         )
         self.calls: list[Call] = [embed]
         self._pending = f"{side}.embedding_norm" if f"{side}.embedding_norm.weight" in network.weights else None
@@ -63,8 +63,8 @@ class Layers:
         return Weight(name, dtype) if name in self.network.weights else None
 
     def norm(self, name: str | None, **fields: Any) -> Norm:
-        """Of the stream, unless `fields` say otherwise. With no name it changes nothing."""
-        defaults: dict[str, Any] = {"stream": self.stream, "count": self.count, "width": self.architecture.width}
+        """Of the hidden states, unless `fields` say otherwise. A norm with no name changes nothing."""
+        defaults: dict[str, Any] = {"input": self.hidden, "count": self.count, "width": self.architecture.width}
         if name:
             defaults |= {"weight": self.weight(f"{name}.weight"), "bias": self.weight(f"{name}.bias")}
             defaults |= {"centred": self.architecture.norm == "layer", "epsilon": self.architecture.epsilon}
@@ -77,7 +77,7 @@ class Layers:
         self._apply_pending()
         return self.norm(f"{self.side}.final_norm", **fields)
 
-    def linear(self, x: Buffer | Norm, name: str, ending: Any, **fields: Any) -> None:
+    def linear(self, x: Buffer | Norm, name: str, epilogue: Any, **fields: Any) -> None:
         rows, inputs = self.network.weights.shape(f"{name}.weight")
         call = calls.Linear(
             input=x,
@@ -86,14 +86,14 @@ class Layers:
             count=x.count if isinstance(x, Norm) else self.count,
             length=self.length,
             inputs=inputs,
-            outputs=rows // 2 if ending == "gate" else rows,
-            ending=ending,
+            outputs=rows // 2 if epilogue == "gate" else rows,
+            epilogue=epilogue,
             activation=self.architecture.activation,
             **fields,
         )
         self.calls.append(call)
 
-    def listen(self, features: Tensor) -> None:
+    def convolutional_stem(self, features: Tensor) -> None:
         """Start from `features` [batch, frames, mels], in place of the tokens' embeddings."""
         width, (_, frames, mels) = self.architecture.width, features.shape
 
@@ -104,48 +104,48 @@ class Layers:
         inner, table = self.buffer("inner", 2 * width, FLOAT), self.weight("encoder.positions")
         self.calls[:1] = [
             convolve("conv1", input=features, channels=mels, stride=1, position_table=None, result=inner),
-            convolve("conv2", input=inner, channels=width, stride=2, position_table=table, result=self.stream),
+            convolve("conv2", input=inner, channels=width, stride=2, position_table=table, result=self.hidden),
         ]
 
-    def attend_within(self, layer: int, lengths: Tensor | None) -> None:
+    def encoder_attention(self, layer: int, lengths: Tensor | None) -> None:
         own = [self.buffer(name, self.attention_width) for name in ("keys", "values")]
         shared = self._project_self(layer, own, self.length, None)
-        self._attend(f"{self.side}.{layer}.self", calls.AttendWithin(**shared, counts=lengths))
+        self._attend(f"{self.side}.{layer}.self", calls.EncoderAttention(**shared, counts=lengths))
 
-    def attend_to_past(self, layer: int, cache: Sequence[Tensor], starts: Tensor, mask: calls.AttentionMask) -> None:
+    def self_attention(self, layer: int, cache: Sequence[Tensor], starts: Tensor, mask: calls.AttentionMask) -> None:
         shared = self._project_self(layer, cache, cache[0].shape[2], starts)
         ahead = self.network.drafter.block if self.network.drafter else 0
-        call = calls.AttendToPast(
+        call = calls.SelfAttention(
             **shared, distances=mask.distances, places=mask.keys, ahead=ahead, longest=self.network.longest
         )
         self._attend(f"{self.side}.{layer}.self", call)
 
-    def attend_to_source(self, layer: int, cache: Sequence[Tensor], lengths: Tensor, **scales: Any) -> None:
+    def cross_attention(self, layer: int, cache: Sequence[Tensor], lengths: Tensor, **scales: Any) -> None:
         name = f"{self.side}.{layer}.cross"
         self.linear(self._branch_input(name), f"{name}.q", "split", result=self._queries)
-        self._attend(name, calls.AttendToSource(**self._attention(cache, cache[0].shape[2]), counts=lengths, **scales))
+        self._attend(name, calls.CrossAttention(**self._attention(cache, cache[0].shape[2]), counts=lengths, **scales))
 
     def feed_forward(self, layer: int) -> None:
         name, architecture = f"{self.side}.{layer}.ffn", self.architecture
         inner = self.buffer("inner", self.network.weights.shape(f"{name}.out.weight")[1])
         overflows = architecture.gated and architecture.wide_activations and self.network.dtype == np.float16
-        headroom, ending = GATE_HEADROOM if overflows else 1.0, "gate" if architecture.gated else "activate"
-        self.linear(self._branch_input(name), f"{name}.in", ending, result=inner, scale=1 / headroom)
-        sums = {"result": self.stream, "residual": self._residual, "scale": headroom}
+        headroom, epilogue = GATE_HEADROOM if overflows else 1.0, "gate" if architecture.gated else "activate"
+        self.linear(self._branch_input(name), f"{name}.in", epilogue, result=inner, scale=1 / headroom)
+        sums = {"result": self.hidden, "residual": self._residual, "scale": headroom}
         self.linear(
-            inner, f"{name}.out", "add", rectified=ending == "activate" and architecture.activation == "relu", **sums
+            inner, f"{name}.out", "add", after_relu=epilogue == "activate" and architecture.activation == "relu", **sums
         )
 
     def _apply_pending(self) -> None:
         if self._pending:
-            self.calls.append(self.norm(self._pending, kept=self.stream))
+            self.calls.append(self.norm(self._pending, kept=self.hidden))
         self._pending = None
 
     def _branch_input(self, name: str) -> Norm:
         if self.architecture.norm_first:
             return self.norm(f"{name}.norm")
         earlier, self._pending = self._pending, f"{name}.norm"
-        self._residual = self.buffer("normalised", self.architecture.width, FLOAT) if earlier else self.stream
+        self._residual = self.buffer("normalised", self.architecture.width, FLOAT) if earlier else self.hidden
         return self.norm(earlier, kept=self._residual if earlier else None)
 
     def _project_self(
@@ -169,4 +169,4 @@ class Layers:
 
     def _attend(self, name: str, call: Call) -> None:
         self.calls.append(call)
-        self.linear(self._attended, f"{name}.out", "add", result=self.stream, residual=self._residual)
+        self.linear(self._attended, f"{name}.out", "add", result=self.hidden, residual=self._residual)

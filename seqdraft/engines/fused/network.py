@@ -15,7 +15,7 @@ from seqdraft.engines.fused.weights import StoredWeights, shortlist_tables
 
 
 @dataclass(frozen=True, eq=False)
-class Network:
+class NetworkSpec:
     architecture: Architecture
     weights: StoredWeights
     dtype: np.dtype  # of the activations between kernels, and of the caches
@@ -23,12 +23,12 @@ class Network:
     drafter: drafters.DrafterConfig | None = None
 
 
-def read_model(bundle: Bundle) -> Network:
+def read_model(bundle: Bundle) -> NetworkSpec:
     manifest, weights = bundle.manifest, StoredWeights(bundle.weights)
-    return Network(manifest.architecture, weights, float_type(manifest.precision), aligned(manifest.capacity.cache))
+    return NetworkSpec(manifest.architecture, weights, float_type(manifest.precision), aligned(manifest.capacity.cache))
 
 
-def read_network(bundle: Bundle, folder: Path) -> Network | None:
+def read_network(bundle: Bundle, folder: Path) -> NetworkSpec | None:
     """`folder` is the bundle's or a drafter's. -> None for a drafter of a design that has no plan"""
     model = read_model(bundle)
     if folder == bundle.path:
@@ -43,8 +43,8 @@ def read_network(bundle: Bundle, folder: Path) -> Network | None:
     return replace(model, architecture=config.architecture(model.architecture), weights=weights, drafter=config)
 
 
-def network_for(bundle: Bundle, role: str) -> Network:
-    """On a CPU. The twin and the shortlist have the rounded weights that an fp32 bundle keeps for them."""
+def network_for(bundle: Bundle, role: str) -> NetworkSpec:
+    """On a CPU. The twin and the shortlist read the quantised weights that an fp32 bundle keeps."""
     model = read_model(bundle)
     if role not in ("twin", "shortlist"):
         return model

@@ -9,26 +9,26 @@ import numpy as np
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.calls import Buffer, Call, Norm, Operand, Weight
-from seqdraft.engines.fused.layers import FLOAT, Layers
-from seqdraft.engines.fused.network import Network
+from seqdraft.engines.fused.layers import FLOAT, PlanBuilder
+from seqdraft.engines.fused.network import NetworkSpec
 
 Tensors = Mapping[str, Tensor]
 INT32 = np.dtype(np.int32)
 
 
-def plan(network: Network, role: str, tensors: Tensors) -> list[Call]:
+def plan(network: NetworkSpec, role: str, tensors: Tensors) -> list[Call]:
     """`tensors` has the graph's inputs and outputs, by their names in it."""
     listed = ROLES[role](network, tensors)
-    check_settled(listed)
+    check_early_reads(listed)
     return listed
 
 
-def has_plan(network: Network, role: str) -> bool:
+def has_plan(network: NetworkSpec, role: str) -> bool:
     """On a GPU. An encoder of audio always has one large shape, which the graph's products suit."""
     return role in ROLES and not (role == "encoder" and network.architecture.audio)
 
 
-def inexpressible(network: Network) -> str | None:
+def unsupported_feature(network: NetworkSpec) -> str | None:
     """What the network has that no call does."""
     model, stacks = network.architecture, (network.architecture.encoder, network.architecture.decoder)
     features = {
@@ -42,10 +42,10 @@ def inexpressible(network: Network) -> str | None:
     return next((f"it has {name}" for name, present in features.items() if present), None)
 
 
-def check_settled(listed: Sequence[Call]) -> None:
-    """Any call may still be running when a later one starts. So none may write what another reads early."""
+def check_early_reads(listed: Sequence[Call]) -> None:
+    """On a GPU, a call may start while earlier calls still run. So no call may write what another reads early."""
     written = {operand for call in listed for operand in call.written()}
-    for early in {operand for call in listed for operand in call.settled()}:
+    for early in {operand for call in listed for operand in call.read_early()}:
         if any(_overlap(early, operand) for operand in written):
             raise AssertionError(f"The plan writes {early}, which one of its calls may read too soon.")
 
@@ -57,12 +57,12 @@ def _overlap(first: Operand, second: Operand) -> bool:
     return first[0] == second[0]
 
 
-def _encoder(network: Network, tensors: Tensors) -> list[Call]:
-    layers, decoder = Layers(network, "encoder", tensors["source"]), network.architecture.decoder
+def _encoder(network: NetworkSpec, tensors: Tensors) -> list[Call]:
+    layers, decoder = PlanBuilder(network, "encoder", tensors["source"]), network.architecture.decoder
     if network.architecture.audio:
-        layers.listen(tensors["features"])
+        layers.convolutional_stem(tensors["features"])
     for layer in range(layers.stack.layers):
-        layers.attend_within(layer, tensors.get("source_lengths"))
+        layers.encoder_attention(layer, tensors.get("source_lengths"))
         layers.feed_forward(layer)
     memory = layers.last_norm(kept=tensors["memory"])
     for layer in range(decoder.layers):
@@ -76,54 +76,57 @@ def _encoder(network: Network, tensors: Tensors) -> list[Call]:
     return layers.calls
 
 
-def _verify(network: Network, tensors: Tensors) -> list[Call]:
-    return [*_to_logits(network, tensors, "head"), _choose(tensors)]
+def _verify(network: NetworkSpec, tensors: Tensors) -> list[Call]:
+    return [*_to_logits(network, tensors, "head"), _argmax(tensors)]
 
 
-def _body(network: Network, tensors: Tensors) -> list[Call]:
+def _body(network: NetworkSpec, tensors: Tensors) -> list[Call]:
     layers, hidden = _to_hidden(network, tensors)
     return [*layers.calls, hidden]
 
 
-def _head(network: Network, tensors: Tensors) -> list[Call]:
-    return [_from_hidden(network, tensors, "head", tensors["logits"]), _choose(tensors)]
+def _head(network: NetworkSpec, tensors: Tensors) -> list[Call]:
+    return [_from_hidden(network, tensors, "head", tensors["logits"]), _argmax(tensors)]
 
 
-def _choose(tensors: Tensors) -> Call:
-    return calls.Choose(logits=tensors["logits"], ids=tensors["ids"], not_finite=tensors["not_finite"])
+def _argmax(tensors: Tensors) -> Call:
+    return calls.Argmax(logits=tensors["logits"], ids=tensors["ids"], not_finite=tensors["not_finite"])
 
 
-def _twin(network: Network, tensors: Tensors) -> list[Call]:
+def _twin(network: NetworkSpec, tensors: Tensors) -> list[Call]:
     """As export/graphs/cpu/twin.py defines it, but with a coarser head to find the few ids that are scored exactly."""
     rank = calls.Rank(**_rescoring(network, tensors), logits=tensors["logits"], logprobs=tensors["ranked_logprobs"])
     return [*_to_logits(network, tensors, "head.coarse"), rank]
 
 
-def _shortlist(network: Network, tensors: Tensors) -> list[Call]:
+def _shortlist(network: NetworkSpec, tensors: Tensors) -> list[Call]:
     """As export/graphs/cpu/shortlist.py defines it."""
     shared, (batch, length, _) = _rescoring(network, tensors), tensors["hidden"].shape
     logits = Buffer("logits", batch * length * shared["vocabulary"], FLOAT)
-    rough = _from_hidden(network, tensors, "shortlist", logits)  # the head's bias is in the bound
+    approximate = _from_hidden(network, tensors, "shortlist", logits)  # the head's bias is in the bound
     smoothing, bound = Weight("head.smoothing", FLOAT), Weight("shortlist.bound", FLOAT)
-    return [rough, calls.Prove(**shared, logits=logits, smoothing=smoothing, bound=bound, proved=tensors["proved"])]
+    return [
+        approximate,
+        calls.Prove(**shared, logits=logits, smoothing=smoothing, bound=bound, proved=tensors["proved"]),
+    ]
 
 
-def _from_hidden(network: Network, tensors: Tensors, head: str, logits: Operand) -> Call:
+def _from_hidden(network: NetworkSpec, tensors: Tensors, head: str, logits: Operand) -> Call:
     architecture, (batch, length, width) = network.architecture, tensors["hidden"].shape
     return calls.Linear(
-        input=Norm(stream=tensors["hidden"], count=batch * length, width=width, scale=architecture.output_scale),
+        input=Norm(input=tensors["hidden"], count=batch * length, width=width, scale=architecture.output_scale),
         weight=Weight(f"{head}.weight", network.dtype),
         bias=Weight(f"{head}.bias", FLOAT) if f"{head}.bias" in network.weights else None,
         count=batch * length,
         length=length,
         inputs=width,
         outputs=architecture.decoder.vocab_size,
-        ending="add",
+        epilogue="add",
         result=logits,
     )
 
 
-def _rescoring(network: Network, tensors: Tensors) -> dict[str, Any]:
+def _rescoring(network: NetworkSpec, tensors: Tensors) -> dict[str, Any]:
     return {
         "hidden": tensors["hidden"],
         "scale": network.architecture.output_scale,
@@ -135,29 +138,31 @@ def _rescoring(network: Network, tensors: Tensors) -> dict[str, Any]:
     }
 
 
-def _to_hidden(network: Network, tensors: Tensors) -> tuple[Layers, Norm]:
+def _to_hidden(network: NetworkSpec, tensors: Tensors) -> tuple[PlanBuilder, Norm]:
     """The decoder's calls, and its last norm. That keeps `hidden` unscaled, and scales only what a head reads."""
     tokens, keys = tensors["tokens"], tensors["parents"].shape[1]
     mask = calls.AttentionMask(Buffer("distances", math.prod(tokens.shape) * keys, INT32), keys)
-    layers = Layers(network, "decoder", tokens, ancestry=calls.Ancestry(tensors["starts"], tensors["parents"], mask))
+    layers = PlanBuilder(
+        network, "decoder", tokens, ancestry=calls.Ancestry(tensors["starts"], tensors["parents"], mask)
+    )
     _decode(layers, tensors, mask)
     return layers, layers.last_norm(kept=tensors["hidden"], scale=network.architecture.output_scale)
 
 
-def _to_logits(network: Network, tensors: Tensors, head: str) -> list[Call]:
+def _to_logits(network: NetworkSpec, tensors: Tensors, head: str) -> list[Call]:
     layers, hidden = _to_hidden(network, tensors)
     layers.linear(hidden, head, "add", result=tensors["logits"], bias=layers.weight("head.bias"))
     return layers.calls
 
 
-def _decode(layers: Layers, tensors: Tensors, mask: calls.AttentionMask, prefix: str = "") -> None:
+def _decode(layers: PlanBuilder, tensors: Tensors, mask: calls.AttentionMask, prefix: str = "") -> None:
     for layer in range(layers.stack.layers):
-        layers.attend_to_past(layer, _cache(tensors, f"{prefix}self.{layer}"), tensors["starts"], mask)
+        layers.self_attention(layer, _cache(tensors, f"{prefix}self.{layer}"), tensors["starts"], mask)
         source, scales = f"{prefix}cross.{layer}", {}
         if f"rough.{layer}.key" in tensors:
             source = f"rough.{layer}"
             scales = {f"{part}_scales": tensors[f"{source}.{part}.scale"] for part in ("key", "value")}
-        layers.attend_to_source(layer, _cache(tensors, source), tensors["source_lengths"], **scales)
+        layers.cross_attention(layer, _cache(tensors, source), tensors["source_lengths"], **scales)
         layers.feed_forward(layer)
 
 
@@ -165,28 +170,28 @@ def _cache(tensors: Tensors, name: str) -> tuple[Tensor, Tensor]:
     return tensors[f"{name}.key"], tensors[f"{name}.value"]
 
 
-def _draft(network: Network, tensors: Tensors) -> list[Call]:
+def _draft(network: NetworkSpec, tensors: Tensors) -> list[Call]:
     """A trained drafter, as export/graphs/drafters.py defines it."""
     config, picks, states, stated = network.drafter, tensors["picks"], tensors["states"], tensors["stated"]
     assert config is not None
-    layers, count = Layers(network, "decoder", tensors["tokens"], tensors.get("positions")), math.prod(picks.shape)
-    state = Norm(stream=states, count=layers.count, width=states.shape[1], picks=tensors["state_places"])
+    layers, count = PlanBuilder(network, "decoder", tensors["tokens"], tensors.get("positions")), math.prod(picks.shape)
+    state = Norm(input=states, count=layers.count, width=states.shape[1], picks=tensors["state_places"])
     if config.attention_layers:
-        layers.linear(state, "state", "add", result=layers.stream, residual=layers.stream, starts=stated)
+        layers.linear(state, "state", "add", result=layers.hidden, residual=layers.hidden, starts=stated)
         # A masked drafter's tokens also attend to later ones, so the host gives every drafter its mask.
         mask = calls.AttentionMask(tensors["distances"], tensors["distances"].shape[2])
         _decode(layers, tensors, mask, f"{config.kind}.")
-        outputs, pitch = layers.stream, layers.length
+        outputs, pitch = layers.hidden, layers.length
     else:
         from_state, inner = layers.buffer("from state", 2 * config.ffn, FLOAT), layers.buffer("inner", config.ffn)
         outputs, pitch = layers.buffer("heads", config.block * config.width, FLOAT), config.block
         layers.linear(state, "heads.state", "add", result=from_state, starts=stated)
         layers.linear(layers.norm(None), "heads.token", "gate", result=inner, residual=from_state)
-        layers.linear(state, "state", "add", result=layers.stream, residual=layers.stream, starts=stated)
-        layers.linear(inner, "heads.out", "add", result=outputs, residual=layers.stream)
+        layers.linear(state, "state", "add", result=layers.hidden, residual=layers.hidden, starts=stated)
+        layers.linear(inner, "heads.out", "add", result=outputs, residual=layers.hidden)
     listed = len(config.shortlist)
     hidden, logits = Buffer("hidden", count * config.width, FLOAT), Buffer("logits", count * (listed + 1), FLOAT)
-    picked = layers.last_norm(stream=outputs, count=count, picks=picks, pitch=pitch, kept=hidden)
+    picked = layers.last_norm(input=outputs, count=count, picks=picks, pitch=pitch, kept=hidden)
     layers.linear(picked, "head", "add", result=logits)
     alternatives = calls.Alternatives(
         logits=logits,
@@ -203,7 +208,7 @@ def _draft(network: Network, tensors: Tensors) -> list[Call]:
     return [*layers.calls, alternatives]
 
 
-ROLES: dict[str, Callable[[Network, Tensors], list[Call]]] = {
+ROLES: dict[str, Callable[[NetworkSpec, Tensors], list[Call]]] = {
     "encoder": _encoder,
     "verify": _verify,
     "body": _body,
@@ -211,8 +216,8 @@ ROLES: dict[str, Callable[[Network, Tensors], list[Call]]] = {
     "twin": _twin,
     "shortlist": _shortlist,
     "draft": _draft,
-    "rules": lambda _, tensors: [calls.Rules(**tensors)],
-    "choice": lambda _, tensors: [calls.Rules(**tensors)],
-    "scores": lambda _, tensors: [calls.Scores(**tensors)],
+    "rules": lambda _, tensors: [calls.ProcessedArgmax(**tensors)],
+    "choice": lambda _, tensors: [calls.ProcessedArgmax(**tensors)],
+    "scores": lambda _, tensors: [calls.ProcessedTopK(**tensors)],
     "splice": lambda _, tensors: [calls.Splice(**tensors)],
 }

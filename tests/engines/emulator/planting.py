@@ -10,7 +10,7 @@ ATTENTION = ("queries", "result", "keys", "values", "bias", "counts", "distances
 ARRAYS = {
     "linear": LINEAR,
     "tiled_linear": LINEAR,
-    **dict.fromkeys(("attend_within", "attend_to_source", "attend_to_past"), ATTENTION),
+    **dict.fromkeys(("encoder_attention", "cross_attention", "self_attention"), ATTENTION),
     "scores": (144, "targets", "last_kept", "beams", "tied", "top_ids", "top_scores", "top_logprobs", 16, "mass"),
     "alternatives": (112, "ids"),
 }

@@ -69,18 +69,18 @@ static void load_transposed(unsigned (&pairs)[4], Span<half> source, int at) {
     memcpy(pairs, pause_at(AT_TRANSPOSE).a, 16);
 }
 
-template <class T> T from_lane(T value, int flip) {
+template <class T> T shuffle_xor(T value, int flip) {
     own_fiber().value = bits_as<unsigned long long>(value), own_fiber().flip = flip;
     return bits_as<T>(pause_at(AT_SHUFFLE).value);
 }
 
-static unsigned lanes_where(bool condition) {
+static unsigned ballot(bool condition) {
     own_fiber().value = condition;
     return pause_at(AT_BALLOT).value;
 }
 
-static int count_up(Span<int> counters, int at) { return counters.place(at, WRITE)++; }
-static void set_bits(Span<unsigned> words, int at, unsigned bits) { words.place(at, WRITE) |= bits; }
+static int atomic_increment(Span<int> counters, int at) { return counters.place(at, WRITE)++; }
+static void atomic_or(Span<unsigned> words, int at, unsigned bits) { words.place(at, WRITE) |= bits; }
 
 static bool last_to_arrive(Span<unsigned> counters, Int at, unsigned expected) {
     __syncthreads();
@@ -95,13 +95,13 @@ static bool last_to_arrive(Span<unsigned> counters, Int at, unsigned expected) {
 }
 
 // The target is spoilt at once, and gets its values only when it is waited for.
-static void start_copy(Span<half> target, int to, Span<half> source, unsigned from, bool present) {
+static void copy_async(Span<half> target, int to, Span<half> source, unsigned from, bool present) {
     char* bytes = target.place<Eight>(to, WRITE).bytes;
     memset(bytes, 0xff, 16);
     own_fiber().copies.push_back({bytes, present ? source.place<Eight>(from, READ).bytes : nullptr, own_fiber().groups});
 }
 
-static void end_copy_group() { own_fiber().groups++; }
+static void commit_copies() { own_fiber().groups++; }
 
 template <int PENDING> void wait_for_copies() {
     std::vector<Copy>& copies = own_fiber().copies;
@@ -109,8 +109,8 @@ template <int PENDING> void wait_for_copies() {
         copies[0].source ? memcpy(copies[0].target, copies[0].source, 16) : memset(copies[0].target, 0, 16);
 }
 
-static void let_next_start() {}
-static void wait_for_previous() { own_fiber().waited = true; }
+static void launch_dependents() {}
+static void wait_for_dependencies() { own_fiber().waited = true; }
 
 // What the double of the driver needs of a kernel: the function that its symbol names, and a way to call it.
 struct Entry { void* function; void (*body)(const void*); Int argument_bytes; };

@@ -56,7 +56,12 @@ def main_loop(kernel, folder):
 
 @pytest.mark.parametrize(
     ("kernel", "most"),
-    [(ENCODER_TILES[0].kernel, 3), (DECODER_TILES[0].kernel, 3), ("attend_within<64>", 10), ("attend_within<128>", 10)],
+    [
+        (ENCODER_TILES[0].kernel, 3),
+        (DECODER_TILES[0].kernel, 3),
+        ("encoder_attention<64>", 10),
+        ("encoder_attention<128>", 10),
+    ],
 )
 def test_instructions_for_each_tensor_core_product(kernel, most, shared_cubins, tmp_path):
     loop = main_loop(kernel, tmp_path)

@@ -9,7 +9,7 @@ import pytest
 from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.fused.cuda import probe
 from seqdraft.engines.fused.cuda.launches import kernel_names
-from seqdraft.engines.fused.cuda.verdict import Verdict
+from seqdraft.engines.fused.cuda.verdict import ProbeVerdict
 from tests.engines.double.driver import Driver
 from tests.engines.double.kernel import Kernel
 from tests.engines.emulator.planting import after_each
@@ -34,7 +34,7 @@ def judged(fused_bundle, emulated, monkeypatch):
 
 
 def test_sound_kernels_pass_with_every_drafter_and_all_are_tried(judged, drafted_bundle, emulated):
-    assert judged(drafted_bundle()) == Verdict(None)
+    assert judged(drafted_bundle()) == ProbeVerdict(None)
     assert set(emulated.device.emulator.launched) == set(kernel_names([32]))
 
 
@@ -50,7 +50,7 @@ def test_kernels_that_win_at_one_batch_size_are_kept():
 
 
 def test_a_slow_encoder_counts(judged, emulated):
-    after_each(emulated, "attend_within", lambda _: emulated.device.emulator.launched.extend(["waiting"] * 5000))
+    after_each(emulated, "encoder_attention", lambda _: emulated.device.emulator.launched.extend(["waiting"] * 5000))
     assert "slower" in judged().problem
 
 
@@ -95,7 +95,7 @@ DISAGREEMENTS = {
     "top_ids": ("scores", partial(shifted, "top_ids", np.int32), "fp16", "top_ids differ"),
     "top_logprobs": ("scores", partial(scaled, "top_logprobs"), "fp16", "top_logprobs differ"),
     "mass": ("scores", partial(scaled, "mass"), "fp16", "mass differ"),
-    "a long past": ("attend_to_past", wrong_after_64_keys, "fp16", "for a tree after a long output"),
+    "a long past": ("self_attention", wrong_after_64_keys, "fp16", "for a tree after a long output"),
 }
 
 
@@ -122,9 +122,9 @@ def flip_low_bits(argument):
 @pytest.mark.parametrize(
     ("kernel", "where", "message"),
     [
-        ("attend_to_source", lambda argument: argument.grid[2] > 1, "changed with its batch"),
-        ("attend_to_past", lambda argument: argument.attention.length > 1, "between a tree and a plain step"),
-        ("attend_to_past", lambda _: next(LAUNCHES) == 15, "two runs gave different"),
+        ("cross_attention", lambda argument: argument.grid[2] > 1, "changed with its batch"),
+        ("self_attention", lambda argument: argument.attention.length > 1, "between a tree and a plain step"),
+        ("self_attention", lambda _: next(LAUNCHES) == 15, "two runs gave different"),
     ],
     ids=["batch", "tree", "now and then"],
 )

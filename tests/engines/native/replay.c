@@ -31,7 +31,7 @@ static void replay(Context *context, int64_t count) {
 
 // Nothing else here packs weights. This is for the sanitizers, with columns that end within a group.
 static void pack_something(int64_t columns, bool gated) {
-    const size_t rows = 264, padded = (size_t)(parts(columns, PADDING) * PADDING);
+    const size_t rows = 264, padded = (size_t)(ceil_div(columns, PADDING) * PADDING);
     int8_t *stored = calloc(rows, (size_t)columns), *panels = calloc(rows, padded);
     int32_t *sums = calloc(padded, sizeof *sums);
     seqdraft_pack(stored, (int64_t)rows, columns, 8, gated, panels, sums);

@@ -10,12 +10,12 @@ from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.calls import Buffer, Call, Operand, Weight
 from seqdraft.engines.fused.cpu.packing import HEADS
 from seqdraft.engines.fused.layers import FLOAT
-from seqdraft.engines.fused.network import Network
+from seqdraft.engines.fused.network import NetworkSpec
 
 Need = tuple[Operand | None, int]  # its number of values in a plan for one token
 
 
-def check_bounds(network: Network, listed: Sequence[Call]) -> None:
+def check_bounds(network: NetworkSpec, listed: Sequence[Call]) -> None:
     for call in listed:
         for operand, count in _needs(call, network):
             if operand is None:
@@ -26,7 +26,7 @@ def check_bounds(network: Network, listed: Sequence[Call]) -> None:
                 raise damaged(network.weights.path.parent, f"the size of {name} does not fit the manifest")
 
 
-def _size(operand: Operand, network: Network) -> int:
+def _size(operand: Operand, network: NetworkSpec) -> int:
     if isinstance(operand, Buffer):
         return operand.size
     if isinstance(operand, Tensor):
@@ -34,7 +34,7 @@ def _size(operand: Operand, network: Network) -> int:
     return math.prod(network.weights.shape(operand.name)) * (operand.name in network.weights)
 
 
-def _needs(call: Call, network: Network) -> Iterator[Need]:
+def _needs(call: Call, network: NetworkSpec) -> Iterator[Need]:
     match call:
         case calls.Embed():
             stack = getattr(network.architecture, call.table.name.partition(".")[0])
@@ -44,14 +44,14 @@ def _needs(call: Call, network: Network) -> Iterator[Need]:
             yield from ((call.weight, call.outputs * 3 * call.channels), (call.bias, call.outputs))
             yield call.position_table, call.frames // 2 * call.outputs
         case calls.Norm():
-            yield from ((each, call.width) for each in (call.stream, call.weight, call.bias, call.kept))
+            yield from ((each, call.width) for each in (call.input, call.weight, call.bias, call.kept))
         case calls.Linear():
             yield from _linear_needs(call, network)
         case calls.Attention():
             scales = (getattr(call, name, None) for name in ("key_scales", "value_scales"))
             yield from ((each, call.heads * call.head_dim) for each in (call.keys, call.values, *scales))
             yield call.bias, call.heads * (2 * call.reach + 1)
-        case calls.Scores():
+        case calls.ProcessedTopK():
             vocabulary = network.architecture.decoder.vocab_size
             yield call.logits, vocabulary
             yield from (
@@ -63,11 +63,11 @@ def _needs(call: Call, network: Network) -> Iterator[Need]:
             yield from ((call.logits, call.vocabulary), (getattr(call, "bound", None), 3 * call.vocabulary))
 
 
-def _linear_needs(call: calls.Linear, network: Network) -> Iterator[Need]:
-    columns, name = call.outputs * (2 if call.ending == "gate" else 1), call.weight.name.removesuffix(".weight")
+def _linear_needs(call: calls.Linear, network: NetworkSpec) -> Iterator[Need]:
+    columns, name = call.outputs * (2 if call.epilogue == "gate" else 1), call.weight.name.removesuffix(".weight")
     if isinstance(call.input, calls.Norm):
         yield from _needs(call.input, network)
-    yield call.input.stream if isinstance(call.input, calls.Norm) else call.input, call.inputs
+    yield call.input.input if isinstance(call.input, calls.Norm) else call.input, call.inputs
     yield from ((call.weight, columns * call.inputs), (call.bias, columns))
     if network.weights.locate(call.weight.name)[1].dtype != FLOAT:
         yield Weight(f"{name}.scale", FLOAT), columns

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.fused.cpu.library import instruction_sets
-from seqdraft.engines.fused.network import Network, read_model
-from seqdraft.engines.fused.plan import inexpressible
+from seqdraft.engines.fused.network import NetworkSpec, read_model
+from seqdraft.engines.fused.plan import unsupported_feature
 from seqdraft.errors import SeqdraftError
 
 ROLES = {"int8": ("encoder", "verify", "scores"), "fp32": ("encoder", "body", "head", "twin", "shortlist", "scores")}
@@ -20,7 +20,7 @@ def obstacle(bundle: Bundle, sets: Sequence[str]) -> str | None:
     if not sets:
         return "this processor has neither AVX2 nor Arm's dot products"
     network = read_model(bundle)
-    return inexpressible(network) or _misfit(network)
+    return unsupported_feature(network) or _unsupported_size(network)
 
 
 def covered_roles(bundle: Bundle, sets: Sequence[str]) -> list[str]:
@@ -45,7 +45,7 @@ def describe(bundle: Bundle, sets: Sequence[str] | None = None) -> str:
     return f"fused kernels ({sets[0]}){exception}"
 
 
-def _misfit(network: Network) -> str | None:
+def _unsupported_size(network: NetworkSpec) -> str | None:
     """A size that the kernels do not take."""
     model = network.architecture
     stacks = {"encoder": model.encoder, "decoder": model.decoder}

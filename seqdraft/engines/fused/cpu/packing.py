@@ -26,7 +26,7 @@ class Packed(NamedTuple):
     bits: int  # of a weight. Only integers have the fields below
     scales: np.ndarray | None = None  # [padded outputs]
     sums: np.ndarray | None = None
-    balance: np.ndarray | None = None  # [inputs]: multiplies the input before it is rounded
+    smoothing: np.ndarray | None = None  # [inputs]: multiplies the input before quantisation, as in SmoothQuant
     shift: np.ndarray | None = None  # [inputs]: its product with that input is added to every output
 
 
@@ -60,7 +60,7 @@ class PackedWeights:
         return self._packed[key]
 
     def _pack(self, layer: calls.Linear, panels: np.ndarray) -> Packed:
-        name, gated = layer.weight.name.removesuffix(".weight"), layer.ending == "gate"
+        name, gated = layer.weight.name.removesuffix(".weight"), layer.epilogue == "gate"
         (file, tensor), columns = self._stored.locate(layer.weight.name), layer.outputs * (1 + gated)
         bias = _by_packed_column(self._stored[layer.bias.name] if layer.bias else np.zeros(columns), gated)
         if tensor.dtype == np.float32:
@@ -72,12 +72,12 @@ class PackedWeights:
         packed = Packed(panels, bias, bits, _by_packed_column(self._stored[f"{name}.scale"], gated), sums)
         if name not in HEADS:
             return packed._replace(
-                balance=self.floats(f"{name}.balance") if f"{name}.balance" in self._stored else None
+                smoothing=self.floats(f"{name}.balance") if f"{name}.balance" in self._stored else None
             )
         shift = self.floats("head.shift.weight").reshape(-1)
         if "head.shift.scale" in self._stored:
             shift = shift * self.floats("head.shift.scale")
-        return packed._replace(balance=self.floats("head.smoothing"), shift=shift)
+        return packed._replace(smoothing=self.floats("head.smoothing"), shift=shift)
 
 
 def _pack_floats(file: HeldFile, tensor: StoredTensor, gated: bool, panels: np.ndarray) -> None:

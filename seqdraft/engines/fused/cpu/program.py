@@ -12,23 +12,23 @@ from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.calls import Buffer, Call, Operand, Weight
 from seqdraft.engines.fused.cpu.bounds import check_bounds
 from seqdraft.engines.fused.cpu.packing import PackedWeights
-from seqdraft.engines.fused.network import Network
+from seqdraft.engines.fused.network import NetworkSpec
 from seqdraft.engines.fused.plan import plan
 
 # As kernels/program.h has them.
 KINDS = (
     *(calls.Embed, calls.Norm, calls.Linear),
-    *(calls.AttendWithin, calls.AttendToSource, calls.AttendToPast),
-    *(calls.Choose, calls.Rank, calls.Prove, calls.Scores, calls.Convolve),
+    *(calls.EncoderAttention, calls.CrossAttention, calls.SelfAttention),
+    *(calls.Argmax, calls.Rank, calls.Prove, calls.ProcessedTopK, calls.Convolve),
 )
-ENDINGS, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
+EPILOGUES, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
 MOST_BUFFERS, CALL_FIELDS = 8, 27
 
 Field = Operand | np.ndarray | None | int | float
 
 
 class CompiledPlan:
-    def __init__(self, graph: Graph, network: Network) -> None:
+    def __init__(self, graph: Graph, network: NetworkSpec) -> None:
         names, signature = graph.inputs + graph.outputs, graph.signature
         self._stored, self._weights = network.weights, PackedWeights.of(network.weights)
         self.file: HeldFile | None = None  # that a run reads rows from
@@ -54,7 +54,7 @@ class CompiledPlan:
         assert len(self._buffers) <= MOST_BUFFERS
         windows = [call.channels for call in listed if isinstance(call, calls.Convolve)]
         widest = max([*(layer.inputs for layer in layers), *windows], default=0)
-        scored = max([call.logits.shape[-1] for call in listed if isinstance(call, calls.Scores)], default=0)
+        scored = max([call.logits.shape[-1] for call in listed if isinstance(call, calls.ProcessedTopK)], default=0)
         places = tensors.get("counts"), tensors.get("starts"), tensors.get("parents")
         header = self._struct(*sizes, len(names), widest, scored, *places, len(listed))
         self.code = b"".join([header, *body])
@@ -76,27 +76,27 @@ class CompiledPlan:
         match call:
             case calls.Embed():
                 table = self._stored.locate(call.table.name)[1]
-                fields = call.tokens, *self._rows(call.table), call.position_table, call.stream
+                fields = call.tokens, *self._rows(call.table), call.position_table, call.result
                 return *fields, table.dtype == np.float16, *table.shape, call.last_position, float(call.scale)
             case calls.Convolve():
                 fields = call.input, call.weight, call.bias, call.position_table, call.result
                 return *fields, call.frames, call.channels, call.outputs, call.stride
             case calls.Norm():
-                fields = call.stream, call.weight, call.bias, call.kept, call.width, call.centred
+                fields = call.input, call.weight, call.bias, call.kept, call.width, call.centred
                 return *fields, float(call.epsilon), float(call.scale)
             case calls.Linear():
                 x, packed = call.input, self._packed[call.weight]
-                x = x if isinstance(x, calls.Norm) else calls.Norm(stream=x, count=call.count, width=call.inputs)
+                x = x if isinstance(x, calls.Norm) else calls.Norm(input=x, count=call.count, width=call.inputs)
                 fields = *self._fields(x), *packed, call.residual, call.result, call.keys, call.values, call.starts
-                kinds = ENDINGS.index(call.ending), ACTIVATIONS.index(call.activation)
-                return *fields, call.outputs, call.rectified, *kinds, call.key_width, call.head_dim
+                kinds = EPILOGUES.index(call.epilogue), ACTIVATIONS.index(call.activation)
+                return *fields, call.outputs, call.after_relu, *kinds, call.key_width, call.head_dim
             case calls.Attention():
                 key_scales, value_scales, counts = _own(call, "key_scales", "value_scales", "counts")
                 fields = call.queries, call.keys, call.values, key_scales, value_scales, call.bias, counts, call.result
                 return *fields, call.heads, call.head_dim, call.reach, float(call.scale)
-            case calls.Choose():
+            case calls.Argmax():
                 return call.logits, call.ids, call.not_finite, call.logits.shape[-1]
-            case calls.Scores():
+            case calls.ProcessedTopK():
                 fields = call.logits, call.edit_ids, call.edit_biases, call.edit_penalties
                 fields += call.targets, call.last_kept, call.beams, call.top_ids, call.top_scores, call.top_logprobs
                 fields += call.target_logprobs, call.mass, call.tied

@@ -4,7 +4,7 @@
 constexpr int SEGMENT_KEYS = 256;  // keys of a source for one block. Fixed, so that the bits do not depend on the batch
 
 // A decoder's queries over the source. Each segment of it has a block, and the last of those to finish joins them.
-template <int DIM> KERNEL(ATTENTION_THREADS, 2) attend_to_source(Attention a) {
+template <int DIM> KERNEL(ATTENTION_THREADS, 2) cross_attention(Attention a) {
     const int segments = ceil_div(a.capacity, SEGMENT_KEYS);
     const int segment = blockIdx.x % segments, tile = blockIdx.x / segments;
     const int head = blockIdx.y, row = blockIdx.z, first_query = tile * a.tile,
@@ -14,7 +14,7 @@ template <int DIM> KERNEL(ATTENTION_THREADS, 2) attend_to_source(Attention a) {
         return read_chunk<DIM>(a, row, head, [&](int key) { return first + key < end ? first + key : -1; });
     };
 
-    let_next_start();
+    launch_dependents();
     Chunk<DIM> chunk = read(begin + warp() * 16);
     for (int key = begin + ATTENTION_WARPS * 16 + thread(); key < end; key += ATTENTION_THREADS) {
         UNROLL for (int channel = 0; channel < DIM; channel += 32) {
@@ -22,7 +22,7 @@ template <int DIM> KERNEL(ATTENTION_THREADS, 2) attend_to_source(Attention a) {
             a.keys.prefetch(at), a.values.prefetch(at);
         }
     }
-    wait_for_previous();
+    wait_for_dependencies();
     if (begin >= count) return;
 
     OnlineSoftmax<DIM> softmax(a, row, head, first_query, queries);
@@ -52,7 +52,7 @@ template <int DIM> KERNEL(ATTENTION_THREADS, 2) attend_to_source(Attention a) {
 }
 
 // Where each of a block's queries finds its keys in the cache, by their position in its own output.
-struct Places {
+struct VisibleKeys {
     Span<int> furthest;  // [16]: each query's distance to its first key, which is the most keys that it can see
     Span<int> table;     // [queries, positions], by distance
     int positions;
@@ -88,24 +88,24 @@ struct Places {
             const int place = at(lane() % 16, position);
             agrees &= place < 0 || place == at(leader, position);
         }
-        const unsigned halves = lanes_where(agrees);
+        const unsigned halves = ballot(agrees);
         return halves & halves >> 16;
     }
 };
 
 // A decoder's queries over their own past. Keys are taken in the order of their positions, wherever a tree or a beam
 // has put them in the cache. Queries share a chunk as far as their pasts agree, and otherwise take turns.
-template <int DIM> KERNEL(ATTENTION_THREADS, 2) attend_to_past(Attention a) {
+template <int DIM> KERNEL(ATTENTION_THREADS, 2) self_attention(Attention a) {
     const int head = blockIdx.y, row = blockIdx.z, first_query = blockIdx.x * a.tile;
     const int queries = smaller(a.tile, a.length - first_query);
-    const Places places = {shared<int>(0, 16), shared<int>(64, a.tile * a.positions), a.positions};
-    let_next_start();
+    const VisibleKeys places = {shared<int>(0, 16), shared<int>(64, a.tile * a.positions), a.positions};
+    launch_dependents();
     places.fill(a, (Int)row * a.length + first_query, queries);
-    wait_for_previous();
+    wait_for_dependencies();
 
     OnlineSoftmax<DIM> softmax(a, row, head, first_query, queries);
     const int furthest = lane() < 16 ? places.furthest.load(lane()) : 0;
-    for (int first = warp() * 16; unsigned waiting = lanes_where(furthest > first); first += ATTENTION_WARPS * 16) {
+    for (int first = warp() * 16; unsigned waiting = ballot(furthest > first); first += ATTENTION_WARPS * 16) {
         while (waiting) {
             const int leader = 31 - __clz(waiting);  // in a chain the last query sees the most
             const unsigned served = waiting == 1u << leader ? waiting : waiting & places.agreeing_with(leader, first);

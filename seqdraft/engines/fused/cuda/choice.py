@@ -7,7 +7,7 @@ from functools import cache
 from seqdraft.bundle.folder import Bundle
 from seqdraft.engines.fused.cuda.coverage import card_obstacle, obstacle, obstacle_in_half
 from seqdraft.engines.fused.cuda.engine import FusedEngine
-from seqdraft.engines.fused.cuda.verdict import Verdict, verdict_for
+from seqdraft.engines.fused.cuda.verdict import ProbeVerdict, verdict_for
 from seqdraft.engines.gpu.driver import Gpu
 from seqdraft.engines.gpu.engine import GpuEngine
 from seqdraft.engines.ort.cuda import CudaEngine
@@ -20,7 +20,7 @@ def open_cuda(bundle: Bundle, index: int) -> GpuEngine:
     with closing(Gpu(index, "cuda")) as gpu:  # held unless there is a probe, so that its context is made only once
         too_old = card_obstacle(gpu.capability)
         reason = obstacle(bundle, bundle.path) or too_old
-        verdict = Verdict(None) if reason else verdict_for(bundle, gpu)
+        verdict = ProbeVerdict(None) if reason else verdict_for(bundle, gpu)
         if verdict.unusable:
             raise SeqdraftError(f"{gpu.name} cannot be used, since {verdict.problem}. Check the card and its driver.")
         if problem := verdict.problem:

@@ -55,11 +55,11 @@ constexpr int TILE_ROWS = 16, TILE_INPUTS = 64, STEP_HALVES = 32 * 8;
 DEVICE int halves_in_tile(int inputs) { return ceil_div(inputs, TILE_INPUTS) * TILE_INPUTS * TILE_ROWS; }
 
 template <int LANES, class T> DEVICE T sum_over(T value) {
-    UNROLL for (int flip = LANES / 2; flip; flip /= 2) value += from_lane(value, flip);
+    UNROLL for (int flip = LANES / 2; flip; flip /= 2) value += shuffle_xor(value, flip);
     return value;
 }
 
 template <int LANES, class T> DEVICE T largest_over(T value) {
-    UNROLL for (int flip = LANES / 2; flip; flip /= 2) value = larger(value, from_lane(value, flip));
+    UNROLL for (int flip = LANES / 2; flip; flip /= 2) value = larger(value, shuffle_xor(value, flip));
     return value;
 }

@@ -5,8 +5,8 @@ from pathlib import Path
 from seqdraft.bundle.folder import Bundle, drafter_folders
 from seqdraft.engines.fused.cuda import launches
 from seqdraft.engines.fused.cuda.tiling import MOST_SHARED
-from seqdraft.engines.fused.network import Network, read_network
-from seqdraft.engines.fused.plan import inexpressible
+from seqdraft.engines.fused.network import NetworkSpec, read_network
+from seqdraft.engines.fused.plan import unsupported_feature
 from seqdraft.errors import SeqdraftError
 
 OLDEST = (8, 0)  # compute capability, for the tensor cores' instructions
@@ -24,7 +24,7 @@ def obstacle(bundle: Bundle, folder: Path) -> str | None:
     return obstacle_in_half(bundle, folder)
 
 
-def covered_network(bundle: Bundle, folder: Path) -> Network | None:
+def covered_network(bundle: Bundle, folder: Path) -> NetworkSpec | None:
     """The model, or the drafter in that folder, if the kernels can run it."""
     return None if obstacle(bundle, folder) else read_network(bundle, folder)
 
@@ -37,7 +37,7 @@ def obstacle_in_half(bundle: Bundle, folder: Path) -> str | None:
         return "it is damaged"
     if network is None:
         return "the kernels do not cover its design"
-    return inexpressible(network) or _misfit(network, bundle.manifest.capacity.source)
+    return unsupported_feature(network) or _unsupported_size(network, bundle.manifest.capacity.source)
 
 
 def describe(bundle: Bundle) -> str:
@@ -51,13 +51,13 @@ def describe(bundle: Bundle) -> str:
     return "; ".join(["fused kernels", *(f"an ONNX graph for {each}" for each in exceptions)])
 
 
-def head_dims(network: Network) -> list[int]:
+def head_dims(network: NetworkSpec) -> list[int]:
     if network.drafter and not network.drafter.attention_layers:
         return []
     return sorted({network.architecture.encoder.head_dim, network.architecture.decoder.head_dim})
 
 
-def _misfit(network: Network, source: int) -> str | None:
+def _unsupported_size(network: NetworkSpec, source: int) -> str | None:
     """A size that the kernels do not take."""
     model, drafter = network.architecture, network.drafter
     if odd := [size for size in head_dims(network) if size not in launches.HEAD_DIMS]:

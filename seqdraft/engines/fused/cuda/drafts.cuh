@@ -15,8 +15,8 @@ struct Alternatives {
 // One softmax covers the logits and the source's positions. A token's probability is the sum over all the places where
 // it stands. A block takes one pick.
 PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
-    let_next_start();
-    wait_for_previous();
+    launch_dependents();
+    wait_for_dependencies();
     const Int pick = blockIdx.x, row = pick / a.picks, first_logit = pick * (a.listed + 1);
     const int count = a.keys ? smaller((int)a.counts.load(row), a.capacity) : 0;
     const auto pointed = shared<float>(RANKING_BYTES, count), copied = shared<float>(RANKING_BYTES + 4 * count, count);
@@ -76,8 +76,8 @@ struct Splice {
 };
 
 PLAIN_KERNEL(SPLICE_THREADS) splice(Splice a) {
-    let_next_start();
-    wait_for_previous();
+    launch_dependents();
+    wait_for_dependencies();
     const int node = blockIdx.x * SPLICE_THREADS + thread();
     if (node >= a.count) return;
     const Int given = a.given.load(node);

@@ -1,15 +1,15 @@
 // An encoder's self-attention, in the manner of FlashAttention-2. A block takes one head and 128 queries of one row, 16
 // to a warp. Keys and values are staged in shared memory once for all the warps, 64 at a time and double-buffered.
 
-constexpr int WITHIN_THREADS = 256, WITHIN_QUERIES = WITHIN_THREADS / 2, STAGED_KEYS = 64;
+constexpr int ENCODER_THREADS = 256, ENCODER_QUERIES = ENCODER_THREADS / 2, STAGED_KEYS = 64;
 
-template <int DIM> KERNEL(WITHIN_THREADS, DIM > 64 ? 1 : 2) attend_within(Attention a) {
+template <int DIM> KERNEL(ENCODER_THREADS, DIM > 64 ? 1 : 2) encoder_attention(Attention a) {
     constexpr int KEY_PITCH = DIM | 32, VALUE_PITCH = DIM + 8;  // padded against bank conflicts
     constexpr int VALUES_AT = STAGED_KEYS * KEY_PITCH, STAGE_HALVES = VALUES_AT + STAGED_KEYS * VALUE_PITCH;
-    constexpr int OFFSETS = WITHIN_QUERIES + STAGED_KEYS;  // between a staged key and one of the block's queries
-    constexpr int KEYS_AT_ONCE = WITHIN_THREADS / (DIM / 8);
+    constexpr int OFFSETS = ENCODER_QUERIES + STAGED_KEYS;  // between a staged key and one of the block's queries
+    constexpr int KEYS_AT_ONCE = ENCODER_THREADS / (DIM / 8);
     const int head = blockIdx.y, row = blockIdx.z, count = keys_in_row(a, row);
-    const int first_query = blockIdx.x * WITHIN_QUERIES, own_first = first_query + warp() * 16;
+    const int first_query = blockIdx.x * ENCODER_QUERIES, own_first = first_query + warp() * 16;
     const auto biases = shared<float>(0, 2 * OFFSETS);
     const auto stages = shared<half>(8 * OFFSETS, 2 * STAGE_HALVES);
 
@@ -20,19 +20,19 @@ template <int DIM> KERNEL(WITHIN_THREADS, DIM > 64 ? 1 : 2) attend_within(Attent
             const int key = copied_key + i * KEYS_AT_ONCE, to = stage * STAGE_HALVES + copied_channel;
             const unsigned from = (first + key) * a.heads * DIM + copied_channel;
             const bool present = first + key < count;
-            start_copy(stages, to + key * KEY_PITCH, a.keys.from(head_start), from, present);
-            start_copy(stages, to + VALUES_AT + key * VALUE_PITCH, a.values.from(head_start), from, present);
+            copy_async(stages, to + key * KEY_PITCH, a.keys.from(head_start), from, present);
+            copy_async(stages, to + VALUES_AT + key * VALUE_PITCH, a.values.from(head_start), from, present);
         }
-        end_copy_group();
+        commit_copies();
     };
     const auto stage_biases = [&](int first, int stage) {
-        const int offset = first - first_query - WITHIN_QUERIES + thread();
+        const int offset = first - first_query - ENCODER_QUERIES + thread();
         if (thread() < OFFSETS) biases.store(stage * OFFSETS + thread(), position_bias(a, head, offset));
     };
 
-    let_next_start();
+    launch_dependents();
     stage_biases(0, 0);
-    wait_for_previous();
+    wait_for_dependencies();
     copy(0, 0);
     OnlineSoftmax<DIM> softmax(a, row, head, own_first, a.length - own_first);
 
@@ -46,7 +46,7 @@ template <int DIM> KERNEL(WITHIN_THREADS, DIM > 64 ? 1 : 2) attend_within(Attent
 
         const auto keys = stages.from(stage * STAGE_HALVES + group() * KEY_PITCH + quarter() * 8);
         const auto values = stages.from(stage * STAGE_HALVES + VALUES_AT + lane() % 16 * VALUE_PITCH + lane() / 16 * 8);
-        const auto own_biases = biases.from(stage * OFFSETS + WITHIN_QUERIES - 16 - warp() * 16);
+        const auto own_biases = biases.from(stage * OFFSETS + ENCODER_QUERIES - 16 - warp() * 16);
         auto scores = softmax.template dot_products<STAGED_KEYS / 16>(
             [&](int i, int part) { return keys.template load<Halves<8>>(i * 8 * KEY_PITCH + part * 32); });
         scores.transform([&](float score, int query, int key) {

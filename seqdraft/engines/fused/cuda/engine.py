@@ -19,7 +19,7 @@ from seqdraft.engines.fused.cuda import compiler, coverage
 from seqdraft.engines.fused.cuda.launches import ARRIVALS, KernelLaunch, kernel_names, launches
 from seqdraft.engines.fused.cuda.layout import Fragments, in_fragment_order, padded_shape
 from seqdraft.engines.fused.cuda.tiling import MOST_SHARED, Tile, Tiling
-from seqdraft.engines.fused.network import Network
+from seqdraft.engines.fused.network import NetworkSpec
 from seqdraft.engines.fused.plan import has_plan, plan
 from seqdraft.engines.gpu.driver import ALONE
 from seqdraft.engines.gpu.engine import GpuEngine, Program, power_of_two
@@ -42,8 +42,8 @@ class FusedEngine(GpuEngine):
         self.functions: dict[str, Any] = {}  # by kernel. They belong to this GPU's context
         self._modules: list[Any] = []
         self._fused: list[FusedProgram] = []
-        self._networks: dict[Path, Network | None] = {}
-        self._weights: dict[tuple[Network, str, np.dtype, bool], Tensor] = {}
+        self._networks: dict[Path, NetworkSpec | None] = {}
+        self._weights: dict[tuple[NetworkSpec, str, np.dtype, bool], Tensor] = {}
 
     def bucket(self, axis: Axis, size: int) -> int:
         if axis == "block":  # a tile of tokens spans the batch's rows, so a short block needs little padding
@@ -54,14 +54,14 @@ class FusedEngine(GpuEngine):
         own = graph.path.parent == self._bundle.path and self.network(graph)
         return on_kernels(self._bundle.manifest, graph) if own else graph
 
-    def network(self, graph: Graph) -> Network | None:
+    def network(self, graph: Graph) -> NetworkSpec | None:
         """The network whose plan stands in for this graph, if there is one."""
         if (folder := graph.path.parent) not in self._networks:
             self._networks[folder] = coverage.covered_network(self._bundle, folder)
         network = self._networks[folder]
         return network if network and has_plan(network, graph.role) else None
 
-    def weight(self, network: Network, wanted: Weight | Fragments) -> Tensor:
+    def weight(self, network: NetworkSpec, wanted: Weight | Fragments) -> Tensor:
         """On the device, where tied weights lie once."""
         name, dtype = wanted.weight if isinstance(wanted, Fragments) else wanted
         key = network, network.weights.stored_name(name), dtype, isinstance(wanted, Fragments)
@@ -119,7 +119,7 @@ class FusedEngine(GpuEngine):
 
 
 class FusedProgram(Program):
-    def __init__(self, engine: FusedEngine, graph: Graph, network: Network) -> None:
+    def __init__(self, engine: FusedEngine, graph: Graph, network: NetworkSpec) -> None:
         self._engine, self._graph, self._network = engine, graph, network
         self.buffers: dict[str, Tensor] = {}
         self._prepared = lru_cache(REMEMBERED)(self._prepare)

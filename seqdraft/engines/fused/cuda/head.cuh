@@ -1,5 +1,5 @@
 // What follows the logits: the argmax, the logits processors, and the top k.
-// Each kernel does what the graph of the same name in export/graphs/heads.py does.
+// `rules` and `scores` do what the graphs of those names in export/graphs/heads.py do.
 //
 // The grid is [tokens, segments of the vocabulary]. Each block summarises its segment, and the last of a token's blocks
 // to arrive merges the summaries.
@@ -50,17 +50,17 @@ struct Vocabulary {
     }
 };
 
-struct Choose {
+struct Argmax {
     Vocabulary vocabulary;
     Span<Int> ids;
     Span<bool> not_finite;
 };
 
-PLAIN_KERNEL(HEAD_THREADS) choose(Choose a) {
+PLAIN_KERNEL(HEAD_THREADS) argmax(Argmax a) {
     constexpr Rank NOT_FINITE = ~Rank{0};  // above every other, with the index 0
     const Vocabulary& v = a.vocabulary;
-    let_next_start();
-    wait_for_previous();
+    launch_dependents();
+    wait_for_dependencies();
     Rank best = 0;
     v.each_in_segment([&](int id, float logit) {
         best = larger(best, fabsf(logit) < 3e38f ? rank_of(logit, id) : NOT_FINITE);
@@ -200,8 +200,8 @@ struct Rules {
 
 PLAIN_KERNEL(HEAD_THREADS) rules(Rules a) {
     const Vocabulary& v = a.vocabulary;
-    let_next_start();
-    wait_for_previous();
+    launch_dependents();
+    wait_for_dependencies();
     Processors processors(v, a.edits);
     TopTwo top;
     LogSumExp plain;
@@ -244,8 +244,8 @@ struct Scores {
 
 PLAIN_KERNEL(HEAD_THREADS) scores(Scores a) {
     const Vocabulary& v = a.vocabulary;
-    let_next_start();
-    wait_for_previous();
+    launch_dependents();
+    wait_for_dependencies();
     Processors processors(v, a.edits);
     const Bitset edited_here = processors.edited_among(v.first_id(), SEGMENT_IDS);
     LogSumExp all, plain;

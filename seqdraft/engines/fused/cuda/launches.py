@@ -13,7 +13,7 @@ from seqdraft.engines.fused.cuda.tiling import DECODER_TILES, ENCODER_TILES, MOS
 
 # As the kernels' files have them.
 NORM_WARPS, ATTENTION_WARPS, SEGMENT_KEYS, HEAD_THREADS, SEGMENT_IDS, SPLICE_THREADS = 4, 4, 256, 512, 8192, 128
-WITHIN_THREADS, WITHIN_QUERIES, STAGED_KEYS = 256, 128, 64
+ENCODER_THREADS, ENCODER_QUERIES, STAGED_KEYS = 256, 128, 64
 RANKING_BYTES = 144 + 8 * (128 + 1024)
 EPILOGUES, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
 
@@ -39,13 +39,13 @@ class KernelLaunch(NamedTuple):
 def kernel_names(head_dims: Sequence[int]) -> list[str]:
     """Every kernel that a network with heads of these sizes can launch."""
     names = [tile.kernel for tile in ENCODER_TILES + DECODER_TILES]
-    names += [f"{name}<>" for name in ("embed", "norm_alone", "choose", "rules", "scores", "alternatives", "splice")]
-    return names + [f"attend_{kind}<{size}>" for kind in ("within", "to_source", "to_past") for size in head_dims]
+    names += [f"{name}<>" for name in ("embed", "norm_alone", "argmax", "rules", "scores", "alternatives", "splice")]
+    return names + [f"{kind}_attention<{size}>" for kind in ("encoder", "cross", "self") for size in head_dims]
 
 
 def launches(plan: Sequence[Call], dtype: np.dtype, tiling: Tiling) -> list[KernelLaunch]:
     """`dtype` is that of the activations."""
-    encoder = any(isinstance(call, calls.AttendWithin) for call in plan)
+    encoder = any(isinstance(call, calls.EncoderAttention) for call in plan)
     listed: list[KernelLaunch] = []
     normalised = None  # the norm whose result is in the buffer "input", while linear layers go on sharing that result
     for call in plan:
@@ -76,7 +76,7 @@ def _launch(call: Call, tiling: Tiling) -> KernelLaunch:
     match call:
         case calls.Embed():
             count, length = math.prod(call.tokens.shape), call.tokens.shape[1]
-            fields = call.tokens, call.positions, Fragments(call.table), call.position_table, call.stream
+            fields = call.tokens, call.positions, Fragments(call.table), call.position_table, call.result
             starts, parents, (distances, keys) = call.ancestry or (None, None, (None, 0))
             fields += starts, parents, distances, count, length, call.width, call.last_position, keys, float(call.scale)
             grid = (ceil_div(count, NORM_WARPS),)
@@ -85,12 +85,12 @@ def _launch(call: Call, tiling: Tiling) -> KernelLaunch:
             return _norm_alone(call, None)
         case calls.Attention():
             return _attention(call, tiling)
-        case calls.Choose():
-            return _over_vocabulary("choose<>", call, 1, call.ids, call.not_finite)
-        case calls.Rules():
+        case calls.Argmax():
+            return _over_vocabulary("argmax<>", call, 1, call.ids, call.not_finite)
+        case calls.ProcessedArgmax():
             fields = _edits(call), call.ruled_ids, call.next_timestamps, call.ruled_logprobs, call.margins
             return _over_vocabulary("rules<>", call, 2, *fields)
-        case calls.Scores():
+        case calls.ProcessedTopK():
             fields = _edits(call), call.targets, call.last_kept, call.beams, call.tied
             fields += call.top_ids, call.top_scores, call.top_logprobs, call.target_logprobs, call.mass
             return _over_vocabulary("scores<>", call, call.top_ids.shape[-1], *fields)
@@ -113,7 +113,7 @@ def _norm_fields(norm: calls.Norm) -> tuple[Field, ...]:
     batch = norm.picks.shape[0] if norm.picks else 1
     listed = math.prod(norm.picks.shape[1:]) if norm.picks else 1
     sizes = norm.width, int(norm.centred), norm.count // batch, listed, norm.pitch
-    return norm.stream, norm.weight, norm.bias, norm.kept, norm.picks, *sizes, float(norm.epsilon), float(norm.scale)
+    return norm.input, norm.weight, norm.bias, norm.kept, norm.picks, *sizes, float(norm.epsilon), float(norm.scale)
 
 
 def _norm_alone(norm: calls.Norm, result: Buffer | None) -> KernelLaunch:
@@ -125,7 +125,7 @@ def _linear(
     call: calls.Linear, dtype: np.dtype, tiling: Tiling, *, encoder: bool, normalised: bool
 ) -> Iterator[KernelLaunch]:
     """`normalised` says that the call's norm has already been run."""
-    product, x = Product(call.count, call.outputs * (1 + (call.ending == "gate")), call.inputs), call.input
+    product, x = Product(call.count, call.outputs * (1 + (call.epilogue == "gate")), call.inputs), call.input
     if isinstance(x, calls.Norm):
         if not encoder and (tile := tiling.normed(product)):
             yield linear_launch(call, product, tile, x)
@@ -138,10 +138,10 @@ def _linear(
 
 def linear_launch(call: calls.Linear, product: Product, tile: Tile, x: Buffer | calls.Norm) -> KernelLaunch:
     fields: Struct = (_norm_fields(x), None) if isinstance(x, calls.Norm) else ((None,) * 5 + (0,) * 7, x)
-    fields += Fragments(call.weight, gated=call.ending == "gate"), call.bias, call.residual
-    fields += (call.result, None) if call.ending == "add" else (None, call.result)
+    fields += Fragments(call.weight, gated=call.epilogue == "gate"), call.bias, call.residual
+    fields += (call.result, None) if call.epilogue == "add" else (None, call.result)
     fields += call.keys, call.values, call.starts, call.count, call.length, call.inputs, product.columns
-    fields += call.residual.size // call.count if call.residual else 1, EPILOGUES.index(call.ending)
+    fields += call.residual.size // call.count if call.residual else 1, EPILOGUES.index(call.epilogue)
     fields += ACTIVATIONS.index(call.activation), call.capacity, call.outputs - 2 * call.key_width, call.key_width
     fields += int(tile.tokens_first(product)), float(call.scale)
     return KernelLaunch(tile.kernel, tile.grid(product), 32 * tile.warps, tile.shared_bytes(call.inputs), fields)
@@ -151,8 +151,8 @@ def _attention(call: calls.Attention, tiling: Tiling) -> KernelLaunch:
     batch, length, heads, state = call.batch, call.length, call.heads, call.head_dim + 4
     counts = distances = partials = arrivals = None
     tile, places, ahead, positions, segments, threads = min(16, length), 0, 0, 0, 1, 32 * ATTENTION_WARPS
-    if isinstance(call, calls.AttendToPast):
-        kind, distances, places, ahead = "to_past", call.distances, call.places, call.ahead
+    if isinstance(call, calls.SelfAttention):
+        kind, distances, places, ahead = "self", call.distances, call.places, call.ahead
         positions = min(places, call.longest) + ahead
         # Queries whose pasts differ take turns within a block, so they share a block only once the card is full.
         while tile > 1 and (
@@ -161,34 +161,34 @@ def _attention(call: calls.Attention, tiling: Tiling) -> KernelLaunch:
         ):
             tile = ceil_div(tile, 2)
         shared = max(past_bytes(tile, positions), 4 * ATTENTION_WARPS * tile * state)
-    elif isinstance(call, calls.AttendToSource):
-        kind, counts, segments = "to_source", call.counts, ceil_div(call.capacity, SEGMENT_KEYS)
+    elif isinstance(call, calls.CrossAttention):
+        kind, counts, segments = "cross", call.counts, ceil_div(call.capacity, SEGMENT_KEYS)
         shared = 4 * ATTENTION_WARPS * tile * state
         if segments > 1:
             partials = Buffer("partials", batch * length * heads * segments * state, FLOAT)
             arrivals = Buffer(ARRIVALS, batch * heads * ceil_div(length, tile), COUNTER)
     else:
-        assert isinstance(call, calls.AttendWithin)
-        kind, counts, tile, threads = "within", call.counts, WITHIN_QUERIES, WITHIN_THREADS
+        assert isinstance(call, calls.EncoderAttention)
+        kind, counts, tile, threads = "encoder", call.counts, ENCODER_QUERIES, ENCODER_THREADS
         key_and_value = (call.head_dim | 32) + call.head_dim + 8
-        shared = 2 * (4 * (WITHIN_QUERIES + STAGED_KEYS) + 2 * STAGED_KEYS * key_and_value)
+        shared = 2 * (4 * (ENCODER_QUERIES + STAGED_KEYS) + 2 * STAGED_KEYS * key_and_value)
     fields: Struct = call.queries, call.result, call.keys, call.values, call.bias, counts, distances, partials, arrivals
     fields += length, call.capacity, heads, call.reach, tile, places, ahead, positions, call.scale * math.log2(math.e)
     grid = ceil_div(length, tile) * segments, heads, batch
-    return KernelLaunch(f"attend_{kind}<{call.head_dim}>", grid, threads, shared, fields)
+    return KernelLaunch(f"{kind}_attention<{call.head_dim}>", grid, threads, shared, fields)
 
 
-def _edits(call: calls.Edits) -> tuple[Field, ...]:
+def _edits(call: calls.LogitsCall) -> tuple[Field, ...]:
     return call.edit_ids, call.edit_biases, call.edit_penalties, call.timestamps, call.edit_ids.shape[-1]
 
 
 def _over_vocabulary(
-    kernel: str, call: calls.Choose | calls.Edits, wanted: int, *fields: Field | tuple[Field, ...]
+    kernel: str, call: calls.Argmax | calls.LogitsCall, wanted: int, *fields: Field | tuple[Field, ...]
 ) -> KernelLaunch:
     """A kernel of head.cuh, in which each segment of the vocabulary offers `wanted` candidates."""
     tokens, size = math.prod(call.logits.shape[:-1]), call.logits.shape[-1]
     segments = ceil_div(size, SEGMENT_IDS)
     summaries = Buffer("candidates", tokens * wanted * segments, RANK), Buffer("totals", tokens * 2 * segments, FLOAT)
     vocabulary = call.logits, *summaries, Buffer(ARRIVALS, tokens, COUNTER), size, wanted
-    shared = ranking_bytes(max(SEGMENT_IDS, size if isinstance(call, calls.Edits) and call.timestamps else 0))
+    shared = ranking_bytes(max(SEGMENT_IDS, size if isinstance(call, calls.LogitsCall) and call.timestamps else 0))
     return KernelLaunch(kernel, (tokens, segments), HEAD_THREADS, shared, (vocabulary, *fields))

@@ -35,7 +35,7 @@ template <int COLUMNS, int TOKENS, bool NORMED> KERNEL(LINEAR_THREADS, 2) linear
     };
 
     // All that does not depend on the previous kernel comes before the wait.
-    let_next_start();
+    launch_dependents();
     UNROLL for (int chunk = 0; chunk < HELD; chunk++) load_weights(chunk, begin + 32 * chunk);
     for (int at = (begin + 32 * HELD) * TILE_ROWS + lane() * 64; at < end * TILE_ROWS; at += 32 * 64)
         UNROLL for (int r = 0; r < ROW_TILES; r++) a.weight.prefetch(tile_starts[r] + at);
@@ -44,7 +44,7 @@ template <int COLUMNS, int TOKENS, bool NORMED> KERNEL(LINEAR_THREADS, 2) linear
     const bool finishes = own_token < TOKENS && first_token + own_token < a.count && epilogue.first < a.columns;
     Span<float> parameters = {};
     if (NORMED) parameters = stage_parameters(a.norm, 2 * normed_size, LINEAR_THREADS);
-    wait_for_previous();
+    wait_for_dependencies();
 
     const Floats residual = finishes && !NORMED ? epilogue.load_residual(first_token + own_token) : Floats{};
     const int placement = finishes ? placement_of(a, first_token + own_token) : 0;

@@ -8,7 +8,7 @@ struct Embed {
     Span<float> position_table, residual;
     Span<Int> starts;     // [batch]
     Span<int> parents;    // [batch, keys]: for each place in the KV cache, the place of the token before it
-    Span<int> distances;  // [batch, length, keys]: the attention mask, as attend_to_past takes it
+    Span<int> distances;  // [batch, length, keys]: the attention mask, as self_attention takes it
     int count, length, width, last_position, keys;
     float scale;
 };
@@ -25,13 +25,13 @@ DEVICE int write_mask(const Embed& a, int token) {
     for (int prefetched = load_parent(first + lane()); first >= 0; first -= 32) {
         const int place = first + lane(), parent = prefetched;
         prefetched = load_parent(place - 32);
-        const unsigned run_starts = lanes_where(parent != place - 1) | 1;
+        const unsigned run_starts = ballot(parent != place - 1) | 1;
         int distance = 0;
         while (next >= first) {
             const int top = next - first, bottom = 31 - __clz(run_starts & 0xffffffff >> (31 - top));
             if (bottom <= lane() && lane() <= top) distance = visited + top - lane() + 1;
             visited += top - bottom + 1;
-            next = smaller(from_lane(parent, lane() ^ bottom), first + bottom - 1);
+            next = smaller(shuffle_xor(parent, lane() ^ bottom), first + bottom - 1);
         }
         if (place < a.keys) a.distances.store((Int)token * a.keys + place, distance);
     }
@@ -39,8 +39,8 @@ DEVICE int write_mask(const Embed& a, int token) {
 }
 
 PLAIN_KERNEL(32 * NORM_WARPS) embed(Embed a) {
-    let_next_start();
-    wait_for_previous();
+    launch_dependents();
+    wait_for_dependencies();
     const int token = blockIdx.x * NORM_WARPS + warp();
     if (token >= a.count) return;
     const int id = a.tokens.load(token);
@@ -139,9 +139,9 @@ struct NormAlone {
 };
 
 PLAIN_KERNEL(32 * NORM_WARPS) norm_alone(NormAlone a) {
-    let_next_start();
+    launch_dependents();
     const auto parameters = stage_parameters(a.norm, 0, 32 * NORM_WARPS);
-    wait_for_previous();
+    wait_for_dependencies();
     const int token = blockIdx.x * NORM_WARPS + warp();
     if (token >= a.count) return;
     normalise(a.norm, parameters, token, true, a.result ? a.result.from((Int)token * a.norm.width) : a.result);

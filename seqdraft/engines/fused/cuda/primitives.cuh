@@ -7,7 +7,7 @@ typedef long long Int;
 typedef unsigned short half;  // fp16, or bf16 where BF16 is defined
 
 // An array in global or shared memory. Only the emulator reads its size, to check every access.
-// The address must never be `__restrict__`: the compiler could then move a load above `wait_for_previous`.
+// The address must never be `__restrict__`: the compiler could then move a load above `wait_for_dependencies`.
 template <class T> struct Span {
     T* address;
     Int size;
@@ -66,12 +66,12 @@ DEVICE void load_transposed(unsigned (&pairs)[4], Span<half> source, int at) {
 }
 
 // The whole warp must reach these two together.
-template <class T> DEVICE T from_lane(T value, int flip) { return __shfl_xor_sync(0xffffffff, value, flip); }
-DEVICE unsigned lanes_where(bool condition) { return __ballot_sync(0xffffffff, condition); }
+template <class T> DEVICE T shuffle_xor(T value, int flip) { return __shfl_xor_sync(0xffffffff, value, flip); }
+DEVICE unsigned ballot(bool condition) { return __ballot_sync(0xffffffff, condition); }
 
 // Atomic, in shared memory.
-DEVICE int count_up(Span<int> counters, int at) { return atomicAdd(counters.address + at, 1); }
-DEVICE void set_bits(Span<unsigned> words, int at, unsigned bits) { atomicOr(words.address + at, bits); }
+DEVICE int atomic_increment(Span<int> counters, int at) { return atomicAdd(counters.address + at, 1); }
+DEVICE void atomic_or(Span<unsigned> words, int at, unsigned bits) { atomicOr(words.address + at, bits); }
 
 // Whether this block is the last of `expected` to get here. The last sees all that the others wrote before they
 // arrived, and leaves the counter at 0 for the next launch.
@@ -88,23 +88,24 @@ DEVICE bool last_to_arrive(Span<unsigned> counters, Int at, unsigned expected) {
 
 // Start copying 8 values from global to shared memory. Unless they are `present`, zeros are written instead.
 // The source's address is worked out here in one instruction, where the compiler would spend four.
-DEVICE void start_copy(Span<half> target, int to, Span<half> source, unsigned from, bool present) {
+DEVICE void copy_async(Span<half> target, int to, Span<half> source, unsigned from, bool present) {
     const unsigned address = __cvta_generic_to_shared(target.address + to);
     asm volatile("{ .reg .pred absent; .reg .u64 source; setp.eq.u32 absent, %3, 0; mad.wide.u32 source, %2, 2, %1;"
                  "cp.async.cg.shared.global [%0], [source], 16, absent; }"
                  :: "r"(address), "l"(source.address), "r"(from), "r"((unsigned)present) : "memory");
 }
-DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// From 9.0 on, a kernel starts while those before it still run, and reads its weights meanwhile. Until it has waited
-// it may write no global memory, and read none that its plan writes. Every block must wait.
+// Programmatic dependent launch. From 9.0 on, a kernel starts while those before it still run,
+// and reads its weights meanwhile. Until it has waited it may write no global memory, and read none that its plan
+// writes. Every block must wait.
 #if __CUDA_ARCH__ >= 900
-DEVICE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
-DEVICE void wait_for_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void wait_for_dependencies() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 #else
-DEVICE void let_next_start() {}
-DEVICE void wait_for_previous() {}
+DEVICE void launch_dependents() {}
+DEVICE void wait_for_dependencies() {}
 #endif

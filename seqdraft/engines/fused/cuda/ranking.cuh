@@ -93,7 +93,7 @@ template <class Each> DEVICE Span<Rank> best_ranks(int wanted, Each each) {
         const Rank threshold = best.load(wanted - 1);
         each([&](Rank rank) {
             if (rank < threshold) return;
-            if (const int place = count_up(counter, 0); place < GATHERED) gathered.store(place, rank);
+            if (const int place = atomic_increment(counter, 0); place < GATHERED) gathered.store(place, rank);
         });
         __syncthreads();
         count = counter.load(0);
@@ -113,6 +113,6 @@ struct Bitset {
         __syncthreads();
     }
 
-    DEVICE void set(int index) const { set_bits(words, index / 32, 1u << index % 32); }
+    DEVICE void set(int index) const { atomic_or(words, index / 32, 1u << index % 32); }
     DEVICE bool has(int index) const { return words.load(index / 32) >> index % 32 & 1; }
 };

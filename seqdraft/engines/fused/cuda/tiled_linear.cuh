@@ -36,21 +36,21 @@ KERNEL(32 * WARPS, WARPS > 4 ? 1 : 2) tiled_linear(Linear a) {
     // Each call takes the next TILE_INPUTS inputs. Past the last input, zeros are copied, which saves a branch.
     const auto copy_weights = [&](int round, int stage) {
         UNROLL for (int i = 0; i < WEIGHT_COPIES; i++)
-            start_copy(stages.from(stage + thread() * 8), i * COPY_HALVES, weights, sources[i], round < rounds);
+            copy_async(stages.from(stage + thread() * 8), i * COPY_HALVES, weights, sources[i], round < rounds);
         weights = weights.from(TILE_HALVES);
     };
     const auto copy_tokens = [&](int round, int stage) {
         const bool present = round * TILE_INPUTS + copied_input < a.inputs;
         UNROLL for (int i = WEIGHT_COPIES; i < COPIES; i++)
-            start_copy(stages.from(stage + swizzled_copy), i * COPY_HALVES, inputs, sources[i], present);
+            copy_async(stages.from(stage + swizzled_copy), i * COPY_HALVES, inputs, sources[i], present);
         inputs = inputs.from(TILE_INPUTS);
-        end_copy_group();
+        commit_copies();
     };
 
     // The first stages' weights do not depend on the previous kernel. They all join the first group of copies.
-    let_next_start();
+    launch_dependents();
     NO_UNROLL for (int round = 0; round < STAGES - 1; round++) copy_weights(round, round * STAGE_HALVES);
-    wait_for_previous();
+    wait_for_dependencies();
     NO_UNROLL for (int round = 0; round < STAGES - 1; round++) copy_tokens(round, round * STAGE_HALVES);
     if (thread() < TOKENS && first_token + thread() < a.count)
         placements.store(thread(), placement_of(a, first_token + thread()));

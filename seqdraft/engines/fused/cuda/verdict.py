@@ -28,24 +28,24 @@ PATIENCE = 300  # seconds. A kernel can hang
 SKIP = "SEQDRAFT_SKIP_PROBE"  # for a driver that computes nothing
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class ProbeVerdict(msgspec.Struct, frozen=True):
     problem: str | None  # why the kernels must not be used
     advice: str | None = None  # on other devices, where the kernels may be used
     lasting: bool = True  # another try would end the same way
     unusable: bool = False  # the problem is the card's, so the graphs must not be used either
 
 
-def verdict_for(bundle: Bundle, gpu: Gpu, command: Sequence[str] = PROBE) -> Verdict:
+def verdict_for(bundle: Bundle, gpu: Gpu, command: Sequence[str] = PROBE) -> ProbeVerdict:
     """If a probe has to run, `gpu` is closed first: a card in exclusive mode takes one process at a time."""
     try:
         path = verdict_path(bundle, gpu)
     except SeqdraftError as error:
-        return Verdict(f"they cannot be compiled: {error}", lasting=False)
+        return ProbeVerdict(f"they cannot be compiled: {error}", lasting=False)
     if os.environ.get(SKIP):
-        return Verdict(None)
+        return ProbeVerdict(None)
     with lock(path, "probe"):  # a second process waits for the first one's verdict
         with suppress(OSError, msgspec.MsgspecError):
-            return msgspec.json.decode(path.read_bytes(), type=Verdict)
+            return msgspec.json.decode(path.read_bytes(), type=ProbeVerdict)
         log.info("Checking the fused kernels against the ONNX graphs, once for this bundle and GPU.")
         gpu.close()
         verdict = _probed([*command, str(bundle.path), str(gpu.index)])
@@ -66,19 +66,19 @@ def verdict_path(bundle: Bundle, gpu: Gpu) -> Path:
     return cache_folder() / "probes" / f"{digest(model, machine, [*map(describe_file, code + drafters)])}.json"
 
 
-def _probed(command: list[str]) -> Verdict:
+def _probed(command: list[str]) -> ProbeVerdict:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # this seqdraft, however it was found
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE, env=environment)
     except subprocess.TimeoutExpired:
-        return Verdict(f"their probe did not end within {PATIENCE} s", lasting=False)  # the card may be busy
+        return ProbeVerdict(f"their probe did not end within {PATIENCE} s", lasting=False)  # the card may be busy
     except OSError as error:
-        return Verdict(f"their probe could not start: {error}", lasting=False)
+        return ProbeVerdict(f"their probe could not start: {error}", lasting=False)
     last, said = (each.strip().rpartition(b"\n")[2].decode(errors="replace") for each in (done.stdout, done.stderr))
     with suppress(msgspec.MsgspecError):
-        return msgspec.json.decode(last, type=Verdict)
+        return msgspec.json.decode(last, type=ProbeVerdict)
     said = said[:400] or "it gave no reason"
     if last in REFERENCES:
-        return Verdict(f"they could not be checked, because the graphs of {last} crashed: {said}", lasting=False)
+        return ProbeVerdict(f"they could not be checked, because the graphs of {last} crashed: {said}", lasting=False)
     stopped = done.returncode in (-2, -9, -15)  # by someone else, or for want of memory
-    return Verdict(f"their probe ended with status {done.returncode}: {said}", lasting=not stopped)
+    return ProbeVerdict(f"their probe ended with status {done.returncode}: {said}", lasting=not stopped)

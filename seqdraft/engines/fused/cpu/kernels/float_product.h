@@ -8,7 +8,7 @@ enum {
     FLOAT_ROWS = 6,
     PANELS = PADDING / PANEL,
     PANEL_VECTORS = PANEL / WIDE_LANES,
-    PANELS_ABREAST = PANEL_VECTORS == 1 ? PANELS : 1,  // whose sums for FLOAT_ROWS fit in the registers
+    PANELS_AT_ONCE = PANEL_VECTORS == 1 ? PANELS : 1,  // whose sums for FLOAT_ROWS fit in the registers
 };
 
 typedef struct {
@@ -35,7 +35,7 @@ INLINE void multiply_panels(FloatProduct product, const int rows, int first, con
                 const Wide input = product.inputs[row * BLOCK + step + each] - (Wide){0};
                 UNROLLED for (int vector = 0; vector < panels * PANEL_VECTORS; vector++) {
                     const int at = vector / PANEL_VECTORS * BLOCK * PANEL + vector % PANEL_VECTORS * WIDE_LANES;
-                    sums[row][vector] = fused_wide(input, load_wide(weights + at), sums[row][vector]);
+                    sums[row][vector] = multiply_add_wide(input, load_wide(weights + at), sums[row][vector]);
                 }
             }
             weights += PANEL;
@@ -50,9 +50,9 @@ INLINE void multiply_panels(FloatProduct product, const int rows, int first, con
 }
 
 static __attribute__((noinline)) void multiply_floats(const FloatProduct *product, int rows, float totals[][PADDING]) {
-    // A single row waits for memory, which is faster when several panels are read abreast.
+    // A single row waits for memory, which is faster when several panels are read at once.
     if (rows == 1) multiply_panels(*product, 1, 0, PANELS, totals);
     UNROLLED for (int count = 2; count <= FLOAT_ROWS; count++)
-        for (int first = 0; rows == count && first < PANELS; first += PANELS_ABREAST)
-            multiply_panels(*product, count, first, PANELS_ABREAST, totals);
+        for (int first = 0; rows == count && first < PANELS; first += PANELS_AT_ONCE)
+            multiply_panels(*product, count, first, PANELS_AT_ONCE, totals);
 }

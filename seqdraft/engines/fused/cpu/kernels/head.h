@@ -5,25 +5,25 @@
 enum {
     RESCORED = 24,
     SCAN = 8 * LANES,     // scores that are passed over together, if none is among the best so far
-    SUMMED = 32 * LANES,  // shares that are added up apart, since a total near 1 would swallow each of them
+    SUMMED = 32 * LANES,  // exponentials that are summed apart, since a total near 1 would swallow each of them
 };
 
-INLINE float greatest_of(const float *scores, int64_t count) {
-    Floats peaks = all(-INFINITY);
-    for (int64_t at = 0; at < count; at += LANES) peaks = greater(load_within(scores, at, count, -INFINITY), peaks);
-    return greatest(peaks);
+INLINE float max_of(const float *scores, int64_t count) {
+    Floats maxima = broadcast(-INFINITY);
+    for (int64_t at = 0; at < count; at += LANES) maxima = maximum(load_within(scores, at, count, -INFINITY), maxima);
+    return reduce_max(maxima);
 }
 
-// The sum of e to each score less `peak`. A score above the peak counts as the peak.
-static float shares_of(const float *scores, int64_t count, float peak) {
-    Floats shares = all(0);
+// The sum of exp(score - largest). A score above `largest` counts as equal to it.
+static float sum_of_exponentials(const float *scores, int64_t count, float largest) {
+    Floats sums = broadcast(0);
     for (int64_t first = 0; first < count; first += SUMMED) {
-        Floats part = all(0);
+        Floats part = broadcast(0);
         for (int64_t at = first; at < smaller(first + SUMMED, count); at += LANES)
-            part += decay(-greater(all(0), peak - load_within(scores, at, count, -INFINITY)));
-        shares += part;
+            part += exp_nonpositive(-maximum(broadcast(0), largest - load_within(scores, at, count, -INFINITY)));
+        sums += part;
     }
-    return total(shares);
+    return total(sums);
 }
 
 // Puts an entry into a list that is in falling order, after its equals. The last drops out.
@@ -38,25 +38,25 @@ INLINE void insert(int64_t *ids, float *scores, int64_t count, int64_t id, float
 }
 
 // The best `count` of the logits. Even if those are NaN, every id is one of the vocabulary.
-static void find_best(const float *logits, int64_t vocabulary, int64_t *ids, float *scores, int64_t count) {
+static void top_k(const float *logits, int64_t vocabulary, int64_t *ids, float *scores, int64_t count) {
     for (int64_t at = 0; at < count; at++) {
         ids[at] = at;
         scores[at] = -INFINITY;
     }
     for (int64_t first = 0; first < vocabulary; first += SCAN) {
-        if (!(greatest_of(logits + first, smaller(SCAN, vocabulary - first)) > scores[count - 1])) continue;
+        if (!(max_of(logits + first, smaller(SCAN, vocabulary - first)) > scores[count - 1])) continue;
         for (int64_t id = first; id < smaller(first + SCAN, vocabulary); id++)
             if (logits[id] > scores[count - 1]) insert(ids, scores, count, id, logits[id]);
     }
 }
 
-static void choose_task(const void *work, int64_t node, UNUSED int thread) {
+static void argmax_task(const void *work, int64_t node, UNUSED int thread) {
     const Run *run = ((const Work *)work)->run;
-    const Choose *call = &((const Work *)work)->call->choose;
+    const Argmax *call = &((const Work *)work)->call->argmax;
     const float *logits = (float *)run->table[call->logits] + node * call->vocabulary;
     float best;
-    find_best(logits, call->vocabulary, (int64_t *)run->table[call->ids] + node, &best, 1);
-    Floats sums = all(0);
+    top_k(logits, call->vocabulary, (int64_t *)run->table[call->ids] + node, &best, 1);
+    Floats sums = broadcast(0);
     for (int64_t at = 0; at < call->vocabulary; at += LANES) sums += load_within(logits, at, call->vocabulary, 0);
     ((bool *)run->table[call->not_finite])[node] = !(fabsf(total(sums)) < 3e38f);
 }
@@ -65,15 +65,15 @@ typedef struct {
     int64_t count, ids[RESCORED];
     float scores[RESCORED];
     float last;  // the lowest of their logits as they came
-} Listed;
+} Shortlist;
 
 // The best few of a node's logits, scored again by the exact head and put in that order.
-static Listed rescored(const Run *run, const Rescore *call, int64_t node, int thread) {
+static Shortlist rescored(const Run *run, const Rescore *call, int64_t node, int thread) {
     const float *hidden = (float *)run->table[call->hidden] + node * call->width;
     const float *bias = run->table[call->bias];
-    float *row = spare_of(run, thread), *logits = (float *)run->table[call->logits] + node * call->vocabulary;
-    Listed best = {.count = smaller(RESCORED, call->vocabulary)};
-    find_best(logits, call->vocabulary, best.ids, best.scores, best.count);
+    float *row = scratch_of(run, thread), *logits = (float *)run->table[call->logits] + node * call->vocabulary;
+    Shortlist best = {.count = smaller(RESCORED, call->vocabulary)};
+    top_k(logits, call->vocabulary, best.ids, best.scores, best.count);
     best.last = best.scores[best.count - 1];
     for (int64_t at = 0; at < best.count; at++) {
         int64_t id = best.ids[at];
@@ -88,9 +88,9 @@ static Listed rescored(const Run *run, const Rescore *call, int64_t node, int th
 static void rank_task(const void *work, int64_t node, int thread) {
     const Run *run = ((const Work *)work)->run;
     const Rescore *call = &((const Work *)work)->call->rescore;
-    const Listed best = rescored(run, call, node, thread);
+    const Shortlist best = rescored(run, call, node, thread);
     const float *logits = (float *)run->table[call->logits] + node * call->vocabulary;
-    const float log_total = best.scores[0] + logf(shares_of(logits, call->vocabulary, best.scores[0]));
+    const float log_total = best.scores[0] + logf(sum_of_exponentials(logits, call->vocabulary, best.scores[0]));
     for (int64_t at = 0; at < call->count; at++) {
         ((float *)run->table[call->scores])[node * call->count + at] = best.scores[at];
         ((float *)run->table[call->logprobs])[node * call->count + at] = best.scores[at] - log_total;
@@ -102,22 +102,22 @@ static float raise_to_bounds(const Run *run, const Rescore *call, int64_t node) 
     const int64_t vocabulary = call->vocabulary;
     const float *hidden = (float *)run->table[call->hidden] + node * call->width;
     const float *smoothing = run->table[call->smoothing], *bound = run->table[call->bound];
-    Floats squares = all(0), peaks = all(0), faults = all(0);
+    Floats squares = broadcast(0), maxima = broadcast(0), non_finite = broadcast(0);
     for (int64_t at = 0; at < call->width; at += LANES) {
         Floats x = load(hidden + at) * (float)call->scale * load(smoothing + at);
-        squares = fused(x, x, squares);
-        peaks = greater(magnitude(x), peaks);
+        squares = multiply_add(x, x, squares);
+        maxima = maximum(absolute(x), maxima);
     }
-    const Floats length = all(sqrtf(total(squares))), peak = all(greatest(peaks));
+    const Floats length = broadcast(sqrtf(total(squares))), largest = broadcast(reduce_max(maxima));
     float *logits = (float *)run->table[call->logits] + node * vocabulary;
     for (int64_t at = 0; at < vocabulary; at += LANES) {
         Floats upper = load_within(logits, at, vocabulary, 0) + load_within(bound + 2 * vocabulary, at, vocabulary, 0);
-        upper = fused(length, load_within(bound, at, vocabulary, 0), upper);
-        upper = fused(peak, load_within(bound + vocabulary, at, vocabulary, 0), upper);
+        upper = multiply_add(length, load_within(bound, at, vocabulary, 0), upper);
+        upper = multiply_add(largest, load_within(bound + vocabulary, at, vocabulary, 0), upper);
         store_within(logits, at, vocabulary, upper);
-        faults = with_faults(faults, upper);
+        non_finite = flag_non_finite(non_finite, upper);
     }
-    return total(faults);
+    return total(non_finite);
 }
 
 // export/graphs/cpu/shortlist.py derives the bound.
@@ -125,7 +125,7 @@ static void prove_task(const void *work, int64_t node, int thread) {
     const Run *run = ((const Work *)work)->run;
     const Rescore *call = &((const Work *)work)->call->rescore;
     const float fault = raise_to_bounds(run, call, node);
-    const Listed best = rescored(run, call, node, thread);
+    const Shortlist best = rescored(run, call, node, thread);
     const float ceiling = best.last + fault;  // on every other id
     for (int64_t at = 0; at < call->count; at++) {
         const bool proved = best.scores[at] > ceiling;

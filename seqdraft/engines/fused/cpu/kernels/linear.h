@@ -1,6 +1,6 @@
 // A linear layer: prepare its input, and share out the tiles of its outputs for bands of nodes.
 #pragma once
-#include "endings.h"
+#include "epilogue.h"
 #include "float_product.h"
 #include "product.h"
 
@@ -26,7 +26,7 @@ static void integer_tile(const Tiling *tiling, int64_t at, int64_t first, int64_
     Product product = {.width = width, .panel_bytes = panel_bytes, .vectors = tiling->columns / SUM_LANES};
     product.weights = (int8_t *)run->table[call->weights] + at * tiling->tile_bytes;
     // Several passes over a tile share out the fetching of the next, so that memory is never idle.
-    product.ahead = tiling->tile_bytes, product.pace = parts(PANEL_STEP, parts(end - first, TILE_ROWS));
+    product.ahead = tiling->tile_bytes, product.pace = ceil_div(PANEL_STEP, ceil_div(end - first, TILE_ROWS));
     int32_t sums[TILE_ROWS][PADDING];
     Tile tile = {.column = at * tiling->columns, .columns = tiling->columns, .sums = sums[0]};
     for (tile.node = first; tile.node < end; tile.node += TILE_ROWS) {
@@ -34,7 +34,7 @@ static void integer_tile(const Tiling *tiling, int64_t at, int64_t first, int64_
         product.inputs = (uint8_t *)run->inputs + tile.node * width;
         multiply(&product, tile.rows, call->bits, sums);
         product.ahead += product.pace * (panel_bytes / PANEL_STEP);
-        end_tile(run, call, &tile);
+        run_epilogue(run, call, &tile);
     }
 }
 
@@ -42,20 +42,20 @@ static void integer_tile(const Tiling *tiling, int64_t at, int64_t first, int64_
 static void float_tile(const Tiling *tiling, int64_t at, int64_t first, int64_t end) {
     const Run *run = tiling->run;
     const Linear *call = tiling->call;
-    const int64_t width = call->input.width, count = end - first, passes = parts(count, FLOAT_ROWS);
-    FloatProduct product = {.pace = parts(PANEL_STEP, passes)};
+    const int64_t width = call->input.width, count = end - first, passes = ceil_div(count, FLOAT_ROWS);
+    FloatProduct product = {.pace = ceil_div(PANEL_STEP, passes)};
     _Alignas(64) float totals[FLOAT_BAND][PADDING];
     for (int64_t done = 0; done < width; done += BLOCK) {
         product.weights = (float *)run->table[call->weights] + at * tiling->tile_bytes / 4 + done * PADDING;
         product.steps = smaller(BLOCK, width - done), product.started = done > 0;
         product.ahead = PANELS * BLOCK * PANEL_STEP;
         for (int64_t pass = 0, row = 0; pass < passes; pass++) {
-            const int rows = (int)parts(count - row, passes - pass);
+            const int rows = (int)ceil_div(count - row, passes - pass);
             product.inputs = (float *)run->inputs + done * run->sizes.nodes + (first + row) * BLOCK;
             multiply_floats(&product, rows, totals + row);
             product.ahead += product.pace * BLOCK;
             if (done + BLOCK >= width)
-                end_tile(run, call, &(Tile){first + row, at * PADDING, rows, PADDING, .totals = totals[row]});
+                run_epilogue(run, call, &(Tile){first + row, at * PADDING, rows, PADDING, .totals = totals[row]});
             row += rows;
         }
     }
@@ -74,21 +74,21 @@ static void linear(const Work *work) {
     const Run *run = work->run;
     const Linear *call = &work->call->linear;
     const int64_t nodes = run->sizes.nodes, width = call->input.width, threads = pool_threads(run->pool);
-    pool_share(run->pool, input_task, work, parts(nodes, NODES_PER_TASK));
+    parallel_for(run->pool, input_task, work, ceil_div(nodes, NODES_PER_TASK));
     Tiling tiling = {.run = run, .call = call};
     if (call->bits == 32) {
-        tiling.columns = PADDING, tiling.tile_bytes = parts(width, BLOCK) * PANELS * BLOCK * PANEL_STEP;
-        tiling.band = parts(parts(nodes, parts(nodes, FLOAT_BAND)), FLOAT_ROWS) * FLOAT_ROWS;
+        tiling.columns = PADDING, tiling.tile_bytes = ceil_div(width, BLOCK) * PANELS * BLOCK * PANEL_STEP;
+        tiling.band = ceil_div(ceil_div(nodes, ceil_div(nodes, FLOAT_BAND)), FLOAT_ROWS) * FLOAT_ROWS;
     } else {
-        // A single node waits for memory, which is faster when several panels are read abreast.
-        tiling.columns = SUM_LANES * (nodes == 1 ? LONE_VECTORS : TILE_VECTORS);
+        // A single node waits for memory, which is faster when several panels are read at once.
+        tiling.columns = SUM_LANES * (nodes == 1 ? ONE_ROW_VECTORS : TILE_VECTORS);
         tiling.tile_bytes = tiling.columns * width * call->bits / 8;
-        tiling.band = parts(parts(nodes, parts(nodes * width, BAND_BYTES)), TILE_ROWS) * TILE_ROWS;
+        tiling.band = ceil_div(ceil_div(nodes, ceil_div(nodes * width, BAND_BYTES)), TILE_ROWS) * TILE_ROWS;
     }
-    tiling.tiles = parts(call->outputs * (call->ending == GATE ? 2 : 1), tiling.columns);
+    tiling.tiles = ceil_div(call->outputs * (call->epilogue == GATE ? 2 : 1), tiling.columns);
     // A large layer has longer tasks, since the start of each is read with nothing fetched ahead.
-    int64_t streamed = larger(parts(TASK_BYTES, tiling.columns * width), tiling.tiles / (16 * threads));
-    tiling.tiles_per_task = smaller(streamed, parts(tiling.tiles, threads));
-    tiling.tasks_per_band = parts(tiling.tiles, tiling.tiles_per_task);
-    pool_share(run->pool, linear_task, &tiling, parts(nodes, tiling.band) * tiling.tasks_per_band);
+    int64_t streamed = larger(ceil_div(TASK_BYTES, tiling.columns * width), tiling.tiles / (16 * threads));
+    tiling.tiles_per_task = smaller(streamed, ceil_div(tiling.tiles, threads));
+    tiling.tasks_per_band = ceil_div(tiling.tiles, tiling.tiles_per_task);
+    parallel_for(run->pool, linear_task, &tiling, ceil_div(nodes, tiling.band) * tiling.tasks_per_band);
 }

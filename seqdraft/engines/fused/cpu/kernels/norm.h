@@ -1,4 +1,4 @@
-// The stream's way into a linear layer: embedding, normalising, and rounding to bytes where its weights are integers.
+// What precedes a linear layer: the embedding, the norm, and dynamic quantisation where the weights are integers.
 #pragma once
 #include "program.h"
 #include "vectors.h"
@@ -10,77 +10,83 @@ typedef struct {
     const Call *call;
 } Work;
 
-INLINE float *spare_of(const Run *run, int thread) { return run->spare + thread * run->spare_floats; }
+INLINE float *scratch_of(const Run *run, int thread) { return run->scratch + thread * run->scratch_floats; }
 
 static void embed(const Run *run, const Embed *call) {
     const int64_t *tokens = run->table[call->tokens], width = call->width;
     const float *position_table = run->table[call->position_table];
-    const _Float16 *half = (_Float16 *)spare_of(run, 0);
+    const _Float16 *half = (_Float16 *)scratch_of(run, 0);
     for (int64_t node = 0; node < run->sizes.nodes; node++) {
-        float *x = (float *)run->table[call->stream] + node * width;
+        float *x = (float *)run->table[call->result] + node * width;
         // The runtime lets no such token through. If one came, it would show as scores that are not finite.
         const bool known = tokens[node] >= 0 && tokens[node] < call->vocabulary;
-        if (call->half) read_row(run, call->table, known ? tokens[node] : 0, 2 * width, spare_of(run, 0));
+        if (call->half) read_row(run, call->table, known ? tokens[node] : 0, 2 * width, scratch_of(run, 0));
         else read_row(run, call->table, known ? tokens[node] : 0, 4 * width, x);
         const float scale = known ? (float)call->scale : NAN;
         for (int64_t at = 0; at < width; at++) x[at] = (call->half ? (float)half[at] : x[at]) * scale;
         if (!position_table) continue;
-        int64_t position = smaller(run->sizes.keys ? run->seen[node] - 1 : node % run->sizes.block, call->last_position);
+        int64_t position =
+            smaller(run->sizes.keys ? run->seen[node] - 1 : node % run->sizes.block, call->last_position);
         for (int64_t at = 0; at < width; at++) x[at] += position_table[position * width + at];
     }
 }
 
-// -> one node's values, which lie in `kept`, in `spare`, or where they were
-static const float *normalised(const Run *run, const Norm *norm, int64_t node, float *spare) {
+// -> one node's values, which lie in `kept`, in `scratch`, or where they were
+static const float *normalised(const Run *run, const Norm *norm, int64_t node, float *scratch) {
     const int64_t width = norm->width;
-    const float *x = (float *)run->table[norm->stream] + node * width;
+    const float *x = (float *)run->table[norm->input] + node * width;
     const float *weight = run->table[norm->weight], *bias = run->table[norm->bias];
-    float *result = norm->kept ? (float *)run->table[norm->kept] + node * width : spare;
+    float *result = norm->kept ? (float *)run->table[norm->kept] + node * width : scratch;
     if (!weight) return norm->kept ? memmove(result, x, (size_t)width * sizeof *x) : x;
-    Floats sum = all(0), squares = all(0);
+    Floats sum = broadcast(0), squares = broadcast(0);
     for (int64_t at = 0; norm->centred && at < width; at += LANES) sum += load(x + at);
     float mean = total(sum) / (float)width;
-    for (int64_t at = 0; at < width; at += LANES) squares = fused(load(x + at) - mean, load(x + at) - mean, squares);
+    for (int64_t at = 0; at < width; at += LANES)
+        squares = multiply_add(load(x + at) - mean, load(x + at) - mean, squares);
     float factor = 1 / sqrtf(total(squares) / (float)width + (float)norm->epsilon);
     for (int64_t at = 0; at < width; at += LANES)
-        store(result + at, fused((load(x + at) - mean) * factor, load(weight + at), bias ? load(bias + at) : all(0)));
+        store(result + at,
+              multiply_add((load(x + at) - mean) * factor, load(weight + at), bias ? load(bias + at) : broadcast(0)));
     return result;
 }
 
 static void norm_task(const void *work, int64_t index, int thread) {
     const Run *run = ((const Work *)work)->run;
     for (int64_t node = index * NODES_PER_TASK; node < smaller((index + 1) * NODES_PER_TASK, run->sizes.nodes); node++)
-        normalised(run, &((const Work *)work)->call->norm, node, spare_of(run, thread));
+        normalised(run, &((const Work *)work)->call->norm, node, scratch_of(run, thread));
 }
 
 // The byte that stands for 0, as dot4 reads it. After ReLU no value lies below it, which gains a bit.
-INLINE int32_t zero_point(const Linear *call) { return (call->rectified ? 0 : 128) - 128 * SIGNED_INPUTS; }
+INLINE int32_t zero_point(const Linear *call) { return (call->after_relu ? 0 : 128) - 128 * SIGNED_INPUTS; }
 
-// Each node has its own scale, so its result depends on no other. A value that is not finite makes that scale NaN.
-static void round_node(const Run *run, const Linear *call, int64_t node, float *spare) {
+// Per-token quantisation, so that a token's result depends on no other token.
+// A value that is not finite makes the token's scale NaN.
+static void quantise_node(const Run *run, const Linear *call, int64_t node, float *scratch) {
     typedef uint8_t Bytes __attribute__((vector_size(LANES)));
     const int64_t width = call->input.width;
-    const float *x = normalised(run, &call->input, node, spare), *balance = run->table[call->balance];
-    Floats peaks = all(0), faults = all(0);
+    const float *x = normalised(run, &call->input, node, scratch), *smoothing = run->table[call->smoothing];
+    Floats maxima = broadcast(0), non_finite = broadcast(0);
     for (int64_t at = 0; at < width; at += LANES) {
         Floats value = load(x + at) * (float)call->input.scale;
-        if (balance) value *= load(balance + at);
-        store(spare + at, value);
-        peaks = greater(magnitude(value), peaks);
-        faults = with_faults(faults, value);
+        if (smoothing) value *= load(smoothing + at);
+        store(scratch + at, value);
+        maxima = maximum(absolute(value), maxima);
+        non_finite = flag_non_finite(non_finite, value);
     }
-    float peak = greatest(peaks), steps = call->rectified ? 255 : 127, factor = peak > 1e-30f ? steps / peak : 0;
+    float largest = reduce_max(maxima), steps = call->after_relu ? 255 : 127;
+    float factor = largest > 1e-30f ? steps / largest : 0;
     for (int64_t at = 0; at < width; at += LANES) {
-        Floats whole = fused(load(spare + at), all(factor), all(ROUNDER + (float)zero_point(call)));
+        Floats whole =
+            multiply_add(load(scratch + at), broadcast(factor), broadcast(ROUNDER + (float)zero_point(call)));
         Bytes bytes = __builtin_convertvector((Bits)whole, Bytes);
         memcpy((uint8_t *)run->inputs + node * width + at, &bytes, sizeof bytes);
     }
-    float shift = call->shift ? dot(spare, run->table[call->shift], width) : 0;
-    run->roundings[node] = (Rounding){peak / steps + total(faults), shift};
+    float shift = call->shift ? dot(scratch, run->table[call->shift], width) : 0;
+    run->quantisations[node] = (Quantisation){largest / steps + total(non_finite), shift};
 }
 
-static void copy_node(const Run *run, const Linear *call, int64_t node, float *spare) {
-    const float *x = normalised(run, &call->input, node, spare);
+static void copy_node(const Run *run, const Linear *call, int64_t node, float *scratch) {
+    const float *x = normalised(run, &call->input, node, scratch);
     for (int64_t at = 0; at < call->input.width; at += LANES) {
         float *block = (float *)run->inputs + (at / BLOCK * run->sizes.nodes + node) * BLOCK;
         store(block + at % BLOCK, load(x + at) * (float)call->input.scale);
@@ -91,5 +97,5 @@ static void input_task(const void *work, int64_t index, int thread) {
     const Run *run = ((const Work *)work)->run;
     const Linear *call = &((const Work *)work)->call->linear;
     for (int64_t node = index * NODES_PER_TASK; node < smaller((index + 1) * NODES_PER_TASK, run->sizes.nodes); node++)
-        (call->bits == 32 ? copy_node : round_node)(run, call, node, spare_of(run, thread));
+        (call->bits == 32 ? copy_node : quantise_node)(run, call, node, scratch_of(run, thread));
 }

@@ -43,7 +43,7 @@ void seqdraft_pack(const int8_t *stored, int64_t rows, int64_t columns, int64_t 
 void seqdraft_pack_floats(const float *stored, int64_t inputs, int64_t columns, bool gated, float *blocks) {
     for (int64_t column = 0; column < columns; column += GROUP) {
         const int64_t place = packed_column(column, columns, gated), count = smaller(GROUP, columns - column);
-        float *tile = blocks + place / PADDING * parts(inputs, BLOCK) * BLOCK * PADDING;
+        float *tile = blocks + place / PADDING * ceil_div(inputs, BLOCK) * BLOCK * PADDING;
         float *panel = tile + place % PADDING / PANEL * BLOCK * PANEL + place % PANEL;
         for (int64_t input = 0; input < inputs; input++) {
             float *step = panel + input / BLOCK * BLOCK * PADDING + input % BLOCK * PANEL;

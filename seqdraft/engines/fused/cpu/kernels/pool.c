@@ -107,7 +107,7 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-void pool_share(Pool *pool, Task *task, const void *work, int64_t count) {
+void parallel_for(Pool *pool, Task *task, const void *work, int64_t count) {
     if (count == 1 || pool->threads == 1) {
         for (int64_t index = 0; index < count && !pool->cancelled; index++) task(work, index, 0);
         return;

@@ -8,7 +8,7 @@ typedef void Task(const void *work, int64_t index, int thread);
 
 Pool *pool_open(int threads);  // the caller counts as one. NULL if they cannot be started
 void pool_close(Pool *pool);
-void pool_share(Pool *pool, Task *task, const void *work, int64_t count);  // returns when all are done
+void parallel_for(Pool *pool, Task *task, const void *work, int64_t count);  // returns when all are done
 void pool_rest(Pool *pool);  // nothing more is coming for now, so nobody should spin
 int pool_threads(const Pool *pool);
 void pool_cancel(Pool *pool, bool cancelled);  // while that is set, tasks are skipped

@@ -45,7 +45,7 @@ INLINE void multiply_as(Product product, const int rows, const int vectors, cons
     const int8_t *weights = product.weights;
     uintptr_t ahead = (uintptr_t)weights + (uintptr_t)product.ahead;
     for (int64_t first = 0; first < product.width; first += 4 * most_dots(bits)) {
-        Partial sums[TILE_ROWS][LONE_VECTORS];
+        Partial sums[TILE_ROWS][ONE_ROW_VECTORS];
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int vector = 0; vector < vectors; vector++) sums[row][vector] = (Partial){0};
         const int64_t end = smaller(first + 4 * most_dots(bits), product.width);
@@ -67,13 +67,13 @@ INLINE void multiply_as(Product product, const int rows, const int vectors, cons
         } while ((at += 4 * halves) < end);
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int vector = 0; vector < vectors; vector++)
-                add_to(result[row] + vector * SUM_LANES, settled(sums[row][vector], bits), first > 0);
+                add_to(result[row] + vector * SUM_LANES, to_int32(sums[row][vector], bits), first > 0);
     }
 }
 
 INLINE void multiply_in(const Product *product, int rows, const int bits, int32_t result[][PADDING]) {
     if (product->vectors != TILE_VECTORS) {
-        multiply_as(*product, 1, LONE_VECTORS, bits, result);
+        multiply_as(*product, 1, ONE_ROW_VECTORS, bits, result);
         return;
     }
     UNROLLED for (int count = 1; count <= TILE_ROWS; count++)

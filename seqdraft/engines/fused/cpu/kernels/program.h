@@ -8,7 +8,7 @@
 
 typedef int64_t Operand;  // a place in the table of addresses: nothing, the buffers, the tensors, and the weights
 
-enum { EMBED, NORM, LINEAR, ATTEND_WITHIN, ATTEND_TO_SOURCE, ATTEND_TO_PAST, CHOOSE, RANK, PROVE, SCORES, CONVOLVE };
+enum { EMBED, NORM, LINEAR, ENCODER_ATTENTION, CROSS_ATTENTION, SELF_ATTENTION, ARGMAX, RANK, PROVE, SCORES, CONVOLVE };
 enum { SPLIT, ADD, ACTIVATE, GATE };
 enum { DONE, NO_MEMORY, UNREAD, CANCELLED };  // how a run ends
 enum { RELU, GELU, GELU_TANH, SILU };
@@ -31,13 +31,13 @@ typedef struct {
 typedef struct {
     Operand tokens;
     StoredRows table;
-    Operand position_table, stream;
+    Operand position_table, result;
     int64_t half, vocabulary, width, last_position;
     double scale;
 } Embed;
 
 typedef struct {
-    Operand stream, weight, bias, kept;
+    Operand input, weight, bias, kept;
     int64_t width, centred;
     double epsilon, scale;
 } Norm;
@@ -47,9 +47,9 @@ typedef struct {
     Operand weights, bias;   // packed; and by packed column
     int64_t bits;            // of a weight: 4 or 8 for integers, and 32 for floats, which need none of the next four
     Operand scales, sums;    // by packed column
-    Operand balance, shift;  // by input
+    Operand smoothing, shift;  // by input
     Operand residual, result, keys, values, starts;
-    int64_t outputs, rectified, ending, activation, key_width, head_dim;
+    int64_t outputs, after_relu, epilogue, activation, key_width, head_dim;
 } Linear;
 
 typedef struct {
@@ -61,7 +61,7 @@ typedef struct {
 typedef struct {
     Operand logits, ids, not_finite;
     int64_t vocabulary;
-} Choose;
+} Argmax;
 
 typedef struct {
     Operand logits, hidden;
@@ -90,7 +90,7 @@ typedef struct {
         Norm norm;
         Linear linear;
         Attention attention;
-        Choose choose;
+        Argmax argmax;
         Rescore rescore;
         Scores scores;
         Convolve convolve;
@@ -108,7 +108,7 @@ typedef struct {
     Call calls[];
 } Program;
 
-// A node is one token of one row. `nodes` is less than `batch * block` where `counts` packs the rows.
+// A node is one token of one row's draft tree. `nodes` is less than `batch * block` where `counts` packs the rows.
 typedef struct {
     int64_t batch, block, nodes, source, capacity, keys, edits;
 } Sizes;
@@ -120,7 +120,7 @@ typedef struct {
 
 typedef struct {
     float scale, shift;
-} Rounding;
+} Quantisation;
 
 // One run of a program, with the memory that it works in.
 typedef struct {
@@ -130,9 +130,9 @@ typedef struct {
     int32_t *rows, *firsts;  // [nodes]: each node's row. [batch + 1]: each row's first node
     int32_t *past, *seen;    // [nodes, keys]: the cache's places that a node sees, oldest first. [nodes]: how many
     void *inputs;            // of the current linear layer: bytes [nodes, inputs], or floats [blocks, nodes, BLOCK]
-    Rounding *roundings;     // [nodes]
-    float *spare;            // [threads, spare_floats]
-    int64_t spare_floats;
+    Quantisation *quantisations;     // [nodes]
+    float *scratch;            // [threads, scratch_floats]
+    int64_t scratch_floats;
     atomic_bool *unread;  // set if a row could not be read from its file
 } Run;
 
@@ -144,4 +144,4 @@ typedef void Perform(const Run *run, const Call *call);
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t clamped(int64_t index, int64_t count) { return larger(0, smaller(index, count - 1)); }
-static inline int64_t parts(int64_t total, int64_t each) { return (total + each - 1) / each; }
+static inline int64_t ceil_div(int64_t total, int64_t each) { return (total + each - 1) / each; }

@@ -11,7 +11,7 @@
 
 #include "library.h"
 
-enum { ROWS = MOST_BUFFERS, FIRSTS, PAST, SEEN, INPUTS, ROUNDINGS, SPARE, AREAS };
+enum { ROWS = MOST_BUFFERS, FIRSTS, PAST, SEEN, INPUTS, QUANTISATIONS, SCRATCH, AREAS };
 enum { ALIGNMENT = 64 };
 
 typedef struct {
@@ -38,7 +38,8 @@ static void *reserve(Context *context, int index, int64_t bytes) {
     return area->memory ? area->memory + -(uintptr_t)area->memory % ALIGNMENT : NULL;
 }
 
-// `counts` has each row's number of nodes, of which the largest is then the block. Without it every row has a whole block.
+// `counts` has each row's number of nodes, of which the largest is then the block.
+// Without `counts`, every row has a whole block.
 static void find_rows(Run *run, const int32_t *counts) {
     const int64_t whole_block = run->sizes.block;
     int64_t node = 0;
@@ -54,7 +55,7 @@ static void find_rows(Run *run, const int32_t *counts) {
 }
 
 // The attention mask: each node attends to itself and its ancestors. `parents` is [batch, keys].
-static void find_pasts(Run *run, const int64_t *starts, const int32_t *parents) {
+static void build_mask(Run *run, const int64_t *starts, const int32_t *parents) {
     const int64_t keys = run->sizes.keys;
     for (int64_t node = 0; node < run->sizes.nodes; node++) {
         const int64_t row = run->rows[node], own_place = clamped(starts[row] + node - run->firsts[row], keys);
@@ -93,8 +94,8 @@ int seqdraft_run(Context *context, const Program *program, void **table, const B
     atomic_bool unread = false;
     Run run = {.pool = context->pool, .unread = &unread, .table = table, .sizes = sizes};
     // A thread's own memory holds a few nodes' inputs, some queries and their scores, or a node's log-probabilities.
-    run.spare_floats = MOST_QUERIES * (program->widest + parts(larger(sizes.source, sizes.keys), 8) * 8);
-    run.spare_floats = larger(run.spare_floats, program->scored);
+    run.scratch_floats = MOST_QUERIES * (program->widest + ceil_div(larger(sizes.source, sizes.keys), 8) * 8);
+    run.scratch_floats = larger(run.scratch_floats, program->scored);
     context->exhausted = false;
     for (int index = 0; index < MOST_BUFFERS; index++)
         table[1 + index] = reserve(context, index, sizes.nodes * program->buffer_bytes[index]);
@@ -102,14 +103,14 @@ int seqdraft_run(Context *context, const Program *program, void **table, const B
     run.firsts = reserve(context, FIRSTS, 4 * (sizes.batch + 1));
     run.past = reserve(context, PAST, 4 * sizes.nodes * sizes.keys);
     run.seen = reserve(context, SEEN, 4 * sizes.nodes);
-    run.inputs = reserve(context, INPUTS, 4 * sizes.nodes * parts(program->widest, BLOCK) * BLOCK);
-    run.roundings = reserve(context, ROUNDINGS, sizes.nodes * (int64_t)sizeof(Rounding));
-    run.spare = reserve(context, SPARE, 4 * run.spare_floats * pool_threads(context->pool));
+    run.inputs = reserve(context, INPUTS, 4 * sizes.nodes * ceil_div(program->widest, BLOCK) * BLOCK);
+    run.quantisations = reserve(context, QUANTISATIONS, sizes.nodes * (int64_t)sizeof(Quantisation));
+    run.scratch = reserve(context, SCRATCH, 4 * run.scratch_floats * pool_threads(context->pool));
     if (context->exhausted) return NO_MEMORY;
 
     memcpy(table + 1 + MOST_BUFFERS, binding->tensors, (size_t)program->tensors * sizeof *table);
     find_rows(&run, table[program->counts]);
-    if (program->parents) find_pasts(&run, table[program->starts], table[program->parents]);
+    if (program->parents) build_mask(&run, table[program->starts], table[program->parents]);
     for (int64_t index = 0; index < program->count && !unread && !pool_cancelled(context->pool); index++)
         context->perform(&run, &program->calls[index]);
     pool_rest(context->pool);

@@ -28,14 +28,15 @@ static void scores_task(const void *work, int64_t node, int thread) {
     const Scores *call = &((const Work *)work)->call->scores;
     const int64_t vocabulary = call->vocabulary, count = call->count;
     const float *logits = (float *)run->table[call->logits] + node * vocabulary;
-    const float peak = greatest_of(logits, vocabulary), log_total = peak + logf(shares_of(logits, vocabulary, peak));
-    float *scores = spare_of(run, thread), *best = (float *)run->table[call->top_scores] + node * count;
+    const float largest = max_of(logits, vocabulary),
+                log_total = largest + logf(sum_of_exponentials(logits, vocabulary, largest));
+    float *scores = scratch_of(run, thread), *best = (float *)run->table[call->top_scores] + node * count;
     for (int64_t at = 0; at < vocabulary; at += LANES)
         store_within(scores, at, vocabulary, load_within(logits, at, vocabulary, 0) - log_total);
     apply_edits(run, call, node, log_total, scores);
 
     int64_t ids[MOST_CANDIDATES];
-    find_best(scores, vocabulary, ids, best, count);
+    top_k(scores, vocabulary, ids, best, count);
     fill_with_banned(scores, vocabulary, ids, best, count);
     for (int64_t at = 0; at < count; at++) {
         ((int32_t *)run->table[call->top_ids])[node * count + at] = (int32_t)ids[at];
@@ -43,7 +44,7 @@ static void scores_task(const void *work, int64_t node, int thread) {
     }
     const int64_t target = clamped(((int64_t *)run->table[call->targets])[node], vocabulary);
     const int64_t last_kept = clamped(((int64_t *)run->table[call->last_kept])[node], count);
-    const float mass = best[0] == -INFINITY ? 0 : expf(best[0]) * shares_of(scores, vocabulary, best[0]);
+    const float mass = best[0] == -INFINITY ? 0 : expf(best[0]) * sum_of_exponentials(scores, vocabulary, best[0]);
     ((float *)run->table[call->target_logprobs])[node] = logits[target] - log_total;
     ((float *)run->table[call->mass])[node] = mass;
     ((bool *)run->table[call->tied])[node] = best[last_kept] == best[count - 1];

@@ -2,7 +2,7 @@
 #include "convolution.h"
 #include "linear.h"
 #include "scores.h"
-#include "within.h"
+#include "encoder_attention.h"
 
 Perform SET_PERFORM;
 
@@ -12,20 +12,22 @@ void SET_PERFORM(const Run *run, const Call *call) {
     Pool *pool = run->pool;
     switch (call->kind) {
         case EMBED: embed(run, &call->embed); break;
-        case NORM: pool_share(pool, norm_task, &work, parts(sizes.nodes, NODES_PER_TASK)); break;
+        case NORM: parallel_for(pool, norm_task, &work, ceil_div(sizes.nodes, NODES_PER_TASK)); break;
         case LINEAR: linear(&work); break;
-        case CHOOSE: pool_share(pool, choose_task, &work, sizes.nodes); break;
-        case RANK: pool_share(pool, rank_task, &work, sizes.nodes); break;
-        case PROVE: pool_share(pool, prove_task, &work, sizes.nodes); break;
-        case SCORES: pool_share(pool, scores_task, &work, sizes.nodes); break;
+        case ARGMAX: parallel_for(pool, argmax_task, &work, sizes.nodes); break;
+        case RANK: parallel_for(pool, rank_task, &work, sizes.nodes); break;
+        case PROVE: parallel_for(pool, prove_task, &work, sizes.nodes); break;
+        case SCORES: parallel_for(pool, scores_task, &work, sizes.nodes); break;
         case CONVOLVE:
-            pool_share(pool, convolve_task, &work,
-                       sizes.batch * parts(frames_per_row(run, &call->convolve), FRAMES_PER_TASK));
+            parallel_for(pool, convolve_task, &work,
+                         sizes.batch * ceil_div(frames_per_row(run, &call->convolve), FRAMES_PER_TASK));
             break;
-        case ATTEND_WITHIN:
-            pool_share(pool, within_task, &work, sizes.batch * call->attention.heads * parts(sizes.block, ABREAST));
+        case ENCODER_ATTENTION:
+            parallel_for(pool, encoder_attention_task, &work,
+                         sizes.batch * call->attention.heads * ceil_div(sizes.block, QUERY_BLOCK));
             break;
         default:
-            pool_share(pool, attention_task, &work, sizes.batch * call->attention.heads * parts(sizes.block, QUERIES));
+            parallel_for(pool, attention_task, &work,
+                         sizes.batch * call->attention.heads * ceil_div(sizes.block, QUERIES));
     }
 }

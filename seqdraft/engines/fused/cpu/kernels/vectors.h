@@ -1,12 +1,12 @@
 // Arithmetic on eight floats. Every instruction set works in eight lanes and in one order, so all give the same bits.
 //
 // SET_HEADER names the set's own layer, which has:
-//   fused, greater, widened   on floats
-//   Wide, fused_wide          more floats at once, if it can, for sums that do not run across lanes
+//   multiply_add, maximum, widened   on floats
+//   Wide, multiply_add_wide   more floats at once, if it can, for sums that do not run across lanes
 //   dot4                      each lane of a Partial adds the products of four bytes of inputs and four of weights
-//   settled                   a Partial as exact Sums of 32 bits, after no more than `most_dots` of those
+//   to_int32                  a Partial as exact Sums of 32 bits, after no more than `most_dots` of those
 //   SIGNED_INPUTS             whether dot4 takes the inputs' bytes as signed. The weights' always are
-//   TILE_ROWS, TILE_VECTORS   as many Partials as its registers hold; and LONE_VECTORS, as many for a single row
+//   TILE_ROWS, TILE_VECTORS   as many Partials as its registers hold; and ONE_ROW_VECTORS, as many for a single row
 #pragma once
 #include <math.h>
 #include <stdbool.h>
@@ -25,19 +25,19 @@ typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 static const float ROUNDER = 0x1.8p23f;  // adding this leaves the nearest whole number in a float's low bits
 static const Ints LANE_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7};
 
-INLINE Floats chosen(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Floats blend(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 
 #include SET_HEADER
 
 #ifndef SET_HAS_WIDE
 typedef Floats Wide;
-INLINE Wide fused_wide(Wide a, Wide b, Wide c) { return fused(a, b, c); }
+INLINE Wide multiply_add_wide(Wide a, Wide b, Wide c) { return multiply_add(a, b, c); }
 #endif
 
 enum { WIDE_LANES = sizeof(Wide) / 4 };
 
-INLINE Floats all(float x) { return (Floats){x, x, x, x, x, x, x, x}; }
-INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
+INLINE Floats broadcast(float x) { return (Floats){x, x, x, x, x, x, x, x}; }
+INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 INLINE void store(float *place, Floats x) { memcpy(place, &x, sizeof x); }
 
 INLINE Floats load(const float *place) {
@@ -55,16 +55,16 @@ INLINE Wide load_wide(const float *place) {
 }
 
 // These bytes will soon be read, if they exist.
-INLINE void fetch(uintptr_t address, int64_t bytes) {
+INLINE void prefetch(uintptr_t address, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const void *)(address + (uintptr_t)at));
 }
 
-INLINE void fetch_after(const void *start, int64_t bytes) { fetch((uintptr_t)start + (uintptr_t)bytes, bytes); }
+INLINE void prefetch_after(const void *start, int64_t bytes) { prefetch((uintptr_t)start + (uintptr_t)bytes, bytes); }
 
 // The lanes from `at` of an array of `count`, with `filler` past its end.
 INLINE Floats load_within(const float *array, int64_t at, int64_t count, float filler) {
     if (at + LANES <= count) return load(array + at);
-    Floats x = all(filler);
+    Floats x = broadcast(filler);
     for (int lane = 0; at + lane < count; lane++) x[lane] = array[at + lane];
     return x;
 }
@@ -74,14 +74,14 @@ INLINE void store_within(float *array, int64_t at, int64_t count, Floats x) {
     else for (int lane = 0; at + lane < count; lane++) array[at + lane] = x[lane];
 }
 
-// `faults` starts as 0, and a lane of it stays NaN once that of any `x` is not finite.
-INLINE Floats with_faults(Floats faults, Floats x) { return (Floats)((Ints)faults | (Ints)(x - x)); }
+// `non_finite` starts as 0, and a lane of it stays NaN once that of any `x` is not finite.
+INLINE Floats flag_non_finite(Floats non_finite, Floats x) { return (Floats)((Ints)non_finite | (Ints)(x - x)); }
 
 INLINE float total(Floats x) { return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])); }
 
-INLINE float greatest(Floats x) {
-    x = greater(x, __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3));
-    x = greater(x, __builtin_shufflevector(x, x, 2, 3, 0, 1, 6, 7, 4, 5));
+INLINE float reduce_max(Floats x) {
+    x = maximum(x, __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3));
+    x = maximum(x, __builtin_shufflevector(x, x, 2, 3, 0, 1, 6, 7, 4, 5));
     return x[0] > x[1] ? x[0] : x[1];
 }
 
@@ -99,18 +99,19 @@ INLINE Floats totals(const Floats x[LANES]) {
 }
 
 INLINE float dot(const float *a, const float *b, int64_t count) {
-    Floats sum = all(0);
-    for (int64_t at = 0; at < count; at += LANES) sum = fused(load(a + at), load(b + at), sum);
+    Floats sum = broadcast(0);
+    for (int64_t at = 0; at < count; at += LANES) sum = multiply_add(load(a + at), load(b + at), sum);
     return total(sum);
 }
 
 // e to the x, for x <= 0. It is 0 long before it is subnormal, since those are slow to multiply.
-INLINE Floats decay(Floats x) {
-    Floats shifted = fused(x, all(1.44269504f), all(ROUNDER)), twos = shifted - ROUNDER;
-    Floats rest = fused(twos, all(2.12194440e-4f), fused(twos, all(-0.693359375f), x));
-    Floats series = fused(rest, all(1.0f / 720), all(1.0f / 120));
-    series = fused(fused(fused(series, rest, all(1.0f / 24)), rest, all(1.0f / 6)), rest, all(0.5f));
-    series = fused(fused(series, rest, all(1)), rest, all(1));
+INLINE Floats exp_nonpositive(Floats x) {
+    Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(ROUNDER)), twos = shifted - ROUNDER;
+    Floats rest = multiply_add(twos, broadcast(2.12194440e-4f), multiply_add(twos, broadcast(-0.693359375f), x));
+    Floats series = multiply_add(rest, broadcast(1.0f / 720), broadcast(1.0f / 120));
+    series = multiply_add(multiply_add(multiply_add(series, rest, broadcast(1.0f / 24)), rest, broadcast(1.0f / 6)),
+                          rest, broadcast(0.5f));
+    series = multiply_add(multiply_add(series, rest, broadcast(1)), rest, broadcast(1));
     Floats power = (Floats)(((Bits)shifted + 127) << 23);
-    return chosen(x < -60.0f, all(0), series * power);
+    return blend(x < -60.0f, broadcast(0), series * power);
 }

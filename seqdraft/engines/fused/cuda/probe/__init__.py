@@ -30,7 +30,7 @@ from seqdraft.engines.fused.cuda.probe.trials import (
     Case,
     make_case,
 )
-from seqdraft.engines.fused.cuda.verdict import REFERENCES, Verdict
+from seqdraft.engines.fused.cuda.verdict import REFERENCES, ProbeVerdict
 from seqdraft.engines.fused.plan import has_plan
 from seqdraft.engines.gpu.driver import Gpu
 from seqdraft.engines.ort.cuda import CudaEngine
@@ -45,27 +45,27 @@ Expected = list[tuple[Case, Arrays]]
 
 def judge(
     bundle: Bundle, index: int, clock: Clock = time.perf_counter, announce: Callable[[str], object] = log.debug
-) -> Verdict:
+) -> ProbeVerdict:
     """`announce` is told each device as its turn starts, so that a crash can be put down to the right one."""
     try:
         with closing(Gpu(index, "cuda")):  # held, so that the engines share one context
             return _judge(bundle, index, clock, announce)
     except SeqdraftError as error:
-        return Verdict(f"their probe could not open the GPU: {error}", lasting=False)
+        return ProbeVerdict(f"their probe could not open the GPU: {error}", lasting=False)
 
 
-def _judge(bundle: Bundle, index: int, clock: Clock, announce: Callable[[str], object]) -> Verdict:
+def _judge(bundle: Bundle, index: int, clock: Clock, announce: Callable[[str], object]) -> ProbeVerdict:
     failed, disagreed = [], []
     for reference in REFERENCES:
         try:
             announce(reference)
             with closing(CudaEngine(bundle, index, reference)) as engine:
                 if not invariance.copies_are_right(engine):
-                    return Verdict("copies within the GPU's memory give wrong bytes", unusable=True, lasting=False)
+                    return ProbeVerdict("copies within the GPU's memory give wrong bytes", unusable=True, lasting=False)
                 expected = list(_reference_results(engine, bundle))
                 theirs = call_seconds(engine, bundle, TIMED_BATCHES, clock) if reference == REFERENCES[0] else {}
         except OutOfMemory as error:
-            return Verdict(f"they could not be checked against the graphs: {error}", lasting=False)
+            return ProbeVerdict(f"they could not be checked against the graphs: {error}", lasting=False)
         except SeqdraftError as error:
             failed.append(f"they could not be checked against the graphs: {error}")
             continue
@@ -78,27 +78,29 @@ def _judge(bundle: Bundle, index: int, clock: Clock, announce: Callable[[str], o
                     disagreed.append(problem)
                     continue
                 if problem := next(_inconsistencies(fused, ours), None):
-                    return Verdict(problem)
+                    return ProbeVerdict(problem)
                 if trouble := [*failed, *disagreed]:
-                    return Verdict(
+                    return ProbeVerdict(
                         None,
                         f"avoid the device cuda-onnx, since only {reference} agrees: {trouble[0]}",
                     )
                 return speed_verdict(call_seconds(fused, bundle, list(theirs), clock), theirs)
         except SeqdraftError as error:
-            return Verdict(f"they failed: {error}", lasting=not isinstance(error, OutOfMemory))
-    return Verdict(disagreed[0], lasting=not failed) if disagreed else Verdict(failed[0], lasting=False)
+            return ProbeVerdict(f"they failed: {error}", lasting=not isinstance(error, OutOfMemory))
+    return ProbeVerdict(disagreed[0], lasting=not failed) if disagreed else ProbeVerdict(failed[0], lasting=False)
 
 
-def speed_verdict(ours: dict[int, float], theirs: dict[int, float]) -> Verdict:
+def speed_verdict(ours: dict[int, float], theirs: dict[int, float]) -> ProbeVerdict:
     """Both have a call's seconds by batch size. A call never mixes kernels and graphs, which would change its bits."""
     slower = [batch for batch in ours if ours[batch] > theirs[batch]]
     figures = " and ".join(f"{ours[it] * 1e3:.1f} ms against {theirs[it] * 1e3:.1f} at batch {it}" for it in slower)
     if not slower:
-        return Verdict(None)
+        return ProbeVerdict(None)
     if len(slower) == len(ours):  # another program may be using the card
-        return Verdict(f"they are slower: a call takes {figures}", lasting=False)
-    return Verdict(None, f"the device cuda-onnx is faster at batch {slower[0]}: on the kernels a call takes {figures}")
+        return ProbeVerdict(f"they are slower: a call takes {figures}", lasting=False)
+    return ProbeVerdict(
+        None, f"the device cuda-onnx is faster at batch {slower[0]}: on the kernels a call takes {figures}"
+    )
 
 
 def _reference_results(engine: CudaEngine, bundle: Bundle) -> Iterator[tuple[Case, Arrays]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from seqdraft.bundle.graphs import Graph, aligned
 from seqdraft.bundle.manifest import Capacity
-from seqdraft.engines.fused.network import Network
+from seqdraft.engines.fused.network import NetworkSpec
 
 Arrays = dict[str, np.ndarray]
 
@@ -43,7 +43,7 @@ class Case(NamedTuple):
 
 
 def make_case(
-    network: Network, capacity: Capacity, graph: Graph, trial: Trial, names: Collection[str] | None = None
+    network: NetworkSpec, capacity: Capacity, graph: Graph, trial: Trial, names: Collection[str] | None = None
 ) -> Case:
     """Seeded inputs, within the bundle's limits. By default they are all of the graph's inputs."""
     rng, batch, block = np.random.default_rng(0), trial.batch, min(trial.block, capacity.block + 1)

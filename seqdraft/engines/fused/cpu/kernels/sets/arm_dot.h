@@ -1,11 +1,11 @@
 #pragma once
 #include <arm_neon.h>
 
-enum { SIGNED_INPUTS = 1, TILE_ROWS = 5, TILE_VECTORS = 4, LONE_VECTORS = 16 };
+enum { SIGNED_INPUTS = 1, TILE_ROWS = 5, TILE_VECTORS = 4, ONE_ROW_VECTORS = 16 };
 typedef int32_t Sums __attribute__((vector_size(16)));
 
-INLINE Floats fused(Floats a, Floats b, Floats c) { return __builtin_elementwise_fma(a, b, c); }
-INLINE Floats greater(Floats a, Floats b) { return chosen(a > b, a, b); }  // `b` if either is NaN
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return __builtin_elementwise_fma(a, b, c); }
+INLINE Floats maximum(Floats a, Floats b) { return blend(a > b, a, b); }  // `b` if either is NaN
 
 INLINE Floats widened(const int8_t *bytes) {
     return __builtin_convertvector(__builtin_convertvector(vld1_s8(bytes), Ints), Floats);

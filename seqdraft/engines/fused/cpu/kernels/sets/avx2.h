@@ -2,7 +2,7 @@
 #pragma once
 #include "x86.h"
 
-enum { TILE_ROWS = 4, TILE_VECTORS = 2, LONE_VECTORS = 8 };
+enum { TILE_ROWS = 4, TILE_VECTORS = 2, ONE_ROW_VECTORS = 8 };
 typedef int32_t Sums __attribute__((vector_size(32)));
 typedef __m256i Partial;
 
@@ -15,6 +15,6 @@ INLINE Partial dot4(Partial sums, Sums inputs, Sums weights, int bits) {
     return _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
-INLINE Sums settled(Partial sums, int bits) {
+INLINE Sums to_int32(Partial sums, int bits) {
     return (Sums)(bits == 4 ? _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) : sums);
 }

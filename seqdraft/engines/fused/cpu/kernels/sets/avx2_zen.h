@@ -5,7 +5,7 @@
 #pragma once
 #include "x86.h"
 
-enum { TILE_ROWS = 3, TILE_VECTORS = 2, LONE_VECTORS = 4 };
+enum { TILE_ROWS = 3, TILE_VECTORS = 2, ONE_ROW_VECTORS = 4 };
 typedef int32_t Sums __attribute__((vector_size(32)));
 typedef struct {
     __m256i wrapped, high;
@@ -21,7 +21,7 @@ INLINE Partial dot4(Partial sums, Sums inputs, Sums weights, int bits) {
     return sums;
 }
 
-INLINE Sums settled(Partial sums, int bits) {
+INLINE Sums to_int32(Partial sums, int bits) {
     if (bits == 4) return (Sums)_mm256_madd_epi16(sums.wrapped, _mm256_set1_epi16(1));
     __m256i low = _mm256_sub_epi16(sums.wrapped, _mm256_slli_epi16(sums.high, 8));
     return (Sums)_mm256_madd_epi16(sums.high, _mm256_set1_epi16(256)) +

@@ -1,7 +1,7 @@
 #pragma once
 #include "x86.h"
 
-enum { TILE_ROWS = 6, TILE_VECTORS = 2, LONE_VECTORS = 8 };
+enum { TILE_ROWS = 6, TILE_VECTORS = 2, ONE_ROW_VECTORS = 8 };
 typedef int32_t Sums __attribute__((vector_size(32)));
 
 INLINE Sums dot_bytes(Sums sums, Sums inputs, Sums weights) {

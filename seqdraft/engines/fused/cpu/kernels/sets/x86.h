@@ -4,8 +4,8 @@
 
 enum { SIGNED_INPUTS = 0 };
 
-INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }  // `b` if either is NaN
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }  // `b` if either is NaN
 
 INLINE Floats widened(const int8_t *bytes) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)bytes)));

@@ -1,4 +1,4 @@
-// What follows a linear layer's products, while a tile of them is still in the nearest cache.
+// A linear layer's epilogue, which runs while a tile of the product is still in the L1 cache.
 #pragma once
 #include "activation.h"
 #include "norm.h"
@@ -11,27 +11,27 @@ typedef struct {
 } Tile;
 
 // Eight columns of one row of a tile, as floats and with their bias.
-INLINE Floats scaled(const Run *run, const Linear *call, const Tile *tile, int row, int offset) {
+INLINE Floats dequantised(const Run *run, const Linear *call, const Tile *tile, int row, int offset) {
     const int64_t column = tile->column + offset;
     const Floats bias = load((float *)run->table[call->bias] + column);
     if (tile->totals) return load(tile->totals + row * PADDING + offset) + bias;
-    const Rounding rounding = run->roundings[tile->node + row];
+    const Quantisation quantisation = run->quantisations[tile->node + row];
     Ints sums, weight_sums;
     memcpy(&sums, tile->sums + row * PADDING + offset, sizeof sums);
     memcpy(&weight_sums, (int32_t *)run->table[call->sums] + column, sizeof weight_sums);
     Floats exact = __builtin_convertvector(sums - zero_point(call) * weight_sums, Floats);
-    Floats scales = load((float *)run->table[call->scales] + column) * rounding.scale;
-    return fused(exact, scales, bias + rounding.shift);
+    Floats scales = load((float *)run->table[call->scales] + column) * quantisation.scale;
+    return multiply_add(exact, scales, bias + quantisation.shift);
 }
 
-static void end_by_adding(const Run *run, const Linear *call, const Tile *tile) {
+static void add_residual(const Run *run, const Linear *call, const Tile *tile) {
     const float *residual = run->table[call->residual];
     float *result = run->table[call->result];
     for (int offset = 0; offset < tile->columns && tile->column + offset < call->outputs; offset += LANES) {
         const int64_t column = tile->column + offset;
         for (int row = 0; row < tile->rows; row++) {
             int64_t first = (tile->node + row) * call->outputs;
-            Floats y = scaled(run, call, tile, row, offset);
+            Floats y = dequantised(run, call, tile, row, offset);
             if (residual) y += load(residual + first + column);
             store_within(result + first, column, call->outputs, y);  // a vocabulary can end within a vector
         }
@@ -39,22 +39,22 @@ static void end_by_adding(const Run *run, const Linear *call, const Tile *tile) 
 }
 
 // A gate's columns are packed in eights, each followed by the eight that it multiplies.
-static void end_by_activating(const Run *run, const Linear *call, const Tile *tile) {
-    const int spread = call->ending == GATE ? 2 : 1;
+static void apply_activation(const Run *run, const Linear *call, const Tile *tile) {
+    const int spread = call->epilogue == GATE ? 2 : 1;
     float *result = run->table[call->result];
     const int64_t columns = smaller(tile->columns, spread * call->outputs - tile->column);
     for (int offset = 0; offset < columns; offset += spread * LANES) {
         int64_t output = (tile->column + offset) >> (spread - 1);
         for (int row = 0; row < tile->rows; row++) {
-            Floats y = activated(scaled(run, call, tile, row, offset), call->activation);
-            if (spread == 2) y *= scaled(run, call, tile, row, offset + LANES);
+            Floats y = activated(dequantised(run, call, tile, row, offset), call->activation);
+            if (spread == 2) y *= dequantised(run, call, tile, row, offset + LANES);
             store(result + (tile->node + row) * call->outputs + output, y);
         }
     }
 }
 
 // The caches are [batch, heads, capacity, head_dim].
-static void end_by_splitting(const Run *run, const Linear *call, const Tile *tile) {
+static void write_queries_and_cache(const Run *run, const Linear *call, const Tile *tile) {
     const int64_t *starts = run->table[call->starts], capacity = run->sizes.capacity, dim = call->head_dim;
     const int64_t query_width = call->outputs - 2 * call->key_width;
     for (int offset = 0; offset < tile->columns && tile->column + offset < call->outputs; offset += LANES) {
@@ -62,7 +62,7 @@ static void end_by_splitting(const Run *run, const Linear *call, const Tile *til
         if (past_queries < 0) {
             float *queries = (float *)run->table[call->result] + tile->node * query_width + column;
             for (int row = 0; row < tile->rows; row++)
-                store(queries + row * query_width, scaled(run, call, tile, row, offset));
+                store(queries + row * query_width, dequantised(run, call, tile, row, offset));
             continue;
         }
         bool is_key = past_queries < call->key_width;
@@ -71,13 +71,13 @@ static void end_by_splitting(const Run *run, const Linear *call, const Tile *til
         for (int row = 0; row < tile->rows; row++) {
             int64_t node = tile->node + row, slot = run->rows[node];
             int64_t place = (starts ? starts[slot] : 0) + node - run->firsts[slot];
-            store(head + slot * call->key_width * capacity + place * dim, scaled(run, call, tile, row, offset));
+            store(head + slot * call->key_width * capacity + place * dim, dequantised(run, call, tile, row, offset));
         }
     }
 }
 
-static void end_tile(const Run *run, const Linear *call, const Tile *tile) {
-    if (call->ending == ADD) end_by_adding(run, call, tile);
-    else if (call->ending == SPLIT) end_by_splitting(run, call, tile);
-    else end_by_activating(run, call, tile);
+static void run_epilogue(const Run *run, const Linear *call, const Tile *tile) {
+    if (call->epilogue == ADD) add_residual(run, call, tile);
+    else if (call->epilogue == SPLIT) write_queries_and_cache(run, call, tile);
+    else apply_activation(run, call, tile);
 }
