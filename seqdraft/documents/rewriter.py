@@ -107,7 +107,8 @@ class Rewriter:
                 )
         done: dict[Piece, Sequence[Part]] = {}
         while jobs := [(at, each) for at in owners for each in sentences[at] if each.source and each not in done]:
-            outputs, again = self._generate([(owners[at], each.source) for at, each in jobs], notes, keep_loops), {}
+            outputs = self._generate([(owners[at], each.source) for at, each in jobs], notes, keep_loops)
+            again: dict[Piece, Sequence[Piece]] = {}
             for (passage, sentence), result in zip(jobs, outputs, strict=True):
                 if (parts := sentence.restored(result.text.strip(), escapes[passage])) is None:
                     assert isinstance(sentence, Sentence)

@@ -49,7 +49,7 @@ class CueWriter:
             last, _, since = known[-1]
             if stop - since >= SHORTEST * (index - last) and end - resume >= SHORTEST * (len(texts) - index):
                 known.append((index, stop, resume))
-        times = []
+        times: list[tuple[float, float]] = []
         for (first, _, since), (last, until, _) in pairwise([*known, (len(texts), end, end)]):
             # Between those, each cue's time is in proportion to its letters.
             spare = (until - since - SHORTEST * (last - first)) / (cuts[last] - cuts[first])

@@ -27,6 +27,8 @@ ESCAPES = {"\\": r"\\", '"': r"\"", "\n": r"\n", "\t": r"\t", "\r": r"\r"}
 CHARSET = re.compile(rb'^[^#\n]*"Content-Type:[^"]*?charset=([\w-]+)', re.MULTILINE | re.IGNORECASE)
 SEPARATOR = "\0"  # between the singular and the plural, as in a compiled catalog
 MAX_FORMS = 20
+# In these, a form cannot leave out an argument that is given by its position or number.
+EVERY_ARGUMENT = frozenset(["python-format", "lua-format", "qt-format", "lisp-format", "scheme-format"])
 OTHER_LANGUAGE = Note("The output, from {} on, is not in the Language of the header. Correct that, and Plural-Forms.")
 
 
@@ -196,7 +198,7 @@ def _filling(text: str, entry: Entry, flags: Sequence[str], rule: PluralRule, li
         parts += [Kept(SEPARATOR, Role.STOP), *messages[1].parts]
     forms, start = entry.forms, entry.start if entry.flags is None else min(entry.flags, entry.start)
     escapes = ESCAPES | {_unescaped(escape): escape for field in fields for escape in ESCAPE.findall(field.raw)}
-    singular = _singular_form(rule, *(placeholders(each.parts) for each in messages)) if len(messages) > 1 else 0
+    singular = _singular_form(rule, flags, *(placeholders(each.parts) for each in messages)) if len(messages) > 1 else 0
 
     def finish(new: str) -> str:
         pairs = zip(new.split(SEPARATOR), messages, sources, strict=True)
@@ -214,15 +216,14 @@ def _filling(text: str, entry: Entry, flags: Sequence[str], rule: PluralRule, li
     return Passage(0, "", parts, messages[-1].escape, finish, start, raw=text[start : forms[-1].end])
 
 
-def _singular_form(rule: PluralRule, of_singular: list[str], of_plural: list[str]) -> int | None:
+def _singular_form(rule: PluralRule, flags: Sequence[str], of_singular: list[str], of_plural: list[str]) -> int | None:
     """The form that takes the singular's words, if any can. In Russian, the form for 1 serves 21 too."""
     if rule.count_of_forms == 1:
         return None
     form = rule.form(1)
     only_for_one = all(rule.form(number) != form for number in range(2, 200))
-    by_name = all(re.match(r"%\(|\{\w|%\d(?![\d.]*[a-z$])|\$", placeholder) for placeholder in of_plural)
-    # msgfmt lets that form leave out a placeholder only if the others are not filled in by position.
-    fits = set(of_singular) <= set(of_plural) and (by_name or not of_singular)
+    by_name = all(re.match(r"%\(|%?\{\w|\$", placeholder) for placeholder in of_plural)
+    fits = set(of_singular) <= set(of_plural) if by_name else not of_singular and EVERY_ARGUMENT.isdisjoint(flags)
     return form if of_singular == of_plural or (only_for_one and fits) else None
 
 

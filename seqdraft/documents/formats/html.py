@@ -95,7 +95,7 @@ class PageReader:
             if token.type not in (TokenType.START_TAG, TokenType.END_TAG):
                 self._spans.append(Span(start, place, Role.MARK))
                 continue
-            if not (inline := self._is_inline(token.tag, token.type is TokenType.START_TAG)):
+            if not (inline := self._is_inline(token.tag or "", token.type is TokenType.START_TAG)):
                 yield from self._flush(start, place)
             try:
                 (self._start_tag if token.type is TokenType.START_TAG else self._end_tag)(token, start, place)

@@ -28,6 +28,7 @@ NAMED = rf"%(?:\([^()]*+\)|\d++\$|<(?!PRI)\w++>)[-+0\#\ ']*+{CONVERSION}"
 BY_POSITION = {True: rf"%[-+0\#\ ']*+{CONVERSION}", False: rf"(?<!\d)%[-+0\#_]?{CONVERSION}(?![a-z]{{2}})"}
 # Qt's %1 and Symfony's %name%, which printf would read in another way.
 OTHER_PERCENTS = r"%L?[1-9]\d?+%?(?![\d.]*+[dfisuxX](?![a-z])) | %[A-Za-z]\w{2,}+%"
+BOOST, LISP = r"%\d++%", r"~[\d,:@]*+[A-Za-z%&](?![a-z])"
 PLACEHOLDERS = rf"""
     `[^`'\s]++'(?!\w*`) | \$\w++\$ | \$\d++ | \$t\([^()]*+\)
   | @(?:\.\w++)?:(?:\([^()]*+\)|[\w.-]*\w) | (?<![\w:]):[A-Za-z]\w++(?!:) | __\w+?__ | <\d++\s*/> | <\w++></\w++>
@@ -65,14 +66,16 @@ def with_leading_mnemonic(label: str) -> str:
 
 def placeholders(parts: Sequence[Part]) -> list[str]:
     kept = spelt(part for part in parts if isinstance(part, Kept))
-    return sorted(regex.findall(rf"{NAMED}|{BY_POSITION[True]}|%\d|\$\w+|\{{[^{{}}]*\}}", kept.replace("%%", "")))
+    return sorted(
+        regex.findall(rf"{NAMED}|{BY_POSITION[True]}|{LISP}|%\d|\$\w+|\{{[^{{}}]*\}}", kept.replace("%%", ""))
+    )
 
 
 @cache
 def _kept(printf: bool) -> regex.Pattern[str]:
     return pattern(
-        first=rf"""(?P<WORD> %% | {NAMED} | {"(?!)" if printf else OTHER_PERCENTS} | {PLACEHOLDERS} )
-                 | (?P<SLOT> {BY_POSITION[printf]} ) | (?P<STOP> \| )
+        first=rf"""(?P<WORD> %% | {NAMED} | {BOOST if printf else OTHER_PERCENTS} | {PLACEHOLDERS} )
+                 | (?P<SLOT> {BY_POSITION[printf]} | {LISP} ) | (?P<STOP> \| )
                  | (?P<OPEN> <\d++> | {MNEMONIC} | \[(?=[^\[\]]*+\]\([^\s()]) )
                  | (?P<CLOSE> </\d++> | \]\((?:[^\s()]|\([^\s()]*+\))++\) )""",
         last=rf"{text.LAYOUT} | (?P<MARK> [\x00-\x08\x0b-\x1f] )",
@@ -102,7 +105,11 @@ def _escaper(value: str, parts: Sequence[Part], flags: Collection[str], printf: 
     elif "{" in value and not icu.ARGUMENT.search(value):
         # It may be ICU's, where the apostrophe of l'{name} would quote the placeholder, or another library's.
         rules += [(r"\{", "("), (r"\}", ")"), (r"'\Z", "’")]
-    if "$" in kept:
+    if "lisp-format" in flags or "scheme-format" in flags:
+        rules += [("~", "~~")]
+    if "sh-format" in flags:  # which has no escape
+        rules += [(r"\$", "＄")]
+    elif "$" in kept:
         rules += [(r"\$(?=[\w{])", "$ ")]
     if "|" in value:  # between the plural forms of vue-i18n, Laravel and Symfony
         rules += [(r"\|", "¦")]

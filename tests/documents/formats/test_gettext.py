@@ -78,7 +78,9 @@ def test_msgfmt_accepts_whatever_the_model_writes(rewrite, language):
         backwards = reversed(re.findall(r"X\d", text))
         return re.sub(r"X\d", lambda _: next(backwards), text) + ' 5% {ü} "\\'
 
-    catalog = rewrite(wild, (TEMPLATE + EMPTY).encode(), "po", tgt_lang=language)
+    others = [("python", "%d"), ("qt", "%1"), ("boost", "%1%"), ("scheme", "~a"), ("sh", "$n")]
+    plurals = [PLURAL.replace("c-", f"{kind}-").replace("file", kind).replace("%d", each) for kind, each in others]
+    catalog = rewrite(wild, "\n".join([TEMPLATE, EMPTY, *plurals]).encode(), "po", tgt_lang=language)
     ran = subprocess.run(["msgfmt", "--check-format", "--use-fuzzy", "-o-", "-"], input=catalog, capture_output=True)
     assert (ran.returncode, ran.stderr) == (0, b"")
 
