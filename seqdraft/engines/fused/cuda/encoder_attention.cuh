@@ -3,7 +3,8 @@
 
 constexpr int ENCODER_THREADS = 256, ENCODER_QUERIES = ENCODER_THREADS / 2, STAGED_KEYS = 64;
 
-template <int DIM> KERNEL(ENCODER_THREADS, DIM > 64 ? 1 : 2) encoder_attention(Attention a) {
+// Two blocks fit on a multiprocessor unless wide heads, or Blackwell's code, would then spill registers.
+template <int DIM> KERNEL(ENCODER_THREADS, DIM > 64 || __CUDA_ARCH__ >= 1000 ? 1 : 2) encoder_attention(Attention a) {
     constexpr int KEY_PITCH = DIM | 32, VALUE_PITCH = DIM + 8;  // padded against bank conflicts
     constexpr int VALUES_AT = STAGED_KEYS * KEY_PITCH, STAGE_HALVES = VALUES_AT + STAGED_KEYS * VALUE_PITCH;
     constexpr int OFFSETS = ENCODER_QUERIES + STAGED_KEYS;  // between a staged key and one of the block's queries
@@ -36,13 +37,12 @@ template <int DIM> KERNEL(ENCODER_THREADS, DIM > 64 ? 1 : 2) encoder_attention(A
     copy(0, 0);
     OnlineSoftmax<DIM> softmax(a, row, head, own_first, a.length - own_first);
 
-    // Only a row's last stage can have keys to hide.
-    const auto attend = [&](int first, auto is_last) {
-        const int stage = first / STAGED_KEYS % 2;
+    NO_UNROLL for (int first = 0; first < count; first += STAGED_KEYS) {
+        const int stage = first / STAGED_KEYS % 2, remaining = count - first;
         wait_for_copies<0>();
         __syncthreads();  // which also frees the other stage
-        if (!is_last.value) copy(first + STAGED_KEYS, stage ^ 1), stage_biases(first + STAGED_KEYS, stage ^ 1);
-        if (own_first >= a.length) return;
+        if (remaining > STAGED_KEYS) copy(first + STAGED_KEYS, stage ^ 1), stage_biases(first + STAGED_KEYS, stage ^ 1);
+        if (own_first >= a.length) continue;
 
         const auto keys = stages.from(stage * STAGE_HALVES + group() * KEY_PITCH + quarter() * 8);
         const auto values = stages.from(stage * STAGE_HALVES + VALUES_AT + lane() % 16 * VALUE_PITCH + lane() / 16 * 8);
@@ -50,9 +50,10 @@ template <int DIM> KERNEL(ENCODER_THREADS, DIM > 64 ? 1 : 2) encoder_attention(A
         auto scores = softmax.template dot_products<STAGED_KEYS / 16>(
             [&](int i, int part) { return keys.template load<Halves<8>>(i * 8 * KEY_PITCH + part * 32); });
         scores.transform([&](float score, int query, int key) {
-            if (is_last.value && first + key >= count) return minus_infinity();
             return fmaf(score, a.scale, own_biases.load(16 + key - query));
         });
+        if (remaining < STAGED_KEYS)
+            scores.transform([&](float score, int, int key) { return key < remaining ? score : minus_infinity(); });
         softmax.accumulate(scores, [&](int chunk, const Fragment& weights) {
             UNROLL for (int d = 0; d < DIM / 8; d += 2) {  // column n of product d is channel 8 * d + n
                 Halves<8> columns;
@@ -60,10 +61,7 @@ template <int DIM> KERNEL(ENCODER_THREADS, DIM > 64 ? 1 : 2) encoder_attention(A
                 UNROLL for (int i = 0; i < 2; i++) mma_step(softmax.output[d + i], weights, columns, i);
             }
         });
-    };
-    int first = 0;
-    NO_UNROLL for (; first + STAGED_KEYS < count; first += STAGED_KEYS) attend(first, Constant<false>{});
-    attend(first, Constant<true>{});
+    }
 
     UNROLL for (int q = 0; q < 2; q++) {
         const float inverse = __fdividef(1, sum_over<4>(softmax.total[q]));
