@@ -135,18 +135,18 @@ def milliseconds(report: Report, name: str) -> float:
 def print_tables(reports: dict[tuple[str, str], Report], arguments: argparse.Namespace) -> None:
     rates = floor.measure(arguments.threads)
     print(rates, end="\n\n")
-    print("| Workload | Setting | `auto` | Our greedy | CTranslate2 | Ratio | Tokens per step | Floor | Greedy floor |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
+    print("| Workload | Setting | `auto` | Our greedy | CTranslate2 | Ratio | Tokens per step | Floor |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
     for (name, setting), report in reports.items():
         workload, (precision, batch), auto = WORKLOADS[name], SETTINGS[setting], system(report, "auto")
         texts = (arguments.data / workload.file).read_text("utf-8").split("\n")[: report["inputs"]]
         tokens = auto["tokens"] / report["inputs"] / report["repeats"]
-        floors = floor.floors(
+        least = floor.seconds(
             workload.model, [workload.prefix + text for text in texts], tokens, precision, batch, rates
         )
         times = [milliseconds(report, name) for name in ("auto", "greedy", "ctranslate2")]
         cells = [name, setting, *(f"{time:,.0f}" for time in times), f"{auto['speed_over_ctranslate2']:.2f}x"]
-        cells += [f"{auto['tokens_per_step']:.1f}", *(f"{1000 * seconds:,.0f}" for seconds in floors)]
+        cells += [f"{auto['tokens_per_step']:.1f}", f"{1000 * least:,.0f}"]
         print(f"| {' | '.join(cells)} |")
     print(f"\n| Workload | Setting | `{'` | `'.join(DRAFTERS)}` |\n|---|---|{'--:|' * len(DRAFTERS)}")
     for (name, setting), report in reports.items():

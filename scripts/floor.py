@@ -34,10 +34,8 @@ def measure(threads: int) -> Rates:
     )
 
 
-def floors(
-    model: str, texts: Sequence[str], tokens: float, precision: str, batch: int, rates: Rates
-) -> tuple[float, float]:
-    """Seconds for an input with `tokens` of output: with perfect free drafts, and with one token a call.
+def seconds(model: str, texts: Sequence[str], tokens: float, precision: str, batch: int, rates: Rates) -> float:
+    """Seconds for an input with `tokens` of output, if a perfect draft cost nothing.
 
     Only the linear layers are counted. A call takes the longer of reading its weights and its arithmetic.
     """
@@ -52,7 +50,7 @@ def floors(
         reading = sizes[side] * (4 if precision == "fp32" else 1) / rates.bytes_per_second / batch
         return max(reading, 2 * sizes[side] * rows / rates.operations_per_second[precision])
 
-    return call("encoder", source) + call("decoder", tokens), call("encoder", source) + tokens * call("decoder", 1)
+    return call("encoder", source) + call("decoder", tokens)
 
 
 def _product_seconds(rows: int, width: int, precision: str, threads: int) -> float:
