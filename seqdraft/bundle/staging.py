@@ -49,8 +49,10 @@ def staged_folder(destination: Path, check: Callable[[Path], None] = lambda _: N
             _swap(staged, destination)
     except OSError as error:
         cached = destination.is_relative_to(cache_folder().resolve())
+        in_use = isinstance(error, PermissionError) and destination.exists()
         raise SeqdraftError(
             f"Could not write {destination}: {error.strerror or error}. Nothing was changed. "
+            f"{'On Windows, first close any program that has it open, such as a server. ' * in_use}"
             f"Check the free space and the permissions there, or choose another place{' with SEQDRAFT_CACHE' * cached}."
         ) from error
     finally:

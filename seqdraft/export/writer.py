@@ -114,6 +114,8 @@ def rewrite_bundle(
             prefix=old.prefix if prefix is None else prefix,
         )
         _finish(folder, destination, manifest, [*drafter_folders(source.path), *drafters])
+        if source.path.resolve() == destination.resolve():
+            source.release()  # Windows replaces no folder that has an open file
 
 
 def _finish(folder: Path, destination: Path, manifest: Manifest, drafters: Sequence[Path]) -> None:

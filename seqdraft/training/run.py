@@ -97,6 +97,8 @@ def add_to(bundle: Bundle, network: Network) -> None:
     with TemporaryDirectory() as name:
         write_config(Path(name), msgspec.structs.replace(network.config, verifier=bundle.manifest.fingerprint))
         save_file(network.export(), Path(name) / CHECKPOINT)
+        if earlier := bundle.drafters.pop(network.config.kind, None):
+            earlier.close()  # Windows replaces no folder that has an open file
         attach(bundle, Path(name))
 
 

@@ -1,13 +1,14 @@
 """Running the command line in process, and as a child where signals and pipes matter."""
 
 import io
-import resource
 import subprocess
 import sys
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
+
+import pytest
 
 from seqdraft.cli import main
 from seqdraft.cli.flags import Factories
@@ -51,6 +52,7 @@ def write_lines(path, lines):
 @contextmanager
 def full_disk(size):
     """Writing a file past `size` bytes fails."""
+    resource = pytest.importorskip("resource")  # Windows has none
     earlier = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, earlier[1]))
     try:
