@@ -21,6 +21,7 @@ from seqdraft.bundle.manifest import FORMAT_VERSION
 from seqdraft.cli import application
 from seqdraft.generator import session_of
 from tests import tiny
+from tests.speech import whispers
 
 FIXTURES = sorted(manifest.parent for manifest in Path(__file__).parent.glob("fixtures/format-*/*/manifest.json"))
 RELEASED = Path(__file__).parent / "fixtures" / "format-1" / "t5-drafters"
@@ -41,16 +42,26 @@ def check(path, fixture):
         return session_of(generator).bundle
 
 
-def test_every_earlier_format_has_a_fixture():
-    assert {path.parent.name for path in FIXTURES} >= {f"format-{n}" for n in range(1, FORMAT_VERSION)}
+def test_every_format_has_a_fixture():
+    assert {path.parent.name for path in FIXTURES} >= {f"format-{n}" for n in range(1, FORMAT_VERSION + 1)}
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_it_opens_with_todays_graphs_and_is_left_as_it_was(fixture, tmp_path):
     before = {file: file.stat().st_mtime_ns for file in fixture.rglob("*")}
-    assert read_manifest(fixture).graph_version < check(fixture, fixture).manifest.graph_version == GRAPH_VERSION
+    assert read_manifest(fixture).graph_version <= check(fixture, fixture).manifest.graph_version == GRAPH_VERSION
     check(export_bundle(fixture, tmp_path / "again"), fixture)
     assert {file: file.stat().st_mtime_ns for file in fixture.rglob("*")} == before
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu-onnx"])
+def test_a_released_whisper_opens_with_its_twin(device):
+    """The graph of its twin reads int8 caches, which later graphs do not."""
+    options = {"timestamps": False, "min_new_tokens": 12, "max_new_tokens": 12, "block_size": 4, **whispers.PLAIN}
+    with Generator(RELEASE.parent / "speech-format-3", device, threads=1) as generator:
+        result = generator.transcribe(whispers.sound(1.9, 0), "en", drafter="twin", **options)
+    assert result.token_ids == [35, 0, 162, 43, 35, 17, 43, 32, 50, 50, 58, 132]
+    assert result.steps < 8
 
 
 def test_a_program_written_against_the_release_prints_what_it_did(checkpoint, tmp_path):
