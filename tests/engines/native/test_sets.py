@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from seqdraft.engines.fused.cpu import build
 from seqdraft.engines.fused.cpu.engine import NativeEngine
 from seqdraft.engines.fused.cpu.library import instruction_sets, kernels
-from seqdraft.engines.fused.cpu.packing import BLOCK, PADDING
+from seqdraft.engines.fused.cpu.packing import BF16, BLOCK, FP16, FP32, INTEGER, PADDING
 from seqdraft.engines.fused.cpu.program import CALL_FIELDS, MOST_BUFFERS, CompiledPlan
 from seqdraft.engines.fused.network import network_for
 
@@ -34,7 +35,7 @@ class Case(NamedTuple):
     file: object = None  # that it reads rows from
 
 
-def product_case(weights, x, rectified, bits=8):
+def product_case(weights, x, rectified, bits=8, format=INTEGER):
     """One linear layer whose scales are all 1, so that its result is the integer sums."""
     (inputs, outputs), stored = weights.shape, weights.astype(np.int8)
     if bits == 4:
@@ -42,15 +43,16 @@ def product_case(weights, x, rectified, bits=8):
         stored = (halves[:, 0] | halves[:, 1] << 4).reshape(-1, outputs)
     padded = -(-outputs // PADDING) * PADDING
     panels, sums = np.zeros(len(stored) * padded, np.int8), np.zeros(padded, np.int32)
-    if bits == 32:
-        stored, panels = weights.T.astype(np.float32, "C"), np.zeros(-(-inputs // BLOCK) * BLOCK * padded, np.float32)
-        kernels().seqdraft_pack_floats(stored.ctypes.data, inputs, outputs, False, panels.ctypes.data)
+    if format != INTEGER:
+        stored = weights.T.astype({FP32: np.float32, FP16: np.float16, BF16: bfloat16}[format], "C")
+        panels = np.zeros(-(-inputs // BLOCK) * BLOCK * padded * bits // 8, np.int8)
+        kernels().seqdraft_pack_floats(stored.ctypes.data, inputs, outputs, bits, False, panels.ctypes.data)
     else:
         kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, False, panels.ctypes.data, sums.ctypes.data)
     stream, result, packed, bias, *arrays = range(1 + MOST_BUFFERS, 7 + MOST_BUFFERS)
     code = struct.pack("15q", *[0] * MOST_BUFFERS, 2, inputs, 0, 0, 0, 0, 1)
     code += struct.pack("7q2d", 2, stream, 0, 0, 0, inputs, 0, 0.0, 1.0)
-    fields = packed, bias, bits, *arrays, 0, 0, 0, result, 0, 0, 0, outputs, rectified, 1, 0, 0, 0
+    fields = packed, bias, format, bits, *arrays, 0, 0, 0, result, 0, 0, 0, outputs, rectified, 1, 0, 0, 0
     code += struct.pack(f"{CALL_FIELDS - 9}q", *fields)
     expected = {"x": x.astype(np.float32), "result": (x @ weights).astype(np.float32)}
     regions = [code, struct.pack("7q", 1, len(x), len(x), 1, 1, 0, 0), expected["x"], 0 * expected["result"]]
@@ -70,7 +72,8 @@ def product_cases():
             yield product_case(weights, x, low == 0, bits)
     yield product_case(np.full((1 << 16, 8), -64), np.full((4, 1 << 16), 255), True)  # the widest, in several bands
     for rows in (*range(1, 8), 101):  # small whole numbers add up exactly as floats too
-        yield product_case(rng.integers(-64, 65, (328, 77)), rng.integers(-127, 128, (rows, 328)), False, 32)
+        weights, x = rng.integers(-64, 65, (328, 77)), rng.integers(-127, 128, (rows, 328))
+        yield from (product_case(weights, x, False, *kind) for kind in ((32, FP32), (16, FP16), (16, BF16)))
 
 
 def model_cases(calls):

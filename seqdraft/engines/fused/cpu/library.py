@@ -16,7 +16,8 @@ SIGNATURES = {  # the result, and then the arguments
     "seqdraft_cancel": (None, c_void_p, c_bool),
     "seqdraft_trim": (None, c_void_p),
     "seqdraft_pack": (None, c_void_p, c_int64, c_int64, c_int64, c_bool, c_void_p, c_void_p),
-    "seqdraft_pack_floats": (None, c_void_p, c_int64, c_int64, c_bool, c_void_p),
+    "seqdraft_pack_floats": (None, c_void_p, c_int64, c_int64, c_int64, c_bool, c_void_p),
+    "seqdraft_narrow": (c_bool, c_void_p, c_int64, c_int64, c_void_p),
 }
 
 

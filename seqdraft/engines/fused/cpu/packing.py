@@ -13,6 +13,8 @@ from seqdraft.engines.fused.cpu.library import kernels
 from seqdraft.engines.fused.weights import StoredWeights
 
 PADDING, GROUP, BLOCK = 64, 8, 128  # columns, columns and inputs, as the kernels have them
+INTEGER, FP32, FP16, BF16 = range(4)  # formats, as kernels/program.h has them
+SAMPLED = 256  # a matrix's first values, which rule out most formats that would lose something
 ALIGNMENT = 64  # bytes
 READ_BYTES = 2 << 20  # of floats that are read and then packed, while they are still in the processor's cache
 HEADS = ("head", "head.coarse", "shortlist")  # the forms of quantize.balanced_head
@@ -23,6 +25,7 @@ class Packed(NamedTuple):
 
     panels: np.ndarray
     bias: np.ndarray  # [padded outputs]
+    format: int
     bits: int  # of a weight. Only integers have the fields below
     scales: np.ndarray | None = None  # [padded outputs]
     sums: np.ndarray | None = None
@@ -52,10 +55,12 @@ class PackedWeights:
     def pack(self, layers: Sequence[calls.Linear]) -> dict[calls.Weight, Packed]:
         """They lie in the order of their use, in one allocation, for which NumPy asks for huge pages."""
         if (key := tuple(layer.weight for layer in layers)) not in self._packed:
-            ends = np.cumsum([0, *(_packed_bytes(self._stored.locate(weight.name)[1]) for weight in key)])
-            memory = np.zeros(ends[-1] + ALIGNMENT, np.int8)
-            ends += -memory.ctypes.data % ALIGNMENT
-            packed = [self._pack(layer, memory[ends[at] : ends[at + 1]]) for at, layer in enumerate(layers)]
+            sizes = [_packed_bytes(self._stored.locate(weight.name)[1]) for weight in key]
+            memory = np.zeros(sum(sizes) + ALIGNMENT, np.int8)  # what 16-bit layers leave untouched takes no pages
+            start, packed = -memory.ctypes.data % ALIGNMENT, []
+            for layer, most in zip(layers, sizes, strict=True):
+                packed.append(self._pack(layer, memory[start : start + most]))
+                start += packed[-1].panels.nbytes
             self._packed.setdefault(key, dict(zip(key, packed, strict=True)))
         return self._packed[key]
 
@@ -64,12 +69,15 @@ class PackedWeights:
         (file, tensor), columns = self._stored.locate(layer.weight.name), layer.outputs * (1 + gated)
         bias = _by_packed_column(self._stored[layer.bias.name] if layer.bias else np.zeros(columns), gated)
         if tensor.dtype == np.float32:
-            _pack_floats(file, tensor, gated, panels)
-            return Packed(panels, bias, 32)
+            for narrow in (FP16, BF16):
+                if _pack_floats(file, tensor, gated, narrow, half := panels[: len(panels) // 2]):
+                    return Packed(half, bias, narrow, 16)
+            _pack_floats(file, tensor, gated, FP32, panels)
+            return Packed(panels, bias, FP32, 32)
         stored = self._stored[layer.weight.name]
         bits, sums = 8 * len(stored) // layer.inputs, np.zeros(len(bias), np.int32)
         kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, gated, panels.ctypes.data, sums.ctypes.data)
-        packed = Packed(panels, bias, bits, _by_packed_column(self._stored[f"{name}.scale"], gated), sums)
+        packed = Packed(panels, bias, INTEGER, bits, _by_packed_column(self._stored[f"{name}.scale"], gated), sums)
         if name not in HEADS:
             return packed._replace(
                 smoothing=self.floats(f"{name}.balance") if f"{name}.balance" in self._stored else None
@@ -80,15 +88,31 @@ class PackedWeights:
         return packed._replace(smoothing=self.floats("head.smoothing"), shift=shift)
 
 
-def _pack_floats(file: HeldFile, tensor: StoredTensor, gated: bool, panels: np.ndarray) -> None:
-    """A run of outputs at a time, so that a large head is never in memory twice. A gate's halves are interleaved."""
+def _pack_floats(file: HeldFile, tensor: StoredTensor, gated: bool, format: int, panels: np.ndarray) -> bool:
+    """A run of outputs at a time, so that a large head is never in memory twice. A gate's halves are interleaved.
+
+    If the format would change any value, `panels` is left as zeros. -> whether the matrix was packed
+    """
     columns, inputs = tensor.shape
-    step = columns if gated else _padded(READ_BYTES // (4 * inputs) + 1)
+    step, bits = columns if gated else _padded(READ_BYTES // (4 * inputs) + 1), 32 if format == FP32 else 16
     buffer = np.empty((min(step, columns), inputs), np.float32)
+    converted = buffer if format == FP32 else np.empty(buffer.shape, np.uint16)
+
+    def read(values: np.ndarray, offset: int) -> bool:
+        file.read_into(values, tensor.offset + offset)
+        return format == FP32 or kernels().seqdraft_narrow(
+            values.ctypes.data, values.size, format, converted.ctypes.data
+        )
+
+    if not read(buffer.reshape(-1)[:SAMPLED], 0):
+        return False
     for first in range(0, columns, step):
-        file.read_into(part := buffer[: columns - first], tensor.offset + 4 * first * inputs)
-        target = panels[4 * first * _padded(inputs, BLOCK) :]
-        kernels().seqdraft_pack_floats(part.ctypes.data, inputs, len(part), gated, target.ctypes.data)
+        part, done = buffer[: columns - first], bits // 8 * first * _padded(inputs, BLOCK)
+        if not read(part, 4 * first * inputs):
+            panels[:done] = 0
+            return False
+        kernels().seqdraft_pack_floats(converted.ctypes.data, inputs, len(part), bits, gated, panels[done:].ctypes.data)
+    return True
 
 
 def _packed_bytes(stored: StoredTensor) -> int:

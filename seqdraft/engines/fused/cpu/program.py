@@ -22,7 +22,7 @@ KINDS = (
     *(calls.Argmax, calls.Rank, calls.Prove, calls.ProcessedTopK, calls.Convolve),
 )
 EPILOGUES, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
-MOST_BUFFERS, CALL_FIELDS = 8, 27
+MOST_BUFFERS, CALL_FIELDS = 8, 28
 
 Field = Operand | np.ndarray | None | int | float
 
@@ -43,7 +43,7 @@ class CompiledPlan:
         listed = plan(network, graph.role, tensors)
         check_bounds(network, listed)
         layers = [call for call in listed if isinstance(call, calls.Linear)]
-        self._packed = self._weights.pack(layers)
+        self.packed = self._weights.pack(layers)
         self._buffers: dict[str, int] = {}  # the bytes of each for one token
         self._first_weight = 1 + MOST_BUFFERS + len(names)
         self.arrays: list[np.ndarray] = []  # the weights, in the order of their places in the table
@@ -85,7 +85,7 @@ class CompiledPlan:
                 fields = call.input, call.weight, call.bias, call.kept, call.width, call.centred
                 return *fields, float(call.epsilon), float(call.scale)
             case calls.Linear():
-                x, packed = call.input, self._packed[call.weight]
+                x, packed = call.input, self.packed[call.weight]
                 x = x if isinstance(x, calls.Norm) else calls.Norm(input=x, count=call.count, width=call.inputs)
                 fields = *self._fields(x), *packed, call.residual, call.result, call.keys, call.values, call.starts
                 kinds = EPILOGUES.index(call.epilogue), ACTIVATIONS.index(call.activation)

@@ -34,4 +34,8 @@ EXPORTED void seqdraft_pack(const int8_t *stored, int64_t rows, int64_t columns,
 
 // stored [columns, inputs] -> blocks [padded columns / PADDING, padded inputs / BLOCK, PADDING / PANEL, BLOCK, PANEL].
 // They start as zeros.
-EXPORTED void seqdraft_pack_floats(const float *stored, int64_t inputs, int64_t columns, bool gated, float *blocks);
+EXPORTED void seqdraft_pack_floats(const void *stored, int64_t inputs, int64_t columns, int64_t bits, bool gated,
+                                   void *blocks);
+
+// Converts floats to FP16 or BF16. -> whether every value is exactly the same
+EXPORTED bool seqdraft_narrow(const float *values, int64_t count, int64_t format, uint16_t *narrowed);

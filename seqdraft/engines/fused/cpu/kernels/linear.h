@@ -7,6 +7,7 @@
 enum {
     BAND_BYTES = 192 << 10,  // of rounded inputs, which stay in a core's own cache while the weights go by
     FLOAT_BAND = 96,         // nodes, whose totals stay there
+    FEW_PASSES = 4,          // over a block of 16-bit weights, up to which each pass widens them for itself
     TASK_BYTES = 64 << 10,   // of weights: enough to stream, and few enough that the threads end together
 };
 
@@ -38,17 +39,22 @@ static void integer_tile(const Tiling *tiling, int64_t at, int64_t first, int64_
     }
 }
 
-// Floats are four times the size, so every node passes over one block of the weights before the next is read.
+// Floats are larger than integers, so every node passes over one block of the weights before the next is read.
 static void float_tile(const Tiling *tiling, int64_t at, int64_t first, int64_t end) {
     const Run *run = tiling->run;
     const Linear *call = tiling->call;
     const int64_t width = call->input.width, count = end - first, passes = ceil_div(count, FLOAT_ROWS);
-    FloatProduct product = {.pace = ceil_div(PANEL_STEP, passes)};
-    _Alignas(64) float totals[FLOAT_BAND][PADDING];
+    const int64_t block_bytes = BLOCK * PADDING * bytes_of(call->format);
+    const bool widens = call->format != FP32 && passes > FEW_PASSES;
+    FloatProduct product = {.format = widens ? FP32 : call->format};
+    product.pace = ceil_div(PANEL * bytes_of(product.format), passes);
+    _Alignas(64) float totals[FLOAT_BAND][PADDING], widened_weights[BLOCK * PADDING];
     for (int64_t done = 0; done < width; done += BLOCK) {
-        product.weights = (float *)run->table[call->weights] + at * tiling->tile_bytes / 4 + done * PADDING;
+        const char *stored = (char *)run->table[call->weights] + at * tiling->tile_bytes + done / BLOCK * block_bytes;
+        if (widens) widen_block(stored, call->format, widened_weights);
+        product.weights = widens ? (char *)widened_weights : stored;
         product.steps = smaller(BLOCK, width - done), product.started = done > 0;
-        product.ahead = PANELS * BLOCK * PANEL_STEP;
+        product.ahead = (int64_t)((uintptr_t)stored - (uintptr_t)product.weights) + block_bytes;
         for (int64_t pass = 0, row = 0; pass < passes; pass++) {
             const int rows = (int)ceil_div(count - row, passes - pass);
             product.inputs = (float *)run->inputs + done * run->sizes.nodes + (first + row) * BLOCK;
@@ -67,7 +73,7 @@ static void linear_task(const void *work, int64_t index, UNUSED int thread) {
     const int64_t end = smaller(first + tiling->band, tiling->run->sizes.nodes);
     const int64_t first_tile = index % tiling->tasks_per_band * tiling->tiles_per_task;
     for (int64_t at = first_tile; at < smaller(first_tile + tiling->tiles_per_task, tiling->tiles); at++)
-        (tiling->call->bits == 32 ? float_tile : integer_tile)(tiling, at, first, end);
+        (tiling->call->format == INTEGER ? integer_tile : float_tile)(tiling, at, first, end);
 }
 
 static void linear(const Work *work) {
@@ -76,8 +82,9 @@ static void linear(const Work *work) {
     const int64_t nodes = run->sizes.nodes, width = call->input.width, threads = pool_threads(run->pool);
     parallel_for(run->pool, input_task, work, ceil_div(nodes, NODES_PER_TASK));
     Tiling tiling = {.run = run, .call = call};
-    if (call->bits == 32) {
-        tiling.columns = PADDING, tiling.tile_bytes = ceil_div(width, BLOCK) * PANELS * BLOCK * PANEL_STEP;
+    if (call->format != INTEGER) {
+        tiling.columns = PADDING;
+        tiling.tile_bytes = ceil_div(width, BLOCK) * BLOCK * PADDING * bytes_of(call->format);
         tiling.band = ceil_div(ceil_div(nodes, ceil_div(nodes, FLOAT_BAND)), FLOAT_ROWS) * FLOAT_ROWS;
     } else {
         // A single node waits for memory, which is faster when several panels are read at once.

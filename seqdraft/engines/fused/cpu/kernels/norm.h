@@ -97,5 +97,5 @@ static void input_task(const void *work, int64_t index, int thread) {
     const Run *run = ((const Work *)work)->run;
     const Linear *call = &((const Work *)work)->call->linear;
     for (int64_t node = index * NODES_PER_TASK; node < smaller((index + 1) * NODES_PER_TASK, run->sizes.nodes); node++)
-        (call->bits == 32 ? copy_node : quantise_node)(run, call, node, scratch_of(run, thread));
+        (call->format == INTEGER ? quantise_node : copy_node)(run, call, node, scratch_of(run, thread));
 }

@@ -11,6 +11,7 @@ typedef int64_t Operand;  // a place in the table of addresses: nothing, the buf
 enum { EMBED, NORM, LINEAR, ENCODER_ATTENTION, CROSS_ATTENTION, SELF_ATTENTION, ARGMAX, RANK, PROVE, SCORES, CONVOLVE };
 enum { SPLIT, ADD, ACTIVATE, GATE };
 enum { DONE, NO_MEMORY, UNREAD, CANCELLED };  // how a run ends
+enum { INTEGER, FP32, FP16, BF16 };  // how weights, or keys and values, are held
 enum { RELU, GELU, GELU_TANH, SILU };
 
 enum {
@@ -45,7 +46,7 @@ typedef struct {
 typedef struct {
     Norm input;
     Operand weights, bias;   // packed; and by packed column
-    int64_t bits;            // of a weight: 4 or 8 for integers, and 32 for floats, which need none of the next four
+    int64_t format, bits;    // of a weight. Floats need none of the next four fields
     Operand scales, sums;    // by packed column
     Operand smoothing, shift;  // by input
     Operand residual, result, keys, values, starts;
@@ -97,7 +98,7 @@ typedef struct {
     };
 } Call;
 
-_Static_assert(sizeof(Call) == 8 * 27, "program.py has the number of fields");
+_Static_assert(sizeof(Call) == 8 * 28, "program.py has the number of fields");
 
 typedef struct {
     int64_t buffer_bytes[MOST_BUFFERS];  // for each node

@@ -35,6 +35,7 @@ INLINE Wide multiply_add_wide(Wide a, Wide b, Wide c) { return multiply_add(a, b
 #endif
 
 enum { WIDE_LANES = sizeof(Wide) / 4 };
+typedef uint32_t WideBits __attribute__((vector_size(sizeof(Wide))));
 
 INLINE Floats broadcast(float x) { return (Floats){x, x, x, x, x, x, x, x}; }
 INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
@@ -52,6 +53,18 @@ INLINE Wide load_wide(const float *place) {
     Wide x;
     memcpy(&x, place, sizeof x);
     return x;
+}
+
+INLINE Wide load_fp16_wide(const uint16_t *place) {
+    _Float16 __attribute__((vector_size(2 * WIDE_LANES))) halves;
+    memcpy(&halves, place, sizeof halves);
+    return __builtin_convertvector(halves, Wide);
+}
+
+INLINE Wide load_bf16_wide(const uint16_t *place) {
+    uint16_t __attribute__((vector_size(2 * WIDE_LANES))) halves;
+    memcpy(&halves, place, sizeof halves);
+    return (Wide)(__builtin_convertvector(halves, WideBits) << 16);
 }
 
 // These bytes will soon be read, if they exist.
