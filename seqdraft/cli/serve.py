@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from shlex import quote
 from typing import Annotated, Any
@@ -44,8 +44,8 @@ class ServedFlags(ModelFlags):
         names = names or [_usual_name(model) for model in self.model]
         for name in (name for name in names if not name or names.count(name) > 1):
             raise OptionError(f"Each model needs a name of its own, and {name!r} is not one. Give each a --name.")
-        models = zip(names, self.model, strict=True)
-        return {name: ModelToOpen(**asdict(self) | {"model": model}) for name, model in models}
+        shared = ModelToOpen(**asdict(self))
+        return {name: replace(shared, model=model) for name, model in zip(names, self.model, strict=True)}
 
 
 @dataclass

@@ -22,7 +22,7 @@ from seqdraft.serving.metrics import Metrics
 from seqdraft.serving.protocol import Question
 from seqdraft.serving.refusal import stopping, too_late
 from seqdraft.serving.reply import Reply
-from seqdraft.serving.service import service_for
+from seqdraft.serving.service import first_of, service_for
 from seqdraft.speech.options import FOR_EACH, SpeechOptions
 from seqdraft.speech.transcript import Segment
 
@@ -54,18 +54,17 @@ class Endpoint:
         with self.service.place_for(outputs) as stopped:
             # The body has been read, so the only message still to come is that the client has left.
             answered, left = asyncio.ensure_future(answer(reply)), asyncio.ensure_future(reply.request.receive())
-            first = partial(asyncio.wait, return_when=asyncio.FIRST_COMPLETED)
             try:
-                await first([answered, left, stopped], timeout=reply.seconds_left())
+                await first_of(answered, left, stopped, timeout=reply.seconds_left())
                 if left.done() and reply.ending:  # the end of the response also ends the connection's messages
-                    await first([answered, stopped], timeout=reply.seconds_left())
+                    await first_of(answered, stopped, timeout=reply.seconds_left())
                 if not answered.done():
                     raise (
                         ClientDisconnect() if left.done() else stopping() if stopped.done() else too_late(self._timeout)
                     )
                 answered.result()
                 if self.service.stopping:  # the answer has left a proxy only once its connection is done with
-                    await first([left, stopped], timeout=1)
+                    await first_of(left, stopped, timeout=1)
             finally:
                 answered.cancel()
                 left.cancel()

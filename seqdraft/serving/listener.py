@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from seqdraft.serving.app import with_cors
 from seqdraft.serving.config import DRAIN_SECONDS, ServerConfig
+from seqdraft.serving.service import first_of
 from seqdraft.serving.stops import handling_stops
 
 KEEP_ALIVE_SECONDS = 90  # longer than a load balancer's, which would otherwise reuse a connection as it closes
@@ -67,11 +68,11 @@ async def listen(backend: Backend, config: ServerConfig, host: str, port: int, a
         supervising = asyncio.create_task(backend.supervise(lambda: ready.set_result(None)))
         stopped = asyncio.create_task(signals.acquire())
         try:
-            await _first(ready, supervising, stopped)
+            await first_of(ready, supervising, stopped)
             if ready.done():
                 serving = asyncio.create_task(server.serve())
-                await _first(serving, supervising, stopped)
-                await _first(*map(asyncio.create_task, (backend.drain(DRAIN_SECONDS), signals.acquire())))
+                await first_of(serving, supervising, stopped)
+                await first_of(*map(asyncio.create_task, (backend.drain(DRAIN_SECONDS), signals.acquire())))
                 await backend.drain(0)
                 server.should_exit = True
                 await serving
@@ -80,7 +81,3 @@ async def listen(backend: Backend, config: ServerConfig, host: str, port: int, a
         finally:
             supervising.cancel()
             await asyncio.wait([supervising])
-
-
-async def _first(*futures: asyncio.Future) -> None:
-    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)

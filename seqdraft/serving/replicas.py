@@ -17,7 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from seqdraft.errors import Part, SeqdraftError
 from seqdraft.serving.app import CHECK_SECONDS, Application
-from seqdraft.serving.channel import Channel, ChannelError
+from seqdraft.serving.channel import Channel, ChannelError, Handlers
 from seqdraft.serving.config import ServerConfig
 from seqdraft.serving.endpoint import open_endpoints
 from seqdraft.serving.metrics import Snapshot
@@ -109,7 +109,7 @@ class Replicas:
             process.start()
         try:
             channel = await Channel.open(ours)
-            handlers = {"receive": self._receive, "send": self._send, "snapshots": self._snapshots}
+            handlers: Handlers = {"receive": self._receive, "send": self._send, "snapshots": self._snapshots}
             serving = asyncio.create_task(channel.serve(handlers))
             try:
                 failure: tuple[Part, ...] = await channel.call("failure")
@@ -178,5 +178,5 @@ async def _answer_server(
         endpoints = []
         parts = error.parts if isinstance(error, SeqdraftError) else (f"A replica could not start: {error!r}",)
     application = Application(endpoints, config, partial(channel.call, "snapshots"))
-    own = {"failure": failure, "request": request, "snapshot": snapshot}
-    await channel.serve({**own, "drain": application.drain, "broken_model": application.broken_model})  # type: ignore[dict-item]
+    own: Handlers = {"failure": failure, "request": request, "snapshot": snapshot}
+    await channel.serve({**own, "drain": application.drain, "broken_model": application.broken_model})

@@ -187,3 +187,7 @@ class SpeechService(Service):
 def service_for(generator: Generator, options: Mapping[str, Any], max_queue: int) -> Service:
     task = session_of(generator).bundle.manifest.architecture.task
     return (SpeechService if task == "speech" else TextService)(generator, options, max_queue)
+
+
+async def first_of(*futures: asyncio.Future[Any], timeout: float | None = None) -> None:
+    await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
