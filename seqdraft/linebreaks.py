@@ -50,7 +50,7 @@ ARTICLES = frozenset(
 )
 
 
-class Layout(NamedTuple):
+class CueLayout(NamedTuple):
     width: int = MAX_LINE_WIDTH
     lines: int = MAX_LINE_COUNT
 
@@ -61,15 +61,15 @@ class Break(NamedTuple):
     cost: int
 
 
-def checked_layout(max_line_width: object = None, max_line_count: object = None) -> Layout:
+def checked_layout(max_line_width: object = None, max_line_count: object = None) -> CueLayout:
     values = []
     for name, value, default in zip(
-        ("max_line_width", "max_line_count"), (max_line_width, max_line_count), Layout(), strict=True
+        ("max_line_width", "max_line_count"), (max_line_width, max_line_count), CueLayout(), strict=True
     ):
         if value is not None and (type(value) is not int or not 1 <= value <= WIDEST):
             raise OptionError(Option(name), f" is {value!r}. Give a whole number from 1 to {WIDEST}.")
         values.append(value if isinstance(value, int) else default)
-    return Layout(*values)
+    return CueLayout(*values)
 
 
 def line_spans(text: str, width: int) -> list[tuple[int, int]]:
@@ -77,7 +77,7 @@ def line_spans(text: str, width: int) -> list[tuple[int, int]]:
     return _Breaks(text, width).spans(lines=1, extra=EXTRA_LINE)
 
 
-def cue_spans(text: str, layout: Layout) -> list[tuple[int, int]]:
+def cue_spans(text: str, layout: CueLayout) -> list[tuple[int, int]]:
     """As `line_spans`, for the cues. There may be more of them than needed, if they then end at better places."""
     return _Breaks(text, layout.width).spans(layout.lines, EXTRA_CUE)
 

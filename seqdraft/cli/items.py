@@ -17,7 +17,7 @@ from seqdraft.cli.output import file_status, is_stream
 from seqdraft.cli.results import BLANK, BREAK, json_passage
 from seqdraft.documents.document import Document
 from seqdraft.documents.formats import FORMATS, check_plain
-from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.glossary import Glossary
 from seqdraft.documents.notes import Note
 from seqdraft.documents.passage import Passage
@@ -147,7 +147,7 @@ class DocumentReader:
         max_line_width: int | None,
     ) -> None:
         data, self._states_language = read_whole(source.input), FORMATS[format].states_language
-        self._reading = Reading(source.field, None, source.encoding, max_line_width)
+        self._reading = FormatOptions(source.field, None, source.encoding, max_line_width)
         self._parse = partial(Document, data, format, name=input_name(source.input))
         self._document = self._parse(self._reading)
         self._open = partial(Rewriter, split=split, options=options, glossary=glossary)

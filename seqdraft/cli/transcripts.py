@@ -14,7 +14,7 @@ from seqdraft.bundle.folder import describe_file
 from seqdraft.cli.output import FileOutput, Output, file_status, is_stream, open_file, open_output, writing_to
 from seqdraft.cues import VTT_HEADER
 from seqdraft.errors import OptionError
-from seqdraft.linebreaks import Layout
+from seqdraft.linebreaks import CueLayout
 from seqdraft.speech.subtitles import CueWriter
 from seqdraft.speech.transcript import Window
 
@@ -23,7 +23,7 @@ SUBTITLES = ("srt", "vtt")
 
 
 class CueStyle(NamedTuple):
-    layout: Layout
+    layout: CueLayout
     tight: bool  # as for `CueWriter`
 
 

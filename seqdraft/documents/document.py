@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from seqdraft.documents.formats import FORMATS, LINES
-from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.passage import Passage
 from seqdraft.errors import InputError, Option, OptionError, Part, SeqdraftError
 from seqdraft.linebreaks import checked_layout
@@ -33,7 +33,7 @@ def check_format(format: str, field: str | None) -> None:
 class Document:
     """`name` is for messages."""
 
-    def __init__(self, content: str | bytes, format: str, reading: Reading, name: str = "the document") -> None:
+    def __init__(self, content: str | bytes, format: str, reading: FormatOptions, name: str = "the document") -> None:
         check_format(format, reading.field)
         check_line_width(format, reading.max_line_width)
         self._format, self._name, self._encoding = FORMATS[format], name, "utf-8"

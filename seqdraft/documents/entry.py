@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, overload
 
 from seqdraft.documents.document import Document
 from seqdraft.documents.formats import LINES, check_plain, format_of
-from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.glossary import Glossary, Terms
 from seqdraft.documents.glossary_file import read_glossary
 from seqdraft.documents.notes import Notes
@@ -68,7 +68,7 @@ def generate_document(
     if not isinstance(document, str | bytes):
         raise OptionError(Option("document"), f" must be a string, bytes or a Path, not {type(document).__name__}.")
     named, format = format, format or (LINES if split else "text")
-    reading = Reading(field, rewriter.target, encoding, max_line_width)
+    reading = FormatOptions(field, rewriter.target, encoding, max_line_width)
     parsed = Document(document, "text" if format == LINES else format, reading, name)
     if not named:
         check_plain(parsed.passages[0].before + parsed.passages[0].text, name)
@@ -104,7 +104,9 @@ def rewrite(
 
     rewriter = Rewriter(generator, split, options, recorded, None if glossary is None else Glossary(glossary))
     plain = format in (None, LINES)
-    parsed = Document(text, "text" if plain else str(format), Reading(field, rewriter.target, None, max_line_width))
+    parsed = Document(
+        text, "text" if plain else str(format), FormatOptions(field, rewriter.target, None, max_line_width)
+    )
     lines = None if not plain else parsed.lines() if format or split else [Passage(1, "", text)]
     results, notes = _results(rewriter, parsed, lines)
     new = "".join(passage.written(result.text) for passage, result in results.items())

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,10 @@ from seqdraft.documents.languages import codes_by_name
 from seqdraft.errors import SeqdraftError
 from seqdraft.lines import codec_for, input_name, read_whole
 
+log = logging.getLogger("seqdraft")
+
 TITLE_ROWS = 10  # the most rows above a header
+TITLE = re.compile(r"\b(?:glos+a(?:ry|r|ire|rio)|terminolog\w+|term ?(?:base|list)|(?:do )?not (?:to )?translate)\b")
 TERM = re.compile(
     r"(?:source |original )?terms?|words?|phrases?|source(?: text| language)?|original|begriffe?|terme|término"
 )
@@ -42,8 +46,13 @@ def read_glossary(path: Path, encoding: str | None = None) -> Glossary:
     """`encoding` is the document's. It applies to a glossary that is not in UTF-8, UTF-16 or UTF-32."""
     name = input_name(path)
     rows = _rows(_text(read_whole(path), encoding, name), path.suffix.lower() == ".tsv", name)
-    first, term_column, translation_column = _columns(rows, name)
-    width = len(rows[first - 1]) if first else translation_column + 1
+    if header := _header(rows, name):
+        first, term_column, translation_column = header
+        width = len(rows[first - 1])
+    else:
+        first = _after_title(rows, name)
+        term_column = min((at for row in rows[first:] for at, cell in enumerate(row) if cell), default=0)
+        translation_column, width = term_column + 1, term_column + 2
     terms: dict[str, tuple[str, int]] = {}
     for number, cells in enumerate(rows[first:], first + 1):
         term, translation = ("".join(cells[at : at + 1]) for at in (term_column, translation_column))
@@ -94,7 +103,7 @@ def _rows(text: str, tabs: bool, name: str) -> list[list[str]]:
         ) from error
 
 
-def _columns(rows: Sequence[list[str]], name: str) -> tuple[int, int, int]:
+def _header(rows: Sequence[list[str]], name: str) -> tuple[int, int, int] | None:
     """The first row of terms, their column, and that of their translations. A header is known by its names."""
     filled = [index for index, row in enumerate(rows) if any(row)]
     for index in filled[: TITLE_ROWS + 1]:
@@ -117,8 +126,25 @@ def _columns(rows: Sequence[list[str]], name: str) -> tuple[int, int, int]:
                     f"{name} has columns for {len(chosen)} languages. Keep the source's and the target's."
                 )
             return index + 1, chosen[0], chosen[1]
-    column = min((next(at for at, cell in enumerate(rows[index]) if cell) for index in filled), default=0)
-    return 0, column, column + 1
+    return None
+
+
+def _after_title(rows: Sequence[list[str]], name: str) -> int:
+    """The first row of terms in a file with no header.
+
+    A title has one cell, as a term that is kept does. So only a row that calls the file a glossary is left out, and a
+    row that merely stands apart is a term, with a warning.
+    """
+    filled = [(index, cells) for index, row in enumerate(rows) if (cells := list(filter(None, row)))]
+    if len(filled) < 2 or len(filled[0][1]) > 1:
+        return 0
+    (top, [title]), (second, _) = filled[:2]
+    if TITLE.search(title.casefold()):
+        return top + 1
+    if second > top + 1 and filled[-1][0] - second == len(filled) - 2:  # the only empty rows follow the first
+        advice = "If it is a title, delete it, or put the header term,translation under it."
+        log.warning("Row %d of %s, %.60r, is read as a term. %s", top + 1, name, title, advice)
+    return 0
 
 
 def _are_titles(rows: Sequence[list[str]]) -> bool:

@@ -46,14 +46,15 @@ COMMON = rf"""
             | (?<![\w./~-])(?:~|\.\.?)?/\w[\w./-]*(?<![.-]) | (?<![\w./-])[^\W_][\w./-]*\.(?:{SUFFIXES})\b(?:/[\w/-]*+)?
             | (?<![\w.])[^\W\d_]\w*+(?:\.\w++)*+\(\) | (?<![\w.])[a-z]\w++(?:\.[a-z]\w++){{2,}}
             | (?<![\w-])--[a-z][\w-]*+ | (?<![^\W_])[^\W_]++(?:_++[^\W_]++)++ | \b[A-Za-z]:\\[\w\\.]*\w )
-  | (?P<MARK> (?<!\w):[a-z][a-z0-9_+-]*+:(?!\w) | \\[nrt] | (?:(?=[\p{{So}}\p{{Co}}\u2190-\u21ff\ufeff])(?!°)\X)++ )
+  | (?P<MARK> (?<!\w):[a-z][a-z0-9_+-]*+:(?!\w) | \\[nrt]
+            | (?:(?=[\p{{So}}\p{{Co}}\p{{Cs}}\u2190-\u21ff\ufeff])(?!°)\X)++ )
 """
 SYMBOLS = rf"""(?P<MARK> (?<={IDEOGRAPH})(?:{EMPHASIS.pattern}) | (?:{EMPHASIS.pattern})(?={IDEOGRAPH}) )
              | (?P<WORD> `++ | [<>{{}}\\^~|] )"""  # many vocabularies lack these
 GROUPS = ("ARGUMENT", "SUFFIX", "CHARACTER", *Role.__members__)
 
 
-class Span(NamedTuple):
+class KeptSpan(NamedTuple):
     start: int
     end: int
     role: Role
@@ -78,7 +79,7 @@ def escape_attribute(text: str) -> str:
     return escape_html(text).replace('"', "&quot;").replace("'", "&#39;")
 
 
-def marked(text: str, breaks: Iterable[Kept], kept: regex.Pattern[str], known: Iterable[Span] = ()) -> list[Part]:
+def marked(text: str, breaks: Iterable[Kept], kept: regex.Pattern[str], known: Iterable[KeptSpan] = ()) -> list[Part]:
     """A passage's parts. `breaks` has what each newline in `text` stands for, and `known` what a parser found."""
     gaps, spans, hidden = iter(breaks), sorted(known, key=_outermost_first), list(text)
     characters: list[Part] = [next(gaps) if character == "\n" else character for character in text]
@@ -86,7 +87,7 @@ def marked(text: str, breaks: Iterable[Kept], kept: regex.Pattern[str], known: I
         hidden[start:end] = "\0" * (end - start)
     for start, end, whole in protected_ranges("".join(hidden)):
         # Its one piece says that nothing inside is to be rewritten, not even an alt text.
-        spans.append(Span(start, end, Role.WORD if whole else Role.SLOT, (spelt(characters[start:end]),)))
+        spans.append(KeptSpan(start, end, Role.WORD if whole else Role.SLOT, (spelt(characters[start:end]),)))
         hidden[start:end] = "\0" * (end - start)
     seen, unspaced = UNSPACED.subn(IDEOGRAPH, "".join(hidden))
     parts = _parts(characters, seen, sorted(spans, key=_outermost_first), kept)
@@ -105,12 +106,12 @@ def _with_paired_emphasis(parts: list[Part]) -> list[Part]:
     return parts
 
 
-def _outermost_first(span: Span) -> tuple[int, int]:
+def _outermost_first(span: KeptSpan) -> tuple[int, int]:
     return span.start, -span.end
 
 
 def _parts(
-    characters: list[Part], text: str, known: list[Span], kept: regex.Pattern[str], plural: bool | None = None
+    characters: list[Part], text: str, known: list[KeptSpan], kept: regex.Pattern[str], plural: bool | None = None
 ) -> list[Part]:
     """`text` has NUL in place of what is `known`. In a branch of an ICU argument, `plural` says which kind that is."""
 
@@ -120,24 +121,24 @@ def _parts(
         parts = _parts(characters[start:end], text[start:end], inside, kept, in_plural)
         return Branch(0, "", parts, icu.escaper(in_plural))
 
-    def argument(start: int) -> Span:
+    def argument(start: int) -> KeptSpan:
         end, branches, in_plural = icu.read_argument(text, start)
         if not branches:
             malformed = Passage(0, "", [Kept(spelt(characters[start:end]), Role.WORD)], notes=frozenset([BAD_MESSAGE]))
-            return Span(start, end, Role.WORD, (malformed,))
+            return KeptSpan(start, end, Role.WORD, (malformed,))
         pieces: list[str | Passage] = []
         place = start
         for first, last in branches:
             pieces += [spelt(characters[place:first]), branch(first, last, in_plural or bool(plural))]
             place = last
-        return Span(start, end, Role.WORD, (*pieces, spelt(characters[place:end])))
+        return KeptSpan(start, end, Role.WORD, (*pieces, spelt(characters[place:end])))
 
     pattern = _with_icu(kept, bool(plural)) if plural is not None or icu.ARGUMENT.search(text) else kept
     spans, groups, place = list(known), {}, 0
     while place < len(text) and (match := pattern.search(text, place)):
         group = groups[match.start()] = next(filter(match.groupdict().get, GROUPS))
         kind = Role.__members__.get(group, Role.CLOSE)
-        spans.append(argument(match.start()) if group == "ARGUMENT" else Span(*match.span(), kind))
+        spans.append(argument(match.start()) if group == "ARGUMENT" else KeptSpan(*match.span(), kind))
         place = spans[-1].end
     parts: list[Part] = []
     place = 0

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 UNSEEN = "\0"  # stands for markup, which neither ends a sentence nor starts one
-SPACE = re.compile(rf"[^\S\r\n]|{UNSEEN}")  # sentencex panics at an initial after a space of several bytes
+# sentencex panics at an initial after a space of several bytes, and cannot take half a surrogate pair.
+SPACE = re.compile(rf"[^\S\r\n]|[{UNSEEN}\ud800-\udfff]")
 QUOTES = re.compile('["“”„«»()]')
 LONG = 160  # characters. A quotation stays whole up to here; in a longer one a model starts to drop sentences.
 

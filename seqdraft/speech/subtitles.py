@@ -8,7 +8,7 @@ import numpy as np
 
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.cues import write_cue
-from seqdraft.linebreaks import Layout, cue_spans, line_spans
+from seqdraft.linebreaks import CueLayout, cue_spans, line_spans
 from seqdraft.speech.transcript import Segment, Word
 
 SHORTEST = 0.01  # seconds. Players drop a cue that has no length.
@@ -23,7 +23,7 @@ def with_word_times(options: Mapping[str, Any], manifest: Manifest) -> dict[str,
 class CueWriter:
     """For one file. With `tight`, a segment lasts only from its first word to its last."""
 
-    def __init__(self, layout: Layout, *, vtt: bool, tight: bool = False) -> None:
+    def __init__(self, layout: CueLayout, *, vtt: bool, tight: bool = False) -> None:
         self._layout, self._vtt, self._tight, self._count = layout, vtt, tight, 0
 
     def cues(self, segment: Segment, duration: float) -> Iterator[str]:

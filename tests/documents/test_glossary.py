@@ -52,6 +52,7 @@ def test_lines_share_one_call_and_one_without_terms_is_read_as_it_is(rewrite):
     [
         'Quick Share\n"Smith, Inc.",Café\n'.encode(),
         '\ufeffTerm,Translation,\r\n,,\r\nQuick Share,,\r\n"Smith, Inc.",Café,\r\n'.encode(),
+        'Shop glossary,,\n,,\n,Quick Share,\n,"Smith, Inc.",Café'.encode(),
         "Our terms;\n\nen;de\nQuick Share;\nSmith, Inc.;Café\n".encode(),
         "sep=;\nNotes;Target;Source\na name;;Quick Share\n;Café;Smith, Inc.\n".encode(),
         "Source (en)|Target (de)\nQuick Share|\nSmith, Inc.|Café".encode(),
@@ -81,6 +82,15 @@ def test_an_ambiguous_file_is_refused(tmp_path, content, message):
     (path := tmp_path / "terms.csv").write_bytes(content)
     with pytest.raises(SeqdraftError, match=message):
         read_glossary(path)
+
+
+def test_a_first_row_that_may_be_a_title_is_a_term_with_a_warning(tmp_path, caplog):
+    (path := tmp_path / "terms.csv").write_text("Pixel,\n\nGlossary,Glossar\n\ncart,Korb")
+    assert list(read_glossary(path).terms) == ["Pixel", "Glossary", "cart"]
+    assert not caplog.messages
+    path.write_text("Spring 2024,\n,\ncart,Korb")
+    assert list(read_glossary(path).terms) == ["Spring 2024", "cart"]
+    assert "'Spring 2024', is read as a term" in caplog.text
 
 
 def test_only_python_takes_a_path(rewrite, scripted, tmp_path):

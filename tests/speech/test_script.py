@@ -3,7 +3,7 @@ import pytest
 from seqdraft import OptionError
 from seqdraft.cues import VTT_HEADER, read_cues
 from seqdraft.generator import speech_request_of
-from seqdraft.linebreaks import Layout
+from seqdraft.linebreaks import CueLayout
 from seqdraft.speech.script import Script
 from seqdraft.speech.subtitles import CueWriter
 from tests import tiny
@@ -20,7 +20,7 @@ def test_a_known_text_takes_few_steps_and_a_wrong_one_changes_nothing(listener, 
         "sequence_bias": [[[t], -6.0 * (not timestamps) - 2] for t in range(FIRST_TIME, 174)],
     } | PLAIN
     plain = listener().transcribe(SAMPLES, drafter="none", **options)
-    cues = [cue for segment in plain.segments for cue in CueWriter(Layout(1000), vtt=True).cues(segment, 99)]
+    cues = [cue for segment in plain.segments for cue in CueWriter(CueLayout(1000), vtt=True).cues(segment, 99)]
     (tmp_path / "old.vtt").write_text(VTT_HEADER + "".join(cues), "utf-16", newline="\r\n")
     steps, times = [], []
     for guess in (tmp_path / "old.vtt", plain.text, tiny.sentences(1, longest=200)[0], ""):

@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from seqdraft.cues import read_cues
-from seqdraft.linebreaks import Layout, line_spans
+from seqdraft.linebreaks import CueLayout, line_spans
 from seqdraft.speech.subtitles import CueWriter
 from seqdraft.speech.transcript import Segment, Word
 
 FIRST, SECOND = "We walked along the river for a whole long afternoon,", "and then we took the last train to the city."
 
 
-def cues(text, start=0, end=30, words=None, layout=Layout(), vtt=False):  # noqa: B008
+def cues(text, start=0, end=30, words=None, layout=CueLayout(), vtt=False):  # noqa: B008
     segment = Segment(start=start, end=end, text=text, token_ids=[], words=words)
     return "".join(CueWriter(layout, vtt=vtt).cues(segment, 3601))
 
@@ -49,7 +49,7 @@ def test_a_long_segment_becomes_cues_that_its_words_time():
     st.lists(
         st.sampled_from([" a", " the", " river,", " afternoon.", "公园", "。", " ที่นี่", " 42"]), min_size=1, max_size=60
     ),
-    st.builds(Layout, st.integers(12, 50), st.integers(1, 3)),
+    st.builds(CueLayout, st.integers(12, 50), st.integers(1, 3)),
     st.sampled_from([0, 9]),
 )
 def test_cues_fit_keep_all_the_text_and_follow_each_other(pieces, layout, end):

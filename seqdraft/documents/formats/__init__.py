@@ -7,13 +7,13 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from seqdraft.documents.formats import gettext, html, json, markdown, subtitles, table, text
-from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.passage import Passage
 from seqdraft.errors import Option, OptionError
 
 
 class Format(NamedTuple):
-    passages: Callable[[str, Reading], Iterable[Passage]]
+    passages: Callable[[str, FormatOptions], Iterable[Passage]]
     unit: str  # what a passage's number counts
     suffixes: tuple[str, ...]  # of the files that have this format unless another is named
     states_language: bool = False  # so its passages depend on the output's language

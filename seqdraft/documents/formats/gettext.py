@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from seqdraft.documents.formats.message import placeholders, read_message, with_leading_mnemonic
-from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.notes import Note
 from seqdraft.documents.passage import Kept, Part, Passage, Role, line_ends, placed, replacement, spelt
 from seqdraft.errors import InputError
@@ -32,20 +32,20 @@ EVERY_ARGUMENT = frozenset(["python-format", "lua-format", "qt-format", "lisp-fo
 OTHER_LANGUAGE = Note("The output, from {} on, is not in the Language of the header. Correct that, and Plural-Forms.")
 
 
-class Field(NamedTuple):
+class QuotedString(NamedTuple):
     start: int  # of its first opening quotation mark
     end: int
     raw: str  # what stands between its quotation marks
 
 
 @dataclass
-class Entry:
-    fields: dict[str, Field]  # by keyword
+class CatalogEntry:
+    fields: dict[str, QuotedString]  # by keyword
     start: int  # of its first line that must follow the flags
     flags: int | None  # the offset after the "#," of its last line of flags
 
     @property
-    def forms(self) -> list[Field]:
+    def forms(self) -> list[QuotedString]:
         return [field for keyword, field in self.fields.items() if keyword.startswith("msgstr")]
 
 
@@ -58,7 +58,7 @@ def declared_encoding(data: bytes) -> str | None:
     return found[1].decode() if (found := CHARSET.search(data)) else None
 
 
-def passages(text: str, reading: Reading) -> Iterator[Passage]:
+def passages(text: str, reading: FormatOptions) -> Iterator[Passage]:
     require("documents", "Reading gettext's files", "polib", "babel")
     entries, catalog = list(_entries(text)), _catalog(text)
     line_end = found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
@@ -83,7 +83,7 @@ def passages(text: str, reading: Reading) -> Iterator[Passage]:
     return placed(text, sorted(changes, key=lambda passage: passage.start))
 
 
-def _entries(text: str) -> Iterator[Entry]:
+def _entries(text: str) -> Iterator[CatalogEntry]:
     """Where the lines of each entry are. Obsolete entries are comments."""
     entry, keyword, start, flags = None, "", None, None
     for number, line in enumerate(LINE.finditer(text)):
@@ -104,21 +104,21 @@ def _entries(text: str) -> Iterator[Entry]:
             raise InputError(reason, number)
         if entry is None or (found["keyword"] in ("msgctxt", "msgid") and "msgid" in entry.fields):
             yield from _complete(text, entry)
-            entry, start, flags = Entry({}, line.start() if start is None else start, flags), None, None
-        field = Field(offset + found.start("strings"), offset + len(content.rstrip()), "")
+            entry, start, flags = CatalogEntry({}, line.start() if start is None else start, flags), None, None
+        field = QuotedString(offset + found.start("strings"), offset + len(content.rstrip()), "")
         first = entry.fields.setdefault(keyword, field)
         entry.fields[keyword] = first._replace(end=field.end)
     yield from _complete(text, entry)
 
 
-def _complete(text: str, entry: Entry | None) -> Iterator[Entry]:
+def _complete(text: str, entry: CatalogEntry | None) -> Iterator[CatalogEntry]:
     if entry is None:
         return
     if "msgid" not in entry.fields or not entry.forms or _has_plural(entry) == ("msgstr" in entry.fields):
         reason = "an entry needs a msgid and a msgstr, or a msgid_plural and msgstr[0]. Add what is missing."
         raise InputError(reason, line_ends(text, 0, entry.start))
     for keyword, (start, end, _) in entry.fields.items():
-        entry.fields[keyword] = Field(start, end, "".join(STRING.findall(text, start, end)))
+        entry.fields[keyword] = QuotedString(start, end, "".join(STRING.findall(text, start, end)))
     yield entry
 
 
@@ -134,7 +134,7 @@ def _catalog(text: str) -> Any:
         raise InputError("it is not valid in a PO file there. msgfmt says why.", number - 1) from error
 
 
-def _key(entry: Entry) -> tuple[str | None, str]:
+def _key(entry: CatalogEntry) -> tuple[str | None, str]:
     """As polib knows an entry."""
     from polib import unescape
 
@@ -142,7 +142,7 @@ def _key(entry: Entry) -> tuple[str | None, str]:
     return context and unescape(" ".join(context.raw.splitlines())), unescape(" ".join(msgid.raw.splitlines()))
 
 
-def _has_plural(entry: Entry) -> bool:
+def _has_plural(entry: CatalogEntry) -> bool:
     return "msgid_plural" in entry.fields
 
 
@@ -167,7 +167,9 @@ def _plural_rule(header: str) -> PluralRule:
     return PluralRule(count, lambda number: int(number != 1 and count != 1))
 
 
-def _header_changes(text: str, header: Field, reading: Reading, plural: str | None, line_end: str) -> Iterator[Passage]:
+def _header_changes(
+    text: str, header: QuotedString, reading: FormatOptions, plural: str | None, line_end: str
+) -> Iterator[Passage]:
     """Fill in what a template leaves open. Without a charset, no program could read the new text."""
     blanks = {
         r"(?<=charset=)(?i:CHARSET|(?:US-)?ASCII)(?=\\n|\")": _charset(reading.encoding),
@@ -186,7 +188,7 @@ def _charset(encoding: str | None) -> str:
     return "UTF-8" if name.startswith("UTF") else name
 
 
-def _filling(text: str, entry: Entry, flags: Sequence[str], rule: PluralRule, line_end: str) -> Passage:
+def _filling(text: str, entry: CatalogEntry, flags: Sequence[str], rule: PluralRule, line_end: str) -> Passage:
     """From an entry's flags to its last msgstr. Its text is the msgid, and then any plural."""
     fields = [entry.fields[keyword] for keyword in ("msgid", "msgid_plural") if keyword in entry.fields]
     sources = [ESCAPE.sub(lambda found: _unescaped(found[0]), field.raw) for field in fields]
@@ -227,7 +229,7 @@ def _singular_form(rule: PluralRule, flags: Sequence[str], of_singular: list[str
     return form if of_singular == of_plural or (only_for_one and fits) else None
 
 
-def _fuzzy(text: str, entry: Entry, start: int, already: bool, line_end: str) -> str:
+def _fuzzy(text: str, entry: CatalogEntry, start: int, already: bool, line_end: str) -> str:
     """What stands from `start` to the entry's start, with the flag."""
     between = text[start : entry.start]
     if already:

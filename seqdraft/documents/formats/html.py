@@ -11,8 +11,8 @@ from typing import Any
 import regex
 
 from seqdraft.documents.elements import ATTRIBUTE, CODE_TAGS, OpenElements
-from seqdraft.documents.formats.settings import Reading
-from seqdraft.documents.markup import BRACES, Span, escape_attribute, escape_html, marked, pattern
+from seqdraft.documents.formats.settings import FormatOptions
+from seqdraft.documents.markup import BRACES, KeptSpan, escape_attribute, escape_html, marked, pattern
 from seqdraft.documents.passage import Kept, Part, Passage, Role, line_ends, merged, placed, replacement, role
 from seqdraft.errors import InputError, SeqdraftError
 from seqdraft.extras import require
@@ -22,6 +22,7 @@ INLINE_TAGS = (
     "|samp|small|span|strike|strong|sub|sup|svg|time|tt|u|var|wbr"
 )
 INLINE = frozenset(INLINE_TAGS.split("|"))
+CONTROLS = ("a", "button", "label")  # side by side they are a menu, and not a sentence
 NOT_PROSE = frozenset(f"{CODE_TAGS}|xmp|listing|plaintext|iframe|noembed|rt|rp".split("|"))
 PROSE_ATTRIBUTES = ("title", "alt", "placeholder", "aria-label")
 DESCRIPTIONS = ("description", "og:description", "twitter:description")
@@ -57,7 +58,7 @@ def declared_encoding(data: bytes) -> str | None:
     return "cp1252" if name in ("iso-8859-1", "latin1", "latin-1", "us-ascii", "ascii") else name
 
 
-def passages(text: str, reading: Reading) -> Iterator[Passage]:
+def passages(text: str, reading: FormatOptions) -> Iterator[Passage]:
     require("documents", "Reading HTML", "turbohtml")
     return placed(text, PageReader(text, reading).passages())
 
@@ -65,7 +66,7 @@ def passages(text: str, reading: Reading) -> Iterator[Passage]:
 class PageReader:
     """Gathers the tags of one run of inline content at a time."""
 
-    def __init__(self, text: str, reading: Reading) -> None:
+    def __init__(self, text: str, reading: FormatOptions) -> None:
         self._text, self._language, self._encoding = text, reading.language, reading.encoding
         self._old_language: str | None = None
         self._elements = OpenElements(NOT_PROSE)
@@ -77,10 +78,10 @@ class PageReader:
         elif self._encoding and text.isascii() and PAGE.search(text) and not declared_encoding(text[:8192].encode()):
             self._encoding = "ascii"  # a browser would have to guess the encoding of any other character
         self._start, self._has_prose = 0, False  # of the run
-        self._spans: list[Span] = []
+        self._spans: list[KeptSpan] = []
         self._attributes: list[Passage] = []  # the values in the run's tags
         self._kept_from: int | None = None  # the span that opened an inline element with no prose, such as <code>
-        self._after_link: int | None = None  # the span that closed a link, until prose follows
+        self._after_control: int | None = None  # the span that closed one of CONTROLS, until prose follows
         self._inline_custom: set[str] = set()
 
     def passages(self) -> Iterator[Passage]:
@@ -93,7 +94,7 @@ class PageReader:
             self._add_text(place, token.col)
             start, place = token.col, token.col + len(token.source)
             if token.type not in (TokenType.START_TAG, TokenType.END_TAG):
-                self._spans.append(Span(start, place, Role.MARK))
+                self._spans.append(KeptSpan(start, place, Role.MARK))
                 continue
             if not (inline := self._is_inline(token.tag or "", token.type is TokenType.START_TAG)):
                 yield from self._flush(start, place)
@@ -109,18 +110,18 @@ class PageReader:
         yield from self._flush(end, end)
 
     def _is_inline(self, name: str, opens: bool) -> bool:
-        """A page's own element, such as <router-link>, is taken to be inline if it opens after some prose."""
+        """A button, a label or a page's own element, such as <router-link>, is inline if it opens after some prose."""
         if name in INLINE or self._elements.has("svg") or self._elements.has("math"):
             return True
-        if opens and self._has_prose and "-" in name:
+        if opens and self._has_prose and ("-" in name or name in CONTROLS):
             self._inline_custom.add(name)
         return name in self._inline_custom
 
     def _add_text(self, start: int, end: int) -> None:
         if not self._elements.in_prose:
-            self._spans += [Span(start, end, Role.SLOT)] * (start < end)
+            self._spans += [KeptSpan(start, end, Role.SLOT)] * (start < end)
         elif any(map(str.isalpha, unescape(self._text[start:end]))):
-            self._has_prose, self._kept_from, self._after_link = True, None, None
+            self._has_prose, self._kept_from, self._after_control = True, None, None
 
     def _start_tag(self, token: Any, start: int, end: int) -> None:
         elements, name, attributes = self._elements, token.tag, dict(token.attrs)
@@ -132,21 +133,21 @@ class PageReader:
         if was_prose and not elements.in_prose:
             self._kept_from = len(self._spans)
         kind = Role.OPEN if elements.depth > depth else Role.MARK
-        if name == "a" and self._after_link is not None:  # links side by side are a menu, and not a sentence
-            self._spans[self._after_link] = self._spans[self._after_link]._replace(role=Role.STOP)
-            kind, self._after_link = Role.STOP, None
-        self._spans.append(Span(start, end, kind))
+        if name in CONTROLS and self._after_control is not None:
+            self._spans[self._after_control] = self._spans[self._after_control]._replace(role=Role.STOP)
+            kind, self._after_control = Role.STOP, None
+        self._spans.append(KeptSpan(start, end, kind))
 
     def _end_tag(self, token: Any, start: int, end: int) -> None:
         was_prose = self._elements.in_prose
         self._elements.close(token.tag)
-        self._spans.append(Span(start, end, Role.CLOSE))
+        self._spans.append(KeptSpan(start, end, Role.CLOSE))
         if not was_prose and self._elements.in_prose and self._kept_from is not None:
             kind = Role.MARK if token.tag in ("svg", "rt", "rp") else Role.WORD
-            self._spans[self._kept_from :] = [Span(self._spans[self._kept_from].start, end, kind)]
+            self._spans[self._kept_from :] = [KeptSpan(self._spans[self._kept_from].start, end, kind)]
             self._kept_from = None
-        elif token.tag == "a" and was_prose:
-            self._after_link = len(self._spans) - 1
+        elif token.tag in CONTROLS and was_prose:
+            self._after_control = len(self._spans) - 1
 
     def _values(
         self, name: str, attributes: dict[str, str], start: int, end: int, translate: bool
@@ -179,13 +180,13 @@ class PageReader:
         if self._has_prose:
             run = self._text[start:end]
             start, run = end - len(run.lstrip()), run.strip()
-            spans = [Span(at - start, to - start, kind, self._pieces(at, to)) for at, to, kind, _ in self._spans]
+            spans = [KeptSpan(at - start, to - start, kind, self._pieces(at, to)) for at, to, kind, _ in self._spans]
             spans = [span._replace(start=max(0, span.start)) for span in spans if span.end > 0]
             yield Passage(0, "", _fewer(_parts(run, spans)), self._escaper(escape_html), start=start)
         else:
             yield from attributes
         self._start, self._has_prose, self._spans, self._attributes = following, False, [], []
-        self._kept_from, self._after_link, self._inline_custom = None, None, set()
+        self._kept_from, self._after_control, self._inline_custom = None, None, set()
 
     def _pieces(self, start: int, end: int) -> tuple[str | Passage, ...]:
         first, last = (bisect_left(self._attributes, at, key=lambda value: value.start) for at in (start, end))
@@ -208,7 +209,7 @@ def _in_quotes(old: str, new: str) -> str:
     return new if new == old else f'"{new}"'
 
 
-def _parts(text: str, tags: Sequence[Span] = ()) -> list[Part]:
+def _parts(text: str, tags: Sequence[KeptSpan] = ()) -> list[Part]:
     line_end = re.compile(r"\n|\r(?!\n)")
     return marked(line_end.sub("\n", text), [Kept(end, Role.WRAP) for end in line_end.findall(text)], KEPT, tags)
 

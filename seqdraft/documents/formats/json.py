@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from seqdraft.documents.formats.message import read_message
-from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.passage import Passage, line_ends, placed, replacement
 from seqdraft.errors import InputError, Option
 
@@ -22,7 +22,7 @@ ESCAPE = re.compile(r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u....|\\.")
 ESCAPED_LETTER = re.compile(r"\\u(?!00[0-7])[0-9a-fA-F]{4}")
 
 
-def passages(text: str, reading: Reading) -> Iterator[Passage]:
+def passages(text: str, reading: FormatOptions) -> Iterator[Passage]:
     strict = _blanked(LAST_COMMAS, _blanked(COMMENTS, text))
     values = list(_values(strict))  # which checks the depth first, since the parser recurses
     _check(strict)

@@ -42,21 +42,21 @@ SETTING = regex.compile(
     rf"\#\p{{AHex}}{{3,8}}|[a-z]{{2,3}}[-_](?:[A-Z]{{2}}|Han[st]|Latn|Cyrl)|ltr|rtl|data:\S++|[!-~]{{200,}}+"
     rf"|(?=.*(\w)\1){DATE_FIELD}(?:[-./:, ]++{DATE_FIELD})++"
 )
-TAG = regex.compile(r"</?\w[^<>]*+>|&\#?\w++;")
+TAG = regex.compile(r"<(?!\w++(?: \w++)++>)/?\w[^<>]*+>|&\#?\w++;")
 
 
-class Message(NamedTuple):
+class ParsedMessage(NamedTuple):
     parts: Sequence[Part]
     escape: Callable[[str], str]
 
 
-def read_message(value: str, flags: Collection[str] = ()) -> Message:
+def read_message(value: str, flags: Collection[str] = ()) -> ParsedMessage:
     """`flags` are gettext's."""
     if SETTING.fullmatch(value):
-        return Message([Kept(value, Role.WORD)], str)
+        return ParsedMessage([Kept(value, Role.WORD)], str)
     printf = any(map(PRINTF_FLAGS.fullmatch, flags))
     parts = [_in_order(part, printf) for part in text.parts(value, _kept(printf))]
-    return Message(parts, _escaper(value, parts, flags, printf))
+    return ParsedMessage(parts, _escaper(value, parts, flags, printf))
 
 
 def with_leading_mnemonic(label: str) -> str:
@@ -77,7 +77,7 @@ def _kept(printf: bool) -> regex.Pattern[str]:
         first=rf"""(?P<WORD> %% | {NAMED} | {BOOST if printf else OTHER_PERCENTS} | {PLACEHOLDERS} )
                  | (?P<SLOT> {BY_POSITION[printf]} | {LISP} ) | (?P<STOP> \| )
                  | (?P<OPEN> <\d++> | {MNEMONIC} | \[(?=[^\[\]]*+\]\([^\s()]) )
-                 | (?P<CLOSE> </\d++> | \]\((?:[^\s()]|\([^\s()]*+\))++\) )""",
+                 | (?P<CLOSE> </\d++> | \]\((?:[^\s()]|\([^\s()]*+\))++\) ) | {text.PHRASE}""",
         last=rf"{text.LAYOUT} | (?P<MARK> [\x00-\x08\x0b-\x1f] )",
     )
 

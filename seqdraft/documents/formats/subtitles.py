@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby, pairwise
 
 from seqdraft.cues import TAGS, Cue, find_cues
-from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.markup import marked, pattern
 from seqdraft.documents.passage import Kept, Part, Passage, Role, spelt
 from seqdraft.linebreaks import checked_layout, line_spans
@@ -25,7 +25,7 @@ MOST_CUES = 3  # that one sentence is followed through: captions with no punctua
 LONGEST_PAUSE = 2.0  # seconds between two cues of one sentence
 
 
-def passages(text: str, reading: Reading, vtt: bool) -> Iterator[Passage]:
+def passages(text: str, reading: FormatOptions, vtt: bool) -> Iterator[Passage]:
     every, width = list(find_cues(text, vtt)), checked_layout(reading.max_line_width).width
     # Live and automatic captions roll up: a cue's first line repeats the last line of the one before.
     rolled = [

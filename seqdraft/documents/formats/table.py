@@ -11,7 +11,7 @@ from itertools import accumulate, count, islice
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
-from seqdraft.documents.formats.settings import Reading
+from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.formats.text import parts
 from seqdraft.documents.notes import Note
 from seqdraft.documents.passage import Passage
@@ -49,7 +49,7 @@ class Cell(Passage):
         return self.raw, _quoted(self.dialect, guarded, always=self.raw != self.text)
 
 
-def passages(text: str, reading: Reading, delimiters: str) -> Iterator[Passage]:
+def passages(text: str, reading: FormatOptions, delimiters: str) -> Iterator[Passage]:
     if not text.strip():
         yield Passage(0, text)
         return

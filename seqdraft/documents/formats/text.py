@@ -13,7 +13,17 @@ from seqdraft.lines import LINE
 BULLET = r"(?:[-*+•–—>\#]++|\(?(?:\d{1,3}(?:\.\d+)*|[a-z])[.)])[^\S\n]+"
 LAYOUT = rf"""(?P<STOP> (?<![^\n])(?:{BULLET})+ | \t | [^\S\n]{{3,}} | (?<!\S)\|(?!\S) )
        | (?P<OPEN> (?<!\S)[*_]++(?=\w) ) | (?P<CLOSE> (?<=\S)[*_]++(?!\w) )"""
-KEPT = pattern(last=LAYOUT)
+BOOLEAN_ATTRIBUTES = (
+    "allowfullscreen|async|autofocus|autoplay|checked|controls|defer|disabled|download|hidden|loop|multiple|muted|noshade"
+    "|novalidate|nowrap|open|readonly|required|selected"
+)
+# Words between angle brackets, as in <standard input>, are prose. A tag has one word, an attribute or an end tag.
+PHRASE = rf"""
+    (?P<OPEN> <(?=(?P<word>\p{{L}}[\w'’-]*+)(?!(?:\ (?i:{BOOLEAN_ATTRIBUTES}))++>)(?:,?\ [\w'’-]++)++[.!?…]*+>)
+              (?!.{{0,2000}}?</(?P=word)>) )
+  | (?P<CLOSE> >(?<=<\p{{L}}[\w'’-]*(?:,?\ [\w'’-]+)+[.!?…]*>) )
+"""
+KEPT = pattern(first=PHRASE, last=LAYOUT)
 EDGES = re.compile(r"(\s*(?:>\s*)*)(.*)", re.DOTALL)  # indentation and the marks of a quoted mail, then the text
 FULL = 0.75  # of a paragraph's widest line: a line that had room for the next word within this was ended on purpose
 NARROW = 20  # characters. Nobody wraps to less, so single words there are a list.

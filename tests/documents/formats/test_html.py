@@ -78,3 +78,8 @@ def test_the_depth_has_a_limit_which_omitted_end_tags_do_not_count_towards(rewri
     assert rewrite(shout, "<p>a<li><a>b<td>" * 600, "html") == "<p>A<li><a>B<td>" * 600
     with pytest.raises(SeqdraftError, match=r"Line 513 of .* nested 512 deep"):
         rewrite(copy, "<div>\n" * 100_000, "html")
+
+
+def test_a_button_stays_in_its_sentence_and_buttons_side_by_side_are_read_apart(rewrite):
+    rewrite(shout, "<p>Press <button>Save</button> to go on<p>Sure? <button>Yes</button> <button>No</button>", "html")
+    assert rewrite.calls == [["Press X1 Save X2 to go on", "Sure?", "Yes", "No"]]

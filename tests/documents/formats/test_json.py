@@ -14,6 +14,7 @@ LOCALE = r"""{
   "@some key": {"description": "for translators"}, "@mention": "«A mention»",
   "vue": "«no apples» | «one apple» | {count} «apples,» @:some.key",
   "others": "«Hi» {{name}}«,» <0>«read»</0> $t(a.b) «or» :attribute «for» %(user)s«,» %1$s «and» $user$«: 50% done»",
+  "brackets": "«Read» <«standard input»>«, not» <file>«,» <input disabled> «or» <Link external>«this»</Link> \ud83d",
   "icu": "«You have» {n, plural, offset:1 =0 {«none»} other {# «files of» {g, select, f {«hers»} other {«it''s»}}}}«.»",
 }"""
 
@@ -30,6 +31,7 @@ def test_only_the_values_prose_changes(rewrite):
         ("Hi", 'a "b" \\ {c} <d> 5%', 'a "b" \\ {c} <d> 5%'),
         ("Hi %s", "5% X1", "5%% %s"),
         ("The {name}", "{a} l'X1", "(a) l’{name}"),
+        ("<not set>", "a < b", "<a < b>"),
         ("<b>Hi</b>", "<i>", "<b>&lt;i></b>"),
         ("{n, plural, other {the {x}}}", "#{ l'X1", "{n, plural, other {'#{' l''{x}}}"),
     ],

@@ -18,7 +18,7 @@ from mdit_py_plugins.footnote import footnote_plugin
 from seqdraft.documents import icu
 from seqdraft.documents.elements import CODE_TAGS
 from seqdraft.documents.formats.markdown.inline import ALT_ATTRIBUTE, CODE_SHORTCODE, PARAMETERS
-from seqdraft.documents.markup import ATTRIBUTES, BRACES, Span
+from seqdraft.documents.markup import ATTRIBUTES, BRACES, KeptSpan
 from seqdraft.documents.passage import Role
 
 # The parser recurses into each container, and past its limit it skips the rest of the page. So from this depth on,
@@ -312,7 +312,7 @@ def _recorded(rule: Any, name: str, state: Any, silent: bool) -> bool:
         role = REFERENCE_ROLE.fullmatch(state.src, max(0, state.src.rfind("{", 0, start)), state.pos)
         start, label = (role.start(), role.end(2)) if role else (start, -1)
     if label > 0 and state.src[label : state.pos] not in ("]", "][]"):  # where the text is not the link's name too
-        state.env["spans"] += [Span(start, opening, Role.OPEN), Span(label, state.pos, Role.CLOSE)]
+        state.env["spans"] += [KeptSpan(start, opening, Role.OPEN), KeptSpan(label, state.pos, Role.CLOSE)]
     else:
-        state.env["spans"].append(Span(start, state.pos, Role.WORD))
+        state.env["spans"].append(KeptSpan(start, state.pos, Role.WORD))
     return True

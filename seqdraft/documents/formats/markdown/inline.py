@@ -7,7 +7,7 @@ from functools import partial
 import regex
 
 from seqdraft.documents.elements import CODE_TAGS
-from seqdraft.documents.markup import ATTRIBUTES, Span, escape_attribute, marked, pattern
+from seqdraft.documents.markup import ATTRIBUTES, KeptSpan, escape_attribute, marked, pattern
 from seqdraft.documents.passage import SPACES, Kept, Part, Passage, Role, role
 
 LABEL = r"(?:\\.|[^\[\]\\]|\[[^\[\]]*+\])*+"
@@ -67,7 +67,7 @@ SPECIAL = regex.compile(
 escape_markdown = partial(SPECIAL.sub, r"\\\g<0>")
 
 
-def inline_parts(prose: str, breaks: Iterable[Kept], parse: Callable[[str], list[Span]]) -> list[Part]:
+def inline_parts(prose: str, breaks: Iterable[Kept], parse: Callable[[str], list[KeptSpan]]) -> list[Part]:
     """`parse` finds what the parser knows: links, images, code and maths."""
     parts = marked(prose, breaks, KEPT, parse(prose))
     for index, part in enumerate(parts):
@@ -85,7 +85,7 @@ def _keep_line_breaks(parts: list[Part], formula: int) -> None:
         parts[formula] = kept._replace(role=Role.STOP)
 
 
-def _with_alt_texts(kept: Kept, parse: Callable[[str], list[Span]]) -> Kept:
+def _with_alt_texts(kept: Kept, parse: Callable[[str], list[KeptSpan]]) -> Kept:
     """An image is one word of its sentence, and its alt text is a passage of its own."""
     pieces: list[str | Passage] = []
     place = 0
