@@ -107,13 +107,13 @@ class HostEngine(Engine):
 
     def trim(self) -> None:
         self.frees += 1  # so that every launch is prepared again, which loads its graphs
-        return_free_memory()
+        _return_free_memory()
 
     def close(self) -> None:
         self._programs.clear()
         self._memory.clear()
         self._addresses.clear()
-        return_free_memory()
+        _return_free_memory()
 
     def _perform(self, operations: Sequence[Operation]) -> None:
         for each in operations:
@@ -157,7 +157,7 @@ def _takes_long(run: Run) -> bool:
     return tokens >= (LONG_DECODING if run.graph.steady else LONG_ENCODING)
 
 
-def return_free_memory() -> None:
+def _return_free_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)  # glibc would keep it for itself
 

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from seqdraft.engines.host import return_free_memory
 from seqdraft.errors import OptionError
 from seqdraft.extras import require
 from seqdraft.generator import Generator, request_of, session_of, speech_request_of
@@ -23,7 +22,6 @@ from seqdraft.speech.recording import RATE
 
 log = logging.getLogger("seqdraft")
 
-IDLE_SECONDS = 2  # without a request, after which freed memory goes back to the system
 PREPARING = 2  # threads that check and tokenise one model's requests
 
 Prepared = TypeVar("Prepared")
@@ -37,7 +35,6 @@ class Service(ABC):
         self.jobs: set[Job] = set()
         self.suspect = False  # a request has failed, and nothing has shown since whether the model still works
         self.stopping = False
-        self._idling: asyncio.TimerHandle | None = None
         self._deadlines: set[asyncio.Future[None]] = set()  # one for each request, which ends it at a stop
         self.task = self.session.bundle.manifest.architecture.task
         # A recording or a document is read and cut up on a thread of its own. The pieces share the loop's batch.
@@ -105,8 +102,6 @@ class Service(ABC):
             raise Refusal(400, "too_many_outputs", message, "prompt")
         if self._held + outputs > most:
             raise Refusal(429, "queue_full", f"The queue is full: it holds {most:,} outputs. Try again shortly.")
-        if self._idling:
-            self._idling.cancel()
         self._held += outputs
         self._deadlines.add(deadline := asyncio.get_running_loop().create_future())
         try:
@@ -114,8 +109,6 @@ class Service(ABC):
         finally:
             self._deadlines.remove(deadline)
             self._held -= outputs
-            if not self._held:
-                self._idling = deadline.get_loop().call_later(IDLE_SECONDS, self._tokenising.submit, return_free_memory)
 
     @contextmanager
     def counting(self, job: Job) -> Iterator[None]:
