@@ -9,12 +9,12 @@ from importlib.metadata import version
 # ONNX Runtime reports usage to its maker unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-from seqdraft.documents.entry import generate_document
 from seqdraft.engines.tensorrt.build import build_engines
 from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.export.entry import export_bundle
 from seqdraft.export.tokenizers.numbers import id_tokenizer
 from seqdraft.generator import Generator
+from seqdraft.rewriting import generate_document
 from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.drafters.user import Drafter, Row
 from seqdraft.runtime.result import Result

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self, overload
 from seqdraft.bundle.cache import cache_folder
 from seqdraft.bundle.folder import Bundle, checksum
 from seqdraft.bundle.held import Damaged
+from seqdraft.documents.texts import agenerate_with_terms, generate_with_terms
 from seqdraft.engines import open_engine
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError, SeqdraftError
@@ -130,11 +131,15 @@ class Generator:
         """One result for one text, or a list for a list, in order. Token ids may stand in for a text.
 
         `block_size` fixes how many tokens are drafted in a step, and `truncate` cuts sources to that many
-        tokens. Further options have transformers' names; docs/usage.md lists them.
+        tokens. `glossary` has terms to keep or replace, as for `generate_document`. Further options have
+        transformers' names; docs/usage.md lists them.
         """
         options |= {"prefix": prefix, "drafter": drafter, "block_size": block_size, "batch_size": batch_size}
         options |= {"max_new_tokens": max_new_tokens, "truncate": truncate}
         items, single = sources_of(texts, "texts", options)
+        if (terms := options.pop("glossary", None)) is not None:
+            results = generate_with_terms(self._session, self.generate, items, terms, options)
+            return results[0] if single else results
         request, collect = self._prepare(items, options)
         finish(self._session.scheduler, request.job)
         return collect()[0] if single else collect()
@@ -144,6 +149,11 @@ class Generator:
     ) -> Any:
         """`generate` for asyncio. Calls that overlap share batches, and cancelling one frees its rows."""
         items, single = sources_of(texts, "texts", options)
+        if (terms := options.pop("glossary", None)) is not None:
+            results = await agenerate_with_terms(
+                self._session, self.agenerate, items, terms, options | {"prefix": prefix}
+            )
+            return results[0] if single else results
         request, collect = await asyncio.to_thread(self._prepare, items, options | {"prefix": prefix})
         await finished(self._session.scheduler, request.job)
         return collect()[0] if single else await asyncio.to_thread(collect)
@@ -256,6 +266,8 @@ class Generator:
         items, _ = sources_of(text, "text", options)
         if len(items) != 1:
             raise OptionError("stream takes one ", Option("text"), ", not several. Call it once for each.")
+        if options.pop("glossary", None) is not None:
+            raise OptionError(Option("glossary"), " needs the whole output, to put its terms back. Use generate.")
         return Pieces(*self._prepare(items, for_stream(options)))
 
     def _collect(self, request: TextRequest) -> list[Result]:

@@ -21,9 +21,9 @@ from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.glossary import Glossary
 from seqdraft.documents.notes import Note
 from seqdraft.documents.passage import Passage
-from seqdraft.documents.rewriter import Rewriter, Rewritten, reading_options
+from seqdraft.documents.rewriter import Rewriter, Rewritten
 from seqdraft.errors import InputError, SeqdraftError
-from seqdraft.generator import Generator
+from seqdraft.generator import Generator, session_of
 from seqdraft.lines import Line, input_name, line_error, read_whole, text_field
 from seqdraft.runtime.result import Result
 
@@ -73,11 +73,13 @@ class LineReader:
     def start(self, generator: Generator) -> dict[str, Any]:
         """Return the options that the model will get."""
         if self._split or self._glossary:
-            self._rewriter = Rewriter(generator, self._split, self._options, glossary=self._glossary)
+            session = session_of(generator)
+            self._rewriter = Rewriter(session, generator.generate, self._split, self._options, self._glossary)
         return self._rewriter.options if self._rewriter else self._options
 
     def check(self, generator: Generator) -> Iterator[Line]:
-        rewriter, reading = self._rewriter, reading_options(self._options)
+        rewriter = self._rewriter
+        reading = {name: self._options[name] for name in ("prefix", "src_lang", "tgt_lang") if name in self._options}
         for line in self._source.lines():
             with self._source.numbering([line]):
                 if rewriter:
@@ -163,7 +165,7 @@ class DocumentReader:
 
     def start(self, generator: Generator) -> dict[str, Any]:
         """Return the options that the model will get. The output's language may be the bundle's."""
-        self._rewriter = self._open(generator)
+        self._rewriter = self._open(session_of(generator), generator.generate)
         if self._states_language and self._rewriter.target:
             del self._document  # so that memory never holds two
             self._document = self._parse(self._reading._replace(language=self._rewriter.target))

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 from unicodedata import normalize
@@ -26,15 +27,14 @@ class Occurrence(NamedTuple):
 
 
 class Glossary:
-    def __init__(self, terms: Terms) -> None:
-        if isinstance(terms, str | bytes) or not isinstance(terms, Iterable):
-            raise OptionError(Option("glossary"), f" must be {FORMS}, not {terms!r:.60}.")
+    def __init__(self, entries: Iterable[object]) -> None:
+        """Each entry is a term, or a pair of a term and its translation."""
         self.terms: dict[str, str | None] = {}
-        for entry in terms.items() if isinstance(terms, Mapping) else terms:
-            self.add(*_pair(entry))
+        for entry in entries:
+            self._add(*_pair(entry))
         self._lengths = sorted({len(term) for term in self.terms})
 
-    def add(self, term: str, translation: str | None) -> None:
+    def _add(self, term: str, translation: str | None) -> None:
         if not (key := spelling_key(term)):
             raise OptionError(Option("glossary"), " has an empty term. Remove it.")
         translation = " ".join(translation.split()) or None if translation else None
@@ -78,6 +78,21 @@ class Glossary:
                     new = self.terms[lower]
                     found.append((-size, Occurrence(start, ends[offset + size], new and new[0].upper() + new[1:])))
         return [occurrence for _, occurrence in sorted(found)]
+
+
+_cached = lru_cache(maxsize=2)(Glossary)
+
+
+def cached_glossary(terms: Terms) -> Glossary:
+    """A program may send the same thousands of terms with each short text, and they are indexed only once."""
+    if isinstance(terms, str | bytes) or not isinstance(terms, Iterable):
+        raise OptionError(Option("glossary"), f" must be {FORMS}, not {terms!r:.60}.")
+    given = terms.items() if isinstance(terms, Mapping) else terms
+    entries = tuple(tuple(entry) if isinstance(entry, list) else entry for entry in given)
+    try:
+        return _cached(entries)
+    except TypeError:  # an entry that cannot be hashed is no term, and `Glossary` says which one that is
+        return Glossary(entries)
 
 
 def spelling_key(term: str) -> str:

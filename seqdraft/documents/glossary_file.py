@@ -3,16 +3,20 @@
 import csv
 import io
 import logging
+import os
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
-from seqdraft.documents.glossary import Glossary, spelling_key
+from seqdraft.documents.glossary import Glossary, Terms, cached_glossary, spelling_key
 from seqdraft.documents.languages import codes_by_name
 from seqdraft.errors import SeqdraftError
 from seqdraft.lines import codec_for, input_name, read_whole
 
 log = logging.getLogger("seqdraft")
+
+GlossarySource = Terms | os.PathLike[str]
 
 TITLE_ROWS = 10  # the most rows above a header
 TITLE = re.compile(r"\b(?:glos+a(?:ry|r|ire|rio)|terminolog\w+|term ?(?:base|list)|(?:do )?not (?:to )?translate)\b")
@@ -42,10 +46,19 @@ NATIVE_NAMES = {
 }
 
 
+def glossary_of(source: GlossarySource, encoding: str | None = None) -> Glossary:
+    return read_glossary(Path(source), encoding) if isinstance(source, os.PathLike) else cached_glossary(source)
+
+
 def read_glossary(path: Path, encoding: str | None = None) -> Glossary:
     """`encoding` is the document's. It applies to a glossary that is not in UTF-8, UTF-16 or UTF-32."""
     name = input_name(path)
-    rows = _rows(_text(read_whole(path), encoding, name), path.suffix.lower() == ".tsv", name)
+    return _parsed(_text(read_whole(path), encoding, name), path.suffix.lower() == ".tsv", name)
+
+
+@lru_cache(maxsize=2)  # a program may name the same file in each call for one short text
+def _parsed(text: str, tabs: bool, name: str) -> Glossary:
+    rows = _rows(text, tabs, name)
     if header := _header(rows, name):
         first, term_column, translation_column = header
         width = len(rows[first - 1])
@@ -68,7 +81,7 @@ def read_glossary(path: Path, encoding: str | None = None) -> Glossary:
             raise SeqdraftError(f"Rows {row} and {number} of {name} translate {term!r:.60} differently. Keep one.")
     if not terms.keys() - {""}:
         raise SeqdraftError(f"{name} has no terms. Give one a row, with any translation in the second column.")
-    return Glossary({term: translation for term, (translation, _) in terms.items() if term})
+    return Glossary((term, translation) for term, (translation, _) in terms.items() if term)
 
 
 def _text(data: bytes, encoding: str | None, name: str) -> str:

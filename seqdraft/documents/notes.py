@@ -62,7 +62,8 @@ class Notes:
     def messages(self) -> list[str]:
         return [message % options for message, options in self._worded()]
 
-    def warn(self) -> None:
+    def warn(self, *left_out: Note) -> None:
+        self._places = {note: places for note, places in self._places.items() if note not in left_out}
         for message, options in self._worded():
             log.warning(message, *options)
         self._places = {}

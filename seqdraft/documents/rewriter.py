@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -16,15 +17,16 @@ from seqdraft.documents.spacing import joined
 from seqdraft.documents.standins import PlainText, Sentence
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.extras import require
-from seqdraft.generator import Generator, session_of
+from seqdraft.runtime.request.inputs import Reader
 from seqdraft.runtime.result import Result
+from seqdraft.runtime.session import Session
 
 SPLITS = ("sentences", "chunks")
 SEEN = dict.fromkeys(WORDS, "X") | dict.fromkeys((*MARKUP, Role.TIME), UNSEEN)  # by the sentence splitter
 STRETCH = 12  # characters. Prose seldom repeats so many, and a loop does nothing else.
 
 Piece = Sentence | PlainText
-Generate = Callable[..., list[Result]]  # in place of `Generator.generate`, for a caller that must be able to cancel
+Generate = Callable[..., list[Result]]  # `Generator.generate`, or a caller's own that can be cancelled
 
 
 class Rewritten(NamedTuple):
@@ -40,12 +42,7 @@ def check_split(split: str | None, options: dict[str, Any]) -> None:
     for name in ("num_return_sequences", "guess"):
         if options.get(name) not in (None, 1):
             raise OptionError(Option(name), " is for a whole text, but this one is decoded in pieces. Leave it out.")
-    require("documents", "Splitting text into sentences", "sentencex", "langcodes", "babel")
-
-
-def reading_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that `Generator.encode` needs to measure a whole source."""
-    return {name: options[name] for name in ("prefix", "src_lang", "tgt_lang") if name in options}
+    require("documents", "A document, a glossary or a split", "sentencex", "langcodes", "babel")
 
 
 class Rewriter:
@@ -56,24 +53,23 @@ class Rewriter:
 
     def __init__(
         self,
-        generator: Generator,
+        session: Session,
+        generate: Generate,
         split: str | None,
         options: dict[str, Any],
-        generate: Generate | None = None,
         glossary: Glossary | None = None,
     ) -> None:
         check_split(split, options)
-        session = session_of(generator)
         self._language, self.target, self.options = languages(session, options)
-        self._generator, self._split, self._glossary = generator, split, glossary
-        self._reading = reading_options(self.options)
+        self._call, self._split, self._glossary = generate, split, glossary
+        reader = partial(Reader, session.text, session.bundle.manifest, session.batch.max_source)
+        prefix, truncate, *codes = map(self.options.get, ("prefix", "truncate", "src_lang", "tgt_lang"))
+        self._whole, self._truncating = reader(prefix, None, *codes), reader(prefix, truncate, *codes)
         self._most = options.get("truncate") or session.batch.max_source
-        self._call: Generate = generate or generator.generate
 
     def source_tokens(self, sources: Iterable[str]) -> int:
         """How many the model reads of these."""
-        reading = self._reading | {"truncate": self.options.get("truncate")}
-        return sum(len(self._generator.encode(source, **reading)) for source in sources)
+        return sum(len(self._truncating.source(source, 0).ids) for source in sources)
 
     def check(self, item: str | Passage) -> None:
         """Raise now if a sentence is too long."""
@@ -81,7 +77,7 @@ class Rewriter:
             return
         passage, cut = (item, self._sentences) if isinstance(item, Passage) else (Passage(0, "", item), self._pieces)
         for source in (each.source for inner in nested(passage) for each in cut(*inner, set()) if each.source):
-            self._generator.encode(source, **self._reading)
+            self._whole.source(source, 0)
 
     def lines(self, texts: Sequence[str]) -> list[Rewritten]:
         """The splitting alone, if any: the model reads all but the glossary's terms, and all that it writes is kept."""
@@ -152,7 +148,7 @@ class Rewriter:
         def fits(start: int, end: int) -> bool:
             source = text[start:end].strip() if parts is None else Sentence(parts[start:end]).source
             try:
-                return not source or len(self._generator.encode(source, **self._reading)) <= self._most
+                return not source or len(self._whole.source(source, 0).ids) <= self._most
             except InputError:
                 return False
 
@@ -204,6 +200,7 @@ def combined(text: str, results: Sequence[Result]) -> Result:
         truncated=any(result.truncated for result in results),
         lossy=any(result.lossy for result in results),
         logprobs=[value for result in results for value in result.logprobs or ()] if scored else None,
+        score=results[0].score if len(results) == 1 else None,
         trace=tuple(step for result in results for step in result.trace),
         unknown_source=sum(result.unknown_source for result in results),
         unknown_output=sum(result.unknown_output for result in results),

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from seqdraft.documents.entry import Rewrite
 from seqdraft.errors import Option
+from seqdraft.rewriting import Rewrite
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.request.notices import lost_text
 from seqdraft.runtime.request.stream import Piece

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from seqdraft.documents.entry import Rewrite, rewrite
 from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.generator import request_of
+from seqdraft.rewriting import Rewrite, rewrite
 from seqdraft.runtime.loop import Job
 from seqdraft.runtime.request.stream import finished
 from seqdraft.runtime.result import Result

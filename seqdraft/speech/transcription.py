@@ -26,7 +26,8 @@ log = logging.getLogger("seqdraft")
 Event = tuple[int, Window | InputError | None]
 
 # Calls from asyncio are long, so they have threads of their own, and leave the event loop's to other work.
-_threads = WeakKeyDictionary[Session, ThreadPoolExecutor]()
+# A pool has a thread for each row of its calls' batch.
+_threads = WeakKeyDictionary[Session, dict[int, ThreadPoolExecutor]]()
 
 
 def listed_recordings(audio: Any) -> tuple[list[Any], bool]:
@@ -142,7 +143,8 @@ def transcribe(request: SpeechRequest, audio: Any) -> Transcript | list[Transcri
 
 
 async def atranscribe(request: SpeechRequest, audio: Any) -> Transcript | list[Transcript]:
-    threads = _threads.setdefault(request.session, ThreadPoolExecutor(WINDOWS, "seqdraft-transcribe"))
+    rows, pools = max(WINDOWS, request.batch_size), _threads.setdefault(request.session, {})
+    threads = pools.setdefault(rows, ThreadPoolExecutor(rows, "seqdraft-transcribe"))
     try:
         return await asyncio.wrap_future(threads.submit(transcribe, request, audio))
     finally:

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from seqdraft import Generator, SeqdraftError, generate_document
-from seqdraft.documents.entry import rewrite as rewrite_with_edits
 from seqdraft.documents.languages import language_of
+from seqdraft.rewriting import rewrite as rewrite_with_edits
 from tests import tiny
 from tests.documents.models import SAMPLES, careless, copy, plain, shout, shouted
 

@@ -1,8 +1,10 @@
+import asyncio
+
 import pytest
 
-from seqdraft import SeqdraftError
-from seqdraft.documents.entry import rewrite as rewrite_for_server
+from seqdraft import Generator, SeqdraftError
 from seqdraft.documents.glossary_file import read_glossary
+from seqdraft.rewriting import rewrite as rewrite_for_server
 from tests.documents.models import careless, shout
 
 TERMS = {
@@ -99,3 +101,35 @@ def test_only_python_takes_a_path(rewrite, scripted, tmp_path):
     for wrong in (path, str(path), [1]):
         with pytest.raises(SeqdraftError, match="glossary must be a list of terms"):
             rewrite_for_server(scripted, "a Pixel", glossary=wrong)
+
+
+def test_generate_takes_a_glossary_for_plain_texts(scripted, caplog):
+    texts = ["Open Quick Share. Go.", "", "cart", "no <term>"]
+    results = Generator.generate(scripted.follow(shout), texts, glossary=TERMS)
+    assert [result.text for result in results] == ["OPEN Quick Share. GO.", "", "a & <b>", "NO <TERM>"]
+    assert [result.source for result in results] == texts
+    assert scripted.calls == [["Open X1. Go.", "no <term>"]]
+    assert Generator.generate(scripted.follow(careless), "a Share b", glossary=TERMS).text == "A Teilen B"
+    assert "in pieces to keep its markup on input 0" in caplog.text
+
+
+def test_agenerate_agrees_with_generate_and_a_text_without_terms_is_unchanged(bundle):
+    async def together():
+        return await asyncio.gather(*(generator.agenerate(text, **options) for text in texts))
+
+    texts, options = ["the Share is red", "a red door"], {"glossary": TERMS, "max_new_tokens": 4}
+    with Generator(bundle("t5"), "cpu", threads=1) as generator:
+        results = generator.generate(texts, **options)
+        assert "Teilen" in results[0].text
+        assert results[1].token_ids == generator.generate(texts[1], max_new_tokens=4).token_ids
+        assert [result.text for result in asyncio.run(together())] == [result.text for result in results]
+        for text, wrong, message in (
+            ([5, 1], {}, "needs a string"),
+            ("Share", {"num_beems": 2}, "num_beams"),
+            ("Share", {"target_prefix": "a"}, "cannot be combined"),
+            ("Share", {"glossary": {"a": {}}}, "must be a list of terms"),
+        ):
+            with pytest.raises(SeqdraftError, match=message):
+                generator.generate(text, **options | wrong)
+        with pytest.raises(SeqdraftError, match="Use generate"):
+            generator.stream("Share", **options)

@@ -27,7 +27,6 @@ ADVICE = {
         ("output_scores output_logits", "Use logprobs=True for the log-probabilities of the output's tokens."),
         ("return_dict_in_generate", "Leave it out: a result always has its fields."),
         ("output_attentions output_hidden_states", "Leave it out: the model's inner states are not returned."),
-        ("glossary", "Pass it to generate_document, with format='lines' for one text a line."),
         ("streamer", "Use Generator.stream."),
         ("assistant_model", "Give the smaller model's folder or Hub id as drafter."),
         ("prompt_lookup_num_tokens", "Use drafter='input'."),

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, overload
 from seqdraft.documents.document import Document
 from seqdraft.documents.formats import LINES, check_plain, format_of
 from seqdraft.documents.formats.settings import FormatOptions
-from seqdraft.documents.glossary import Glossary, Terms
-from seqdraft.documents.glossary_file import read_glossary
+from seqdraft.documents.glossary import Terms, cached_glossary
+from seqdraft.documents.glossary_file import GlossarySource, glossary_of
 from seqdraft.documents.notes import Notes
 from seqdraft.documents.passage import Passage
 from seqdraft.documents.rewriter import Generate, Rewriter, combined
 from seqdraft.errors import Option, OptionError
-from seqdraft.generator import Generator
+from seqdraft.generator import Generator, session_of
 from seqdraft.lines import read_whole
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.text.edits import Edit
@@ -43,7 +43,7 @@ def generate_document(
     field: str | None = None,
     split: str | None = None,
     encoding: str | None = None,
-    glossary: Terms | os.PathLike[str] | None = None,
+    glossary: GlossarySource | None = None,
     max_line_width: int | None = None,
     **options: Any,
 ) -> str | bytes:
@@ -57,11 +57,8 @@ def generate_document(
     `glossary` is a list of terms to keep, a mapping from terms to their translations, or the `Path` of a CSV or TSV.
     `max_line_width` is for subtitles. Further options are those of `Generator.generate`.
     """
-    if isinstance(glossary, os.PathLike):
-        terms: Glossary | None = read_glossary(Path(glossary), encoding)
-    else:
-        terms = None if glossary is None else Glossary(glossary)
-    rewriter, name = Rewriter(generator, split, options, glossary=terms), "the document"
+    terms = None if glossary is None else glossary_of(glossary, encoding)
+    rewriter, name = Rewriter(session_of(generator), generator.generate, split, options, terms), "the document"
     if isinstance(document, os.PathLike):
         path = Path(document)
         name, format, document = os.fspath(document), format or format_of(path), read_whole(path)
@@ -102,7 +99,8 @@ def rewrite(
         read.extend(sources)
         return (generate or generator.generate)(sources, **given)
 
-    rewriter = Rewriter(generator, split, options, recorded, None if glossary is None else Glossary(glossary))
+    terms = None if glossary is None else cached_glossary(glossary)
+    rewriter = Rewriter(session_of(generator), recorded, split, options, terms)
     plain = format in (None, LINES)
     parsed = Document(
         text, "text" if plain else str(format), FormatOptions(field, rewriter.target, None, max_line_width)
