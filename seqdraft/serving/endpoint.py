@@ -1,6 +1,8 @@
 """One model's answers to the requests that were routed to it."""
 
 import asyncio
+import ctypes
+import platform
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -26,6 +28,7 @@ from seqdraft.serving.service import first_of, service_for
 from seqdraft.speech.options import FOR_EACH, SpeechOptions
 from seqdraft.speech.transcript import Segment
 
+M_ARENA_MAX = -8  # from glibc's malloc.h
 # Of the server's flags, those that a model passes over if another model that is served can use them.
 ONLY_FOR = {
     "text": {"prefix", "truncate", "src_lang", "tgt_lang", "forced_decoder_ids", "decoder_start_token_id"},
@@ -131,7 +134,9 @@ class Endpoint:
 def open_endpoints(
     models: Mapping[str, ModelToOpen], options: Mapping[str, Any], config: ServerConfig
 ) -> list[Endpoint]:
-    """Open and warm up each model. `options` are the server's flags."""
+    """Open and warm up each model, in a process that is the server's own. `options` are the server's flags."""
+    if platform.libc_ver()[0] == "glibc":  # each reader thread's own arena would keep about 15 MB after a recording
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     generators = {name: model.open() for name, model in models.items()}
     tasks = {name: session_of(each).bundle.manifest.architecture.task for name, each in generators.items()}
     endpoints = []
