@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import tracemalloc
 
 import pytest
@@ -80,7 +81,7 @@ def test_bad_input_gets_its_line_and_a_fix(read, data, options, message):
 
 def test_unreadable_paths(tmp_path):
     for path in (tmp_path, tmp_path / "absent"):
-        with pytest.raises(SeqdraftError, match=f"Could not read {path}"):
+        with pytest.raises(SeqdraftError, match=re.escape(f"Could not read {path}")):
             list(read_lines(path))
 
 

@@ -1,5 +1,6 @@
 """Where a command writes: a stream, or a file that appears only once it is complete."""
 
+import errno
 import hashlib
 import io
 import os
@@ -274,9 +275,10 @@ def _stream(path: Path | None) -> Iterator[IO[bytes]]:
 def writing_to(name: str) -> Iterator[None]:
     try:
         yield
-    except BrokenPipeError:
-        raise SystemExit(141) from None  # the reader has all it wants, as `head` does: end as SIGPIPE would
     except OSError as error:
+        closed_on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and error.filename is None
+        if isinstance(error, BrokenPipeError) or closed_on_windows:
+            raise SystemExit(141) from None  # the reader has all it wants, as `head` does: end as SIGPIPE would
         raise SeqdraftError(
             f"Could not write {name}: {error.strerror or error}. Check the free space and the permissions there."
         ) from error
