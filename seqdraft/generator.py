@@ -19,20 +19,20 @@ from seqdraft.engines import open_engine
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.entry import ModelSource, in_half_precision, open_bundle
-from seqdraft.runtime.drafters.registry import KINDS
+from seqdraft.runtime.drafters.base import DrafterSet
 from seqdraft.runtime.drafters.user import Drafter
-from seqdraft.runtime.loop import Timings
-from seqdraft.runtime.planners import Openers
-from seqdraft.runtime.planning.planner import Planner
+from seqdraft.runtime.processors.callbacks import Observer
 from seqdraft.runtime.request.inputs import Item, Reader, checked_ids, listed, sources_of
 from seqdraft.runtime.request.notices import lost_text, warn_once
 from seqdraft.runtime.request.stream import AsyncStream, Collect, Pieces, Stream, finish, finished
 from seqdraft.runtime.request.text import TextRequest, scoring
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.rules.callbacks import Observer
+from seqdraft.runtime.scheduler import Timings
 from seqdraft.runtime.session import Session, Sessions
 from seqdraft.runtime.settings.groups import Notice
 from seqdraft.runtime.settings.options import for_stream, whole_number
+from seqdraft.runtime.speculation.loader import Openers
+from seqdraft.runtime.speculation.registry import KINDS
 from seqdraft.speech.audio import Sound
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.transcript import Transcript
@@ -106,12 +106,12 @@ class Generator:
     @property
     def drafters(self) -> tuple[str, ...]:
         """The named drafters that this bundle has on this device, beside `auto` and `none`."""
-        return self._session.planners.available
+        return self._session.drafter_loader.available
 
     @property
     def timings(self) -> Timings:
         """Seconds spent so far in `encode`, `draft`, `verify` and `host`."""
-        return replace(self._session.loop.timings)
+        return replace(self._session.scheduler.timings)
 
     @overload
     def generate(self, texts: str | Sequence[int], *args: Any, **options: Any) -> Result: ...
@@ -141,7 +141,7 @@ class Generator:
             results = generate_with_terms(self._session, self.generate, items, terms, options)
             return results[0] if single else results
         request, collect = self._prepare(items, options)
-        finish(self._session.scheduler, request.job)
+        finish(self._session.dispatcher, request.job)
         return collect()[0] if single else collect()
 
     async def agenerate(
@@ -155,7 +155,7 @@ class Generator:
             )
             return results[0] if single else results
         request, collect = await asyncio.to_thread(self._prepare, items, options | {"prefix": prefix})
-        await finished(self._session.scheduler, request.job)
+        await finished(self._session.dispatcher, request.job)
         return collect()[0] if single else await asyncio.to_thread(collect)
 
     def stream(self, text: Item | None = None, prefix: str | None = None, **options: Any) -> Stream:
@@ -247,7 +247,7 @@ class Generator:
 
     def warmup(self, batch_size: int = 1, drafter: str | os.PathLike[str] | Drafter = "auto") -> None:
         """Load the model's graphs and a drafter's. On a GPU, capture the verifier for batches up to this size."""
-        self._session.warm_up(whole_number("batch_size", batch_size) or 1, self._planner(drafter))
+        self._session.warm_up(whole_number("batch_size", batch_size) or 1, self._load_drafters(drafter))
 
     def close(self) -> None:
         """Free the model's memory. Closing again does nothing."""
@@ -276,8 +276,8 @@ class Generator:
             log.warning(message)
         return results
 
-    def _planner(self, drafter: Any) -> Planner | None:
-        return self._session.planners.planner(self._resolve(drafter))
+    def _load_drafters(self, drafter: Any) -> DrafterSet | None:
+        return self._session.drafter_loader.load(self._resolve(drafter))
 
     def _resolve(self, drafter: Any) -> Any:
         """Open the bundle of a smaller model, where `drafter` names one."""
@@ -357,7 +357,7 @@ def request_of(
     generator: Generator, items: Sequence[Item], options: Mapping[str, Any], observer: Observer | None = None
 ) -> TextRequest:
     """A call to `generate`, checked and tokenised but not yet started."""
-    request = TextRequest(generator._session, options, generator._planner, observer).add(items)
+    request = TextRequest(generator._session, options, generator._load_drafters, observer).add(items)
     warn_once(request.settings, generator._said)
     return request
 
@@ -366,6 +366,6 @@ def speech_request_of(
     generator: Generator, options: Mapping[str, Any], observer: Observer | None = None
 ) -> SpeechRequest:
     """The options of a call to `transcribe`, checked."""
-    request = SpeechRequest(generator._session, options, generator._planner, observer)
+    request = SpeechRequest(generator._session, options, generator._load_drafters, observer)
     warn_once(request.settings, generator._said)
     return request

@@ -5,7 +5,7 @@ import shutil
 
 from seqdraft import Generator
 from seqdraft.export.families import FAMILIES
-from seqdraft.runtime.drafters.registry import KINDS, Named
+from seqdraft.runtime.speculation.registry import KINDS, Named
 from tests import tiny
 from tests.test_docs import ROOT, examples
 

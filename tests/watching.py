@@ -7,9 +7,9 @@ from seqdraft.engines.base import Copy, Run
 from seqdraft.engines.fused.cpu.engine import NativeEngine
 from seqdraft.export.entry import open_bundle
 from seqdraft.generator import generator_on, openers, session_of
-from seqdraft.runtime.drafters.registry import KINDS
-from seqdraft.runtime.planning.planner import Planner
+from seqdraft.runtime.drafters.base import DrafterSet
 from seqdraft.runtime.session import Session
+from seqdraft.runtime.speculation.registry import KINDS
 
 
 class WatchedEngine(NativeEngine):
@@ -69,9 +69,9 @@ def record_runs(generator):
 def spied(generator, kind, draft):
     """A `drafter` for that generator, which is the named one with its drafts routed through `draft(original, ...)`."""
     session = session_of(generator)
-    drafter = KINDS[kind].make(session.loop.verifier, session.text)
+    drafter = KINDS[kind].make(session.runner, session.text)
     drafter.draft = partial(draft, drafter.draft)
-    return Planner(session.loop.verifier, [drafter])
+    return DrafterSet([drafter])
 
 
 class StepClock:

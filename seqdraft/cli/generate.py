@@ -26,7 +26,7 @@ from seqdraft.documents.rewriter import check_split
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.generator import Generator
 from seqdraft.lines import Line, is_stdin
-from seqdraft.runtime.loop import BATCH_SIZE
+from seqdraft.runtime.model.batch import BATCH_SIZE
 from seqdraft.runtime.result import Result
 
 writing, documents = panel("Output"), panel("Documents")

@@ -25,10 +25,10 @@ from seqdraft.evaluation.workload import BEAMS, RELAXED, Workload
 from seqdraft.export.entry import export_bundle, open_bundle
 from seqdraft.extras import require
 from seqdraft.generator import Generator, generator_on, openers, session_of
-from seqdraft.runtime.drafters.registry import KINDS
-from seqdraft.runtime.loop import BATCH_SIZE
+from seqdraft.runtime.model.batch import BATCH_SIZE
 from seqdraft.runtime.session import Session
 from seqdraft.runtime.settings.options import whole_number
+from seqdraft.runtime.speculation.registry import KINDS
 from seqdraft.runtime.text.tokenizer import Text
 
 log = logging.getLogger("seqdraft")

@@ -12,8 +12,8 @@ from seqdraft.evaluation.oracle import Oracle
 from seqdraft.evaluation.workload import Workload
 from seqdraft.generator import Generator
 from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.processors.logarithms import log_softmax
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.rules.logarithms import log_softmax
 from seqdraft.runtime.settings.groups import Beams
 from seqdraft.runtime.settings.options import as_tuple
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import Option, OptionError, SeqdraftError
+from seqdraft.runtime.processors.logits import LogitsProcessors
 from seqdraft.runtime.request.inputs import Reader
-from seqdraft.runtime.rules.rules import Rules
 from seqdraft.runtime.settings.groups import Acceptance, Beams, Constraints, Lengths, Settings, Stopping
 from seqdraft.runtime.settings.options import resolve
 from seqdraft.runtime.settings.unsupported import UNSUPPORTED
@@ -62,7 +62,7 @@ class Workload:
 
     def limit(self, text: Text) -> int:
         """The most tokens in an output."""
-        return Rules(self.settings(text), self.bundle.manifest.capacity.output, ()).limit
+        return LogitsProcessors(self.settings(text), self.bundle.manifest.capacity.output, ()).limit
 
     def copies(self, limit: int) -> list[str] | None:
         """Each input as the model would copy it, if it can. A tokenizer normalises, so the characters may differ."""

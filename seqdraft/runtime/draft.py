@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
-
-from seqdraft.runtime.ids import Ids
 
 
-@dataclass(frozen=True, slots=True)
+# Nothing changes a draft, but the class is not frozen, since that triples the time to make one for every row and step.
+@dataclass(slots=True, unsafe_hash=True)
 class Draft:
     """Guessed tokens, each with the chance, from 0 to 1, that it is right if all that lead to it are.
 
@@ -20,43 +18,42 @@ class Draft:
     parents: Sequence[int] | None = None
 
     def tree(self) -> Sequence[int]:
+        """Each token's parent, for a chain too."""
         return range(-1, len(self.tokens) - 1) if self.parents is None else self.parents
 
     def depths(self) -> list[int]:
-        """Of each token. Those that follow the output have 1."""
+        """Each token's depth. A token that directly follows the output has depth 1."""
         depths = [0]
         for parent in self.tree():
             depths.append(depths[parent + 1] + 1)
         return depths[1:]
 
 
-NOTHING = Draft((), ())
+EMPTY_DRAFT = Draft((), ())
 
 
-class DeviceDraft(NamedTuple):
-    """The shape of a draft whose tokens go from drafter to verifier on the device, unseen by the host until after."""
+def placeholder(index: int) -> int:
+    """A negative id that stands for the token at `index` of a drafter's output, which is still on the device.
 
-    places: Ids  # of each node's token in the drafter's output
-    parents: Ids  # as a `Draft` has them
-
-    @property
-    def is_chain(self) -> bool:
-        return len(set(self.parents)) == len(self.parents)
+    A draft of placeholders goes through a search like any other. The model runner puts the real tokens in.
+    """
+    return ~index
 
 
-NO_DEVICE_DRAFT = DeviceDraft((), ())
+def has_placeholders(draft: Draft) -> bool:
+    """Placeholders always come after a draft's real tokens."""
+    return bool(draft.tokens) and draft.tokens[-1] < 0
 
 
 @lru_cache(maxsize=1024)
-def cut(draft: DeviceDraft, count: int, depth: int, offset: int = 0) -> DeviceDraft:
-    """Its first `count` nodes of those no deeper than `depth`, for an output that lies `offset` further on."""
-    whole = Draft(draft.places, draft.places, draft.parents)
-    smaller = pruned(whole, [node for node, level in enumerate(whole.depths()) if level <= depth][: max(0, count)])
-    return DeviceDraft(tuple([place + offset for place in smaller.tokens]), tuple(smaller.tree()))
+def cut_placeholders(draft: Draft, count: int, depth: int, offset: int = 0) -> Draft:
+    """The first `count` placeholders that are no deeper than `depth`, with `offset` added to each one's index."""
+    smaller = pruned(draft, [node for node, level in enumerate(draft.depths()) if level <= depth][: max(0, count)])
+    return Draft(tuple([token - offset for token in smaller.tokens]), smaller.confidence, smaller.parents)
 
 
 def pruned(draft: Draft, kept: Iterable[int]) -> Draft:
-    """These nodes, in this order, less any whose parent is not before it. A tree that is a chain becomes one."""
+    """The `kept` nodes in the given order, without any node whose parent does not come before it."""
     old, places = draft.tree(), {-1: -1}
     for node in kept:
         if old[node] in places:
@@ -65,11 +62,11 @@ def pruned(draft: Draft, kept: Iterable[int]) -> Draft:
     parents = tuple([places[old[node]] for node in nodes])
     chain = parents == tuple(range(-1, len(nodes) - 1))
     tokens, confidence = tuple([draft.tokens[node] for node in nodes]), [draft.confidence[node] for node in nodes]
-    return Draft(tokens, confidence, None if chain else parents)
+    return Draft(tokens, tuple(confidence), None if chain else parents)
 
 
 def joined(first: Draft, second: Draft) -> Draft:
-    """Both, side by side after the output."""
+    """A tree that has both drafts as branches after the output."""
     if not first.tokens or not second.tokens:
         return first if first.tokens else second
     offset = len(first.tokens)

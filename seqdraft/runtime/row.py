@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from seqdraft.runtime.ids import Ids, shared_length
-from seqdraft.runtime.rules.rules import Rules
+from seqdraft.runtime.processors.logits import LogitsProcessors
 
 
 class Slot:
@@ -21,13 +21,13 @@ class Slot:
         self.index = -1
         self.filled = 0  # valid tokens in the decoder's cache. With beams, those of all the branches
         self.encoders: tuple[Any, ...] = ()  # whose output for the row's audio it holds, so that a retry can reuse it
-        # The hidden state that chose the newest token, for trained drafters: a `States` buffer and an index in it.
+        # For trained drafters: the hidden state that chose the newest token, as a `HiddenStates` and an index.
         self.newest_state: tuple[Any, int] | None = None
         self._drafters: dict[str, Ids] = {}  # by trained drafter: the tokens in its own cache
 
-    def keep(self, places: int, newest_state: tuple[Any, int] | None = None) -> None:
-        """Caches are written in place, so dropping a rejected draft is only this."""
-        self.filled, self.newest_state = places, newest_state or self.newest_state
+    def keep(self, places: int) -> None:
+        """Caches are written in place, so rolling back a rejected draft only lowers the count of valid places."""
+        self.filled = places
 
     def fork(self, filled: int | None = None) -> "Slot":
         """The same cache memory with a `filled` of its own, for a drafter's copy of the row."""
@@ -72,12 +72,12 @@ Source = Ids | Features
 
 
 @dataclass(eq=False, slots=True)
-class Row:
+class RowState:
     source: Source  # as the encoder read it, task prefix and special tokens included
     guide: Ids  # what the output may resemble, in the output's vocabulary: the source text, or a guess
     output: Ids  # the tokens so far, without the start token
     fixed_block: bool  # the caller set block_size, so a drafter should not stop early
-    rules: Rules
+    processors: LogitsProcessors
     slot: Slot = field(default_factory=Slot)
     sampled: bool = False
     lossy: bool = False  # its output depends on the draft, which must then be a chain that the host has seen
@@ -92,13 +92,16 @@ class Row:
     @property
     def left(self) -> int:
         """How deep a draft can go within the output's limit, since the verifier adds a token."""
-        return self.rules.limit - len(self.output) - 1
+        return self.processors.limit - len(self.output) - 1
 
     def unread(self) -> Ids:
         """The tokens that the decoder has yet to read. Usually just the newest."""
         filled = self.slot.filled
-        return self.output[filled - 1 :] if filled else (self.rules.start, *self.output)
+        return self.output[filled - 1 :] if filled else (self.processors.start, *self.output)
 
     def room(self, block_size: int) -> int:
         """How far a draft can go within a block, and within the output's limit."""
-        return max(0, min(block_size - self.behind, self.left))
+        length = len(self.output)  # this runs for every row at every step, so it spells out `behind` and `left`
+        in_block, in_output = block_size - length + self.slot.filled, self.processors.limit - length - 1
+        room = in_block if in_block < in_output else in_output
+        return room if room > 0 else 0

@@ -1,138 +1,169 @@
-"""Sharing one loop between threads. `Loop` decides what is in the batch; this decides only which thread steps it.
+"""Continuous batching: which inputs of which calls are in the batch at each step."""
 
-Blocking callers take turns to step, each for everybody. A background thread does it only for asyncio.
-"""
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
 
-import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from seqdraft.runtime.drafters.base import DrafterSet
+from seqdraft.runtime.loop import Loop
+from seqdraft.runtime.model.batch import BATCH_SIZE, NO_CACHES
+from seqdraft.runtime.model.encoder import Encoder
+from seqdraft.runtime.row import RowState
+from seqdraft.runtime.search.base import Search
+from seqdraft.runtime.speculation.speculator import Speculation
 
-from seqdraft.errors import SeqdraftError
-from seqdraft.runtime.loop import Job, Loop
+BATCH_TOKENS = 8192  # the default limit on a call's padded source tokens
 
-CLOSED = "This Generator is closed. Open a new one."
+
+@dataclass
+class Timings:
+    """Seconds spent so far. `host` is all that the loop does beside the other three.
+
+    A drafter that runs in the verifier's launch, as trained ones do on a GPU, is counted under `verify`.
+    """
+
+    encode: float = 0.0
+    draft: float = 0.0
+    verify: float = 0.0
+    host: float = 0.0
+
+
+class Job:
+    """The searches of one call to `generate`. Several jobs share the batch, each within its own limits."""
+
+    def __init__(
+        self,
+        searches: Iterable[Search],
+        drafters: DrafterSet | None,
+        block_size: int | None,
+        batch_size: int | None,
+        batch_tokens: int | None,
+    ) -> None:
+        # The longest sources go first, so that neighbours need little padding and the last rows to finish are short.
+        self.waiting = deque(sorted(searches, key=lambda search: -len(search.row.source)))
+        self.active: list[Search] = []
+        self.unfinished = len(self.waiting)
+        self.speculation = Speculation(drafters, block_size) if drafters else None
+        for search in self.waiting:
+            search.speculation = self.speculation if search.takes_drafts else None
+        self.encoders: Sequence[Encoder] = drafters.encoders if drafters else ()
+        self.caches = drafters.caches if drafters else NO_CACHES
+        self.batch_size = batch_size or BATCH_SIZE
+        self.batch_tokens = batch_tokens or (None if batch_size else BATCH_TOKENS)
+        self.error: BaseException | None = None
+        self.cancelled = False
+
+    @property
+    def over(self) -> bool:
+        return self.cancelled or self.error is not None or not self.unfinished
+
+    def has_room(self) -> bool:
+        """Whether the job's own limits allow its next waiting search into the batch."""
+        if len(self.active) >= self.batch_size:
+            return False
+        if not self.active or self.batch_tokens is None:
+            return True
+        longest = max(len(search.row.source) for search in (*self.active, self.waiting[0]))
+        return longest * (len(self.active) + 1) <= self.batch_tokens
 
 
 class Scheduler:
+    """Rows join and leave the batch between steps, and each advances by its own number of accepted tokens."""
+
     def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._changed = threading.Condition()
-        self._holder: int | None = None
-        self._arrivals: list[Job] = []
-        self._watched: dict[Job, Callable[[], None]] = {}
-        self._closed = self._background = False
-        self._process = os.getpid()
+        self._loop, self._runner, self._batch = loop, loop.runner, loop.runner.batch
+        self.timings = Timings()
+        self.jobs: list[Job] = []
+        self._leaving: set[RowState] = set()  # finished rows that still hold their slots
+        self._searches: list[Search] = []  # by slot
 
-    def check_open(self) -> None:
-        if self._closed:
-            raise SeqdraftError(CLOSED)
+    def step(self) -> None:
+        """Admit waiting inputs, run one step of the loop, and retire the searches that finished."""
+        runner, timings = self._runner, self.timings
+        started = admitted = runner.clock()
+        if self._needs_admission():
+            self._admit()
+            admitted = runner.clock()
+            timings.encode += admitted - started
+        if not self._searches:
+            return
+        drafting = self._loop.step(self._searches).seconds
+        self._retire()
+        timings.draft += drafting
+        timings.verify += runner.seconds
+        timings.host += runner.clock() - admitted - drafting - runner.seconds
 
-    def submit(self, job: Job, tell: Callable[[], None] | None = None) -> None:
-        """With `tell`, the job runs in the background, and that is called between steps until it is over."""
-        self._check_outside()
-        with self._changed:
-            self._arrivals.append(job)
-            if tell is not None:
-                self._watched[job] = tell
-                if not self._background:
-                    threading.Thread(target=self._run_watched, name="seqdraft-step").start()
-                    self._background = True
+    def abort(self, error: BaseException) -> None:
+        """A step failed, so the caches cannot be trusted. Every job that has had rows in the caches fails."""
+        for job in self.jobs:
+            if job.active or job.unfinished != len(job.waiting):
+                job.error, job.active = error, []
+        self._leaving, self._searches = set(), []
+        self._batch.clear()
 
-    def run(self, job: Job, ready: Callable[[], bool] = lambda: False) -> None:
-        """Step, or wait while another thread steps, until the job is over or `ready`."""
-        self._check_outside()
-        try:
-            while self._take(lambda: job.over or ready()):
-                self._step()
-                self._release()
-        finally:  # outside the loop, so that an interrupt between two steps cannot keep the turn
-            self._release()
-        if job.error is not None:
-            raise job.error
+    def _needs_admission(self) -> bool:
+        for job in self.jobs:
+            if job.over or (job.waiting and len(job.active) < job.batch_size):
+                return True
+        return bool(self._leaving)
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Finish the work in hand, and keep the loop empty for the length of the block."""
-        self._check_outside()
-        try:
-            self._take(lambda: False)
-            while self._loop.jobs:
-                self._step()
-            yield
-        finally:
-            self._release()
+    def _admit(self) -> None:
+        """Give each free slot to the job with the fewest rows in the batch, so that no job starves."""
+        batch = self._batch
+        for job in self.jobs:
+            if job.over:
+                self._leaving.update(search.row for search in job.active)
+                self.jobs = [other for other in self.jobs if other is not job]
+        waiting = self._within_cache_budget([job for job in self.jobs if job.waiting])
+        free = self._row_limit() - len(batch.rows) + len(self._leaving)
+        joining: list[RowState] = []
+        encoders: set[Encoder] = set()
+        while len(joining) < free and (ready := [job for job in waiting if job.waiting and job.has_room()]):
+            job = min(ready, key=lambda job: len(job.active))
+            job.active.append(job.waiting.popleft())
+            joining.append(job.active[-1].row)
+            encoders.update(job.encoders)
+        if joining or self._leaving:
+            batch.assign_slots(self._leaving, joining, sorted(encoders), self._upcoming(len(joining)))
+            self._leaving = set()
+            active = (search for job in self.jobs for search in job.active)
+            self._searches = sorted(active, key=lambda search: search.row.slot.index)
 
-    def close(self, release: Callable[[], object]) -> None:
-        """Let the current step end, then call `release`. Calls that are under way fail."""
-        self._check_outside()
-        with self._changed:
-            self._closed = True  # before waiting, or a busy thread could take turn after turn
-            self._changed.wait_for(lambda: self._holder is None)
-            self._loop.jobs, self._arrivals = [], []
-            release()
+    def _row_limit(self) -> int:
+        """The most rows of all jobs together. A job that asks for a larger batch than the default raises the limit."""
+        return min(max([BATCH_SIZE, *(job.batch_size for job in self.jobs)]), self._batch.max_rows)
 
-    def stop_for_good(self) -> bool:
-        """At exit: keep the lock, so that daemon threads wait in silence. Return whether no step is under way."""
-        if not self._changed.acquire(timeout=1) or self._closed:
-            return False
-        self._closed = True
-        return self._holder is None
+    def _within_cache_budget(self, waiting: list[Job]) -> list[Job]:
+        """The jobs that may be admitted now, given `max_cache_bytes`.
 
-    def _check_outside(self) -> None:
-        if self._process != os.getpid():
-            raise SeqdraftError("This call began before the process forked, so it cannot go on here. Make it again.")
-        if self._holder == threading.get_ident():
-            raise SeqdraftError(
-                "A drafter cannot call the Generator that it works for, nor can a logits processor. Open a second one."
-            )
+        If a job's drafters need caches that do not fit beside the caches in use, nothing is admitted until the batch
+        has drained. The oldest jobs then go first.
+        """
+        batch = self._batch
+        if all(batch.grant(job.caches) for job in waiting):
+            return waiting
+        if len(batch.rows) > len(self._leaving):
+            return []
+        batch.revoke()
+        self._leaving = set()
+        return [job for job in waiting if batch.grant(job.caches)]
 
-    def _run_watched(self) -> None:
-        while True:
-            try:
-                if self._take(lambda: not self._watched):
-                    self._step()
-            except BaseException as error:  # no caller is on this thread to get it
-                with self._changed:
-                    for job in self._watched:
-                        job.error = job.error or (None if job.over else error)
-            self._release()
-            with self._changed:
-                if not self._watched:
-                    self._background = False
-                    return
+    def _upcoming(self, joined: int) -> Iterable[RowState]:
+        """The rows that are certain to be admitted next, which the encoder may run together with the joining rows."""
+        waiting = [job for job in self.jobs if job.waiting]
+        if len(waiting) != 1:
+            return ()
+        room = min(waiting[0].batch_size, self._batch.max_rows) - joined
+        return (search.row for search in islice(waiting[0].waiting, max(0, room)))
 
-    def _take(self, satisfied: Callable[[], bool]) -> bool:
-        """Wait for the turn. Return False, without it, if the caller is satisfied first."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._holder is None or satisfied())
-            if satisfied():
-                return False
-            self.check_open()
-            self._holder = threading.get_ident()
-            self._loop.jobs += self._arrivals
-            self._arrivals = []
-            return True
-
-    def _release(self) -> None:
-        with self._changed:
-            if self._holder == threading.get_ident():
-                self._holder = None
-            if self._holder is None:  # no step is changing the jobs
-                for job, tell in list(self._watched.items()):
-                    if job.over:
-                        del self._watched[job]
-                    tell()
-            self._changed.notify_all()
-
-    def _step(self) -> None:
-        try:
-            self._loop.step()
-        except Exception as error:
-            blamed = any(job.active for job in self._loop.jobs)
-            self._loop.abort(error)
-            if not blamed:
-                raise
-        except BaseException:
-            self._loop.abort(SeqdraftError("Generation was interrupted in another call. Try again."))
-            raise
+    def _retire(self) -> None:
+        for job in self.jobs:
+            if job.speculation and job.speculation.error:
+                job.error = job.speculation.error
+            if finished := [search for search in job.active if search.hypotheses]:
+                job.active = [search for search in job.active if not search.hypotheses]
+                for search in finished:
+                    self._leaving.add(search.row)
+                    search.release()
+                job.unfinished -= len(finished)

@@ -10,15 +10,18 @@ from collections.abc import Callable, Sequence
 from seqdraft.bundle.folder import Bundle
 from seqdraft.engines import exiting
 from seqdraft.errors import SeqdraftError
+from seqdraft.runtime.dispatcher import CLOSED, Dispatcher
+from seqdraft.runtime.drafters.base import DrafterSet
 from seqdraft.runtime.loop import Loop
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.caches import Field
-from seqdraft.runtime.model.decoder import Clock, Decoder, Verdict
+from seqdraft.runtime.model.caches import CacheField
+from seqdraft.runtime.model.output import ModelOutput
+from seqdraft.runtime.model.runner import Clock, ModelRunner
 from seqdraft.runtime.model.shortlist import verifier_head
-from seqdraft.runtime.planners import Openers, Planners
-from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.scheduler import CLOSED, Scheduler
+from seqdraft.runtime.scheduler import Scheduler
 from seqdraft.runtime.settings.options import NO_DECODING, resolve
+from seqdraft.runtime.speculation.loader import DrafterLoader, Openers
+from seqdraft.runtime.speculation.speculator import Speculator
 from seqdraft.runtime.text.tokenizer import Text
 from seqdraft.runtime.warmup import run_shapes
 
@@ -27,49 +30,50 @@ class Session:
     def __init__(
         self, bundle: Bundle, openers: Openers, max_cache_bytes: int | None = None, clock: Clock = time.perf_counter
     ) -> None:
-        """The planner reads the time from `clock`."""
+        """The speculator and the model runner read the time from `clock`."""
         bundle.start_checking_weights()
         self.bundle, self.text = bundle, Text(bundle)
         self.engine = engine = openers.engine(bundle)
         try:
             self.batch = Batch(engine, bundle, max_cache_bytes)
-            self.loop = Loop(Decoder(verifier_head(self.batch), clock))
+            self.runner = ModelRunner(verifier_head(self.batch), clock)
             engine.load(self.batch.encoder.graph)
-            self.loop.verifier.head.load()
-            self.planners = Planners(self.loop.verifier, self.text, openers)
+            self.runner.head.load()
+            self.drafter_loader = DrafterLoader(self.runner, self.text, openers)
             bundle.check_weights()
         except BaseException:
             engine.close()
             raise
         bundle.retain()
-        self.scheduler = Scheduler(self.loop)
+        self.scheduler = Scheduler(Loop(self.runner, Speculator(self.runner)))
+        self.dispatcher = Dispatcher(self.scheduler)
 
     def limit_rows(self, rows: int) -> None:
         """Keep all calls together to this many rows."""
         self.batch.row_limit = min(self.batch.row_limit, rows)
 
-    def observe(self, observer: Callable[[Sequence[Verdict]], None]) -> Field:
+    def observe(self, observer: Callable[[Sequence[ModelOutput]], None]) -> CacheField:
         """Show every call of the verifier to `observer`. Return the field that keeps the encoder's output."""
         memory = self.batch.memory
         self.batch.encoder = self.batch.encoder._replace(fields=(*self.batch.encoder.fields, memory))
-        self.loop.verifier.observer = observer
+        self.runner.observer = observer
         return memory
 
-    def warm_up(self, batch_size: int, planner: Planner | None) -> None:
+    def warm_up(self, batch_size: int, drafters: DrafterSet | None) -> None:
         """Load every graph that a call may need, and run each shape up to this batch."""
-        with self.scheduler.alone():
+        with self.dispatcher.alone():
             for name in ("rules", "scores"):
                 self.engine.load(self.batch.graphs[name])
-            if planner:
-                planner.load()
-                if not self.batch.grant(planner.caches):
+            if drafters:
+                drafters.load()
+                if not self.batch.grant(drafters.caches):
                     self.batch.revoke()
-                    self.batch.grant(planner.caches)
-            run_shapes(self.loop.verifier, resolve(self.bundle.manifest, NO_DECODING), batch_size)
+                    self.batch.grant(drafters.caches)
+            run_shapes(self.runner, resolve(self.bundle.manifest, NO_DECODING), batch_size)
 
     def release(self) -> None:
         """Free the memory. No step may be under way."""
-        self.planners.close()
+        self.drafter_loader.close()
         self.batch.scratch.forget_views()
         self.engine.close()
         self.bundle.release()
@@ -97,7 +101,7 @@ class Sessions:
     def close(self, release: Callable[[], object]) -> None:
         """Let the current step end, then call `release`."""
         if session := self._sessions.get(os.getpid()):
-            session.scheduler.close(release)
+            session.dispatcher.close(release)
         self._closed = True
 
     def release(self) -> None:
@@ -107,7 +111,7 @@ class Sessions:
 
     def at_exit(self) -> None:
         self._abandon_inherited()
-        if (session := self._sessions.get(os.getpid())) and session.scheduler.stop_for_good():
+        if (session := self._sessions.get(os.getpid())) and session.dispatcher.stop_for_good():
             session.release()
 
     def _abandon_inherited(self) -> None:

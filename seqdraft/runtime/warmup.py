@@ -1,38 +1,40 @@
 """Running each shape ahead of time, so that no request pays for loading, allocating or capturing."""
 
 from seqdraft.runtime.model.block import Block
-from seqdraft.runtime.model.decoder import Decoder
-from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules.rules import Rules
+from seqdraft.runtime.model.runner import ModelRunner
+from seqdraft.runtime.processors.logits import LogitsProcessors
+from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.beams import FOR_BEAMS
 from seqdraft.runtime.settings.groups import Settings
 
 
-def run_shapes(decoder: Decoder, settings: Settings, batch_size: int) -> None:
+def run_shapes(runner: ModelRunner, settings: Settings, batch_size: int) -> None:
     """Run the engine's buckets on dummy rows. The batch must be empty, and is left so."""
-    batch, engine, capacity = decoder.batch, decoder.batch.engine, decoder.batch.bundle.manifest.capacity
-    rules = Rules(settings, capacity.output, ())
+    batch, engine, capacity = runner.batch, runner.batch.engine, runner.batch.bundle.manifest.capacity
+    processors = LogitsProcessors(settings, capacity.output, ())
     widths = engine.buckets("block", batch.max_block + 1)[::-1]
     audio = batch.bundle.manifest.architecture.audio
     lengths = [batch.max_source] if audio else engine.buckets("source", batch.max_source)[::-1]
-    counts, sized = decoder.multistep.counts[:0:-1], not engine.waits
+    counts, sized = runner.step_counts[:0:-1], not engine.waits
     try:
         # Largest first, so that every buffer gets its lasting address before a call is captured with it.
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):
             for length in lengths:
                 for _ in range(2):  # an engine may capture a call only when it comes again
-                    rows = [Row((0,) * min(length, batch.max_source), (), (), True, rules) for _ in range(count)]
+                    rows = [
+                        RowState((0,) * min(length, batch.max_source), (), (), True, processors) for _ in range(count)
+                    ]
                     batch.assign_slots(set(batch.rows), rows)
                 for keys in reversed(engine.buckets("keys", capacity.cache)):
                     batch.pool.resize("capacity", keys, ())
                     for width in (width for width in widths for _ in range(2) if width <= keys):
                         blocks = [Block(row, (0,) * width, keys - width, width) for row in rows]
                         if not sized:  # beams move the most, and a buffer that grew later would drop these captures
-                            decoder.run([Block(row, (0,) * width, keys - width, width, FOR_BEAMS) for row in rows])
+                            runner.forward([Block(row, (0,) * width, keys - width, width, FOR_BEAMS) for row in rows])
                             sized = True
-                        decoder.run(blocks)
+                        runner.forward(blocks)
                     for steps in (steps for steps in counts for _ in range(2) if steps <= keys):
-                        decoder.run([Block(row, (0,), keys - steps, 1) for row in rows], steps=steps)
+                        runner.forward([Block(row, (0,), keys - steps, 1) for row in rows], steps=steps)
         batch.assign_slots(set(batch.rows), [])
     except BaseException:
         batch.clear()

@@ -7,9 +7,9 @@ from typing import Any
 from seqdraft.errors import InputError, OptionError, SeqdraftError
 from seqdraft.generator import request_of
 from seqdraft.rewriting import Rewrite, rewrite
-from seqdraft.runtime.loop import Job
 from seqdraft.runtime.request.stream import finished
 from seqdraft.runtime.result import Result
+from seqdraft.runtime.scheduler import Job
 from seqdraft.runtime.settings.groups import Notice
 from seqdraft.serving.protocol import Question
 from seqdraft.serving.service import Service
@@ -59,7 +59,7 @@ class Rewriting:
         self._calls.add(task)
         try:
             with self._service.counting(job):
-                await finished(self._service.session.scheduler, job)
+                await finished(self._service.session.dispatcher, job)
         except Exception as error:
             self._failure = error
             raise

@@ -113,7 +113,7 @@ class Endpoint:
         await reply.json(answer.whole())
 
     async def _whole(self, request: TextRequest, answer: TextAnswer, reply: Reply) -> None:
-        await finished(self.service.session.scheduler, request.job)
+        await finished(self.service.session.dispatcher, request.job)
         results = request.results()
         self.metrics.completed(answer.prompt_tokens, outputs(results), time.perf_counter() - reply.arrived)
         await reply.json(answer.whole(results))

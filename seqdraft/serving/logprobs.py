@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.rules.logarithms import log_softmax
+from seqdraft.runtime.processors.logarithms import log_softmax
 from seqdraft.runtime.text.tokenizer import Text
 
 CONTEXT = 8  # tokens that can decide the next one's text: its leading space, or the first bytes of its character

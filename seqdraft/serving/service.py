@@ -13,8 +13,9 @@ import numpy as np
 from seqdraft.errors import OptionError
 from seqdraft.extras import require
 from seqdraft.generator import Generator, request_of, session_of, speech_request_of
-from seqdraft.runtime.loop import BATCH_SIZE, Job
+from seqdraft.runtime.model.batch import BATCH_SIZE
 from seqdraft.runtime.request.stream import finished
+from seqdraft.runtime.scheduler import Job
 from seqdraft.runtime.settings.options import FIELDS, resolve
 from seqdraft.serving.refusal import Refusal, stopping
 from seqdraft.speech.options import RECORDINGS
@@ -146,7 +147,7 @@ class TextService(Service):
 
     async def _trial(self) -> None:
         options = await asyncio.to_thread(self._trial_options)
-        await finished(self.session.scheduler, request_of(self.generator, ["0"], options | {"max_new_tokens": 1}).job)
+        await finished(self.session.dispatcher, request_of(self.generator, ["0"], options | {"max_new_tokens": 1}).job)
 
     def _trial_options(self) -> dict[str, Any]:
         """The server's, with any language in place of those that are left for each request to name."""
@@ -163,7 +164,7 @@ class TextService(Service):
 
 class SpeechService(Service):
     def running(self) -> int:
-        return sum(len(job.active) for job in self.session.loop.jobs if not job.over)
+        return sum(len(job.active) for job in self.session.scheduler.jobs if not job.over)
 
     def queued(self) -> int:
         return max(0, self._held - self.running())

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.result import Step
-from seqdraft.runtime.row import Features, Row
+from seqdraft.runtime.row import Features, RowState
 from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.search.choice import open_search
 from seqdraft.runtime.search.sampling import noise_key
 from seqdraft.runtime.settings.groups import Settings
 from seqdraft.speech.request import SpeechRequest
-from seqdraft.speech.searches import WindowBeams, WindowRules, WindowSearch
+from seqdraft.speech.searches import WindowBeams, WindowProcessors, WindowSearch
 
 QUIET_PEAK = 0.01  # in a window this quiet, the model's word that nobody speaks is taken, whatever it writes
 PROMPT_RESET_TEMPERATURE = 0.5  # the temperature from which a window's text does not prompt the next
@@ -73,7 +73,7 @@ def _attempt(
     request: SpeechRequest, features: Features, prompt: Prompt, temperature: float, settings: Settings, count: int
 ) -> Generator[Search, None, Attempt]:
     settings, vocabulary = request.after(settings, prompt.tokens), request.vocabulary
-    rules = WindowRules(
+    processors = WindowProcessors(
         settings,
         request.capacity,
         prompt.tokens,
@@ -84,16 +84,32 @@ def _attempt(
         needs_logprobs=request.needs_logprobs,
         no_speech_threshold=request.speech.no_speech_threshold,
     )
-    row = Row(features, prompt.guide, rules.opening(request.planner is not None), request.block_size is not None, rules)
+    row = RowState(
+        features,
+        prompt.guide,
+        processors.opening(request.drafters is not None),
+        request.block_size is not None,
+        processors,
+    )
     key = noise_key(request.seed, hashlib.sha256(features.values.data).digest(), count) if temperature else 0
     yield (search := open_search(row, settings, key, WindowSearch, WindowBeams))
     assert isinstance(search, WindowSearch | WindowBeams)
     output, logprobs, _ = search.hypotheses[0]
-    tokens, ruled_logprobs = output[rules.begin : len(output) - (output[-1] in rules.ends)], search.ruled_logprobs()
+    tokens, ruled_logprobs = (
+        output[processors.begin : len(output) - (output[-1] in processors.ends)],
+        search.ruled_logprobs(),
+    )
     mean, text = fmean(ruled_logprobs) if ruled_logprobs else None, vocabulary.decode(tokens).strip().encode()
     ratio = len(text) / len(zlib.compress(text))
     return Attempt(
-        tokens, ruled_logprobs, logprobs[rules.begin :], search.trace, temperature, mean, rules.no_speech, ratio
+        tokens,
+        ruled_logprobs,
+        logprobs[processors.begin :],
+        search.trace,
+        temperature,
+        mean,
+        processors.no_speech,
+        ratio,
     )
 
 

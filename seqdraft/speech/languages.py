@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.model.output import ModelOutput
 
 MIN_PROBABILITY = 0.5  # a language that was never as likely as this gives way to any other
 SWITCH_ODDS = 20  # by which another must otherwise beat it. Close relatives, such as Hindi and Urdu, would alternate
@@ -16,10 +16,10 @@ class Language(NamedTuple):
     probability: float = 1.0  # among the model's languages, if it was detected
 
 
-def language_probabilities(codes: Mapping[int, str], verdict: Verdict) -> dict[str, float]:
+def language_probabilities(codes: Mapping[int, str], model_output: ModelOutput) -> dict[str, float]:
     """Each language's probability, from a step on the start token."""
     tokens = sorted(codes)
-    logits = verdict.logits(0)[tokens].astype(np.float64)
+    logits = model_output.logits(0)[tokens].astype(np.float64)
     shares = np.exp(logits - logits.max())
     return dict(zip(map(codes.__getitem__, tokens), (shares / shares.sum()).tolist(), strict=True))
 

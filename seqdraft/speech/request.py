@@ -10,10 +10,10 @@ import msgspec
 from msgspec import Meta
 
 from seqdraft.errors import Option, OptionError
+from seqdraft.runtime.drafters.base import DrafterSet
 from seqdraft.runtime.drafters.input import InputDrafter
 from seqdraft.runtime.drafters.script import ScriptDrafter
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.planning.planner import Planner
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.settings.groups import Acceptance, Settings
 from seqdraft.runtime.settings.options import CALLBACKS, FIELDS, RUNNING, resolve
@@ -42,11 +42,11 @@ class SpeechRequest(Request):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        verifier, most, tokens = self.session.loop.verifier, self.session.batch.max_rows, self.batch_tokens
-        if self.planner and self.options.get("guess") is not None:
+        verifier, most, tokens = self.session.runner, self.session.batch.max_rows, self.batch_tokens
+        if self.drafters and self.options.get("guess") is not None:
             script = ScriptDrafter(verifier, self.session.text, self.vocabulary.times)
-            others = [each for each in self.planner.drafters if not isinstance(each, InputDrafter)]
-            self.planner = Planner(verifier, [script, *others], custom=self.planner.custom)
+            others = [each for each in self.drafters.members if not isinstance(each, InputDrafter)]
+            self.drafters = DrafterSet([script, *others], custom=self.drafters.custom)
         size = self.batch_size or (most if tokens else WINDOWS if self.speech.batched else RECORDINGS)
         self.batch_size = max(1, min(size, most, tokens // self.audio.positions if tokens else size))
 

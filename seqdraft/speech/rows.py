@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from seqdraft.errors import InputError
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import RowState
 from seqdraft.speech.options import FOR_EACH
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import WindowSearch
@@ -15,7 +15,7 @@ from seqdraft.speech.transcription import events
 
 
 class DecodedRows(NamedTuple):
-    rows: list[Row]  # their outputs have the prompt, and whatever followed a window's last segment
+    rows: list[RowState]  # their outputs have the prompt, and whatever followed a window's last segment
     windows: list[Window]
 
 

@@ -1,20 +1,21 @@
 """The searches that go through the loop for a window. Those that follow one another keep its slot and encoding."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from seqdraft.bundle.graphs import NO_TIMESTAMPS
+from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Block, Wanted
-from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules.logarithms import log_total
-from seqdraft.runtime.rules.rules import Rules, Shared
-from seqdraft.runtime.search.acceptance import Exact, Kept
+from seqdraft.runtime.model.block import Block, WantedOutputs
+from seqdraft.runtime.model.output import ModelOutput
+from seqdraft.runtime.processors.logarithms import log_total
+from seqdraft.runtime.processors.logits import LogitsProcessors, SharedProcessors
+from seqdraft.runtime.row import RowState
+from seqdraft.runtime.search.acceptance import GreedyAcceptance, Kept
 from seqdraft.runtime.search.base import Hypothesis, Search
 from seqdraft.runtime.search.beams import BeamSearch, Followers
 from seqdraft.runtime.search.branches import Node
@@ -25,7 +26,7 @@ from seqdraft.speech.vocabulary import Vocabulary
 Found = TypeVar("Found")
 
 
-class WindowRules(Rules):
+class WindowProcessors(LogitsProcessors):
     """The generation rules after a prompt, and what the tests for fallback and silence need to know.
 
     Those take each token's log-probability among the ones that the rules allow. That needs every score, so it is
@@ -39,7 +40,7 @@ class WindowRules(Rules):
         capacity: int,
         prompt: Ids,
         forced: Ids,
-        shared: Shared,
+        shared: SharedProcessors,
         index: int,
         vocabulary: Vocabulary,
         *,
@@ -52,8 +53,8 @@ class WindowRules(Rules):
         self.times = None if prompt[-1] == vocabulary.no_timestamps else vocabulary.times
         self.needs_logprobs = self.on_host or needs_logprobs or self.times is not None
         if shared.remote and not self.on_host and not settings.acceptance.lossy:
-            self.keep_exact()
-        self.on_host = self.needs_logprobs and not self.exact
+            self.renormalize_on_device()
+        self.on_host = self.needs_logprobs and not self.renormalizes
         self.no_speech = math.nan
         self.latest = np.zeros(0)  # the scores that `process` last returned
         self._vocabulary = vocabulary
@@ -64,7 +65,7 @@ class WindowRules(Rules):
         self.latest = super().process(output, scores)
         return self.latest
 
-    def of_the_model(self, output: Ids, scores: np.ndarray) -> None:
+    def apply_model_rules(self, output: Ids, scores: np.ndarray) -> None:
         if self.times:
             self.times.apply(output[self.begin :], scores)
 
@@ -72,17 +73,17 @@ class WindowRules(Rules):
         return self.times.state(output[self.begin :]) if self.times else NO_TIMESTAMPS
 
     def ask_for_no_speech(self, block: Block) -> Block:
-        if self.exact and self._has_no_speech_place(block):
+        if self.renormalizes and self._has_no_speech_place(block):
             block.wanted = block.wanted._replace(no_speech=self._vocabulary.no_speech)
         return block
 
-    def read_no_speech(self, verdict: Verdict) -> None:
-        if self._has_no_speech_place(block := verdict.block):
+    def read_no_speech(self, model_output: ModelOutput) -> None:
+        if self._has_no_speech_place(block := model_output.block):
             node = block.positions.index(self._no_speech_place)
             if block.wanted.no_speech:
-                self.no_speech = float(verdict.arrays["no_speech"][verdict.first + node])
+                self.no_speech = float(model_output.arrays["no_speech"][model_output.first + node])
             else:
-                logits = verdict.logits(node)
+                logits = model_output.logits(node)
                 self.no_speech = math.exp(float(logits[self._vocabulary.no_speech]) - log_total(logits))
             self.needs_logprobs |= self.no_speech > self._threshold
 
@@ -91,78 +92,83 @@ class WindowRules(Rules):
         return math.isnan(self.no_speech) and self._no_speech_place in block.positions
 
 
-class LogprobRecorder(Exact):
+class LogprobRecorder(GreedyAcceptance):
     """Another acceptance rule, with a record of each token's log-probability among those allowed."""
 
-    def __init__(self, rule: Exact, rules: WindowRules) -> None:
-        self._rule, self._rules = rule, rules
+    def __init__(self, rule: GreedyAcceptance, processors: WindowProcessors) -> None:
+        self._rule, self._processors = rule, processors
         self.ruled_logprobs: dict[int, float] = {}  # by place in the output
 
-    def keep(self, verdict: Verdict) -> Kept:
-        return self.walk(verdict) if self._rules.needs_logprobs else self._rule.keep(verdict)
+    def keep(self, model_output: ModelOutput) -> Kept:
+        return self.walk(model_output) if self._processors.needs_logprobs else self._rule.keep(model_output)
 
-    def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
-        token, rules = self._rule.choose(verdict, node, output), self._rules
-        wanted, arrays, place = verdict.block.wanted, verdict.arrays, verdict.first + node
+    def choose(self, model_output: ModelOutput, node: int, output: Ids) -> int:
+        token, processors = self._rule.choose(model_output, node, output), self._processors
+        wanted, arrays, place = model_output.block.wanted, model_output.arrays, model_output.first + node
         if wanted.confidence:
             logprob = arrays["ruled_logprobs"][place]
         elif wanted.mass and len(listed := np.flatnonzero(arrays["top_ids"][place] == token)):
             logprob = arrays["top_scores"][place, listed[0]] - np.log(arrays["mass"][place])
         else:
-            scores = rules.latest if wanted.logits else rules.process(output, verdict.logits(node))
+            scores = processors.latest if wanted.logits else processors.process(output, model_output.logits(node))
             logprob = float(scores[token]) - log_total(scores)
         self.ruled_logprobs[len(output)] = float(logprob)
         return token
 
 
 class WindowSearch(SingleSearch):
-    def __init__(self, row: Row, wanted: Wanted, rule: Exact, **reporting: Any) -> None:
-        assert isinstance(row.rules, WindowRules)
-        self.rules, self._recorder = row.rules, LogprobRecorder(rule, row.rules)
+    def __init__(self, row: RowState, wanted: WantedOutputs, rule: GreedyAcceptance, **reporting: Any) -> None:
+        assert isinstance(row.processors, WindowProcessors)
+        self.processors, self._recorder = row.processors, LogprobRecorder(rule, row.processors)
         super().__init__(row, wanted, self._recorder, **reporting)
 
-    def block(self, batch: Batch) -> Block:
-        return self.rules.ask_for_no_speech(super().block(batch))
+    def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
+        return self.processors.ask_for_no_speech(super().block(batch, drafts))
 
     def greedy_steps(self) -> int:
-        return 0 if math.isnan(self.rules.no_speech) else super().greedy_steps()
+        return 0 if math.isnan(self.processors.no_speech) else super().greedy_steps()
 
-    def advance(self, verdict: Verdict) -> None:
-        self.rules.read_no_speech(verdict)
-        super().advance(verdict)
+    def accept(self, model_output: ModelOutput) -> None:
+        self.processors.read_no_speech(model_output)
+        super().accept(model_output)
 
     def ruled_logprobs(self) -> list[float]:
         """For each token after the prompt, if they were needed. A forced token is certain."""
-        places = range(self.rules.begin, len(self.row.output) if self.rules.needs_logprobs else 0)
+        places = range(self.processors.begin, len(self.row.output) if self.processors.needs_logprobs else 0)
         return [self._recorder.ruled_logprobs.get(place, 0.0) for place in places]
 
 
 class WindowBeams(BeamSearch):
-    def __init__(self, row: Row, *arguments: Any) -> None:
-        assert isinstance(row.rules, WindowRules)
-        self.rules = row.rules
+    def __init__(self, row: RowState, *arguments: Any) -> None:
+        assert isinstance(row.processors, WindowProcessors)
+        self.processors = row.processors
         self._masses: dict[Ids, float] = {}  # the log-probability of all that may follow an output
         super().__init__(row, *arguments)
 
-    def block(self, batch: Batch) -> Block:
-        return self.rules.ask_for_no_speech(super().block(batch))
+    def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
+        return self.processors.ask_for_no_speech(super().block(batch, drafts))
 
-    def advance(self, verdict: Verdict) -> None:
-        self.rules.read_no_speech(verdict)
-        for node, output in verdict.block.outputs() if self.rules.exact and self.rules.needs_logprobs else ():
-            if len(output) not in self.rules.forced and (mass := verdict.arrays["mass"][verdict.first + node]) > 0:
+    def accept(self, model_output: ModelOutput) -> None:
+        self.processors.read_no_speech(model_output)
+        for node, output in (
+            model_output.block.outputs() if self.processors.renormalizes and self.processors.needs_logprobs else ()
+        ):
+            if (
+                len(output) not in self.processors.forced
+                and (mass := model_output.arrays["mass"][model_output.first + node]) > 0
+            ):
                 self._masses[output] = math.log(mass)
-        super().advance(verdict)
+        super().accept(model_output)
 
     def ruled_logprobs(self) -> list[float]:
         output, logprobs, _ = self.hypotheses[0]
-        places = range(self.rules.begin, len(output))
+        places = range(self.processors.begin, len(output))
         return [logprobs[place] - self._masses.get(output[:place], 0.0) for place in places]
 
     def _followers(self, node: Node) -> Followers:
         fresh, followers = isinstance(node.scores, np.ndarray), super()._followers(node)
         if fresh:
-            self._masses[node.output or ()] = log_total(self.rules.latest)
+            self._masses[node.output or ()] = log_total(self.processors.latest)
         return followers
 
 
@@ -170,13 +176,15 @@ class Probe(Search, Generic[Found]):
     """One step on the start token, to look at its scores or at the window's place in the caches."""
 
     found: Found
+    takes_drafts = False  # the drafters' encoders still run, since the window's next search reuses the slot
 
-    def __init__(self, row: Row, look: Callable[[Verdict], Found]) -> None:
+    def __init__(self, row: RowState, look: Callable[[ModelOutput], Found]) -> None:
         super().__init__(row)
         self._look = look
 
-    def block(self, batch: Batch) -> Block:
-        return Block(self.row, (self.row.rules.start,), 0, 0)
+    def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
+        return Block(self.row, (self.row.processors.start,), 0, 0)
 
-    def advance(self, verdict: Verdict) -> None:
-        self.found, self.hypotheses = self._look(verdict), [Hypothesis((), ())]
+    def accept(self, model_output: ModelOutput) -> None:
+        self.steps += 1
+        self.found, self.hypotheses = self._look(model_output), [Hypothesis((), ())]

@@ -11,12 +11,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from seqdraft.errors import InputError, Option, OptionError, SeqdraftError
-from seqdraft.runtime.loop import Job
+from seqdraft.runtime.scheduler import Job
 from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.session import Session
 from seqdraft.speech.options import FOR_EACH, WINDOWS
 from seqdraft.speech.request import SpeechRequest
-from seqdraft.speech.searches import Probe
 from seqdraft.speech.transcriber import Steps, Transcriber
 from seqdraft.speech.transcript import Segment, Stretch, Transcript, Window, whole_transcript
 
@@ -82,16 +81,15 @@ class _Coroutine:
 
 def events(request: SpeechRequest, waiting: Iterable[Transcriber]) -> Generator[Event, None, None]:
     """The reader's thread does the work. A recording is taken from `waiting`, and read, only when there is room."""
-    scheduler, waiting, opened = request.session.scheduler, iter(waiting), list[Transcriber]()
+    dispatcher, waiting, opened = request.session.dispatcher, iter(waiting), list[Transcriber]()
     running: dict[Job, _Coroutine] = {}
     ready: deque[_Coroutine] = deque()
 
     def resume(coroutine: _Coroutine) -> Iterator[Event]:
         if search := (yield from coroutine.advance()):
-            job = Job([search], request.planner, request.block_size, request.batch_size, None)
-            job.planner = None if isinstance(search, Probe) else request.planner  # a probe keeps its encoders
+            job = Job([search], request.drafters, request.block_size, request.batch_size, None)
             running[job] = coroutine
-            scheduler.submit(job)
+            dispatcher.submit(job)
 
     def start(transcriber: Transcriber) -> Iterator[Event]:
         opened.append(transcriber)
@@ -113,7 +111,7 @@ def events(request: SpeechRequest, waiting: Iterable[Transcriber]) -> Generator[
             if not running:
                 return
             jobs = list(running)
-            scheduler.run(jobs[0], lambda: request.error is not None or any(job.over for job in jobs))  # noqa: B023
+            dispatcher.run(jobs[0], lambda: request.error is not None or any(job.over for job in jobs))  # noqa: B023
             for error in filter(None, (request.error, *(job.error for job in jobs))):
                 raise error
             for job in [job for job in jobs if job.over]:

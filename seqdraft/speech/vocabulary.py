@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from seqdraft.bundle.manifest import Manifest
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.rules.timestamps import Timestamps
+from seqdraft.runtime.processors.timestamps import Timestamps
 from seqdraft.runtime.settings.options import as_tuple
 from seqdraft.runtime.text.tokenizer import Text
 

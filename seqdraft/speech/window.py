@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from seqdraft.runtime.model.alignment import attention_scores
-from seqdraft.runtime.row import Features, Row
-from seqdraft.runtime.rules.rules import Rules
+from seqdraft.runtime.processors.logits import LogitsProcessors
+from seqdraft.runtime.row import Features, RowState
 from seqdraft.runtime.search.base import Search
 from seqdraft.speech.fallback import Attempt, Prompt, decode_with_fallback
 from seqdraft.speech.languages import language_probabilities
@@ -182,6 +182,6 @@ class WindowDecoder:
         return timed
 
     def _probe(self, look: Any) -> Generator[Search, None, Any]:
-        rules = Rules(self._request.settings, self._request.capacity, ())
-        yield (probe := Probe(Row(self._features, (), (), True, rules), look))
+        processors = LogitsProcessors(self._request.settings, self._request.capacity, ())
+        yield (probe := Probe(RowState(self._features, (), (), True, processors), look))
         return probe.found

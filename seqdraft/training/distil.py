@@ -21,7 +21,7 @@ from seqdraft.bundle.staging import staged_file
 from seqdraft.errors import SeqdraftError
 from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.model.output import ModelOutput
 from seqdraft.runtime.request.text import TextRequest
 from seqdraft.runtime.session import Session
 
@@ -187,10 +187,11 @@ class _Recorder:
         self._states: dict[object, list[np.ndarray]] = {}
         return self._memories, self._states
 
-    def _record(self, verdicts: Sequence[Verdict]) -> None:
-        download, last = self._batch.engine.download, verdicts[-1]
-        hidden = _halved(download(last.decoder.states.tensor().rows(0, last.first + len(last.ids))))
-        for block, ids, first, *_ in verdicts:
+    def _record(self, model_outputs: Sequence[ModelOutput]) -> None:
+        download, last = self._batch.engine.download, model_outputs[-1]
+        hidden = _halved(download(last.whole.states.tensor().rows(0, last.first + len(last.ids))))
+        for model_output in model_outputs:
+            block, ids, first = model_output.block, model_output.ids, model_output.first
             source = block.row.source
             if (key := source if isinstance(source, tuple) else block.row) not in self._memories:
                 memory = download(self._batch.pool.view(self._memory).rows(block.row.slot.index, 1))

@@ -28,14 +28,14 @@ def scores_by_output(generator, **options):
     """The logits after each output that any call scored, and the kinds of block that it saw."""
     scores, kinds = {}, set()
 
-    def observe(verdicts):
-        for verdict in verdicts:
-            block = verdict.block
+    def observe(model_outputs):
+        for model_output in model_outputs:
+            block = model_output.block
             kinds.add(type(block))
             for node in range(len(block.tokens)):
-                scores[block.row.source, block.start, block.tokens, node] = verdict.logits(node)
+                scores[block.row.source, block.start, block.tokens, node] = model_output.logits(node)
 
-    session_of(generator).loop.verifier.observer = observe
+    session_of(generator).runner.observer = observe
     return tiny.ids(generator.generate(TEXTS, max_new_tokens=8, batch_size=3, **options)), scores, kinds
 
 
@@ -78,9 +78,9 @@ def test_trained_drafters(kind, precision, with_drafters, with_specdec, simulate
 
     for device in DEVICES:
         with simulated.open(path, device) as generator:
-            (drafter,) = [each for each in session_of(generator).planners.planner(kind).drafters if each.own_caches]
+            (drafter,) = [each for each in session_of(generator).drafter_loader.load(kind).members if each.own_caches]
             assert drafter.graph.target == ("cuda" if device == "cuda" else "portable")
-            drafter.queue, drafter.draft = lambda *_: None, Asking(drafter.draft)
+            drafter.can_defer, drafter.draft = False, Asking(drafter.draft)
             generator.generate(TEXTS, drafter=kind, block_size=3, max_new_tokens=8)
             confidence.append(drafter.draft.made)
     shared = list(confidence[0].keys() & confidence[1].keys())

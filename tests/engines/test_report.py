@@ -20,7 +20,7 @@ from seqdraft.evaluation.gpu.apart import Apart
 from seqdraft.evaluation.gpu.job import CheckPlan, Finding, Setup
 from seqdraft.export.entry import open_bundle
 from seqdraft.runtime.model.block import TreeBlock
-from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.model.output import ModelOutput
 from tests import tiny
 from tests.engines.fused.conftest import emulated, emulator_library, on_kernels  # noqa: F401
 
@@ -50,13 +50,15 @@ def test_the_kernels_pass_each_check_with_whisper(fused_bundle, on_kernels):  # 
 
 
 def test_one_bit_that_changes_only_in_a_tree_is_found(job, on_kernels, monkeypatch):  # noqa: F811
-    def faulty(verdict, node, right=Verdict.logits):
-        logits = right(verdict, node).copy()
-        logits[-1:].view(np.uint8)[0] ^= isinstance(verdict.block, TreeBlock) and node >= verdict.block.trunk
+    def faulty(model_output, node, right=ModelOutput.logits):
+        logits = right(model_output, node).copy()
+        logits[-1:].view(np.uint8)[0] ^= (
+            isinstance(model_output.block, TreeBlock) and node >= model_output.block.chain_length()
+        )
         return logits
 
     on_kernels(job.half).close()
-    monkeypatch.setattr(Verdict, "logits", faulty)
+    monkeypatch.setattr(ModelOutput, "logits", faulty)
     finding = scores.same_bits(job, job.on("cuda"))
     assert finding.passed is False
     assert re.findall(r"\d of \d+ in ([a-z ]+)", finding.text)[:2] == ["trees", "a batch of trees"]

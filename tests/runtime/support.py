@@ -92,5 +92,5 @@ def guided(generator, source, guide, **options):
     """The result for a source whose drafters are to copy `guide`, as if the model copied its source."""
     request = request_of(generator, [source], options)
     request.job.waiting[0].row.guide = tuple(guide)
-    finish(request.session.scheduler, request.job)
+    finish(request.session.dispatcher, request.job)
     return request.results()[0]

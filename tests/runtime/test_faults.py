@@ -60,10 +60,10 @@ def test_ctrl_c_cancels_the_encoder_and_leaves_the_generator_usable(checkpoint, 
 
 def run_together(generator, *calls):
     """Each call is its inputs and its options. -> their requests, once all are over"""
-    requests, scheduler = [request_of(generator, *call) for call in calls], session_of(generator).scheduler
+    requests, dispatcher = [request_of(generator, *call) for call in calls], session_of(generator).dispatcher
     for request in requests:
-        scheduler.submit(request.job)
-    with scheduler.alone():
+        dispatcher.submit(request.job)
+    with dispatcher.alone():
         return requests
 
 

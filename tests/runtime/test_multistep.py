@@ -4,7 +4,7 @@ import pytest
 
 from seqdraft.engines.base import Run
 from seqdraft.generator import session_of
-from seqdraft.runtime.costs import LONGEST_LAUNCH, MultiStep
+from seqdraft.runtime.model.multistep import LONGEST_LAUNCH, MultiStep
 from tests import tiny
 from tests.runtime.support import Watcher
 from tests.watching import RemoteEngine, StepClock, engine_of, watched
@@ -84,7 +84,7 @@ def test_auto_leaves_out_drafts_that_bring_less_than_sharing_a_launch(remote):
 def test_a_smaller_model_runs_ahead_in_one_launch(remote, generator, bundle):
     results = remote.generate(TEXTS, drafter=bundle("t5"), block_size=16, batch_size=1)
     assert tiny.ids(results) == tiny.ids(generator("t5").generate(TEXTS))
-    (small,) = session_of(remote).planners.batches
+    (small,) = session_of(remote).batch.draft_models
     assert small.engine.launches < sum(len(result.token_ids) for result in results) / 3
 
 

@@ -67,7 +67,8 @@ def test_one_process_serves_text_and_speech_each_with_the_flags_that_suit_it(req
 
 def test_one_process_exits_when_its_model_stops_working(bundle, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "from seqdraft.runtime.loop import Loop\ndef step(self): raise RuntimeError('device lost')\nLoop.step = step\n"
+        "from seqdraft.runtime.scheduler import Scheduler\n"
+        "def step(self): raise RuntimeError('device lost')\nScheduler.step = step\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     with started(bundle("t5"), "--name", "tiny", *FLAGS) as server, Site(server.port, KEY) as site:

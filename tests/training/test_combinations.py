@@ -59,15 +59,15 @@ def tokens(results):
 
 def run_staggered(generator, calls, rng, after_step=lambda: None):
     """Each call joins the loop a few steps after the one before. -> their results"""
-    loop, requests = session_of(generator).loop, []
+    scheduler, requests = session_of(generator).scheduler, []
     for texts, options, drafting in calls:
         requests.append(request := request_of(generator, texts, options | drafting))
-        loop.jobs.append(request.job)
+        scheduler.jobs.append(request.job)
         for _ in range(rng.randint(0, 4)):
-            loop.step()
+            scheduler.step()
             after_step()
-    while loop.jobs:
-        loop.step()
+    while scheduler.jobs:
+        scheduler.step()
         after_step()
     assert not any(request.job.error for request in requests)
     return [request.results() for request in requests]
@@ -132,7 +132,7 @@ def test_the_cache_limit_counts_every_drafters_caches(full, generator, bundle, r
         session = session_of(ours)
 
         def allocated():
-            pools = [batch.pool for batch in (session.batch, *session.planners.batches)]
+            pools = [batch.pool for batch in (session.batch, *session.batch.draft_models)]
             peaks.append(sum(buffer.nbytes for pool in pools for buffer in pool._buffers.values()))
 
         for seed in range(5):

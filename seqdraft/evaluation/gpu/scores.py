@@ -19,7 +19,7 @@ from seqdraft.evaluation.gpu.job import (
 from seqdraft.generator import Generator, session_of
 from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.model.output import ModelOutput
 from seqdraft.runtime.row import Features, Source
 
 WATCHED, TOKENS = 4, 16  # sources whose scores are kept, and tokens in their outputs
@@ -40,17 +40,17 @@ class Recorder:
         self.scores: dict[tuple[Any, Ids], np.ndarray] = {}
         self.repeated = self.changed = 0
         self.keeping = True  # otherwise it only compares, and takes no more memory
-        session_of(generator).loop.verifier.observer = self._observe
+        session_of(generator).runner.observer = self._observe
 
-    def _observe(self, verdicts: Sequence[Verdict]) -> None:
-        for verdict in verdicts:
-            source = source_key(verdict.block.row.source)
-            for node, output in verdict.block.outputs():
+    def _observe(self, model_outputs: Sequence[ModelOutput]) -> None:
+        for model_output in model_outputs:
+            source = source_key(model_output.block.row.source)
+            for node, output in model_output.block.outputs():
                 if (key := (source, tuple(output))) in self.scores:
                     self.repeated += 1
-                    self.changed += self.scores[key].tobytes() != verdict.logits(node).tobytes()
+                    self.changed += self.scores[key].tobytes() != model_output.logits(node).tobytes()
                 elif self.keeping:
-                    self.scores[key] = verdict.logits(node).copy()
+                    self.scores[key] = model_output.logits(node).copy()
 
     def outputs(self) -> dict[Hashable, Ids]:
         """For each source, in the order first met, the longest output that was scored."""

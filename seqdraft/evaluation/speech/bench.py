@@ -63,8 +63,8 @@ class SpeechBench(Bench):
 
     def _is_lossy(self, generator: Generator, options: Mapping[str, Any]) -> bool:
         request = speech_request_of(generator, options)
-        if request.planner:
-            request.planner.load()
+        if request.drafters:
+            request.drafters.load()
         return request.settings.acceptance.lossy
 
     def _peer(self, library: str, workload: Workload, moved: str | None) -> Callable[[], System]:

@@ -13,7 +13,7 @@ from seqdraft.evaluation.speech.workload import SpeechWorkload
 from seqdraft.evaluation.workload import GENERATION
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.rules.logarithms import log_total
+from seqdraft.runtime.processors.logarithms import log_total
 from seqdraft.speech.recording import RATE
 from seqdraft.speech.spectrogram import HOP
 

@@ -14,9 +14,9 @@ from seqdraft.runtime.drafters.trained import Feed
 from seqdraft.runtime.drafters.trees import USUAL, Shape
 from seqdraft.runtime.model.block import chain_distances, mark_tree, tree_layout
 from seqdraft.runtime.model.caches import INT
-from seqdraft.runtime.model.decoder import QueuedDraft
+from seqdraft.runtime.model.drafts import DeferredDraft
 from seqdraft.runtime.model.launch import Arrays
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import RowState
 
 BROAD = 4  # the tree's nodes that are extended in a step, where verifying them is nearly free
 
@@ -38,11 +38,13 @@ class ArShape(Shape):
 
 
 class ArDrafter(CachingDrafter):
-    def shape(self, rows: Sequence[Row], block_size: int, depth: int, *, broad: bool) -> ArShape:
+    def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> ArShape:
         width = min(BROAD, self.batch.max_block) if broad else 1
         return _shape(max(1, min(depth, self.batch.max_block // width + 1, self.reach if broad else depth)), width)
 
-    def advance(self, rows: Sequence[Row], shape: ArShape, steps: range, drafted: list[list[int]]) -> list[QueuedDraft]:
+    def advance(
+        self, rows: Sequence[RowState], shape: ArShape, steps: range, drafted: list[list[int]]
+    ) -> list[DeferredDraft]:
         parts = []
         if 0 in steps:
             starts, unread = self.unread(rows, self.batch.max_block + 1)
@@ -54,7 +56,7 @@ class ArDrafter(CachingDrafter):
             parts.append(self.part(given, states, _feed(shape, steps)))
         return parts
 
-    def note_read(self, rows: Sequence[Row], shape: ArShape, drafted: list[list[int]]) -> None:
+    def note_read(self, rows: Sequence[RowState], shape: ArShape, drafted: list[list[int]]) -> None:
         in_line = shape.read[: min(shape.in_line, len(drafted[0]) // ALTERNATIVES - 1)]
         for row in rows:
             tokens = tuple([drafted[row.slot.index][node] for node in in_line])

@@ -4,75 +4,95 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from seqdraft.runtime.draft import DeviceDraft, Draft
-from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.decoder import Decoder, QueuedDraft
+from seqdraft.runtime.draft import Draft
+from seqdraft.runtime.model.batch import Batch, DrafterCaches
+from seqdraft.runtime.model.drafts import DeferredDraft
 from seqdraft.runtime.model.encoder import Encoder
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.model.runner import ModelRunner
+from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.text.tokenizer import Text
 
-__all__ = ["BaseDrafter", "BeamDraft", "Draft"]
+__all__ = ["BaseDrafter", "BeamDraft", "Draft", "DrafterSet"]
 
 
 class BeamDraft(NamedTuple):
     """A guess at a beam search's next levels."""
 
-    drafts: Sequence[Draft]  # after each beam
-    confidence: Sequence[float]  # for each level, that all its beams are in the drafts if those before it were
+    drafts: Sequence[Draft]  # the draft after each beam
+    confidence: Sequence[float]  # for each level: the chance that the drafts hold all its beams, given earlier levels
 
 
 NO_BEAM_DRAFT = BeamDraft((), ())
 
 
 class BaseDrafter(ABC):
-    """Only `draft` must be written. Making one must not use the engine, since another thread may be stepping."""
+    """A subclass needs only `draft`. A constructor must not use the engine, since another thread may be stepping."""
 
-    encoders: Sequence[Encoder] = ()  # its own graphs that must run on each source, beside the model's encoder
-    batches: Sequence[Batch] = ()  # a draft model's own caches
-    foresees = False  # `expects_a_match` tells when it is worth asking again
-    own_caches = False  # it holds one output in each slot, so it cannot be asked about two beams of a row at once
+    encoders: Sequence[Encoder] = ()  # the drafter's graphs that must run on each source, beside the model's encoder
+    batches: Sequence[Batch] = ()  # a draft model's own batches, which hold its caches
+    predicts_matches = False  # the drafter overrides `expects_a_match` with a real prediction
+    can_defer = False  # the drafter implements `defer`
+    own_caches = False  # its caches hold one output in each slot, so it cannot draft for two beams of a row at once
 
-    def __init__(self, verifier: Decoder, text: Text) -> None:
-        """`verifier` is the decoder that it drafts for, which may be another drafter's."""
+    def __init__(self, verifier: ModelRunner, text: Text) -> None:
+        """`verifier` runs the model that is drafted for, which may itself be a draft model."""
         self.verifier, self.batch, self.text = verifier, verifier.batch, text
 
     @abstractmethod
-    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        """For each row, up to `block_size` tokens."""
+    def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
+        """A draft of up to `block_size` tokens for each row."""
 
     def load(self) -> None:
-        """Do ahead of time whatever the first draft would have to."""
+        """Load ahead of time whatever the first draft would have to load."""
         return
 
     def expects_a_match(self, searches: Sequence[Search]) -> bool:
-        """Whether its drafts would now be kept, although lately they have not paid. This must cost next to nothing."""
-        return False
+        """Whether to ask this drafter although it is paused. This runs at every paused step, so it must be cheap.
 
-    def token_cost(self, slope: float, breadth: int) -> float:
-        """The time for a token after each of `breadth` beams, in plain steps, where verifying one takes `slope`."""
-        return 0.4 * slope * breadth  # a small fraction of the verifier, but with less efficient operators
+        By default, a drafter gets another chance whenever all the searches are new.
+        """
+        return not any(search.row.slot.filled for search in searches)
 
-    def queue(self, rows: Sequence[Row], block_size: int, depth: int) -> tuple[DeviceDraft, list[QueuedDraft]] | None:
-        """Draft in the verifier's own launch, if it can. -> the shape of every row's draft, and its parts of that"""
+    def token_cost(self, slope: float, beams: int) -> float:
+        """The time to draft one token after each beam, in plain steps. Verifying one token takes `slope` steps."""
+        return 0.4 * slope * beams  # a drafter is a small fraction of the verifier, but its operators are slower
+
+    def defer(self, rows: Sequence[RowState], block_size: int, depth: int) -> tuple[Draft, list[DeferredDraft]] | None:
+        """Prepare to draft in the verifier's launch. -> the placeholders of every row's draft, and the work to run"""
         return None
 
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
-        """By default, each beam goes on as it would alone."""
+        """By default, each beam gets the draft that it would get as a row of its own."""
         beam_rows = [search.beam_rows() for search in searches]
-        drafts: dict[Row, Draft] = {}
+        drafts: dict[RowState, Draft] = {}
         for asked in by_beam(beam_rows) if self.own_caches else [[row for rows in beam_rows for row in rows]]:
             drafts |= zip(asked, self.draft(asked, depth), strict=True)
         found = [[drafts[row] for row in rows] for rows in beam_rows]
         return [BeamDraft(each, [min(level) for level in zip(*map(_by_level, each), strict=False)]) for each in found]
 
-    def branches(self, row: Row) -> bool:
+    def branches(self, row: RowState) -> bool:
         """Whether a row's draft may be a tree."""
         return self.batch.takes_trees and not row.lossy
 
 
-def by_beam(beam_rows: Sequence[Sequence[Row]]) -> list[list[Row]]:
+class DrafterSet:
+    """The drafters that one `drafter` argument stands for, cheapest first, and what they need for each row."""
+
+    def __init__(self, members: Sequence[BaseDrafter], *, custom: bool = False) -> None:
+        """`custom` marks a user's own drafter, which is asked at every step and whose errors fail only its calls."""
+        self.members, self.custom = members, custom
+        self.encoders = [encoder for drafter in members for encoder in drafter.encoders]
+        fields = frozenset(field for encoder in self.encoders for field in encoder.fields)
+        self.caches = DrafterCaches(fields, frozenset(batch for drafter in members for batch in drafter.batches))
+
+    def load(self) -> None:
+        for drafter in self.members:
+            drafter.load()
+
+
+def by_beam(beam_rows: Sequence[Sequence[RowState]]) -> list[list[RowState]]:
     """Each search's first beam, then each one's second, and so on."""
     return [[rows[beam] for rows in beam_rows if beam < len(rows)] for beam in range(max(map(len, beam_rows)))]
 

@@ -8,11 +8,11 @@ from seqdraft.runtime.drafters.distilled import DistilledDrafter
 from seqdraft.runtime.drafters.trained import OnePassDrafter
 from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.model.launch import Arrays, Tensors
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import RowState
 
 
 class BlockwiseDrafter(DistilledDrafter, OnePassDrafter):
-    def inputs(self, rows: Sequence[Row], count: int, picks: int) -> tuple[Arrays, Tensors]:
+    def inputs(self, rows: Sequence[RowState], count: int, picks: int) -> tuple[Arrays, Tensors]:
         size = self.batch.size
         arrays, states = self.state_inputs(rows, [0] * size)
         arrays["tokens"] = newest = np.zeros((size, 1), INT)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.rules.logarithms import log_total
+from seqdraft.runtime.model.output import ModelOutput
+from seqdraft.runtime.processors.logarithms import log_total
 
 SCALES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
 ERROR_FLOOR = 0.001  # the chance of a wrong token at any margin
@@ -14,15 +14,17 @@ CLEAR = 2.0  # a margin above which that is the only way to be wrong
 MEMORY = 0.995  # of the evidence so far, at each token with a smaller margin
 
 
-class ByProbability:
+class ProbabilityEstimator:
     """For another model: its own probability of the token."""
 
     output = "ruled_logprobs"  # of the head
     certain = 0.0  # the evidence for a forced token
 
-    def evidence(self, verdict: Verdict, node: int, scores: np.ndarray | None) -> float:
+    def evidence(self, model_output: ModelOutput, node: int, scores: np.ndarray | None) -> float:
         """`scores` are the node's, if rules on the host made them."""
-        return float(verdict.arrays[self.output][verdict.first + node]) if scores is None else self._of(scores)
+        return (
+            float(model_output.arrays[self.output][model_output.first + node]) if scores is None else self._of(scores)
+        )
 
     def chance(self, evidence: float) -> float:
         return math.exp(min(0.0, evidence))
@@ -34,7 +36,7 @@ class ByProbability:
         return float(scores.max() - log_total(scores))
 
 
-class ByMargin(ByProbability):
+class MarginEstimator(ProbabilityEstimator):
     """For a rounded copy of the verifier: the token's lead over the next, against how far rounding moves scores.
 
     That differs severalfold between models, so it is learnt. This is a belief over scales s, where a token that leads

@@ -11,7 +11,7 @@ from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.block import chain_distances
 from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.model.launch import Arrays, Tensors
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import RowState
 
 NOWHERE = 1 << 20  # a place past any block
 
@@ -24,7 +24,7 @@ class DistilledDrafter(TrainedDrafter):
         """Its first token, which follows the vocabulary. nar's masks come after that."""
         return self.batch.bundle.manifest.architecture.decoder.vocab_size
 
-    def state_inputs(self, rows: Sequence[Row], places: Sequence[int]) -> tuple[Arrays, Tensors]:
+    def state_inputs(self, rows: Sequence[RowState], places: Sequence[int]) -> tuple[Arrays, Tensors]:
         """The state that chose each row's newest token, and by slot, the place in the block that reads it."""
         size = self.batch.size
         newest = {row.slot.index: state for row in rows if (state := row.slot.newest_state)}
@@ -44,7 +44,7 @@ class CachingDrafter(DistilledDrafter):
         """By slot: how many places of its cache are in use, up to `most`."""
         return self.batch.padded([min(row.slot.drafter_filled(self.config.kind), most) for row in self.batch.rows])
 
-    def unread(self, rows: Sequence[Row], most: int) -> tuple[list[int], list[Ids]]:
+    def unread(self, rows: Sequence[RowState], most: int) -> tuple[list[int], list[Ids]]:
         """By slot: the place to write at, and up to `most` tokens that end with the newest.
 
         Any earlier ones are read into the cache here. A row that is not among `rows` gets a dummy token,
@@ -66,7 +66,7 @@ class CachingDrafter(DistilledDrafter):
         return starts, unread
 
     def block_inputs(
-        self, rows: Sequence[Row], starts: list[int], blocks: Sequence[Ids], newest: Sequence[int]
+        self, rows: Sequence[RowState], starts: list[int], blocks: Sequence[Ids], newest: Sequence[int]
     ) -> tuple[Arrays, Tensors]:
         """A chain in each slot, whose `newest` real token is picked."""
         width = self.batch.engine.bucket("block", max(map(len, blocks)))

@@ -7,7 +7,7 @@ from operator import eq
 from seqdraft.runtime.draft import Draft, joined
 from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.ids import Ids, shared_length
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.base import Search
 
 LONGEST_MATCH = 8
@@ -92,7 +92,7 @@ class Alignment:
 
 
 class InputDrafter(BaseDrafter):
-    foresees = True
+    predicts_matches = True
 
     def expects_a_match(self, searches: Sequence[Search]) -> bool:
         """Where half the outputs end with three tokens in a row of their guides."""
@@ -104,13 +104,13 @@ class InputDrafter(BaseDrafter):
             matches += search.leading()[-3:] in trigrams
         return 2 * matches >= len(searches)
 
-    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
+    def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
         drafts = [self._copy(row, block_size) for row in rows]
-        if rows[0].fixed_block or self.verifier.costs.slope(self.batch.size) > CHEAP_NODES:
+        if rows[0].fixed_block or self.verifier.latency.slope(self.batch.size) > CHEAP_NODES:
             return drafts
         return [self._with_branches(row, draft, block_size) for row, draft in zip(rows, drafts, strict=True)]
 
-    def _copy(self, row: Row, block_size: int) -> Draft:
+    def _copy(self, row: RowState, block_size: int) -> Draft:
         if (alignment := row.state.get(self)) is None:
             alignment = row.state[self] = Alignment(row.guide, self.text.starts_word)
         if row.rejected:
@@ -126,7 +126,7 @@ class InputDrafter(BaseDrafter):
             copied, sure = _copied(row, alignment, row.output + tokens, block_size - len(tokens))
         return Draft(tokens + copied, confidence + sure)
 
-    def _with_branches(self, row: Row, draft: Draft, block_size: int) -> Draft:
+    def _with_branches(self, row: RowState, draft: Draft, block_size: int) -> Draft:
         if not row.output or not self.branches(row):
             return draft
         alignment: Alignment = row.state[self]
@@ -139,10 +139,10 @@ class InputDrafter(BaseDrafter):
         return reduce(joined, branches, Draft(draft.tokens[:room], draft.confidence[:room]))
 
 
-def _copied(row: Row, alignment: Alignment, output: Ids, count: int) -> tuple[Ids, tuple[float, ...]]:
+def _copied(row: RowState, alignment: Alignment, output: Ids, count: int) -> tuple[Ids, tuple[float, ...]]:
     place, _, matched = alignment.follow(output)
     copied = row.guide[place : place + count]
-    starting = matched == len(output) <= len(row.rules.prefix) + (0 in row.rules.forced)
+    starting = matched == len(output) <= len(row.processors.prefix) + (0 in row.processors.forced)
     return copied, _confidence(matched, starting, len(copied))
 
 

@@ -7,11 +7,11 @@ import numpy as np
 from seqdraft.runtime.drafters.distilled import CachingDrafter
 from seqdraft.runtime.drafters.trained import OnePassDrafter
 from seqdraft.runtime.model.launch import Arrays, Tensors
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import RowState
 
 
 class NarDrafter(CachingDrafter, OnePassDrafter):
-    def inputs(self, rows: Sequence[Row], count: int, picks: int) -> tuple[Arrays, Tensors]:
+    def inputs(self, rows: Sequence[RowState], count: int, picks: int) -> tuple[Arrays, Tensors]:
         masks = tuple(range(self.start + 1, self.start + count))  # the newest token's own place gives the first
         starts, unread = self.unread(rows, self.batch.max_block + 1 - len(masks))
         newest = [len(tokens) - 1 for tokens in unread]

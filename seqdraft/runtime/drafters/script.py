@@ -6,9 +6,9 @@ from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.drafters.input import Alignment
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.model.decoder import Decoder
-from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules.timestamps import Timestamps
+from seqdraft.runtime.model.runner import ModelRunner
+from seqdraft.runtime.processors.timestamps import Timestamps
+from seqdraft.runtime.row import RowState
 from seqdraft.runtime.text.tokenizer import Text
 
 # The chance that the next token is right: text by how many have just matched, and a time. The planner corrects these.
@@ -18,20 +18,20 @@ TEXT, TIME = (0.4, 0.7, 0.9, 0.97), 0.85
 class ScriptDrafter(BaseDrafter):
     """A row's guide is the script from its window on, with any times that are known."""
 
-    def __init__(self, verifier: Decoder, text: Text, times: Timestamps) -> None:
+    def __init__(self, verifier: ModelRunner, text: Text, times: Timestamps) -> None:
         super().__init__(verifier, text)
         self._times = times
 
-    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
+    def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
         return [self._copy(row, block_size) for row in rows]
 
-    def _copy(self, row: Row, block_size: int) -> Draft:
+    def _copy(self, row: RowState, block_size: int) -> Draft:
         text, first = self._times.text, self._times.first
         if self not in row.state:
             places = [place for place, token in enumerate(row.guide) if token < text]
             row.state[self] = Alignment(self._spoken(row.guide), self.text.starts_word), [-1, *places]
         alignment, places = row.state[self]
-        prompt = (row.rules.start, *row.rules.prefix)
+        prompt = (row.processors.start, *row.processors.prefix)
         begin = max(place for place, token in enumerate(prompt) if text <= token < first)
         written = row.output[begin:]
         following, _, matched = alignment.follow(said := self._spoken(written))

@@ -8,13 +8,12 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import OptionError
 from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.drafters.base import NO_BEAM_DRAFT, BeamDraft
-from seqdraft.runtime.drafters.lookahead import DISAGREEMENT, LookaheadDrafter, search_apart
+from seqdraft.runtime.drafters.draft_model import DISAGREEMENT, DraftLoop, DraftModel, search_apart
 from seqdraft.runtime.ids import shared_length
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.model.encoder import Encoder
-from seqdraft.runtime.model.shortlist import verifier_head
-from seqdraft.runtime.row import Features, Row, Slot, Source
+from seqdraft.runtime.model.runner import ModelRunner
+from seqdraft.runtime.row import Features, RowState, Slot, Source
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.text.tokenizer import Text
 
@@ -31,50 +30,52 @@ def check_compatible(small: Bundle, verifier: Batch, text: Text) -> None:
         raise OptionError(f"{refusal}: their vocabularies differ. Choose a model with the same tokenizer.")
 
 
-class ModelDrafter(LookaheadDrafter):
+class SmallerModelDrafter(DraftModel):
     """It has its own batch and KV caches, with a copy of each row that it drafts for: that row's stand-in."""
 
-    least, noise = 0.45, DISAGREEMENT
+    min_probability, noise = 0.45, DISAGREEMENT
     helpers: Sequence[str] = ("input",)
 
-    def __init__(self, verifier: Decoder, text: Text, own: Batch) -> None:
-        super().__init__(verifier, text)
-        self.own, self.batches = own, [own]
-        self.decoder = Decoder(verifier_head(own), verifier.clock)
-        self._stand_ins: dict[Row, Row] = {}
+    def __init__(self, verifier: ModelRunner, text: Text, draft_loop: DraftLoop) -> None:
+        super().__init__(verifier, text, draft_loop)
+        self.own = own = self.runner.batch
+        self.batches = [own]
+        self._copies: dict[RowState, RowState] = {}
         ours, theirs = (batch.bundle.manifest.architecture.audio for batch in (self.batch, own))
         self._shares_encoder = bool(ours and theirs and ours.encoder_sha256 == theirs.encoder_sha256)
         if self._shares_encoder:
-            self.encoders = [Encoder(self.batch.encoder.graph, (self.batch.memory,))]
+            self.encoders = [*self.encoders, Encoder(self.batch.encoder.graph, (self.batch.memory,))]
             own.encoder = own.encoder._replace(graph=own.graphs["project"])
 
-    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        with self._with_slots(rows, lambda row: len(row.output)) as stand_ins:
-            for row, other in stand_ins.items():
+    def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
+        with self._with_slots(rows, lambda row: len(row.output)) as copies:
+            for row, other in copies.items():
                 other.slot.keep(min(other.slot.filled, len(row.output), shared_length(other.output, row.output) + 1))
                 other.output = row.output
-            depth = min(block_size, self.own.max_output - max((len(row.output) for row in stand_ins), default=0))
-            return self.draft_ahead(rows, stand_ins, depth, helped=True)
+            depth = min(block_size, self.own.max_output - max((len(row.output) for row in copies), default=0))
+            return self.draft_ahead(rows, copies, depth, helped=True)
 
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
-        by_row = {search.row: search for search in searches if not search.row.rules.calls_back}
-        with self._with_slots(list(by_row), lambda row: by_row[row].level) as stand_ins:
-            ahead = {row: search_apart(by_row[row], other, self.noise) for row, other in stand_ins.items()}
-            depth = min(depth, self.own.max_output - max((by_row[row].level for row in stand_ins), default=0))
+        by_row = {search.row: search for search in searches if not search.row.processors.calls_back}
+        with self._with_slots(list(by_row), lambda row: by_row[row].level) as copies:
+            ahead = {row: search_apart(by_row[row], other, self.noise) for row, other in copies.items()}
+            depth = min(depth, self.own.max_output - max((by_row[row].level for row in copies), default=0))
             self.run_ahead(list(ahead.values()), depth, helped=False)
         return [ahead[search.row].draft() if search.row in ahead else NO_BEAM_DRAFT for search in searches]
 
-    def can_draft_for(self, row: Row) -> bool:
+    def can_draft_for(self, row: RowState) -> bool:
         return len(row.source) <= self.own.max_source
 
     @contextmanager
-    def _with_slots(self, rows: Sequence[Row], length: Callable[[Row], int]) -> Iterator[dict[Row, Row]]:
+    def _with_slots(
+        self, rows: Sequence[RowState], length: Callable[[RowState], int]
+    ) -> Iterator[dict[RowState, RowState]]:
         """Rows beyond the smaller model's own limits get no stand-in."""
         own = self.own
-        old = self._stand_ins if own.rows else {}  # its caches may have been freed for another drafter's
+        old = self._copies if own.rows else {}  # its caches may have been freed for another drafter's
         able = [row for row in rows if self.can_draft_for(row) and length(row) < own.max_output][: own.max_rows]
         new = {row: old.get(row) or replace(row, source=self._source(row), slot=Slot(), lossy=False) for row in able}
-        self._stand_ins = new
+        self._copies = new
         try:
             if old.keys() != new.keys():
                 joining = [row for row in new.values() if row.slot.index < 0]
@@ -84,7 +85,7 @@ class ModelDrafter(LookaheadDrafter):
             own.clear()
             raise
 
-    def _source(self, row: Row) -> Source:
+    def _source(self, row: RowState) -> Source:
         if not self._shares_encoder:
             return row.source
         memory = self.batch.engine.download(self.batch.pool.view(self.batch.memory).rows(row.slot.index, 1))

@@ -9,7 +9,7 @@ from seqdraft.bundle.graphs import aligned
 from seqdraft.runtime.drafters.trained import OnePassDrafter
 from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.model.launch import Arrays, Tensors
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import RowState
 
 MASK = 3  # fairseq's <unk>
 
@@ -17,7 +17,7 @@ MASK = 3  # fairseq's <unk>
 class SpecDecDrafter(OnePassDrafter):
     config_type = SpecDecConfig
 
-    def inputs(self, rows: Sequence[Row], count: int, picks: int) -> tuple[Arrays, Tensors]:
+    def inputs(self, rows: Sequence[RowState], count: int, picks: int) -> tuple[Arrays, Tensors]:
         batch, most = self.batch, aligned(self.batch.bundle.manifest.capacity.cache)
         # Masks see each other, so it gets as many as it was trained with, however few are wanted.
         ends = {row.slot.index: min(len(row.output) + self.reach, batch.bundle.manifest.capacity.cache) for row in rows}

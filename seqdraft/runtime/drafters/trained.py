@@ -14,16 +14,17 @@ from seqdraft.bundle.drafter_checks import check_drafter
 from seqdraft.bundle.graphs import ALTERNATIVES, CPU_WEIGHTS, Graphs
 from seqdraft.bundle.held import HeldFolder
 from seqdraft.engines.base import Copy, Operation, Run
-from seqdraft.runtime.draft import NOTHING, DeviceDraft, Draft
+from seqdraft.runtime.draft import EMPTY_DRAFT, Draft
 from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.drafters.trees import Shape, usual_tree
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.caches import FLOAT, INT, output_fields, source_fields
 from seqdraft.runtime.model.call import PER_STEP
-from seqdraft.runtime.model.decoder import Decoder, QueuedDraft, by_slot
+from seqdraft.runtime.model.drafts import DeferredDraft, concatenate_steps
 from seqdraft.runtime.model.encoder import Encoder
-from seqdraft.runtime.model.launch import Arrays, Binding, Part, Spec, Tensors
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.model.launch import Arrays, Binding, LaunchPart, Spec, Tensors
+from seqdraft.runtime.model.runner import ModelRunner
+from seqdraft.runtime.row import RowState
 from seqdraft.runtime.text.tokenizer import Text
 
 ALTERNATIVE_PRICE = 2.5  # a side branch's least chance, in units of the time that verifying a token takes
@@ -36,7 +37,7 @@ BLIND_STEPS = 4  # drafter steps between checks of its confidence, where a check
 Feed = tuple[tuple[tuple[int, int, int], ...], ...]
 
 
-def make(kind: str, verifier: Decoder, text: Text) -> BaseDrafter:
+def make(kind: str, verifier: ModelRunner, text: Text) -> BaseDrafter:
     """The files are checked here, so a damaged drafter fails the calls that would use it, and no others."""
     bundle = verifier.batch.bundle
     folder, contents = bundle.drafters[kind], check_drafter(bundle, kind)
@@ -58,10 +59,10 @@ class TrainedDrafter(BaseDrafter):
     verifier's, so its graphs run on every slot, whichever rows it is asked about.
     """
 
-    own_caches = True
+    own_caches = can_defer = True
     config_type: Any  # of its config.json
 
-    def __init__(self, verifier: Decoder, text: Text, folder: HeldFolder, graphs: Graphs) -> None:
+    def __init__(self, verifier: ModelRunner, text: Text, folder: HeldFolder, graphs: Graphs) -> None:
         super().__init__(verifier, text)
         self.config = files.read_config(folder, self.config_type)
         self.reach: int = self.config.block  # the most tokens in a chain that it learnt to draft
@@ -76,40 +77,44 @@ class TrainedDrafter(BaseDrafter):
             self.batch.engine.load(graph)
 
     @abstractmethod
-    def shape(self, rows: Sequence[Row], block_size: int, depth: int, *, broad: bool) -> Shape:
+    def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> Shape:
         """`depth` is as far as is worth drafting, and `broad` asks for tokens after the side branches too."""
 
     @abstractmethod
-    def advance(self, rows: Sequence[Row], shape: Any, steps: range, drafted: list[list[int]]) -> list[QueuedDraft]:
+    def advance(
+        self, rows: Sequence[RowState], shape: Any, steps: range, drafted: list[list[int]]
+    ) -> list[DeferredDraft]:
         """Those steps, as parts of one launch. `drafted` has the tokens of the steps before them, by slot."""
 
-    def note_read(self, rows: Sequence[Row], shape: Any, drafted: list[list[int]]) -> None:
+    def note_read(self, rows: Sequence[RowState], shape: Any, drafted: list[list[int]]) -> None:
         """The draft is made. Record any of it that stays in the drafter's cache."""
 
-    def queue(self, rows: Sequence[Row], block_size: int, depth: int) -> tuple[DeviceDraft, list[QueuedDraft]]:
+    def defer(self, rows: Sequence[RowState], block_size: int, depth: int) -> tuple[Draft, list[DeferredDraft]]:
         branching = self._least_alternative(rows[0], block_size) < 1
         shape = self.shape(rows, block_size, min(depth, block_size), broad=branching)
         first, *later = self.advance(rows, shape, range(shape.steps), [])
         first = first._replace(done=partial(self.note_read, rows, shape))
         return usual_tree(shape, block_size, branching), [first, *later]
 
-    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
+    def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
         fixed, least = rows[0].fixed_block, self._least_alternative(rows[0], block_size)
         rooms = [row.room(block_size if fixed else min(block_size, LONGEST)) for row in rows]
         if not max(rooms):
-            return [NOTHING] * len(rows)
+            return [EMPTY_DRAFT] * len(rows)
         shape = self.shape(rows, block_size, max(rooms), broad=not least)
         drafted, confidence = self._run_ahead(rows, rooms, shape)
         drafts = []
         for row in rows:
             tokens, sure = drafted[row.slot.index], confidence[row.slot.index]
             if least < 1 and self.branches(row) and max(sure[1::ALTERNATIVES]) > least:
-                drafts.append(shape.best_tree(tokens, sure, block_size, row.room(block_size), least, row.rules.ends))
+                drafts.append(
+                    shape.best_tree(tokens, sure, block_size, row.room(block_size), least, row.processors.ends)
+                )
             else:
                 drafts.append(shape.best_chain(tokens, sure))
         return drafts
 
-    def part(self, given: Arrays, others: Tensors, feed: Feed = ((),)) -> QueuedDraft:
+    def part(self, given: Arrays, others: Tensors, feed: Feed = ((),)) -> DeferredDraft:
         """Steps of its graph on the caches, the host's inputs `given`, and `others` that lie on the device.
 
         Each step leaves `drafted` and `confidence`. Inputs that differ by step may have one more axis in front.
@@ -138,9 +143,9 @@ class TrainedDrafter(BaseDrafter):
             return Binding(inputs, outputs, operations, len(feed), ("tokens", *PER_STEP))
 
         key = graph, batch.shape(), picks, feed, *[array.shape for array in given.values()], *others.values()
-        return QueuedDraft(Part(key, bind), len(feed) * picks * ALTERNATIVES, partial(_write_inputs, given))
+        return DeferredDraft(LaunchPart(key, bind), len(feed) * picks * ALTERNATIVES, partial(_write_inputs, given))
 
-    def run(self, parts: Sequence[QueuedDraft]) -> list[Arrays]:
+    def run(self, parts: Sequence[DeferredDraft]) -> list[Arrays]:
         """In a launch of their own."""
         launch = self.batch.launcher.get(*[each.part for each in parts])
         for each, arrays in zip(parts, launch.arrays, strict=True):
@@ -148,30 +153,30 @@ class TrainedDrafter(BaseDrafter):
         launch.run()
         return launch.arrays
 
-    def _least_alternative(self, row: Row, block_size: int) -> float:
+    def _least_alternative(self, row: RowState, block_size: int) -> float:
         """The chance at which a side branch is offered. A fixed block is a chain, unless it outgrows `reach`."""
         if not self.branches(row) or (row.fixed_block and block_size <= self.reach):
             return 1.0
-        return 0.0 if row.fixed_block else ALTERNATIVE_PRICE * self.verifier.costs.slope(self.batch.size)
+        return 0.0 if row.fixed_block else ALTERNATIVE_PRICE * self.verifier.latency.slope(self.batch.size)
 
     def _run_ahead(
-        self, rows: Sequence[Row], rooms: Sequence[int], shape: Shape
+        self, rows: Sequence[RowState], rooms: Sequence[int], shape: Shape
     ) -> tuple[list[list[int]], list[list[float]]]:
         """Take steps for as long as another would pay. -> the tokens and their probabilities, by slot"""
         # A further token costs a call of the drafter and a place in the verifier's block.
-        enough = -1.0 if rows[0].fixed_block else min(0.75, 0.3 + 2.5 * self.verifier.costs.slope(self.batch.size))
+        enough = -1.0 if rows[0].fixed_block else min(0.75, 0.3 + 2.5 * self.verifier.latency.slope(self.batch.size))
         stride, chances = BLIND_STEPS if self.batch.engine.waits else 1, [1.0] * len(rows)
         drafted: list[list[int]] = [[]] * self.batch.size
         confidence: list[list[float]] = [[]] * self.batch.size
         for first in range(0, shape.steps, stride):
             steps = range(first, min(first + stride, shape.steps))
             made = self.run(self.advance(rows, shape, steps, drafted))
-            drafted = list(map(add, drafted, by_slot(made, "drafted").tolist()))
+            drafted = list(map(add, drafted, concatenate_steps(made, "drafted").tolist()))
             # An overflow in a drafter should cost only time, so NaN becomes 0.
-            confidence = list(map(add, confidence, np.fmax(by_slot(made, "confidence"), 0).tolist()))
+            confidence = list(map(add, confidence, np.fmax(concatenate_steps(made, "confidence"), 0).tolist()))
             for at, row in enumerate(rows):
                 for place in shape.chain[first : steps.stop]:
-                    goes_on = steps.stop < rooms[at] and drafted[row.slot.index][place] not in row.rules.ends
+                    goes_on = steps.stop < rooms[at] and drafted[row.slot.index][place] not in row.processors.ends
                     chances[at] *= confidence[row.slot.index][place] if goes_on else 0.0
             if not sum(chances) > enough * len(rows):
                 break
@@ -183,16 +188,18 @@ class OnePassDrafter(TrainedDrafter):
     """Gives every place's alternatives in one step, so they do not depend on what comes before."""
 
     @abstractmethod
-    def inputs(self, rows: Sequence[Row], count: int, picks: int) -> tuple[Arrays, Tensors]:
+    def inputs(self, rows: Sequence[RowState], count: int, picks: int) -> tuple[Arrays, Tensors]:
         """The graph's inputs for `count` places, padded to `picks`: those from the host, and any on the device."""
 
-    def shape(self, rows: Sequence[Row], block_size: int, depth: int, *, broad: bool) -> Shape:
+    def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> Shape:
         count = max(1, min(block_size, self.reach))
         if not rows[0].fixed_block:  # where verifying them is dear, the far places would go unused
-            count = min(count, max(2, round(1.25 / self.verifier.costs.slope(self.batch.size) ** 0.5)))
+            count = min(count, max(2, round(1.25 / self.verifier.latency.slope(self.batch.size) ** 0.5)))
         return _one_pass(count)
 
-    def advance(self, rows: Sequence[Row], shape: Shape, steps: range, drafted: list[list[int]]) -> list[QueuedDraft]:
+    def advance(
+        self, rows: Sequence[RowState], shape: Shape, steps: range, drafted: list[list[int]]
+    ) -> list[DeferredDraft]:
         picks = self.batch.engine.bucket("block", shape.groups)
         return [self.part(*self.inputs(rows, shape.groups, picks))]
 

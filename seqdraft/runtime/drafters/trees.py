@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from seqdraft.bundle.graphs import ALTERNATIVES
-from seqdraft.runtime.draft import DeviceDraft, Draft, pruned
+from seqdraft.runtime.draft import Draft, placeholder, pruned
 
 # How often each of a place's alternatives is right, for shaping a tree before its tokens exist.
 USUAL, CHAIN = (0.62, 0.12, 0.05, 0.03), (1.0, 0.0, 0.0, 0.0)
@@ -57,8 +57,7 @@ class Shape:
 
 
 @lru_cache(maxsize=256)
-def usual_tree(shape: Shape, budget: int, branching: bool) -> DeviceDraft:
+def usual_tree(shape: Shape, budget: int, branching: bool) -> Draft:
     """The best tree for tokens that the host will not see before they are verified."""
     usual = (USUAL if branching else CHAIN) * shape.groups
-    tree = shape.best_tree(range(len(usual)), usual, budget, budget)
-    return DeviceDraft(tuple(tree.tokens), tuple(tree.tree()))
+    return shape.best_tree([placeholder(index) for index in range(len(usual))], usual, budget, budget)

@@ -10,18 +10,18 @@ import numpy as np
 from seqdraft.bundle.folder import DRAFTER_KINDS
 from seqdraft.bundle.graphs import CANDIDATES, Graph
 from seqdraft.engines.base import OutOfMemory, Tensor
-from seqdraft.runtime.draft import NOTHING, Draft
+from seqdraft.runtime.draft import EMPTY_DRAFT, Draft
 from seqdraft.runtime.drafters.base import NO_BEAM_DRAFT, BeamDraft
-from seqdraft.runtime.drafters.lookahead import ROUNDING, LookaheadDrafter, search_in_place
-from seqdraft.runtime.drafters.smaller_model import ModelDrafter
+from seqdraft.runtime.drafters.draft_model import ROUNDING, DraftLoop, DraftModel, search_in_place
+from seqdraft.runtime.drafters.smaller_model import SmallerModelDrafter
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Wanted
+from seqdraft.runtime.model.block import WantedOutputs
 from seqdraft.runtime.model.caches import source_fields
-from seqdraft.runtime.model.decoder import Decoder
 from seqdraft.runtime.model.encoder import Encoder
 from seqdraft.runtime.model.head import Head, HeadCall, NotFinite
 from seqdraft.runtime.model.launch import Arrays
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.model.runner import ModelRunner
+from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.text.tokenizer import Text
 
@@ -31,21 +31,22 @@ log = logging.getLogger("seqdraft")
 Guess = TypeVar("Guess")
 
 
-class TwinDrafter(LookaheadDrafter):
+class TwinDrafter(DraftModel):
     """On a CPU: the verifier's own decoder with quantised weights, which are several times faster to read.
 
     It reads the verifier's caches and writes past their ends, where verifying then overwrites it.
     """
 
-    least = 0.83  # stopping costs a verifier call, and running on past a wrong token costs about twenty of the twin's
+    min_probability = (
+        0.83  # stopping costs a verifier call, and running on past a wrong token costs about twenty of the twin's
+    )
     noise, helpers = ROUNDING, ("input", *DRAFTER_KINDS)
 
-    def __init__(self, verifier: Decoder, text: Text) -> None:
-        super().__init__(verifier, text)
-        graphs, token_cost = self.batch.graphs, self.batch.engine.twin_token_cost
-        self.decoder = Decoder(TwinHead(self.batch, graphs["twin"]), verifier.clock, token_cost)
+    def __init__(self, verifier: ModelRunner, text: Text, draft_loop: DraftLoop) -> None:
+        super().__init__(verifier, text, draft_loop)
+        graphs = self.batch.graphs
         if "twin_source" in graphs and graphs["twin_source"].outputs[0] in graphs["twin"].inputs:
-            self.encoders = [Encoder(graphs["twin_source"], source_fields(graphs["twin_source"]))]
+            self.encoders = [*self.encoders, Encoder(graphs["twin_source"], source_fields(graphs["twin_source"]))]
 
     @staticmethod
     def missing(batch: Batch) -> str | None:
@@ -54,23 +55,29 @@ class TwinDrafter(LookaheadDrafter):
         here = f"{batch.bundle.manifest.precision} on {batch.engine.device}"
         return f"The twin cannot draft for this model in {here}, since {reason}. Use the drafter auto."
 
-    def token_cost(self, slope: float, breadth: int) -> float:
+    def token_cost(self, slope: float, beams: int) -> float:
         """It reads a quarter as much, and its arithmetic is about twice as fast."""
-        return 0.2 + 0.5 * breadth * slope
+        return 0.2 + 0.5 * beams * slope
 
-    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
+    def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
         # A row that is still reading a forced prefix has no room, and the twin would read it all again at every step.
-        stand_ins = {row: replace(row, slot=row.slot.fork(), lossy=False) for row in rows if row.room(block_size)}
-        for row, other in stand_ins.items():
+        copies = {row: replace(row, slot=row.slot.fork(), lossy=False) for row in rows if row.room(block_size)}
+        for row, other in copies.items():
             other.state = row.state
-        return self.draft_ahead(rows, stand_ins, block_size, helped=self.batch.size == 1)  # a batch is compute-bound
+        return self.draft_ahead(rows, copies, block_size, helped=self.batch.size == 1)  # a batch is compute-bound
 
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
         # It is several times noisier on the start token, and a slip there wastes every later level.
-        able = (search for search in searches if search.row.slot.filled and not search.row.rules.calls_back)
+        able = (search for search in searches if search.row.slot.filled and not search.row.processors.calls_back)
         ahead = {search: other for search in able if (other := search_in_place(search, self.noise))}
         self.run_ahead(list(ahead.values()), depth, helped=self.batch.size == 1)
         return [ahead[search].draft() if search in ahead else NO_BEAM_DRAFT for search in searches]
+
+
+def twin_runner(verifier: ModelRunner) -> ModelRunner:
+    """A runner for the twin's graph on the verifier's own batch."""
+    batch = verifier.batch
+    return ModelRunner(TwinHead(batch, batch.graphs["twin"]), verifier.clock, batch.engine.twin_token_cost)
 
 
 class TwinHead(Head):
@@ -78,7 +85,7 @@ class TwinHead(Head):
 
     steps_on_device = False
 
-    def edits_on_host(self, wanted: Wanted) -> bool:
+    def edits_on_host(self, wanted: WantedOutputs) -> bool:
         return True
 
     def chain(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
@@ -103,25 +110,27 @@ class TwinHead(Head):
         return ids[:, 0].tolist()
 
 
-class HalfTwinDrafter(ModelDrafter):
+class HalfTwinDrafter(SmallerModelDrafter):
     """On a GPU: the same model in half precision on our kernels."""
 
-    least, noise, helpers = 0.5, ROUNDING, ()  # a call of the verifier costs only a few of its steps
+    min_probability, noise, helpers = 0.5, ROUNDING, ()  # a call of the verifier costs only a few of its steps
 
-    def token_cost(self, slope: float, breadth: int) -> float:
-        return 0.25 + 0.25 * breadth * slope
+    def token_cost(self, slope: float, beams: int) -> float:
+        return 0.25 + 0.25 * beams * slope
 
-    def draft(self, rows: Sequence[Row], block_size: int) -> list[Draft]:
-        return self._unless_it_fails(rows, lambda: ModelDrafter.draft(self, rows, block_size), NOTHING)
+    def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
+        return self._unless_it_fails(rows, lambda: SmallerModelDrafter.draft(self, rows, block_size), EMPTY_DRAFT)
 
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
         rows = [search.row for search in searches]
-        return self._unless_it_fails(rows, lambda: ModelDrafter.draft_beams(self, searches, depth), NO_BEAM_DRAFT)
+        return self._unless_it_fails(
+            rows, lambda: SmallerModelDrafter.draft_beams(self, searches, depth), NO_BEAM_DRAFT
+        )
 
-    def can_draft_for(self, row: Row) -> bool:
+    def can_draft_for(self, row: RowState) -> bool:
         return super().can_draft_for(row) and NotFinite not in row.state
 
-    def _unless_it_fails(self, rows: Sequence[Row], guess: Callable[[], list[Guess]], none: Guess) -> list[Guess]:
+    def _unless_it_fails(self, rows: Sequence[RowState], guess: Callable[[], list[Guess]], none: Guess) -> list[Guess]:
         try:
             return guess()
         except (NotFinite, OutOfMemory) as error:

@@ -9,9 +9,8 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.drafters.base import BaseDrafter
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.model.decoder import Decoder
-from seqdraft.runtime.row import Row as OwnRow
-from seqdraft.runtime.row import Source
+from seqdraft.runtime.model.runner import ModelRunner
+from seqdraft.runtime.row import RowState, Source
 from seqdraft.runtime.text.tokenizer import Text
 
 # For a plain list. Two values, so that first tokens and later ones are calibrated apart.
@@ -23,7 +22,7 @@ class Row:
 
     __slots__ = ("_row", "state")
 
-    def __init__(self, row: OwnRow) -> None:
+    def __init__(self, row: RowState) -> None:
         self._row = row
         self.state: dict[Any, Any] = {}  # the drafter's own notes on this row
 
@@ -58,11 +57,11 @@ class Drafter(Protocol):
 
 
 class UserDrafter(BaseDrafter):
-    def __init__(self, verifier: Decoder, text: Text, drafter: Drafter) -> None:
+    def __init__(self, verifier: ModelRunner, text: Text, drafter: Drafter) -> None:
         super().__init__(verifier, text)
         self._drafter, self._vocabulary = drafter, self.batch.bundle.manifest.architecture.decoder.vocab_size
 
-    def draft(self, rows: Sequence[OwnRow], block_size: int) -> list[Draft]:
+    def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
         views = [row.state.get(self) or row.state.setdefault(self, Row(row)) for row in rows]
         answer = self._drafter.draft(views, block_size)
         try:

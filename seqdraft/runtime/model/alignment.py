@@ -4,13 +4,13 @@ import numpy as np
 
 from seqdraft.engines.base import Operation, Run
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.model.launch import Binding, Part, Tensors, specs_of
+from seqdraft.runtime.model.launch import Binding, LaunchPart, Tensors, specs_of
+from seqdraft.runtime.model.output import ModelOutput
 
 
-def attention_scores(verdict: Verdict, tokens: Ids) -> np.ndarray:
+def attention_scores(model_output: ModelOutput, tokens: Ids) -> np.ndarray:
     """For the source of this verdict's row. -> [alignment heads, tokens, source], before the softmax"""
-    batch, row = verdict.decoder.batch, verdict.block.row
+    batch, row = model_output.batch, model_output.block.row
     graph, count = batch.graphs["align"], batch.engine.bucket("keys", len(tokens))
 
     def operations(tensors: Tensors, *_: object) -> list[Operation]:
@@ -19,7 +19,7 @@ def attention_scores(verdict: Verdict, tokens: Ids) -> np.ndarray:
 
     sizes = {"batch": 1, "keys": count, "source": batch.pool.extents["source"]}
     inputs, outputs = specs_of(graph, sizes, ["tokens", "source_lengths"]), specs_of(graph, sizes, graph.outputs)
-    part = Part((row.slot.index, outputs["attention"]), lambda: Binding(inputs, outputs, operations))
+    part = LaunchPart((row.slot.index, outputs["attention"]), lambda: Binding(inputs, outputs, operations))
     (arrays,), _, run, _ = batch.aligner.get(part)
     arrays["tokens"][0] = tokens + (0,) * (count - len(tokens))
     if "source_lengths" in arrays:  # the graph needs no mask if every alignment head is in the first layer

@@ -9,11 +9,12 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import aligned
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError
-from seqdraft.runtime.model.caches import INT, Extent, Field, Pool, Scratch, field_of, output_fields, source_fields
+from seqdraft.runtime.model.caches import INT, CacheField, Extent, Pool, Scratch, field_of, output_fields, source_fields
 from seqdraft.runtime.model.encoder import Encoder, Sources
 from seqdraft.runtime.model.launch import Launcher
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import RowState
 
+BATCH_SIZE = 32  # the default limit on a call's rows, and on the rows of all calls together
 SETTLED = 12  # calls after a copy of the caches before another may narrow them: about what it takes to pay
 NARROWER = 0.75  # the share of an extent that rows must fit in for it to be narrowed
 USUAL_OUTPUT = 48  # tokens. An output is taken to be as long as its source, up to this; a wrong guess costs a copy
@@ -26,7 +27,7 @@ WORTH_TRIMMING = 8 << 20  # bytes of caches
 class DrafterCaches(NamedTuple):
     """The caches that some drafters need for each row, beside the model's own."""
 
-    fields: frozenset[Field]  # in the model's pool
+    fields: frozenset[CacheField]  # in the model's pool
     batches: frozenset["Batch"]  # of smaller models
 
 
@@ -40,7 +41,7 @@ class Batch:
         manifest, capacity = bundle.manifest, bundle.manifest.capacity
         self.engine, self.bundle = engine, bundle
         self.graphs = engine.graphs(bundle)
-        self.rows: list[Row] = []
+        self.rows: list[RowState] = []
         self.size = 1  # the batch dimension of a call: the rows, padded to the engine's bucket
         self.source_lengths = np.zeros(0, INT)  # [size]
         self.max_source = min(capacity.source, engine.limit("source") or UNLIMITED)
@@ -75,10 +76,10 @@ class Batch:
 
     def assign_slots(
         self,
-        leaving: Collection[Row],
-        joining: Sequence[Row],
+        leaving: Collection[RowState],
+        joining: Sequence[RowState],
         extra: Sequence[Encoder] = (),
-        upcoming: Iterable[Row] = (),
+        upcoming: Iterable[RowState] = (),
     ) -> None:
         """Free some rows' slots and give others theirs.
 
@@ -125,7 +126,7 @@ class Batch:
         extents = self.pool.extents
         return self.size, extents["source"], extents["capacity"]
 
-    def reorder(self, row: Row, start: int, places: Sequence[int]) -> bool:
+    def reorder(self, row: RowState, start: int, places: Sequence[int]) -> bool:
         """Move places of a row's own cache to `start` onwards. If that cannot be done, they must be read again."""
         return self.pool.reorder(self._own, row.slot.index, start, places)
 
@@ -186,7 +187,7 @@ class Batch:
         apart = sum(batch.pool.row_bytes(batch.encoder.fields) for batch in caches.batches)
         return self.pool.row_bytes(caches.fields.union(self.encoder.fields)) + apart
 
-    def _make_room(self, staying: Sequence[Row], fields: Sequence[Field]) -> None:
+    def _make_room(self, staying: Sequence[RowState], fields: Sequence[CacheField]) -> None:
         live = [row.slot.index for row in staying]
         doubled = min(1 << (len(self.rows) - 1).bit_length(), self.max_rows)
         self.pool.provide(fields, self.engine.bucket("batch", doubled), live)
@@ -199,7 +200,7 @@ class Batch:
             if not live or not slack * self.pool.extents[axis] < need <= self.pool.extents[axis]:
                 self._resize(axis, need, live)
 
-    def _trim_if_small(self, staying: Sequence[Row]) -> None:
+    def _trim_if_small(self, staying: Sequence[RowState]) -> None:
         """Give back the memory that larger batches or longer sources touched, once they seem to be over."""
         used = self.pool.bytes_for(len(self.rows))
         small = used <= SMALL_SHARE * self._peak_bytes and self._peak_bytes >= WORTH_TRIMMING
@@ -224,7 +225,9 @@ class Batch:
             self._calls = 0
 
 
-def _inherit_slots(leaving: Sequence[Row], joining: Sequence[Row], extra: Sequence[Encoder]) -> list[Row]:
+def _inherit_slots(
+    leaving: Sequence[RowState], joining: Sequence[RowState], extra: Sequence[Encoder]
+) -> list[RowState]:
     """Give a row the slot of one that is leaving, where that already holds its window. Return those that got one."""
     held = {row.source: row for row in leaving if row.slot.encoders and set(extra) <= set(row.slot.encoders)}
     reusing = []

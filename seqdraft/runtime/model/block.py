@@ -8,10 +8,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import RowState
 
 
-class Wanted(NamedTuple):
+class WantedOutputs(NamedTuple):
     """The outputs that a search needs after each token. A call computes the union over its rows."""
 
     best: bool = False  # the best allowed id
@@ -25,37 +25,37 @@ class Wanted(NamedTuple):
     no_speech: int = 0  # the probability of the token with this id
 
 
-BEST, LOGITS = Wanted(best=True), Wanted(logits=True)
+BEST, LOGITS = WantedOutputs(best=True), WantedOutputs(logits=True)
 
 
 class Block:
     """The tokens that are not yet in the KV cache, usually just the newest, and then a draft. Each token is a node.
 
-    This is a chain. Node i lies at place `start + i` of the cache, and its scores choose that place of the output.
+    This class is a chain. Node i lies at place `start + i` of the cache, and its scores choose that output position.
     """
 
-    __slots__ = ("_readable", "known", "read", "row", "start", "stepped", "tokens", "trunk", "wanted")
+    __slots__ = ("first_choice", "row", "start", "tokens", "wanted")
 
-    def __init__(self, row: Row, tokens: Ids, start: int, read: int, wanted: Wanted = BEST, deferred: Ids = ()) -> None:
-        """`read` is the node that makes the first choice. It is past the end while a long prefix is being read.
+    def __init__(self, row: RowState, tokens: Ids, start: int, first_choice: int, wanted: WantedOutputs = BEST) -> None:
+        self.row = row
+        self.tokens = tokens
+        self.start = start
+        # The node of the output's newest token. It lies past the block's end while a long forced prefix is being read.
+        self.first_choice = first_choice
+        self.wanted = wanted
 
-        After `tokens` come those that a drafter has yet to make. `deferred` has their places in its output.
-        """
-        self.row, self.tokens, self.start, self.read, self.wanted = row, tokens + deferred, start, read, wanted
-        self.trunk = len(self.tokens)  # how many nodes form a chain from the first
-        self.known = self._readable = len(tokens)  # the nodes whose tokens the host knew before the call
-        self.stepped = False  # the nodes after those came from multi-step decoding, and not from a drafter
+    def chain_length(self) -> int:
+        """How many nodes form a chain from the first node."""
+        return len(self.tokens)
 
-    def fill_in(self, drafted: Sequence[int]) -> None:
-        """Take the deferred tokens from the drafter's output."""
-        self.tokens = self.tokens[: self.known] + tuple([drafted[place] for place in self.tokens[self.known :]])
-        self._readable = len(self.tokens)
+    def known_nodes(self) -> int:
+        """How many nodes come before the first placeholder."""
+        tokens = self.tokens
+        return len(tokens) if tokens[-1] >= 0 else next(node for node, token in enumerate(tokens) if token < 0)
 
-    def grow(self, chosen: Ids) -> None:
-        """Add the tokens that the device chose and went on from."""
-        self.tokens += chosen
-        self.trunk = self._readable = len(self.tokens)
-        self.stepped = True
+    def resolve(self, known: int, tokens: Ids) -> None:
+        """Put real tokens in place of the placeholders, which follow the first `known` nodes."""
+        self.tokens = self.tokens[:known] + tokens
 
     @property
     def positions(self) -> Sequence[int]:
@@ -70,15 +70,15 @@ class Block:
     def outputs(self) -> Iterator[tuple[int, Ids]]:
         """The nodes whose choices may be wanted and whose tokens the host knows, each with the output before it."""
         output = self.row.output
-        for node in range(self.read, self._readable):
-            if node > self.read:
+        for node in range(self.first_choice, self.known_nodes()):
+            if node > self.first_choice:
                 output += self.tokens[node : node + 1]
             yield node, output
 
-    def target(self, node: int) -> int:
-        """A token whose log-probability after this node is wanted, however low it is."""
-        following = self.tokens[node + 1] if node + 1 < self.known else 0
-        return self.row.rules.forced.get(self.positions[node], following)
+    def target(self, node: int, known: int) -> int:
+        """The token whose log-probability after a node is wanted. The host knows the tokens of `known` nodes."""
+        following = self.tokens[node + 1] if node + 1 < known else 0
+        return self.row.processors.forced.get(self.positions[node], following)
 
     def mark(self, distances: np.ndarray) -> None:
         """Correct `distances` [nodes, keys], which come as if the cache held one chain."""
@@ -93,11 +93,13 @@ class TreeBlock(Block):
     __slots__ = ("parents",)
 
     def __init__(
-        self, row: Row, tokens: Ids, start: int, read: int, parents: Ids, wanted: Wanted = BEST, deferred: Ids = ()
+        self, row: RowState, tokens: Ids, start: int, first_choice: int, parents: Ids, wanted: WantedOutputs = BEST
     ) -> None:
-        super().__init__(row, tokens, start, read, wanted, deferred)
+        super().__init__(row, tokens, start, first_choice, wanted)
         self.parents = parents
-        self.trunk = next((node for node, parent in enumerate(parents) if parent != node - 1), len(parents))
+
+    def chain_length(self) -> int:
+        return next((node for node, parent in enumerate(self.parents) if parent != node - 1), len(self.parents))
 
     @property
     def positions(self) -> Sequence[int]:
@@ -113,8 +115,8 @@ class TreeBlock(Block):
         return path[::-1]
 
     def outputs(self) -> Iterator[tuple[int, Ids]]:
-        known = {self.read: self.row.output}
-        for node in range(self.read + 1, self._readable):
+        known = {self.first_choice: self.row.output}
+        for node in range(self.first_choice + 1, self.known_nodes()):
             if self.parents[node] in known:
                 known[node] = known[self.parents[node]] + self.tokens[node : node + 1]
         yield from known.items()

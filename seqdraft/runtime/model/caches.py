@@ -16,7 +16,7 @@ INT32 = np.dtype(np.int32)
 Extent = Literal["source", "capacity"]
 
 
-class Field(NamedTuple):
+class CacheField(NamedTuple):
     """One cache tensor: [slots, heads, extent, dim]."""
 
     name: str
@@ -29,17 +29,17 @@ class Field(NamedTuple):
         return rows, self.heads, extents[self.axis] if self.axis else 1, self.dim
 
 
-def field_of(graph: Graph, name: str) -> Field:
+def field_of(graph: Graph, name: str) -> CacheField:
     dtype, (_, heads, axis, dim) = graph.signature[name]
-    return Field(name, cast(Extent, axis) if isinstance(axis, str) else None, int(heads), int(dim), dtype)
+    return CacheField(name, cast(Extent, axis) if isinstance(axis, str) else None, int(heads), int(dim), dtype)
 
 
-def source_fields(graph: Graph) -> tuple[Field, ...]:
+def source_fields(graph: Graph) -> tuple[CacheField, ...]:
     """What a graph that reads each source leaves in its slot. The encoder's own output is kept only on request."""
     return tuple(field_of(graph, name) for name in graph.outputs if name != "memory")
 
 
-def output_fields(graph: Graph) -> tuple[Field, ...]:
+def output_fields(graph: Graph) -> tuple[CacheField, ...]:
     """The caches that a decoder's graph writes for each token."""
     return tuple(field_of(graph, name) for name, kind in graph.signature.items() if "capacity" in kind.dims)
 
@@ -83,10 +83,10 @@ class Pool:
         self._engine, self._scratch, self.largest = engine, scratch, largest
         self.extents: dict[Extent, int] = {"source": 0, "capacity": 0}
         self.slots = 0
-        self._buffers: dict[Field, Tensor] = {}
+        self._buffers: dict[CacheField, Tensor] = {}
         self._views: tuple[int, dict[str, Tensor]] | None = None
 
-    def row_bytes(self, fields: Iterable[Field]) -> int:
+    def row_bytes(self, fields: Iterable[CacheField]) -> int:
         return sum(math.prod(field.shape(1, self.largest)) * field.dtype.itemsize for field in fields)
 
     def bytes_for(self, rows: int) -> int:
@@ -98,7 +98,7 @@ class Pool:
         self.slots = slots
         self._reallocate(list(self._buffers), live)
 
-    def provide(self, fields: Iterable[Field], slots: int, live: Sequence[int]) -> None:
+    def provide(self, fields: Iterable[CacheField], slots: int, live: Sequence[int]) -> None:
         """Make sure that these fields exist and that there are this many slots, keeping the `live` ones."""
         if slots > self.slots:
             self.slots = slots
@@ -133,7 +133,7 @@ class Pool:
         views = map(self.view, self._buffers) if moves else ()
         self.copy([copy for view in views for copy in row_copies(view, view, moves)])
 
-    def reorder(self, fields: Iterable[Field], slot: int, start: int, places: Sequence[int]) -> bool:
+    def reorder(self, fields: Iterable[CacheField], slot: int, start: int, places: Sequence[int]) -> bool:
         """Move these places of one slot to `start` onwards, if the host can reach them. Return whether it could."""
         index = np.array(places)
         for field in fields:
@@ -146,7 +146,7 @@ class Pool:
         if copies:
             self._engine.prepare(copies)()
 
-    def view(self, field: Field, rows: int | None = None) -> Tensor:
+    def view(self, field: CacheField, rows: int | None = None) -> Tensor:
         return self._buffers[field].view(*field.shape(rows or self.slots, self.extents))
 
     def tensors(self, rows: int) -> dict[str, Tensor]:
@@ -161,7 +161,7 @@ class Pool:
         while self._buffers:
             self._engine.free(self._buffers.popitem()[1])
 
-    def _reallocate(self, fields: Sequence[Field], live: Sequence[int]) -> None:
+    def _reallocate(self, fields: Sequence[CacheField], live: Sequence[int]) -> None:
         self._views = None
         for field in fields:
             old, self._buffers[field] = self._buffers[field], self._allocate(field)
@@ -170,5 +170,5 @@ class Pool:
                 self.copy(row_copies(kept, self.view(field), [(slot, slot) for slot in live]))
             self._engine.free(old)
 
-    def _allocate(self, field: Field) -> Tensor:
+    def _allocate(self, field: CacheField) -> Tensor:
         return self._engine.allocate(field.shape(self.slots, self.largest), field.dtype)

@@ -16,7 +16,7 @@ from seqdraft.runtime.model.launch import Arrays, Binding, Spec, Tensors, specs_
 PER_STEP = ("starts", "positions", "distances")  # the inputs that the host writes for each step of a launch
 
 
-class Layout(NamedTuple):
+class BatchShape(NamedTuple):
     """All that the shapes of a call's tensors depend on."""
 
     caches: tuple[int, int, int]  # the batch, and the extents of the sources and the outputs
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
         return {"batch": self.caches[0], "block": self.width, "keys": self.keys, "nodes": self.nodes[1]}
 
 
-def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> tuple[Layout, Sequence[int]]:
+def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> tuple[BatchShape, Sequence[int]]:
     """This makes room in the caches. -> the layout, and the place of each block's first node"""
     lengths = [len(block.tokens) for block in blocks]
     width = batch.engine.bucket("block", max(lengths))
@@ -42,65 +42,68 @@ def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> 
     else:
         firsts, nodes = range(0, len(blocks) * width, width), (batch.size, width)
     keys = batch.reserve(max([block.start for block in blocks]) + width + steps - 1)
-    return Layout(batch.shape(), width, keys, nodes, steps, packed), firsts
+    return BatchShape(batch.shape(), width, keys, nodes, steps, packed), firsts
 
 
-def write_blocks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout, firsts: Sequence[int]) -> None:
+def write_blocks(
+    arrays: Arrays, batch: Batch, blocks: Sequence[Block], shape: BatchShape, firsts: Sequence[int]
+) -> None:
     """With several steps, `starts`, `positions` and `distances` have one more axis in front."""
-    width, packed = layout.width, layout.packed
+    width, packed = shape.width, shape.packed
     tokens: list[int] = []
     for block in blocks:
         tokens += block.tokens if packed else block.tokens + (0,) * (width - len(block.tokens))
     given = arrays["given" if "given" in arrays else "tokens"].reshape(-1)
     given[:] = tokens + [0] * (len(given) - len(tokens))
     if "deferred" in arrays:
-        (deferred := arrays["deferred"].reshape(-1))[:] = False
-        for block, first in zip(blocks, firsts, strict=True):
-            deferred[first + block.known : first + len(block.tokens)] = True
+        placeholders = np.less(given, 0, out=arrays["deferred"].reshape(-1))
+        np.invert(given, out=given, where=placeholders)  # the graph takes each placeholder's index in `drafted`
     arrays["source_lengths"][:] = batch.source_lengths
     if "parents" in arrays:
-        _write_ancestry(arrays, batch, blocks, layout)
+        _write_ancestry(arrays, batch, blocks, shape)
     else:
-        _write_mask(arrays, batch, blocks, layout, firsts)
+        _write_mask(arrays, batch, blocks, shape, firsts)
 
 
-def _write_ancestry(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout) -> None:
+def _write_ancestry(arrays: Arrays, batch: Batch, blocks: Sequence[Block], shape: BatchShape) -> None:
     """Our kernels work out the attention mask and the positions for themselves, from these inputs."""
     starts = batch.padded([block.start for block in blocks])
-    arrays["starts"][:] = starts if layout.steps == 1 else starts + batch.counting[: layout.steps, None]
-    (parents := arrays["parents"])[:] = chain_parents(layout.keys)
+    arrays["starts"][:] = starts if shape.steps == 1 else starts + batch.counting[: shape.steps, None]
+    (parents := arrays["parents"])[:] = chain_parents(shape.keys)
     for index, block in enumerate(blocks):
         if type(block) is not Block:
             block.write_parents(parents[index])
-    if layout.packed:
+    if shape.packed:
         arrays["counts"][:] = [len(block.tokens) for block in blocks]
 
 
-def _write_mask(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout, firsts: Sequence[int]) -> None:
+def _write_mask(
+    arrays: Arrays, batch: Batch, blocks: Sequence[Block], shape: BatchShape, firsts: Sequence[int]
+) -> None:
     """An ONNX graph takes a dense attention mask, and positions."""
-    (size, *_), width, keys, _, steps, packed = layout
+    (size, *_), width, keys, _, steps, packed = shape
     if size == steps == 1 and type(blocks[0]) is Block:  # the usual call, for which slices are quicker
         arrays["starts"][0] = start = blocks[0].start
         arrays["distances"][0] = chain_distances(keys)[start : start + width]
         positions = np.arange(start, start + width)[None]
     else:
-        positions = _write_places(arrays, batch, blocks, layout)
+        positions = _write_places(arrays, batch, blocks, shape)
     if packed:
         positions = _pack(arrays, [len(block.tokens) for block in blocks], firsts, positions, batch.counting[:width])
     if "positions" in arrays:
         arrays["positions"][:] = positions.reshape(arrays["positions"].shape)
 
 
-def _write_places(arrays: Arrays, batch: Batch, blocks: Sequence[Block], layout: Layout) -> np.ndarray:
+def _write_places(arrays: Arrays, batch: Batch, blocks: Sequence[Block], shape: BatchShape) -> np.ndarray:
     """Each block's start, and the keys that each node sees. -> the nodes' positions"""
     starts = np.array(batch.padded([block.start for block in blocks]))
-    arrays["starts"][:] = starts = starts if layout.steps == 1 else starts + batch.counting[: layout.steps, None]
-    positions: np.ndarray = starts[..., None] + batch.counting[: layout.width]
+    arrays["starts"][:] = starts = starts if shape.steps == 1 else starts + batch.counting[: shape.steps, None]
+    positions: np.ndarray = starts[..., None] + batch.counting[: shape.width]
     trees = [(index, block) for index, block in enumerate(blocks) if type(block) is not Block]
     for index, tree in trees:
         own = tree.positions
         positions[index], positions[index, : len(own)] = own[0], own  # any place that exists will do for padding
-    arrays["distances"][:] = chain_distances(layout.keys)[positions]
+    arrays["distances"][:] = chain_distances(shape.keys)[positions]
     for index, tree in trees:
         tree.mark(arrays["distances"][index])
     return positions
@@ -123,7 +126,7 @@ def _pack(
     return positions
 
 
-class States:
+class HiddenStates:
     """The decoder's output at each node of its latest call, which trained drafters read before the next."""
 
     def __init__(self, batch: Batch) -> None:
@@ -143,20 +146,20 @@ class States:
         return old
 
 
-def bind_call(head: Head, states: States, layout: Layout, call: HeadCall, guesses: int) -> Binding:
+def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCall, guesses: int) -> Binding:
     """Whatever a graph reads that no cache holds and no earlier graph makes comes from the host.
 
     `guesses` counts the tokens that drafters leave on the device for each row, earlier in the launch.
     """
-    batch, steps, (size, *_) = head.batch, layout.steps, layout.caches
+    batch, steps, (size, *_) = head.batch, shape.steps, shape.caches
     graphs, fetched = head.chain(call)
     graphs = [batch.graphs["splice"], *graphs] if guesses else graphs
     edits = call.edits or batch.engine.bucket("edits", 1)
     inputs: dict[str, Spec] = {}
     made: dict[str, Spec] = {}
     for graph in graphs:
-        by_nodes = {"batch": layout.nodes[0], "block": layout.nodes[1], "edits": edits}
-        sizes, present = layout.sizes() if "starts" in graph.inputs else by_nodes, {*batch.pool.tensors(size), *made}
+        by_nodes = {"batch": shape.nodes[0], "block": shape.nodes[1], "edits": edits}
+        sizes, present = shape.sizes() if "starts" in graph.inputs else by_nodes, {*batch.pool.tensors(size), *made}
         inputs |= specs_of(graph, sizes, [name for name in graph.inputs if name not in present and name != "drafted"])
         made |= specs_of(graph, sizes, graph.outputs)
     outputs, hidden = {name: made.pop(name) for name in fetched}, made.pop("hidden")

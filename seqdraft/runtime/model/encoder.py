@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import Engine, Operation, Run, row_copies
-from seqdraft.runtime.model.caches import FLOAT, INT, Field, Pool, Scratch
-from seqdraft.runtime.model.launch import Binding, Launcher, Part, Spec, Tensors
-from seqdraft.runtime.row import Features, Row
+from seqdraft.runtime.model.caches import FLOAT, INT, CacheField, Pool, Scratch
+from seqdraft.runtime.model.launch import Binding, Launcher, LaunchPart, Spec, Tensors
+from seqdraft.runtime.row import Features, RowState
 
 # A refilled slot brings one short source, too little work for a read of the encoder's weights.
 # So waiting sources are encoded with it, up to this many tokens in all.
@@ -26,21 +26,21 @@ class Encoder(NamedTuple):
     """
 
     graph: Graph
-    fields: tuple[Field, ...]
+    fields: tuple[CacheField, ...]
 
 
 class Sources:
     """Encodes a chunk of sources at a time, and holds its results until the next."""
 
-    def __init__(self, engine: Engine, scratch: Scratch, pool: Pool, memory: Field) -> None:
+    def __init__(self, engine: Engine, scratch: Scratch, pool: Pool, memory: CacheField) -> None:
         """`memory` is the encoder's output."""
         self._engine, self._scratch, self._pool, self._memory = engine, scratch, pool, memory
         self._launcher = Launcher(engine, scratch, "source")
         self._encoders: Sequence[Encoder] = ()
         self._results: Tensors = {}
-        self._places: dict[Row, int] = {}  # in the results
+        self._places: dict[RowState, int] = {}  # in the results
 
-    def fill(self, joining: Sequence[Row], encoders: tuple[Encoder, ...], upcoming: Iterable[Row]) -> None:
+    def fill(self, joining: Sequence[RowState], encoders: tuple[Encoder, ...], upcoming: Iterable[RowState]) -> None:
         """Give each row's slot its source, encoded in chunks of similar length."""
         if names := [name for name in WINDOWS if name in encoders[0].graph.inputs]:
             for row in joining:
@@ -61,7 +61,7 @@ class Sources:
     def forget(self) -> None:
         self._places = {}
 
-    def _encode_audio(self, row: Row, encoders: tuple[Encoder, ...], name: str) -> None:
+    def _encode_audio(self, row: RowState, encoders: tuple[Encoder, ...], name: str) -> None:
         """One window is work enough for a call, and its caches are large, so they are written straight to its slot."""
         if not isinstance(row.source, Features):  # a warm-up's row, for which whatever is in the slot will do
             return
@@ -74,19 +74,19 @@ class Sources:
             return [Run.of(graph, tensors) for graph in dict.fromkeys(encoder.graph for encoder in encoders)]
 
         inputs = {"source": Spec((1, width), INT), "source_lengths": Spec((1,), INT), name: Spec(shape, FLOAT)}
-        part = Part((row.slot.index, width, encoders), lambda: Binding(inputs, {}, operations))
+        part = LaunchPart((row.slot.index, width, encoders), lambda: Binding(inputs, {}, operations))
         (arrays,), _, run, _ = self._launcher.get(part)
         arrays["source"][:], arrays["source_lengths"][:] = 0, len(row.source)
         arrays[name][0, : len(values)], arrays[name][0, len(values) :] = values, 0
         run()
         row.slot.encoders = encoders
 
-    def _fits(self, row: Row, width: int) -> bool:
+    def _fits(self, row: RowState, width: int) -> bool:
         return len(row.source) <= width and self._engine.bucket("source", len(row.source)) >= SIMILAR * width
 
-    def _encode(self, chunk: Sequence[Row], width: int, encoders: tuple[Encoder, ...]) -> None:
+    def _encode(self, chunk: Sequence[RowState], width: int, encoders: tuple[Encoder, ...]) -> None:
         shape = self._engine.bucket("batch", len(chunk)), width
-        launch = self._launcher.get(Part((shape, encoders), partial(self._bind, shape, encoders)))
+        launch = self._launcher.get(LaunchPart((shape, encoders), partial(self._bind, shape, encoders)))
         source, lengths = launch.arrays[0]["source"], launch.arrays[0]["source_lengths"]
         source[:], lengths[:] = 0, 1
         for index, row in enumerate(chunk):
@@ -106,7 +106,7 @@ class Sources:
 
         return Binding({"source": Spec(shape, INT), "source_lengths": Spec((count,), INT)}, {}, operations)
 
-    def _copy(self, rows: Sequence[Row]) -> list[Row]:
+    def _copy(self, rows: Sequence[RowState]) -> list[RowState]:
         """Fill the slots of the rows that are among the results. Return the others."""
         others = [row for row in rows if row not in self._places]
         if moves := [(self._places.pop(row), row.slot.index) for row in rows if row in self._places]:
@@ -115,5 +115,5 @@ class Sources:
         return others
 
 
-def _written(encoders: Sequence[Encoder]) -> list[Field]:
+def _written(encoders: Sequence[Encoder]) -> list[CacheField]:
     return [field for encoder in encoders for field in encoder.fields if field.axis != "capacity"]

@@ -10,13 +10,13 @@ from seqdraft.bundle.graphs import NO_TIMESTAMPS, Graph
 from seqdraft.engines.base import Tensor
 from seqdraft.errors import SeqdraftError
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Block, Wanted
+from seqdraft.runtime.model.block import Block, WantedOutputs
 from seqdraft.runtime.model.launch import Arrays, Tensors
-from seqdraft.runtime.rules.edits import Edits
+from seqdraft.runtime.processors.edits import LogitEdits
 
 EDITS = ("edit_ids", "edit_penalties", "edit_biases")
 
-Listed = list[tuple[int, Edits]]  # by node, counted across rows
+Listed = list[tuple[int, LogitEdits]]  # by node, counted across rows
 
 
 class NotFinite(SeqdraftError):
@@ -26,7 +26,7 @@ class NotFinite(SeqdraftError):
 class HeadCall(NamedTuple):
     """What the rows of one call need together."""
 
-    wanted: Wanted
+    wanted: WantedOutputs
     edits: int  # the longest list of edits that goes to the device, padded; 0 for none
     listed: Listed
 
@@ -47,20 +47,25 @@ class Head:
     def call_for(self, blocks: Sequence[Block], firsts: Sequence[int]) -> HeadCall:
         listed: Listed = []
         for block, first in zip(blocks, firsts, strict=True):
-            rules = block.row.rules
-            if not block.wanted.logits and rules.edits(len(block.row.output)):
+            processors = block.row.processors
+            if not block.wanted.logits and processors.may_edit(len(block.row.output)):
                 listed += [
-                    (first + node, edits) for node, output in block.outputs() if (edits := rules.edits_after(output))
+                    (first + node, edits)
+                    for node, output in block.outputs()
+                    if (edits := processors.edits_after(output))
                 ]
-                if rules.standing:
-                    listed += [(first + node, rules.standing) for node in range(block.known, len(block.tokens))]
+                if processors.constant_edits:
+                    listed += [
+                        (first + node, processors.constant_edits)
+                        for node in range(block.known_nodes(), len(block.tokens))
+                    ]
         wanted = _merged(frozenset([block.wanted for block in blocks]))
         if not listed or self.edits_on_host(wanted):
             return HeadCall(wanted, 0, listed)
         longest = max([len(banned) + len(changed) for _, (banned, changed) in listed])
         return HeadCall(wanted, self.batch.engine.bucket("edits", longest), listed)
 
-    def edits_on_host(self, wanted: Wanted) -> bool:
+    def edits_on_host(self, wanted: WantedOutputs) -> bool:
         return False
 
     def chain(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
@@ -90,9 +95,9 @@ class Head:
         _write_edits([arrays[name] for name in EDITS], call.listed)
         if "later_edit_ids" in arrays:
             # A row that chooses has a list at least as long as these, so they fit.
-            choosing = [(row, block) for row, block in enumerate(blocks) if block.read < len(block.tokens)]
-            standing = [(row, edits) for row, block in choosing if (edits := block.row.rules.standing)]
-            _write_edits([arrays[f"later_{name}"] for name in EDITS], standing)
+            choosing = [(row, block) for row, block in enumerate(blocks) if block.first_choice < len(block.tokens)]
+            constant_edits = [(row, edits) for row, block in choosing if (edits := block.row.processors.constant_edits)]
+            _write_edits([arrays[f"later_{name}"] for name in EDITS], constant_edits)
         if "targets" in arrays:
             _write_wants(arrays, blocks, firsts)
         if "timestamps" in arrays:
@@ -118,8 +123,8 @@ class Head:
 
 
 @lru_cache(maxsize=1024)
-def _merged(wants: frozenset[Wanted]) -> Wanted:
-    return Wanted(*map(max, zip(*wants, strict=True)))
+def _merged(wants: frozenset[WantedOutputs]) -> WantedOutputs:
+    return WantedOutputs(*map(max, zip(*wants, strict=True)))
 
 
 def _write_edits(arrays: Sequence[np.ndarray], listed: Listed) -> None:
@@ -147,16 +152,17 @@ def _write_wants(arrays: Arrays, blocks: Sequence[Block], firsts: Sequence[int])
             last_kept[nodes] = min(wanted.top_k, arrays["top_ids"].shape[2]) - 1
         if wanted.beams:
             beams[nodes] = True
-        if wanted.logprobs and (not wanted.beams or block.row.rules.forced):
-            targets[nodes] = list(map(block.target, range(len(block.tokens))))
+        if wanted.logprobs and (not wanted.beams or block.row.processors.forced):
+            known = block.known_nodes()
+            targets[nodes] = [block.target(node, known) for node in range(len(block.tokens))]
 
 
 def _write_timestamps(states: np.ndarray, blocks: Sequence[Block], firsts: Sequence[int]) -> None:
     """A token that a drafter has yet to make is taken for text."""
     states[:] = NO_TIMESTAMPS
     for block, first in zip(blocks, firsts, strict=True):
-        if (rules := block.row.rules).exact and not block.wanted.logits:
+        if (processors := block.row.processors).renormalizes and not block.wanted.logits:
             for node, output in block.outputs():
-                states[first + node] = rules.timestamps(output)
-            if block.known < len(block.tokens):
-                states[first + block.known : first + len(block.tokens)] = rules.timestamps((*block.row.output, 0))
+                states[first + node] = processors.timestamps(output)
+            if (known := block.known_nodes()) < len(block.tokens):
+                states[first + known : first + len(block.tokens)] = processors.timestamps((*block.row.output, 0))

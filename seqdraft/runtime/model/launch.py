@@ -36,7 +36,7 @@ class Binding(NamedTuple):
     per_step: Collection[str] = ()
 
 
-class Part(NamedTuple):
+class LaunchPart(NamedTuple):
     """One model's share of a launch. A drafter's part can go before the verifier's."""
 
     key: Hashable  # for the cache of launches: all that its binding depends on, except buffers' addresses
@@ -49,7 +49,7 @@ class Launch(NamedTuple):
     arrays: list[Arrays]  # by part
     tensors: Tensors  # of the last step
     run: Callable[[], None]
-    fetched: list[str]  # the names of the last part's outputs
+    by_node: Arrays  # a decoder's fetched outputs, each viewed as [nodes of all rows, ...]
 
 
 def specs_of(graph: Graph, sizes: Mapping[str, int], names: Sequence[str]) -> dict[str, Spec]:
@@ -66,9 +66,13 @@ class Launcher:
         self._launches: dict[Hashable, Launch] = scratch.views.setdefault(name, {})
         self._frees = engine.frees
 
-    def get(self, *parts: Part) -> Launch:
+    def cached(self, key: Hashable) -> Launch | None:
+        """The launch of a single part with this key, if it has been prepared and none of its buffers has moved."""
+        return self._launches.get(key) if self._frees == self._engine.frees else None
+
+    def get(self, *parts: LaunchPart) -> Launch:
         key = parts[0].key if len(parts) == 1 else tuple([part.key for part in parts])
-        if self._frees == self._engine.frees and (launch := self._launches.get(key)):
+        if launch := self.cached(key):
             return launch
         while True:
             if self._frees != self._engine.frees or len(self._launches) >= REMEMBERED:
@@ -85,7 +89,8 @@ class Launcher:
                     earlier.append(own)
             if self._frees == self._engine.frees:  # or else a buffer grew after its address had been taken
                 run = self._engine.prepare(operations, send, receive)
-                launch = self._launches[key] = Launch(arrays, earlier[-1], run, list(bindings[-1].outputs))
+                by_node = {name: _merge_first_axes(arrays[-1][name]) for name in bindings[-1].outputs}
+                launch = self._launches[key] = Launch(arrays, earlier[-1], run, by_node)
                 return launch
 
     def _lay_out(
@@ -111,6 +116,10 @@ class Launcher:
             for step, own in enumerate(tensors[part]):
                 own[name] = Tensor(box.address + start + step * stride, shape, dtype)
         return box.view(end)
+
+
+def _merge_first_axes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1, *array.shape[2:])
 
 
 def _aligned(size: int) -> int:

@@ -8,9 +8,9 @@ import numpy as np
 from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import Run, Tensor
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Wanted
+from seqdraft.runtime.model.block import WantedOutputs
 from seqdraft.runtime.model.head import Head, HeadCall
-from seqdraft.runtime.model.launch import Arrays, Binding, Launcher, Part, Tensors, specs_of
+from seqdraft.runtime.model.launch import Arrays, Binding, Launcher, LaunchPart, Tensors, specs_of
 
 
 def verifier_head(batch: Batch) -> Head:
@@ -35,7 +35,7 @@ class ShortlistHead(Head):
         if not self.batch.bundle.manifest.architecture.audio:  # speech nearly always wants probabilities
             self.batch.engine.load(self.batch.graphs["shortlist"])
 
-    def edits_on_host(self, wanted: Wanted) -> bool:
+    def edits_on_host(self, wanted: WantedOutputs) -> bool:
         return not (wanted.confidence or wanted.logprobs or wanted.top_k or wanted.logits)
 
     def chain(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
@@ -49,14 +49,14 @@ class ShortlistHead(Head):
         ranked, scores, proved = outputs["ranked"], outputs["ranked_scores"], outputs["proved"][:, 0].tolist()
         ids = ranked[:, 0].tolist()
         for node, edits in call.listed:
-            if edits.lifts():
+            if edits.may_raise():
                 proved[node] = False
             elif edits.touches(ids[node]):  # no id outside the list can pass the last score in it
                 order, edited = edits.rerank(ranked[node].tolist(), scores[node])
                 ids[node], proved[node] = int(ranked[node, order[0]]), edited[0] > scores[node, -1]
         if not all(proved):
             unproved, listed = [node for node, sure in enumerate(proved) if not sure], dict(call.listed)
-            exact = self._exactly(unproved, hidden)
+            exact = self._full_precision(unproved, hidden)
             self.check(exact["not_finite"])
             for node, logits in zip(unproved, exact["logits"][0], strict=True):
                 if node in listed:
@@ -67,11 +67,11 @@ class ShortlistHead(Head):
     def logits(self, node: int, tensors: Tensors) -> np.ndarray:
         if "logits" in tensors:
             return super().logits(node, tensors)
-        return self._exactly([node], tensors["hidden"])["logits"][0, 0].copy()
+        return self._full_precision([node], tensors["hidden"])["logits"][0, 0].copy()
 
-    def _exactly(self, nodes: Sequence[int], hidden: Tensor) -> Arrays:
+    def _full_precision(self, nodes: Sequence[int], hidden: Tensor) -> Arrays:
         """The fp32 head's outputs at some nodes of the latest call, each [1, nodes, ...]."""
-        (arrays,), _, run, _ = self._launcher.get(Part(len(nodes), partial(self._bind, len(nodes))))
+        (arrays,), _, run, _ = self._launcher.get(LaunchPart(len(nodes), partial(self._bind, len(nodes))))
         arrays["hidden"][0] = self.batch.engine.download(hidden.view(nodes[-1] + 1, hidden.shape[-1]))[nodes]
         run()
         return arrays

@@ -7,11 +7,11 @@ from typing import Any
 
 from seqdraft.bundle.manifest import Task
 from seqdraft.errors import Option, OptionError
-from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.rules.callbacks import Callbacks, Observer
-from seqdraft.runtime.rules.rules import Shared
-from seqdraft.runtime.rules.stops import StopStrings
-from seqdraft.runtime.rules.tables import Tables
+from seqdraft.runtime.drafters.base import DrafterSet
+from seqdraft.runtime.processors.callbacks import Callbacks, Observer
+from seqdraft.runtime.processors.logits import SharedProcessors
+from seqdraft.runtime.processors.stops import StopStrings
+from seqdraft.runtime.processors.tables import TokenTables
 from seqdraft.runtime.session import Session
 from seqdraft.runtime.settings.groups import Settings
 from seqdraft.runtime.settings.options import CALLBACKS, RUNNING, whole_number
@@ -29,10 +29,10 @@ class Request(ABC):
         self,
         session: Session,
         options: Mapping[str, Any],
-        planner_for: Callable[[Any], Planner | None] = lambda _: None,
+        load_drafters: Callable[[Any], DrafterSet | None] = lambda _: None,
         observer: Observer | None = None,
     ) -> None:
-        session.scheduler.check_open()
+        session.dispatcher.check_open()
         self.session, self.options, self.manifest = session, options, session.bundle.manifest
         if (task := self.manifest.architecture.task) != self.task:
             raise OptionError(f"{self.manifest.origin.model} reads {task}, not {self.task}. {INSTEAD[task]}")
@@ -49,10 +49,10 @@ class Request(ABC):
             raise OptionError(
                 Option("guess"), " cannot be combined with ", Option("drafter", drafter), ". Use auto or input."
             )
-        self.planner = None if self.block_size == 0 else planner_for(drafter)
+        self.drafters = None if self.block_size == 0 else load_drafters(drafter)
         strings, seconds, engine = settings.stopping.strings, settings.stopping.max_time, session.engine
-        self.shared = Shared(
-            Tables(settings.constraints),
+        self.shared = SharedProcessors(
+            TokenTables(settings.constraints),
             StopStrings(strings, session.text.spelt) if strings else None,
             None if seconds is None else time.monotonic() + seconds,  # opening a drafter is not counted
             callbacks or None,
@@ -75,7 +75,7 @@ class Request(ABC):
         """The caller's own code has raised this."""
 
     def _block_size(self) -> int | None:
-        """None leaves it to the planner."""
+        """None leaves it to the speculator."""
         most = self.session.batch.max_block
         if (block_size := whole_number("block_size", self.options.get("block_size"), 0)) and block_size > most:
             raise OptionError(

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Self
 
 from seqdraft.errors import Option, OptionError
-from seqdraft.runtime.loop import Job
+from seqdraft.runtime.dispatcher import Dispatcher
 from seqdraft.runtime.request.text import TextRequest
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.scheduler import Scheduler
+from seqdraft.runtime.scheduler import Job
 
 Collect = Callable[[], list[Result]]  # a finished request's results
 
@@ -25,7 +25,7 @@ class Pieces:
     """Cuts one request's output into pieces of text, as it is written."""
 
     def __init__(self, request: TextRequest, collect: Collect) -> None:
-        self.job, self.scheduler, self._request = request.job, request.session.scheduler, request
+        self.job, self.dispatcher, self._request = request.job, request.session.dispatcher, request
         self._collect = collect  # it also keeps the Generator alive, which closes itself when it is dropped
         for name, group in (("num_beams", request.settings.beams), ("num_return_sequences", request.settings.report)):
             if getattr(group, name) > 1:
@@ -99,9 +99,9 @@ class Stream(BaseStream, Iterator[Piece]):
         pieces = self._pieces
         if not self._started:
             self._started = True
-            pieces.scheduler.submit(pieces.job)
+            pieces.dispatcher.submit(pieces.job)
         while pieces.open:
-            pieces.scheduler.run(pieces.job, pieces.has_news)
+            pieces.dispatcher.run(pieces.job, pieces.has_news)
             if (piece := pieces.take()) is not None:
                 return piece
         raise StopIteration
@@ -119,7 +119,7 @@ class AsyncStream(BaseStream, AsyncIterator[Piece]):
             if self._pieces is None and not self._closed:
                 self._pieces = await asyncio.to_thread(self._prepared) if callable(self._prepared) else self._prepared
                 self._pieces.job.cancelled |= self._closed
-                self._news = _watch(self._pieces.scheduler, self._pieces.job, every_step=True)
+                self._news = _watch(self._pieces.dispatcher, self._pieces.job, every_step=True)
             while (pieces := self._pieces) and pieces.open:
                 await self._news.wait()
                 self._news.clear()
@@ -142,24 +142,24 @@ class AsyncStream(BaseStream, AsyncIterator[Piece]):
         self.close()
 
 
-def finish(scheduler: Scheduler, job: Job) -> None:
+def finish(dispatcher: Dispatcher, job: Job) -> None:
     try:
-        scheduler.submit(job)
-        scheduler.run(job)
+        dispatcher.submit(job)
+        dispatcher.run(job)
     finally:
         job.cancelled = True
 
 
-async def finished(scheduler: Scheduler, job: Job) -> None:
+async def finished(dispatcher: Dispatcher, job: Job) -> None:
     try:
-        await _watch(scheduler, job, every_step=False).wait()
+        await _watch(dispatcher, job, every_step=False).wait()
         if job.error is not None:
             raise job.error
     finally:
         job.cancelled = True
 
 
-def _watch(scheduler: Scheduler, job: Job, every_step: bool) -> asyncio.Event:
+def _watch(dispatcher: Dispatcher, job: Job, every_step: bool) -> asyncio.Event:
     """Start a job in the background. The event is set when it is over, and after each of its steps if asked."""
     news, loop = asyncio.Event(), asyncio.get_running_loop()
 
@@ -168,5 +168,5 @@ def _watch(scheduler: Scheduler, job: Job, every_step: bool) -> asyncio.Event:
             with suppress(RuntimeError):  # the event loop has closed, so nobody is waiting
                 loop.call_soon_threadsafe(news.set)
 
-    scheduler.submit(job, tell)
+    dispatcher.submit(job, tell)
     return news

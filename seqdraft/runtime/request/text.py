@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, Self
 
 from seqdraft.errors import InputError, Option, OptionError
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.loop import BATCH_SIZE, BATCH_TOKENS, Job
+from seqdraft.runtime.model.batch import BATCH_SIZE
+from seqdraft.runtime.processors.logits import LogitsProcessors
 from seqdraft.runtime.request.inputs import Item, Reader, Tokenised, is_blank, one_each
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.result import Result
-from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules.rules import Rules
+from seqdraft.runtime.row import RowState
+from seqdraft.runtime.scheduler import BATCH_TOKENS, Job
 from seqdraft.runtime.search.base import Hypothesis, Search
 from seqdraft.runtime.search.choice import open_search
 from seqdraft.runtime.search.sampling import noise_key
@@ -48,7 +49,7 @@ class TextRequest(Request):
             each = ((block or self.session.batch.max_block) + 1) * self.manifest.architecture.decoder.vocab_size
             if MOST_LOGITS // each < BATCH_SIZE:
                 size, tokens = max(1, MOST_LOGITS // each), tokens or BATCH_TOKENS
-        self.job = Job(self._searches(items), self.planner, block, size, tokens)
+        self.job = Job(self._searches(items), self.drafters, block, size, tokens)
         return self
 
     def _read(self, given: dict[str, Any]) -> Settings:
@@ -71,7 +72,7 @@ class TextRequest(Request):
         return drafter in ("auto", "input")
 
     def _searches(self, items: Sequence[Item]) -> list[Search]:
-        drafting, fixed_block = self.planner is not None, self.block_size is not None
+        drafting, fixed_block = self.drafters is not None, self.block_size is not None
         settings = self.settings
         prefixes = one_each(self.options.get("target_prefix"), "target_prefix", len(items))
         guesses = one_each(self.options.get("guess"), "guess", len(items))
@@ -89,8 +90,8 @@ class TextRequest(Request):
                 guide = (*_led(lead, copied), *ends[:1])
             searches: list[Search] = []
             for _ in range(1 if settings.beams.num_beams > 1 else settings.report.num_return_sequences):
-                rules = Rules(settings, self._capacity, source.ids, forced, self.shared, index)
-                row = Row(source.ids, guide, rules.opening(drafting), fixed_block, rules)
+                processors = LogitsProcessors(settings, self._capacity, source.ids, forced, self.shared, index)
+                row = RowState(source.ids, guide, processors.opening(drafting), fixed_block, processors)
                 searches.append(open_search(row, settings, self._noise_key(source.ids)))
             lacking = self._lacking(text and self.reader.prefix + text, source.ids, target=False)
             self.inputs.append(Input(text, source, searches, lacking, self._lacking(prefix, forced, target=True)))
@@ -138,7 +139,7 @@ class TextRequest(Request):
             text=text,
             token_ids=list(hypothesis.output),
             steps=search.steps,
-            finish_reason=search.row.rules.finish_reason(hypothesis.output),
+            finish_reason=search.row.processors.finish_reason(hypothesis.output),
             truncated=given.source.truncated,
             lossy=self.settings.acceptance.lossy,
             logprobs=list(hypothesis.logprobs) if self.settings.report.logprobs else None,

@@ -1,16 +1,16 @@
-"""A search is one input's decoding state. It builds each step's block, and accepts tokens from the verdict."""
+"""A search is one input's decoding state. It builds each step's block, and accepts tokens from the model's output."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from seqdraft.runtime.draft import DeviceDraft, Draft
+from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.model.batch import UNLIMITED, Batch
-from seqdraft.runtime.model.block import BEST, Block, Wanted
-from seqdraft.runtime.model.decoder import Decoder, Verdict
+from seqdraft.runtime.model.batch import Batch
+from seqdraft.runtime.model.block import BEST, Block, WantedOutputs
+from seqdraft.runtime.model.output import ModelOutput
 from seqdraft.runtime.result import Step
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.row import RowState
 
 
 class Hypothesis(NamedTuple):
@@ -22,48 +22,41 @@ class Hypothesis(NamedTuple):
 class Search(ABC):
     """One input on its way through the loop, in one row. It is finished once it has `hypotheses`, best first."""
 
-    def __init__(self, row: Row, wanted: Wanted = BEST) -> None:
+    takes_drafts = True
+
+    def __init__(self, row: RowState, wanted: WantedOutputs = BEST) -> None:
         self.row, self.wanted = row, wanted
-        # For the next block: none, or one for each output that is going on.
-        self.drafts: Sequence[Draft] = ()
-        self.device_drafts: Sequence[DeviceDraft] = ()
-        self.steps = 0
+        self.speculation: Any = None  # the `Speculation` of the search's call, or None for no drafts
+        self.steps = 0  # the forward passes whose output the search has used
         self.logprobs: list[float] = []  # of the row's output so far, where they are asked for
         self.trace: list[Step] = []
         self.hypotheses: list[Hypothesis] = []
 
     @abstractmethod
-    def block(self, batch: Batch) -> Block:
-        """The tokens for the next call. It uses up the drafts."""
+    def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
+        """The tokens for the next forward pass. `drafts` is empty, or has a draft for each beam."""
 
     @abstractmethod
-    def advance(self, verdict: Verdict) -> None: ...
+    def accept(self, model_output: ModelOutput) -> None:
+        """Extend the output by the drafted tokens that the model agrees with, and by the model's next token."""
 
     @property
     def over(self) -> bool:
         return bool(self.hypotheses)
 
     def leading(self) -> Ids:
-        """The output so far, or the best of them."""
+        """The output so far. With beams, this is the best beam's output."""
         return self.row.output
 
     def greedy_steps(self) -> int:
-        """How many greedy steps in one launch it could use. 0 if it must see the host after each."""
+        """How many more tokens the search may choose by argmax alone. 0 if the host must make every choice."""
         return 0
 
-    def takes_device_drafts(self) -> bool:
-        """Whether the host can apply its rules afterwards, to tokens that it had not seen."""
+    def takes_unchecked_tokens(self) -> bool:
+        """Whether the logits processors can be checked after a pass, at nodes whose tokens were unknown before it."""
         return False
 
     def release(self) -> None:
-        """Let go of all but the results. A large job holds its finished searches until its last."""
+        """Free everything but the results, since a large job holds its finished searches until its last one ends."""
         self.row.state.clear()
         self.row.slot.forget_drafts()
-
-
-def greedy_launch(decoder: Decoder, searches: Sequence[Search], most: int = UNLIMITED) -> tuple[int, float]:
-    """-> the greedy steps for one launch, or 0 if a search needs the host, and their rate against single steps"""
-    if len(decoder.multistep.counts) == 1 or decoder.observer:
-        return 0, 1.0
-    usable = [search.greedy_steps() for search in searches]
-    return decoder.multistep.best(decoder.batch.size, min(most, max(usable))) if min(usable) else (0, 1.0)

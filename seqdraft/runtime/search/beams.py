@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.runtime.draft import Draft
+from seqdraft.runtime.draft import Draft, has_placeholders
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Block, Wanted
-from seqdraft.runtime.model.decoder import Verdict
+from seqdraft.runtime.model.block import Block, WantedOutputs
 from seqdraft.runtime.model.launch import Arrays
-from seqdraft.runtime.row import Row
-from seqdraft.runtime.rules.edits import Edits
-from seqdraft.runtime.rules.logarithms import log_softmax
+from seqdraft.runtime.model.output import ModelOutput
+from seqdraft.runtime.processors.edits import LogitEdits
+from seqdraft.runtime.processors.logarithms import log_softmax
+from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.base import Hypothesis, Search
 from seqdraft.runtime.search.branches import BranchBlock, Branches, Node
 from seqdraft.runtime.settings.groups import Beams
 
-FOR_BEAMS = Wanted(logprobs=True, mass=True, beams=True)
+FOR_BEAMS = WantedOutputs(logprobs=True, mass=True, beams=True)
 
 
 class Beam(NamedTuple):
@@ -42,10 +42,10 @@ class Followers(NamedTuple):
 
 
 class BeamSearch(Search):
-    def __init__(self, row: Row, wanted: Wanted, options: Beams) -> None:
+    def __init__(self, row: RowState, wanted: WantedOutputs, options: Beams) -> None:
         super().__init__(row, wanted)
         self.options, self.branches = options, Branches(row)
-        node = Node(None, row.rules.start)
+        node = Node(None, row.processors.start)
         for token in row.output:
             node = node.child(token)
         node.output = row.output
@@ -53,8 +53,8 @@ class BeamSearch(Search):
         self.finished: list[Hypothesis] = []
         self.margin = math.inf  # at the latest level, between the last beam that went on and the first that did not
         # Enough that every beam goes on even if each offers every end token.
-        self._count = options.num_beams * max(2, 1 + len(row.rules.ends))
-        self.lanes: dict[int, Row] = {}
+        self._count = options.num_beams * max(2, 1 + len(row.processors.ends))
+        self.lanes: dict[int, RowState] = {}
         self.passed: list[list[Ids]] = []  # the beams of each level that the latest verdict led through
 
     @property
@@ -65,7 +65,7 @@ class BeamSearch(Search):
     def leading(self) -> Ids:
         return self.beams[0].node.output or ()
 
-    def beam_rows(self) -> list[Row]:
+    def beam_rows(self) -> list[RowState]:
         """The beams as rows, for a drafter."""
         rows = []
         for _, node, lane in self.beams:
@@ -79,25 +79,27 @@ class BeamSearch(Search):
         live = [beam.node for beam in self.beams]
         self.branches.make_room(batch, live, next(node for node in live if node.scores is None))
 
-    def block(self, batch: Batch) -> Block:
+    def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
         self.make_room(batch)
-        drafts, on_device, self.drafts, self.device_drafts = self.drafts, self.device_drafts, (), ()
-        needed = dict.fromkeys(beam.node for beam in self.beams if beam.node.scores is None)
-        drafted = [node for beam, draft in zip(self.beams, drafts, strict=False) for node in _grown(beam.node, draft)]
-        drafted = sorted((node for node in drafted if node.scores is None), key=lambda node: node.position)
-        deferred = zip([beam.node for beam in self.beams], on_device, strict=False)
-        return self.branches.block(batch, self.wanted, list(needed), drafted, deferred)
+        needed = list(dict.fromkeys(beam.node for beam in self.beams if beam.node.scores is None))
+        pairs = [(beam.node, draft) for beam, draft in zip(self.beams, drafts, strict=False)]
+        if any(map(has_placeholders, drafts)):
+            return self.branches.block(batch, self.wanted, needed, (), pairs)
+        drafted = [node for root, draft in pairs for node in _grown(root, draft) if node.scores is None]
+        return self.branches.block(batch, self.wanted, needed, sorted(drafted, key=lambda node: node.position), ())
 
-    def takes_device_drafts(self) -> bool:
+    def takes_unchecked_tokens(self) -> bool:
         """The host can apply edits to a node's list of candidates, but not to the total of all its scores."""
-        rules = self.row.rules
-        return self.wanted.logits or not (rules.exact or (self.options.renormalize_logits and rules.edits(self.level)))
+        processors = self.row.processors
+        return self.wanted.logits or not (
+            processors.renormalizes or (self.options.renormalize_logits and processors.may_edit(self.level))
+        )
 
-    def advance(self, verdict: Verdict) -> None:
-        self.passed = []
-        self._record(verdict)
+    def accept(self, model_output: ModelOutput) -> None:
+        self.steps, self.passed = self.steps + 1, []
+        self._record(model_output)
         self.catch_up()
-        if not self.hypotheses and self.row.slot.filled > (batch := verdict.decoder.batch).last_start:
+        if not self.hypotheses and self.row.slot.filled > (batch := model_output.batch).last_start:
             self.make_room(batch)  # now, since others write or reserve past its end before its next block
 
     def release(self) -> None:
@@ -109,13 +111,13 @@ class BeamSearch(Search):
         while not self.hypotheses and all(beam.node.scores is not None for beam in self.beams):
             self._next_level()
 
-    def _record(self, verdict: Verdict) -> None:
-        block, arrays, forced = verdict.block, verdict.arrays, self.row.rules.forced
+    def _record(self, model_output: ModelOutput) -> None:
+        block, arrays, forced = model_output.block, model_output.arrays, self.row.processors.forced
         assert isinstance(block, BranchBlock)
         if on_host := block.wanted.logits:
-            every: Sequence[object] = [verdict.logits(index).copy() for index in range(len(block.nodes))]
+            every: Sequence[object] = [model_output.logits(index).copy() for index in range(len(block.nodes))]
         else:
-            nodes = slice(verdict.first, verdict.first + len(block.nodes))
+            nodes = slice(model_output.first, model_output.first + len(block.nodes))
             ids, scores, logprobs = (
                 arrays[name][nodes, : self._count] for name in ("top_ids", "top_scores", "top_logprobs")
             )
@@ -123,10 +125,16 @@ class BeamSearch(Search):
             scores = scores - np.log(np.where(mass > 0, mass, 1)) if self.options.renormalize_logits else scores.copy()
             every = list(map(Followers, ids.tolist(), scores, logprobs.tolist()))
         for index, (node, record) in enumerate(zip(block.nodes, every, strict=True)):
-            if node.scores is not None or (index >= block.known and node.output is None):  # it was read twice
+            if node.scores is not None or (
+                index >= model_output.known_nodes and node.output is None
+            ):  # it was read twice
                 continue
-            place = verdict.first + index
-            if index >= block.known and not on_host and (edits := self.row.rules.edits_after(node.output or ())):
+            place = model_output.first + index
+            if (
+                index >= model_output.known_nodes
+                and not on_host
+                and (edits := self.row.processors.edits_after(node.output or ()))
+            ):
                 record = self._edited(edits, arrays, place)
             if (token := forced.get(node.position)) is not None:
                 value = float(log_softmax(np.asarray(record))[token] if on_host else arrays["target_logprobs"][place])
@@ -137,19 +145,19 @@ class BeamSearch(Search):
             if record is None and node.parent:  # if a beam comes this way, it is scored again with its edits
                 del node.parent.children[node.token]
 
-    def _edited(self, edits: Edits, arrays: Arrays, place: int) -> Followers | None:
+    def _edited(self, edits: LogitEdits, arrays: Arrays, place: int) -> Followers | None:
         """For a node that was scored without its edits. None if an id outside its candidates could now be wanted."""
         ids, scores = arrays["top_ids"][place], arrays["top_scores"][place]
         order, edited = edits.rerank(ids.tolist(), scores)
         best = order[: self._count]
-        if edits.lifts() or not edited[len(best) - 1] > scores[-1]:
+        if edits.may_raise() or not edited[len(best) - 1] > scores[-1]:
             return None
         return Followers(ids[best].tolist(), edited[: self._count], arrays["top_logprobs"][place, best].tolist())
 
     def _followers(self, node: Node) -> Followers:
         if isinstance(node.scores, np.ndarray):  # the rules run on the host, and only for what is really reached
             logprobs = log_softmax(node.scores)
-            scores = self.row.rules.process(node.output or (), logprobs)
+            scores = self.row.processors.process(node.output or (), logprobs)
             scores = log_softmax(scores) if self.options.renormalize_logits and scores.max() > -np.inf else scores
             best = np.argpartition(-scores, min(self._count, len(scores)) - 1)[: self._count]
             best = best[np.lexsort((best, -scores[best]))]
@@ -158,7 +166,7 @@ class BeamSearch(Search):
         return followers
 
     def _next_level(self) -> None:
-        width, rules, beams = self.options.num_beams, self.row.rules, self.beams
+        width, processors, beams = self.options.num_beams, self.row.processors, self.beams
         followers = [self._followers(beam.node) for beam in beams]
         each = len(followers[0].ids)  # the beams are equally long, so a token is forced after all of them or none
         so_far = np.array([[beam.total] for beam in beams], np.float32)  # in float32, as transformers adds them
@@ -176,7 +184,7 @@ class BeamSearch(Search):
             parent, place = divmod(index, each)
             node = beams[parent].node.child(followers[parent].ids[place])
             node.logprob = followers[parent].logprobs[place]
-            if not rules.finished(node.output or ()):
+            if not processors.finished(node.output or ()):
                 running.append(Beam(flat[index], node, beams[parent].lane))
             elif rank < width:
                 self._finish(flat[index], node)
@@ -198,7 +206,7 @@ class BeamSearch(Search):
         self.finished = sorted(self.finished, key=lambda hypothesis: -(hypothesis.score or 0))[: self.options.num_beams]
 
     def _score(self, total: float, length: int) -> float:
-        new = max(1, length - len(self.row.rules.prefix))  # a forced prefix can be the whole output
+        new = max(1, length - len(self.row.processors.prefix))  # a forced prefix can be the whole output
         return float(total / new**self.options.length_penalty)
 
     def _settled(self, best: Beam) -> bool:
@@ -207,7 +215,7 @@ class BeamSearch(Search):
         if len(self.finished) < options.num_beams:
             return False
         may_grow = options.early_stopping == "never" and options.length_penalty > 0
-        possible = self._score(best.total, self.row.rules.limit if may_grow else best.node.position)
+        possible = self._score(best.total, self.row.processors.limit if may_grow else best.node.position)
         return options.early_stopping is True or possible <= (self.finished[-1].score or 0)
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from seqdraft.runtime.draft import DeviceDraft
+from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Block, Wanted
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.model.block import Block, WantedOutputs
+from seqdraft.runtime.row import RowState
 
 # Places that are filled between one clearing of dead branches and the next. Attention reads them meanwhile.
 # Where keys cannot be moved, clearing means reading the live branches again, so it waits longer.
@@ -47,20 +47,16 @@ class BranchBlock(Block):
     __slots__ = ("_parents", "_positions", "nodes")
 
     def __init__(
-        self, row: Row, nodes: Sequence[Node], start: int, ancestry: np.ndarray, wanted: Wanted, deferred: Ids
+        self, row: RowState, nodes: Sequence[Node], start: int, ancestry: np.ndarray, wanted: WantedOutputs
     ) -> None:
-        """`ancestry` [2, places] has each place's position and its parent's place.
-
-        The last of `nodes` are the `deferred` ones.
-        """
-        known = tuple([node.token for node in nodes[: len(nodes) - len(deferred)]])
-        super().__init__(row, known, start, 0, wanted, deferred)
+        """`ancestry` [2, places] has each cache place's position in the output, and its parent's place."""
+        super().__init__(row, tuple([node.token for node in nodes]), start, 0, wanted)
         self.nodes, (self._positions, self._parents) = nodes, ancestry
 
-    def fill_in(self, drafted: Sequence[int]) -> None:
-        """A node joins the tree unless that has its token already. It then has no output, and nor has any below it."""
-        super().fill_in(drafted)
-        for node, token in zip(self.nodes[self.known :], self.tokens[self.known :], strict=True):
+    def resolve(self, known: int, tokens: Ids) -> None:
+        """Attach the nodes to the tree. A duplicate of an existing child stays detached, and so has no `output`."""
+        super().resolve(known, tokens)
+        for node, token in zip(self.nodes[known:], tokens, strict=True):
             node.token, parent = token, node.parent
             if parent and parent.output is not None and parent.children.setdefault(token, node) is node:
                 node.output = (*parent.output, token)
@@ -72,8 +68,8 @@ class BranchBlock(Block):
     def outputs(self) -> Iterator[tuple[int, Ids]]:
         return ((index, node.output) for index, node in enumerate(self.nodes) if node.output is not None)
 
-    def target(self, node: int) -> int:
-        return self.row.rules.forced.get(self.nodes[node].position, 0)
+    def target(self, node: int, known: int) -> int:
+        return self.row.processors.forced.get(self.nodes[node].position, 0)
 
     def mark(self, distances: np.ndarray) -> None:
         count, end = len(self.nodes), self.start + len(self.nodes)
@@ -91,14 +87,14 @@ class BranchBlock(Block):
 class Branches:
     """Which node lies at each place of a row's cache."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: RowState) -> None:
         self.row = row
         self._nodes: list[Node] = []
         self._ancestry = np.zeros((2, 256), np.int32)  # each place's position, and its parent's place
         self._settled = 0  # places at the start that hold a chain, which every live branch goes through
         self._cleared = 0  # places in use after the latest clearing
 
-    def beyond(self, row: Row) -> "Branches":
+    def beyond(self, row: RowState) -> "Branches":
         """The same cache for a stand-in row, which writes only past the places in use and never clears any."""
         other = Branches(row)
         other._nodes, other._ancestry = self._nodes.copy(), self._ancestry.copy()
@@ -108,10 +104,10 @@ class Branches:
     def block(
         self,
         batch: Batch,
-        wanted: Wanted,
+        wanted: WantedOutputs,
         needed: Sequence[Node],
         drafted: Iterable[Node],
-        on_device: Iterable[tuple[Node, DeviceDraft]],
+        placeholders: Iterable[tuple[Node, Draft]],
     ) -> BranchBlock:
         """As many as fit of the `needed` nodes with any ancestors that the cache lacks, and then of the drafts."""
         start, most = len(self._nodes), batch.max_block + 1
@@ -124,16 +120,14 @@ class Branches:
         for node in drafted:
             if len(self._nodes) < start + most and node.place < 0 and node.parent and node.parent.place >= 0:
                 self._add(node)
-        deferred: list[int] = []
-        for root, draft in on_device:
+        for root, draft in placeholders:
             nodes = [root]
-            for place, index in zip(draft.places, draft.parents, strict=True):
-                nodes.append(node := Node(nodes[index + 1], 0))
+            for token, index in zip(draft.tokens, draft.tree(), strict=True):
+                nodes.append(node := Node(nodes[index + 1], token))
                 if len(self._nodes) < start + most and nodes[index + 1].place >= 0:
                     self._add(node)
-                    deferred.append(place)
         self.row.slot.keep(len(self._nodes))
-        return BranchBlock(self.row, self._nodes[start:], start, self._ancestry, wanted, tuple(deferred))
+        return BranchBlock(self.row, self._nodes[start:], start, self._ancestry, wanted)
 
     def make_room(self, batch: Batch, live: Sequence[Node], first: Node) -> None:
         """Clear dead branches when they have piled up. If the live ones do not fit, only `first`'s stays."""

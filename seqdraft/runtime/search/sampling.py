@@ -9,9 +9,9 @@ import hashlib
 import numpy as np
 
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.model.decoder import Verdict
-from seqdraft.runtime.rules.logarithms import log_softmax
-from seqdraft.runtime.search.acceptance import Exact
+from seqdraft.runtime.model.output import ModelOutput
+from seqdraft.runtime.processors.logarithms import log_softmax
+from seqdraft.runtime.search.acceptance import GreedyAcceptance
 from seqdraft.runtime.settings.groups import Sampling
 
 GOLDEN, LAST_SHIFT, SPARE_BITS = np.array([0x9E3779B97F4A7C15, 31, 12], np.uint64)
@@ -23,21 +23,23 @@ def noise_key(seed: int, source: Ids | bytes, repeat: int) -> int:
     return int.from_bytes(hashlib.sha256(repr((seed, tuple(source), repeat)).encode()).digest()[:8])
 
 
-class Sampled(Exact):
-    keep = Exact.walk
+class SampledAcceptance(GreedyAcceptance):
+    keep = GreedyAcceptance.walk
 
     def __init__(self, options: Sampling, key: int) -> None:
         self._options, self._key = options, key
 
-    def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
-        row, arrays, place = verdict.block.row, verdict.arrays, verdict.first + node
-        if verdict.block.wanted.top_k and not (arrays["tied"][place] and arrays["top_scores"][place, -1] > -np.inf):
+    def choose(self, model_output: ModelOutput, node: int, output: Ids) -> int:
+        row, arrays, place = model_output.block.row, model_output.arrays, model_output.first + node
+        if model_output.block.wanted.top_k and not (
+            arrays["tied"][place] and arrays["top_scores"][place, -1] > -np.inf
+        ):
             ids, scores = arrays["top_ids"][place], arrays["top_scores"][place]
             if self._options.top_p < 1:  # which cuts between tied ids by their order
                 ids, scores = ids[order := np.argsort(ids)], scores[order]
             scores = scores.astype(np.float64)
         else:
-            scores = row.rules.process(output, verdict.logits(node).astype(np.float64))
+            scores = row.processors.process(output, model_output.logits(node).astype(np.float64))
             ids = np.arange(len(scores))
         ids, scores = candidates(self._options, ids, scores)
         return int(ids[(scores + _gumbel(self._key, len(output), ids)).argmax()])

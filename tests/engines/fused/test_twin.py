@@ -50,7 +50,7 @@ def test_weights_beyond_fp16_make_it_bf16(tmp_path, emulated):
     emulated.device.emulator.start("bf16")
     with emulated.open(path, "cuda") as generator:
         assert tiny.ids(generator.generate(SOURCES, drafter="twin", **OPTIONS)) == on_cpu(path)
-        assert session_of(generator).planners.batches[0].bundle.manifest.precision == "bf16"
+        assert session_of(generator).batch.draft_models[0].bundle.manifest.precision == "bf16"
 
 
 @pytest.mark.parametrize("room", [True, False])
@@ -66,7 +66,7 @@ def test_running_out_of_memory_costs_only_the_drafts(fused_bundle, emulated, cap
     path = fused_bundle("short", "fp32")
     with caplog.at_level(logging.INFO, "seqdraft"), emulated.open(path, "cuda") as generator:
         generator.generate(SOURCES[0], drafter="twin", block_size=4, **OPTIONS)
-        own = session_of(generator).planners.batches[0]
+        own = session_of(generator).batch.draft_models[0]
         own.clear()
         emulated.device.bytes = emulated.device.bytes - own.engine.free_memory() + 1024
         results = generator.generate(SOURCES[0], drafter="twin", block_size=4, **OPTIONS)

@@ -35,7 +35,7 @@ def steps(bundle, searches, device="cuda"):
     """For each search, the counts of a warm call, and of each step in it but the first."""
     answers = []
     with Generator(bundle, device) as generator:
-        verifier = session_of(generator).loop.verifier
+        verifier = session_of(generator).runner
         for options in searches:
             for _ in range(4):
                 marks = []

@@ -6,8 +6,8 @@ import pytest
 
 from seqdraft.generator import session_of
 from seqdraft.runtime.drafters.input import Alignment, InputDrafter
-from seqdraft.runtime.model.decoder import Decoder
-from seqdraft.runtime.row import Row
+from seqdraft.runtime.model.runner import ModelRunner
+from seqdraft.runtime.row import RowState
 from tests import tiny
 
 
@@ -48,8 +48,8 @@ def test_going_back_gives_what_starting_again_would():
 
 def test_edits_that_a_rejected_block_showed_are_in_the_next_draft(fresh):
     guide, changes, session = tuple(range(1, 16)), {2: 22, 7: 27, 12: 32}, session_of(fresh)
-    row = Row(guide, guide, (), True, SimpleNamespace(prefix=(), forced={}))
-    drafter = InputDrafter(session.loop.verifier, SimpleNamespace(starts_word=bool))
+    row = RowState(guide, guide, (), True, SimpleNamespace(prefix=(), forced={}))
+    drafter = InputDrafter(session.runner, SimpleNamespace(starts_word=bool))
     (first,) = drafter.draft([row], 20)
     row.output, row.rejected = (1, 22), (first.tokens[1:], [changes.get(token, token) for token in first.tokens[1:]])
     (second,) = drafter.draft([row], 20)
@@ -75,9 +75,9 @@ def test_the_first_draft_is_the_source_without_its_prefix(name, generator):
 
 
 def test_where_nodes_are_cheap_rival_matches_are_side_branches(fresh):
-    guide, verifier = (4, 9, 5, 6, 9, 7, 8), session_of(fresh).loop.verifier
+    guide, verifier = (4, 9, 5, 6, 9, 7, 8), session_of(fresh).runner
     drafter = InputDrafter(verifier, SimpleNamespace(starts_word=bool))
-    row = Row(guide, guide, (20, 9), False, SimpleNamespace(prefix=(), forced={}))
+    row = RowState(guide, guide, (20, 9), False, SimpleNamespace(prefix=(), forced={}))
     assert drafter.draft([row], 16)[0].parents is None
-    (draft,) = InputDrafter(Decoder(verifier.head, token_cost=0.005), drafter.text).draft([row], 16)
+    (draft,) = InputDrafter(ModelRunner(verifier.head, token_cost=0.005), drafter.text).draft([row], 16)
     assert {5, 7} <= {token for token, parent in zip(draft.tokens, draft.parents, strict=True) if parent == -1}

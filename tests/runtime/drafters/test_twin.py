@@ -8,7 +8,7 @@ import pytest
 from seqdraft import OptionError, export_bundle
 from seqdraft.export.graphs.cpu import outliers
 from seqdraft.generator import session_of
-from seqdraft.runtime.drafters.confidence import ByMargin
+from seqdraft.runtime.drafters.confidence import MarginEstimator
 from tests import tiny
 from tests.watching import engine_of, record_runs, watched
 
@@ -99,7 +99,7 @@ def test_heads_too_narrow_for_the_fused_operator(tmp_path):
 
 @pytest.mark.parametrize("scale", [0.02, 0.2])
 def test_the_noise_is_learnt(scale):
-    rng, noise = random.Random(0), ByMargin()
+    rng, noise = random.Random(0), MarginEstimator()
     for _ in range(600):
         margin = rng.expovariate(2)
         noise.learn([margin], [0], [rng.random() < 0.5 * math.exp(-margin / scale)])
@@ -108,7 +108,7 @@ def test_the_noise_is_learnt(scale):
 
 
 def test_the_twin_learns_its_noise_from_what_is_kept(fresh):
-    noise = session_of(fresh).planners.planner("twin").drafters[0].estimator
+    noise = session_of(fresh).drafter_loader.load("twin").members[0].estimator
     before = noise.chance(0.1)
     fresh.generate(TEXTS, drafter="twin", do_sample=True, seed=0)
     assert noise.chance(0.1) == before, "a sampled token says nothing about it"

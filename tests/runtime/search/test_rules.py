@@ -11,8 +11,8 @@ import transformers as tf
 
 from seqdraft import OptionError
 from seqdraft.generator import request_of
-from seqdraft.runtime.rules.history import History
-from seqdraft.runtime.rules.rules import CHEAP_EDITS
+from seqdraft.runtime.processors.history import History
+from seqdraft.runtime.processors.logits import CHEAP_EDITS
 from seqdraft.runtime.search.sampling import candidates
 from seqdraft.runtime.settings.groups import Sampling
 from tests import tiny
@@ -23,7 +23,7 @@ LIMIT = {"max_new_tokens": 20}
 
 
 def rules_for(generator, source, **options):
-    return request_of(generator, [source], options).job.waiting[0].row.rules
+    return request_of(generator, [source], options).job.waiting[0].row.processors
 
 
 def wandering(rng, tokens, steps, back=6):

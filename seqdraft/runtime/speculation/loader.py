@@ -1,4 +1,4 @@
-"""From a call's `drafter` argument to its planner, with the drafters and the smaller models that this takes."""
+"""From a call's `drafter` argument to its drafters, opening any draft models that they need."""
 
 import logging
 import threading
@@ -9,48 +9,45 @@ from typing import Any, NamedTuple
 from seqdraft.bundle.folder import DRAFTER_KINDS, WEIGHTS, Bundle
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError, SeqdraftError
-from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.drafters.lookahead import LookaheadDrafter
-from seqdraft.runtime.drafters.registry import KINDS
-from seqdraft.runtime.drafters.smaller_model import ModelDrafter, check_compatible
+from seqdraft.runtime.drafters.base import BaseDrafter, DrafterSet
+from seqdraft.runtime.drafters.smaller_model import SmallerModelDrafter, check_compatible
 from seqdraft.runtime.drafters.twin import HalfTwinDrafter
 from seqdraft.runtime.drafters.user import UserDrafter
-from seqdraft.runtime.loop import BATCH_SIZE, DrafterLoop
-from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.decoder import Decoder
-from seqdraft.runtime.planning.planner import Planner, caches_of
+from seqdraft.runtime.model.batch import BATCH_SIZE, Batch
+from seqdraft.runtime.model.runner import ModelRunner
+from seqdraft.runtime.model.shortlist import verifier_head
+from seqdraft.runtime.speculation.registry import KINDS, draft_loop
 from seqdraft.runtime.text.tokenizer import Text
 
 log = logging.getLogger("seqdraft")
 
-REMEMBERED = 8  # users' drafters whose record of acceptance is kept between calls
-SPARE = 1.5  # `auto` takes the twin on a GPU only if this many times what it and a full batch need is free
+REMEMBERED = 8  # the number of users' own drafters whose statistics are kept between calls
+SPARE = 1.5  # on a GPU, `auto` takes the twin only if this many times the memory for it and a full batch is free
 
 
 class Openers(NamedTuple):
-    """Passed in, since the runtime imports neither the backends nor the exporter."""
+    """Functions that the runtime is given, since it imports neither the backends nor the exporter."""
 
     engine: Callable[[Bundle], Engine]
     beside: Callable[[Bundle, Engine], Engine]  # opens another model on the same device as an engine
     half: Callable[[Bundle], Bundle]  # gives the same model in half precision
 
 
-class Planners:
-    """Makes each planner once, so that what it learns carries over from call to call."""
+class DrafterLoader:
+    """Makes each set of drafters once, so that what the speculator learns about the set outlasts a call."""
 
-    def __init__(self, verifier: Decoder, text: Text, openers: Openers) -> None:
+    def __init__(self, verifier: ModelRunner, text: Text, openers: Openers) -> None:
         self._verifier, self._batch, self._text, self._openers = verifier, verifier.batch, text, openers
         self._missing = {name: kind.missing(verifier.batch) for name, kind in KINDS.items()}
         self.available = tuple(name for name, reason in self._missing.items() if reason is None)
         self._lock = threading.Lock()
-        self._planners: dict[object, Planner] = {}
-        self._custom: dict[int, Planner] = {}
+        self._loaded: dict[object, DrafterSet] = {}  # by name, or by a smaller model's path
+        self._custom: dict[int, DrafterSet] = {}  # by the id of a user's object, with the latest used last
         self._half_twin: BaseDrafter | None = None
-        self.batches = verifier.batch.draft_models
 
-    def planner(self, drafter: Any) -> Planner | None:
-        """`drafter` is a name, a smaller model's bundle, a user's object, or a planner that is ready."""
-        if isinstance(drafter, Planner):
+    def load(self, drafter: Any) -> DrafterSet | None:
+        """`drafter` is a name, a smaller model's bundle, a user's object, or a set of drafters that is ready."""
+        if isinstance(drafter, DrafterSet):
             return drafter
         if isinstance(drafter, str) and drafter == "none":
             return None
@@ -58,14 +55,14 @@ class Planners:
             if not isinstance(drafter, str | Bundle):
                 return self._for_object(drafter)
             key = drafter if isinstance(drafter, str) else drafter.path
-            if key not in self._planners:
-                drafters = self._named(drafter) if isinstance(drafter, str) else [self._smaller_model(drafter)]
-                self._planners[key] = Planner(self._verifier, drafters)
-            return self._planners[key]
+            if key not in self._loaded:
+                members = self._named(drafter) if isinstance(drafter, str) else [self._smaller_model(drafter)]
+                self._loaded[key] = DrafterSet(members)
+            return self._loaded[key]
 
     def close(self) -> None:
-        while self.batches:
-            (batch := self.batches.pop()).scratch.forget_views()
+        while self._batch.draft_models:
+            (batch := self._batch.draft_models.pop()).scratch.forget_views()
             batch.engine.close()
             batch.bundle.release()
 
@@ -78,21 +75,21 @@ class Planners:
         if reason := self._missing.get(name):
             raise OptionError(reason)
         if name != "auto":
-            self._batch.check_fits(caches_of([drafter := self._make(name)]))
+            self._batch.check_fits(DrafterSet([drafter := self._make(name)]).caches)
             return [drafter]
-        # Each trained drafter reads every source that it might draft for, so `auto` takes only the best.
+        # A trained drafter encodes every source, whether it is asked or not, so `auto` takes only the best of them.
         lesser = [kind for kind in self.available if kind in DRAFTER_KINDS][1:]
         chosen: list[BaseDrafter] = []
         for kind in (kind for kind in self.available if kind not in lesser):
             if self._is_half_twin(kind) and not self._half_twin_fits():
                 continue
-            if self._batch.rows_with(caches_of([*chosen, drafter := self._make(kind)])):  # within max_cache_bytes
+            if self._batch.rows_with(DrafterSet([*chosen, drafter := self._make(kind)]).caches):
                 chosen.append(drafter)
         return chosen
 
     def _make(self, name: str) -> BaseDrafter:
         if not self._is_half_twin(name):
-            return self._with_loop(KINDS[name].make(self._verifier, self._text))
+            return KINDS[name].make(self._verifier, self._text)
         self._half_twin = self._half_twin or self._model(HalfTwinDrafter, self._openers.half(self._batch.bundle))
         return self._half_twin
 
@@ -100,7 +97,7 @@ class Planners:
         return name == "twin" and "twin" not in self._batch.graphs
 
     def _half_twin_fits(self) -> bool:
-        """It has half the weights and half the caches."""
+        """The twin needs half as much memory as the verifier, for its weights and for its caches."""
         batch = self._batch
         caches = batch.pool.row_bytes(batch.encoder.fields) * min(BATCH_SIZE, batch.max_rows)
         needed = SPARE * (batch.bundle.manifest.files[WEIGHTS].size / 2 + 1.5 * caches)
@@ -114,37 +111,30 @@ class Planners:
 
     def _smaller_model(self, bundle: Bundle) -> BaseDrafter:
         check_compatible(bundle, self._batch, self._text)
-        return self._model(ModelDrafter, bundle)
+        return self._model(SmallerModelDrafter, bundle)
 
-    def _model(self, kind: type[ModelDrafter], bundle: Bundle) -> BaseDrafter:
+    def _model(self, kind: type[SmallerModelDrafter], bundle: Bundle) -> BaseDrafter:
         with ExitStack() as stack:
             stack.callback((engine := self._openers.beside(bundle, self._batch.engine)).close)
             if kind is HalfTwinDrafter and engine.most_steps == 1:
                 raise OptionError(f"The twin needs our kernels, and it would run on {engine.kernels}. Use input.")
-            drafter = kind(self._verifier, self._text, Batch(engine, bundle, self._batch.max_cache_bytes))
-            self._batch.check_fits(caches_of([drafter]))
+            head = verifier_head(Batch(engine, bundle, self._batch.max_cache_bytes))
+            loop = draft_loop(ModelRunner(head, self._verifier.clock), self._text, kind.helpers)
+            drafter = kind(self._verifier, self._text, loop)
+            self._batch.check_fits(DrafterSet([drafter]).caches)
             bundle.check_weights()
             stack.pop_all()
         bundle.retain()
-        self.batches.append(drafter.own)
-        return self._with_loop(drafter)
-
-    def _with_loop(self, drafter: BaseDrafter) -> BaseDrafter:
-        if isinstance(drafter, LookaheadDrafter):
-            names = [name for name in drafter.helpers if not KINDS[name].missing(drafter.decoder.batch)][:2]
-            helpers = [KINDS[name].make(drafter.decoder, self._text) for name in names]
-            drafter.loop = DrafterLoop(drafter.decoder, Planner(drafter.decoder, helpers) if helpers else None)
-            drafter.encoders = [*(encoder for helper in helpers for encoder in helper.encoders), *drafter.encoders]
+        self._batch.draft_models.append(drafter.own)
         return drafter
 
-    def _for_object(self, drafter: Any) -> Planner:
+    def _for_object(self, drafter: Any) -> DrafterSet:
         if not callable(getattr(drafter, "draft", None)) or isinstance(drafter, type):
             raise OptionError(
                 Option("drafter"),
                 f" must be a name or an object with a method draft(rows, block_size), not {drafter!r}.",
             )
-        planner = self._custom.pop(id(drafter), None) or Planner(
-            self._verifier, [UserDrafter(self._verifier, self._text, drafter)], custom=True
-        )
-        self._custom = dict(list(self._custom.items())[1 - REMEMBERED :]) | {id(drafter): planner}
-        return planner
+        drafters = self._custom.pop(id(drafter), None)
+        drafters = drafters or DrafterSet([UserDrafter(self._verifier, self._text, drafter)], custom=True)
+        self._custom = dict(list(self._custom.items())[1 - REMEMBERED :]) | {id(drafter): drafters}
+        return drafters

@@ -13,7 +13,7 @@ from seqdraft.runtime.settings.options import as_tuple
 LARGEST_BIAS = 1e30  # stands in for infinity, so that scores stay finite
 
 
-class Tables:
+class TokenTables:
     def __init__(self, constraints: Constraints) -> None:
         self.ends = frozenset(as_tuple(constraints.eos_token_id))
         biases = {word: min(bias, LARGEST_BIAS) for word, bias in constraints.sequence_bias}

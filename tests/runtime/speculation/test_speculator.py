@@ -6,12 +6,9 @@ import pytest
 
 from seqdraft import Draft
 from seqdraft.generator import session_of
-from seqdraft.runtime.costs import Costs
-from seqdraft.runtime.drafters.base import BaseDrafter
+from seqdraft.runtime.drafters.base import BaseDrafter, DrafterSet
 from seqdraft.runtime.drafters.input import InputDrafter
-from seqdraft.runtime.planning import single
-from seqdraft.runtime.planning.planner import Planner
-from seqdraft.runtime.planning.policy import Proposal
+from seqdraft.runtime.model.latency import LatencyModel
 from tests import tiny
 from tests.runtime.support import guided
 from tests.watching import engine_of, record_runs, spied, watched
@@ -22,7 +19,7 @@ LONG = {"min_new_tokens": 40, "max_new_tokens": 40, "batch_size": 1, "trace": Tr
 
 @pytest.mark.parametrize("slope", [0.005, 0.05, 0.4])
 def test_the_slope_is_found_through_noise_and_stalls(slope):
-    rng, costs, load = random.Random(0), Costs(0.06), 1.0
+    rng, costs, load = random.Random(0), LatencyModel(0.06), 1.0
     for call in range(400):
         load = rng.uniform(1, 3) if call % 25 == 0 else load
         block = rng.choice([1, 2, 4, 8, 16, 32])
@@ -113,22 +110,26 @@ def test_an_unlucky_trial_does_not_shelve_a_drafter_that_pays(machine):
             tokens = noisy.draft(rows, block_size)[0][: 4 if len(asked) <= 3 else 20]
             return [Draft(tokens, [0.99] * len(tokens))]
 
-    verifier = session_of(generator).loop.verifier
-    planner = Planner(verifier, [InputDrafter(verifier, session_of(generator).text), Unlucky(verifier, None)])
-    results = generator.generate(TEXTS[:6], drafter=planner, **LONG)
+    verifier = session_of(generator).runner
+    drafters = DrafterSet([InputDrafter(verifier, session_of(generator).text), Unlucky(verifier, None)])
+    results = generator.generate(TEXTS[:6], drafter=drafters, **LONG)
     assert sum(result.steps for result in results) < 3 * 40
 
 
 def test_a_drafter_gets_no_credit_for_the_levels_of_beams_that_another_supplied(machine):
     generator, _ = machine(0.02, twin=0.1)
-    results = generator.generate(TEXTS, num_beams=3, **LONG | {"trace": False})
-    assert sum(result.steps for result in results) < 20 * len(TEXTS), "the twin must be at work"
-    copying = session_of(generator).planners.planner("auto").beams.candidates[0].calibration
-    assert copying.chances(Draft([0], [0.2]), 0)[0] < 0.1, "a random model does not copy"
+    options = LONG | {"num_beams": 3, "trace": False}
+    generator.generate(TEXTS, **options)
+    steps = {
+        drafter: sum(result.steps for result in generator.generate(TEXTS, drafter=drafter, **options))
+        for drafter in ("auto", "twin")
+    }
+    assert steps["twin"] < 20 * len(TEXTS)
+    assert steps["auto"] < 1.1 * steps["twin"], "a random model does not copy, so copies must not displace the twin's"
 
 
 def test_a_fit_that_noise_made_steep_does_not_end_drafting_for_good():
-    costs = Costs(0.06)
+    costs = LatencyModel(0.06)
     for block in [1, 2] * 20:
         costs.observe(32, block, block)
     assert costs.slope(32) > 0.9
@@ -148,8 +149,10 @@ def test_a_drafter_that_brings_nothing_is_asked_only_as_often_as_is_cheap(machin
             return [Draft((), ())] * len(rows)
 
     generator.generate(TEXTS[0], drafter="none")
-    planner = Planner(verifier := session_of(generator).loop.verifier, [Nothing(verifier, None)])
-    steps = sum(result.steps for result in generator.generate(TEXTS[:4], drafter=planner, **LONG))
+    drafters = DrafterSet([Nothing(session_of(generator).runner, None)])
+    generator.generate(TEXTS[:5], drafter=drafters, **LONG)  # its trial
+    asked.clear()
+    steps = sum(result.steps for result in generator.generate(TEXTS[:4], drafter=drafters, **LONG))
     assert least <= len(asked) / steps <= most
 
 
@@ -197,7 +200,7 @@ def test_a_drafter_that_lost_narrowly_is_tried_again_sooner(machine):
     def spent(*rivals):
         drafters = [Timed(0, 0), Timed(4, 0.6), *rivals]
         started = clock.now
-        generator.generate(TEXTS * 4, drafter=Planner(session_of(generator).loop.verifier, drafters), **LONG)
+        generator.generate(TEXTS * 4, drafter=DrafterSet(drafters), **LONG)
         return clock.now - started
 
     alone, narrow, wide = spent(), Timed(4, 0.8), Timed(4, 3)
@@ -205,13 +208,28 @@ def test_a_drafter_that_lost_narrowly_is_tried_again_sooner(machine):
     assert narrow.asked > 3 * wide.asked
 
 
-def test_of_two_drafts_that_part_the_surer_is_verified():
-    def offer(tokens, chance):
-        return Proposal(Draft(tokens, ()), [chance**place for place in range(1, len(tokens) + 1)])
+@pytest.mark.parametrize(("wrong_at", "kept"), [(None, 6), (1, 2)], ids=["agreeing", "contradicting"])
+def test_of_two_drafts_the_longer_is_verified_unless_it_contradicts_the_surer(machine, wrong_at, kept):
+    generator, _ = machine(0.01)
+    truth, spoil = Noisy(generator, 1), []
 
-    short, agreeing, parting = offer([1, 2], 0.99), offer([1, 2, 3, 4, 5], 0.9), offer([1, 7, 3, 4, 5], 0.9)
-    assert single._better(short, agreeing) is agreeing
-    assert single._better(short, parting) is single._better(parting, short) is short
+    class Short(BaseDrafter):
+        def draft(self, rows, block_size):
+            tokens = truth.draft(rows, block_size)[0][: 2 if spoil else 0]
+            return [Draft(tokens, [1.0] * len(tokens))]
+
+    class Long(BaseDrafter):
+        def draft(self, rows, block_size):
+            tokens = truth.draft(rows, block_size)[0][:6]
+            if spoil and wrong_at is not None:
+                tokens[wrong_at:] = [4 + (token + 1) % 50 for token in tokens[wrong_at:]]
+            return [Draft(tokens, [0.8] * len(tokens))]
+
+    runner = session_of(generator).runner
+    drafters = DrafterSet([Short(runner, None), Long(runner, None)])
+    generator.generate(TEXTS[0], drafter=drafters, **LONG)
+    spoil.append(True)
+    assert len(generator.generate(TEXTS[1], drafter=drafters, **LONG).trace[0].accepted) == kept
 
 
 def test_a_row_does_not_pay_for_its_neighbours_draft(fresh):

@@ -6,7 +6,7 @@ import numpy as np
 
 from seqdraft.bundle.graphs import CLOSED, IN_TEXT, NEVER, OPENED, OPENING
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.rules.logarithms import log_total
+from seqdraft.runtime.processors.logarithms import log_total
 
 
 class Timestamps(NamedTuple):

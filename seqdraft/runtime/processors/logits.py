@@ -7,21 +7,21 @@ import numpy as np
 
 from seqdraft.bundle.graphs import NO_TIMESTAMPS
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.rules.callbacks import Callbacks
-from seqdraft.runtime.rules.edits import Edits
-from seqdraft.runtime.rules.history import History
-from seqdraft.runtime.rules.stops import Deadline, StopStrings
-from seqdraft.runtime.rules.tables import Tables, followers
+from seqdraft.runtime.processors.callbacks import Callbacks
+from seqdraft.runtime.processors.edits import LogitEdits
+from seqdraft.runtime.processors.history import History
+from seqdraft.runtime.processors.stops import Deadline, StopStrings
+from seqdraft.runtime.processors.tables import TokenTables, followers
 from seqdraft.runtime.settings.groups import Settings
 from seqdraft.runtime.settings.options import as_tuple
 
 CHEAP_EDITS = 2048  # at one position: listing more for every token of a block is slower than fetching the scores
 
 
-class Shared(NamedTuple):
+class SharedProcessors(NamedTuple):
     """What all the outputs of one call have in common."""
 
-    tables: Tables
+    tables: TokenTables
     stops: StopStrings | None = None
     deadline: float | None = None  # on the monotonic clock
     callbacks: Callbacks | None = None
@@ -29,13 +29,14 @@ class Shared(NamedTuple):
     remote: bool = False  # the scores lie on a device, so fetching them all is slow
 
 
-class Rules:
+class LogitsProcessors:
     """transformers' logits processors, as facts that the host can work out before a block is verified."""
 
-    # After a token made on the device, the next choice is made without edits, and is valid if none would change it.
-    # With `exact` its probability matters too, so the device gets the constant `standing` edits, which must be all.
-    exact = False
-    standing: Edits | None = None
+    # After a token that was made on the device, the next choice is made without edits. The choice is valid if no edit
+    # would have changed it. With `renormalizes` the choice's probability matters too, so the device applies the
+    # `constant_edits`, and the choice is valid only if there are no others.
+    renormalizes = False
+    constant_edits: LogitEdits | None = None
 
     def __init__(
         self,
@@ -43,13 +44,15 @@ class Rules:
         capacity: int,
         source: Ids,
         prefix: Ids = (),
-        shared: Shared | None = None,
+        shared: SharedProcessors | None = None,
         index: int = 0,
     ) -> None:
         """`prefix` is the forced start of the output, from whose end new tokens count. `index` is the input's."""
         lengths, constraints = settings.lengths, settings.constraints
         assert constraints.decoder_start_token_id is not None
-        self._tables, self._stops, deadline, self._callbacks, most, _ = shared or Shared(Tables(constraints))
+        self._tables, self._stops, deadline, self._callbacks, most, _ = shared or SharedProcessors(
+            TokenTables(constraints)
+        )
         self._constraints, self._source, self._index = constraints, source, index
         self.start, self.ends, self.prefix = constraints.decoder_start_token_id, self._tables.ends, prefix
         self._penalty = constraints.repetition_penalty
@@ -91,7 +94,7 @@ class Rules:
             or (most and self.most_edits() > most)
         )
 
-    def edits(self, index: int) -> bool:
+    def may_edit(self, index: int) -> bool:
         """Whether the scores may need changing at this place in the output, or at any later one."""
         return self._always_edits or index < self._minimum
 
@@ -102,8 +105,8 @@ class Rules:
         repeated = self.limit if constraints.no_repeat_ngram_size or self._penalty != 1 else 0
         return self._tables.most_edits + len(constraints.begin_suppress_tokens) + len(self.ends) + copied + repeated
 
-    def edits_after(self, output: Ids) -> Edits | None:
-        if not self.edits(len(output)):
+    def edits_after(self, output: Ids) -> LogitEdits | None:
+        if not self.may_edit(len(output)):
             return None
         banned = self._ruled_out(output).union(self._tables.always, self._at_begin(output))
         changed = self._changes(output)
@@ -112,7 +115,7 @@ class Rules:
             changed[token] = (bias + extra, penalty)
         for token in changed.keys() & banned if changed else ():
             del changed[token]
-        return Edits(banned, changed) if banned or changed else None
+        return LogitEdits(banned, changed) if banned or changed else None
 
     def process(self, output: Ids, scores: np.ndarray) -> np.ndarray:
         """Every rule, in transformers' order, applied on the host to a copy of `scores` [vocabulary]."""
@@ -121,9 +124,9 @@ class Rules:
             callbacks.observer(self._index, output, scores)
         scores = scores.copy()
         bad, suppressed, biased, biases = self._tables.arrays
-        if self.edits(len(output)):
+        if self.may_edit(len(output)):
             scores[biased] += biases
-            Edits(self._ruled_out(output), self._changes(output)).apply(scores)
+            LogitEdits(self._ruled_out(output), self._changes(output)).apply(scores)
             scores[bad] = -np.inf
         if callbacks and callbacks.allow is not None:
             scores += (mask := callbacks.mask(self._index, (self.start, *output), len(scores)))
@@ -133,30 +136,30 @@ class Rules:
             scores[:], scores[forced] = -np.inf, 0
         self._decay(len(output), scores)
         scores[suppressed] = scores[list(self._at_begin(output))] = -np.inf
-        self.of_the_model(output, scores)
+        self.apply_model_rules(output, scores)
         return callbacks.process((self.start, *output), scores) if callbacks and callbacks.processors else scores
 
-    def of_the_model(self, output: Ids, scores: np.ndarray) -> None:
+    def apply_model_rules(self, output: Ids, scores: np.ndarray) -> None:
         """Apply in place any rule that a kind of model has for itself."""
 
     def timestamps(self, output: Ids) -> tuple[int, ...]:
         """The state of Whisper's rules after `output`, for the device."""
         return NO_TIMESTAMPS
 
-    def keep_exact(self) -> None:
+    def renormalize_on_device(self) -> None:
         """Have the device weigh each choice among all that the rules allow."""
-        self.exact, tables = True, self._tables
+        self.renormalizes, tables = True, self._tables
         biased = {token: (bias, 1.0) for token, bias in tables.bias.items() if token not in tables.always}
-        self.standing = Edits(set(tables.always), biased) if tables.always or biased else None
+        self.constant_edits = LogitEdits(set(tables.always), biased) if tables.always or biased else None
 
-    def until_stop(self, output: Ids, tokens: Ids) -> Ids:
-        """`tokens`, as far as the first that finishes the output."""
-        if not (early := self._stops or self._deadline) and self.ends.isdisjoint(tokens):
-            return tokens
-        for count, token in enumerate(tokens, 1):
-            if token in self.ends or (early and self.finished(output + tokens[:count])):
-                return tokens[:count]
-        return tokens
+    def until_stop(self, output: Ids, tokens: Ids) -> tuple[Ids, bool]:
+        """-> `tokens` up to the first one that finishes the output, and whether any does"""
+        if not (self._stops or self._deadline) and self.ends.isdisjoint(tokens):
+            return tokens, len(output) + len(tokens) >= self.limit
+        for count in range(1, len(tokens) + 1):
+            if self.finished(output + tokens[:count]):
+                return tokens[:count], True
+        return tokens, False
 
     def allowed(self, output: Ids, draft: Ids) -> Ids:
         """A draft up to its first token that the settings rule out, since nothing after it can be kept."""
@@ -164,7 +167,7 @@ class Rules:
             if (index := len(output) + offset) in self.forced:
                 if token != self.forced[index]:
                     return draft[:offset]
-            elif self.edits(index):
+            elif self.may_edit(index):
                 before = output + draft[:offset]
                 if token in self._tables.always or token in self._ruled_out(before) or token in self._at_begin(before):
                     return draft[:offset]

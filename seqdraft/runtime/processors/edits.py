@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Edits(NamedTuple):
+class LogitEdits(NamedTuple):
     """A changed score is `score + bias`, then times the penalty if that is negative, or else divided by it."""
 
     banned: Collection[int]
     changed: Mapping[int, tuple[float, float]]  # id -> its bias and its penalty; none is banned
 
-    def lifts(self) -> bool:
+    def may_raise(self) -> bool:
         """Whether any score may rise."""
         return any(bias > 0 or penalty < 1 for bias, penalty in self.changed.values())
 
@@ -31,5 +31,5 @@ class Edits(NamedTuple):
         """Apply them to the `scores` of a few `ids`. -> their new order, and the new scores in that order"""
         banned = [place for place, token in enumerate(ids) if token in self.banned]
         changed = {place: self.changed[token] for place, token in enumerate(ids) if token in self.changed}
-        Edits(banned, changed).apply(scores := scores.copy())
+        LogitEdits(banned, changed).apply(scores := scores.copy())
         return (order := np.argsort(-scores, kind="stable")), scores[order]

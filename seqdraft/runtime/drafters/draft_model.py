@@ -3,72 +3,78 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqdraft.runtime.draft import NOTHING, Draft
-from seqdraft.runtime.drafters.base import BaseDrafter, BeamDraft
-from seqdraft.runtime.drafters.confidence import ByMargin, ByProbability
+from seqdraft.runtime.draft import EMPTY_DRAFT, Draft
+from seqdraft.runtime.drafters.base import BaseDrafter, BeamDraft, DrafterSet
+from seqdraft.runtime.drafters.confidence import MarginEstimator, ProbabilityEstimator
 from seqdraft.runtime.ids import Ids
+from seqdraft.runtime.loop import Loop
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import LOGITS, Block, Wanted
-from seqdraft.runtime.model.decoder import Decoder, Verdict
-from seqdraft.runtime.row import Row
-from seqdraft.runtime.search.acceptance import Exact
+from seqdraft.runtime.model.block import LOGITS, Block, WantedOutputs
+from seqdraft.runtime.model.output import ModelOutput
+from seqdraft.runtime.model.runner import ModelRunner
+from seqdraft.runtime.row import RowState
+from seqdraft.runtime.search.acceptance import GreedyAcceptance
 from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.search.beams import Beam, BeamSearch
 from seqdraft.runtime.search.branches import Branches, Node
 from seqdraft.runtime.search.single import SingleSearch
+from seqdraft.runtime.text.tokenizer import Text
 
 
-class InnerLoop(Protocol):
-    """The loop, on a drafter's own decoder."""
+class DraftLoop(NamedTuple):
+    """The loop on a draft model's own runner, and the smaller drafters that speed the draft model up in turn."""
 
-    def load(self) -> None: ...
+    loop: Loop
+    helpers: DrafterSet | None = None
+    adaptive: Any = None  # the helpers' `Speculation` where the draft length is free
+    fixed: Any = None  # the same where the caller has set `block_size`
 
-    def step(self, searches: Sequence[Search], going: Sequence[Search], room: int, *, helped: bool) -> None:
-        """A search in each slot. Those `going` have `room` for more tokens after their next."""
 
+class IdleSearch(Search):
+    """Fills a slot that has nothing to do. Its dummy token is written past all that the slot's cache holds."""
 
-class Idle(Search):
-    """A slot with nothing to do. Its dummy token lands past all that its cache holds."""
-
-    def block(self, batch: Batch) -> Block:
-        # A full cache that cannot grow is a drafter's own, where overwriting a few keys costs only a worse draft.
+    def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
+        # A full cache that cannot grow is a draft model's own, where overwriting a few keys costs only a worse draft.
         filled = self.row.slot.filled
         return Block(self.row, (0,), min(filled, batch.last_start) if batch.engine.limit("capacity") else filled, 1)
 
-    def advance(self, verdict: Verdict) -> None:
-        self.steps = len(verdict.ids)  # none was wasted
+    def accept(self, model_output: ModelOutput) -> None:
+        self.steps += len(model_output.ids)  # an idle slot does not count as an interrupted row
 
     def greedy_steps(self) -> int:
         return 1
 
 
-class KeepingScores(Exact):
+class KeepingScores(GreedyAcceptance):
     """Greedy decoding that keeps the scores wherever the host applied the rules."""
 
     def __init__(self) -> None:
         self.scores: dict[int, np.ndarray] = {}  # by node
 
-    def choose(self, verdict: Verdict, node: int, output: Ids) -> int:
-        if not verdict.block.wanted.logits:
-            return verdict.ids[node]
-        self.scores[node] = verdict.block.row.rules.process(output, verdict.logits(node))
+    def choose(self, model_output: ModelOutput, node: int, output: Ids) -> int:
+        if not model_output.block.wanted.logits:
+            return model_output.ids[node]
+        self.scores[node] = model_output.block.row.processors.process(output, model_output.logits(node))
         return int(self.scores[node].argmax())
 
 
 class DraftSearch(SingleSearch):
-    """The draft model's greedy search. It stops once the chance that all its tokens are accepted is below `least`."""
+    """The draft model's greedy search. It stops once its whole draft is less likely than `min_probability`."""
 
-    def __init__(self, row: Row, estimator: ByProbability, least: float) -> None:
+    def __init__(self, row: RowState, estimator: ProbabilityEstimator, min_probability: float) -> None:
         # A guess follows the rules that need every score too, but for those that are the caller's code.
-        wanted = LOGITS if row.rules.on_host and not row.rules.calls_back else Wanted(best=True, confidence=True)
+        wanted = (
+            LOGITS
+            if row.processors.on_host and not row.processors.calls_back
+            else WantedOutputs(best=True, confidence=True)
+        )
         self._choosing = KeepingScores()
         super().__init__(row, wanted, self._choosing)
-        self._estimator, self._least = estimator, 0.0 if row.fixed_block else least
+        self._estimator, self._min_probability = estimator, 0.0 if row.fixed_block else min_probability
         self._chance, self._notes = 1.0, True
         self.start = len(row.output)
         self.evidence: list[float] = []
@@ -76,17 +82,19 @@ class DraftSearch(SingleSearch):
 
     @property
     def over(self) -> bool:
-        return bool(self.hypotheses) or self._chance < self._least
+        return bool(self.hypotheses) or self._chance < self._min_probability
 
-    def advance(self, verdict: Verdict) -> None:
-        super().advance(verdict)
+    def accept(self, model_output: ModelOutput) -> None:
+        super().accept(model_output)
         # A full output keeps its slot, and its cache has no room for a block after it.
-        self.row.slot.keep(min(self.row.slot.filled, verdict.decoder.batch.max_output - 1))
+        self.row.slot.keep(min(self.row.slot.filled, model_output.batch.max_output - 1))
 
-    def note(self, verdict: Verdict, tokens: Ids, nodes: Sequence[int]) -> None:
-        estimator, scores, forced = self._estimator, self._choosing.scores, self.row.rules.forced
+    def note(self, model_output: ModelOutput, tokens: Ids, nodes: Sequence[int]) -> None:
+        estimator, scores, forced = self._estimator, self._choosing.scores, self.row.processors.forced
         for place, node in enumerate(nodes[: len(tokens)], len(self.row.output)):
-            found = estimator.certain if place in forced else estimator.evidence(verdict, node, scores.pop(node, None))
+            found = (
+                estimator.certain if place in forced else estimator.evidence(model_output, node, scores.pop(node, None))
+            )
             self.evidence.append(found)
             self.confidence.append(estimator.chance(found))
             self._chance *= self.confidence[-1]
@@ -95,23 +103,23 @@ class DraftSearch(SingleSearch):
         return not self.over
 
 
-class Noise(NamedTuple):
+class BeamNoise(NamedTuple):
     """How a drafter's ranking of beams differs from the verifier's."""
 
     at_a_tie: float  # the chance that it keeps other beams, where the last one that goes on is level with the next
     scale: float  # how far it usually moves the difference between two beams
-    least: float  # the chance of the whole draft below which it goes no deeper
+    min_probability: float  # the chance of the whole draft below which it goes no deeper
 
 
-ROUNDING = Noise(0.5, 0.05, 0.6)  # of a copy of the verifier
-DISAGREEMENT = Noise(0.6, 1.0, 0.45)  # of another model
+ROUNDING = BeamNoise(0.5, 0.05, 0.6)  # of a copy of the verifier
+DISAGREEMENT = BeamNoise(0.6, 1.0, 0.45)  # of another model
 
 
 class DraftBeamSearch(BeamSearch):
     """The draft model's continuation of a beam search. The nodes that it visits become the draft."""
 
     def __init__(
-        self, search: BeamSearch, branches: Branches, nodes: Sequence[Node], noise: Noise, *, clears: bool
+        self, search: BeamSearch, branches: Branches, nodes: Sequence[Node], noise: BeamNoise, *, clears: bool
     ) -> None:
         """`nodes` stand for the search's beams in `branches`, which may be cleared only if they are not its own."""
         super().__init__(branches.row, search.wanted, search.options)
@@ -124,7 +132,9 @@ class DraftBeamSearch(BeamSearch):
 
     @property
     def over(self) -> bool:
-        return bool(self.hypotheses) or (not self.row.fixed_block and math.prod(self.confidence) < self._noise.least)
+        return bool(self.hypotheses) or (
+            not self.row.fixed_block and math.prod(self.confidence) < self._noise.min_probability
+        )
 
     def make_room(self, batch: Batch) -> None:
         if self._clears:  # the roots' branches stay, since the verifier may go another way from there
@@ -157,21 +167,21 @@ class DraftBeamSearch(BeamSearch):
         return BeamDraft([Draft(tokens, [1.0] * len(tokens), parents) for tokens, parents in trees], self.confidence)
 
 
-def search_in_place(search: BeamSearch, noise: Noise) -> DraftBeamSearch | None:
+def search_in_place(search: BeamSearch, noise: BeamNoise) -> DraftBeamSearch | None:
     """One that works past the end of the verifier's own cache, if that has all that leads to the beams."""
     if any(node.parent is not None and node.parent.place < 0 for _, node, _ in search.beams):
         return None
     nodes = []
     for _, node, _ in search.beams:
-        nodes.append(stand_in := Node(node.parent, node.token, node.output))
-        stand_in.place, stand_in.sees, stand_in.scores = node.place, node.sees, node.scores if node.place >= 0 else None
+        nodes.append(copy := Node(node.parent, node.token, node.output))
+        copy.place, copy.sees, copy.scores = node.place, node.sees, node.scores if node.place >= 0 else None
     branches = search.branches.beyond(replace(search.row, slot=search.row.slot.fork()))
     other = DraftBeamSearch(search, branches, nodes, noise, clears=False)
     other.lanes = search.lanes  # which hold the notes of the drafters that help it
     return other
 
 
-def search_apart(search: BeamSearch, row: Row, noise: Noise) -> DraftBeamSearch:
+def search_apart(search: BeamSearch, row: RowState, noise: BeamNoise) -> DraftBeamSearch:
     """One that keeps a tree in the drafter's own batch, where `row` stands for it, and looks each beam up there."""
     if Branches not in row.state:
         row.state[Branches] = Branches(row), {}
@@ -190,39 +200,53 @@ def search_apart(search: BeamSearch, row: Row, noise: Noise) -> DraftBeamSearch:
     return DraftBeamSearch(search, branches, [mirrors[beam.node] for beam in search.beams], noise, clears=True)
 
 
-class LookaheadDrafter(BaseDrafter):
-    decoder: Decoder
-    least: float  # the chance of the whole draft below which a further token is not worth its time
-    noise: Noise
-    helpers: Sequence[str] = ()  # drafters for the draft model itself. It uses the first two that are available
-    loop: InnerLoop  # set by `Planners`, since the loop lies in a layer above
-    _latest: Sequence[tuple[Row, DraftSearch]] = ()
+class DraftModel(BaseDrafter):
+    """A drafter that runs the same step as the verifier does, on a runner of its own."""
 
-    @cached_property
-    def estimator(self) -> ByProbability:
-        return ByMargin() if self.noise is ROUNDING else ByProbability()
+    min_probability: float  # drafting stops once the probability that the whole draft is accepted falls below this
+    noise: BeamNoise
+    helpers: Sequence[str] = ()  # the names of drafters that may draft for the draft model itself
+
+    def __init__(self, verifier: ModelRunner, text: Text, draft_loop: DraftLoop) -> None:
+        super().__init__(verifier, text)
+        self.runner, self._draft_loop = draft_loop.loop.runner, draft_loop
+        self.encoders = draft_loop.helpers.encoders if draft_loop.helpers else []
+        self.estimator = MarginEstimator() if self.noise is ROUNDING else ProbabilityEstimator()
+        self._latest: Sequence[tuple[RowState, DraftSearch]] = ()  # the previous step's drafts, to learn from
 
     def load(self) -> None:
-        self.decoder.head.load()
-        self.loop.load()
+        self.runner.head.load()
+        if self._draft_loop.helpers:
+            self._draft_loop.helpers.load()
 
-    def draft_ahead(self, rows: Sequence[Row], stand_ins: dict[Row, Row], depth: int, *, helped: bool) -> list[Draft]:
-        """A draft for each row that has a stand-in."""
+    def draft_ahead(
+        self, rows: Sequence[RowState], copies: dict[RowState, RowState], depth: int, *, helped: bool
+    ) -> list[Draft]:
+        """A draft for each row. `copies` has the draft model's copy of every row that it can draft for."""
         for row, search in self._latest:
             self.estimator.learn(search.evidence, search.row.output[search.start :], row.output[search.start :])
-        searches = {row: DraftSearch(other, self.estimator, self.least) for row, other in stand_ins.items()}
+        searches = {row: DraftSearch(copy, self.estimator, self.min_probability) for row, copy in copies.items()}
         self._latest = [(row, search) for row, search in searches.items() if not row.fixed_block and not row.sampled]
         self.run_ahead(list(searches.values()), depth, helped=helped)
         drafts = {row: Draft(each.row.output[each.start :], each.confidence) for row, each in searches.items()}
-        return [drafts.get(row, NOTHING) for row in rows]
+        return [drafts.get(row, EMPTY_DRAFT) for row in rows]
 
     def run_ahead(self, searches: Sequence[DraftSearch | DraftBeamSearch], depth: int, *, helped: bool) -> None:
-        """Extend each by up to `depth` tokens."""
-        batch, going = self.decoder.batch, searches
+        """Extend each search by up to `depth` tokens. If `helped`, the helpers draft for the draft model."""
+        batch, running, loop = self.runner.batch, searches, self._draft_loop.loop
         rows = {row.slot.index: row for row in (*batch.rows, *[search.row for search in searches])}
-        while going := [each for each in going if len(each.confidence) < depth and each.can_go_on(batch)]:
-            if 2 * len(going) <= len(searches) and not going[0].row.fixed_block:  # a call costs much the same for a few
-                return
-            busy: dict[int, Search] = {search.row.slot.index: search for search in going}
-            room = min(depth - 1 - max(len(search.confidence) for search in going), batch.max_block)
-            self.loop.step([busy.get(index) or Idle(row) for index, row in rows.items()], going, room, helped=helped)
+        for search in searches if helped else ():
+            search.speculation = self._speculation(search.row.fixed_block)
+        while running := [each for each in running if len(each.confidence) < depth and each.can_go_on(batch)]:
+            if 2 * len(running) <= len(searches) and not running[0].row.fixed_block:
+                return  # a pass for a few rows costs nearly as much as a pass for all of them
+            busy: dict[int, Search] = {search.row.slot.index: search for search in running}
+            max_tokens = min(depth - max(len(search.confidence) for search in running), batch.max_block + 1)
+            loop.step([busy.get(index) or IdleSearch(row) for index, row in rows.items()], max_tokens)
+
+    def _speculation(self, fixed_block: bool) -> Any:
+        if not fixed_block:
+            return self._draft_loop.adaptive
+        # With a fixed block nothing may depend on timing, so the helpers' drafts are fixed too. Fixed drafts are asked
+        # for at every step, which is slower than a runner that can take several steps at once.
+        return self._draft_loop.fixed if len(self.runner.step_counts) == 1 else None

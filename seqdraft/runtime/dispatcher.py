@@ -1,0 +1,146 @@
+"""Sharing one scheduler between threads. The dispatcher decides only which thread runs the next step.
+
+Blocking callers take turns, and each step advances the jobs of all callers. A background thread steps only for asyncio.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from seqdraft.errors import SeqdraftError
+from seqdraft.runtime.scheduler import Job, Scheduler
+
+CLOSED = "This Generator is closed. Open a new one."
+
+
+class Dispatcher:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._changed = threading.Condition()
+        self._holder: int | None = None  # the thread that has the turn
+        self._waiting = 0  # the threads that are waiting for the turn, or for their jobs
+        self._arrivals: list[Job] = []
+        self._watched: dict[Job, Callable[[], None]] = {}
+        self._closed = self._background = False
+        self._process = os.getpid()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise SeqdraftError(CLOSED)
+
+    def submit(self, job: Job, tell: Callable[[], None] | None = None) -> None:
+        """With `tell`, the job runs in the background, and that is called between steps until it is over."""
+        self._check_outside()
+        with self._changed:
+            self._arrivals.append(job)
+            if tell is not None:
+                self._watched[job] = tell
+                if not self._background:
+                    threading.Thread(target=self._run_watched, name="seqdraft-step").start()
+                    self._background = True
+
+    def run(self, job: Job, ready: Callable[[], bool] = lambda: False) -> None:
+        """Step, or wait while another thread steps, until the job is over or `ready`."""
+        self._check_outside()
+        try:
+            while self._take(lambda: job.over or ready()):
+                self._step()
+                # While no other thread has any business here, keep the turn and so save the locking.
+                while not (self._waiting or self._arrivals or self._watched or self._closed or job.over or ready()):
+                    self._step()
+                self._release()
+        finally:  # outside the loop, so that an interrupt between two steps cannot keep the turn
+            self._release()
+        if job.error is not None:
+            raise job.error
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Finish the work in hand, and keep the loop empty for the length of the block."""
+        self._check_outside()
+        try:
+            self._take(lambda: False)
+            while self._scheduler.jobs:
+                self._step()
+            yield
+        finally:
+            self._release()
+
+    def close(self, release: Callable[[], object]) -> None:
+        """Let the current step end, then call `release`. Calls that are under way fail."""
+        self._check_outside()
+        with self._changed:
+            self._closed = True  # before waiting, or a busy thread could take turn after turn
+            self._changed.wait_for(lambda: self._holder is None)
+            self._scheduler.jobs, self._arrivals = [], []
+            release()
+
+    def stop_for_good(self) -> bool:
+        """At exit: keep the lock, so that daemon threads wait in silence. Return whether no step is under way."""
+        if not self._changed.acquire(timeout=1) or self._closed:
+            return False
+        self._closed = True
+        return self._holder is None
+
+    def _check_outside(self) -> None:
+        if self._process != os.getpid():
+            raise SeqdraftError("This call began before the process forked, so it cannot go on here. Make it again.")
+        if self._holder == threading.get_ident():
+            raise SeqdraftError(
+                "A drafter cannot call the Generator that it works for, nor can a logits processor. Open a second one."
+            )
+
+    def _run_watched(self) -> None:
+        while True:
+            try:
+                if self._take(lambda: not self._watched):
+                    self._step()
+            except BaseException as error:  # no caller is on this thread to get it
+                with self._changed:
+                    for job in self._watched:
+                        job.error = job.error or (None if job.over else error)
+            self._release()
+            with self._changed:
+                if not self._watched:
+                    self._background = False
+                    return
+
+    def _take(self, satisfied: Callable[[], bool]) -> bool:
+        """Wait for the turn. Return False, without it, if the caller is satisfied first."""
+        with self._changed:
+            self._waiting += 1
+            try:
+                self._changed.wait_for(lambda: self._holder is None or satisfied())
+            finally:
+                self._waiting -= 1
+            if satisfied():
+                return False
+            self.check_open()
+            self._holder = threading.get_ident()
+            self._scheduler.jobs += self._arrivals
+            self._arrivals = []
+            return True
+
+    def _release(self) -> None:
+        with self._changed:
+            if self._holder == threading.get_ident():
+                self._holder = None
+            if self._holder is None:  # no step is changing the jobs
+                for job, tell in list(self._watched.items()):
+                    if job.over:
+                        del self._watched[job]
+                    tell()
+            self._changed.notify_all()
+
+    def _step(self) -> None:
+        try:
+            self._scheduler.step()
+        except Exception as error:
+            blamed = any(job.active for job in self._scheduler.jobs)
+            self._scheduler.abort(error)
+            if not blamed:
+                raise
+        except BaseException:
+            self._scheduler.abort(SeqdraftError("Generation was interrupted in another call. Try again."))
+            raise

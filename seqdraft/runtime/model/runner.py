@@ -1,0 +1,197 @@
+"""The model runner: one forward pass of a decoder over a block of tokens for each row of the batch.
+
+Only the runner deals with the two ways of saving round trips to a GPU. A drafter's graphs can run in the same launch
+as the decoder's, and where nothing is drafted, one launch can take several greedy steps.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from seqdraft.runtime.draft import Draft
+from seqdraft.runtime.model.batch import UNLIMITED, Batch
+from seqdraft.runtime.model.block import Block
+from seqdraft.runtime.model.call import HiddenStates, bind_call, lay_out, write_blocks
+from seqdraft.runtime.model.drafts import DeferredDraft, Drafts, concatenate_steps
+from seqdraft.runtime.model.head import Head
+from seqdraft.runtime.model.latency import PADDED_SHARE, LatencyModel
+from seqdraft.runtime.model.launch import Arrays, LaunchPart
+from seqdraft.runtime.model.multistep import MultiStep
+from seqdraft.runtime.model.output import BatchOutput, ModelOutput, MultiStepOutput, UncheckedOutput
+
+Clock = Callable[[], float]
+
+
+class Runnable(Protocol):
+    """What the runner needs of a search. `Search` documents these members."""
+
+    steps: int
+
+    @property
+    def over(self) -> bool: ...
+
+    def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block: ...
+
+    def greedy_steps(self) -> int: ...
+
+    def takes_unchecked_tokens(self) -> bool: ...
+
+
+class ModelRunner:
+    def __init__(self, head: Head, clock: Clock = time.perf_counter, token_cost: float | None = None) -> None:
+        """`token_cost` is a first estimate for the latency model, in place of the engine's own."""
+        self.head, self.clock = head, clock
+        self.batch = batch = head.batch
+        self.packed = "nodes" in head.graphs[0].signature["tokens"].dims  # rows lie end to end, with no padding
+        self.states = HiddenStates(batch)
+        # Beam search needs a costlier head, so its passes are timed apart.
+        self.latency, self.beam_latency = (LatencyModel(token_cost or batch.engine.token_cost) for _ in range(2))
+        self.seconds = 0.0  # the time that the latest pass spent in the engine
+        # An observer sees the outputs of every pass, and so turns multi-step decoding off.
+        self.observer: Callable[[Sequence[ModelOutput]], None] | None = None
+        self._multistep = MultiStep(min(batch.engine.most_steps, batch.max_block + 1) if head.steps_on_device else 1)
+        self.step_counts = self._multistep.counts  # the numbers of greedy steps that one launch can take
+        # The searches of the latest greedy launch, their step counts before the launch, and the launch's steps.
+        self._launched: tuple[Sequence[Runnable], list[int], int] | None = None
+
+    def execute(self, searches: Sequence[Runnable], drafts: Drafts, max_tokens: int = UNLIMITED) -> list[ModelOutput]:
+        """Score the newest tokens and the drafts of the search in each slot."""
+        batch = self.batch
+        if self._launched:
+            self._count_kept_steps(*self._launched)
+        if drafts.every_step or drafts.deferred or len(self.step_counts) == 1:
+            blocks = [search.block(batch, own) for search, own in zip(searches, drafts.by_slot, strict=True)]
+            return self.forward(blocks, drafts.deferred)
+        started = self.clock()
+        steps = 0 if any(drafts.by_slot) else self._best_launch(searches, max_tokens)[0]
+        blocks = [search.block(batch, own) for search, own in zip(searches, drafts.by_slot, strict=True)]
+        model_outputs = self.forward(blocks, steps=steps or 1)
+        self._multistep.observe(batch.size, steps or 1, self.seconds, self.clock() - started)
+        if steps:
+            self._launched = searches, [search.steps for search in searches], steps
+        return model_outputs
+
+    def undrafted_speedup(self, searches: Sequence[Runnable]) -> float:
+        """How much faster than single steps these searches would run without drafts. Drafting must beat this."""
+        return self._best_launch(searches, UNLIMITED)[1]
+
+    def can_defer(self, searches: Sequence[Runnable]) -> bool:
+        """Whether a drafter should leave its work for these searches to the verifier's launch."""
+        return self.batch.engine.waits and all(search.takes_unchecked_tokens() for search in searches)
+
+    def forward(
+        self, blocks: Sequence[Block], deferred: Sequence[DeferredDraft] = (), steps: int = 1
+    ) -> list[ModelOutput]:
+        """Run one launch on a block for each slot. With several `steps`, each block must be a single token."""
+        batch, head = self.batch, self.head
+        shape, firsts = lay_out(batch, blocks, self.packed, steps)
+        call = head.call_for(blocks, firsts)
+        guesses = sum([draft.guesses for draft in deferred]) if deferred else 0
+        key = self, shape, call.wanted, call.edits, guesses
+        if deferred or (launch := batch.launcher.cached(key)) is None:
+            part = LaunchPart(key, partial(bind_call, head, self.states, shape, call, guesses))
+            launch = batch.launcher.get(*[draft.part for draft in deferred], part)
+            for draft, its_arrays in zip(deferred, launch.arrays, strict=False):
+                draft.write(its_arrays)
+        arrays = launch.arrays[-1]
+        write_blocks(arrays, batch, blocks, shape, firsts)
+        head.write(arrays, call, blocks, firsts)
+
+        started = self.clock()
+        launch.run()
+        outputs = launch.by_node.copy() if steps == 1 else _by_row_and_step(arrays, launch.by_node, steps)
+        finite = _finite_steps(outputs["not_finite"], steps) if steps > 1 else ()
+        ids = head.read(outputs, call, (firsts[-1] + len(blocks[-1].tokens)) * steps, launch.tensors["hidden"])
+        self.seconds = seconds = self.clock() - started
+
+        mean_block = shape.nodes[0] * shape.nodes[1] / batch.size
+        latency = self.beam_latency if call.wanted.beams else self.latency
+        if latency.step_seconds and (deferred or steps > 1):
+            latency.observe_mixed(seconds)
+        else:
+            latency.observe(batch.size, mean_block + PADDED_SHARE * (shape.width - mean_block), seconds)
+
+        whole = BatchOutput(batch, head, self.states, launch.tensors, outputs)
+        if deferred:
+            model_outputs = _with_drafted_tokens(blocks, firsts, ids, whole, deferred, launch.arrays[:-1])
+        elif steps > 1:
+            model_outputs = _with_chosen_tokens(blocks, firsts, ids, whole, steps, finite)
+        else:
+            model_outputs = [
+                ModelOutput(block, ids[first : first + len(block.tokens)], first, whole)
+                for block, first in zip(blocks, firsts, strict=True)
+            ]
+        if self.observer:
+            self.observer(model_outputs)
+        return model_outputs
+
+    def _best_launch(self, searches: Sequence[Runnable], max_tokens: int) -> tuple[int, float]:
+        """-> the greedy steps for one launch, or 0 if a search needs the host after every step, and their speed-up"""
+        if len(self.step_counts) == 1 or self.observer:
+            return 0, 1.0
+        usable = [search.greedy_steps() for search in searches]
+        return self._multistep.best(self.batch.size, min(max_tokens, max(usable))) if min(usable) else (0, 1.0)
+
+    def _count_kept_steps(self, searches: Sequence[Runnable], steps_before: list[int], steps: int) -> None:
+        """The searches have accepted the latest greedy launch by now. Learn how much of the launch was wasted."""
+        self._launched = None
+        kept = [search.steps - before for search, before in zip(searches, steps_before, strict=True)]
+        interrupted = [count < steps or search.over for search, count in zip(searches, kept, strict=True)]
+        self._multistep.observe_rows(sum(kept), sum(interrupted))
+
+
+def _by_row_and_step(arrays: Arrays, names: Arrays, steps: int) -> Arrays:
+    """[steps, rows] -> [rows * steps]"""
+    return {name: arrays[name].reshape(steps, -1).T.reshape(-1) for name in names}
+
+
+def _finite_steps(not_finite: np.ndarray, steps: int) -> list[int]:
+    """How many of each row's steps come before an overflow. Only an overflow in a first step stays marked.
+
+    A later step may lie past the end of the row's output. A step that the row does need comes first in the next launch.
+    """
+    marks = not_finite.reshape(-1, steps)
+    counts = np.where(marks.any(axis=1), marks.argmax(axis=1), steps).tolist()
+    marks[:, 1:] = False
+    return list(counts)
+
+
+def _with_chosen_tokens(
+    blocks: Sequence[Block], rows: Sequence[int], ids: list[int], whole: BatchOutput, steps: int, finite: Sequence[int]
+) -> list[ModelOutput]:
+    """After a multi-step launch, grow each block by the tokens that the device chose and went on from."""
+    model_outputs: list[ModelOutput] = []
+    for block, row in zip(blocks, rows, strict=True):
+        first, room = row * steps, block.row.processors.limit - len(block.row.output)
+        chosen = ids[first : first + max(1, min(finite[row], room))]
+        block.tokens += tuple(chosen[:-1])
+        model_outputs.append(MultiStepOutput(block, chosen, first, whole, known_nodes=1))
+    return model_outputs
+
+
+def _with_drafted_tokens(
+    blocks: Sequence[Block],
+    firsts: Sequence[int],
+    ids: list[int],
+    whole: BatchOutput,
+    deferred: Sequence[DeferredDraft],
+    arrays: Sequence[Arrays],
+) -> list[ModelOutput]:
+    """After a launch that ran a drafter too, replace each block's placeholders by the drafter's tokens."""
+    drafted, offset = concatenate_steps(arrays, "drafted").tolist(), 0
+    for draft in deferred:
+        if draft.done:
+            draft.done([tokens[offset:] for tokens in drafted])
+        offset += draft.guesses
+    model_outputs: list[ModelOutput] = []
+    for block, first, tokens in zip(blocks, firsts, drafted, strict=False):
+        own, known = ids[first : first + len(block.tokens)], block.known_nodes()
+        if known == len(own):
+            model_outputs.append(ModelOutput(block, own, first, whole))
+        else:
+            block.resolve(known, tuple([tokens[~token] for token in block.tokens[known:]]))
+            model_outputs.append(UncheckedOutput(block, own, first, whole, known))
+    return model_outputs

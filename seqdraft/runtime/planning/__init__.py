@@ -1,1 +1,0 @@
-"""Which drafter to ask, and how much of its draft to verify."""

@@ -1,0 +1,1 @@
+"""The speculator, which chooses drafters and draft lengths, and the loading of a call's drafters."""

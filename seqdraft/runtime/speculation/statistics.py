@@ -1,0 +1,76 @@
+"""What the speculator has measured. Times are in plain steps, and token counts are for each row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from seqdraft.runtime.drafters.base import BaseDrafter
+from seqdraft.runtime.model.latency import batch_class
+from seqdraft.runtime.speculation.calibration import WINDOW, Calibration
+
+MAX_BALANCE = 8.0  # a drafter is paused once it has lost this much time, however much it saved earlier
+EXPLORATION = 0.005  # the share of the time that trying a paused drafter again may waste
+
+
+@dataclass(slots=True)
+class Throughput:
+    """Moving averages of the tokens that a step gave and of the time that the step took."""
+
+    tokens: float = 1.0
+    time: float = 1.0
+    steps: int = 0
+
+    def add(self, tokens: float, time: float) -> None:
+        self.steps += 1
+        weight = 1 / min(self.steps, WINDOW)
+        self.tokens += weight * (tokens - self.tokens)
+        self.time += weight * (time - self.time)
+
+
+@dataclass(slots=True)
+class DrafterRecord:
+    """How one drafter has done at one class of batch sizes."""
+
+    drafter: BaseDrafter
+    calibration: Calibration
+    balance: float  # the time that the drafter has lately saved, or lost if negative, as of `asked_at`
+    asked_at: float = 0.0
+    throughput: Throughput = field(default_factory=Throughput)  # of the steps for which it was the costliest drafter
+
+    def is_paused(self, now: float) -> bool:
+        return self.balance + EXPLORATION * (now - self.asked_at) < 0
+
+    def settle(self, now: float, saved: float, time: float) -> None:
+        """Account for a step that took `time` and `saved` some. A pause never repays more than one whole step."""
+        if self.balance < 0:
+            self.balance = min(0.0, self.balance + EXPLORATION * (now - self.asked_at))
+        self.balance, self.asked_at = max(-time, min(self.balance + saved, MAX_BALANCE)), now
+
+
+@dataclass(slots=True)
+class BatchStatistics:
+    """The measurements at one class of batch sizes."""
+
+    records: list[DrafterRecord]  # in the order of the drafters
+    throughput: Throughput  # of the loop as a whole
+    elapsed: float = 0.0
+
+
+class Statistics:
+    """The measurements of one set of drafters on one kind of search. They carry over from call to call."""
+
+    def __init__(self, drafters: Sequence[BaseDrafter]) -> None:
+        self._calibrations = {drafter: Calibration() for drafter in drafters}
+        self._by_class: dict[int, BatchStatistics] = {}
+        self.loaded: set[BaseDrafter] = set()  # the drafters that have answered once, and so have loaded their graphs
+
+    def at(self, batch: int, undrafted_time: float) -> BatchStatistics:
+        """`undrafted_time` is the time of a step without drafts, from which the loop's average starts."""
+        if (found := self._by_class.get(batch_class(batch))) is None:
+            # A drafter that can tell when to end its pause loses little by an early one, so its trial is short.
+            records = [
+                DrafterRecord(drafter, calibration, 1.0 if drafter.predicts_matches else MAX_BALANCE)
+                for drafter, calibration in self._calibrations.items()
+            ]
+            found = BatchStatistics(records, Throughput(time=undrafted_time, steps=2))
+            self._by_class[batch_class(batch)] = found
+        return found
