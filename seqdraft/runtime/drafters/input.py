@@ -47,19 +47,20 @@ class Alignment:
 
         If the model would keep none of it, the output is no edit of the guide here, and it shows nothing.
         """
-        if always or any(map(eq, rejected, choices)):
+        if always or True in map(eq, rejected, choices):
             contexts = zip(rejected, rejected[1:], rejected[2:], strict=False)
             self.foreseen.update(zip(contexts, choices[CONTEXT:], strict=False))
 
     def follow(self, output: Ids) -> Cursor:
         """`output` may have gone back on tokens seen before, when a second drafter runs ahead."""
-        cursors, same = self._cursors, len(self._output)
-        if output[:same] != self._output:
-            del cursors[(same := shared_length(output, self._output)) + 1 :]
-        for end in range(same + 1, len(output) + 1):
-            cursors.append(self._advance(cursors[-1], output, end))
-        self._output = output
-        return cursors[-1]
+        cursors, end = self._cursors, len(self._output)
+        if output[:end] != self._output:
+            del cursors[(end := shared_length(output, self._output)) + 1 :]
+        self._output, cursor = output, cursors[-1]
+        while end < len(output):
+            end += 1
+            cursors.append(cursor := self._advance(cursor, output, end))
+        return cursor
 
     def other_places(self, output: Ids) -> list[int]:
         """Other places to draft from: further matches of the newest token, and past an insertion or a deletion."""
@@ -76,6 +77,8 @@ class Alignment:
             # One common token far away is weak evidence: draft from there, but remember where we were.
             return place + 1, place + 1 if merit > CONVINCING else anchor, length
         # Nothing matches: take the token for a substitution, and resume at the next word.
+        if not matched and end > 1:  # the previous token led to the same place from the same anchor
+            return cursor
         place = anchor + 1
         while place < len(guide) and not self._starts_word(guide[place]):
             place += 1
@@ -114,11 +117,13 @@ class InputDrafter(BaseDrafter):
         if (alignment := row.state.get(self)) is None:
             alignment = row.state[self] = Alignment(row.guide, self.text.starts_word)
         if row.rejected:
-            alignment.note(*row.rejected, always=row.lossy)
+            alignment.note(row.rejected[0], row.rejected[1], row.lossy)
         copied, sure = _copied(row, alignment, row.output, block_size)
+        if not alignment.foreseen:
+            return Draft(copied, sure)
         tokens: Ids = ()
         confidence: tuple[float, ...] = ()
-        while alignment.foreseen:
+        while True:
             copied, sure, amended = _amended(alignment.foreseen, row.output + tokens, copied, sure)
             if not amended:
                 break

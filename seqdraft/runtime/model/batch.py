@@ -1,6 +1,7 @@
 """The rows that are being decoded together, and the slots that hold their caches."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ class Batch:
         manifest, capacity = bundle.manifest, bundle.manifest.capacity
         self.engine, self.bundle = engine, bundle
         self.graphs = engine.graphs(bundle)
+        self.bucket = cache(engine.bucket)  # every step asks for the same few sizes
+        self._fixed_capacity = bool(engine.limit("capacity"))
         self.rows: list[RowState] = []
         self.size = 1  # the batch dimension of a call: the rows, padded to the engine's bucket
         self.source_lengths = np.zeros(0, INT)  # [size]
@@ -119,7 +122,7 @@ class Batch:
     def keys(self, places: int) -> int:
         """Only an engine with a fixed capacity reads less than the pool's view."""
         extent = self.pool.extents["capacity"]
-        return min(self.engine.bucket("keys", places), extent) if self.engine.limit("capacity") else extent
+        return min(self.bucket("keys", places), extent) if self._fixed_capacity else extent
 
     def shape(self) -> tuple[int, int, int]:
         """All that the caches' tensors depend on."""

@@ -1,5 +1,6 @@
 """The tensors of one call of a decoder: their shapes, the operations on them, and writing the blocks into them."""
 
+import struct
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -31,50 +32,67 @@ class BatchShape(NamedTuple):
         return {"batch": self.caches[0], "block": self.width, "keys": self.keys, "nodes": self.nodes[1]}
 
 
-def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> tuple[BatchShape, Sequence[int]]:
-    """This makes room in the caches. -> the layout, and the place of each block's first node"""
-    lengths = [len(block.tokens) for block in blocks]
-    width = batch.engine.bucket("block", max(lengths))
+class Placement(NamedTuple):
+    """Where each row's block goes in one forward pass."""
+
+    shape: BatchShape
+    firsts: Sequence[int]  # the index of each block's first node among the nodes of all rows
+    starts: list[int]  # each block's first place in its KV cache
+    lengths: list[int]
+    tokens: list[int]  # by node, with zeros for padding
+
+
+def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> Placement:
+    """Choose the shapes for these blocks, and make room for the blocks in the caches."""
+    starts, lengths, longest = [], [], 0
+    for block in blocks:
+        starts.append(block.start)
+        lengths.append(length := len(block.tokens))
+        if length > longest:
+            longest = length
+    width, tokens = batch.bucket("block", longest), []
     firsts: Sequence[int]
     if packed:
-        *firsts, total = accumulate(lengths, initial=0)
-        nodes = (1, total)
+        for block in blocks:
+            tokens += block.tokens
+        firsts, nodes = list(accumulate(lengths, initial=0))[:-1], (1, len(tokens))
     else:
         firsts, nodes = range(0, len(blocks) * width, width), (batch.size, width)
-    keys = batch.reserve(max([block.start for block in blocks]) + width + steps - 1)
-    return BatchShape(batch.shape(), width, keys, nodes, steps, packed), firsts
+        tokens = [0] * (batch.size * width)
+        for index, block in enumerate(blocks):
+            tokens[index * width : index * width + lengths[index]] = block.tokens
+    keys = batch.reserve(max(starts) + width + steps - 1)
+    return Placement(BatchShape(batch.shape(), width, keys, nodes, steps, packed), firsts, starts, lengths, tokens)
 
 
-def write_blocks(
-    arrays: Arrays, batch: Batch, blocks: Sequence[Block], shape: BatchShape, firsts: Sequence[int]
-) -> None:
-    """With several steps, `starts`, `positions` and `distances` have one more axis in front."""
-    width, packed = shape.width, shape.packed
-    tokens: list[int] = []
-    for block in blocks:
-        tokens += block.tokens if packed else block.tokens + (0,) * (width - len(block.tokens))
-    given = arrays["given" if "given" in arrays else "tokens"].reshape(-1)
-    given[:] = tokens + [0] * (len(given) - len(tokens))
-    if "deferred" in arrays:
-        placeholders = np.less(given, 0, out=arrays["deferred"].reshape(-1))
-        np.invert(given, out=given, where=placeholders)  # the graph takes each placeholder's index in `drafted`
-    arrays["source_lengths"][:] = batch.source_lengths
-    if "parents" in arrays:
-        _write_ancestry(arrays, batch, blocks, shape)
+def write_blocks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], placement: Placement) -> None:
+    """Fill the decoder's inputs. With several steps, the `PER_STEP` inputs have one more axis in front."""
+    shape, firsts, starts, lengths, tokens = placement
+    if "given" in arrays:  # the graph takes a placeholder as a flag, and an index in the drafters' output
+        _write_integers(given := arrays["given"], tokens)
+        np.invert(given, out=given, where=np.less(given, 0, out=arrays["deferred"]))
     else:
+        _write_integers(arrays["tokens"], tokens)
+    arrays["source_lengths"][:] = batch.source_lengths
+    if (parents := arrays.get("parents")) is None:
         _write_mask(arrays, batch, blocks, shape, firsts)
-
-
-def _write_ancestry(arrays: Arrays, batch: Batch, blocks: Sequence[Block], shape: BatchShape) -> None:
-    """Our kernels work out the attention mask and the positions for themselves, from these inputs."""
-    starts = batch.padded([block.start for block in blocks])
-    arrays["starts"][:] = starts if shape.steps == 1 else starts + batch.counting[: shape.steps, None]
-    (parents := arrays["parents"])[:] = chain_parents(shape.keys)
+        return
+    # Our kernels derive the attention mask and the positions from the starts, and from each cache place's parent.
+    if shape.steps == 1:
+        _write_integers(arrays["starts"], batch.padded(starts))
+    else:
+        arrays["starts"][:] = batch.padded(starts) + batch.counting[: shape.steps, None]
+    parents[:] = chain_parents(shape.keys)
     for index, block in enumerate(blocks):
         if type(block) is not Block:
             block.write_parents(parents[index])
     if shape.packed:
-        arrays["counts"][:] = [len(block.tokens) for block in blocks]
+        _write_integers(arrays["counts"], lengths)
+
+
+def _write_integers(array: np.ndarray, values: list[int]) -> None:
+    """Fill a contiguous array of any shape. This is several times faster than numpy's conversion of a list."""
+    struct.pack_into(f"{len(values)}{array.dtype.char}", array.data, 0, *values)
 
 
 def _write_mask(
@@ -154,7 +172,7 @@ def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCal
     batch, steps, (size, *_) = head.batch, shape.steps, shape.caches
     graphs, fetched = head.chain(call)
     graphs = [batch.graphs["splice"], *graphs] if guesses else graphs
-    edits = call.edits or batch.engine.bucket("edits", 1)
+    edits = call.edits or batch.bucket("edits", 1)
     inputs: dict[str, Spec] = {}
     made: dict[str, Spec] = {}
     for graph in graphs:

@@ -46,24 +46,17 @@ class Head:
 
     def call_for(self, blocks: Sequence[Block], firsts: Sequence[int]) -> HeadCall:
         listed: Listed = []
-        for block, first in zip(blocks, firsts, strict=True):
-            processors = block.row.processors
-            if not block.wanted.logits and processors.may_edit(len(block.row.output)):
-                listed += [
-                    (first + node, edits)
-                    for node, output in block.outputs()
-                    if (edits := processors.edits_after(output))
-                ]
-                if processors.constant_edits:
-                    listed += [
-                        (first + node, processors.constant_edits)
-                        for node in range(block.known_nodes(), len(block.tokens))
-                    ]
-        wanted = _merged(frozenset([block.wanted for block in blocks]))
+        wanted = blocks[0].wanted
+        for index, block in enumerate(blocks):
+            if block.wanted is not wanted:
+                wanted = _union(wanted, block.wanted)
+            row = block.row
+            if len(row.output) < row.processors.edits_until and not block.wanted.logits:
+                listed += _edits_by_node(block, firsts[index])
         if not listed or self.edits_on_host(wanted):
             return HeadCall(wanted, 0, listed)
         longest = max([len(banned) + len(changed) for _, (banned, changed) in listed])
-        return HeadCall(wanted, self.batch.engine.bucket("edits", longest), listed)
+        return HeadCall(wanted, self.batch.bucket("edits", longest), listed)
 
     def edits_on_host(self, wanted: WantedOutputs) -> bool:
         return False
@@ -123,8 +116,16 @@ class Head:
 
 
 @lru_cache(maxsize=1024)
-def _merged(wants: frozenset[WantedOutputs]) -> WantedOutputs:
-    return WantedOutputs(*map(max, zip(*wants, strict=True)))
+def _union(first: WantedOutputs, second: WantedOutputs) -> WantedOutputs:
+    return WantedOutputs(*map(max, first, second))  # type: ignore[arg-type]
+
+
+def _edits_by_node(block: Block, first: int) -> Listed:
+    processors = block.row.processors
+    listed = [(first + node, edits) for node, output in block.outputs() if (edits := processors.edits_after(output))]
+    if constant := processors.constant_edits:
+        listed += [(first + node, constant) for node in range(block.known_nodes(), len(block.tokens))]
+    return listed
 
 
 def _write_edits(arrays: Sequence[np.ndarray], listed: Listed) -> None:

@@ -87,7 +87,8 @@ class ModelRunner:
     ) -> list[ModelOutput]:
         """Run one launch on a block for each slot. With several `steps`, each block must be a single token."""
         batch, head = self.batch, self.head
-        shape, firsts = lay_out(batch, blocks, self.packed, steps)
+        placement = lay_out(batch, blocks, self.packed, steps)
+        shape, firsts = placement.shape, placement.firsts
         call = head.call_for(blocks, firsts)
         guesses = sum([draft.guesses for draft in deferred]) if deferred else 0
         key = self, shape, call.wanted, call.edits, guesses
@@ -97,7 +98,7 @@ class ModelRunner:
             for draft, its_arrays in zip(deferred, launch.arrays, strict=False):
                 draft.write(its_arrays)
         arrays = launch.arrays[-1]
-        write_blocks(arrays, batch, blocks, shape, firsts)
+        write_blocks(arrays, batch, blocks, placement)
         head.write(arrays, call, blocks, firsts)
 
         started = self.clock()

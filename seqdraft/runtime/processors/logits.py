@@ -1,5 +1,6 @@
 """What the generation settings say about each position of one output: forced, banned or penalised."""
 
+import sys
 from functools import cached_property
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ class LogitsProcessors:
         self.forced: dict[int, int] = ({} if overruled else self._forcing) | dict(enumerate(prefix))
 
         self._history = History(self.start, constraints.no_repeat_ngram_size)
-        self._always_edits = bool(
+        always_edits = bool(
             self._tables.most_edits
             or self._penalty != 1
             or constraints.encoder_repetition_penalty != 1
@@ -85,6 +86,7 @@ class LogitsProcessors:
             or constraints.no_repeat_ngram_size
             or constraints.encoder_no_repeat_ngram_size
         )
+        self.edits_until = sys.maxsize if always_edits else self._minimum  # no score is edited from this position on
         self.calls_back = bool(self._callbacks)  # `process` runs the caller's code, which must see only real outputs
         # Some rule needs every score, so `edits_after` cannot say it all, or not cheaply.
         self.on_host = bool(
@@ -96,7 +98,7 @@ class LogitsProcessors:
 
     def may_edit(self, index: int) -> bool:
         """Whether the scores may need changing at this place in the output, or at any later one."""
-        return self._always_edits or index < self._minimum
+        return index < self.edits_until
 
     def most_edits(self) -> int:
         """No position has more tokens banned or penalised than this."""

@@ -1,5 +1,7 @@
 """The search that a call's settings ask for."""
 
+from functools import cache
+
 from seqdraft.bundle.graphs import CANDIDATES
 from seqdraft.runtime.model.block import LOGITS, WantedOutputs
 from seqdraft.runtime.row import RowState
@@ -9,6 +11,12 @@ from seqdraft.runtime.search.beams import FOR_BEAMS, BeamSearch
 from seqdraft.runtime.search.sampling import SampledAcceptance
 from seqdraft.runtime.search.single import SingleSearch
 from seqdraft.runtime.settings.groups import Settings
+
+
+@cache
+def _interned(wanted: WantedOutputs) -> WantedOutputs:
+    """Rows that want the same share one object, which makes comparing them at every step quick."""
+    return wanted
 
 
 def open_search(
@@ -34,4 +42,4 @@ def open_search(
         rule, row.lossy = RelaxedAcceptance(settings.acceptance), True
         wanted = wanted._replace(ranked=settings.acceptance.accept_top > 1)
     wanted = LOGITS if processors.on_host or wanted.logits else wanted._replace(logprobs=report.logprobs)
-    return single(row, wanted, rule, logprobs=report.logprobs, trace=report.trace)
+    return single(row, _interned(wanted), rule, logprobs=report.logprobs, trace=report.trace)

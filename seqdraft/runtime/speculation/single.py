@@ -27,7 +27,7 @@ class TokenSelector(Selector):
         self, drafter: BaseDrafter, searches: Sequence[Search], limit: int, depth: int
     ) -> tuple[list[Draft], list[DeferredDraft]] | None:
         batch, rows = self.batch, [search.row for search in searches]
-        budget = min(limit, batch.engine.bucket("block", DEFERRED_NODES) - 1)
+        budget = min(limit, batch.bucket("block", DEFERRED_NODES) - 1)
         if not (answer := drafter.defer(rows, *((limit, limit) if rows[0].fixed_block else (budget, depth)))):
             return None
         (tree, work), drafts = answer, []
@@ -58,7 +58,7 @@ class TokenSelector(Selector):
 
     def select(self, searches: Sequence[Search], scored: list[ScoredDraft], threshold: float) -> list[Sequence[Draft]]:
         # The block is filled up to the engine's bucket, since padding would cost as much as drafted tokens do.
-        size = self.batch.engine.bucket("block", len(self._surpluses(scored, threshold)) + 1) - 1
+        size = self.batch.bucket("block", len(self._surpluses(scored, threshold)) + 1) - 1
         selected: list[Sequence[Draft]] = [()] * len(searches)
         own = self._row_threshold(threshold)
         for index, (draft, probabilities) in enumerate(scored) if size else ():
@@ -138,7 +138,7 @@ def within_limits(row: RowState, draft: Draft, block_size: int, max_block: int, 
 def without_banned(row: RowState, draft: Draft) -> Draft:
     """Drop each token that the logits processors ban, and every token that follows a banned one."""
     processors = row.processors
-    if (not processors.forced and not processors.may_edit(len(row.output))) or has_placeholders(draft):
+    if (not processors.forced and len(row.output) >= processors.edits_until) or has_placeholders(draft):
         return draft
     if draft.parents is None:
         tokens = processors.allowed(row.output, tuple(draft.tokens))
