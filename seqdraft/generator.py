@@ -24,7 +24,7 @@ from seqdraft.runtime.drafters.user import Drafter
 from seqdraft.runtime.processors.callbacks import Observer
 from seqdraft.runtime.request.inputs import Item, Reader, checked_ids, listed, sources_of
 from seqdraft.runtime.request.notices import lost_text, warn_once
-from seqdraft.runtime.request.stream import AsyncStream, Collect, Pieces, Stream, finish, finished
+from seqdraft.runtime.request.stream import AsyncStream, Collect, PieceCutter, Stream, finish, finished
 from seqdraft.runtime.request.text import TextRequest, scoring
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.scheduler import Timings
@@ -262,13 +262,13 @@ class Generator:
     def _prepare(self, items: Sequence[Item], options: Mapping[str, Any]) -> tuple[TextRequest, Collect]:
         return (request := request_of(self, items, options)), partial(self._collect, request)
 
-    def _pieces(self, text: Item | None, options: dict[str, Any]) -> Pieces:
+    def _pieces(self, text: Item | None, options: dict[str, Any]) -> PieceCutter:
         items, _ = sources_of(text, "text", options)
         if len(items) != 1:
             raise OptionError("stream takes one ", Option("text"), ", not several. Call it once for each.")
         if options.pop("glossary", None) is not None:
             raise OptionError(Option("glossary"), " needs the whole output, to put its terms back. Use generate.")
-        return Pieces(*self._prepare(items, for_stream(options)))
+        return PieceCutter(*self._prepare(items, for_stream(options)))
 
     def _collect(self, request: TextRequest) -> list[Result]:
         results = request.results()

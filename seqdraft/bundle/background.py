@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 
 def in_background(function: Callable[[], None], name: str, future: Future[None]) -> None:
-    """On a thread of its own, since an executor takes no work from an exit handler.
+    """Run a function on a thread of its own, since an executor takes no work from an exit handler.
 
     The caller makes the `future`, and so can cancel it or wait for it even if this call is interrupted.
     """

@@ -21,7 +21,7 @@ def digest(*parts: object) -> str:
 
 
 def lock(path: Path, purpose: str) -> FileLock:
-    """A lock on `path` between the processes that share a cache. It is kept there so as not to litter."""
+    """A lock on `path` between the processes that share a cache. The lock file is in the cache, not beside `path`."""
     folder = cache_folder() / "locks"
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)

@@ -63,7 +63,8 @@ def encoder_shapes(bundle: Bundle) -> Shapes:
 
 def decoder_shapes(config: DrafterConfig, verifier: Architecture) -> Shapes:
     width, outputs = config.width, len(config.shortlist) + 1  # the last output stands for every other token
-    own_tokens = config.block if config.kind == "nar" else 1  # its start token, then one mask for each place
+    # The start token, and then one mask token for each position.
+    own_tokens = config.block if config.kind == "nar" else 1
     shapes: Shapes = {
         "decoder.embedding": (verifier.decoder.vocab_size + own_tokens, width),
         "decoder.final_norm.weight": (width,),

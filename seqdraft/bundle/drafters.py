@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 
 CONFIG = "config.json"
 CHECKPOINT = "model.safetensors"  # float32
-CONVERTED = "weights.safetensors"  # the same at the bundle's precision, where that is another
+CONVERTED = "weights.safetensors"  # the same weights at the bundle's precision, where that is not float32
 FILES = "files.json"  # in a bundle: each file's size and checksum
 
 Kind = DrafterKind
@@ -34,16 +34,16 @@ KINDS = DRAFTER_KINDS
 damaged = damaged_drafter
 
 POSITIONS = 256  # rows of a drafter's position tables; later tokens share the last
-REACH = 16  # of its relative position bias
+REACH = 16  # the reach of a drafter's relative position bias
 
 
 class Design(NamedTuple):
-    """Where each part of the product keeps its side of a trained drafter. They are imported on first use."""
+    """The names of the code for one design of trained drafter. Each is imported on first use."""
 
     plan: str  # export's function from a checkpoint to its weights and graphs
     runner: str  # the runtime's class
     network: str = ""  # training's class, if `seqdraft train` makes this design
-    attends: bool = True  # it has attention layers, and not just heads on the verifier's state
+    attends: bool = True  # the design has attention layers, and not just heads on the verifier's hidden state
 
 
 DESIGNS = {
@@ -77,9 +77,10 @@ class DrafterConfig(Header, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     layers: Annotated[int, msgspec.Meta(ge=1, le=64)]
     heads: Size
     ffn: Size
-    block: Annotated[int, msgspec.Meta(ge=1, le=256)]  # the most tokens that it learnt to draft in one pass
+    # The most tokens that the drafter was trained to draft in one pass.
+    block: Annotated[int, msgspec.Meta(ge=1, le=256)]
     own_encoder: bool
-    copies: bool  # it can point at the source's tokens
+    copies: bool  # the drafter has a copy mechanism, which points at the source's tokens
     shortlist: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(min_length=1)]
 
     @property
@@ -87,7 +88,7 @@ class DrafterConfig(Header, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return self.layers if DESIGNS[self.design].attends else 0
 
     def architecture(self, verifier: Architecture) -> Architecture:
-        """Its decoder, in the terms of the graph builder."""
+        """The drafter's decoder, in the terms of the graph builder."""
         stack = Stack(self.layers, self.heads, self.width // self.heads, verifier.decoder.vocab_size)
         return Architecture(
             family=self.design,
@@ -110,7 +111,7 @@ class SpecDecConfig(Header, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     architecture: Architecture
     ffn: tuple[Size, Size]  # the encoder's and the decoder's
     norms: tuple[Literal["encoder.embedding_norm", "encoder.final_norm", "decoder.final_norm"], ...]
-    block: Size  # the masks that it was trained with
+    block: Size  # the number of mask tokens that it was trained with
     copies: bool  # a mask's embedding is an attention over the source
 
 

@@ -31,7 +31,7 @@ ENGINES = "engines"
 
 
 class Bundle:
-    """A bundle as it was when it was opened. All that runs a model reads from here, and never by path."""
+    """A bundle as it was when it was opened. Everything that runs a model reads from this object, never by path."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.manifest = path, read_manifest(path)
@@ -44,7 +44,9 @@ class Bundle:
         self.drafters = {folder.name: hold_drafter(folder) for folder in drafter_folders(path)}  # checked on first use
         self._checking: dict[int, Future[None]] = {}  # by process, since a forked child lacks its parent's thread
         self._checked = False
-        self._users = [None]  # whoever opened it is the first. A list, since appending and popping need no lock
+        # One entry for each user, starting with whoever opened the bundle. Appending to a list and popping need no
+        # lock.
+        self._users = [None]
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
@@ -81,7 +83,10 @@ class Bundle:
         self._users.append(None)
 
     def release(self) -> None:
-        """The last user closes the files, which frees any that were deleted. Collecting the object does so too."""
+        """Count one user less.
+
+        The last closes the files, which frees any that were deleted, as garbage collection does.
+        """
         self._users.pop()
         if not self._users:
             for folder in (self.folder, *self.drafters.values()):
@@ -139,7 +144,7 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, str], int]:
 
 
 def checksum(record: object) -> str:
-    """Of a piece of JSON, however it is laid out."""
+    """The checksum of a piece of JSON, which does not depend on its layout."""
     return hashlib.sha256(msgspec.json.encode(msgspec.to_builtins(record), order="sorted")).hexdigest()
 
 

@@ -11,19 +11,19 @@ import numpy as np
 
 from seqdraft.bundle.manifest import Architecture, GraphRecord, Target, numpy_type
 
-GRAPH_VERSION = 6  # graphs of any other are written again from the lasting part
+GRAPH_VERSION = 6  # a bundle with graphs of any other version has them written again
 
 CPU_WEIGHTS = "cpu.safetensors"  # the quantised copies that the CPU's graphs read
 
 CANDIDATES = 128  # ids that the `scores` graph returns for each node
-TOP = 32  # of those, the most that an option may ask for, which leaves room for bans and ties
-RANKED = 8  # ids that the shortlist puts in order, so that a ban on the best few needs no second look
-ALTERNATIVES = 4  # ids that a trained drafter offers for each place
+TOP = 32  # the most of those candidates that an option may ask for, which leaves room for bans and ties
+RANKED = 8  # the ids that the shortlist ranks, so that a ban on the best few needs no second pass
+ALTERNATIVES = 4  # the ids that a trained drafter offers for each position
 ALIGNMENT = 16  # a GPU's fused attention takes only multiples of this many keys
 
 
-# Whisper's timestamp rules, as the graphs take them for each token: one of these phases, the latest time, and then
-# the first id after the text, the first time, the first time that is too late to open with, and the end of the times.
+# The phases of Whisper's timestamp rules. For each token, the graphs take a phase, the latest timestamp, the first id
+# after the text, the first timestamp, the first timestamp that is too late to open with, and the end of the timestamps.
 OPENING, IN_TEXT, CLOSED, OPENED = range(4)
 NEVER = 1 << 30  # an id past any vocabulary
 NO_TIMESTAMPS = (IN_TEXT, NEVER, NEVER, NEVER, NEVER, NEVER)
@@ -54,12 +54,12 @@ class Graph(NamedTuple):
 
     @property
     def signature(self) -> dict[str, TensorType]:
-        """Each buffer that it needs. A cache is written in place, so its output is not listed."""
+        """The type of each buffer that the graph needs. A cache is written in place, so its output is not listed."""
         return _signature(self)
 
     @property
     def steady(self) -> bool:
-        """Whether its shapes come again and again, as those of a graph that reads whole sources do not."""
+        """Whether the graph's shapes recur. The shapes of a graph that reads whole sources do not."""
         return self.role not in ("encoder", "source", "twin_source")
 
 
@@ -105,7 +105,7 @@ def aligned(size: int) -> int:
 
 
 def memory_width(architecture: Architecture) -> int:
-    """Of the encoder's output."""
+    """The width of the encoder's output."""
     return architecture.encoder_width or architecture.width
 
 

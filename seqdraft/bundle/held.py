@@ -55,8 +55,8 @@ class HeldFile:
     def unchanged(self, read: Callable[[], Result]) -> Result:
         """The result of `read`, which uses the descriptor, from a run during which the file had its original contents.
 
-        Deleting, touching or linking a file moves its stamp just as writing does. So after any move the checksum
-        decides, and if that still matches, `read` runs again.
+        Deleting, touching or linking a file changes its stamp just as writing does. So after any change the checksum
+        decides, and if the checksum still matches, `read` runs again.
         """
         try:
             while True:
@@ -72,7 +72,10 @@ class HeldFile:
             raise self.unreadable(error.strerror) from error
 
     def sha256(self) -> str:
-        """Of the present contents, or empty if the size keeps changing. It is computed once for each stamp."""
+        """The checksum of the present contents, or empty if the size keeps changing.
+
+        It is computed once for each stamp.
+        """
         while (stamp := self._current_stamp())[0] == self.size:
             if (known := self._digest) and known[0] == stamp:
                 self._stamp = stamp if known[1] == self.expected_sha256 else self._stamp
@@ -109,7 +112,7 @@ class HeldFile:
 
 class HeldFolder:
     def __init__(self, path: Path, names: Iterable[str], damaged: Callable[[Path, str], Damaged]) -> None:
-        """A file that cannot be taken is reported when it is first asked for. `damaged` words that error."""
+        """A file that cannot be opened is reported when it is first asked for. `damaged` makes that error."""
         self.path, self._damaged = path, damaged
         self._files: dict[str, bytes | HeldFile] = {}
         self._problems: dict[str, str] = {}
@@ -132,7 +135,7 @@ class HeldFolder:
         return self._damaged(self.path, problem)
 
     def contents(self, name: str) -> bytes:
-        """Of any file but a weights file."""
+        """The bytes of any file but a weights file."""
         if not isinstance(contents := self._taken(name), bytes):
             raise self.damaged(f"{name} is a weights file")
         return contents
@@ -174,7 +177,7 @@ class HeldFolder:
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        """A folder with these files, for a tool that takes only paths. It is a copy if they have left their place."""
+        """A folder with these files, for a tool that takes only paths. It is a copy if the files have since moved."""
         if self._is_in_place():
             yield self.path
             if not self._is_in_place():
@@ -206,7 +209,7 @@ class HeldFolder:
         return self._files[name]
 
 
-if sys.platform == "win32":  # which has no pread, and no fork either
+if sys.platform == "win32":  # Windows has no pread, and no fork either
     _POSITION = threading.Lock()
 
     def _read_at(descriptor: int, view: memoryview, offset: int) -> int:

@@ -19,7 +19,7 @@ class Expected(NamedTuple):
 
 
 def stored_precision(name: str, architecture: Architecture, precision: Precision) -> Precision:
-    """Of a weight that is not quantised. A layer computes in its weight's type, so this is the precision policy."""
+    """The precision of a weight that is not quantised. A layer computes in its weight's type."""
     overflows = precision == "fp16" and architecture.wide_activations and ".ffn.out." in name
     if overflows or "norm." in name or name.endswith((".positions", ".position_bias")):
         return "fp32"
@@ -39,7 +39,7 @@ def check_tensors(tensors: TensorFile, expected: Mapping[str, Expected]) -> None
 
 
 def model_layout(architecture: Architecture, precision: Precision, tensors: TensorFile) -> dict[str, Expected]:
-    """Of weights.safetensors."""
+    """The tensors that weights.safetensors must have."""
     layout: dict[str, Expected] = {}
     for name, (shape, _, optional) in float_layout(architecture, precision, tensors).items():
         if precision == "int8" and name.endswith(LINEAR):
@@ -52,7 +52,7 @@ def model_layout(architecture: Architecture, precision: Precision, tensors: Tens
 
 
 def twin_layout(architecture: Architecture, tensors: TensorFile) -> dict[str, Expected]:
-    """Of cpu.safetensors, beside the fp32 `tensors`."""
+    """The tensors that cpu.safetensors must have, beside the fp32 `tensors`."""
     vocabulary, width = architecture.decoder.vocab_size, architecture.width
     layout = _int8("shortlist", vocabulary, width) | {
         "shortlist.bound": Expected((3, vocabulary)),

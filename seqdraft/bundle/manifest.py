@@ -1,11 +1,11 @@
 """A bundle's description of itself, as manifest.json holds it."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import msgspec
 import numpy as np
 
-FORMAT_VERSION = 3  # of the lasting part: the manifest, the weights and the tokenizers
+FORMAT_VERSION = 3  # the version of the lasting part: the manifest, the weights and the tokenizers
 
 
 LANGUAGE = -1  # stands for the language's token in a `TextFormat` template
@@ -26,7 +26,7 @@ def numpy_type(name: str) -> np.dtype:
 
 
 def float_type(precision: Precision) -> np.dtype:
-    """Of attention and its caches."""
+    """The float type of attention and its caches."""
     return numpy_type({"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "float32"}[precision])
 
 
@@ -41,17 +41,33 @@ class Stack(Record, frozen=True):
     heads: Size
     head_dim: Size
     vocab_size: Size
-    kv_heads: Size | None = None  # where groups of query heads share keys and values
-    windows: tuple[int, ...] = ()  # by layer: a query sees the keys whose distance is less than this; 0 is all
+    kv_heads: Size | None = None  # set for grouped-query attention
+    windows: tuple[int, ...] = ()  # by layer: the sliding window, within which a query sees keys. 0 is no window.
+
+
+class Tokens:
+    """The source of a model whose encoder reads token ids. `Audio` is the other kind, and has the same attributes."""
+
+    task: ClassVar[Task] = "text"
+    timestamps: ClassVar[bool] = False  # the output has timestamp tokens, which Whisper's rules constrain
+    fixed_length: ClassVar[None] = None  # the length of the encoder's output, if that is the same for every source
 
 
 class Audio(Record, frozen=True):
-    """For an encoder that reads a window of log-mel features, and not tokens."""
+    """The source of a model whose encoder reads a window of log-mel features."""
+
+    task: ClassVar[Task] = "speech"
+    timestamps: ClassVar[bool] = True
 
     mels: Size
     positions: Size  # in the encoder's output
-    encoder_sha256: str  # of its weights, so that a drafter with the same need not run it again
-    alignment_heads: tuple[tuple[int, int], ...] = ()  # layer and head, in order, whose attention times the words
+    encoder_sha256: str  # of the encoder's weights, so that a draft model with the same encoder need not run it again
+    # The layer and head of each cross-attention head that gives word times.
+    alignment_heads: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def fixed_length(self) -> int:
+        return self.positions
 
     @property
     def frames(self) -> int:
@@ -84,8 +100,13 @@ class Architecture(Record, frozen=True):
     audio: Audio | None = None
 
     @property
+    def source(self) -> Tokens | Audio:
+        """What the encoder reads. Released manifests store this as `audio`, which is null for tokens."""
+        return self.audio or Tokens()
+
+    @property
     def task(self) -> Task:
-        return "text" if self.audio is None else "speech"
+        return self.source.task
 
 
 class Capacity(Record, frozen=True):
@@ -111,7 +132,7 @@ class TextFormat(Record, frozen=True):
     unknown_token: str = "<unk>"  # for a tokenizer whose own model names none
     languages: dict[str, int] = {}  # code -> token, for multilingual models
     source_language: str | None = None
-    # Who takes the token of `tgt_lang`: a generation setting, or the start of the source.
+    # Where the token of `tgt_lang` goes: into a generation setting, or at the start of the source.
     target_language_setting: Literal["forced_bos_token_id", "decoder_start_token_id", "source"] = "forced_bos_token_id"
     # Any scheme but the first takes only the vocabulary from tokenizer.json, and splits text in its own way.
     scheme: Literal["tokenizers", "marian", "m2m100", "bytes", "transformers"] = "tokenizers"
@@ -152,7 +173,7 @@ class Manifest(Record, frozen=True):
     text: TextFormat
     generation: dict[str, Any]  # the checkpoint's settings, under transformers' names
     files: dict[Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,99}\Z")], FileRecord]
-    architecture_sha256: str  # the graphs were written for it, so it cannot be edited
+    architecture_sha256: str  # the graphs were written for this architecture, so it must not be edited
     graphs: dict[str, GraphRecord] = {}  # by file
     graphs_sha256: str = ""  # format 1 has neither
     prefix: str = ""  # goes before each text, unless a call gives its own

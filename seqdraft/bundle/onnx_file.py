@@ -50,7 +50,7 @@ class OnnxFile:
 
 
 def _fields(message: bytes) -> defaultdict[int, list[bytes]]:
-    """A protobuf message's strings and inner messages, by field number."""
+    """A protobuf message's strings and nested messages, by field number."""
     fields = defaultdict(list)
     for field in UnknownFieldSet(Empty.FromString(message)):
         if isinstance(data := field.data, bytes):

@@ -91,10 +91,10 @@ def _after_logits(model: Architecture, role: str) -> Signature:
     inputs |= _each((*TOKENS, "edits"), edit_ids=INT, edit_penalties=FLOAT, edit_biases=FLOAT)
     if role == "rules":
         return Signature(inputs, _each(TOKENS, ruled_ids=INT))
-    inputs |= {"timestamps": timestamps} if model.audio else {}
+    inputs |= {"timestamps": timestamps} if model.source.timestamps else {}
     if role == "choice":
         outputs = _each(TOKENS, ruled_ids=INT, ruled_logprobs=FLOAT, margins=FLOAT)
-        return Signature(inputs, outputs | ({"next_timestamps": timestamps} if model.audio else {}))
+        return Signature(inputs, outputs | ({"next_timestamps": timestamps} if model.source.timestamps else {}))
     inputs |= _each(TOKENS, targets=INT, beams=BOOL, last_kept=INT)
     outputs = _each((*TOKENS, min(CANDIDATES, vocabulary)), top_ids=INT32, top_scores=FLOAT, top_logprobs=FLOAT)
     return Signature(inputs, outputs | _each(TOKENS, target_logprobs=FLOAT, mass=FLOAT, tied=BOOL))

@@ -22,7 +22,7 @@ class HeaderEntry(Record, frozen=True):
 
 
 class StoredTensor(NamedTuple):
-    name: str  # that it is stored under, which tied weights share
+    name: str  # the name that the tensor is stored under, which tied weights share
     code: str  # its type, as the header spells it
     shape: tuple[int, ...]
     offset: int  # from the start of the file

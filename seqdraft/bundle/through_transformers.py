@@ -12,15 +12,15 @@ from typing import Any
 
 from seqdraft.errors import SeqdraftError
 
-_IMPORTING = threading.RLock()  # its lazy imports are not safe between threads, and nor are warning filters
+_IMPORTING = threading.RLock()  # transformers' lazy imports are not thread-safe, and nor are warning filters
 
 
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
-    """The module, with its advice held back. That is about calls that the user never made, or installing torch."""
+    """The transformers module with its warnings silenced. They concern calls that the user never made, or torch."""
     logger = logging.getLogger("transformers")
     with _IMPORTING, warnings.catch_warnings(action="ignore"):
-        logger.disabled = True  # a level would not last: importing the library sets its own
+        logger.disabled = True  # setting a level would not last, since importing the library sets its own
         try:
             import transformers
         finally:

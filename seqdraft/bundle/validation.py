@@ -15,7 +15,7 @@ from seqdraft.bundle.onnx_file import OnnxFile
 from seqdraft.bundle.tensors import TensorFile
 
 CACHE_TYPES: dict[Precision, str] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "float32"}
-MOST_TOKENS = 1 << 20  # that export allows for any capacity
+MOST_TOKENS = 1 << 20  # the most that export allows for any capacity
 NODES = r"(batch,block|1,nodes)"
 OTHER_TYPES = r"(float32|int64)\[[\w,]+\]"
 CACHE = re.compile(r"(?:\w+\.)?(self|cross|rough)\.(\d+)\.(?:key|value)(\.updated|\.scale)?")
@@ -26,7 +26,8 @@ def check_model(manifest: Manifest, folder: HeldFolder, weights: TensorFile) -> 
     for problem in _manifest_problems(manifest):
         raise folder.damaged(f"its manifest has {problem}")
     check_tensors(weights, model_layout(architecture, manifest.precision, weights))
-    if manifest.graph_version != GRAPH_VERSION:  # the rest is written again before anything runs
+    # Older graphs are written again before anything runs, so they need no check.
+    if manifest.graph_version != GRAPH_VERSION:
         return
     if manifest.precision == "fp32":
         check_tensors(TensorFile(folder, CPU_WEIGHTS), twin_layout(architecture, weights))
@@ -39,7 +40,8 @@ def check_model(manifest: Manifest, folder: HeldFolder, weights: TensorFile) -> 
     for role in ("encoder", "verify"):
         name = _graph_file(role, "cpu" if manifest.precision == "int8" else "portable")
         for weight in OnnxFile(folder, name).weights():
-            whole = weights.get(weight.name) or weights.get(weight.name.rpartition(".")[0])  # or a run of its rows
+            # The graph's weight may be a run of a stored weight's rows.
+            whole = weights.get(weight.name) or weights.get(weight.name.rpartition(".")[0])
             if not whole or not whole.offset <= weight.offset <= whole.offset + whole.nbytes - weight.length:
                 raise weights.damaged(f"does not have {weight.name} where {name} reads it")
 
@@ -66,8 +68,8 @@ def _graph_file(role: str, target: str) -> str:
 
 
 def _needed_graphs(manifest: Manifest) -> set[tuple[str, str]]:
-    """Each by its role and target."""
-    speech = manifest.architecture.audio is not None
+    """The graphs that the bundle must have, each as its role and target."""
+    speech = manifest.architecture.task == "speech"
     lowered = ["encoder", "verify", *["project"] * speech]
     targets = ["cpu"] if manifest.precision == "int8" else ["portable", "cuda"]
     needed = {(role, target) for role in lowered for target in targets}
@@ -87,7 +89,8 @@ def _manifest_problems(manifest: Manifest) -> Iterator[str]:
     if not all(map(math.isfinite, (model.epsilon, model.embedding_scale, model.output_scale))) or model.epsilon < 0:
         yield "an epsilon or a scale that is out of range"
     positions = model.max_positions or MOST_TOKENS
-    sources = range(model.audio.positions, model.audio.positions + 1) if model.audio else range(positions + 1)
+    fixed = model.source.fixed_length
+    sources = range(fixed, fixed + 1) if fixed else range(positions + 1)
     if capacity.source not in sources or capacity.output > positions or capacity.block > MOST_TOKENS:
         yield f"the capacities {capacity.source}, {capacity.output} and {capacity.block}, which do not fit the model"
     for layer, head in model.audio.alignment_heads if model.audio else ():

@@ -27,7 +27,7 @@ from seqdraft.export.readers.lora import open_checkpoint
 
 log = logging.getLogger("seqdraft")
 
-TEMPORARY = "seqdraft-in-memory-"  # starts the name of the folder around a bundle that lasts as long as its object
+TEMPORARY = "seqdraft-in-memory-"  # the prefix of the folder that holds a temporary bundle
 
 
 class LoadedModel(Protocol):
@@ -139,7 +139,7 @@ def open_bundle(
     if is_fairseq(model):
         identity, revision = FairseqCheckpoint(model, revision).identity(), None
     else:
-        # What has been downloaded and exported once opens without a request.
+        # A model that has been downloaded and exported once opens without a network request.
         checkpoint = open_checkpoint(model, revision, latest=False)
         if not _cache_path(model, checkpoint.identity(), chosen).exists():
             checkpoint = open_checkpoint(model, revision, latest=True)

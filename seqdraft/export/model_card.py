@@ -34,7 +34,7 @@ def _card(manifest: Manifest) -> str:
     if origin.revision:
         metadata["base_model"] = origin.model
     facts = {
-        # A card gets published, so it names a folder without saying where that was.
+        # A card gets published, so it gives a folder's name and not its path.
         "Source": f"{origin.model} at {origin.revision}" if origin.revision else Path(origin.model).name,
         "Licence": origin.licence or "not stated by the source; find it out before you share this",
         "Precision": manifest.precision,

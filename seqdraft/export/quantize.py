@@ -11,7 +11,7 @@ NEGLIGIBLE = 1e-20  # smaller weights are stored as zeros, since dividing a bias
 FOUR_BIT_STEP = 0.34  # standard deviations: the step at which 16 levels round normal values best
 
 
-def balanced_head(
+def smoothed_head(
     weights: Mapping[str, Loader], architecture: Architecture, head: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The head in a form that quantises well: `x @ head.T == (x * smoothing) @ (rest + shift).T`.
@@ -34,17 +34,17 @@ def balanced_head(
     return rest, shift / smoothing, smoothing
 
 
-def balanced(name: str, weight: np.ndarray, peaks: np.ndarray | None) -> dict[str, np.ndarray]:
-    """`by_output`, with half of the imbalance between the input's `peaks` [inputs] moved into the weights."""
+def smoothed_int8(name: str, weight: np.ndarray, peaks: np.ndarray | None) -> dict[str, np.ndarray]:
+    """`per_channel` after SmoothQuant, which moves half of the imbalance in the input's `peaks` into the weights."""
     if peaks is None:
-        return by_output(name, weight)
+        return per_channel(name, weight)
     columns = np.linalg.norm(weight, axis=0)
     sizes = np.maximum(columns, 0.05 * columns.mean() + 1e-30) / np.maximum(peaks, np.median(peaks))
     balance = np.sqrt(sizes / np.median(sizes), dtype=np.float32)
-    return by_output(name, weight / balance) | {f"{name}.balance": balance}
+    return per_channel(name, weight / balance) | {f"{name}.balance": balance}
 
 
-def by_output(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+def per_channel(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
     """[outputs, inputs] -> int8 [inputs, outputs] and a scale for each output: an int8 bundle's form.
 
     Without VNNI, x86 adds neighbouring products of an activation (up to 255) and a weight in 16 bits,
@@ -58,7 +58,7 @@ def by_output(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
     return {f"{name}.weight": integers.T, f"{name}.scale": scale}
 
 
-def in_four_bits(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+def int4_per_channel(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
     """[outputs, inputs] -> bytes [inputs / 2, outputs] and a scale for each output: the twin's head on our kernels.
 
     Of each eight inputs, the first four are in the bytes' low halves and the others in their high halves, 8 too large.
@@ -74,7 +74,7 @@ def in_four_bits(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
     return {f"{name}.weight": packed.T, f"{name}.scale": scale}
 
 
-def by_block(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+def per_block(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
     """[outputs, inputs] -> MatMulNBits' blocks of bytes and their scales: a trained drafter's form.
 
     This kernel is the faster and the more exact for one token at a time, and the slower for many.
@@ -82,7 +82,7 @@ def by_block(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
     outputs, inputs = weight.shape
     size = next((size for size in (128, 64) if inputs % size == 0), 32)
     blocks = np.pad(weight, ((0, 0), (0, -inputs % size))).reshape(outputs, -1, size)
-    # The range is lopsided, so the value of largest magnitude is mapped to its longer, negative end.
+    # The integer range is asymmetric, so the value of largest magnitude is mapped to its longer, negative end.
     high, low = blocks.max(axis=2), blocks.min(axis=2)
     scales = np.where(high > -low, high, low) / np.float32(-128)
     scales[np.abs(scales) < NEGLIGIBLE] = 1

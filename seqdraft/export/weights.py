@@ -14,7 +14,7 @@ from seqdraft.bundle.folder import read_header
 from seqdraft.bundle.layout import LINEAR, stored_precision
 from seqdraft.bundle.manifest import Architecture, Precision, float_type
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.quantize import balanced_head, by_output
+from seqdraft.export.quantize import per_channel, smoothed_head
 from seqdraft.export.readers.folder import Loader
 
 _CODES = {
@@ -24,22 +24,22 @@ _CODES = {
     "I8": np.dtype(np.int8),
     "U8": np.dtype(np.uint8),
 }
-_MOST_PARTS = 8  # tensors that are stored for one weight
-_HEADER_BYTES_PER_PART = 128  # beside its name
+_MOST_PARTS = 8  # the most tensors that are stored for one weight
+_HEADER_BYTES_PER_PART = 128  # the header's bytes for one tensor, beside its name
 
 # A weight's name and float32 values -> the tensors that are stored for it
 Storage = Callable[[str, np.ndarray], dict[str, np.ndarray]]
 
 
 def storage(architecture: Architecture, precision: Precision, weights: Mapping[str, Loader] | None = None) -> Storage:
-    """How each weight is stored. int8 needs the model's `weights`, to balance its head."""
+    """How each weight is stored. int8 needs the model's `weights`, to smooth its head."""
 
     def store(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
         if precision == "int8" and name == "head.weight":
-            rest, shift, smoothing = balanced_head(weights or {}, architecture, weight)
-            return by_output("head", rest) | by_output("head.shift", shift) | {"head.smoothing": smoothing}
+            rest, shift, smoothing = smoothed_head(weights or {}, architecture, weight)
+            return per_channel("head", rest) | per_channel("head.shift", shift) | {"head.smoothing": smoothing}
         if precision == "int8" and name.endswith(LINEAR):
-            return by_output(name.removesuffix(".weight"), weight)
+            return per_channel(name.removesuffix(".weight"), weight)
         with np.errstate(over="ignore"):
             stored = weight.astype(float_type(stored_precision(name, architecture, precision)), copy=False)
         if stored.dtype == np.float16 and (np.isinf(stored) & np.isfinite(weight)).any():

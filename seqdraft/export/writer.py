@@ -25,7 +25,7 @@ from seqdraft.bundle.manifest import FORMAT_VERSION, Architecture, Capacity, Gra
 from seqdraft.bundle.staging import staged_folder
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.drafters import attach
-from seqdraft.export.families.description import Model
+from seqdraft.export.families.description import ModelDescription
 from seqdraft.export.graphs.builder import Builder
 from seqdraft.export.graphs.cpu.lowering import write_cpu_graphs
 from seqdraft.export.graphs.heads import head_graphs
@@ -37,7 +37,7 @@ from seqdraft.export.weights import Weights, storage, write_weights
 
 
 def choose_capacity(architecture: Architecture, source: int | None, output: int | None, block: int | None) -> Capacity:
-    table, window = architecture.max_positions, architecture.audio and architecture.audio.positions
+    table, window = architecture.max_positions, architecture.source.fixed_length
     if window and source not in (None, window):
         raise OptionError(Option("max_source"), " does not apply to speech, whose windows have one size. Leave it out.")
     source = None if window else source
@@ -54,7 +54,12 @@ def choose_capacity(architecture: Architecture, source: int | None, output: int 
 
 
 def write_bundle(
-    model: Model, destination: Path, precision: Precision, capacity: Capacity, *, drafters: Sequence[Path] = ()
+    model: ModelDescription,
+    destination: Path,
+    precision: Precision,
+    capacity: Capacity,
+    *,
+    drafters: Sequence[Path] = (),
 ) -> None:
     """`drafters` are trained drafters' checkpoints to add."""
     with staged_folder(destination, check_replaceable) as folder:
@@ -153,7 +158,7 @@ def _write_graphs(folder: Path, manifest: Manifest) -> dict[str, GraphRecord]:
 
 
 def _recorded_files(bundle: Path) -> set[str]:
-    """The files that the bundle being replaced lists as its own. If it cannot say, any graph is taken for one."""
+    """The files that the bundle being replaced lists as its own. If it lists none, every graph is assumed to be."""
     try:
         return set(msgspec.json.decode((bundle / MANIFEST).read_bytes(), type=Manifest).files)
     except (OSError, ValueError, msgspec.MsgspecError):
@@ -178,7 +183,7 @@ def _trained_at(destination: Path, fingerprint: str) -> list[Path]:
     try:
         same = not trained or Bundle.open(destination).manifest.fingerprint == fingerprint
     except SeqdraftError:
-        same = True  # exporting is the cure for a damaged bundle, and each drafter names its own verifier
+        same = True  # exporting again repairs a damaged bundle, and each drafter names its own verifier anyway
     if not same:
         raise SeqdraftError(
             f"{destination} holds drafters that were trained for another model, so it was left alone. "

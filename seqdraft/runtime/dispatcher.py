@@ -30,7 +30,10 @@ class Dispatcher:
             raise SeqdraftError(CLOSED)
 
     def submit(self, job: Job, tell: Callable[[], None] | None = None) -> None:
-        """With `tell`, the job runs in the background, and that is called between steps until it is over."""
+        """Queue a job.
+
+        With `tell`, the job runs in the background, and `tell` is called between steps until it is over.
+        """
         self._check_outside()
         with self._changed:
             self._arrivals.append(job)
@@ -46,7 +49,7 @@ class Dispatcher:
         try:
             while self._take(lambda: job.over or ready()):
                 self._step()
-                # While no other thread has any business here, keep the turn and so save the locking.
+                # While no other thread is waiting and no job has arrived, keep the turn, which saves the locking.
                 while not (self._waiting or self._arrivals or self._watched or self._closed or job.over or ready()):
                     self._step()
                 self._release()
@@ -57,7 +60,7 @@ class Dispatcher:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Finish the work in hand, and keep the loop empty for the length of the block."""
+        """Finish the current jobs, and keep the scheduler empty for the length of the `with` block."""
         self._check_outside()
         try:
             self._take(lambda: False)
@@ -71,13 +74,13 @@ class Dispatcher:
         """Let the current step end, then call `release`. Calls that are under way fail."""
         self._check_outside()
         with self._changed:
-            self._closed = True  # before waiting, or a busy thread could take turn after turn
+            self._closed = True  # set before waiting, or a busy thread could take turn after turn
             self._changed.wait_for(lambda: self._holder is None)
             self._scheduler.jobs, self._arrivals = [], []
             release()
 
     def stop_for_good(self) -> bool:
-        """At exit: keep the lock, so that daemon threads wait in silence. Return whether no step is under way."""
+        """At exit, take the lock for good, so that daemon threads block silently. Return whether no step is running."""
         if not self._changed.acquire(timeout=1) or self._closed:
             return False
         self._closed = True
@@ -96,7 +99,7 @@ class Dispatcher:
             try:
                 if self._take(lambda: not self._watched):
                     self._step()
-            except BaseException as error:  # no caller is on this thread to get it
+            except BaseException as error:  # no caller is on this thread, so the watched jobs get the error
                 with self._changed:
                     for job in self._watched:
                         job.error = job.error or (None if job.over else error)
@@ -107,7 +110,7 @@ class Dispatcher:
                     return
 
     def _take(self, satisfied: Callable[[], bool]) -> bool:
-        """Wait for the turn. Return False, without it, if the caller is satisfied first."""
+        """Wait for the turn. Return False, without taking the turn, if `satisfied` becomes true first."""
         with self._changed:
             self._waiting += 1
             try:

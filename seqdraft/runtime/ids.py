@@ -4,7 +4,7 @@ Ids = tuple[int, ...]
 
 
 def shared_length(first: Ids, second: Ids) -> int:
-    """How many tokens two sequences start with in common. Quickest where they part near the end."""
+    """The length of the common prefix of two sequences. This is quickest where the sequences differ near the end."""
     end, stride = min(len(first), len(second)), 8
     same = end
     while first[:same] != second[:same]:

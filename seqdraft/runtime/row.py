@@ -12,18 +12,19 @@ from seqdraft.runtime.processors.logits import LogitsProcessors
 class Slot:
     """One `index` along the caches' batch axis, which the batch assigns. Caches are contiguous and not paged.
 
-    After each step, the search says through `keep` how many cached tokens are still valid.
+    After each step, the search sets `filled` to the number of cached tokens that are still valid.
     """
 
     __slots__ = ("_drafters", "encoders", "filled", "index", "newest_state")
 
     def __init__(self) -> None:
         self.index = -1
-        self.filled = 0  # valid tokens in the decoder's cache. With beams, those of all the branches
-        self.encoders: tuple[Any, ...] = ()  # whose output for the row's audio it holds, so that a retry can reuse it
+        self.filled = 0  # the valid tokens in the decoder's KV cache. With beams, this counts all the branches.
+        # The encoders that have run on this slot's audio. A retry of the same window reuses their results.
+        self.encoders: tuple[Any, ...] = ()
         # For trained drafters: the hidden state that chose the newest token, as a `HiddenStates` and an index.
         self.newest_state: tuple[Any, int] | None = None
-        self._drafters: dict[str, Ids] = {}  # by trained drafter: the tokens in its own cache
+        self._drafters: dict[str, Ids] = {}  # the tokens in each trained drafter's own KV cache
 
     def keep(self, places: int) -> None:
         """Caches are written in place, so rolling back a rejected draft only lowers the count of valid places."""
@@ -40,12 +41,12 @@ class Slot:
         return len(self._drafters.get(kind, ()))
 
     def drafter_reads(self, kind: str, tokens: Ids) -> int:
-        """Note that a drafter's cache is about to hold these. -> how many, short of the newest, it holds already"""
+        """Record that a drafter's cache is about to hold `tokens`. -> how many it has already, not counting the last"""
         held, self._drafters[kind] = self._drafters.get(kind, ()), tokens
         return shared_length(held, tokens[:-1])
 
     def drafter_wrote(self, kind: str, output: Ids, tokens: Ids) -> None:
-        """Note that a drafter's cache now has its draft after `output`, unless it has read another beam since."""
+        """Record that a drafter's cache now has the draft `tokens` after `output`, unless it has read another beam."""
         if self._drafters[kind][1:] == output:
             self._drafters[kind] += tokens
 
@@ -53,7 +54,7 @@ class Slot:
         self._drafters.clear()
 
     def extent(self) -> int:
-        """The places that must survive when the caches are laid out again."""
+        """The number of cache places that must be kept when the caches are laid out again."""
         return max([self.filled + 1, *map(len, self._drafters.values())])
 
 
@@ -61,7 +62,7 @@ class Slot:
 class Features:
     """A source that is not tokens: a window of audio. Its length is that of the encoder's output."""
 
-    values: np.ndarray  # [frames, mels], or [positions, width] once an encoder has read them
+    values: np.ndarray  # [frames, mels], or [positions, width] if the audio is already encoded
     positions: int
 
     def __len__(self) -> int:
@@ -80,13 +81,13 @@ class RowState:
     processors: LogitsProcessors
     slot: Slot = field(default_factory=Slot)
     sampled: bool = False
-    lossy: bool = False  # its output depends on the draft, which must then be a chain that the host has seen
+    lossy: bool = False  # the output depends on the draft, which must then be a chain of tokens that the host knows
     rejected: tuple[Ids, list[int]] | None = None  # the last draft's rejected tokens, and the verifier's choice at each
     state: dict[Any, Any] = field(default_factory=dict, init=False)  # drafters' notes on this row
 
     @property
     def behind(self) -> int:
-        """How many tokens before the newest the decoder has yet to read."""
+        """How many tokens before the newest one are not yet in the KV cache."""
         return len(self.output) - self.slot.filled
 
     @property
@@ -95,7 +96,7 @@ class RowState:
         return self.processors.limit - len(self.output) - 1
 
     def unread(self) -> Ids:
-        """The tokens that the decoder has yet to read. Usually just the newest."""
+        """The tokens that are not yet in the KV cache. Usually that is just the newest token."""
         filled = self.slot.filled
         return self.output[filled - 1 :] if filled else (self.processors.start, *self.output)
 

@@ -1,4 +1,4 @@
-"""An open bundle on an engine: its caches, verifier, loop and drafters."""
+"""An open bundle on an engine, with its caches, model runner, scheduler and drafters."""
 
 import ctypes
 import os
@@ -53,7 +53,7 @@ class Session:
         self.batch.row_limit = min(self.batch.row_limit, rows)
 
     def observe(self, observer: Callable[[Sequence[ModelOutput]], None]) -> CacheField:
-        """Show every call of the verifier to `observer`. Return the field that keeps the encoder's output."""
+        """Show the verifier's outputs at every step to `observer`. Return the field that keeps the encoder's output."""
         memory = self.batch.memory
         self.batch.encoder = self.batch.encoder._replace(fields=(*self.batch.encoder.fields, memory))
         self.runner.observer = observer
@@ -89,7 +89,7 @@ class Sessions:
         _ALL_SESSIONS.add(self)
 
     def current(self) -> Session:
-        """This process's, opened on first use."""
+        """This process's session, which is opened on first use."""
         if (process := os.getpid()) not in self._sessions:
             with self._locks.setdefault(process, threading.Lock()):
                 if self._closed:

@@ -13,14 +13,14 @@ def run_shapes(runner: ModelRunner, settings: Settings, batch_size: int) -> None
     batch, engine, capacity = runner.batch, runner.batch.engine, runner.batch.bundle.manifest.capacity
     processors = LogitsProcessors(settings, capacity.output, ())
     widths = engine.buckets("block", batch.max_block + 1)[::-1]
-    audio = batch.bundle.manifest.architecture.audio
-    lengths = [batch.max_source] if audio else engine.buckets("source", batch.max_source)[::-1]
+    fixed = batch.bundle.manifest.architecture.source.fixed_length
+    lengths = [batch.max_source] if fixed else engine.buckets("source", batch.max_source)[::-1]
     counts, sized = runner.step_counts[:0:-1], not engine.waits
     try:
         # Largest first, so that every buffer gets its lasting address before a call is captured with it.
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):
             for length in lengths:
-                for _ in range(2):  # an engine may capture a call only when it comes again
+                for _ in range(2):  # an engine captures a launch as a CUDA graph only the second time
                     rows = [
                         RowState((0,) * min(length, batch.max_source), (), (), True, processors) for _ in range(count)
                     ]
@@ -29,7 +29,8 @@ def run_shapes(runner: ModelRunner, settings: Settings, batch_size: int) -> None
                     batch.pool.resize("capacity", keys, ())
                     for width in (width for width in widths for _ in range(2) if width <= keys):
                         blocks = [Block(row, (0,) * width, keys - width, width) for row in rows]
-                        if not sized:  # beams move the most, and a buffer that grew later would drop these captures
+                        # Beams need the largest buffers, and growing a buffer later would drop the captures.
+                        if not sized:
                             runner.forward([Block(row, (0,) * width, keys - width, width, FOR_BEAMS) for row in rows])
                             sized = True
                         runner.forward(blocks)

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from seqdraft.errors import InputError, OptionError
 from seqdraft.generator import Generator, request_of, session_of
-from seqdraft.runtime.request.stream import AsyncStream, Pieces, finished
+from seqdraft.runtime.request.stream import AsyncStream, PieceCutter, finished
 from seqdraft.runtime.request.text import TextRequest
 from seqdraft.serving.answers import DocumentAnswer, TextAnswer, outputs
 from seqdraft.serving.audio import AudioQuestion
@@ -99,7 +99,7 @@ class Endpoint:
             request = await self.service.prepare(
                 request_of, self.service.generator, question.prompts, options, observer
             )
-            stream = AsyncStream(Pieces(request, request.results)) if question.stream else None
+            stream = AsyncStream(PieceCutter(request, request.results)) if question.stream else None
         except (InputError, OptionError) as error:
             raise question.refusal(error) from error
         answer = TextAnswer(self.name, question, request, logprobs)

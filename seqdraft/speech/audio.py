@@ -21,17 +21,18 @@ from seqdraft.speech.transcript import Stretch
 
 log = logging.getLogger("seqdraft")
 
-RATES = (1000, 768000)  # the lowest and the highest that an array may have
-OPPOSED = -0.7  # the correlation below which two channels are one sound, wired the opposite way
-NAMED = 5  # lost stretches in a message
+RATES = (1000, 768000)  # the lowest and the highest sample rate that an array may have
+OPPOSED = -0.7  # two channels that correlate less than this are one sound with opposite polarity
+NAMED = 5  # the most lost stretches that a message lists
 
 Sound = str | os.PathLike[str] | IO[bytes] | np.ndarray | Mapping[str, Any]
 
 
 def open_recording(sound: Any, index: int = 0, rate: int = RATE) -> Recording:
-    """Read all of it, so that a bad file fails before any work.
+    """Read a whole recording, so that a bad file fails before any work.
 
-    `index` is its place among the inputs, and `rate` that of an array which does not state its own.
+    `index` is the recording's place among the inputs. `rate` is the sample rate of an array that does not state its
+    own.
     """
     name, lost = "the audio", list[Stretch]()
     try:
@@ -58,12 +59,15 @@ def describe_loss(name: str, lost: Sequence[Stretch]) -> str:
 
 
 def stated_seconds(path: Path) -> float:
-    """A file's own word for its length, for showing progress. What is wrong with it is said when it is read."""
+    """The length that a file's header states, for showing progress.
+
+    Errors are reported later, when the file is read.
+    """
     require("audio", "Reading an audio file", "av")
     import av
 
     with suppress(av.FFmpegError, OSError), path.open("rb") as file:
-        if file.peek(1):  # PyAV prints a traceback for an empty one
+        if file.peek(1):  # PyAV prints a traceback for an empty file
             with opened(file) as container:
                 return (container.duration or 0) / 1e6
     return 0.0
@@ -112,7 +116,7 @@ def _frame(samples: np.ndarray, rate: int) -> Any:
 
 
 def _decoded(sound: Any, lost: list[Stretch]) -> Iterator[np.ndarray]:
-    """What cannot be read is added to `lost`."""
+    """Decode a file. The stretches that cannot be read are added to `lost`."""
     require("audio", "Reading an audio file", "av")
     import av
 
@@ -143,7 +147,7 @@ def _copied(file: IO[bytes], stack: ExitStack) -> IO[bytes]:
 
 
 def _kind(played: Any) -> tuple[str, str, int] | None:
-    """Files that have been joined can change their rate or channels on the way. None stands for a silence."""
+    """A key for grouping frames by format, since joined files can change rate or channels. A silence gives None."""
     return None if isinstance(played, float) else (played.format.name, played.layout.name, played.sample_rate)
 
 
@@ -158,13 +162,13 @@ def _resampled(frames: Iterable[Any]) -> Iterator[np.ndarray]:
     resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
     for frame in chain(frames, [None]):
         if frame is not None:
-            frame.pts = None  # only the order counts by now
+            frame.pts = None  # the timestamps have been dealt with, so only the order counts
         for part in resampler.resample(frame):
             yield _mixed(part.to_ndarray().reshape(part.samples, -1))
 
 
 def _mixed(channels: np.ndarray) -> np.ndarray:
-    """[samples, channels] -> their mean, after turning over any that would cancel the loudest"""
+    """[samples, channels] -> their mean, after inverting any channel that would cancel the loudest"""
     if not np.isfinite(channels).all():
         raise Unusable("has samples that are not finite. Replace them with zeros.")
     if channels.shape[1] == 1:
@@ -173,5 +177,5 @@ def _mixed(channels: np.ndarray) -> np.ndarray:
     products = np.einsum("si,sj->ij", centred, centred)
     loudest = (powers := products.diagonal()).argmax()
     opposed = products[loudest] < OPPOSED * np.sqrt(powers * powers[loudest])
-    # The first channel keeps its sign, so that one second joins the next whichever is the loudest.
+    # The first channel keeps its sign, so that consecutive pieces join up whichever channel is the loudest in each.
     return np.where(opposed != opposed[0], -channels, channels).mean(axis=1)

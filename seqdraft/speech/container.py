@@ -5,15 +5,16 @@ from typing import IO, Any
 
 # Formats whose length is in the file. For the rest, FFmpeg may estimate it from the file's size.
 STATED = ("mov", "matroska", "flac", "aiff", "au", "flv", "ogg")
-# These state a length, but FFmpeg gives its estimate where the file's size disagrees. So it is shown another size:
-# too small for an estimate, or larger than any WAV. A program that writes one to a pipe states at least that much.
+# Some formats state a length, but FFmpeg gives its own estimate where the file's size disagrees. So FFmpeg is shown
+# another size, either too small for an estimate or larger than any WAV. A program that writes a WAV to a pipe states at
+# least this size.
 LARGEST_WAV = 0x7FFF0000
 SHOWN_SIZE = {"mp3": 1, "avi": 0, "asf": 0, "wav": LARGEST_WAV}
-TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")  # players skip these between and after frames
+TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")  # players skip these tags between and after frames
 
 
 class Unusable(Exception):
-    """What is wrong with some audio, in words that follow its name."""
+    """An error about some audio, whose message is worded to follow the audio's name."""
 
 
 class _Sized:
@@ -31,7 +32,7 @@ def opened(file: Any, **options: str) -> Any:
     import av
 
     file.seek(0)
-    # Before 19, which needs Python 3.12, PyAV refuses tags that are not UTF-8 unless it is told not to.
+    # Before version 19, which needs Python 3.12, PyAV by default refuses tags that are not UTF-8.
     tags: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     return av.open(file, "r", container_options={"protocol_whitelist": "none", **options}, **tags)
 
@@ -41,18 +42,18 @@ def format_of(container: Any) -> str:
 
 
 def stated_length(file: IO[bytes], container: Any) -> float:
-    """In seconds, or 0 if the file does not say."""
+    """The length in seconds that the file states, or 0 if it states none."""
     if (size := SHOWN_SIZE.get(format_of(container))) is None:
         return (container.duration or 0) / 1e6 if format_of(container) in STATED else 0
     lengths = set()
-    for shown in (size, size + size // 65536):  # only an estimate changes with the size
+    for shown in (size, size + size // 65536):  # an estimate changes with the size, and a stated length does not
         with opened(_Sized(file, shown)) as again:
             lengths.add(again.duration or 0)
     return lengths.pop() / 1e6 if len(lengths) == 1 else 0
 
 
 def wav_goes_on(file: IO[bytes], container: Any) -> bool:
-    """Whether samples follow the last that the header counts, as when a recorder did not bring it up to date."""
+    """Whether a WAV has more samples than its header counts, as when a recorder did not update the header."""
     end = max((packet.pos + packet.size for packet in container.demux() if packet.pos is not None), default=0)
     after = read_at(file, end, 16)
     after = after[end % 2 :] if after[:1] == b"\0" else after  # chunks start at even places
@@ -62,7 +63,10 @@ def wav_goes_on(file: IO[bytes], container: Any) -> bool:
 
 
 def ogg_is_cut(file: IO[bytes], page: int) -> bool:
-    """`page` is where FFmpeg found its last packet. An Ogg states no length, and FFmpeg drops half a page unsaid."""
+    """Whether an Ogg file is truncated. `page` is the offset at which FFmpeg found the last packet.
+
+    An Ogg file states no length, and FFmpeg silently drops a partial page.
+    """
     size = file.seek(0, os.SEEK_END)
     while (header := read_at(file, page, 27 + 255)) and b"OggS".startswith(header[:4]):
         segments = header[26] if len(header) > 26 else 0
@@ -71,7 +75,7 @@ def ogg_is_cut(file: IO[bytes], page: int) -> bool:
 
 
 def find(file: IO[bytes], part: bytes, start: int) -> int | None:
-    """The first place of some bytes in the file, from `start` on."""
+    """The first offset of the bytes `part` in the file, from `start` on."""
     reach = 0
     while len(found := read_at(file, start, reach + len(part))) >= len(part):
         if part in found:
@@ -81,7 +85,7 @@ def find(file: IO[bytes], part: bytes, start: int) -> int | None:
 
 
 def read_at(file: IO[bytes], start: int, count: int) -> bytes:
-    """The file is left where it was, since FFmpeg may be reading it."""
+    """Read some bytes and restore the file's position, since FFmpeg may be reading the file."""
     before = file.tell()
     file.seek(start)
     found = file.read(count)

@@ -16,22 +16,22 @@ from seqdraft.runtime.settings.groups import Settings
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import WindowBeams, WindowProcessors, WindowSearch
 
-QUIET_PEAK = 0.01  # in a window this quiet, the model's word that nobody speaks is taken, whatever it writes
-PROMPT_RESET_TEMPERATURE = 0.5  # the temperature from which a window's text does not prompt the next
+QUIET_PEAK = 0.01  # in a window this quiet, the no-speech probability decides alone, whatever the model writes
+PROMPT_RESET_TEMPERATURE = 0.5  # text that was sampled at this temperature or above does not prompt the next window
 
 
 class Prompt(NamedTuple):
     """All that a window's search starts from."""
 
     tokens: Ids
-    forced: Ids  # the start of what is written after them
-    guide: Ids  # for the drafter
-    recording: int  # its place among the inputs
+    forced: Ids  # the forced start of the text that follows the prompt's tokens
+    guide: Ids  # the text that the drafter copies from
+    recording: int  # the recording's index among the inputs
 
 
 class Attempt(NamedTuple):
     tokens: Ids  # after the prompt, without the end token
-    ruled_logprobs: list[float]  # among the tokens that the rules allow: see WindowRules
+    ruled_logprobs: list[float]  # renormalised over the allowed tokens: see `WindowProcessors`
     logprobs: tuple[float, ...]
     trace: list[Step]
     temperature: float
@@ -39,7 +39,7 @@ class Attempt(NamedTuple):
     no_speech_prob: float
     compression_ratio: float
     silent: bool = False
-    trusted: bool = True  # its text may prompt the next window
+    trusted: bool = True  # the attempt's text may prompt the next window
 
 
 def decode_with_fallback(
@@ -52,7 +52,8 @@ def decode_with_fallback(
         return _exceeds(attempt.compression_ratio, limits.compression_ratio_threshold)
 
     def merit(attempt: Attempt) -> tuple[bool, float]:
-        return not loops(attempt), attempt.avg_logprob or 0  # the model is very sure of a loop
+        # A repetition loop has a high log-probability, so it ranks last.
+        return not loops(attempt), attempt.avg_logprob or 0
 
     for temperature, settings in request.attempts:
         first = len(made)
@@ -84,33 +85,18 @@ def _attempt(
         needs_logprobs=request.needs_logprobs,
         no_speech_threshold=request.speech.no_speech_threshold,
     )
-    row = RowState(
-        features,
-        prompt.guide,
-        processors.opening(request.drafters is not None),
-        request.block_size is not None,
-        processors,
-    )
+    opening = processors.opening(request.drafters is not None)
+    row = RowState(features, prompt.guide, opening, request.block_size is not None, processors)
     key = noise_key(request.seed, hashlib.sha256(features.values.data).digest(), count) if temperature else 0
     yield (search := open_search(row, settings, key, WindowSearch, WindowBeams))
     assert isinstance(search, WindowSearch | WindowBeams)
     output, logprobs, _ = search.hypotheses[0]
-    tokens, ruled_logprobs = (
-        output[processors.begin : len(output) - (output[-1] in processors.ends)],
-        search.ruled_logprobs(),
-    )
+    begin, ruled_logprobs = processors.begin, search.ruled_logprobs()
+    tokens = output[begin : len(output) - (output[-1] in processors.ends)]
     mean, text = fmean(ruled_logprobs) if ruled_logprobs else None, vocabulary.decode(tokens).strip().encode()
     ratio = len(text) / len(zlib.compress(text))
-    return Attempt(
-        tokens,
-        ruled_logprobs,
-        logprobs[processors.begin :],
-        search.trace,
-        temperature,
-        mean,
-        processors.no_speech,
-        ratio,
-    )
+    no_speech = processors.no_speech
+    return Attempt(tokens, ruled_logprobs, logprobs[begin:], search.trace, temperature, mean, no_speech, ratio)
 
 
 def _exceeds(high: float | None, low: float | None) -> bool:

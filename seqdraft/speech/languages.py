@@ -8,20 +8,22 @@ import numpy as np
 from seqdraft.runtime.model.output import ModelOutput
 
 MIN_PROBABILITY = 0.5  # a language that was never as likely as this gives way to any other
-SWITCH_ODDS = 20  # by which another must otherwise beat it. Close relatives, such as Hindi and Urdu, would alternate
+# Otherwise a new language must be this many times as likely. Without that, close relatives such as Hindi and Urdu would
+# alternate.
+SWITCH_ODDS = 20
 
 
 class Language(NamedTuple):
     code: str
-    probability: float = 1.0  # among the model's languages, if it was detected
+    probability: float = 1.0  # the probability among the model's languages, if the language was detected
 
 
 def language_probabilities(codes: Mapping[int, str], model_output: ModelOutput) -> dict[str, float]:
     """Each language's probability, from a step on the start token."""
     tokens = sorted(codes)
     logits = model_output.logits(0)[tokens].astype(np.float64)
-    shares = np.exp(logits - logits.max())
-    return dict(zip(map(codes.__getitem__, tokens), (shares / shares.sum()).tolist(), strict=True))
+    probabilities = np.exp(logits - logits.max())
+    return dict(zip(map(codes.__getitem__, tokens), (probabilities / probabilities.sum()).tolist(), strict=True))
 
 
 def likeliest(found: Mapping[str, float]) -> Language:

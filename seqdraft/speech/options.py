@@ -12,9 +12,10 @@ from seqdraft.speech.audio import RATES
 from seqdraft.speech.recording import RATE
 
 FALLBACK = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-RECORDINGS = 4  # at a time, unless a call says otherwise. Each holds far more cache than a text does
-WINDOWS = 8  # at a time, with `batched`
-FOR_EACH = ("language", "prompt", "target_prefix", "guess")  # these take one value, or a list with one for each
+RECORDINGS = 4  # the default number of recordings at a time. Each needs far more cache than a text.
+WINDOWS = 8  # the default number of windows at a time, with `batched`
+# These options take one value, or a list with one for each recording.
+FOR_EACH = ("language", "prompt", "target_prefix", "guess")
 # Options of `generate` and of other programs that have no meaning here, or another name.
 INSTEAD: dict[str, str | None] = {
     **dict.fromkeys(("initial_prompt", "prompt_ids"), "prompt"),
@@ -29,7 +30,7 @@ INSTEAD: dict[str, str | None] = {
     "log_prob_threshold": "logprob_threshold",
     "return_token_timestamps": "word_timestamps",
 }
-# Those of faster-whisper and of transformers' pipeline that take more than a new name to port.
+# The options of faster-whisper and of transformers' pipeline that take more than a new name to port.
 OTHER_LIBRARIES = (
     *("chunk_length", "chunk_length_s", "stride_length_s", "generate_kwargs", "return_language", "multilingual"),
     *("vad_parameters", "patience", "log_progress", "max_initial_timestamp", "hallucination_silence_threshold"),

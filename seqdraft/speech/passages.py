@@ -14,14 +14,15 @@ from seqdraft.speech.voice import runs, voiced_spans
 
 log = logging.getLogger("seqdraft")
 
-# In frames of 10 ms, and all faster-whisper's.
-MIN_SILENCE, SPEECH_PAD = 200, 40  # `vad_filter` leaves out silences longer than the first, less the second at each end
+# These lengths are in frames of 10 ms, and are the same as faster-whisper's.
+# `vad_filter` drops silences longer than `MIN_SILENCE`, but keeps `SPEECH_PAD` of each at both ends.
+MIN_SILENCE, SPEECH_PAD = 200, 40
 MIN_PAUSE = 16  # the shortest pause to cut at
-PAUSE_POWER = 10 ** (-25 / 10)  # its power, beside that of the loud parts around it
+PAUSE_POWER = 10 ** (-25 / 10)  # the most power of a pause, relative to the loud parts around it
 
 
 def passages(request: SpeechRequest, recording: Recording) -> list[Samples]:
-    """There is always at least one, which may be empty."""
+    """The passages of a recording. There is always at least one, which may be empty."""
     found: list[Samples] = [*_clips(request, recording)] if request.clips else [recording]
     if request.speech.vad_filter:
         found = [part for each in found for part in _utterances(Spectrogram(each, request.audio))]
@@ -40,7 +41,7 @@ def _clips(request: SpeechRequest, recording: Recording) -> Iterator[Excerpt]:
 
 
 def _utterances(spectrogram: Spectrogram) -> list[Excerpt]:
-    """Each is a passage of its own. Joined, the model writes segments across the cuts and skips whole utterances."""
+    """Make each utterance a passage. If they were joined, the model would write across the cuts and skip some."""
     whole = spectrogram.recording
     spans = voiced_spans(spectrogram.powers(), whole.samples // HOP, MIN_SILENCE)
     padded = [(max(0, (a - SPEECH_PAD) * HOP), min((b + SPEECH_PAD) * HOP, whole.samples)) for a, b in spans]
@@ -48,7 +49,7 @@ def _utterances(spectrogram: Spectrogram) -> list[Excerpt]:
 
 
 def _between_pauses(whole: Samples, frames: int) -> Iterator[tuple[int, int]]:
-    """Spans of at most a window. The encoder's work is the same for any, so each is as long as a pause allows."""
+    """Spans of at most a window. Every span costs the encoder the same, so each is as long as a pause allows."""
     start = 0
     while whole.samples - start > frames * HOP:
         power = whole.read(start, start + frames * HOP).reshape(frames, HOP).var(axis=1)

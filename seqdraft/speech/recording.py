@@ -13,12 +13,12 @@ IN_MEMORY = 8 << 20  # bytes of samples. A longer recording waits in a temporary
 
 
 class Recording:
-    """Its cost in memory does not grow with its length."""
+    """A recording's samples. Memory use does not grow with the recording's length."""
 
     def __init__(self, pieces: Iterable[np.ndarray]) -> None:
         self._file = SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
         self.samples = 0
-        self.lost: tuple[Stretch, ...] = ()  # what could not be read of its file
+        self.lost: tuple[Stretch, ...] = ()  # the stretches of the file that could not be read
         try:
             for piece in pieces:
                 self._append(piece)

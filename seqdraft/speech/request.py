@@ -38,7 +38,7 @@ class SpeechRequest(Request):
 
     task = "speech"
     batch_size: int
-    error: Exception | None = None  # from the caller's own code
+    error: Exception | None = None  # an error that the caller's own code raised
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -60,10 +60,10 @@ class SpeechRequest(Request):
         self.speech = speech = speech_options(options, manifest.generation)
         temperatures = speech.temperature if isinstance(speech.temperature, tuple) else (speech.temperature,)
         # With these settings, which are transformers' defaults, the tokens and times are transformers' too.
-        self.exact = temperatures == (0,) and speech.no_speech_threshold is None
+        self.like_transformers = temperatures == (0,) and speech.no_speech_threshold is None
         # transformers also goes through the silence that a short recording is padded with.
-        self.pads = self.exact and not speech.batched and not speech.vad_filter
-        self.audio, self.vocabulary = audio, Vocabulary(manifest, session.text, self.exact)
+        self.pads = self.like_transformers and not speech.batched and not speech.vad_filter
+        self.audio, self.vocabulary = audio, Vocabulary(manifest, session.text, self.like_transformers)
         self.whisper_task, self._language = self._saved(manifest.generation)
         self.vocabulary.check_task(self.whisper_task)
         self.clips = clips_of(speech.clip_timestamps)
@@ -74,8 +74,8 @@ class SpeechRequest(Request):
                 "Add them to its generation_config.json.",
             )
         positions = manifest.architecture.max_positions or manifest.capacity.output
-        self.capacity = min(manifest.capacity.output, positions - 1)  # the start token takes one
-        self.max_prompt_tokens = (self.capacity + 1) // 2 - 1  # tokens of earlier text in a prompt
+        self.capacity = min(manifest.capacity.output, positions - 1)  # the start token takes one position
+        self.max_prompt_tokens = (self.capacity + 1) // 2 - 1  # the most tokens of earlier text in a prompt
         self.hotwords = self._hotwords()
         # Whether the log-probability of each token is needed, which takes all of a step's scores.
         self.needs_logprobs = (
@@ -93,7 +93,7 @@ class SpeechRequest(Request):
         return replace(settings, ignored=self.attempts[-1][1].ignored)  # a fallback uses the settings for sampling
 
     def _takes_guess(self, drafter: Any) -> bool:
-        """A script is asked before whichever drafter is named."""
+        """A guess works with any drafter, since the script's drafter is asked first."""
         return bool(drafter != "none")
 
     def language(self, given: object) -> str | None:
@@ -134,7 +134,7 @@ class SpeechRequest(Request):
         return tokens[: self.max_prompt_tokens]
 
     def _saved(self, checkpoint: Mapping[str, Any]) -> tuple[str, object]:
-        """The task, and the checkpoint's language. As in transformers, either one sets `forced_decoder_ids` aside."""
+        """The task, and the checkpoint's language. As in transformers, giving either overrides `forced_decoder_ids`."""
         task = checkpoint.get("task") if self.speech.task is None else self.speech.task
         language, given = checkpoint.get("language"), self.options.get("language")
         if task is None and language is None and not any(given if isinstance(given, list | tuple) else [given]):

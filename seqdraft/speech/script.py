@@ -13,7 +13,7 @@ from seqdraft.runtime.ids import Ids
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.vocabulary import TICK
 
-RUN = 3  # tokens by which a place in the script is known again
+RUN = 3  # a position in the script is recognised by this many tokens
 
 
 class Script:
@@ -24,7 +24,7 @@ class Script:
             guess = "\n".join(line.text for line in read_lines(Path(guess).expanduser()))
         self._request, self._place = request, 0
         self._tokens: list[int] = []
-        self._times: dict[int, list[float]] = {}  # before the token at each place
+        self._times: dict[int, list[float]] = {}  # the subtitles' times that come before the token at each position
         for start, end, text in read_cues(guess) if isinstance(guess, str) else ():
             self._times.setdefault(len(self._tokens), []).append(start)
             self._tokens += request.tokens("guess", " ".join(text.split()))
@@ -34,7 +34,7 @@ class Script:
             self._tokens += request.vocabulary.spoken(request.tokens("guess", text))
 
     def ahead(self, offset: float | None) -> Ids:
-        """A window's guide. With its `offset` in seconds, that has the subtitles' times as tokens too."""
+        """The guide for a window. Given the window's `offset` in seconds, it has the subtitles' times as tokens too."""
         guide, first, ticks = [], self._request.vocabulary.times.first, self._request.audio.positions
         for place in range(self._place, min(self._place + 2 * self._request.capacity, len(self._tokens) + 1)):
             times = [round((time - offset) / TICK) for time in self._times.get(place, ())] if offset is not None else []

@@ -1,4 +1,4 @@
-"""The searches that go through the loop for a window. Those that follow one another keep its slot and encoding."""
+"""The searches that go through the loop for a window. Consecutive searches reuse the window's slot and encoding."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,12 +12,12 @@ from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Block, WantedOutputs
 from seqdraft.runtime.model.output import ModelOutput
-from seqdraft.runtime.processors.logarithms import log_total
+from seqdraft.runtime.processors.logarithms import logsumexp
 from seqdraft.runtime.processors.logits import LogitsProcessors, SharedProcessors
 from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.acceptance import GreedyAcceptance, Kept
 from seqdraft.runtime.search.base import Hypothesis, Search
-from seqdraft.runtime.search.beams import BeamSearch, Followers
+from seqdraft.runtime.search.beams import BeamSearch, Candidates
 from seqdraft.runtime.search.branches import Node
 from seqdraft.runtime.search.single import SingleSearch
 from seqdraft.runtime.settings.groups import Settings
@@ -27,11 +27,11 @@ Found = TypeVar("Found")
 
 
 class WindowProcessors(LogitsProcessors):
-    """The generation rules after a prompt, and what the tests for fallback and silence need to know.
+    """The logits processors after a prompt, and the statistics that the tests for fallback and silence need.
 
-    Those take each token's log-probability among the ones that the rules allow. That needs every score, so it is
-    done only where `needs_logprobs` is set, or once `no_speech` has passed its threshold.
-    A GPU always does it, on the device.
+    The tests take each token's log-probability renormalised over the allowed tokens. That needs all the logits, so it
+    is computed only where `needs_logprobs` is set, or once `no_speech` has passed its threshold. A GPU always computes
+    it, on the device.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class WindowProcessors(LogitsProcessors):
         needs_logprobs: bool,
         no_speech_threshold: float | None,
     ) -> None:
-        """`prompt` has the settings' start token first. `forced` is the start of what is written after it."""
+        """`prompt` begins with the settings' start token. `forced` is the start of the text after the prompt."""
         super().__init__(settings, capacity, (), prompt[1:] + forced, shared, index)
         self.begin = len(prompt) - 1  # the place in the output of the first token that is written
         self.times = None if prompt[-1] == vocabulary.no_timestamps else vocabulary.times
@@ -84,16 +84,16 @@ class WindowProcessors(LogitsProcessors):
                 self.no_speech = float(model_output.arrays["no_speech"][model_output.first + node])
             else:
                 logits = model_output.logits(node)
-                self.no_speech = math.exp(float(logits[self._vocabulary.no_speech]) - log_total(logits))
+                self.no_speech = math.exp(float(logits[self._vocabulary.no_speech]) - logsumexp(logits))
             self.needs_logprobs |= self.no_speech > self._threshold
 
     def _has_no_speech_place(self, block: Block) -> bool:
-        """The model says whether anyone speaks where it reads the start of the transcript."""
+        """Whether the block has the start-of-transcript token, at which the model gives the no-speech probability."""
         return math.isnan(self.no_speech) and self._no_speech_place in block.positions
 
 
 class LogprobRecorder(GreedyAcceptance):
-    """Another acceptance rule, with a record of each token's log-probability among those allowed."""
+    """Wraps an acceptance rule, and records each token's log-probability among the allowed tokens."""
 
     def __init__(self, rule: GreedyAcceptance, processors: WindowProcessors) -> None:
         self._rule, self._processors = rule, processors
@@ -111,7 +111,7 @@ class LogprobRecorder(GreedyAcceptance):
             logprob = arrays["top_scores"][place, listed[0]] - np.log(arrays["mass"][place])
         else:
             scores = processors.latest if wanted.logits else processors.process(output, model_output.logits(node))
-            logprob = float(scores[token]) - log_total(scores)
+            logprob = float(scores[token]) - logsumexp(scores)
         self.ruled_logprobs[len(output)] = float(logprob)
         return token
 
@@ -133,7 +133,7 @@ class WindowSearch(SingleSearch):
         super().accept(model_output)
 
     def ruled_logprobs(self) -> list[float]:
-        """For each token after the prompt, if they were needed. A forced token is certain."""
+        """The renormalised log-probability of each token after the prompt, if needed. A forced token has 0."""
         places = range(self.processors.begin, len(self.row.output) if self.processors.needs_logprobs else 0)
         return [self._recorder.ruled_logprobs.get(place, 0.0) for place in places]
 
@@ -142,7 +142,7 @@ class WindowBeams(BeamSearch):
     def __init__(self, row: RowState, *arguments: Any) -> None:
         assert isinstance(row.processors, WindowProcessors)
         self.processors = row.processors
-        self._masses: dict[Ids, float] = {}  # the log-probability of all that may follow an output
+        self._masses: dict[Ids, float] = {}  # by output: the log of the total probability of the allowed tokens
         super().__init__(row, *arguments)
 
     def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
@@ -165,15 +165,15 @@ class WindowBeams(BeamSearch):
         places = range(self.processors.begin, len(output))
         return [logprobs[place] - self._masses.get(output[:place], 0.0) for place in places]
 
-    def _followers(self, node: Node) -> Followers:
-        fresh, followers = isinstance(node.scores, np.ndarray), super()._followers(node)
+    def _candidates(self, node: Node) -> Candidates:
+        fresh, candidates = isinstance(node.scores, np.ndarray), super()._candidates(node)
         if fresh:
-            self._masses[node.output or ()] = log_total(self.processors.latest)
-        return followers
+            self._masses[node.output or ()] = logsumexp(self.processors.latest)
+        return candidates
 
 
 class Probe(Search, Generic[Found]):
-    """One step on the start token, to look at its scores or at the window's place in the caches."""
+    """One forward pass on the start token, to look at its logits or to use the window's slot in the caches."""
 
     found: Found
     takes_drafts = False  # the drafters' encoders still run, since the window's next search reuses the slot

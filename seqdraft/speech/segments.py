@@ -7,36 +7,36 @@ from typing import NamedTuple
 from seqdraft.runtime.ids import Ids
 from seqdraft.speech.vocabulary import Vocabulary
 
-# In ticks.
-MAX_EDGE_SILENCE = 30  # a longer silence at either end of a segment is cut down
-MARGIN = 12  # to this
-MAX_OVERLAP = 50  # by this much, the model's times may take in a neighbour's voice
+# These lengths are in ticks.
+MAX_EDGE_SILENCE = 30  # a longer silence at either end of a segment is trimmed
+MARGIN = 12  # the silence that trimming leaves
+MAX_OVERLAP = 50  # the model's times may take in this much of a neighbouring segment's voice
 
 
-class Span(NamedTuple):
+class SegmentSpan(NamedTuple):
     tokens: slice
     start: int  # ticks into the window
     end: int
 
 
-def cut(tokens: Ids, vocabulary: Vocabulary, frames: int) -> tuple[list[Span], int]:
+def cut(tokens: Ids, vocabulary: Vocabulary, frames: int) -> tuple[list[SegmentSpan], int]:
     """`tokens` have no prompt and no end token. -> the segments, and how many of the window's `frames` are done"""
     ticks = list(map(vocabulary.tick, tokens))
     seams = [place for place in range(1, len(ticks)) if ticks[place - 1] >= 0 and ticks[place] >= 0]
     if not seams:
         last = next((tick for tick in reversed(ticks) if tick >= 0), 0)
-        return [Span(slice(0, len(ticks)), 0, last or frames // 2)], frames
-    closed = ticks[-2] < 0 <= ticks[-1]  # or else the window ends within a segment, which the next one starts with
+        return [SegmentSpan(slice(0, len(ticks)), 0, last or frames // 2)], frames
+    closed = ticks[-2] < 0 <= ticks[-1]  # otherwise the window ends within a segment, which the next window starts with
     bounds = pairwise([0, *seams, *[len(ticks)] * closed])
-    spans = [Span(slice(start, end), max(0, ticks[start]), ticks[end - 1]) for start, end in bounds]
+    spans = [SegmentSpan(slice(start, end), max(0, ticks[start]), ticks[end - 1]) for start, end in bounds]
     if closed:
         return spans, frames
     spans[-1] = spans[-1]._replace(tokens=slice(spans[-1].tokens.start, seams[-1] + 1))
-    return spans, 2 * spans[-1].end or frames  # moving by nothing would never end
+    return spans, 2 * spans[-1].end or frames  # advancing by zero frames would loop for ever
 
 
-def fitted(span: Span, voiced: Sequence[tuple[int, int]], ticks: int) -> Span:
-    """Without the silence around its words, or any time past the `ticks` of sound. `voiced` is in ticks too."""
+def fitted(span: SegmentSpan, voiced: Sequence[tuple[int, int]], ticks: int) -> SegmentSpan:
+    """The span without silence around its words, and without time past the `ticks` of sound. `voiced` is in ticks."""
     start, end = min(span.start, ticks), min(span.end, ticks)
     own = [
         (first, last)
@@ -47,7 +47,7 @@ def fitted(span: Span, voiced: Sequence[tuple[int, int]], ticks: int) -> Span:
         start = own[0][0] - MARGIN
     if own and end - own[-1][1] > MAX_EDGE_SILENCE:
         end = own[-1][1] + MARGIN
-    return Span(span.tokens, start, end)
+    return SegmentSpan(span.tokens, start, end)
 
 
 def as_earlier_text(tokens: Ids, vocabulary: Vocabulary) -> Ids:

@@ -12,12 +12,12 @@ from seqdraft.speech.recording import RATE, Samples
 
 FFT, HOP = 400, 160  # samples in a frame, and from one frame to the next
 FRAME = HOP / RATE  # seconds
-RANGE = 8  # powers of ten below the recording's loudest value that the features keep
+RANGE = 8  # the dynamic range of the features, in powers of ten below the recording's loudest value
 HANN = np.hanning(FFT + 1)[:-1].astype(np.float32)
 
 
 class Spectrogram:
-    """A recording that is shorter than a window is padded with silence. A longer one's features are, with zeros."""
+    """A recording shorter than a window is padded with silence. A longer recording's features are padded with zeros."""
 
     def __init__(self, recording: Samples, audio: Audio) -> None:
         self.recording, self._audio = recording, audio
@@ -46,7 +46,7 @@ class Spectrogram:
 
     @cached_property
     def _loudest(self) -> np.float32:
-        # Backwards, which leaves the first window's at hand.
+        # The windows are scanned backwards, so that the first window's spectra stay cached.
         return max(self._spectra(start)[1].max() for start in reversed(range(0, self.frames, self._audio.frames)))
 
     def _spectra(self, start: int) -> tuple[np.ndarray, np.ndarray]:
@@ -71,7 +71,7 @@ class Spectrogram:
 
 @cache
 def _mel_filters(mels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Triangles of equal area on Slaney's scale. -> their bins and weights end to end, and where each one's start"""
+    """Triangular filters of equal area on Slaney's scale. -> all their bins, their weights, and each one's start"""
     step = np.log(6.4) / 27  # the scale is linear up to 1 kHz, which is 15 mel, and then logarithmic
     scale = np.linspace(0, 15 + np.log(RATE / 2 / 1000) / step, mels + 2)
     corners = np.where(scale < 15, scale * 200 / 3, 1000 * np.exp((scale - 15) * step))[:, None]

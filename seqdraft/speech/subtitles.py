@@ -21,13 +21,13 @@ def with_word_times(options: Mapping[str, Any], manifest: Manifest) -> dict[str,
 
 
 class CueWriter:
-    """For one file. With `tight`, a segment lasts only from its first word to its last."""
+    """Makes the cues of one file. With `tight`, a segment lasts only from its first word to its last."""
 
     def __init__(self, layout: CueLayout, *, vtt: bool, tight: bool = False) -> None:
         self._layout, self._vtt, self._tight, self._count = layout, vtt, tight, 0
 
     def cues(self, segment: Segment, duration: float) -> Iterator[str]:
-        """`duration` is the recording's, past which the model may time a segment."""
+        """A segment's cues. `duration` is the recording's, since the model may time a segment past the end."""
         if not (text := " ".join(segment.text.split())):
             return
         texts = [text[start:end] for start, end in cue_spans(text, self._layout)]
@@ -43,7 +43,8 @@ class CueWriter:
         start = min(start, duration)
         end = max(min(end, duration), start + SHORTEST * len(texts))
         cuts = [0, *accumulate(map(_letters, texts))]
-        # For some of the cuts: when the cue before ends, and when the next starts. Each cue must be left some time.
+        # For each cut whose time is known: when the cue before ends, and when the next starts. Each cue must keep some
+        # time.
         known = [(0, start, start)]
         for index, (stop, resume) in enumerate(_word_times(words, cuts[1:-1]), 1):
             last, _, since = known[-1]
@@ -51,7 +52,7 @@ class CueWriter:
                 known.append((index, stop, resume))
         times: list[tuple[float, float]] = []
         for (first, _, since), (last, until, _) in pairwise([*known, (len(texts), end, end)]):
-            # Between those, each cue's time is in proportion to its letters.
+            # Between the known cuts, each cue's time is in proportion to its letters.
             spare = (until - since - SHORTEST * (last - first)) / (cuts[last] - cuts[first])
             times += pairwise(
                 since + SHORTEST * (n - first) + spare * (cuts[n] - cuts[first]) for n in range(first, last + 1)

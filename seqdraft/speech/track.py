@@ -20,22 +20,22 @@ from seqdraft.speech.container import (
 )
 from seqdraft.speech.transcript import Stretch
 
-# In seconds.
+# These lengths are in seconds.
 JITTER = 0.1  # timestamps may wander by this much
 SHORTFALL = 0.25  # a whole file may miss the length that it states by this much
 OVERLAP = 0.5  # a clock that steps back further has started again
-LATEST_START, LONGEST_GAP = 600, 3600  # beyond these, it is another clock and not a pause
+LATEST_START, LONGEST_GAP = 600, 3600  # a later start or a longer gap means another clock, and not a pause
 NEARBY = 2  # a gap may show this long after the damage that made it
 
 CLOCKLESS = ("mp3", "aac", "ac3", "eac3", "dts")  # bare frames, which FFmpeg times by counting them
 FRAMING = 300  # bytes between two packets that a container may need for itself
-MAX_ERRORS = 64  # errors without headway, after which the rest of a file is given up
+MAX_ERRORS = 64  # after this many errors without progress, the rest of a file is given up
 
 
-class Decoded(NamedTuple):
+class DecodedFrame(NamedTuple):
     frame: Any
-    failed: bool  # a packet since the frame before could not be decoded
-    skipped: int  # bytes since the frame before that gave nothing
+    failed: bool  # a packet since the previous frame could not be decoded
+    skipped: int  # the bytes since the previous frame that gave no sound
 
     @property
     def seconds(self) -> float:
@@ -51,14 +51,16 @@ class Track:
             self._format = format_of(container)
             self._options = {"ignore_length": "1"} if self._format == "wav" and wav_goes_on(file, container) else {}
             self._stated = stated_length(file, container)
-        self._played = self._heard = 0.0  # seconds so far, and those of them that were decoded
+        self._played = self._heard = 0.0  # the seconds played so far, and how many of them were decoded sound
         self._reached = 0.0  # the latest time in any track
-        self._used = 0  # bytes of packets that were not in vain
-        self._place = self._end = 0  # in the file: of the latest such packet that gave one, and past the last
-        self._failed, self._undecoded = False, 0.0  # since the latest frame: whether packets did, and their seconds
+        self._used = 0  # the bytes of the packets that were put to use
+        # File offsets: of the latest used packet that stated one, and of the end of the last.
+        self._place = self._end = 0
+        # Whether any packet has failed since the latest frame, and the seconds of such packets.
+        self._failed, self._undecoded = False, 0.0
 
     def play(self) -> Iterator[Any]:
-        """Each frame, and as a float the seconds of each silence between them."""
+        """Yield each frame, and between frames each silence, as its seconds."""
         with opened(self._file, **self._options) as container:
             stream = container.streams.best("audio")
             if stream is None or stream.codec_context is None:
@@ -72,14 +74,15 @@ class Track:
                 yield from self._by_clock(decoded, (container.start_time or 0) / 1e6)
         self._check_end()
 
-    def _by_clock(self, decoded: Iterator[Decoded], origin: float) -> Iterator[Any]:
+    def _by_clock(self, decoded: Iterator[DecodedFrame], origin: float) -> Iterator[Any]:
         """`origin` is the clock's time at the start of the recording."""
         due, skips = None, deque[tuple[float, int]]()
         for this, following in pairwise(chain(decoded, [None])):
             assert this is not None
             time = this.frame.time if this.frame.time is not None else origin if due is None else due
             if due is not None and following is not None and following.frame.time is not None:
-                time = median((due, time, following.frame.time - this.seconds))  # one wild timestamp moves nothing
+                # The median ignores a single wild timestamp.
+                time = median((due, time, following.frame.time - this.seconds))
             step = time - (origin if due is None else due)
             if not -OVERLAP < step < (LATEST_START if due is None else LONGEST_GAP):
                 origin += step
@@ -94,17 +97,17 @@ class Track:
             if gap > (0.005 if damaged else JITTER):
                 yield self._pause(gap, lost=damaged)
                 skips.clear()
-            if gap > -OVERLAP:  # or else the sound has slowly run ahead of the clock
+            if gap > -OVERLAP:  # otherwise the sound has slowly run ahead of the clock
                 yield self._sound(this)
 
-    def _by_bytes(self, decoded: Iterator[Decoded]) -> Iterator[Any]:
-        """Bytes that gave no sound are taken to have lasted as long as the others do."""
+    def _by_bytes(self, decoded: Iterator[DecodedFrame]) -> Iterator[Any]:
+        """Time a track that has no clock. Bytes that gave no sound are assumed to have the track's usual bit rate."""
         for this in decoded:
             if this.skipped and self._heard:
                 yield self._pause(this.skipped * self._heard / self._used, lost=True)
             yield self._sound(this)
 
-    def _decoded(self, container: Any, stream: Any) -> Iterator[Decoded]:
+    def _decoded(self, container: Any, stream: Any) -> Iterator[DecodedFrame]:
         import av
 
         skipped = 0
@@ -117,9 +120,9 @@ class Track:
                 self._failed = True
                 self._undecoded += float((packet.duration or 0) * packet.time_base) * (self._format not in CLOCKLESS)
                 continue
-            if packet.stream.type == "video" and self._format in CLOCKLESS:  # a picture from the tags
+            if packet.stream.type == "video" and self._format in CLOCKLESS:  # cover art from the tags
                 continue
-            # In bare AAC, FFmpeg's places do not count the bytes that it passed over.
+            # In bare AAC, FFmpeg's offsets do not count the bytes that it skipped.
             place = find(self._file, bytes(packet), self._end) if self._format == "aac" else packet.pos
             if place is not None and place > self._place:
                 if self._used and place > self._end and not self._at_tags():
@@ -127,7 +130,7 @@ class Track:
                 self._place = self._end = place
             self._end += packet.size
             for frame in frames:
-                yield Decoded(frame, self._failed, skipped)
+                yield DecodedFrame(frame, self._failed, skipped)
                 self._failed, self._undecoded, skipped = False, 0.0, 0
             self._used += packet.size
 
@@ -135,7 +138,7 @@ class Track:
         """After an error, FFmpeg looks further on for the next packet."""
         import av
 
-        errors = Counter[int]()  # by the place in the file, which FFmpeg reads a buffer at a time
+        errors = Counter[int]()  # by file offset, since FFmpeg reads a buffer at a time
         while errors[self._file.tell()] < MAX_ERRORS:
             try:
                 yield from container.demux()
@@ -144,7 +147,7 @@ class Track:
                 self._failed = True
                 errors[self._file.tell()] += 1
 
-    def _sound(self, decoded: Decoded) -> Any:
+    def _sound(self, decoded: DecodedFrame) -> Any:
         self._played += decoded.seconds
         self._heard += decoded.seconds
         return decoded.frame
@@ -156,7 +159,7 @@ class Track:
         return seconds
 
     def _lose(self, end: float | None) -> None:
-        """From here on. A few frames between two losses are no more use than none."""
+        """Record a loss from here to `end`. Two losses with only a few frames between them are merged."""
         joins = self._lost and self._played - (self._lost[-1].end or 0) < SHORTFALL
         start = self._lost.pop().start if joins else round(self._played, 3)
         self._lost.append(Stretch(start, end and round(end, 3)))

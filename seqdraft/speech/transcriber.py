@@ -18,7 +18,8 @@ from seqdraft.speech.spectrogram import HOP, Spectrogram
 from seqdraft.speech.transcript import Window
 from seqdraft.speech.window import WindowDecoder
 
-# Each window, and before it the searches that it needs. One must be finished before going on.
+# Yields each window, and before a window the searches that it needs. Each search must finish before the generator is
+# resumed.
 Steps = Generator[Search | Window, None, None]
 
 
@@ -27,8 +28,8 @@ class Transcriber:
         """`own` has this recording's value for each of FOR_EACH."""
         self._request, self._sound, self.index, self._vocabulary = request, sound, index, request.vocabulary
         stated = request.language(own["language"])
-        self._language = Language(stated) if stated else None  # the latest
-        self._follows = not stated and not request.exact  # the language may change
+        self._language = Language(stated) if stated else None  # the language of the latest window
+        self._follows = not stated and not request.like_transformers  # the language may change
         self._prompt, self._forced = (
             request.prompt(own["prompt"]),
             request.tokens("target_prefix", own["target_prefix"]),
@@ -44,7 +45,7 @@ class Transcriber:
 
     @property
     def recording(self) -> Recording:
-        """It is read when this is first asked for."""
+        """The recording, which is read on first use."""
         if self._opened is None:
             try:
                 self._opened = open_recording(self._sound, self.index, self._request.speech.sampling_rate)
@@ -55,7 +56,7 @@ class Transcriber:
         return self._opened
 
     def coroutines(self) -> list[Steps]:
-        """In the recording's order. They may run side by side."""
+        """The work on the recording, in order. The coroutines may run side by side."""
         self._passages = passages(self._request, self.recording)
         numbers = range(self._place[0], len(self._passages))
         return [self.run([number]) for number in numbers] if self._request.speech.batched else [self.run(numbers)]
@@ -133,7 +134,7 @@ class Transcriber:
             yield window(decoder, frame)
 
     def _language_of(self, decoder: WindowDecoder, before: Language | None) -> Generator[Search, None, Language]:
-        """`before` is that of the passage's latest window. Passages reach this in order, even side by side."""
+        """`before` is the language of the passage's latest window. Passages get here in order, even when concurrent."""
         if self._language and not self._follows:
             return self._language
         found = yield from decoder.languages()

@@ -18,8 +18,8 @@ class Stretch(NamedTuple):
 class Word:
     start: float  # seconds into the recording
     end: float
-    text: str  # with the space before it, and its punctuation
-    probability: float  # the mean of its tokens'
+    text: str  # with its leading space and its punctuation
+    probability: float  # the mean of its tokens' probabilities
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +29,12 @@ class Segment:
     start: float  # seconds into the recording
     end: float
     text: str  # with the space before it, so that segments join
-    token_ids: list[int]  # its times included
+    token_ids: list[int]  # with its timestamp tokens
     language: str | None = None  # the code of the language spoken
     words: tuple[Word, ...] | None = None  # with word_timestamps=True
     logprobs: list[float] | None = None  # of each token under the model, with logprobs=True
-    # These four describe the whole window that it came from.
-    temperature: float = 0.0  # above 0, it was sampled
+    # These four fields describe the whole window that the segment came from.
+    temperature: float = 0.0  # above 0, the window was sampled
     avg_logprob: float | None = None  # None where no test needed it
     no_speech_prob: float = 0.0
     compression_ratio: float = 0.0
@@ -42,7 +42,7 @@ class Segment:
 
 @dataclass(frozen=True, kw_only=True)
 class Window:
-    """All that came of one window of audio. A recording can be taken up again from a list of these."""
+    """Everything that one window of audio produced. Transcribing can resume from a list of windows."""
 
     segments: tuple[Segment, ...]
     language: str | None
@@ -50,10 +50,10 @@ class Window:
     passage: int = 0
     next_frame: int  # in that passage
     reached: float  # seconds of the recording that are done
-    duration: float  # and that it has
+    duration: float  # the recording's length in seconds
     lost: tuple[Stretch, ...] = ()  # in the whole recording
     steps: int = 0
-    trusted: bool = True  # its text may prompt the next window
+    trusted: bool = True  # the window's text may prompt the next window
     lossy: bool = False
     trace: tuple[Step, ...] = ()
 
@@ -68,7 +68,7 @@ class Transcript:
     segments: tuple[Segment, ...]
     duration: float  # seconds
     steps: int  # verifier calls that this recording took part in
-    lost: tuple[Stretch, ...] = ()  # what could not be read of a damaged or cut-off file
+    lost: tuple[Stretch, ...] = ()  # the stretches of a damaged or truncated file that could not be read
     lossy: bool = False  # a relaxed acceptance rule was on, so this may not be the model's own output
     trace: tuple[Step, ...] = ()  # with trace=True
     error: str | None = None  # why this one of a list of recordings could not be read
@@ -79,7 +79,7 @@ class Transcript:
 
 
 def whole_transcript(windows: Sequence[Window]) -> Transcript:
-    """`windows` are all of one recording's."""
+    """Join all the windows of one recording into its transcript."""
     segments = tuple(segment for window in windows for segment in window.segments)
     first = next((window for window in windows if window.segments), windows[-1])
     return Transcript(

@@ -21,7 +21,7 @@ from seqdraft.speech.transcript import Segment, Stretch, Transcript, Window, who
 
 log = logging.getLogger("seqdraft")
 
-# A recording's index, with its next window, or why it cannot be read, or None once it is finished.
+# A recording's index, with its next window, or the error that reading it gave, or None once it is finished.
 Event = tuple[int, Window | InputError | None]
 
 # Calls from asyncio are long, so they have threads of their own, and leave the event loop's to other work.
@@ -48,7 +48,7 @@ def transcribers(request: SpeechRequest, sounds: Sequence[Any]) -> list[Transcri
 
 
 class _Coroutine:
-    """Work on a recording, or on one passage of it, with the windows that must wait for those before them."""
+    """Work on a recording or on one passage, with the finished windows that must wait for earlier passages."""
 
     def __init__(self, transcriber: Transcriber, work: Steps, queue: deque["_Coroutine"]) -> None:
         """`queue` has the recording's coroutines that have more to report, in order."""
@@ -146,7 +146,7 @@ async def atranscribe(request: SpeechRequest, audio: Any) -> Transcript | list[T
     try:
         return await asyncio.wrap_future(threads.submit(transcribe, request, audio))
     finally:
-        request.error = SeqdraftError("The call is over.")  # if it was cancelled, its thread stops after the step
+        request.error = SeqdraftError("The call is over.")  # if the call was cancelled, its thread stops after the step
 
 
 class Segments(Iterator[Segment]):
@@ -161,12 +161,12 @@ class Segments(Iterator[Segment]):
         self._events, self._owner = events(request, [self._transcriber]), owner
         self._windows: list[Window] = []
         self._ready: deque[Segment] = deque()
-        self._first: Window | None = None  # that has any segments
+        self._first: Window | None = None  # the first window that has any segments
         self.result: Transcript | None = None
 
     @property
     def duration(self) -> float:
-        """In seconds. Asking for it reads the audio, if that has not been done."""
+        """The recording's length in seconds. Asking for it reads the audio, if that has not been done."""
         return self._transcriber.recording.seconds
 
     @property
@@ -175,7 +175,7 @@ class Segments(Iterator[Segment]):
 
     @property
     def language(self) -> str | None:
-        """The first that is spoken. Asking for it early works on until the first segment is ready."""
+        """The first language that is spoken. Asking for it early transcribes until the first segment is ready."""
         return opening.language if (opening := self._opening()) else None
 
     @property

@@ -17,12 +17,13 @@ TIME = re.compile(r"<\|\d+\.\d+\|>")
 
 
 class Vocabulary:
-    def __init__(self, manifest: Manifest, text: Text, exact: bool = False) -> None:
-        """Words that fine-tuning added come after the times. If `exact`, the rules take them for times too.
+    def __init__(self, manifest: Manifest, text: Text, like_transformers: bool = False) -> None:
+        """Tokens that fine-tuning added come after the timestamps.
 
-        That is what transformers does. They are still part of the text.
+        With `like_transformers`, the timestamp rules treat added tokens as timestamps, as transformers does. They are
+        still part of the text.
         """
-        self._exact = exact
+        self._exact = like_transformers
         self._text, settings = text, manifest.generation
         self.start: int = settings["decoder_start_token_id"]
         self.previous: int = settings["prev_sot_token_id"]
@@ -33,12 +34,12 @@ class Vocabulary:
         self.times = Timestamps(self.end, self.no_timestamps + 1, settings.get("max_initial_timestamp_index"))
         assert manifest.architecture.audio is not None
         added = self.times.first + manifest.architecture.audio.positions + 1
-        if not exact and any(map(self.is_text, range(added, manifest.architecture.decoder.vocab_size))):
+        if not like_transformers and any(map(self.is_text, range(added, manifest.architecture.decoder.vocab_size))):
             self.times = self.times._replace(end=added)
         self._forced: list[int] = settings.get("forced_prompt", [])
         self._tasks: dict[str, int] = settings.get("task_to_id", {})
         self._names = manifest.text.languages  # codes, and then names
-        self.codes = {token: name for name, token in reversed(self._names.items())}  # empty if it has only English
+        self.codes = {token: name for name, token in reversed(self._names.items())}  # empty for an English-only model
 
     def language(self, name: object) -> str | None:
         """The code for a code or an English name. None means that it is to be detected."""
@@ -76,7 +77,10 @@ class Vocabulary:
         return (self.start, *told, *[self.no_timestamps] * (not timestamps))
 
     def encode(self, text: str) -> Ids:
-        """As the model would write it, after a space. Anything that spells a special token is left out."""
+        """A text's tokens as the model would write them, after a space.
+
+        Text that spells a special token is left out.
+        """
         return self.spoken(self._text.encode(f" {text.strip()}", 1 << 30, target=True)[0]) if text.strip() else ()
 
     def is_text(self, token: int) -> bool:
@@ -85,7 +89,7 @@ class Vocabulary:
         return bool(spelt := self._text.decode([token])) and not TIME.fullmatch(spelt.strip())
 
     def tick(self, token: int) -> int:
-        """A time's ticks into its window. Negative for any other token."""
+        """A timestamp token's ticks into its window. The result is negative for any other token."""
         return token - self.times.first if self._exact or not self.is_text(token) else -1
 
     def spoken(self, tokens: Iterable[int]) -> Ids:

@@ -5,15 +5,17 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-BANDS = (5, 20, 50, 100)  # bins of 40 Hz. Noise seldom covers a voice in all three
-RISE = 10  # decibels above the quietest moment nearby
+BANDS = (5, 20, 50, 100)  # band edges, in bins of 40 Hz. Noise seldom masks a voice in all three bands.
+RISE = 10  # a voice rises this many decibels above the quietest moment nearby
 QUIETEST = -45  # decibels of power in a band: about the rounding of 16-bit audio
 SMOOTHED, NEARBY, SYLLABLE = 5, 100, 10  # in frames of 10 ms
 
-# For telling steady noise. The test is far more sensitive than that for a voice, so that noisy speech passes.
+# The bands for detecting steady noise. That test is far more sensitive than the test for a voice, so that noisy speech
+# is not taken for noise.
 STEADY_BANDS = (3, 20, 50, 100, 200)
 STEADY_SMOOTHED, STEADY_SHORTEST = 21, 30  # frames
-MAX_STEADY_RISE = 2.8  # times a band's usual change from frame to frame, or decibels if that change is under 1 dB
+# In multiples of a band's usual change between frames, or in decibels if that change is under 1 dB.
+MAX_STEADY_RISE = 2.8
 EDGE = 2  # frames that reach past either end of a recording
 
 

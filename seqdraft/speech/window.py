@@ -17,19 +17,19 @@ from seqdraft.speech.languages import language_probabilities
 from seqdraft.speech.recording import Excerpt
 from seqdraft.speech.request import SpeechRequest
 from seqdraft.speech.searches import Probe
-from seqdraft.speech.segments import MAX_EDGE_SILENCE, Span, cut, fitted
+from seqdraft.speech.segments import MAX_EDGE_SILENCE, SegmentSpan, cut, fitted
 from seqdraft.speech.spectrogram import FRAME, HOP, Spectrogram
 from seqdraft.speech.transcript import Segment
 from seqdraft.speech.vocabulary import TICK
 from seqdraft.speech.voice import is_steady, runs, voiced_spans
 from seqdraft.speech.words import token_ticks, words_of
 
-# Whisper finds words in silence, and is sure of them. So it is not asked about less than three steps of 16-bit audio,
-# nor about steady noise.
+# Whisper hallucinates words in silence, with high confidence. So it is not run on a window whose peak is below three
+# steps of 16-bit audio, nor on steady noise.
 INAUDIBLE = 1e-4
 LOW_LOGPROB = -0.6  # the mean log-probability below which a segment may be the model's guess at another language
-ONE_LANGUAGE = 0.8  # a window whose likeliest language has less of a chance may hold two
-MIN_VOICED_SHARE = 0.07  # the share of a window that a voice must fill for its language to be told
+ONE_LANGUAGE = 0.8  # a window whose likeliest language has a lower probability may hold two languages
+MIN_VOICED_SHARE = 0.07  # a voice must fill this share of a window for its language to be detected
 
 
 class WindowDecoder:
@@ -44,7 +44,7 @@ class WindowDecoder:
             self.audible = self._peak >= INAUDIBLE and not is_steady(spectrogram.power(start)[: 2 * self._ticks])
         self.attempt: Attempt | None = None
         self.segments: list[Segment] = []
-        self._spans: list[Span] = []  # one for each segment, with the model's times
+        self._spans: list[SegmentSpan] = []  # one for each segment, with the model's times
         self._mixed = False
 
     @cached_property
@@ -53,12 +53,12 @@ class WindowDecoder:
 
     @cached_property
     def _voiced(self) -> list[tuple[int, int]]:
-        """In ticks."""
+        """The spans that have a voice, in ticks."""
         spans = voiced_spans([self._spectrogram.power(self.start)], 2 * self._ticks, 2 * MAX_EDGE_SILENCE)
         return [(start // 2, end // 2) for start, end in spans]
 
     def tells_language(self, start: int = 0, end: int | None = None) -> bool:
-        """Whether there is voice enough between two ticks."""
+        """Whether there is enough voice between two ticks to detect the language."""
         return self._voice_in(start, end or self._ticks) >= MIN_VOICED_SHARE * self._request.audio.positions
 
     def languages(self) -> Generator[Search, None, dict[str, float]]:
@@ -77,7 +77,7 @@ class WindowDecoder:
         if request.speech.batched:
             self.attempt = attempt = yield from self._finish(prompt, attempt)
         spans = self._spans
-        if not request.exact:
+        if not request.like_transformers:
             spans = [fitted(span, self._voiced, self._ticks) for span in spans]
         elif request.speech.vad_filter:  # a time past the sound would lie in a pause that was left out
             spans = [fitted(span, [], self._ticks) for span in spans]
@@ -91,7 +91,8 @@ class WindowDecoder:
         """The parts that may be in another language than the rest: each one's first frame, and a window on it."""
         whole, last_tick = self._spectrogram.recording, min(self._ticks, self.done // 2)
         parts = self._skipped_or_unlikely()
-        if parts and parts[0][0] == 0 and parts[0][1] >= last_tick:  # all of it, whose language is known
+        # The part is the whole window, whose language is known.
+        if parts and parts[0][0] == 0 and parts[0][1] >= last_tick:
             seams = [span.end for span in self._spans if 0 < span.end < last_tick]
             middle = min(seams, key=lambda tick: abs(2 * tick - last_tick), default=last_tick // 2)
             parts = [(0, middle), (middle, last_tick)] if self._mixed else []
@@ -103,7 +104,7 @@ class WindowDecoder:
             yield first, WindowDecoder(self._request, Spectrogram(part, self._request.audio), 0)
 
     def stop_at(self, frame: int) -> None:
-        """Give up the segments from one of the passage's frames on."""
+        """Drop the segments that start at or after one of the passage's frames."""
         self.done = frame - self.start
         self.segments = [
             each for each, span in zip(self.segments, self._spans, strict=True) if 2 * span.start < self.done
@@ -118,9 +119,10 @@ class WindowDecoder:
         return round(self._spectrogram.recording.original(self.start * FRAME + ticks * TICK), 3)
 
     def _finish(self, prompt: Prompt, attempt: Attempt) -> Generator[Search, None, Attempt]:
-        """The model leaves a segment that ends near the window's edge for the next, in case it goes on.
+        """Make the model write the last segment of a passage that was cut at a pause.
 
-        A passage that was cut at a pause does not, so the model is made to write on. That spares a run of the encoder.
+        The model leaves a segment near the window's edge for the next window, in case the speech goes on. At a pause it
+        does not go on, and finishing here saves a run of the encoder.
         """
         request = self._request
         if self._voice_in(self.done // 2, self._ticks) and attempt.temperature == 0:
@@ -139,7 +141,7 @@ class WindowDecoder:
         return attempt
 
     def _skipped_or_unlikely(self) -> list[tuple[int, int]]:
-        """The ticks that the model passed over or was unsure of, which is what it does with a second language."""
+        """The ticks that the model skipped or was unsure of, which is how it treats a second language."""
         if self.attempt is None or not self._spans:
             return []
         unsure, ruled_logprobs = np.ones(self.done // 2, bool), self.attempt.ruled_logprobs
@@ -150,7 +152,7 @@ class WindowDecoder:
     def _voice_in(self, start: int, end: int) -> int:
         return sum(max(0, min(last, end) - max(first, start)) for first, last in self._voiced)
 
-    def _segment(self, attempt: Attempt, span: Span, language: str) -> Segment:
+    def _segment(self, attempt: Attempt, span: SegmentSpan, language: str) -> Segment:
         return Segment(
             start=self.seconds(span.start),
             end=self.seconds(span.end),
@@ -165,9 +167,12 @@ class WindowDecoder:
         )
 
     def _with_words(
-        self, attempt: Attempt, spans: Sequence[Span], language: str
+        self, attempt: Attempt, spans: Sequence[SegmentSpan], language: str
     ) -> Generator[Search, None, list[Segment]]:
-        """The text is read once more, without times or earlier text, to see where the alignment heads look."""
+        """Add word times.
+
+        The text is run again, with no timestamps or prompt, to get the alignment heads' attention.
+        """
         vocabulary, task = self._request.vocabulary, self._request.whisper_task
         opening = vocabulary.opening(language, task, timestamps=False)
         read = (*opening, *vocabulary.spoken(attempt.tokens[: spans[-1].tokens.stop]), vocabulary.end)

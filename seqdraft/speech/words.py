@@ -19,12 +19,12 @@ def token_ticks(scores: np.ndarray, opening: int) -> np.ndarray:
     """`scores` [heads, read, ticks] are for an opening, a text and the end token. -> each token's start, and the end"""
     total = np.zeros(scores.shape[1:])
     for head in scores:
-        shares = np.exp(head - head.max(axis=1, keepdims=True))
-        shares /= shares.sum(axis=1, keepdims=True)
-        shares = (shares - shares.mean(axis=0)) / np.maximum(shares.std(axis=0), 1e-30)
-        padded = np.pad(shares, ((0, 0), (SMOOTHING // 2,) * 2), "reflect")
+        probabilities = np.exp(head - head.max(axis=1, keepdims=True))
+        probabilities /= probabilities.sum(axis=1, keepdims=True)
+        probabilities = (probabilities - probabilities.mean(axis=0)) / np.maximum(probabilities.std(axis=0), 1e-30)
+        padded = np.pad(probabilities, ((0, 0), (SMOOTHING // 2,) * 2), "reflect")
         total += np.sort(sliding_window_view(padded, SMOOTHING, axis=1))[..., SMOOTHING // 2]
-    return warp(-total[opening - 1 : -1])  # a token is heard where the one before it is read
+    return warp(-total[opening - 1 : -1])  # a token is heard where the decoder attends as it reads the previous token
 
 
 def warp(costs: np.ndarray) -> np.ndarray:
@@ -33,7 +33,7 @@ def warp(costs: np.ndarray) -> np.ndarray:
     least = np.full((rows + 1, columns + 1), np.inf)
     least[0, 0] = 0
     for row, own in enumerate(costs):
-        along = np.cumsum(own)  # so that the best place to enter the row from is a running minimum
+        along = np.cumsum(own)  # with a cumulative sum, the best column at which to enter the row is a running minimum
         least[row + 1, 1:] = along + np.minimum.accumulate(np.minimum(least[row, :-1], least[row, 1:]) + own - along)
     entries, row, column = np.zeros(rows, int), rows, columns
     while row and column:
@@ -64,7 +64,7 @@ def words_of(
 
 
 def _grouped(ids: Sequence[int], decode: Callable[[Sequence[int]], str], unspaced: bool) -> list[tuple[int, int, int]]:
-    """For each word: its first token, the end of those that are spoken, and the end of its punctuation."""
+    """For each word: its first token, the end of its spoken tokens, and the end of its punctuation."""
     words: list[tuple[int, int, int]] = []
     first, opened = 0, False
     for last in range(1, len(ids) + 1):

@@ -14,9 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from seqdraft.errors import SeqdraftError
 from seqdraft.training.distil import Example, has_ids, read_shard
 
-WINDOW_BYTES = 192 << 20  # of shards that are shuffled together
-HELD_OUT_TOKENS = 4096  # of targets
-HELD_OUT_SOURCE = 65536  # positions, which bind only for audio and the longest texts
+WINDOW_BYTES = 192 << 20  # the bytes of shards that are shuffled together
+HELD_OUT_TOKENS = 4096  # the most held-out target tokens
+HELD_OUT_SOURCE = 65536  # the most held-out source positions, which matters only for audio and the longest texts
 HELD_OUT_SHARDS = 16
 FEWEST = 10
 
@@ -37,8 +37,8 @@ class Corpus:
     def __init__(self, shards: Sequence[Path], vocabulary: int, device: torch.device, prompt_length: int = 0) -> None:
         """Every target starts with a forced prompt of that length."""
         self._shards, self._device, self.prompt_length = shards, device, prompt_length
-        self.counts = np.zeros(vocabulary, np.int64)  # of each token in the targets
-        self.uncopied = np.zeros(vocabulary, np.int64)  # the same, where the token is not in the source
+        self.counts = np.zeros(vocabulary, np.int64)  # how often each token is in the targets
+        self.uncopied = np.zeros(vocabulary, np.int64)  # the same count, for the targets whose source lacks the token
         self.lines = self._positions = 0
         for shard in shards:
             for example in read_shard(shard, states=False):
@@ -92,7 +92,10 @@ class Corpus:
             yield window
 
     def _keyed(self, shard: Path, *, states: bool) -> list[tuple[object, Example]]:
-        """Each example with what identifies it. A text may be in several shards, and a window of audio is in one."""
+        """Each example with a key that identifies it.
+
+        A text may be in several shards, but a window of audio is in one.
+        """
         examples = enumerate(read_shard(shard, states=states))
         return [(each.source.tobytes() if self.has_ids else (shard, index), each) for index, each in examples]
 
@@ -106,7 +109,8 @@ class Corpus:
         for shard in shards:
             examples = self._keyed(shard, states=True)
             picked = examples[:: max(10, len(examples) // each)][:each]
-            held += [(key, Example(*map(np.copy, example))) for key, example in picked]  # lets the shard go
+            # Copying lets the shard be freed.
+            held += [(key, Example(*map(np.copy, example))) for key, example in picked]
         return held
 
     def _collate(self, examples: Sequence[Example]) -> Minibatch:

@@ -29,7 +29,7 @@ log = logging.getLogger("seqdraft")
 
 SHARD_VERSION = 1
 SHARD_LINES = 1024
-SHARD_TOKENS = 32768  # of source
+SHARD_TOKENS = 32768  # the source tokens in one shard
 BATCH_SIZE = 64
 BATCH_TOKENS = 8192
 GREEDY = {"do_sample": False, "num_beams": 1}  # a drafter learns one output at a time, whatever the checkpoint asks
@@ -76,13 +76,13 @@ def read_shard(path: Path, *, states: bool = True) -> list[Example]:
 
 
 def has_ids(shard: Path) -> bool:
-    """Whether it keeps its sources, as one of texts does. Audio would be too large."""
+    """Whether a shard stores its sources. A shard of texts does, but audio would be too large."""
     with safe_open(shard, "numpy") as file:
         return "source" in file.keys()  # noqa: SIM118
 
 
 class Distiller:
-    """Takes over a generator, whose loop records its states from then on."""
+    """Takes over a generator, whose loop records its hidden states from then on."""
 
     prompt_length = 0  # tokens that start every target, and are forced and never drafted
 

@@ -19,7 +19,7 @@ from seqdraft.training.distil import Distiller, Source
 
 log = logging.getLogger("seqdraft")
 
-MOST_BYTES = 8 << 30  # of the encoder's output, which is nearly all that a shard holds
+MOST_BYTES = 8 << 30  # the most bytes of the encoder's output, which is nearly all that a shard holds
 GREEDY = {"drafter": "none", "num_beams": 1, "temperature": 0, "no_speech_threshold": None}
 
 

@@ -13,11 +13,11 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.training.corpus import Corpus, Minibatch
 from seqdraft.training.kinds import Blockwise
 
-TEMPERATURE = 0.25  # below 1, since it is the best token that greedy decoding needs kept
+TEMPERATURE = 0.25  # below 1, since greedy decoding needs only the best token to stay the same
 
 
 class FineTuned(Blockwise):
-    """The encoder, the embeddings and the output rows stay frozen, so what the heads took from them stays true."""
+    """The encoder, the embeddings and the LM head stay frozen, so the drafter's copies of them stay valid."""
 
     def __init__(
         self, config: DrafterConfig, bundle: Bundle, corpus: Corpus, generator: torch.Generator, start: int
@@ -57,9 +57,10 @@ class FineTuned(Blockwise):
         return batch._replace(states=decoded.last_hidden_state)
 
     def loss(self, batch: Minibatch, progress: float) -> Tensor:
-        """The decoder is held to the original's distributions, so that only the heads give it a reason to change.
+        """The decoder is trained towards the original's distributions, so that only the heads' loss moves it.
 
-        With the original's tokens as labels, it learns to lean on the tokens before, and its own output drifts.
+        With the original's tokens as labels, the decoder would learn to lean on earlier tokens, and its own output
+        would drift.
         """
         tuned = self.refreshed(batch)
         scores, original = (self._scores(states[batch.valid]) for states in (tuned.states, batch.states))

@@ -19,10 +19,10 @@ from seqdraft.training.optimiser import Optimiser
 
 log = logging.getLogger("seqdraft")
 
-BLOCK_SIZE = 8  # at which tokens per step are reported
+BLOCK_SIZE = 8  # the block size at which tokens per step are reported
 REPORTS = 6
 SAVE_SECONDS = 60
-LOAD_SECONDS = 10  # over which the use of the cores is measured
+LOAD_SECONDS = 10  # the period over which the use of the cores is measured
 MIN_CORE_SHARE = 0.75  # threads that each get less of a core than this spend their time waiting for one another
 
 
@@ -31,7 +31,7 @@ class Progress:
     steps: int = 0
     seconds: float = 0.0
     reports: int = 0
-    untrained: float = 0.0  # held-out tokens per step
+    untrained: float = 0.0  # the held-out tokens per step before training
     best: float = 0.0
 
 
@@ -73,7 +73,8 @@ class Fit:
     def run(self, seconds: float | None, steps: int | None, started: float) -> None:
         """Train until either limit, and leave the network with the best weights that it had.
 
-        `seconds` are the clock's, from the `time.monotonic()` of `started`, on top of those of an interrupted run.
+        `seconds` is wall-clock time. It counts from `started`, a `time.monotonic()`, and includes the time of an
+        interrupted run.
         """
         progress = self.progress
         started -= progress.seconds
@@ -151,7 +152,7 @@ class Fit:
             self._saved.parent.mkdir(parents=True, exist_ok=True)
             with staged_file(self._saved) as staged:
                 torch.save(state, staged)
-        except (OSError, RuntimeError) as error:  # torch reports a full disk as the second
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
             log.warning("Could not save %s (%s), so an interruption would lose this run.", self._saved, error)
 
     def _resume(self) -> None:

@@ -5,10 +5,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqdraft.training.corpus import Minibatch
-from seqdraft.training.network import Network, Reading
+from seqdraft.training.network import EncodedSources, Network
 
-FADE = 0.7  # a drafted token counts only if all before it are right, so each matters this much less
-GLANCE = 0.3  # the share of nar's mistakes that is revealed at first
+POSITION_DECAY = (
+    0.7  # a drafted token counts only if all before it are right, so each position's loss is weighted by this
+)
+GLANCE = 0.3  # glancing training (GLAT): the share of nar's mistakes that is revealed at first
 GLANCE_UNTIL = 0.4  # the progress at which that share has fallen to nothing
 
 
@@ -18,15 +20,18 @@ class Autoregressive(Network):
     def loss(self, batch: Minibatch, progress: float) -> Tensor:
         source = self.read(batch)
         hidden = self._hidden(batch, source, self.random(*batch.target.shape) < 0.25)
-        losses = self.surprise(self.shares(hidden, source, self.head()), batch.source, batch.target)
+        losses = self.negative_log_likelihood(
+            self.probabilities(hidden, source, self.head()), batch.source, batch.target
+        )
         return _mean(losses + self.state_error(hidden, batch.states), batch.valid)
 
-    def propose(self, batch: Minibatch, source: Reading, newest: Tensor, count: int) -> Tensor:
-        hidden = self._hidden(batch, source, newest)  # reading the target is reading the draft, while that is right
+    def propose(self, batch: Minibatch, source: EncodedSources, newest: Tensor, count: int) -> Tensor:
+        # Teacher forcing: while a draft is right, reading the target is the same as reading the draft.
+        hidden = self._hidden(batch, source, newest)
         places = (_last(newest)[:, None] + torch.arange(count, device=self.device)).clamp(max=newest.shape[1] - 1)
-        return self.shares(_take(hidden, places), source, self.head())
+        return self.probabilities(_take(hidden, places), source, self.head())
 
-    def _hidden(self, batch: Minibatch, source: Reading, newest: Tensor) -> Tensor:
+    def _hidden(self, batch: Minibatch, source: EncodedSources, newest: Tensor) -> Tensor:
         positions = torch.arange(newest.shape[1], device=self.device)[None]
         x = self.embed_inputs(batch) + self.from_states(batch, newest)
         return _decode(self, x, positions, positions[:, None] <= positions[..., None], source)
@@ -53,24 +58,28 @@ class NonAutoregressive(Network):
         if (share := GLANCE * (1 - progress / GLANCE_UNTIL)) > 0:
             with torch.no_grad():
                 hidden = self._hidden(batch, source, newest, starts, masks)[:, length:]
-                wrong = (self.choose(self.shares(hidden, source, head), batch.source)[0] != wanted) & inside
+                wrong = (self.choose(self.probabilities(hidden, source, head), batch.source)[0] != wanted) & inside
             chance = share * wrong.unflatten(1, (-1, masks)).float().mean(2).repeat_interleave(masks, 1)
             shown = (self.random(*wanted.shape) < chance) & inside
             revealed, inside = self.embed(wanted) * shown[..., None], inside & ~shown
         hidden = self._hidden(batch, source, newest, starts, masks, revealed)
-        losses = self.surprise(self.shares(hidden, source, head), batch.source, torch.cat([batch.target, wanted], 1))
+        losses = self.negative_log_likelihood(
+            self.probabilities(hidden, source, head), batch.source, torch.cat([batch.target, wanted], 1)
+        )
         losses = losses + self.state_error(hidden, torch.cat([batch.states, _take(batch.states, places)], 1))
-        return _mean(losses, torch.cat([batch.valid, inside * (FADE ** (ahead - 1)).repeat(starts.shape[1])], 1))
+        return _mean(
+            losses, torch.cat([batch.valid, inside * (POSITION_DECAY ** (ahead - 1)).repeat(starts.shape[1])], 1)
+        )
 
-    def propose(self, batch: Minibatch, source: Reading, newest: Tensor, count: int) -> Tensor:
+    def propose(self, batch: Minibatch, source: EncodedSources, newest: Tensor, count: int) -> Tensor:
         starts, length = _last(newest)[:, None], newest.shape[1]
         hidden = self._hidden(batch, source, newest, starts, min(count, self.config.block) - 1)
-        return self.shares(torch.cat([_take(hidden, starts), hidden[:, length:]], 1), source, self.head())
+        return self.probabilities(torch.cat([_take(hidden, starts), hidden[:, length:]], 1), source, self.head())
 
     def _hidden(
         self,
         batch: Minibatch,
-        source: Reading,
+        source: EncodedSources,
         newest: Tensor,
         starts: Tensor,
         masks: int,
@@ -84,7 +93,8 @@ class NonAutoregressive(Network):
         prefix = torch.arange(length, device=self.device).expand(rows, -1)
         ahead = torch.arange(1, masks + 1, device=self.device)
         positions = torch.cat([prefix, (starts[..., None] + ahead).flatten(1)], 1)
-        known = torch.cat([prefix, starts.repeat_interleave(masks, 1)], 1)  # the last real token that each sees
+        # The last real token that each position attends to.
+        known = torch.cat([prefix, starts.repeat_interleave(masks, 1)], 1)
         block = functional.pad(torch.arange(blocks, device=self.device).repeat_interleave(masks), (length, 0), value=-1)
         visible = torch.where(block < 0, positions[:, None] <= known[..., None], block == block[:, None])
         return _decode(self, x, positions, visible, source)
@@ -97,7 +107,7 @@ class Blockwise(Network):
         return self.heads_loss(batch, batch.states)
 
     def heads_loss(self, batch: Minibatch, states: Tensor) -> Tensor:
-        """The heads read the batch's states, and learn to foretell its tokens and `states` [batch, target, width]."""
+        """From the batch's states, the heads learn to predict its later tokens and `states` [batch, target, width]."""
         source, head, (rows, length) = self.read(batch), self.head(), batch.target.shape
         inner, residual = self._inner(batch, batch.valid)
         total = residual.new_zeros(())
@@ -107,20 +117,20 @@ class Blockwise(Network):
             count, end = max(1, round(rows * 0.55**ahead)), length - ahead
             part = batch.rows(slice(count))
             hidden = self._normed(functional.linear(inner[:count, :end], weight) + residual[:count, :end])
-            shares = self.shares(hidden, source.rows(slice(count)), head)
-            losses = self.surprise(shares, part.source, part.target[:, ahead:])
+            probabilities = self.probabilities(hidden, source.rows(slice(count)), head)
+            losses = self.negative_log_likelihood(probabilities, part.source, part.target[:, ahead:])
             losses = losses + self.state_error(hidden, states[:count, ahead:])
             total = total + (losses * part.valid[:, ahead:]).sum()
         return total / batch.valid.sum() / 2
 
-    def propose(self, batch: Minibatch, source: Reading, newest: Tensor, count: int) -> Tensor:
+    def propose(self, batch: Minibatch, source: EncodedSources, newest: Tensor, count: int) -> Tensor:
         # The heads see only the newest token and its state, so the rest of a long target is left out.
         starts = _last(newest)[:, None]
         pair = (starts - 1).clamp(min=0).expand(-1, 2)
         near = batch._replace(target=batch.target.gather(1, pair), states=_take(batch.states, pair))
         inner, residual = (_take(part, starts.clamp(max=1)) for part in self._inner(near, torch.ones_like(pair) > 0))
         x = self.layers.linear(inner, "heads.out").view(len(inner), self.config.block, -1)[:, :count]
-        return self.shares(self._normed(x + residual), source, self.head())
+        return self.probabilities(self._normed(x + residual), source, self.head())
 
     def _inner(self, batch: Minibatch, where: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's activations and its residual, each [batch, target, ...]."""
@@ -149,7 +159,7 @@ def count_steps(network: Network, batch: Minibatch, block_size: int, prompt_leng
     return steps
 
 
-def _decode(network: Network, x: Tensor, positions: Tensor, visible: Tensor, source: Reading) -> Tensor:
+def _decode(network: Network, x: Tensor, positions: Tensor, visible: Tensor, source: EncodedSources) -> Tensor:
     layers = network.layers
     x, mask = layers.placed(x, positions), layers.mask(visible, positions)
     for layer, projected in enumerate(source.projected):
@@ -159,7 +169,7 @@ def _decode(network: Network, x: Tensor, positions: Tensor, visible: Tensor, sou
 
 
 def _last(marks: Tensor) -> Tensor:
-    """[batch, length] booleans -> the place of each row's last true one."""
+    """[batch, length] booleans -> the index of each row's last true value"""
     return (marks * torch.arange(marks.shape[1], device=marks.device)).amax(1)
 
 

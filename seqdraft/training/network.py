@@ -24,26 +24,26 @@ from seqdraft.training.optimiser import PRETRAINED_RATE
 STATE_LOSS = 2.0  # the weight of predicting the verifier's next state, which says far more than its token does
 
 
-class Reading(NamedTuple):
-    """A batch's sources, as the drafter has read them."""
+class EncodedSources(NamedTuple):
+    """A batch's sources, as the drafter has encoded them."""
 
     mask: Tensor  # [batch, 1, source], additive
-    keys: Tensor  # [batch, source, width], to point at
+    keys: Tensor  # [batch, source, width], the keys of the copy mechanism's pointer
     projected: list[Tensor]  # for each layer, [batch, source, 2 * width]
 
-    def rows(self, index: Tensor | slice) -> "Reading":
-        return Reading(self.mask[index], self.keys[index], [layer[index] for layer in self.projected])
+    def rows(self, index: Tensor | slice) -> "EncodedSources":
+        return EncodedSources(self.mask[index], self.keys[index], [layer[index] for layer in self.projected])
 
 
 class Network(ABC):
-    pretrained_rate = PRETRAINED_RATE  # for weights that start from the verifier's
+    pretrained_rate = PRETRAINED_RATE  # the learning rate for weights that start from the verifier's
 
     def __init__(self, config: DrafterConfig, bundle: Bundle, corpus: Corpus, generator: torch.Generator) -> None:
         """`generator` is on the CPU, so that a seed means the same on every device."""
         self.config, self.verifier, self.generator = config, bundle.manifest.architecture, generator
         sample, stored = corpus.sample(8192), Weights(bundle.path / WEIGHTS)
         self.device = device = sample.source.device
-        self.start = self.verifier.decoder.vocab_size  # its own first token; nar's masks follow
+        self.start = self.verifier.decoder.vocab_size  # the drafter's start token. The mask tokens of nar follow it.
         self._shortlist = torch.tensor(config.shortlist, device=device)
         self._slots = torch.full((self.start,), len(config.shortlist), device=device)
         self._slots[self._shortlist] = torch.arange(len(config.shortlist), device=device)
@@ -66,18 +66,18 @@ class Network(ABC):
         """`progress` runs from 0 to 1 over the training."""
 
     @abstractmethod
-    def propose(self, batch: Minibatch, source: Reading, newest: Tensor, count: int) -> Tensor:
-        """The probabilities [batch, count, outputs] of each row's next tokens, as `shares` gives them.
+    def propose(self, batch: Minibatch, source: EncodedSources, newest: Tensor, count: int) -> Tensor:
+        """The probabilities [batch, count, outputs] of each row's next tokens, laid out as by `probabilities`.
 
-        `newest` [batch, target] marks the lengths that the output has had at the start of a step. The draft
-        follows the last of them, and need only be right as far as its first mistake.
+        `newest` [batch, target] marks the lengths that the output has had at the start of a step. The draft follows the
+        last of those lengths, and need only be right as far as its first mistake.
         """
 
     def refreshed(self, batch: Minibatch) -> Minibatch:
         """The batch with the verifier's present states, which are the distilled ones unless it is being tuned."""
         return batch
 
-    def read(self, batch: Minibatch) -> Reading:
+    def read(self, batch: Minibatch) -> EncodedSources:
         memory, layers = batch.memory, self.layers
         if self.config.own_encoder:
             encoder = TorchLayers(self.weights, self.verifier, self.verifier.encoder, "encoder")
@@ -86,7 +86,7 @@ class Network(ABC):
         x = functional.linear(memory, *self._folded("memory", "memory")) + self.weights["memory.positions"][places]
         x = layers.norm(x, "memory.norm")
         count = self.config.attention_layers
-        return Reading(
+        return EncodedSources(
             torch.where(batch.inside, 0.0, -1e30)[:, None],
             layers.linear(x, "pointer") * self.config.width**-0.5 if self.config.copies else x,
             [layers.linear(x, f"decoder.{layer}.cross.kv") for layer in range(count)],
@@ -114,38 +114,38 @@ class Network(ABC):
         rows = functional.pad(self.layers.linear(self._outputs, "outputs"), (0, 0, 0, 1))
         return (rows + self.weights["outputs.corrections"]) * self.config.width**-0.5
 
-    def shares(self, hidden: Tensor, source: Reading, head: Tensor) -> Tensor:
+    def probabilities(self, hidden: Tensor, source: EncodedSources, head: Tensor) -> Tensor:
         """[batch, length, width] -> probabilities of the shortlist, of any other token, and of each source place."""
         logits = functional.linear(hidden, head, self.weights["head.bias"])
         if self.config.copies:
             logits = torch.cat([logits, hidden @ source.keys.mT + source.mask], 2)
         return torch.softmax(logits, 2)
 
-    def surprise(self, shares: Tensor, source: Tensor, tokens: Tensor) -> Tensor:
+    def negative_log_likelihood(self, probabilities: Tensor, source: Tensor, tokens: Tensor) -> Tensor:
         """The negative log-probabilities of `tokens` [batch, length]."""
         listed, slots = len(self.config.shortlist), self._slots[tokens]
         if not self.config.copies:
-            return -torch.log(shares.gather(2, slots[..., None])[..., 0] + 1e-12)
-        # One gather for both parts, because its backward pass fills a tensor as large as `shares`.
-        places = torch.arange(listed + 1, shares.shape[2], device=self.device).expand(*tokens.shape, -1)
+            return -torch.log(probabilities.gather(2, slots[..., None])[..., 0] + 1e-12)
+        # One gather serves both parts, because its backward pass fills a tensor as large as `probabilities`.
+        places = torch.arange(listed + 1, probabilities.shape[2], device=self.device).expand(*tokens.shape, -1)
         same = tokens[..., None] == source[:, None]
         counted = torch.cat([((slots < listed) | ~same.any(2))[..., None], same], 2)
-        return -torch.log((shares.gather(2, torch.cat([slots[..., None], places], 2)) * counted).sum(2) + 1e-12)
+        return -torch.log((probabilities.gather(2, torch.cat([slots[..., None], places], 2)) * counted).sum(2) + 1e-12)
 
     def state_error(self, hidden: Tensor, states: Tensor) -> Tensor:
-        """How far each of `hidden` [batch, length, width] is from telling the verifier's state."""
+        """The error of predicting the verifier's state from each of `hidden` [batch, length, width]."""
         mean, spread = self._moments["state"]
         return STATE_LOSS * (self.layers.linear(hidden, "next_state") - (states - mean) / spread).square().mean(2)
 
-    def choose(self, shares: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    def choose(self, probabilities: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
         """The likeliest tokens and their probabilities, each [batch, length]."""
         listed = len(self.config.shortlist)
-        confidence, index = shares[..., :listed].max(2)
+        confidence, index = probabilities[..., :listed].max(2)
         if not self.config.copies:
             return self._shortlist[index], confidence
-        slots = self._slots[source][:, None].expand(-1, shares.shape[1], -1)
-        pointed = shares[..., listed + 1 :] @ (source[:, :, None] == source[:, None]).float()
-        copied, place = (pointed + shares.gather(2, slots) * (slots < listed)).max(2)
+        slots = self._slots[source][:, None].expand(-1, probabilities.shape[1], -1)
+        pointed = probabilities[..., listed + 1 :] @ (source[:, :, None] == source[:, None]).float()
+        copied, place = (pointed + probabilities.gather(2, slots) * (slots < listed)).max(2)
         tokens = torch.where(copied > confidence, source.gather(1, place), self._shortlist[index])
         return tokens, torch.maximum(copied, confidence)
 
@@ -197,7 +197,7 @@ class Network(ABC):
                 weights[name] = noise * (0.3 if quiet else 1.0) / shape[1] ** 0.5
             elif name.endswith(".positions"):
                 weights[name] = 0.5 * _sinusoids(*shape)
-            elif name.endswith(".position_bias"):  # each head starts out looking back its own distance
+            elif name.endswith(".position_bias"):  # each head starts with a bias towards a different distance
                 weights[name] = -(2.0 ** -torch.arange(shape[0]))[:, None] * torch.arange(-REACH, REACH + 1).abs()
             else:
                 weights[name] = noise if name == "embedding.own" else torch.zeros(shape)

@@ -16,8 +16,8 @@ class Size(NamedTuple):
     layers: int
     ffn: int
     block: int
-    shortlist: int  # at most
-    coverage: float  # of the target tokens that cannot be copied, past which the shortlist does not grow
+    shortlist: int  # the most tokens in the shortlist
+    coverage: float  # the shortlist stops growing once it covers this share of the target tokens that cannot be copied
     batch_tokens: int
 
 
@@ -42,8 +42,8 @@ class TrainingRun(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingResult:
-    bundle: Path  # that has the drafter
-    checkpoint: Path  # the drafter's own folder in it
+    bundle: Path  # the bundle that has the drafter
+    checkpoint: Path  # the drafter's own folder in the bundle
     tokens_per_step: float  # on held-out lines, at block_size=8
     untrained_tokens_per_step: float
     steps: int
@@ -51,8 +51,8 @@ class TrainingResult:
 
 
 def can_train_encoder(architecture: Architecture) -> bool:
-    """Training's layers have no rotary positions, and so none of what comes with them, and read no audio."""
-    return architecture.rope_theta is None and architecture.audio is None
+    """Whether training's layers can run this encoder. They have no rotary positions, and cannot read audio."""
+    return architecture.rope_theta is None and architecture.task == "text"
 
 
 def configure(settings: TrainingRun, manifest: Manifest, counts: np.ndarray, uncopied: np.ndarray) -> DrafterConfig:
@@ -60,11 +60,11 @@ def configure(settings: TrainingRun, manifest: Manifest, counts: np.ndarray, unc
     kind, size, verifier = settings.kind, settings.size, manifest.architecture
     width = min(size.width, -(-verifier.width // 32) * 32)  # a drafter wider than its verifier would not pay
     copies = TARGET_TOKENIZER not in manifest.files and verifier.encoder.vocab_size <= verifier.decoder.vocab_size
-    copies = copies and verifier.audio is None
+    copies = copies and verifier.task == "text"
     needed = uncopied if copies and uncopied.any() else counts
     order = np.argsort(-needed, kind="stable")
     enough = int(np.searchsorted(np.cumsum(needed[order]), size.coverage * needed.sum())) + 1
-    # Rows come in multiples of 8 with the one for all other tokens, which suits every matrix kernel.
+    # With the one row for all other tokens, the rows are a multiple of 8, which suits every matrix kernel.
     listed = order[: min(size.shortlist, -(-(enough + 1) // 8) * 8) - 1]
     attends = DESIGNS[kind].attends
     return DrafterConfig(

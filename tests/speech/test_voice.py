@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from seqdraft.speech.recording import Excerpt, Recording
-from seqdraft.speech.segments import Span, fitted
+from seqdraft.speech.segments import SegmentSpan, fitted
 from tests.speech.whispers import FIRST_TIME, PLAIN, RATE, writing
 
 TIME = np.arange(20 * RATE) / RATE
@@ -66,5 +66,5 @@ def test_a_segment_does_not_hang_through_silence(listener, noise):
 
 
 def test_a_neighbours_voice_does_not_hold_a_segment_open():
-    assert fitted(Span(slice(0), 100, 1500), [(0, 110), (700, 900)], 1000)[1:] == (688, 912)
-    assert fitted(Span(slice(0), 100, 1500), [], 1000)[1:] == (100, 1000)
+    assert fitted(SegmentSpan(slice(0), 100, 1500), [(0, 110), (700, 900)], 1000)[1:] == (688, 912)
+    assert fitted(SegmentSpan(slice(0), 100, 1500), [], 1000)[1:] == (100, 1000)

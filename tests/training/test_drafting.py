@@ -47,8 +47,8 @@ def test_every_draft_is_the_torch_networks(trained, name, kind, own_encoder):
         newest[index, [len(row.output) for row in rows]] = True
         part = batch.rows(torch.tensor(index))
         with torch.no_grad():
-            shares = network.propose(part, network.read(part), newest[index], block_size)
-            tokens, confidence = network.choose(shares, part.source)
+            probabilities = network.propose(part, network.read(part), newest[index], block_size)
+            tokens, confidence = network.choose(probabilities, part.source)
         for place, (row, ours) in enumerate(zip(rows, drafts, strict=True)):
             wanted = part.target[place, len(row.output) :][part.valid[place, len(row.output) :]].tolist()
             for ahead, (token, actual) in enumerate(zip(ours.tokens, wanted, strict=False)):

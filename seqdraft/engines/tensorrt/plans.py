@@ -134,7 +134,7 @@ def plan_for(bundle: Bundle, graph: Path, profile: Profile, library: Any, gpu: s
     parts = [bundle.manifest.files[WEIGHTS].sha256, folder.sha256(graph.name)]
     if graph.parent != bundle.path:  # a drafter, whose own weights lie beside it
         parts += map(folder.sha256, sorted(folder))
-    if bundle.manifest.architecture.audio:  # every source is a whole window
+    if bundle.manifest.architecture.source.fixed_length:  # every source is a whole window
         alone = {"max_batch": 1, "opt_batch": 1} if graph.stem in ONE_WINDOW else {}
         profile = msgspec.structs.replace(profile, opt_source=profile.max_source, **alone)
     recipe = Recipe(

@@ -13,7 +13,7 @@ from seqdraft.evaluation.speech.workload import SpeechWorkload
 from seqdraft.evaluation.workload import GENERATION
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.processors.logarithms import log_total
+from seqdraft.runtime.processors.logarithms import logsumexp
 from seqdraft.speech.recording import RATE
 from seqdraft.speech.spectrogram import HOP
 
@@ -128,10 +128,10 @@ class SpeechOracle:
         if not self._options["return_timestamps"] or (best < self._times) == (token < self._times):
             return float(scores[best] - scores[token])
         if token < self._times:
-            return abs(log_total(times) - float(raw[token]))
+            return abs(logsumexp(times) - float(raw[token]))
         if not np.isfinite(scores[token]):
             return math.inf
-        return max(float(scores[best]) - log_total(times), float(times.max() - scores[token]))
+        return max(float(scores[best]) - logsumexp(times), float(times.max() - scores[token]))
 
 
 def _timed(made: Any) -> list[Timed]:

@@ -33,7 +33,7 @@ def faster_whisper_options(
     generation = workload.bundle.manifest.generation
     options = {
         "language": (language := request.language(workload.options.get("language"))),
-        "multilingual": language is None and not request.exact,
+        "multilingual": language is None and not request.like_transformers,
         "task": request.whisper_task,
         "hotwords": request.vocabulary.decode(request.hotwords) or None,
         "initial_prompt": workload.options.get("prompt"),

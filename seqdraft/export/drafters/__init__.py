@@ -15,7 +15,7 @@ from seqdraft.bundle.staging import staged_folder
 from seqdraft.export.drafters import specdec
 from seqdraft.export.drafters.parts import DrafterParts
 from seqdraft.export.graphs.builder import Builder
-from seqdraft.export.quantize import by_block
+from seqdraft.export.quantize import per_block
 from seqdraft.export.readers.folder import Checkpoint, Loader
 from seqdraft.export.weights import Weights, storage, write_weights
 
@@ -49,7 +49,7 @@ def attach(bundle: Bundle, checkpoint: Path) -> None:
         if plan.quantised and manifest.precision in ("fp32", "int8"):
             linear = {f"{name}.weight": loaders[f"{name}.weight"] for name in plan.quantised}
             write_weights(
-                folder / CPU_WEIGHTS, linear, lambda name, weight: by_block(name.removesuffix(".weight"), weight)
+                folder / CPU_WEIGHTS, linear, lambda name, weight: per_block(name.removesuffix(".weight"), weight)
             )
             plan.graphs["draft"](graph := Builder({**weights, **Weights(folder / CPU_WEIGHTS)}, "cpu"))
             graphs |= graph.save(folder, "quantised")

@@ -10,4 +10,5 @@ from seqdraft.export.graphs.builder import Builder
 class DrafterParts(NamedTuple):
     shapes: Shapes  # every weight that the checkpoint must have
     graphs: Mapping[str, Callable[[Builder], None]]  # by role
-    quantised: tuple[str, ...] = ()  # linear layers that the graph `quantised` holds in 8 bits; none for no such graph
+    # The linear layers that the graph `quantised` holds in 8 bits. If empty, there is no such graph.
+    quantised: tuple[str, ...] = ()

@@ -31,7 +31,7 @@ def claims(path: Path) -> bool:
 
 @contextmanager
 def converted(bundle: Bundle, path: Path) -> Iterator[Path]:
-    """A temporary checkpoint folder with the drafter in `path`, made out to the bundle's verifier."""
+    """A temporary checkpoint folder with the drafter from `path`, marked as being for the bundle's verifier."""
     saved, manifest = Saved(path), bundle.manifest
     if not saved.arch.startswith("block"):
         raise SeqdraftError(
@@ -62,7 +62,7 @@ def converted(bundle: Bundle, path: Path) -> Iterator[Path]:
         block=saved.get("block_size", Size, RELEASED_BLOCK),
         copies=copies,
     )
-    # Beside the bundle's files, since the system's temporary folder may be too small.
+    # The folder is beside the bundle's files, since the system's temporary folder may be too small.
     with TemporaryDirectory(prefix=f".{path.name[:100]}.", dir=bundle.path) as folder:
         files.write_config(Path(folder), config)
         # This leaves out the decoder's embedding norm, which the authors' code never applies.

@@ -12,7 +12,7 @@ from seqdraft.export.graphs import drafters as graphs
 
 
 def ar_plan(bundle: Bundle, checkpoint: Path) -> DrafterParts:
-    """It reads its weights once for every token, so on a CPU their size is most of its time."""
+    """The `ar` drafter reads its weights once for every token, so on a CPU it gets a quantised copy."""
     plan, config = _plan(bundle, checkpoint, graphs.decoder_graph), read_config(checkpoint, DrafterConfig)
     parts = ("self.qkv", "self.out", "cross.q", "cross.out", "ffn.in", "ffn.out")
     linear = ("head", "state", *(f"decoder.{layer}.{part}" for layer in range(config.layers) for part in parts))

@@ -1,13 +1,13 @@
-"""Model families. Each turns a checkpoint into a `Model`: a description, and weights under our names."""
+"""Model families. Each turns a checkpoint into a `ModelDescription`: a description, and weights under our names."""
 
 from collections.abc import Callable
 
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.families import bart, m2m100, marian, mbart, pegasus, t5, t5gemma, whisper
-from seqdraft.export.families.description import Model
+from seqdraft.export.families.description import ModelDescription
 from seqdraft.export.readers.folder import Checkpoint
 
-FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
+FAMILIES: dict[str, Callable[[Checkpoint], ModelDescription]] = {
     "bart": bart.read,
     "m2m_100": m2m100.read,
     "marian": marian.read,
@@ -21,7 +21,7 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
 }
 
 
-def read_model(checkpoint: Checkpoint) -> Model:
+def read_model(checkpoint: Checkpoint) -> ModelDescription:
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise SeqdraftError(

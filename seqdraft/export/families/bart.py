@@ -8,7 +8,7 @@ import numpy as np
 
 from seqdraft.bundle.manifest import Architecture, Size, Stack
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.families.description import ACTIVATIONS, Model, describe_model, read_config, unsupported
+from seqdraft.export.families.description import ACTIVATIONS, ModelDescription, describe_model, read_config, unsupported
 from seqdraft.export.families.renamer import Renamer
 from seqdraft.export.readers.folder import Checkpoint, Loader
 
@@ -44,11 +44,11 @@ Positions = Callable[[Renamer, str, BartConfig], Loader]  # for the module of th
 
 
 @dataclass(frozen=True)
-class Layout:
-    """All that sets one of these families apart."""
+class BartVariant:
+    """The ways in which one of the BART-like families differs from the others."""
 
     positions: Positions
-    norm_first: bool  # and then each stack ends with a norm
+    norm_first: bool  # pre-norm, in which case each stack also ends with a norm
     embedding_norm: bool
 
 
@@ -70,15 +70,15 @@ def sinusoidal(names: Renamer, module: str, config: BartConfig) -> Loader:
     return table
 
 
-def read(checkpoint: Checkpoint) -> Model:
+def read(checkpoint: Checkpoint) -> ModelDescription:
     # Old configurations used these fields to turn BART into the other families.
     config = read_config(
         checkpoint, BartConfig, normalize_before=False, add_final_layer_norm=False, static_position_embeddings=False
     )
-    return describe(checkpoint, config, Layout(learned, norm_first=False, embedding_norm=True))
+    return describe(checkpoint, config, BartVariant(learned, norm_first=False, embedding_norm=True))
 
 
-def describe(checkpoint: Checkpoint, config: BartConfig, layout: Layout) -> Model:
+def describe(checkpoint: Checkpoint, config: BartConfig, layout: BartVariant) -> ModelDescription:
     if config.activation_function not in ACTIVATIONS:
         raise unsupported(checkpoint, "activation_function")
 
@@ -101,7 +101,7 @@ def describe(checkpoint: Checkpoint, config: BartConfig, layout: Layout) -> Mode
 
 
 def _weights(
-    checkpoint: Checkpoint, config: BartConfig, layout: Layout, architecture: Architecture
+    checkpoint: Checkpoint, config: BartConfig, layout: BartVariant, architecture: Architecture
 ) -> dict[str, Loader]:
     names, width = Renamer(checkpoint, root="model."), config.d_model
     names.embeddings(

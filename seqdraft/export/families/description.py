@@ -39,7 +39,7 @@ NEUTRAL_FIELDS = {
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelDescription:
     origin: Origin
     architecture: Architecture
     weights: Mapping[str, Loader]  # under the names in docs/bundle.md
@@ -78,10 +78,12 @@ def unsupported(checkpoint: Checkpoint, name: str) -> SeqdraftError:
     )
 
 
-def describe_model(checkpoint: Checkpoint, architecture: Architecture, weights: Mapping[str, Loader]) -> Model:
+def describe_model(
+    checkpoint: Checkpoint, architecture: Architecture, weights: Mapping[str, Loader]
+) -> ModelDescription:
     """A family's part of the description, with what is read in the same way for all of them."""
     origin = msgspec.structs.replace(checkpoint.origin, licence=checkpoint.licence())
-    return Model(origin, architecture, weights, *read_text(checkpoint), read_generation(checkpoint))
+    return ModelDescription(origin, architecture, weights, *read_text(checkpoint), read_generation(checkpoint))
 
 
 def read_generation(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta
 
 from seqdraft.export.families import bart
-from seqdraft.export.families.description import Model, read_config
+from seqdraft.export.families.description import ModelDescription, read_config
 from seqdraft.export.families.renamer import Renamer
 from seqdraft.export.readers.folder import Checkpoint, Loader
 
@@ -34,6 +34,6 @@ def positions(names: Renamer, module: str, config: bart.BartConfig) -> Loader:
     return table
 
 
-def read(checkpoint: Checkpoint) -> Model:
-    layout = bart.Layout(positions, norm_first=True, embedding_norm=False)
+def read(checkpoint: Checkpoint) -> ModelDescription:
+    layout = bart.BartVariant(positions, norm_first=True, embedding_norm=False)
     return bart.describe(checkpoint, read_config(checkpoint, M2M100Config), layout)

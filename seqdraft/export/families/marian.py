@@ -2,10 +2,10 @@
 
 from seqdraft.bundle.manifest import Size
 from seqdraft.export.families import bart
-from seqdraft.export.families.description import Model, read_config
+from seqdraft.export.families.description import ModelDescription, read_config
 from seqdraft.export.readers.folder import Checkpoint
 
-LAYOUT = bart.Layout(bart.sinusoidal, norm_first=False, embedding_norm=False)
+LAYOUT = bart.BartVariant(bart.sinusoidal, norm_first=False, embedding_norm=False)
 
 
 class MarianConfig(bart.BartConfig):
@@ -17,5 +17,5 @@ class MarianConfig(bart.BartConfig):
         return None if self.share_encoder_decoder_embeddings else self.decoder_vocab_size or self.vocab_size
 
 
-def read(checkpoint: Checkpoint) -> Model:
+def read(checkpoint: Checkpoint) -> ModelDescription:
     return bart.describe(checkpoint, read_config(checkpoint, MarianConfig), LAYOUT)

@@ -1,11 +1,11 @@
 """mBART and mBART-50, which differ only in their tokenizers."""
 
 from seqdraft.export.families import bart
-from seqdraft.export.families.description import Model, read_config
+from seqdraft.export.families.description import ModelDescription, read_config
 from seqdraft.export.readers.folder import Checkpoint
 
-LAYOUT = bart.Layout(bart.learned, norm_first=True, embedding_norm=True)
+LAYOUT = bart.BartVariant(bart.learned, norm_first=True, embedding_norm=True)
 
 
-def read(checkpoint: Checkpoint) -> Model:
+def read(checkpoint: Checkpoint) -> ModelDescription:
     return bart.describe(checkpoint, read_config(checkpoint, bart.BartConfig), LAYOUT)

@@ -23,7 +23,7 @@ FROM_THE_SOURCE = "export the adapter before it is merged, or the model in memor
 
 @dataclass
 class Renamer:
-    """Collects a checkpoint's weights under our names, checking each one's shape as it is read."""
+    """Collects a checkpoint's weights under our names, checking each weight's shape as it is read."""
 
     checkpoint: Checkpoint
     root: str = ""  # a prefix that the checkpoint's names may carry
@@ -31,7 +31,7 @@ class Renamer:
     _used: set[str] = field(default_factory=set)
 
     def find(self, *names: str) -> str | None:
-        """The first of these that the checkpoint has. Tied weights are saved under any one of their names."""
+        """The first of these names that the checkpoint has. Tied weights are saved under any one of their names."""
         present = [full for name in names for full in (self.root + name, name) if full in self.checkpoint.tensors]
         self._used.update(present)
         return next(iter(present), None)
@@ -76,7 +76,8 @@ class Renamer:
         shared, source, target, head = (self.find(name) for name in (SHARED, SOURCE, TARGET, HEAD))
         marian = self.checkpoint.config["model_type"] == "marian"
         if marian and shared and source and not head and self._differ(shared, source):
-            return SOURCE if tied else SHARED  # its mark compares the head with the encoder's table, not with `shared`
+            # Transformers' flag compares the head with the encoder's table, not with `shared`.
+            return SOURCE if tied else SHARED
         if source and target:
             if tied and not head and not shared and self._differ(source, target):
                 raise self._ambiguous(HEAD, source, target)

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from seqdraft.bundle.manifest import Architecture, Size, Stack
-from seqdraft.export.families.description import ACTIVATIONS, Model, describe_model, read_config, unsupported
+from seqdraft.export.families.description import ACTIVATIONS, ModelDescription, describe_model, read_config, unsupported
 from seqdraft.export.families.renamer import Renamer
 from seqdraft.export.readers.folder import Checkpoint, Loader
 
@@ -30,7 +30,7 @@ class T5Config(msgspec.Struct):
     scale_decoder_outputs: bool | None = None
 
 
-def read(checkpoint: Checkpoint) -> Model:
+def read(checkpoint: Checkpoint) -> ModelDescription:
     family, config = checkpoint.config["model_type"], read_config(checkpoint, T5Config)
     if config.feed_forward_proj.removeprefix("gated-") not in ACTIVATIONS:
         raise unsupported(checkpoint, "feed_forward_proj")

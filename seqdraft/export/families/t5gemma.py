@@ -6,7 +6,7 @@ import msgspec
 
 from seqdraft.bundle.manifest import Architecture, Size, Stack
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.families.description import ACTIVATIONS, Model, describe_model, read_config
+from seqdraft.export.families.description import ACTIVATIONS, ModelDescription, describe_model, read_config
 from seqdraft.export.families.renamer import HEAD, SHARED, Renamer
 from seqdraft.export.readers.folder import Checkpoint, Loader
 
@@ -53,7 +53,7 @@ class T5GemmaConfig(msgspec.Struct):
     tie_word_embeddings: bool | None = None
 
 
-def read(checkpoint: Checkpoint) -> Model:
+def read(checkpoint: Checkpoint) -> ModelDescription:
     config = read_config(checkpoint, T5GemmaConfig)
     encoder, decoder = config.encoder, config.decoder
     _check(checkpoint, encoder, decoder)

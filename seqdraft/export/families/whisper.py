@@ -13,7 +13,7 @@ from seqdraft.bundle.manifest import Architecture, Audio, Size, Stack
 from seqdraft.bundle.through_transformers import quiet_transformers
 from seqdraft.errors import SeqdraftError
 from seqdraft.export.families import bart
-from seqdraft.export.families.description import ACTIVATIONS, Model, describe_model, read_config, unsupported
+from seqdraft.export.families.description import ACTIVATIONS, ModelDescription, describe_model, read_config, unsupported
 from seqdraft.export.families.renamer import Renamer
 from seqdraft.export.readers.folder import Checkpoint, Loader
 
@@ -27,7 +27,7 @@ class WhisperConfig(bart.Sizes, kw_only=True):
     max_target_positions: Size
 
 
-def read(checkpoint: Checkpoint) -> Model:
+def read(checkpoint: Checkpoint) -> ModelDescription:
     config = read_config(checkpoint, WhisperConfig)
     if config.activation_function not in ACTIVATIONS:
         raise unsupported(checkpoint, "activation_function")
@@ -87,11 +87,11 @@ def _weights(checkpoint: Checkpoint, config: WhisperConfig) -> dict[str, Loader]
 
 
 def _by_frame(load: Loader) -> Loader:
-    """A convolution [outputs, channels, 3] as a linear layer over three frames side by side."""
+    """A convolution [outputs, channels, 3] as a linear layer over three frames side by side (im2col)."""
     return lambda: np.hstack(list(np.moveaxis(load(), 2, 0)))
 
 
-def _special_tokens(checkpoint: Checkpoint, model: Model) -> tuple[dict[str, Any], dict[str, int]]:
+def _special_tokens(checkpoint: Checkpoint, model: ModelDescription) -> tuple[dict[str, Any], dict[str, int]]:
     """The generation settings, and each language's token by its code and its names.
 
     Many fine-tuned checkpoints are older than these settings, and then the tokenizer has the ids.
@@ -130,7 +130,7 @@ def _forced_prompt(checkpoint: Checkpoint, forced: Any) -> list[int]:
 
 
 def _alignment_heads(listed: Any, decoder: Stack) -> tuple[tuple[int, int], ...]:
-    """A distilled checkpoint may still list its teacher's, which then mean nothing."""
+    """The alignment heads. A distilled checkpoint may still list its teacher's, which then mean nothing."""
     every = [[layer, head] for layer in range(decoder.layers) for head in range(decoder.heads)]
     valid = isinstance(listed, list) and all(pair in every for pair in listed)
     return tuple((layer, head) for layer, head in every if valid and [layer, head] in listed)

@@ -24,7 +24,7 @@ Dims = Sequence[int | str]
 
 
 class Builder:
-    """One graph in the making. A plain operand becomes an int64 or float32 constant, and None is left out."""
+    """A graph under construction. A plain operand becomes an int64 or float32 constant, and None is left out."""
 
     def __init__(self, weights: Mapping[str, ir.TensorProtocol] | None = None, target: Target = "portable") -> None:
         """Any target but the portable one allows forms that TensorRT may not take."""
@@ -52,7 +52,7 @@ class Builder:
         return [self.weight(part) for part in (f"{name}.weight", f"{name}.bias") if part in self.weights]
 
     def weight_part(self, name: str, index: int, count: int) -> Value:
-        """One of `count` equal runs of a stored weight's rows. It refers to the same bytes."""
+        """One of `count` equal runs of a stored weight's rows, as a reference to the same bytes."""
         whole = self.weights[name]
         assert isinstance(whole, ir.ExternalTensor)
         (rows, *rest), size = whole.shape.numpy(), whole.nbytes // count
@@ -130,7 +130,7 @@ class Builder:
         """Write the graph, and return its entry for a manifest."""
         graph, name = self._graph, f"{role}.onnx" if self.target == "portable" else f"{role}.{self.target}.onnx"
         model = ir.Model(graph, ir_version=IR_VERSION, producer_name="seqdraft")
-        RemoveUnusedNodesPass()(model)  # ONNX Runtime would run them
+        RemoveUnusedNodesPass()(model)  # ONNX Runtime would run unused nodes
         for value in [value for value in graph.inputs if not value.uses()]:
             graph.inputs.remove(value)
         (folder / name).write_bytes(ir.to_proto(model).SerializeToString())

@@ -12,10 +12,10 @@ import onnx_ir as ir
 from seqdraft.export.graphs.builder import FLOAT, INT, Dims, Value
 from seqdraft.export.graphs.layers import KeysValues, Layers
 
-# A feed-forward layer whose values pass fp16's range runs in fp16 all the same, on tensor cores, at a smaller
-# scale. Powers of two change no digit.
-HEADROOM = 2.0**8  # of its output
-GATE_HEADROOM = 2.0**6  # of a gate's product
+# A feed-forward layer whose values exceed fp16's range still runs in fp16 on tensor cores, scaled down by these
+# factors. Scaling by a power of two loses no precision.
+HEADROOM = 2.0**8  # for the layer's output
+GATE_HEADROOM = 2.0**6  # for a gate's product
 
 
 class CudaLayers(Layers):
@@ -27,18 +27,18 @@ class CudaLayers(Layers):
 
     @cached_property
     def _mixed(self) -> bool:
-        """Whether norms can write half precision, and the stream can take it, with no casts between."""
+        """Whether norms can write half precision, and the residual can add it, with no casts between."""
         half = self.attention_type == ir.DataType.FLOAT16  # the provider has no such norm for bf16
         return half and self.architecture.norm == "rms" and self.architecture.norm_first
 
     @cached_property
     def _sums(self) -> dict[Value, Sequence[Value | None]]:
-        """The stream after a branch -> the stream before it, the branch and its bias, for a norm to add itself."""
+        """Maps the residual after a branch to the residual before, the branch and its bias, for a fused norm."""
         return {}
 
     @cached_property
     def _added(self) -> dict[Value, Value]:
-        """The stream after a branch -> the same, as the norm that added it gave it."""
+        """Maps the residual after a branch to the same sum as a fused add-and-norm gave it."""
         return {}
 
     def heads(self, x: Value, counts: Sequence[int]) -> Sequence[Value]:
@@ -51,7 +51,7 @@ class CudaLayers(Layers):
         return ["batch", 1, axis, self.kv_heads * self.stack.head_dim]
 
     def padding_mask(self, keys: Value, lengths: Value) -> Value:
-        """Given lengths and no mask, the provider takes its flash kernel and reads each row only so far."""
+        """Given lengths and no mask, the provider uses flash attention and reads each row only up to its length."""
         return lengths
 
     def attend(self, query: Value, keys_values: KeysValues, mask: Value) -> Value:
@@ -74,25 +74,26 @@ class CudaLayers(Layers):
         self._added[x] = result[3]
         return result[0]
 
-    def residual(self, x: Value, name: str, branch: Callable[[Value], Value], *, rectify: bool = False) -> Value:
+    def residual(self, x: Value, name: str, branch: Callable[[Value], Value], *, relu: bool = False) -> Value:
         g, first, half = self.graph, self.architecture.norm_first, self.attention_type
         if f"{name}.post_norm.weight" in g.weights:
-            return super().residual(x, name, branch, rectify=rectify)
+            return super().residual(x, name, branch, relu=relu)
         weight, *bias = g.parameters(f"{name}.out")
         if self._mixed and not bias:
             inner = branch(self._half_norm(x, f"{name}.norm"))
             gated = self.architecture.gated and name.endswith("ffn")
             alpha = (GATE_HEADROOM if gated else 1) / HEADROOM if self._wide else 1.0
-            inner = g.op("Relu", inner) if rectify else inner
+            inner = g.op("Relu", inner) if relu else inner
             return self._add_half(x, g.op("Gemm", inner, g.cast(weight, half), alpha=alpha, transB=1))
         inner = g.cast(branch(self.norm(x, f"{name}.norm") if first else x), self.compute_type(f"{name}.out"))
-        result = g.cast(g.op("Gemm", g.op("Relu", inner) if rectify else inner, weight, transB=1), FLOAT)
+        result = g.cast(g.op("Gemm", g.op("Relu", inner) if relu else inner, weight, transB=1), FLOAT)
         x, shift = self._added.get(x, x), g.cast(bias[0], FLOAT) if bias else None
-        total = g.op("Add", x, g.op("Add", result, shift) if shift is not None else result)  # dropped if a norm adds
+        # This node is dropped if a fused norm does the addition.
+        total = g.op("Add", x, g.op("Add", result, shift) if shift is not None else result)
         self._sums[total] = (x, result, shift)
         return total if first else self.norm(total, f"{name}.norm")
 
-    def expanded(self, x: Value, name: str, *, activate: bool) -> Value:
+    def feed_forward_inner(self, x: Value, name: str, *, activate: bool) -> Value:
         g, inner = self.graph, f"{name}.in"
         biased = f"{inner}.bias" in g.weights
         if self.architecture.activation == "gelu" and biased and not self.architecture.gated:
@@ -100,7 +101,7 @@ class CudaLayers(Layers):
             x = g.op("Gemm", g.cast(x, self.compute_type(inner)), weight, transB=1)
             return g.op("com.microsoft.BiasGelu", x, bias)
         if not self._wide:
-            return super().expanded(x, name, activate=activate)
+            return super().feed_forward_inner(x, name, activate=activate)
         if not self.architecture.gated:
             return self.activation(self.linear(x, inner)) if activate else self.linear(x, inner)
         gate, value = (g.weight_part(f"{inner}.weight", index, 2) for index in range(2))
@@ -115,8 +116,8 @@ class CudaLayers(Layers):
         return x
 
     def _add_half(self, x: Value, branch: Value) -> Value:
-        """Widen, scale and add in one kernel: this operator gives `stream + gate * value`, for a gate of any type."""
+        """Widen, scale and add in one kernel: this operator gives `residual + gate * value`, for a gate of any type."""
         g = self.graph
         gains = g.filled(self.tokens, HEADROOM if self._wide else 1.0, FLOAT, self.width)
-        stream, gate = (g.op("Unsqueeze", operand, [1]) for operand in (x, branch))
-        return g.op("Squeeze", g.op("com.microsoft.HyperConnectionPostMix", stream, gains, gate), [1])
+        residual, gate = (g.op("Unsqueeze", operand, [1]) for operand in (x, branch))
+        return g.op("Squeeze", g.op("com.microsoft.HyperConnectionPostMix", residual, gains, gate), [1])

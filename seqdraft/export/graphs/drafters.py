@@ -37,7 +37,7 @@ def decoder_graph(g: Builder, config: DrafterConfig, verifier: Architecture) -> 
     """`ar` and `nar`: a block as the verifier takes it, whose masks may also see `config.block` places ahead."""
     tokens, positions = (g.input(name, INT, ["batch", "block"]) for name in ("tokens", "positions"))
     layers, lengths = _layers(g, config, verifier, tokens), g.input("source_lengths", INT, ["batch"])
-    # `stated` is the first place in the block that reads the verifier's state.
+    # `stated` is the first node of the block that reads the verifier's hidden state.
     reads = g.op("GreaterOrEqual", g.range(tokens, 1), g.op("Unsqueeze", g.input("stated", INT, ["batch"]), [1]))
     state = g.op("Unsqueeze", g.cast(layers.linear(_state(g, verifier), "state"), FLOAT), [1])
     added = g.op("Reshape", g.op("Where", g.op("Unsqueeze", reads, [2]), state, 0.0), [-1, config.width])
@@ -66,16 +66,19 @@ def blockwise_graph(g: Builder, config: DrafterConfig, verifier: Architecture) -
 
 
 def picked(g: Builder, hidden: Value, tokens: Value, picks: Value) -> Value:
-    """Only the picked places pay for the head. [batch * block, width] -> [batch * picks, width]"""
-    # Counted out by Range: CUDA cannot capture an operator that mixes a size with data on the device.
+    """Gather the picked positions, so that only they pay for the head.
+
+    [batch * block, width] -> [batch * picks, width]
+    """
+    # The offsets come from Range, since CUDA cannot capture an operator that mixes a size with data on the device.
     batch, block = (g.op("Gather", g.op("Shape", tokens), axis) for axis in range(2))
     firsts = g.op("Unsqueeze", g.op("Range", 0, g.op("Mul", batch, block), block), [1])
     return g.op("Gather", hidden, g.op("Reshape", g.op("Add", firsts, picks), [-1]))
 
 
-def output_alternatives(g: Builder, shares: Value, tokens: Value | None = None) -> None:
-    """The likeliest of `shares` [batch, picks, options], where `tokens` has each option's id if it is not its place."""
-    confidence, index = g.ops("TopK", 2, shares, [ALTERNATIVES], axis=2)
+def output_alternatives(g: Builder, probabilities: Value, tokens: Value | None = None) -> None:
+    """Output the top of `probabilities` [batch, picks, options]. `tokens` has each option's id, if not its index."""
+    confidence, index = g.ops("TopK", 2, probabilities, [ALTERNATIVES], axis=2)
     ids = index if tokens is None else g.op("GatherElements", tokens, index, axis=2)
     g.output("ids", ids, INT, ["batch", "picks", ALTERNATIVES])
     g.output("confidence", confidence, FLOAT, ["batch", "picks", ALTERNATIVES])
@@ -86,7 +89,7 @@ def _layers(g: Builder, config: DrafterConfig, verifier: Architecture, tokens: V
 
 
 def _state(g: Builder, verifier: Architecture) -> Value:
-    """The verifier's state that chose each row's newest token, out of all those of its latest call."""
+    """The verifier's hidden state that chose each row's newest token, gathered from its latest forward pass."""
     return g.op("Gather", g.input("states", FLOAT, ["nodes", verifier.width]), g.input("state_places", INT, ["batch"]))
 
 
@@ -104,19 +107,19 @@ def _choose(layers: Layers, config: DrafterConfig, hidden: Value, picks: Value, 
         scores = g.op("MatMul", queries, g.op("Transpose", keys, perm=[0, 2, 1]))
         inside = g.op("Less", g.range(keys, 1), g.op("Unsqueeze", lengths, [1, 2]))
         logits = g.op("Concat", logits, g.op("Where", inside, scores, -1e30), axis=2)
-    shares = g.op("Softmax", logits, axis=2)
-    own = g.op("Slice", shares, [0], [listed], [2])
+    probabilities = g.op("Softmax", logits, axis=2)
+    own = g.op("Slice", probabilities, [0], [listed], [2])
     if listed < ALTERNATIVES:
         own = g.op("Pad", own, [0, 0, 0, 0, 0, ALTERNATIVES - listed])
     best, index = g.ops("TopK", 2, own, [ALTERNATIVES], axis=2)
     ids = g.op("Gather", config.shortlist + config.shortlist[:1] * ALTERNATIVES, index)
     if config.copies:
-        best, ids = _with_copies(g, config, layers.stack.vocab_size, shares, best, ids, picks)
+        best, ids = _with_copies(g, config, layers.stack.vocab_size, probabilities, best, ids, picks)
     output_alternatives(g, best, ids)
 
 
 def _with_copies(
-    g: Builder, config: DrafterConfig, vocabulary: int, shares: Value, best: Value, ids: Value, picks: Value
+    g: Builder, config: DrafterConfig, vocabulary: int, probabilities: Value, best: Value, ids: Value, picks: Value
 ) -> tuple[Value, Value]:
     """The source's tokens, then the shortlist's `best`, each token once. -> their probabilities and ids"""
     listed = len(config.shortlist)
@@ -125,10 +128,10 @@ def _with_copies(
     source = g.input(f"{config.kind}.source", INT, ["batch", 1, "source", 1])
     across, down = g.op("Squeeze", source, [3]), g.op("Squeeze", source, [1])
     same = g.convert(g.op("Equal", down, across), FLOAT)  # [batch, source, source]
-    pointed = g.op("MatMul", g.op("Slice", shares, [listed + 1], [1 << 30], [2]), same)
+    pointed = g.op("MatMul", g.op("Slice", probabilities, [listed + 1], [1 << 30], [2]), same)
     tokens = g.op("Expand", across, g.shape(picks, 2, 1))  # [batch, picks, source]
     slot = g.op("Gather", slots, tokens)
-    own = g.op("Where", g.op("Less", slot, listed), g.op("GatherElements", shares, slot, axis=2), 0.0)
+    own = g.op("Where", g.op("Less", slot, listed), g.op("GatherElements", probabilities, slot, axis=2), 0.0)
     # `ArgMax` finds the first place of each of the source's tokens.
     first = g.op("Unsqueeze", g.op("Equal", g.op("ArgMax", same, axis=2, keepdims=0), g.range(down, 1)), [1])
     copied = g.op("Where", first, g.op("Add", pointed, own), 0.0)

@@ -17,28 +17,29 @@ TIMESTAMPS: Dims = [*NODES, len(NO_TIMESTAMPS)]
 
 
 def head_graphs(architecture: Architecture) -> dict[str, Callable[[Builder, Architecture], None]]:
-    """By role."""
+    """The builders of these graphs, by role."""
     shared = {"rules": rules_graph, "choice": choice_graph, "scores": scores_graph, "splice": splice_graph}
-    return shared | ({"silence": silence_graph} if architecture.audio else {})
+    return shared | ({"silence": silence_graph} if architecture.task == "speech" else {})
 
 
 def rules_graph(g: Builder, architecture: Architecture) -> None:
-    """The best id once the generation settings have had their say."""
+    """The argmax after the logit edits."""
     g.output("ruled_ids", g.op("ArgMax", _edited_logits(g, architecture), axis=2, keepdims=0), INT, NODES)
 
 
 def choice_graph(g: Builder, architecture: Architecture) -> None:
-    """The best id, its log-probability among those allowed, and its lead over the next.
+    """The argmax, its log-probability among the allowed ids, and its margin over the second best.
 
-    For speech it applies the timestamp rules too, and gives their state after that id, for the next step to take.
+    For speech the graph applies the timestamp rules too, and gives their state after that id, for the next step to
+    take.
     """
     scores, state = _edited_logits(g, architecture), _timestamps(g, architecture)
-    scores = _kept_to_timestamps(g, architecture, scores, state)
+    scores = _apply_timestamp_rules(g, architecture, scores, state)
     token = g.op("ArgMax", scores, axis=2)  # TensorRT-RTX fails to build a TopK of two over a real vocabulary
     best, ids = g.op("GatherElements", scores, token, axis=2), g.constant(np.arange(architecture.decoder.vocab_size))
     second = _largest(g, g.op("Where", g.op("Equal", ids, token), -np.inf, scores))
     g.output("ruled_ids", g.op("Squeeze", token, [2]), INT, NODES)
-    g.output("ruled_logprobs", g.op("Squeeze", g.op("Sub", best, _log_total(g, scores)), [2]), FLOAT, NODES)
+    g.output("ruled_logprobs", g.op("Squeeze", g.op("Sub", best, _logsumexp(g, scores)), [2]), FLOAT, NODES)
     g.output("margins", g.op("Squeeze", g.op("Sub", best, second), [2]), FLOAT, NODES)
     if state:
         phase, latest, _, first, _, end = state
@@ -58,7 +59,7 @@ def scores_graph(g: Builder, architecture: Architecture) -> None:
     basis = g.op("Where", g.op("Unsqueeze", beams, [2]), normalised, g.op("GatherElements", logits, ids, axis=2))
     values = g.op("Add", _penalised(g, basis), g.op("Sub", normalised, basis))
     edited = g.op("ScatterElements", logprobs, ids, values, axis=2)
-    edited = _kept_to_timestamps(g, architecture, edited, _timestamps(g, architecture))
+    edited = _apply_timestamp_rules(g, architecture, edited, _timestamps(g, architecture))
     count = min(CANDIDATES, architecture.decoder.vocab_size)
     top_scores, top_ids = g.ops("TopK", 2, edited, [count], axis=2)
     g.output("top_ids", g.convert(top_ids, INT32), INT32, [*NODES, count])
@@ -66,21 +67,21 @@ def scores_graph(g: Builder, architecture: Architecture) -> None:
     g.output("top_logprobs", g.op("GatherElements", logprobs, top_ids, axis=2), FLOAT, [*NODES, count])
     g.output("target_logprobs", _at(g, logprobs, targets), FLOAT, NODES)
     g.output("mass", g.op("ReduceSum", g.op("Exp", edited), [2], keepdims=0), FLOAT, NODES)
-    # Sampling keeps all that tie with the last of its top k, and they may run on past this list.
+    # Top-k sampling keeps every id that ties with the kth, and such ids may run on past this list.
     last = _at(g, top_scores, g.input("last_kept", INT, NODES))
     g.output("tied", g.op("Equal", last, g.op("Gather", top_scores, count - 1, axis=2)), BOOL, NODES)
 
 
 def silence_graph(g: Builder, architecture: Architecture) -> None:
-    """The probability of the token that says that nobody speaks."""
-    shares = g.op("Softmax", g.input("logits", FLOAT, [*NODES, architecture.decoder.vocab_size]), axis=2)
-    g.output("no_speech", _at(g, shares, g.input("no_speech_ids", INT, NODES)), FLOAT, NODES)
+    """The probability of the no-speech token."""
+    probabilities = g.op("Softmax", g.input("logits", FLOAT, [*NODES, architecture.decoder.vocab_size]), axis=2)
+    g.output("no_speech", _at(g, probabilities, g.input("no_speech_ids", INT, NODES)), FLOAT, NODES)
 
 
 def splice_graph(g: Builder, architecture: Architecture) -> None:
-    """A block from the host's tokens and from those that a drafter has just left on the device.
+    """A block from the host's tokens and from the tokens that a drafter has just left on the device.
 
-    Where `deferred` is set, `given` holds no token but a place in its row of `drafted`.
+    Where `deferred` is set, `given` holds an index into the row's `drafted`, and not a token.
     """
     given, deferred = g.input("given", INT, NODES), g.input("deferred", BOOL, NODES)
     drafted = g.input("drafted", INT, ["batch", "guesses"])
@@ -106,14 +107,14 @@ def _penalised(g: Builder, scores: Value) -> Value:
 
 def _timestamps(g: Builder, architecture: Architecture) -> Sequence[Value]:
     """The fields of each node's state, [batch, block, 1] each. A model of text has none."""
-    if not architecture.audio:
+    if not architecture.source.timestamps:
         return ()
     state = g.input("timestamps", INT, TIMESTAMPS)
     return [g.op("Gather", state, [field], axis=2) for field in range(len(NO_TIMESTAMPS))]
 
 
-def _kept_to_timestamps(g: Builder, architecture: Architecture, scores: Value, state: Sequence[Value]) -> Value:
-    """As runtime/rules/timestamps.py does on the host."""
+def _apply_timestamp_rules(g: Builder, architecture: Architecture, scores: Value, state: Sequence[Value]) -> Value:
+    """Apply the timestamp rules, as runtime/processors/timestamps.py does on the host."""
     if not state:
         return scores
     phase, latest, text_end, first, opening_end, end = state
@@ -124,7 +125,7 @@ def _kept_to_timestamps(g: Builder, architecture: Architecture, scores: Value, s
     earliest = g.op("Where", in_text, g.op("Add", latest, 1), g.op("Where", closed, latest, end))
     times = _between(g, ids, g.op("Where", opening, first, earliest), g.op("Where", opening, opening_end, end))
     text_scores, time_scores = (g.op("Where", each, scores, -np.inf) for each in (g.op("Or", words, added), times))
-    only_times = g.op("Greater", _log_total(g, time_scores), _largest(g, text_scores))
+    only_times = g.op("Greater", _logsumexp(g, time_scores), _largest(g, text_scores))
     return g.op("Where", only_times, time_scores, g.op("Max", text_scores, time_scores))
 
 
@@ -133,11 +134,11 @@ def _between(g: Builder, ids: Value, start: Value, end: Value) -> Value:
 
 
 def _largest(g: Builder, scores: Value) -> Value:
-    """On CUDA, ReduceMax and ReduceLogSumExp need cuDNN."""
+    """The maximum over the vocabulary. On CUDA, ReduceMax and ReduceLogSumExp would need cuDNN."""
     return g.op("GatherElements", scores, g.op("ArgMax", scores, axis=2), axis=2)
 
 
-def _log_total(g: Builder, scores: Value) -> Value:
+def _logsumexp(g: Builder, scores: Value) -> Value:
     """[batch, block, vocabulary] -> [batch, block, 1]"""
     best = g.op("Max", _largest(g, scores), -3e38)
     return g.op("Add", best, g.op("Log", g.op("ReduceSum", g.op("Exp", g.op("Sub", scores, best)), [2])))

@@ -15,7 +15,7 @@ from seqdraft.bundle.graphs import memory_width, updated
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.graphs.builder import FLOAT, Builder, Dims, Value
 
-KeysValues = Sequence[Value]  # each laid out as a cache is
+KeysValues = Sequence[Value]  # the keys and the values, each laid out as a cache is
 
 
 class Cache(NamedTuple):
@@ -46,11 +46,11 @@ class Layers:
         stored = self.graph.weights[f"{name}.weight"].dtype
         return FLOAT if stored == ir.DataType.INT8 else stored
 
-    def linear(self, x: Value, name: str, *, rectify: bool = False) -> Value:
-        """`rectify` applies ReLU to `x` first."""
+    def linear(self, x: Value, name: str, *, relu: bool = False) -> Value:
+        """`relu` applies ReLU to `x` first."""
         g = self.graph
         x = g.cast(x, self.compute_type(name))
-        return g.op("Gemm", g.op("Relu", x) if rectify else x, *g.parameters(name), transB=1)
+        return g.op("Gemm", g.op("Relu", x) if relu else x, *g.parameters(name), transB=1)
 
     def linear_by_token(self, x: Value, name: str) -> Value:
         """[batch * length, inputs] -> [batch, length, outputs]"""
@@ -93,19 +93,20 @@ class Layers:
 
     def feed_forward(self, x: Value, layer: int) -> Value:
         name, architecture = f"{self.side}.{layer}.ffn", self.architecture
-        rectify = architecture.activation == "relu" and not architecture.gated  # which int8 does by rounding
-        return self.residual(x, name, lambda x: self.expanded(x, name, activate=not rectify), rectify=rectify)
+        # Int8 applies ReLU as part of quantising.
+        relu = architecture.activation == "relu" and not architecture.gated
+        return self.residual(x, name, lambda x: self.feed_forward_inner(x, name, activate=not relu), relu=relu)
 
-    def residual(self, x: Value, name: str, branch: Callable[[Value], Value], *, rectify: bool = False) -> Value:
-        """Add `branch`, through the projection `name.out`, to the stream."""
+    def residual(self, x: Value, name: str, branch: Callable[[Value], Value], *, relu: bool = False) -> Value:
+        """Add `branch`, through the projection `name.out`, to the residual."""
         first, g = self.architecture.norm_first, self.graph
         inner = branch(self.norm(x, f"{name}.norm") if first else x)
-        result = g.cast(self.linear(inner, f"{name}.out", rectify=rectify), FLOAT)
+        result = g.cast(self.linear(inner, f"{name}.out", relu=relu), FLOAT)
         x = g.op("Add", x, self.norm(result, f"{name}.post_norm"))
         return x if first else self.norm(x, f"{name}.norm")
 
-    def expanded(self, x: Value, name: str, *, activate: bool) -> Value:
-        """The feed-forward layer, short of its last projection."""
+    def feed_forward_inner(self, x: Value, name: str, *, activate: bool) -> Value:
+        """The feed-forward layer, without its last projection."""
         # The gate's product can overflow too, so it is taken in the type of the layer that follows.
         g, wide = self.graph, self.compute_type(f"{name}.out")
         if self.architecture.gated:
@@ -125,7 +126,7 @@ class Layers:
                 return g.op("Gelu", x, approximate="tanh" if kind == "gelu_tanh" else "none")
 
     def heads(self, x: Value, counts: Sequence[int]) -> Sequence[Value]:
-        """Cut fused projections of so many heads each into [batch, heads, length, head_dim]."""
+        """Split fused projections, with `counts` heads each, into [batch, heads, length, head_dim]."""
         g = self.graph
         x = g.op("Reshape", x, g.shape(self.tokens, 2, sum(counts), self.stack.head_dim))
         return g.split(g.op("Transpose", x, perm=[0, 2, 1, 3]), counts, axis=1)
@@ -140,7 +141,7 @@ class Layers:
         return self.heads(self.linear(memory, f"{self.side}.{layer}.cross.kv"), [self.kv_heads] * 2)
 
     def projected(self, x: Value, name: str) -> Value:
-        """Self-attention's queries, keys and values side by side, turned to their positions."""
+        """Self-attention's queries, keys and values side by side, with any rotary embedding applied."""
         g, x = self.graph, self.linear(x, name)
         if self._rotation is None:
             return x
@@ -166,17 +167,18 @@ class Layers:
         g, stack = self.graph, self.stack
         if not (cap := self.architecture.attention_cap):
             return self.merged(g.op("Attention", query, *keys_values, mask, scale=self.attention_scale))
-        # TensorRT's attention has no cap. Each group of heads becomes one longer run of queries.
+        # TensorRT's attention has no soft cap, so this is spelt out. Each group of query heads becomes one longer run
+        # of queries.
         query, keys, values, mask = (g.cast(operand, FLOAT) for operand in (query, *keys_values, mask))
         grouped = g.op("Reshape", query, [0, self.kv_heads, -1, stack.head_dim])
         scores = g.op("MatMul", grouped, g.op("Transpose", keys, perm=[0, 1, 3, 2]))
         capped = g.op("Mul", g.op("Tanh", g.op("Mul", scores, self.attention_scale / cap)), cap)
-        shares = g.op("Softmax", g.op("Add", g.op("Reshape", capped, [0, stack.heads, -1, 0]), mask), axis=3)
-        x = g.op("MatMul", g.op("Reshape", shares, [0, self.kv_heads, -1, 0]), values)
+        probabilities = g.op("Softmax", g.op("Add", g.op("Reshape", capped, [0, stack.heads, -1, 0]), mask), axis=3)
+        x = g.op("MatMul", g.op("Reshape", probabilities, [0, self.kv_heads, -1, 0]), values)
         return self.merged(g.op("Reshape", x, [0, stack.heads, -1, stack.head_dim]))
 
     def additive(self, visible: Value) -> Value:
-        """Booleans -> float32 that hides what is not visible, and stays finite in attention's type."""
+        """Booleans -> an additive float32 mask, which stays finite in attention's type."""
         mask = self.graph.op("Where", visible, 0.0, self.hidden)
         mask.dtype = FLOAT
         return mask
@@ -186,7 +188,7 @@ class Layers:
         return -60000.0 if self.attention_type == ir.DataType.FLOAT16 else -1e30
 
     def padding_mask(self, keys: Value, lengths: Value) -> Value:
-        """What `attend` takes to hide those of the positions `keys` that lie past each row's `lengths`."""
+        """The mask that `attend` takes, which hides the positions `keys` that lie past each row's `lengths`."""
         g = self.graph
         return g.cast(g.op("Unsqueeze", self.additive(self.unpadded(keys, lengths)), [1]), self.attention_type)
 
@@ -214,7 +216,7 @@ class Layers:
             self.graph.output(updated(str(old.name)), new, self.attention_type, self.cache_dims("capacity"))
 
     def _prepare_rotation(self, positions: Value, theta: float) -> None:
-        """One rotation for a whole fused projection, in which the values turn by an angle of 0."""
+        """One rotary embedding for a whole fused projection, in which the values are rotated by an angle of 0."""
         g, dim, turned = self.graph, self.stack.head_dim, self.stack.heads + self.kv_heads
         rates = 1 / np.float32(theta) ** (np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim))
         rates = np.concatenate([np.tile(np.concatenate([-rates, rates]), turned), np.zeros(self.kv_heads * dim)])

@@ -8,7 +8,7 @@ import numpy as np
 from seqdraft.export.graphs.builder import INT32, Value
 from seqdraft.export.graphs.layers import Layers
 
-Masks = Callable[[int], Value]  # by layer. Layers that are alike share one
+Masks = Callable[[int], Value]  # the mask for each layer. Layers that are alike share one mask.
 
 
 def encoder_masks(layers: Layers, lengths: Value) -> Masks:

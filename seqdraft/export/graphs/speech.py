@@ -1,4 +1,4 @@
-"""The graphs of a model that listens: its encoder, and the pass that times its words."""
+"""The graphs of a speech model: its audio encoder, and the alignment pass that times its words."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ KERNEL = np.arange(3)
 
 
 class UnmaskedLayers(CpuLayers):
-    """The CPU pads no window. Without a mask this operator goes block by block, and never holds every score."""
+    """The CPU pads no window. Without a mask, the fused operator works in tiles and never holds all the scores."""
 
     def attend_to_self(self, x: Value, name: str, mask: Value, cache: Cache | None) -> Value:
         g = self.graph
@@ -33,7 +33,7 @@ def source_graphs(architecture: Architecture) -> dict[str, Callable[[Builder, Ar
 
 
 def audio_encoder_graph(g: Builder, architecture: Architecture) -> None:
-    """A window's features -> what the text encoder's graph gives. `source` says only how far to pad that."""
+    """A window's features -> the same outputs as the text encoder's graph. `source` gives only the padded length."""
     audio = architecture.audio
     assert audio is not None
     source, lengths = g.input("source", INT, ["batch", "source"]), g.input("source_lengths", INT, ["batch"])
@@ -41,9 +41,9 @@ def audio_encoder_graph(g: Builder, architecture: Architecture) -> None:
     unpadded = g.target == "cpu" and not audio.positions % 4
     layers = (UnmaskedLayers if unpadded else layers_for)(g, architecture, "encoder", source)
     places = g.op("Min", g.range(source, 1), audio.positions - 1)
-    x = _convolved(layers, features, "encoder.conv1", g.constant(np.arange(audio.frames)), audio.mels)
+    x = _stem_convolution(layers, features, "encoder.conv1", g.constant(np.arange(audio.frames)), audio.mels)
     x = g.op("Reshape", x, [-1, audio.frames, layers.width])
-    x = g.cast(_convolved(layers, x, "encoder.conv2", g.op("Mul", places, 2), layers.width), FLOAT)
+    x = g.cast(_stem_convolution(layers, x, "encoder.conv2", g.op("Mul", places, 2), layers.width), FLOAT)
     x = g.op(
         "Add",
         g.op("Reshape", x, g.shape(source, 2, layers.width)),
@@ -56,7 +56,7 @@ def audio_encoder_graph(g: Builder, architecture: Architecture) -> None:
 def project_graph(g: Builder, architecture: Architecture) -> None:
     """The output of another model's encoder, with the same weights as this one's -> the cross-attention caches."""
     encoded = g.input("encoded", FLOAT, ["batch", "source", architecture.width])
-    layers = layers_for(g, architecture, "decoder", encoded)  # which reads only its first two sizes
+    layers = layers_for(g, architecture, "decoder", encoded)  # the layers read only this tensor's first two sizes
     project_memory(layers, g.op("Reshape", encoded, [-1, architecture.width]))
 
 
@@ -82,7 +82,7 @@ def align_graph(g: Builder, architecture: Architecture) -> None:
     g.output("attention", attention, FLOAT, ["batch", len(heads), "keys", "source"])
 
 
-def _convolved(layers: Layers, x: Value, name: str, centres: Value, channels: int) -> Value:
+def _stem_convolution(layers: Layers, x: Value, name: str, centres: Value, channels: int) -> Value:
     """[batch, frames, channels] -> [batch * centres, width], as one product, since Conv on a GPU needs cuDNN."""
     g = layers.graph
     around = g.op("Add", g.op("Unsqueeze", centres, [1]), KERNEL)

@@ -13,10 +13,10 @@ from seqdraft.export.graphs.masks import Masks, block_masks, encoder_masks
 LOWERINGS: dict[Target, type[Layers]] = {"portable": Layers, "cpu": CpuLayers, "cuda": CudaLayers}
 
 
-class Decoded(NamedTuple):
+class DecoderStates(NamedTuple):
     layers: Layers
     hidden: Value  # [tokens, width], as the head reads it
-    dims: Dims  # of the tokens
+    dims: Dims  # the dimensions of the tokens
 
 
 def layers_for(g: Builder, architecture: Architecture, side: str, tokens: Value) -> Layers:
@@ -43,7 +43,7 @@ def verify_graph(g: Builder, architecture: Architecture) -> None:
     output_choices(decoder_states(g, architecture))
 
 
-def output_choices(states: Decoded) -> None:
+def output_choices(states: DecoderStates) -> None:
     g, logits = states.layers.graph, head(states.layers, states.hidden)
     g.output("logits", logits, FLOAT, [*states.dims, states.layers.stack.vocab_size])
     g.output("ids", g.op("ArgMax", logits, axis=2, keepdims=0), INT, states.dims)
@@ -56,7 +56,7 @@ def head(layers: Layers, hidden: Value) -> Value:
     g = layers.graph
     if "head.smoothing" not in g.weights:
         return capped(layers, g.cast(layers.linear_by_token(hidden, "head"), FLOAT))
-    smoothed = g.op("Mul", hidden, g.weight("head.smoothing"))  # see quantize.balanced_head
+    smoothed = g.op("Mul", hidden, g.weight("head.smoothing"))  # see quantize.smoothed_head
     return capped(layers, g.op("Add", *(layers.linear_by_token(smoothed, name) for name in ("head", "head.shift"))))
 
 
@@ -65,7 +65,7 @@ def capped(layers: Layers, logits: Value) -> Value:
     return g.op("Mul", g.op("Tanh", g.op("Div", logits, cap)), cap) if cap else logits
 
 
-def decoder_states(g: Builder, architecture: Architecture, on_cpu: type[PackedLayers] = PackedLayers) -> Decoded:
+def decoder_states(g: Builder, architecture: Architecture, on_cpu: type[PackedLayers] = PackedLayers) -> DecoderStates:
     """The verify graph as far as `hidden`. The CPU's takes its tokens packed."""
     packed = g.target == "cpu"
     dims: Dims = [1, "nodes"] if packed else ["batch", "block"]
@@ -73,7 +73,7 @@ def decoder_states(g: Builder, architecture: Architecture, on_cpu: type[PackedLa
     layers = (on_cpu if packed else LOWERINGS[g.target])(g, architecture, "decoder", tokens)
     hidden = decode(layers, layers.embed(positions), g.input("source_lengths", INT, ["batch"]))
     g.output("hidden", g.op("Reshape", hidden, g.shape(tokens, 2, layers.width)), FLOAT, [*dims, layers.width])
-    return Decoded(layers, scaled(layers, hidden), dims)
+    return DecoderStates(layers, scaled(layers, hidden), dims)
 
 
 def scaled(layers: Layers, hidden: Value) -> Value:

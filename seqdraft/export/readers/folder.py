@@ -15,7 +15,7 @@ from seqdraft.bundle.cache import digest
 from seqdraft.bundle.manifest import Origin
 from seqdraft.errors import Option, OptionError, SeqdraftError
 from seqdraft.export.readers import hub
-from seqdraft.export.readers.pickled import StoredTensor, read_pickle
+from seqdraft.export.readers.pickled import PickledTensor, read_pickle
 
 Loader = Callable[[], np.ndarray]  # reads one weight as float32, so that a model never has to fit in memory
 
@@ -51,7 +51,7 @@ class Checkpoint:
         self._found: dict[str, Path | None] = {}
 
     def identity(self) -> str:
-        """Changes whenever the checkpoint does."""
+        """A value that changes whenever the checkpoint does."""
         if self.origin.revision:
             return digest(self.origin)
         files = [(file.name, file.stat()) for file in sorted(self.folder.iterdir()) if file.is_file()]
@@ -69,7 +69,7 @@ class Checkpoint:
         return self._found.get(name)
 
     def first(self, names: tuple[str, ...], advice: str) -> Path:
-        """One of several files that would each do, without downloading a second where one is here."""
+        """The first of several alternative files, preferring one that is already downloaded."""
         for name in sorted(names, key=lambda name: not self.has(name)):
             if path := self.find(name):
                 return path
@@ -94,7 +94,7 @@ class Checkpoint:
         return self
 
     def licence(self) -> str | None:
-        """As the model card names it. No output depends on that, so a card that cannot be read is no error."""
+        """The licence that the model card names. No output depends on it, so an unreadable card is not an error."""
         import yaml
         from huggingface_hub import metadata_load
 
@@ -128,7 +128,7 @@ def read_tensors(file: Path) -> dict[str, Loader]:
         return {name: partial(_read, file, name) for name in _open(file).keys()}  # noqa: SIM118
     state = read_pickle(file)
     if not isinstance(state, dict) or not all(
-        isinstance(name, str) and isinstance(tensor, StoredTensor) for name, tensor in state.items()
+        isinstance(name, str) and isinstance(tensor, PickledTensor) for name, tensor in state.items()
     ):
         raise SeqdraftError(f"{file} holds something other than named weights. Save the model with save_pretrained.")
     return {name: tensor.load for name, tensor in state.items()}

@@ -8,7 +8,7 @@ from seqdraft.bundle.cache import cache_folder, digest
 from seqdraft.bundle.folder import MANIFEST
 from seqdraft.errors import SeqdraftError
 
-ENTRY_FILES = ("config.json", "adapter_config.json", MANIFEST)  # of a model, an adapter and a bundle
+ENTRY_FILES = ("config.json", "adapter_config.json", MANIFEST)  # the files that mark a model, an adapter and a bundle
 
 
 class NotCachedError(SeqdraftError):

@@ -16,7 +16,7 @@ from seqdraft.export.readers.folder import Checkpoint, unreadable
 
 
 def download_bundle(repository: Checkpoint, repair: bool = False) -> Bundle:
-    """A copy in our cache. The Hub's own holds links, through which ONNX's tools read no weights.
+    """Download a bundle into our cache. The Hub's own cache holds links, through which ONNX's tools read no weights.
 
     With `repair`, a copy whose weights are damaged is made again.
     """

@@ -32,7 +32,7 @@ class Loaded(Checkpoint):
         self._model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
         inner = self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
         self.name = f"<{type(inner).__name__} in memory>"
-        self.origin = Origin(self.name)  # not its name_or_path: it may have been trained since
+        self.origin = Origin(self.name)  # not the model's name_or_path, since it may have been trained after loading
         config = model.config.to_dict() | {"architectures": [type(inner).__name__]}
         (scratch / "config.json").write_text(json.dumps(config, default=str), "utf-8")
         (scratch / "generation_config.json").write_text(model.generation_config.to_json_string(), "utf-8")

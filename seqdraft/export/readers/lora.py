@@ -107,7 +107,7 @@ class Adapted(Checkpoint):
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """The base's, with the vocabulary of any embedding that was resized and saved with the adapter."""
+        """The base's config, with the vocabulary size of any embedding that was resized and saved with the adapter."""
         config = self._base.config
         tables = (f"{table}.weight" for table in (*TABLES, *SPEECH_TABLES))
         saved = next((self._changes[table] for table in tables if table in self._changes), None)
@@ -160,7 +160,7 @@ def merge(name: str, lora: Lora, base: Mapping[str, Loader], changes: Mapping[st
         if ".original_module." not in key and any(module.endswith(endings) for module in _parents(key))
     }
     in_place = {key.replace(".original_module.", "."): load for key, load in whole.items() if key not in copies}
-    # What is loaded in place changes the weights that are tied to it. A trained copy does not.
+    # A weight that is loaded in place also changes the weights that are tied to it. A trained copy does not.
     if shared := in_place.get("shared.weight"):
         weights |= {f"{table}.weight": shared for table in tables[:-1]}
     weights |= in_place
@@ -201,7 +201,7 @@ def _merged(name: str, lora: Lora, module: str, base: Loader, parts: Mapping[str
 
 
 def _by_plain_name(weights: Mapping[str, Loader]) -> dict[str, Loader]:
-    """Without what PEFT's wrappers add, and without the `model.` that only some checkpoints have."""
+    """The weights by name, without what PEFT's wrappers add or the `model.` that only some checkpoints have."""
     wrappers = re.compile(r"^(base_model\.model\.)?(model\.)?|\.base_layer(?=\.)")
     # T5Gemma's head is a module around its linear layer.
     head = re.compile(r"^(lm_head(\.\w+)*)\.out_proj(?=\.)")

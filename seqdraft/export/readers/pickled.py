@@ -63,7 +63,7 @@ class _Storage:
 
 
 @dataclass(frozen=True, eq=False)
-class StoredTensor:
+class PickledTensor:
     """A tensor that is still in its file."""
 
     _storage: _Storage = field(repr=False)
@@ -100,7 +100,7 @@ class StoredTensor:
 
 
 def read_pickle(path: str | os.PathLike[str]) -> Any:
-    """What `torch.load` would give, as dicts, lists, tuples, scalars, `StoredTensor`s and `Inert`s."""
+    """What `torch.load` would give, as dicts, lists, tuples, scalars, `PickledTensor`s and `Inert`s."""
     path = Path(path).absolute()
     with _reading(path), path.open("rb") as file:
         start = file.read(64)
@@ -110,7 +110,7 @@ def read_pickle(path: str | os.PathLike[str]) -> Any:
             raise SeqdraftError(f"{path} is a Git LFS pointer, not the checkpoint itself. Run `git lfs pull`.")
         if not start.startswith(b"\x80"):
             raise ValueError("torch.save did not write it" if start else "it is empty")
-        # Unlike a file, a map does not allocate a false length that it is asked to read.
+        # Unlike a file, a memory map does not allocate a buffer for a false length that it is asked to read.
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _read_legacy(path, data)
 
@@ -250,8 +250,8 @@ def _key(key: Any) -> Any:
     return Inert("tuple", key) if nested else key
 
 
-def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *_: object) -> StoredTensor:
-    return StoredTensor(storage, offset, tuple(shape), tuple(strides))
+def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *_: object) -> PickledTensor:
+    return PickledTensor(storage, offset, tuple(shape), tuple(strides))
 
 
 _REBUILDERS: dict[str, Callable[..., Any]] = {

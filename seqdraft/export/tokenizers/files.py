@@ -74,11 +74,11 @@ def _vocabulary_files(checkpoint: Checkpoint, kind: Any) -> list[str]:
             return [ANY_MODEL]
         for name in needed:
             checkpoint.first((TOKENIZER, name), ADVICE)
-    elif kind.__name__ in ("MarianTokenizer", "M2M100Tokenizer"):  # they fail without naming the file
+    elif kind.__name__ in ("MarianTokenizer", "M2M100Tokenizer"):  # these classes fail without naming the missing file
         if not checkpoint.json(SETTINGS).get("separate_vocabs"):
             own.pop("target_vocab_file", None)
         return [checkpoint.require(name).name for name in own.values()]
-    elif own:  # which of its files another class needs depends on its settings
+    elif own:  # for any other class, the files that it needs depend on its settings
         checkpoint.first(tuple(own.values()), ADVICE)
     return [TOKENIZER, *own.values()]
 
@@ -93,7 +93,8 @@ def _content(checkpoint: Checkpoint, path: Path) -> bytes:
             raise ValueError
         if path.suffix == ".json":
             return json.dumps(checkpoint.json(path.name)).encode()
-        if path.suffix in (".model", ".spm") and path.name != ANY_MODEL:  # which may be tiktoken's
+        # Such a file may be tiktoken's and not SentencePiece's.
+        if path.suffix in (".model", ".spm") and path.name != ANY_MODEL:
             SentencePieceProcessor().LoadFromSerializedProto(content)
         elif path.suffix == ".txt":
             content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n" if b"\n" in content else b"\r", b"\n")

@@ -19,7 +19,7 @@ def id_tokenizer(size: int) -> Any:
         raise OptionError(
             Option("size"), f" must be a whole number from 1 to {MOST:,}, not {size!r}. Give the model's vocab_size."
         )
-    # With no token for unknown words, one that is not an id is an error.
+    # With no token for unknown words, a word that is not an id is an error.
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(size)}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     with quiet_transformers() as transformers:

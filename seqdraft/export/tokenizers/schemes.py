@@ -13,7 +13,8 @@ from seqdraft.export.tokenizers.files import archived
 
 StoredTokenizer = tuple[Mapping[str, str | bytes], TextFormat]  # the bundle's files by name, and their format
 
-SOURCE = (1 << 31) - 1  # an id that no vocabulary has, to see what a tokenizer puts around it
+# An id that no vocabulary has, used to see which special tokens a tokenizer puts around a source.
+SOURCE = (1 << 31) - 1
 # The classes that transformers runs in Python and that the runtime has its own form of, with their models' files.
 PIECES: dict[str, tuple[Literal["marian", "m2m100", "bytes"], dict[str, str]]] = {
     "MarianTokenizer": ("marian", {SOURCE_PIECES: "source.spm", TARGET_PIECES: "target.spm"}),

@@ -1,1 +1,1 @@
-"""The drafters, one file each. `registry.py` names them."""
+"""The drafters, one file each. `speculation/registry.py` gives them their names."""

@@ -11,29 +11,30 @@ import numpy as np
 from seqdraft.bundle.graphs import ALTERNATIVES
 from seqdraft.runtime.drafters.distilled import CachingDrafter
 from seqdraft.runtime.drafters.trained import Feed
-from seqdraft.runtime.drafters.trees import USUAL, Shape
-from seqdraft.runtime.model.block import chain_distances, mark_tree, tree_layout
+from seqdraft.runtime.drafters.trees import TYPICAL_ACCEPTANCE, TreeShape
+from seqdraft.runtime.model.block import chain_distances, tree_layout, write_tree_mask
 from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.model.drafts import DeferredDraft
 from seqdraft.runtime.model.launch import Arrays
 from seqdraft.runtime.row import RowState
 
-BROAD = 4  # the tree's nodes that are extended in a step, where verifying them is nearly free
+BROAD = 4  # the nodes that each step extends, where verifying nodes is nearly free
 
 
-class ArShape(Shape):
-    """Each later step reads `width` nodes: the tip of the best chain, and the others that usual chances favour."""
+class ArShape(TreeShape):
+    """Each step after the first extends `width` nodes: the tip of the best chain, and the likeliest other nodes."""
 
     def __init__(self, steps: int, width: int) -> None:
-        chances, read, tip = list(USUAL), list[int](), 0
+        chances, read, tip = list(TYPICAL_ACCEPTANCE), list[int](), 0
         for _ in range(steps - 1):
             others = sorted({*range(len(chances))} - {tip, *read}, key=lambda node: (-chances[node], node))
             nodes, tip = [tip, *others[: width - 1]], len(chances)
-            chances += [chances[node] * usual for node in nodes for usual in USUAL]
+            chances += [chances[node] * usual for node in nodes for usual in TYPICAL_ACCEPTANCE]
             read += nodes
         super().__init__(1 + len(read), steps, {node: ALTERNATIVES * (1 + at) for at, node in enumerate(read)})
-        self.width, self.read = width, read  # in the order of the cache
-        self.parents = tuple(node // ALTERNATIVES - 1 for node in read)  # of each of those, by its place among them
+        self.width, self.read = width, read  # `read` has the extended nodes, in the order of the KV cache
+        # Each extended node's parent, as an index in `read`.
+        self.parents = tuple(node // ALTERNATIVES - 1 for node in read)
         self.in_line = next((at for at, parent in enumerate(self.parents) if parent != at - 1), len(read))
 
 
@@ -63,17 +64,17 @@ class ArDrafter(CachingDrafter):
             row.slot.drafter_wrote(self.config.kind, row.output, tokens)
 
     def _nodes(self, shape: ArShape, read: slice, drafted: list[list[int]]) -> Arrays:
-        """The inputs of the steps that read these of the shape's nodes, each [steps, batch, ...] but for `picks`."""
+        """The inputs of the steps that extend the nodes `shape.read[read]`. All but `picks` are [steps, batch, ...]."""
         batch, width, known = self.batch, shape.width, len(drafted[0]) if drafted else 0
         (depths, inner), filled = tree_layout(shape.parents, self.reach), self.filled(batch.max_output)
         bases = np.array(filled, INT)
         positions = bases[:, None] + np.array(depths[read]).reshape(-1, 1, width)
         distances = chain_distances(batch.reserve(max(filled) + read.stop), self.reach)[positions]
         for index, base in enumerate(filled if width > 1 else ()):
-            mark_tree(distances[:, index], base, inner[read, : read.stop].reshape(-1, width, read.stop))
+            write_tree_mask(distances[:, index], base, inner[read, : read.stop].reshape(-1, width, read.stop))
         tokens = np.zeros(positions.shape, INT)
         for at, node in enumerate(shape.read[read] if known else ()):
-            if node < known:  # the others are made in this launch
+            if node < known:  # later nodes' tokens are made in this launch
                 tokens[at // width, :, at % width] = [own[node] for own in drafted]
         starts = bases + batch.counting[read][::width, None]
         picks = np.zeros((batch.size, 1), INT) + batch.counting[:width]
@@ -85,7 +86,7 @@ _shape = cache(ArShape)
 
 @cache
 def _feed(shape: ArShape, steps: range) -> Feed:
-    """Where the later ones of these steps find the tokens that are made in the same launch."""
+    """For each step that extends nodes, where to find the nodes' tokens that earlier steps of this launch make."""
     feed, width = [], shape.width
     for step in range(max(1, steps.start), steps.stop):
         copies = []

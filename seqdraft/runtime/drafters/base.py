@@ -34,7 +34,7 @@ class BaseDrafter(ABC):
     batches: Sequence[Batch] = ()  # a draft model's own batches, which hold its caches
     predicts_matches = False  # the drafter overrides `expects_a_match` with a real prediction
     can_defer = False  # the drafter implements `defer`
-    own_caches = False  # its caches hold one output in each slot, so it cannot draft for two beams of a row at once
+    own_caches = False  # the drafter caches one output a slot, so it cannot draft for two beams of a row at once
 
     def __init__(self, verifier: ModelRunner, text: Text) -> None:
         """`verifier` runs the model that is drafted for, which may itself be a draft model."""

@@ -1,4 +1,4 @@
-"""How sure a model that runs ahead is of each token that it chose."""
+"""Estimating the probability that the verifier accepts a token which a draft model chose."""
 
 import math
 from collections.abc import Sequence
@@ -6,22 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from seqdraft.runtime.model.output import ModelOutput
-from seqdraft.runtime.processors.logarithms import log_total
+from seqdraft.runtime.processors.logarithms import logsumexp
 
 SCALES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
 ERROR_FLOOR = 0.001  # the chance of a wrong token at any margin
-CLEAR = 2.0  # a margin above which that is the only way to be wrong
-MEMORY = 0.995  # of the evidence so far, at each token with a smaller margin
+CLEAR = 2.0  # above this margin between the top two logits, the chance of a wrong token is `ERROR_FLOOR`
+MEMORY = 0.995  # the earlier evidence is discounted by this at each token whose margin is below `CLEAR`
 
 
 class ProbabilityEstimator:
-    """For another model: its own probability of the token."""
+    """For a different model, the estimate is that model's own probability of the token."""
 
-    output = "ruled_logprobs"  # of the head
+    output = "ruled_logprobs"  # the head's output that holds the evidence
     certain = 0.0  # the evidence for a forced token
 
     def evidence(self, model_output: ModelOutput, node: int, scores: np.ndarray | None) -> float:
-        """`scores` are the node's, if rules on the host made them."""
+        """`scores` are the node's processed logits, where the logits processors ran on the host."""
         return (
             float(model_output.arrays[self.output][model_output.first + node]) if scores is None else self._of(scores)
         )
@@ -30,17 +30,17 @@ class ProbabilityEstimator:
         return math.exp(min(0.0, evidence))
 
     def learn(self, evidence: Sequence[float], drafted: Sequence[int], actual: Sequence[int]) -> None:
-        """Take in a draft, as far as its first wrong token."""
+        """Learn from a draft, up to and including its first wrong token."""
 
     def _of(self, scores: np.ndarray) -> float:
-        return float(scores.max() - log_total(scores))
+        return float(scores.max() - logsumexp(scores))
 
 
 class MarginEstimator(ProbabilityEstimator):
-    """For a rounded copy of the verifier: the token's lead over the next, against how far rounding moves scores.
+    """For a quantised copy of the verifier, the estimate comes from the margin between its top two logits.
 
-    That differs severalfold between models, so it is learnt. This is a belief over scales s, where a token that leads
-    by m is wrong with a chance of exp(-m / s) / 2.
+    How far quantisation moves logits differs severalfold between models, so the scale is learnt. The estimator keeps a
+    posterior over scales s, where a token with margin m is wrong with probability exp(-m / s) / 2.
     """
 
     output, certain = "margins", math.inf

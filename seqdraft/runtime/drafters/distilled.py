@@ -1,4 +1,4 @@
-"""What the drafters that `seqdraft train` makes share at run time: their caches, and the verifier's states."""
+"""What the drafters from `seqdraft train` share at run time: their KV caches, and the verifier's hidden states."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,11 +21,17 @@ class DistilledDrafter(TrainedDrafter):
 
     @cached_property
     def start(self) -> int:
-        """Its first token, which follows the vocabulary. nar's masks come after that."""
+        """The drafter's start token, whose id follows the vocabulary.
+
+        The mask tokens of `nar` follow the start token.
+        """
         return self.batch.bundle.manifest.architecture.decoder.vocab_size
 
     def state_inputs(self, rows: Sequence[RowState], places: Sequence[int]) -> tuple[Arrays, Tensors]:
-        """The state that chose each row's newest token, and by slot, the place in the block that reads it."""
+        """The inputs that give the drafter the verifier's hidden state for each row's newest token.
+
+        `places` has, by slot, the node of the drafter's block that reads the state.
+        """
         size = self.batch.size
         newest = {row.slot.index: state for row in rows if (state := row.slot.newest_state)}
         states = next((holder for holder, _ in newest.values()), self.verifier.states)
@@ -41,14 +47,14 @@ class CachingDrafter(DistilledDrafter):
     """A drafter with a self-attention cache, which may be any number of steps behind."""
 
     def filled(self, most: int) -> list[int]:
-        """By slot: how many places of its cache are in use, up to `most`."""
+        """By slot: how many places of the drafter's KV cache are in use, up to `most`."""
         return self.batch.padded([min(row.slot.drafter_filled(self.config.kind), most) for row in self.batch.rows])
 
     def unread(self, rows: Sequence[RowState], most: int) -> tuple[list[int], list[Ids]]:
-        """By slot: the place to write at, and up to `most` tokens that end with the newest.
+        """By slot: the cache place to write at, and up to `most` uncached tokens that end with the newest token.
 
-        Any earlier ones are read into the cache here. A row that is not among `rows` gets a dummy token,
-        which lands past all that its cache is known to hold.
+        Any earlier uncached tokens are run through the drafter here. A row that is not among `rows` gets a dummy token,
+        which is written past all that its cache is known to hold.
         """
         batch, kind = self.batch, self.config.kind
         starts = self.filled(batch.max_output - 1)
@@ -68,7 +74,7 @@ class CachingDrafter(DistilledDrafter):
     def block_inputs(
         self, rows: Sequence[RowState], starts: list[int], blocks: Sequence[Ids], newest: Sequence[int]
     ) -> tuple[Arrays, Tensors]:
-        """A chain in each slot, whose `newest` real token is picked."""
+        """The inputs for a chain of tokens in each slot. The graph drafts after the node at index `newest`."""
         width = self.batch.engine.bucket("block", max(map(len, blocks)))
         arrays, states = self.state_inputs(rows, newest)
         arrays["tokens"] = np.array([block + (0,) * (width - len(block)) for block in blocks], INT)

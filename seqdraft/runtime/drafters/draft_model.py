@@ -1,4 +1,4 @@
-"""What draft models share: a cheaper decoder runs the same search ahead of the verifier, on copies of its rows."""
+"""Draft models: a cheaper decoder runs the same search ahead of the verifier, on copies of the verifier's rows."""
 
 import math
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class IdleSearch(Search):
 
 
 class KeepingScores(GreedyAcceptance):
-    """Greedy decoding that keeps the scores wherever the host applied the rules."""
+    """Greedy acceptance that keeps the processed logits wherever the logits processors ran on the host."""
 
     def __init__(self) -> None:
         self.scores: dict[int, np.ndarray] = {}  # by node
@@ -66,7 +66,7 @@ class DraftSearch(SingleSearch):
     """The draft model's greedy search. It stops once its whole draft is less likely than `min_probability`."""
 
     def __init__(self, row: RowState, estimator: ProbabilityEstimator, min_probability: float) -> None:
-        # A guess follows the rules that need every score too, but for those that are the caller's code.
+        # A draft obeys the logits processors that need all logits too, unless those run the caller's own code.
         wanted = (
             LOGITS
             if row.processors.on_host and not row.processors.calls_back
@@ -86,7 +86,7 @@ class DraftSearch(SingleSearch):
 
     def accept(self, model_output: ModelOutput) -> None:
         super().accept(model_output)
-        # A full output keeps its slot, and its cache has no room for a block after it.
+        # A finished draft keeps its slot, so its cache must keep room for a dummy block.
         self.row.slot.keep(min(self.row.slot.filled, model_output.batch.max_output - 1))
 
     def note(self, model_output: ModelOutput, tokens: Ids, nodes: Sequence[int]) -> None:
@@ -106,13 +106,13 @@ class DraftSearch(SingleSearch):
 class BeamNoise(NamedTuple):
     """How a drafter's ranking of beams differs from the verifier's."""
 
-    at_a_tie: float  # the chance that it keeps other beams, where the last one that goes on is level with the next
-    scale: float  # how far it usually moves the difference between two beams
-    min_probability: float  # the chance of the whole draft below which it goes no deeper
+    at_a_tie: float  # the chance that it keeps other beams, where the last beam kept ties with the first dropped
+    scale: float  # the usual error in the score gap between two beams
+    min_probability: float  # drafting stops once the whole draft is less likely than this
 
 
-ROUNDING = BeamNoise(0.5, 0.05, 0.6)  # of a copy of the verifier
-DISAGREEMENT = BeamNoise(0.6, 1.0, 0.45)  # of another model
+ROUNDING = BeamNoise(0.5, 0.05, 0.6)  # for a quantised copy of the verifier
+DISAGREEMENT = BeamNoise(0.6, 1.0, 0.45)  # for a different model
 
 
 class DraftBeamSearch(BeamSearch):
@@ -121,13 +121,13 @@ class DraftBeamSearch(BeamSearch):
     def __init__(
         self, search: BeamSearch, branches: Branches, nodes: Sequence[Node], noise: BeamNoise, *, clears: bool
     ) -> None:
-        """`nodes` stand for the search's beams in `branches`, which may be cleared only if they are not its own."""
+        """`nodes` stand for the search's beams in `branches`. `clears` says that the draft model owns that cache."""
         super().__init__(branches.row, search.wanted, search.options)
         self.branches, self._noise, self._clears = branches, noise, clears
         self.beams = [beam._replace(node=node) for beam, node in zip(search.beams, nodes, strict=True)]
         self.finished, self._roots = search.finished.copy(), nodes
         self._levels: list[list[Node]] = []
-        self.confidence: list[float] = []  # for each level, that the verifier keeps the same beams
+        self.confidence: list[float] = []  # for each level, the chance that the verifier keeps the same beams
         self.catch_up()
 
     @property
@@ -137,16 +137,16 @@ class DraftBeamSearch(BeamSearch):
         )
 
     def make_room(self, batch: Batch) -> None:
-        if self._clears:  # the roots' branches stay, since the verifier may go another way from there
+        if self._clears:  # the roots' branches stay, since the verifier may go on from any root
             first = next(beam.node for beam in self.beams if beam.node.scores is None)
             self.branches.make_room(batch, self._roots, first)
 
     def can_go_on(self, batch: Batch) -> bool:
-        """It must leave room for a whole block, even of dummy tokens, if it cannot clear any."""
+        """In a cache that the draft model cannot compact, room must remain for a whole block, even of dummy tokens."""
         return not self.over and (self._clears or self.row.slot.filled + len(self.beams) <= batch.last_start)
 
     def retire(self, beams: Sequence[Beam]) -> None:
-        """The verifier may yet come back to any of them."""
+        """Keep every node, since the verifier may yet reach any of them."""
 
     def _next_level(self) -> None:
         super()._next_level()
@@ -155,7 +155,7 @@ class DraftBeamSearch(BeamSearch):
             self.confidence.append(1 - self._noise.at_a_tie * math.exp(-self.margin / self._noise.scale))
 
     def draft(self) -> BeamDraft:
-        """What it visited, as a tree after each beam."""
+        """The visited nodes, as a tree after each of the verifier's beams."""
         trees: list[tuple[list[int], list[int]]] = [([], []) for _ in self._roots]
         places = {root: (index, -1) for index, root in enumerate(self._roots)}
         for node in (node for level in self._levels for node in dict.fromkeys(level)):
@@ -168,21 +168,25 @@ class DraftBeamSearch(BeamSearch):
 
 
 def search_in_place(search: BeamSearch, noise: BeamNoise) -> DraftBeamSearch | None:
-    """One that works past the end of the verifier's own cache, if that has all that leads to the beams."""
+    """A draft search that writes past the end of the verifier's own cache. None if a beam's ancestor is not cached."""
     if any(node.parent is not None and node.parent.place < 0 for _, node, _ in search.beams):
         return None
     nodes = []
     for _, node, _ in search.beams:
         nodes.append(copy := Node(node.parent, node.token, node.output))
-        copy.place, copy.sees, copy.scores = node.place, node.sees, node.scores if node.place >= 0 else None
+        copy.place, copy.ancestor_mask = node.place, node.ancestor_mask
+        copy.scores = node.scores if node.place >= 0 else None
     branches = search.branches.beyond(replace(search.row, slot=search.row.slot.fork()))
     other = DraftBeamSearch(search, branches, nodes, noise, clears=False)
-    other.lanes = search.lanes  # which hold the notes of the drafters that help it
+    other.lanes = search.lanes  # the lanes' rows hold the state of the draft model's helpers
     return other
 
 
 def search_apart(search: BeamSearch, row: RowState, noise: BeamNoise) -> DraftBeamSearch:
-    """One that keeps a tree in the drafter's own batch, where `row` stands for it, and looks each beam up there."""
+    """A draft search in the draft model's own batch, where `row` is the copy of the search's row.
+
+    The draft model keeps a tree of its own, in which each of the verifier's nodes has a mirror.
+    """
     if Branches not in row.state:
         row.state[Branches] = Branches(row), {}
     branches, mirrors = row.state[Branches]

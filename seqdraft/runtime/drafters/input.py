@@ -1,4 +1,4 @@
-"""Input-guided Aggressive Decoding: like prompt lookup, but it keeps a cursor in the source, which survives edits."""
+"""Input-guided Aggressive Decoding. It is like prompt lookup, but keeps a cursor in the source that survives edits."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
@@ -11,27 +11,28 @@ from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.base import Search
 
 LONGEST_MATCH = 8
-FAR = 1.75  # a match's merit is its length, less up to this for its distance from where the copy last agreed
-CONVINCING = 0.3  # the merit at which a match moves the anchor
-# The chance that the next token is right, by how many have just matched. The planner corrects these.
+DISTANCE_PENALTY = 1.75  # a match scores its length, less up to this much for its distance from the anchor
+ANCHOR_SCORE = 0.3  # a match that scores more than this moves the anchor
+# The chance that the next token is right, by how many tokens have just matched. The speculator calibrates these.
 CONFIDENCE = (0.2, 0.5, 0.7, 0.8, 0.85, 0.93, 0.93, 0.93, 0.96)
 AT_START = 0.9
-# The same where the model has already been shown this part of the guide, and kept the token or chose another.
+# The same chance where the verifier has already scored this part of the guide, and kept the token or chose another.
 CONFIRMED = 0.98
 AMENDED = 0.6
-CONTEXT = 2  # tokens before a place by which it is known again
-# Other matches become side branches where a node costs at most this share of a call.
+CONTEXT = 2  # a position in the guide is recognised again by this many tokens before it
+# Other matches become side branches where verifying a node costs at most this share of a plain step.
 CHEAP_NODES = 0.03
-BRANCHES, BRANCH_LENGTH, BRANCH_CHANCE = 2, 4, 0.1  # how many, how long, and the chance of each one's first token
+# The number of side branches, their length, and the chance of each branch's first token.
+BRANCHES, BRANCH_LENGTH, BRANCH_CHANCE = 2, 4, 0.1
 
 
-# The place in the guide to draft from, where the output last agreed with the guide, and how many tokens
-# agree just before the first. A plain tuple, since one is made for every token of every row.
+# A cursor has the position in the guide to draft from, the anchor where the output last agreed with the guide, and the
+# length of the current match. It is a plain tuple, since one is made for every token of every row.
 Cursor = tuple[int, int, int]
 
 
 class Alignment:
-    """Where in the guide the output has got to, after each of its tokens."""
+    """The cursor in the guide after each token of the output."""
 
     def __init__(self, guide: Ids, starts_word: Callable[[int], bool]) -> None:
         self._guide, self._starts_word = guide, starts_word
@@ -40,19 +41,21 @@ class Alignment:
             self._places.setdefault(token, []).append(place)
         self._output: Ids = ()
         self._cursors: list[Cursor] = [(0, 0, 0)]
-        self.foreseen: dict[Ids, int] = {}  # a few rejected tokens -> what the model chose in place of the last
+        # A rejected trigram -> the token that the verifier chose for its last position.
+        self.known_choices: dict[Ids, int] = {}
 
     def note(self, rejected: Ids, choices: Sequence[int], always: bool) -> None:
-        """A block is scored past its first wrong token, and so shows most of the edits still to come.
+        """Learn from a rejected draft. The verifier scored it to the end, and so showed most of the edits to come.
 
-        If the model would keep none of it, the output is no edit of the guide here, and it shows nothing.
+        If the verifier agreed with none of its tokens, the output is not an edit of the guide here, and nothing is
+        learnt.
         """
         if always or True in map(eq, rejected, choices):
             contexts = zip(rejected, rejected[1:], rejected[2:], strict=False)
-            self.foreseen.update(zip(contexts, choices[CONTEXT:], strict=False))
+            self.known_choices.update(zip(contexts, choices[CONTEXT:], strict=False))
 
     def follow(self, output: Ids) -> Cursor:
-        """`output` may have gone back on tokens seen before, when a second drafter runs ahead."""
+        """The cursor after `output`, which may differ from the last output anywhere if a draft model ran ahead."""
         cursors, end = self._cursors, len(self._output)
         if output[:end] != self._output:
             del cursors[(end := shared_length(output, self._output)) + 1 :]
@@ -73,9 +76,9 @@ class Alignment:
         if matched >= 2 and guide[place : place + 1] == (token,):
             return place + 1, place + 1, matched + 1
         if places := self._places.get(token):
-            merit, length, place = max([self._match(place, anchor, output, end) for place in places])
-            # One common token far away is weak evidence: draft from there, but remember where we were.
-            return place + 1, place + 1 if merit > CONVINCING else anchor, length
+            score, length, place = max([self._match(place, anchor, output, end) for place in places])
+            # One common token far away is weak evidence, so draft from there but keep the anchor.
+            return place + 1, place + 1 if score > ANCHOR_SCORE else anchor, length
         # Nothing matches: take the token for a substitution, and resume at the next word.
         if not matched and end > 1:  # the previous token led to the same place from the same anchor
             return cursor
@@ -85,20 +88,20 @@ class Alignment:
         return place, anchor, 0
 
     def _match(self, place: int, anchor: int, output: Ids, end: int) -> tuple[float, int, int]:
-        """The merit and length of the match between `output[:end]` and the guide up to `place`."""
+        """-> the score and length of the match between `output[:end]` and the guide up to `place`, and `place`"""
         length, most = 1, min(LONGEST_MATCH, place + 1, end)
         while length < most and self._guide[place - length] == output[end - 1 - length]:
             length += 1
         # Text is skipped more often than repeated, so a match behind the anchor counts as further off.
         distance = place - anchor if place >= anchor else 3 * (anchor - place)
-        return length - FAR * distance / (distance + 8), length, place
+        return length - DISTANCE_PENALTY * distance / (distance + 8), length, place
 
 
 class InputDrafter(BaseDrafter):
     predicts_matches = True
 
     def expects_a_match(self, searches: Sequence[Search]) -> bool:
-        """Where half the outputs end with three tokens in a row of their guides."""
+        """True if at least half of the outputs end with a trigram from their guides."""
         matches = 0
         for search in searches:
             row = search.row
@@ -118,18 +121,18 @@ class InputDrafter(BaseDrafter):
             alignment = row.state[self] = Alignment(row.guide, self.text.starts_word)
         if row.rejected:
             alignment.note(row.rejected[0], row.rejected[1], row.lossy)
-        copied, sure = _copied(row, alignment, row.output, block_size)
-        if not alignment.foreseen:
-            return Draft(copied, sure)
+        copied, certainty = _copied(row, alignment, row.output, block_size)
+        if not alignment.known_choices:
+            return Draft(copied, certainty)
         tokens: Ids = ()
         confidence: tuple[float, ...] = ()
         while True:
-            copied, sure, amended = _amended(alignment.foreseen, row.output + tokens, copied, sure)
+            copied, certainty, amended = _amended(alignment.known_choices, row.output + tokens, copied, certainty)
             if not amended:
                 break
-            tokens, confidence = tokens + copied, confidence + sure
-            copied, sure = _copied(row, alignment, row.output + tokens, block_size - len(tokens))
-        return Draft(tokens + copied, confidence + sure)
+            tokens, confidence = tokens + copied, confidence + certainty
+            copied, certainty = _copied(row, alignment, row.output + tokens, block_size - len(tokens))
+        return Draft(tokens + copied, confidence + certainty)
 
     def _with_branches(self, row: RowState, draft: Draft, block_size: int) -> Draft:
         if not row.output or not self.branches(row):
@@ -158,13 +161,13 @@ def _confidence(matched: int, starting: bool, count: int) -> tuple[float, ...]:
 
 
 def _amended(
-    foreseen: dict[Ids, int], output: Ids, copied: Ids, confidence: tuple[float, ...]
+    known_choices: dict[Ids, int], output: Ids, copied: Ids, confidence: tuple[float, ...]
 ) -> tuple[Ids, tuple[float, ...], bool]:
-    """`copied` up to the first token that the model is known to change, with that change, and whether it has one."""
-    text, sure = (-1, -1, *output[-CONTEXT:])[-CONTEXT:] + copied, list(confidence)
-    for place, choice in enumerate(map(foreseen.get, zip(text, text[1:], copied, strict=False))):
+    """-> `copied` up to the verifier's first known change, with that change; its confidence; whether it changed"""
+    text, certainty = (-1, -1, *output[-CONTEXT:])[-CONTEXT:] + copied, list(confidence)
+    for place, choice in enumerate(map(known_choices.get, zip(text, text[1:], copied, strict=False))):
         if choice == copied[place]:
-            sure[place] = CONFIRMED
+            certainty[place] = CONFIRMED
         elif choice is not None:
-            return (*copied[:place], choice), (*sure[:place], AMENDED), True
-    return copied, tuple(sure), False
+            return (*copied[:place], choice), (*certainty[:place], AMENDED), True
+    return copied, tuple(certainty), False

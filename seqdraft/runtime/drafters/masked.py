@@ -1,4 +1,4 @@
-"""`nar`, after SpecDec's drafter: the output so far and some masks in, a whole block out of one pass."""
+"""`nar`, after SpecDec's drafter. One pass over the output so far and some mask tokens gives a whole block."""
 
 from collections.abc import Sequence
 
@@ -12,12 +12,14 @@ from seqdraft.runtime.row import RowState
 
 class NarDrafter(CachingDrafter, OnePassDrafter):
     def inputs(self, rows: Sequence[RowState], count: int, picks: int) -> tuple[Arrays, Tensors]:
-        masks = tuple(range(self.start + 1, self.start + count))  # the newest token's own place gives the first
+        # The newest token's own position gives the first drafted token.
+        masks = tuple(range(self.start + 1, self.start + count))
         starts, unread = self.unread(rows, self.batch.max_block + 1 - len(masks))
         newest = [len(tokens) - 1 for tokens in unread]
         arrays, states = self.block_inputs(rows, starts, [tokens + masks for tokens in unread], newest)
         arrays["picks"] = arrays["picks"] + np.minimum(np.arange(picks), count - 1)
-        mutual = np.subtract.outer(range(len(masks)), range(len(masks))) + 1 + self.reach  # masks see each other
+        # The masks attend to each other.
+        mutual = np.subtract.outer(range(len(masks)), range(len(masks))) + 1 + self.reach
         for distances, start, tokens in zip(arrays["distances"], starts, unread, strict=True):
             distances[len(tokens) :, start + len(tokens) :][: len(masks), : len(masks)] = mutual
         return arrays, states

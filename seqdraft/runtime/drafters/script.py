@@ -1,4 +1,4 @@
-"""Copying a known script as the draft for speech. Its words are followed apart from the times between them."""
+"""Drafting speech from a known script. The script's words are aligned separately from the timestamps between them."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,8 @@ from seqdraft.runtime.processors.timestamps import Timestamps
 from seqdraft.runtime.row import RowState
 from seqdraft.runtime.text.tokenizer import Text
 
-# The chance that the next token is right: text by how many have just matched, and a time. The planner corrects these.
+# The chance that the next token is right: for text by how many tokens have just matched, and for a timestamp. The
+# speculator calibrates these.
 TEXT, TIME = (0.4, 0.7, 0.9, 0.97), 0.85
 
 

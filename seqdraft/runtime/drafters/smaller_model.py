@@ -31,7 +31,7 @@ def check_compatible(small: Bundle, verifier: Batch, text: Text) -> None:
 
 
 class SmallerModelDrafter(DraftModel):
-    """It has its own batch and KV caches, with a copy of each row that it drafts for: that row's stand-in."""
+    """A draft model with its own batch and KV caches, which hold a copy of each row that it drafts for."""
 
     min_probability, noise = 0.45, DISAGREEMENT
     helpers: Sequence[str] = ("input",)
@@ -70,9 +70,12 @@ class SmallerModelDrafter(DraftModel):
     def _with_slots(
         self, rows: Sequence[RowState], length: Callable[[RowState], int]
     ) -> Iterator[dict[RowState, RowState]]:
-        """Rows beyond the smaller model's own limits get no stand-in."""
+        """Give the copies of these rows slots in the draft model's batch.
+
+        A row past the model's limits gets no copy.
+        """
         own = self.own
-        old = self._copies if own.rows else {}  # its caches may have been freed for another drafter's
+        old = self._copies if own.rows else {}  # the caches may have been freed to make room for another drafter's
         able = [row for row in rows if self.can_draft_for(row) and length(row) < own.max_output][: own.max_rows]
         new = {row: old.get(row) or replace(row, source=self._source(row), slot=Slot(), lossy=False) for row in able}
         self._copies = new

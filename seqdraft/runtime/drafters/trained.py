@@ -1,4 +1,4 @@
-"""The trained drafters that a bundle has: opening one, and what they all share."""
+"""The trained drafters in a bundle: opening one, and the behaviour that they all share."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from seqdraft.bundle.held import HeldFolder
 from seqdraft.engines.base import Copy, Operation, Run
 from seqdraft.runtime.draft import EMPTY_DRAFT, Draft
 from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.drafters.trees import Shape, usual_tree
+from seqdraft.runtime.drafters.trees import TreeShape, static_tree
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.caches import FLOAT, INT, output_fields, source_fields
 from seqdraft.runtime.model.call import PER_STEP
@@ -27,13 +27,15 @@ from seqdraft.runtime.model.runner import ModelRunner
 from seqdraft.runtime.row import RowState
 from seqdraft.runtime.text.tokenizer import Text
 
-ALTERNATIVE_PRICE = 2.5  # a side branch's least chance, in units of the time that verifying a token takes
-FEW = 4  # rows up to which 8-bit weights are the faster
-ONE_THREAD_BYTES = 4 << 20  # of weights that one thread reads in less time than it takes to share them out
-LONGEST = 24  # tokens in a draft that stops when it is unsure
-BLIND_STEPS = 4  # drafter steps between checks of its confidence, where a check means synchronising with a GPU
+# A side branch is drafted if its probability is at least this many times the latency model's slope.
+BRANCH_THRESHOLD = 2.5
+MAX_INT8_ROWS = 4  # up to this many rows, the graph with 8-bit weights is the faster
+ONE_THREAD_BYTES = 4 << 20  # weights smaller than this are read faster by one thread than by a pool
+MAX_DRAFT = 24  # the most tokens in a draft, unless the block is fixed
+STEPS_PER_SYNC = 4  # the drafter's steps between checks of its confidence, where a check waits for a GPU
 
-# For each step, the tokens that it takes from earlier ones: its own column, how many steps back, and the place there.
+# For each step, the tokens that it takes from earlier steps. Each has its column in the step's input, how many steps
+# back it was made, and its index in that step's output.
 Feed = tuple[tuple[tuple[int, int, int], ...], ...]
 
 
@@ -53,19 +55,19 @@ def missing(kind: str, batch: Batch) -> str | None:
 
 
 class TrainedDrafter(BaseDrafter):
-    """A subclass gives the `shape` of its tokens, and the steps that `advance` to them.
+    """A subclass gives the `shape` of its draft tree, and `advance` gives the steps that make the tree's tokens.
 
-    Those go in the verifier's launch if they can, and otherwise in launches of their own. Its caches lie beside the
-    verifier's, so its graphs run on every slot, whichever rows it is asked about.
+    The steps run in the verifier's launch if they can, and otherwise in launches of their own. The drafter's caches lie
+    in the verifier's pool, so its graphs run on every slot, whichever rows it is asked about.
     """
 
     own_caches = can_defer = True
-    config_type: Any  # of its config.json
+    config_type: Any  # the class of the drafter's config.json
 
     def __init__(self, verifier: ModelRunner, text: Text, folder: HeldFolder, graphs: Graphs) -> None:
         super().__init__(verifier, text)
         self.config = files.read_config(folder, self.config_type)
-        self.reach: int = self.config.block  # the most tokens in a chain that it learnt to draft
+        self.reach: int = self.config.block  # the longest chain that the drafter was trained to draft
         self.graph = self._for_few = graphs["draft"]
         if "quantised" in graphs:
             small = folder.file(CPU_WEIGHTS).size < ONE_THREAD_BYTES
@@ -77,28 +79,28 @@ class TrainedDrafter(BaseDrafter):
             self.batch.engine.load(graph)
 
     @abstractmethod
-    def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> Shape:
-        """`depth` is as far as is worth drafting, and `broad` asks for tokens after the side branches too."""
+    def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> TreeShape:
+        """The tree to draft. `depth` is as far as is worth drafting, and `broad` asks to extend side branches too."""
 
     @abstractmethod
     def advance(
         self, rows: Sequence[RowState], shape: Any, steps: range, drafted: list[list[int]]
     ) -> list[DeferredDraft]:
-        """Those steps, as parts of one launch. `drafted` has the tokens of the steps before them, by slot."""
+        """The given `steps`, as parts of one launch. `drafted` has the tokens of all earlier steps, by slot."""
 
     def note_read(self, rows: Sequence[RowState], shape: Any, drafted: list[list[int]]) -> None:
-        """The draft is made. Record any of it that stays in the drafter's cache."""
+        """Once a draft is made, record the part of the draft that stays in the drafter's KV cache."""
 
     def defer(self, rows: Sequence[RowState], block_size: int, depth: int) -> tuple[Draft, list[DeferredDraft]]:
         branching = self._least_alternative(rows[0], block_size) < 1
         shape = self.shape(rows, block_size, min(depth, block_size), broad=branching)
         first, *later = self.advance(rows, shape, range(shape.steps), [])
         first = first._replace(done=partial(self.note_read, rows, shape))
-        return usual_tree(shape, block_size, branching), [first, *later]
+        return static_tree(shape, block_size, branching), [first, *later]
 
     def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
         fixed, least = rows[0].fixed_block, self._least_alternative(rows[0], block_size)
-        rooms = [row.room(block_size if fixed else min(block_size, LONGEST)) for row in rows]
+        rooms = [row.room(block_size if fixed else min(block_size, MAX_DRAFT)) for row in rows]
         if not max(rooms):
             return [EMPTY_DRAFT] * len(rows)
         shape = self.shape(rows, block_size, max(rooms), broad=not least)
@@ -115,12 +117,12 @@ class TrainedDrafter(BaseDrafter):
         return drafts
 
     def part(self, given: Arrays, others: Tensors, feed: Feed = ((),)) -> DeferredDraft:
-        """Steps of its graph on the caches, the host's inputs `given`, and `others` that lie on the device.
+        """Steps of the drafter's graph on its caches, the host's inputs `given`, and the device's tensors `others`.
 
-        Each step leaves `drafted` and `confidence`. Inputs that differ by step may have one more axis in front.
+        Each step writes `drafted` and `confidence`. Inputs that differ by step may have one more axis in front.
         """
         batch, (size, picks) = self.batch, given["picks"].shape
-        graph = self._for_few if size <= FEW else self.graph
+        graph = self._for_few if size <= MAX_INT8_ROWS else self.graph
         given = {name: array for name, array in given.items() if name in graph.inputs}
 
         def operations(tensors: Tensors, earlier: Sequence[Tensors], step: int) -> list[Operation]:
@@ -146,7 +148,7 @@ class TrainedDrafter(BaseDrafter):
         return DeferredDraft(LaunchPart(key, bind), len(feed) * picks * ALTERNATIVES, partial(_write_inputs, given))
 
     def run(self, parts: Sequence[DeferredDraft]) -> list[Arrays]:
-        """In a launch of their own."""
+        """Run these parts in a launch of their own."""
         launch = self.batch.launcher.get(*[each.part for each in parts])
         for each, arrays in zip(parts, launch.arrays, strict=True):
             each.write(arrays)
@@ -154,18 +156,18 @@ class TrainedDrafter(BaseDrafter):
         return launch.arrays
 
     def _least_alternative(self, row: RowState, block_size: int) -> float:
-        """The chance at which a side branch is offered. A fixed block is a chain, unless it outgrows `reach`."""
+        """The least probability of a side branch, or 1 for none. A fixed block is a chain unless it exceeds `reach`."""
         if not self.branches(row) or (row.fixed_block and block_size <= self.reach):
             return 1.0
-        return 0.0 if row.fixed_block else ALTERNATIVE_PRICE * self.verifier.latency.slope(self.batch.size)
+        return 0.0 if row.fixed_block else BRANCH_THRESHOLD * self.verifier.latency.slope(self.batch.size)
 
     def _run_ahead(
-        self, rows: Sequence[RowState], rooms: Sequence[int], shape: Shape
+        self, rows: Sequence[RowState], rooms: Sequence[int], shape: TreeShape
     ) -> tuple[list[list[int]], list[list[float]]]:
-        """Take steps for as long as another would pay. -> the tokens and their probabilities, by slot"""
-        # A further token costs a call of the drafter and a place in the verifier's block.
+        """Run steps for as long as another is worth its time. -> the tokens and their probabilities, by slot"""
+        # A further token costs a step of the drafter and a node in the verifier's block.
         enough = -1.0 if rows[0].fixed_block else min(0.75, 0.3 + 2.5 * self.verifier.latency.slope(self.batch.size))
-        stride, chances = BLIND_STEPS if self.batch.engine.waits else 1, [1.0] * len(rows)
+        stride, chances = STEPS_PER_SYNC if self.batch.engine.waits else 1, [1.0] * len(rows)
         drafted: list[list[int]] = [[]] * self.batch.size
         confidence: list[list[float]] = [[]] * self.batch.size
         for first in range(0, shape.steps, stride):
@@ -185,34 +187,34 @@ class TrainedDrafter(BaseDrafter):
 
 
 class OnePassDrafter(TrainedDrafter):
-    """Gives every place's alternatives in one step, so they do not depend on what comes before."""
+    """Drafts the alternatives at every position in one pass, so they do not depend on earlier drafted tokens."""
 
     @abstractmethod
     def inputs(self, rows: Sequence[RowState], count: int, picks: int) -> tuple[Arrays, Tensors]:
-        """The graph's inputs for `count` places, padded to `picks`: those from the host, and any on the device."""
+        """The graph's inputs for `count` positions, padded to `picks`. -> inputs from the host, and on the device"""
 
-    def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> Shape:
+    def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> TreeShape:
         count = max(1, min(block_size, self.reach))
-        if not rows[0].fixed_block:  # where verifying them is dear, the far places would go unused
+        if not rows[0].fixed_block:  # where verifying is costly, the far positions would go unused
             count = min(count, max(2, round(1.25 / self.verifier.latency.slope(self.batch.size) ** 0.5)))
         return _one_pass(count)
 
     def advance(
-        self, rows: Sequence[RowState], shape: Shape, steps: range, drafted: list[list[int]]
+        self, rows: Sequence[RowState], shape: TreeShape, steps: range, drafted: list[list[int]]
     ) -> list[DeferredDraft]:
         picks = self.batch.engine.bucket("block", shape.groups)
         return [self.part(*self.inputs(rows, shape.groups, picks))]
 
 
 @cache
-def _one_pass(count: int) -> Shape:
+def _one_pass(count: int) -> TreeShape:
     places = range((count - 1) * ALTERNATIVES)
-    return Shape(count, 1, {place: place - place % ALTERNATIVES + ALTERNATIVES for place in places})
+    return TreeShape(count, 1, {place: place - place % ALTERNATIVES + ALTERNATIVES for place in places})
 
 
 def _write_inputs(given: Arrays, arrays: Arrays) -> None:
     for name, array in given.items():
         if (own := arrays[name]).shape[-1] == (width := array.shape[-1]):
             own[...] = array
-        else:  # the further keys are hidden
+        else:  # the extra keys are masked
             own[..., :width], own[..., width:] = array, 0

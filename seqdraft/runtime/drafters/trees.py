@@ -7,22 +7,22 @@ from functools import lru_cache
 from seqdraft.bundle.graphs import ALTERNATIVES
 from seqdraft.runtime.draft import Draft, placeholder, pruned
 
-# How often each of a place's alternatives is right, for shaping a tree before its tokens exist.
-USUAL, CHAIN = (0.62, 0.12, 0.05, 0.03), (1.0, 0.0, 0.0, 0.0)
+# How often each of a position's alternatives is right, for shaping a tree before its tokens exist.
+TYPICAL_ACCEPTANCE, CHAIN = (0.62, 0.12, 0.05, 0.03), (1.0, 0.0, 0.0, 0.0)
 
 
-class Shape:
+class TreeShape:
     """The static tree in a drafter's flat output. Siblings come in groups of `ALTERNATIVES`, the root's first."""
 
     def __init__(self, groups: int, steps: int, after: dict[int, int]) -> None:
-        """`after` maps a token's place among them to that of the group which follows it."""
+        """`after` maps a token's index in the output to the index of the group of its children."""
         self.groups, self.steps, self.after = groups, steps, after
-        self.chain = [0]  # the places of the first alternatives that follow each other
+        self.chain = [0]  # the indices of the greedy chain, which takes each first alternative
         while self.chain[-1] in after:
             self.chain.append(after[self.chain[-1]])
 
     def best_chain(self, tokens: Sequence[int], confidence: Sequence[float]) -> Draft:
-        """Here and below, `tokens` may stop short, after any step."""
+        """The greedy chain. Here and in `best_tree`, `tokens` may hold only the first few steps."""
         places = [place for place in self.chain if place < len(tokens)]
         return Draft(tuple([tokens[place] for place in places]), [confidence[place] for place in places])
 
@@ -35,9 +35,13 @@ class Shape:
         least: float = 0.0,
         ends: Collection[int] = (),
     ) -> Draft:
-        """The likeliest nodes, with the best chain first so that it lies in line. The others must beat `least`."""
+        """The likeliest nodes, with the best chain first so that its keys need no moving if it is accepted.
+
+        A node on a side branch must be likelier than `least`.
+        """
         places, parents, trunk, branches = list[int](), list[int](), [-1], list[int]()
-        frontier: list[tuple[float, int, int, int]] = []  # a node's negated chance, its place, parent and depth
+        # A heap of each node's negated probability, index, parent and depth.
+        frontier: list[tuple[float, int, int, int]] = []
 
         def expand(first: int, parent: int, chance: float, level: int) -> None:
             for place in range(first, first + ALTERNATIVES) if level <= depth and first < len(tokens) else ():
@@ -57,7 +61,7 @@ class Shape:
 
 
 @lru_cache(maxsize=256)
-def usual_tree(shape: Shape, budget: int, branching: bool) -> Draft:
-    """The best tree for tokens that the host will not see before they are verified."""
-    usual = (USUAL if branching else CHAIN) * shape.groups
+def static_tree(shape: TreeShape, budget: int, branching: bool) -> Draft:
+    """The best tree of placeholders, for tokens that the host will not see before they are verified."""
+    usual = (TYPICAL_ACCEPTANCE if branching else CHAIN) * shape.groups
     return shape.best_tree([placeholder(index) for index in range(len(usual))], usual, budget, budget)

@@ -34,11 +34,13 @@ Guess = TypeVar("Guess")
 class TwinDrafter(DraftModel):
     """On a CPU: the verifier's own decoder with quantised weights, which are several times faster to read.
 
-    It reads the verifier's caches and writes past their ends, where verifying then overwrites it.
+    The twin reads the verifier's KV caches and writes past their ends, where the verifier then overwrites its keys.
     """
 
     min_probability = (
-        0.83  # stopping costs a verifier call, and running on past a wrong token costs about twenty of the twin's
+        # Stopping early costs a verifier pass, and running on past a wrong token costs about twenty of the twin's
+        # passes.
+        0.83
     )
     noise, helpers = ROUNDING, ("input", *DRAFTER_KINDS)
 
@@ -56,7 +58,7 @@ class TwinDrafter(DraftModel):
         return f"The twin cannot draft for this model in {here}, since {reason}. Use the drafter auto."
 
     def token_cost(self, slope: float, beams: int) -> float:
-        """It reads a quarter as much, and its arithmetic is about twice as fast."""
+        """The twin reads a quarter as many bytes as the verifier, and its arithmetic is about twice as fast."""
         return 0.2 + 0.5 * beams * slope
 
     def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
@@ -64,10 +66,11 @@ class TwinDrafter(DraftModel):
         copies = {row: replace(row, slot=row.slot.fork(), lossy=False) for row in rows if row.room(block_size)}
         for row, other in copies.items():
             other.state = row.state
-        return self.draft_ahead(rows, copies, block_size, helped=self.batch.size == 1)  # a batch is compute-bound
+        # A larger batch is compute-bound, so helpers do not pay.
+        return self.draft_ahead(rows, copies, block_size, helped=self.batch.size == 1)
 
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
-        # It is several times noisier on the start token, and a slip there wastes every later level.
+        # The twin is several times noisier on the start token, and an error there wastes every later level.
         able = (search for search in searches if search.row.slot.filled and not search.row.processors.calls_back)
         ahead = {search: other for search in able if (other := search_in_place(search, self.noise))}
         self.run_ahead(list(ahead.values()), depth, helped=self.batch.size == 1)
@@ -81,7 +84,7 @@ def twin_runner(verifier: ModelRunner) -> ModelRunner:
 
 
 class TwinHead(Head):
-    """The twin only guesses, so it takes no id but its best few to be possible."""
+    """The twin's head returns only its top k ids. Every other id is treated as impossible, which is safe in a draft."""
 
     steps_on_device = False
 
@@ -113,7 +116,7 @@ class TwinHead(Head):
 class HalfTwinDrafter(SmallerModelDrafter):
     """On a GPU: the same model in half precision on our kernels."""
 
-    min_probability, noise, helpers = 0.5, ROUNDING, ()  # a call of the verifier costs only a few of its steps
+    min_probability, noise, helpers = 0.5, ROUNDING, ()  # a verifier pass costs only a few of the twin's steps
 
     def token_cost(self, slope: float, beams: int) -> float:
         return 0.25 + 0.25 * beams * slope

@@ -13,7 +13,7 @@ from seqdraft.runtime.model.runner import ModelRunner
 from seqdraft.runtime.row import RowState, Source
 from seqdraft.runtime.text.tokenizer import Text
 
-# For a plain list. Two values, so that first tokens and later ones are calibrated apart.
+# The confidence for a plain list of ids. First tokens and later ones differ, so that they are calibrated apart.
 FIRST, LATER = 0.85, 0.96
 
 
@@ -79,7 +79,7 @@ class UserDrafter(BaseDrafter):
 
 
 def _as_draft(entry: Any, depth: int, most_nodes: int) -> Draft:
-    """Only what can be used is read: `depth` tokens of a chain, or the first `most_nodes` of a tree."""
+    """Read only the usable part of an answer: `depth` tokens of a chain, or the first `most_nodes` of a tree."""
     if not isinstance(entry, Draft):
         entry = Draft(tokens := list(islice(entry, depth)), ([FIRST] + [LATER] * len(tokens))[: len(tokens)])
     if len(entry.tokens) != len(entry.confidence):

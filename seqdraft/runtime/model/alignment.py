@@ -1,4 +1,4 @@
-"""Reading a text once more, to see where in its source the model looks for each token."""
+"""Running the decoder over a finished text again, to get the cross-attention from which words are timed."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from seqdraft.runtime.model.output import ModelOutput
 
 
 def attention_scores(model_output: ModelOutput, tokens: Ids) -> np.ndarray:
-    """For the source of this verdict's row. -> [alignment heads, tokens, source], before the softmax"""
+    """Cross-attention of `tokens` to the row's source. -> [alignment heads, tokens, source], before the softmax"""
     batch, row = model_output.batch, model_output.block.row
     graph, count = batch.graphs["align"], batch.engine.bucket("keys", len(tokens))
 

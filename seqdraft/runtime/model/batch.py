@@ -11,25 +11,28 @@ from seqdraft.bundle.graphs import aligned
 from seqdraft.engines.base import Engine
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.model.caches import INT, CacheField, Extent, Pool, Scratch, field_of, output_fields, source_fields
-from seqdraft.runtime.model.encoder import Encoder, Sources
+from seqdraft.runtime.model.encoder import Encoder, SourceEncoder
 from seqdraft.runtime.model.launch import Launcher
 from seqdraft.runtime.row import RowState
 
 BATCH_SIZE = 32  # the default limit on a call's rows, and on the rows of all calls together
-SETTLED = 12  # calls after a copy of the caches before another may narrow them: about what it takes to pay
-NARROWER = 0.75  # the share of an extent that rows must fit in for it to be narrowed
-USUAL_OUTPUT = 48  # tokens. An output is taken to be as long as its source, up to this; a wrong guess costs a copy
+# Narrowing the caches means copying them. A copy pays for itself in about this many forward passes, so the caches are
+# not narrowed again any sooner.
+PASSES_BEFORE_NARROWING = 12
+NARROWER = 0.75  # an axis of the caches is narrowed only if the rows need at most this share of it
+# An output is assumed to be as long as its source, up to this many tokens. A wrong guess costs a copy of the caches.
+USUAL_OUTPUT = 48
 UNLIMITED = 1 << 30
-SMALL_SHARE = 0.25  # a batch is small if its caches take at most this share of the most since memory was given back
-SMALL_ADMISSIONS = 8  # in a row, after which a CPU gives back the memory of larger batches
-WORTH_TRIMMING = 8 << 20  # bytes of caches
+SMALL_SHARE = 0.25  # a batch is small if its caches take at most this share of their peak size
+SMALL_ADMISSIONS = 8  # after this many admissions to small batches in a row, a CPU frees the memory of larger ones
+WORTH_TRIMMING = 8 << 20  # the smallest peak size of the caches, in bytes, that is worth freeing
 
 
 class DrafterCaches(NamedTuple):
     """The caches that some drafters need for each row, beside the model's own."""
 
-    fields: frozenset[CacheField]  # in the model's pool
-    batches: frozenset["Batch"]  # of smaller models
+    fields: frozenset[CacheField]  # the drafters' caches that lie in the model's own pool
+    batches: frozenset["Batch"]  # the batches of draft models, which have pools of their own
 
 
 NO_CACHES = DrafterCaches(frozenset(), frozenset())
@@ -45,33 +48,36 @@ class Batch:
         self.bucket = cache(engine.bucket)  # every step asks for the same few sizes
         self._fixed_capacity = bool(engine.limit("capacity"))
         self.rows: list[RowState] = []
-        self.size = 1  # the batch dimension of a call: the rows, padded to the engine's bucket
+        self.size = 1  # the batch dimension of a forward pass: the rows, padded to the engine's bucket
         self.source_lengths = np.zeros(0, INT)  # [size]
         self.max_source = min(capacity.source, engine.limit("source") or UNLIMITED)
         self.max_output = capacity.output
         self.max_block = min(capacity.block, (engine.limit("block") or UNLIMITED) - 1)
-        # The last place where a block can start. Only beams, which share a row, go past the length of an output.
+        # `last_start` is the last cache place where a block can start. Only beams, which share a row, fill more places
+        # than an output has tokens.
         fixed = engine.limit("capacity") or max_cache_bytes
         self.last_start = aligned(capacity.cache) - self.max_block - 1 if fixed else UNLIMITED
-        # A draft tree reorders keys, which changes attention's rounding. int8 can magnify that into another token.
+        # A draft tree reorders keys, which changes attention's rounding. In int8, quantisation can magnify that
+        # rounding into a different token.
         self.takes_trees = manifest.precision != "int8" or engine.keys_by_position
         self.scratch = Scratch(engine)
         self.launcher = Launcher(engine, self.scratch, "step")
-        self.aligner = Launcher(engine, self.scratch, "align")  # it runs while a step's arrays are still being read
+        # This launcher has buffers of its own, since alignment runs while a step's outputs are still being read.
+        self.aligner = Launcher(engine, self.scratch, "align")
         largest: dict[Extent, int] = {"source": aligned(self.max_source), "capacity": aligned(capacity.cache)}
         self.pool = Pool(engine, self.scratch, largest)
         graph = self.graphs["encoder"]
         self._own = output_fields(self.graphs["body" if "body" in self.graphs else "verify"])
         self.encoder = Encoder(graph, source_fields(graph) + self._own)
-        self.memory = field_of(graph, "memory")  # the encoder's output, for whoever asks to keep it
+        self.memory = field_of(graph, "memory")  # the encoder's output, which is kept only on request
         self.counting = np.arange(self.max_block + 1)
         self.max_cache_bytes, self.row_limit = max_cache_bytes, UNLIMITED
         self.check_fits(NO_CACHES)
         self._granted, self._affordable = NO_CACHES, self.rows_with(NO_CACHES)
-        self._calls = 0  # since the caches were last laid out
+        self._calls = 0  # the forward passes since the caches were last laid out
         self._peak_bytes = self._small_admissions = 0
         self.draft_models: list[Batch] = []  # the batches of other models that draft for this one
-        self._sources = Sources(engine, self.scratch, self.pool, self.memory)
+        self._sources = SourceEncoder(engine, self.scratch, self.pool, self.memory, manifest.architecture.source)
 
     @property
     def max_rows(self) -> int:
@@ -84,9 +90,10 @@ class Batch:
         extra: Sequence[Encoder] = (),
         upcoming: Iterable[RowState] = (),
     ) -> None:
-        """Free some rows' slots and give others theirs.
+        """Free the slots of the `leaving` rows, and encode the `joining` rows into slots.
 
-        `upcoming` are the rows that will join next, longest first. A few may be encoded ahead.
+        `extra` are the drafters' encoders. `upcoming` are the rows that will join next, longest first, of which a few
+        may be encoded ahead of time.
         """
         self._peak_bytes = max(self._peak_bytes, self.pool.bytes_for(len(self.rows)))  # outputs may have grown
         staying = [row for row in self.rows if row not in leaving]
@@ -110,31 +117,31 @@ class Batch:
                 self._trim_if_small(staying)
             self._sources.fill(joining, (self.encoder, *extra), upcoming)
         if joining or moves:
-            self.engine.synchronize()  # or this work would be timed as the next step's
+            self.engine.synchronize()  # otherwise the encoder's time would be counted as the next step's
 
     def reserve(self, places: int) -> int:
-        """Make room for that many places in every cache. Return how many of them attention is to read."""
+        """Make room for `places` tokens in every KV cache. Return the number of keys that attention must read."""
         self._calls += 1
         if places > self.pool.extents["capacity"]:
             self._resize("capacity", places, range(len(self.rows)))
         return self.keys(places)
 
     def keys(self, places: int) -> int:
-        """Only an engine with a fixed capacity reads less than the pool's view."""
+        """The keys that attention reads. Only an engine with a fixed capacity reads fewer than the pool's view has."""
         extent = self.pool.extents["capacity"]
         return min(self.bucket("keys", places), extent) if self._fixed_capacity else extent
 
     def shape(self) -> tuple[int, int, int]:
-        """All that the caches' tensors depend on."""
+        """The sizes that determine the shapes of the cache tensors: the batch, the source and the output."""
         extents = self.pool.extents
         return self.size, extents["source"], extents["capacity"]
 
     def reorder(self, row: RowState, start: int, places: Sequence[int]) -> bool:
-        """Move places of a row's own cache to `start` onwards. If that cannot be done, they must be read again."""
+        """Move some places of a row's KV cache to `start` onwards. If this returns False, recompute those places."""
         return self.pool.reorder(self._own, row.slot.index, start, places)
 
     def padded(self, values: list[int], filler: int = 0) -> list[int]:
-        """One value for each row -> [size]"""
+        """Pad a list with one value for each row to the batch dimension `size`."""
         return values + [filler] * (self.size - len(values))
 
     def clear(self) -> None:
@@ -145,7 +152,7 @@ class Batch:
         self.scratch.clear()
 
     def rows_with(self, caches: DrafterCaches) -> int:
-        """The most rows whose caches, and those of these drafters, stay within `max_cache_bytes`."""
+        """The most rows for which the model's caches and the drafters' `caches` stay within `max_cache_bytes`."""
         most = self.engine.limit("batch") or 1 << 16
         if self.max_cache_bytes is None:
             return most
@@ -181,7 +188,7 @@ class Batch:
         return True
 
     def revoke(self) -> None:
-        """Free every cache, the drafters' too, so that other drafters' can be granted. No row may be under way."""
+        """Free all caches, the drafters' too, to make room for other drafters' caches. No row may be under way."""
         for batch in (self, *self._granted.batches):
             batch.clear()
         self._granted, self._affordable = NO_CACHES, self.rows_with(NO_CACHES)
@@ -198,13 +205,13 @@ class Batch:
         usual = min(longest, USUAL_OUTPUT, self.pool.largest["capacity"])
         used = [row.slot.extent() for row in self.rows]
         needs: dict[Extent, int] = {"source": longest, "capacity": max(usual, *used)}
-        slack = NARROWER if self._calls >= SETTLED else 0
+        slack = NARROWER if self._calls >= PASSES_BEFORE_NARROWING else 0
         for axis, need in needs.items():
             if not live or not slack * self.pool.extents[axis] < need <= self.pool.extents[axis]:
                 self._resize(axis, need, live)
 
     def _trim_if_small(self, staying: Sequence[RowState]) -> None:
-        """Give back the memory that larger batches or longer sources touched, once they seem to be over."""
+        """Free the memory that larger batches or longer sources touched, once several admissions needed far less."""
         used = self.pool.bytes_for(len(self.rows))
         small = used <= SMALL_SHARE * self._peak_bytes and self._peak_bytes >= WORTH_TRIMMING
         self._small_admissions = self._small_admissions + 1 if small else 0
@@ -216,7 +223,7 @@ class Batch:
         self.scratch.clear()
         self.scratch.forget_views()
         self.engine.trim()
-        for other in self.draft_models:  # a draft model reads its rows again
+        for other in self.draft_models:  # a draft model recomputes its rows' caches when it is next asked
             other.clear()
             other.scratch.forget_views()
             other.engine.trim()
@@ -231,7 +238,7 @@ class Batch:
 def _inherit_slots(
     leaving: Sequence[RowState], joining: Sequence[RowState], extra: Sequence[Encoder]
 ) -> list[RowState]:
-    """Give a row the slot of one that is leaving, where that already holds its window. Return those that got one."""
+    """Give a joining row the slot of a leaving row that has the same encoded audio. Return the rows that got one."""
     held = {row.source: row for row in leaving if row.slot.encoders and set(extra) <= set(row.slot.encoders)}
     reusing = []
     for row in joining if held else ():

@@ -12,16 +12,17 @@ from seqdraft.runtime.row import RowState
 
 
 class WantedOutputs(NamedTuple):
-    """The outputs that a search needs after each token. A call computes the union over its rows."""
+    """The outputs that a search needs after each token. A forward pass computes the union over its rows."""
 
     best: bool = False  # the best allowed id
-    confidence: bool = False  # and its log-probability among those allowed, and its lead over the next
-    ranked: bool = False  # the best few ids in order
-    logprobs: bool = False  # the same with the model's own log-probabilities, and that of the block's `target`
-    top_k: int = 0  # the same, to sample from this many
-    mass: bool = False  # with those lists: the probability of all that is allowed
+    confidence: bool = False  # the best id's log-probability among the allowed ids, and its margin over the second
+    ranked: bool = False  # the top few ids, in order
+    # The top ids with the model's own log-probabilities, and the log-probability of the block's `target`.
+    logprobs: bool = False
+    top_k: int = 0  # the top ids and their scores, to sample from this many
+    mass: bool = False  # beside the top ids, the total probability of all allowed ids
     beams: bool = False  # penalties apply to log-probabilities, and not to logits
-    logits: bool = False  # every score, before any rule, since the host applies them all
+    logits: bool = False  # all logits, unprocessed, since the host applies the logits processors
     no_speech: int = 0  # the probability of the token with this id
 
 
@@ -68,7 +69,7 @@ class Block:
         return range(node + 1)
 
     def outputs(self) -> Iterator[tuple[int, Ids]]:
-        """The nodes whose choices may be wanted and whose tokens the host knows, each with the output before it."""
+        """Each node that makes a choice and is not a placeholder, with the output that leads to that choice."""
         output = self.row.output
         for node in range(self.first_choice, self.known_nodes()):
             if node > self.first_choice:
@@ -80,11 +81,11 @@ class Block:
         following = self.tokens[node + 1] if node + 1 < known else 0
         return self.row.processors.forced.get(self.positions[node], following)
 
-    def mark(self, distances: np.ndarray) -> None:
-        """Correct `distances` [nodes, keys], which come as if the cache held one chain."""
+    def write_mask(self, distances: np.ndarray) -> None:
+        """Turn a causal `distances` [nodes, keys] into this block's attention mask and relative positions."""
 
     def write_parents(self, parents: np.ndarray) -> None:
-        """Correct `parents` [keys], which come as if the cache held one chain."""
+        """Turn the `parents` [keys] of a plain chain into the parents of this block's nodes."""
 
 
 class TreeBlock(Block):
@@ -121,8 +122,8 @@ class TreeBlock(Block):
                 known[node] = known[self.parents[node]] + self.tokens[node : node + 1]
         yield from known.items()
 
-    def mark(self, distances: np.ndarray) -> None:
-        mark_tree(distances, self.start, tree_layout(self.parents)[1])
+    def write_mask(self, distances: np.ndarray) -> None:
+        write_tree_mask(distances, self.start, tree_layout(self.parents)[1])
 
     def write_parents(self, parents: np.ndarray) -> None:
         parents[self.start : self.start + len(self.parents)] = [self.start + parent for parent in self.parents]
@@ -130,7 +131,7 @@ class TreeBlock(Block):
 
 @lru_cache(maxsize=256)
 def tree_layout(parents: Ids, ahead: int = 0) -> tuple[list[int], np.ndarray]:
-    """Each node's depth, and the distances [nodes, nodes] within the tree. A root's parent is -1."""
+    """Each node's depth, and the tree's attention mask [nodes, nodes] as `distances`. A root's parent is -1."""
     depths: list[int] = []
     seen = np.eye(len(parents), dtype=np.int32)
     for node, parent in enumerate(parents):
@@ -140,20 +141,23 @@ def tree_layout(parents: Ids, ahead: int = 0) -> tuple[list[int], np.ndarray]:
     return depths, seen * (np.subtract.outer(depths, depths) + 1 + ahead)
 
 
-def mark_tree(distances: np.ndarray, start: int, inner: np.ndarray) -> None:
-    """Write `inner` [..., queries, nodes] for the places from `start`, and hide all that lie after those."""
+def write_tree_mask(distances: np.ndarray, start: int, inner: np.ndarray) -> None:
+    """Write a tree's mask `inner` [..., queries, nodes] at the keys from `start`, and mask every later key."""
     count, end = inner.shape[-2], start + inner.shape[-1]
     distances[..., :count, start:end], distances[..., :count, end:] = inner, 0
 
 
 @lru_cache(maxsize=256)
 def chain_parents(keys: int) -> np.ndarray:
-    """[key]: the place before each place."""
+    """[key]: each cache place's parent in a plain chain, which is the place before it."""
     return np.arange(-1, keys - 1, dtype=np.int32)
 
 
 @lru_cache(maxsize=256)
 def chain_distances(keys: int, ahead: int = 0) -> np.ndarray:
-    """[position, key]: a causal mask and relative positions in one. 0 hides a key; else 1 + `ahead` + how far back."""
+    """[position, key]: the causal attention mask and the relative positions, in the one tensor that graphs take.
+
+    A masked key has 0. Any other key has 1 + `ahead` + its distance behind the query.
+    """
     ramp = np.concatenate([np.arange(keys + ahead, ahead, -1), np.zeros(keys - 1)]).astype(np.int32)
     return sliding_window_view(ramp, keys)[::-1]

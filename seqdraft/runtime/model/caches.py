@@ -35,7 +35,7 @@ def field_of(graph: Graph, name: str) -> CacheField:
 
 
 def source_fields(graph: Graph) -> tuple[CacheField, ...]:
-    """What a graph that reads each source leaves in its slot. The encoder's own output is kept only on request."""
+    """The caches that an encoder's graph writes, such as cross-attention keys. `memory` is kept only on request."""
     return tuple(field_of(graph, name) for name in graph.outputs if name != "memory")
 
 
@@ -50,7 +50,7 @@ class Scratch:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._buffers: dict[tuple[str, np.dtype], Tensor] = {}
-        self.views: dict[str, dict[Any, Any]] = {}  # each launcher's cache, whose arrays keep buffers' memory alive
+        self.views: dict[str, dict[Any, Any]] = {}  # each launcher's cached launches, whose arrays keep buffers alive
 
     def forget_views(self) -> None:
         for views in self.views.values():
@@ -60,7 +60,7 @@ class Scratch:
         return Tensor(self.whole(name, math.prod(shape), dtype).address, shape, dtype)
 
     def whole(self, name: str, size: int, dtype: np.dtype) -> Tensor:
-        """-> [at least `size`]"""
+        """The flat buffer of this name, grown to at least `size` elements."""
         if (buffer := self._buffers.get((name, dtype))) is None or buffer.shape[0] < size:
             if buffer is not None:
                 self._engine.free(self._buffers.pop((name, dtype)))
@@ -73,10 +73,10 @@ class Scratch:
 
 
 class Pool:
-    """Caches, allocated at their largest and viewed at the extent that the rows in them need.
+    """The KV caches, allocated at their largest size and viewed at the extent that the current rows need.
 
-    A view is a contiguous start of its buffer, so graphs never read unused width. Changing an extent
-    lays the live rows out again; an ordinary step copies nothing.
+    A view is a contiguous start of its buffer, so graphs never read unused width. Changing an extent copies the live
+    rows into the new layout. An ordinary step copies nothing.
     """
 
     def __init__(self, engine: Engine, scratch: Scratch, largest: dict[Extent, int]) -> None:
@@ -90,7 +90,7 @@ class Pool:
         return sum(math.prod(field.shape(1, self.largest)) * field.dtype.itemsize for field in fields)
 
     def bytes_for(self, rows: int) -> int:
-        """What that many rows take at the present extents."""
+        """The bytes that the caches of this many rows take at the present extents."""
         return sum(math.prod(field.shape(rows, self.extents)) * field.dtype.itemsize for field in self._buffers)
 
     def shrink(self, slots: int, live: Sequence[int]) -> None:
@@ -117,11 +117,12 @@ class Pool:
         if extent == self.extents[axis]:
             return
         same, copies = [(slot, slot) for slot in live], []
-        # A lone first row without heads lies in the same place at every extent.
+        # A cache with one head and only its first slot live has the same layout at every extent, and needs no copy.
         if moving := [field for field in fields if live and (max(live) or field.heads > 1)]:
             shapes = {field: (max(live) + 1, field.heads, extent, field.dim) for field in moving}
             most = max(map(math.prod, shapes.values()))
-            for field, shape in shapes.items():  # a spare for each type, since what it held lands in the padding
+            # Each type has its own spare buffer, since the spare's old contents land in the padding.
+            for field, shape in shapes.items():
                 spare = self._scratch.whole("pool.spare", most, field.dtype).view(*shape)
                 copies += row_copies(self.view(field), spare, same)
                 copies += row_copies(spare, self._buffers[field].view(*shape), same)
@@ -134,7 +135,7 @@ class Pool:
         self.copy([copy for view in views for copy in row_copies(view, view, moves)])
 
     def reorder(self, fields: Iterable[CacheField], slot: int, start: int, places: Sequence[int]) -> bool:
-        """Move these places of one slot to `start` onwards, if the host can reach them. Return whether it could."""
+        """Move some places of one slot to `start` onwards. Return False if the host cannot reach the caches."""
         index = np.array(places)
         for field in fields:
             if (array := self._engine.view(self.view(field))) is None:

@@ -1,4 +1,4 @@
-"""The tensors of one call of a decoder: their shapes, the operations on them, and writing the blocks into them."""
+"""The tensors of one forward pass of a decoder: their shapes, the operations on them, and writing their inputs."""
 
 import struct
 from collections.abc import Sequence
@@ -18,17 +18,17 @@ PER_STEP = ("starts", "positions", "distances")  # the inputs that the host writ
 
 
 class BatchShape(NamedTuple):
-    """All that the shapes of a call's tensors depend on."""
+    """Everything that the shapes of a forward pass's tensors depend on."""
 
     caches: tuple[int, int, int]  # the batch, and the extents of the sources and the outputs
-    width: int  # of the longest block, padded
+    width: int  # the length of the longest block, padded to a bucket
     keys: int
     nodes: tuple[int, int]  # [1, all rows' tokens end to end] if they are `packed`, or else [batch, width]
     steps: int
     packed: bool
 
     def sizes(self) -> dict[str, int]:
-        """Of the decoder's own dimensions. The heads know only the nodes."""
+        """The sizes of the decoder graph's named dimensions. The heads' graphs see only `nodes`."""
         return {"batch": self.caches[0], "block": self.width, "keys": self.keys, "nodes": self.nodes[1]}
 
 
@@ -50,7 +50,8 @@ def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> 
         lengths.append(length := len(block.tokens))
         if length > longest:
             longest = length
-    width, tokens = batch.bucket("block", longest), []
+    width = batch.bucket("block", longest)
+    tokens: list[int] = []
     firsts: Sequence[int]
     if packed:
         for block in blocks:
@@ -100,7 +101,7 @@ def _write_mask(
 ) -> None:
     """An ONNX graph takes a dense attention mask, and positions."""
     (size, *_), width, keys, _, steps, packed = shape
-    if size == steps == 1 and type(blocks[0]) is Block:  # the usual call, for which slices are quicker
+    if size == steps == 1 and type(blocks[0]) is Block:  # the usual case, in which slices are quicker than indexing
         arrays["starts"][0] = start = blocks[0].start
         arrays["distances"][0] = chain_distances(keys)[start : start + width]
         positions = np.arange(start, start + width)[None]
@@ -113,24 +114,24 @@ def _write_mask(
 
 
 def _write_places(arrays: Arrays, batch: Batch, blocks: Sequence[Block], shape: BatchShape) -> np.ndarray:
-    """Each block's start, and the keys that each node sees. -> the nodes' positions"""
+    """Write each block's start and attention mask. -> the nodes' positions"""
     starts = np.array(batch.padded([block.start for block in blocks]))
     arrays["starts"][:] = starts = starts if shape.steps == 1 else starts + batch.counting[: shape.steps, None]
     positions: np.ndarray = starts[..., None] + batch.counting[: shape.width]
     trees = [(index, block) for index, block in enumerate(blocks) if type(block) is not Block]
     for index, tree in trees:
         own = tree.positions
-        positions[index], positions[index, : len(own)] = own[0], own  # any place that exists will do for padding
+        positions[index], positions[index, : len(own)] = own[0], own  # padding may have any valid position
     arrays["distances"][:] = chain_distances(shape.keys)[positions]
     for index, tree in trees:
-        tree.mark(arrays["distances"][index])
+        tree.write_mask(arrays["distances"][index])
     return positions
 
 
 def _pack(
     arrays: Arrays, lengths: list[int], firsts: Sequence[int], positions: np.ndarray, offsets: np.ndarray
 ) -> np.ndarray:
-    """Say where each row's tokens lie among all the nodes. -> the positions of the real ones"""
+    """Write where each row's tokens lie among the packed nodes. -> the positions of the nodes that are not padding"""
     if "counts" in arrays:
         arrays["counts"][:] = lengths
     if sum(lengths) == arrays["spread"].size:
@@ -145,14 +146,14 @@ def _pack(
 
 
 class HiddenStates:
-    """The decoder's output at each node of its latest call, which trained drafters read before the next."""
+    """The decoder's hidden state at each node of its latest forward pass, for trained drafters to read."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch, self._width = batch, batch.bundle.manifest.architecture.width
         self._buffer: Tensor | None = None
 
     def tensor(self) -> Tensor:
-        """-> [the most nodes of a call, width]"""
+        """-> [the most nodes of a forward pass, width]"""
         batch, old = self._batch, self._buffer
         nodes = batch.pool.slots * (batch.max_block + 1)
         if old is None or old.shape[0] < nodes:
@@ -165,9 +166,10 @@ class HiddenStates:
 
 
 def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCall, guesses: int) -> Binding:
-    """Whatever a graph reads that no cache holds and no earlier graph makes comes from the host.
+    """The inputs, outputs and operations of a forward pass with this shape.
 
-    `guesses` counts the tokens that drafters leave on the device for each row, earlier in the launch.
+    The host supplies every graph input that is neither a cache nor an earlier graph's output. `guesses` counts the
+    tokens that drafters leave on the device for each row, earlier in the launch.
     """
     batch, steps, (size, *_) = head.batch, shape.steps, shape.caches
     graphs, fetched = head.chain(call)
@@ -189,7 +191,7 @@ def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCal
         if step:
             _carry_over(earlier[-1], tensors)
         for name, spec in made.items():
-            # The state of the timestamp rules is read while the next is written, so it has two places in turn.
+            # A step reads one state of the timestamp rules while it writes the next, so two buffers alternate.
             tensors[name] = batch.scratch.get(f"{name}.{step % 2 * (name == 'next_timestamps')}", *spec)
         tensors["hidden"] = states.tensor().rows(step * size, size).view(*hidden.shape)
         return listed + [Run.of(graph, tensors | batch.pool.tensors(size)) for graph in graphs]
@@ -198,7 +200,7 @@ def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCal
 
 
 def _carry_over(last: Tensors, tensors: Tensors) -> None:
-    """Give a later step what the last one chose, and the edits that hold whatever that was."""
+    """Feed a later step of a launch the previous step's tokens, and the edits that hold after any token."""
     tensors["tokens"] = last["ruled_ids" if "ruled_ids" in last else "ids"]
     tensors |= {name: tensors[f"later_{name}"] for name in EDITS if name in tensors}
     if "next_timestamps" in last:

@@ -6,45 +6,48 @@ from itertools import islice
 from typing import NamedTuple
 
 from seqdraft.bundle.graphs import Graph
+from seqdraft.bundle.manifest import Audio, Tokens
 from seqdraft.engines.base import Engine, Operation, Run, row_copies
 from seqdraft.runtime.model.caches import FLOAT, INT, CacheField, Pool, Scratch
 from seqdraft.runtime.model.launch import Binding, Launcher, LaunchPart, Spec, Tensors
 from seqdraft.runtime.row import Features, RowState
 
-# A refilled slot brings one short source, too little work for a read of the encoder's weights.
-# So waiting sources are encoded with it, up to this many tokens in all.
-AHEAD = 320
-WINDOWS = ("features", "encoded")  # the inputs that take a source's `Features`
-SIMILAR = 0.8  # the shortest source in a chunk, as a share of the longest
+# A refilled slot brings one short source, which is too little work to pay for reading the encoder's weights. So waiting
+# sources are encoded with that source, up to this many tokens in all.
+PREFETCH_TOKENS = 320
+MIN_LENGTH_RATIO = 0.8  # the shortest source in a chunk is at least this share of the longest
 
 
 class Encoder(NamedTuple):
     """A graph that runs once for each source, with the caches that its decoder uses.
 
-    It may read `source`, `source_lengths` and what the main encoder wrote. It writes each field that does not
-    lie along the output.
+    The graph may read `source`, `source_lengths` and the main encoder's outputs. It writes every field except the
+    self-attention caches.
     """
 
     graph: Graph
     fields: tuple[CacheField, ...]
 
 
-class Sources:
-    """Encodes a chunk of sources at a time, and holds its results until the next."""
+class SourceEncoder:
+    """Encodes a chunk of sources at a time, and holds the results until the next chunk is encoded."""
 
-    def __init__(self, engine: Engine, scratch: Scratch, pool: Pool, memory: CacheField) -> None:
+    def __init__(
+        self, engine: Engine, scratch: Scratch, pool: Pool, memory: CacheField, source: Tokens | Audio
+    ) -> None:
         """`memory` is the encoder's output."""
         self._engine, self._scratch, self._pool, self._memory = engine, scratch, pool, memory
+        self._reads_audio = isinstance(source, Audio)
         self._launcher = Launcher(engine, scratch, "source")
         self._encoders: Sequence[Encoder] = ()
         self._results: Tensors = {}
-        self._places: dict[RowState, int] = {}  # in the results
+        self._places: dict[RowState, int] = {}  # each encoded row's index in `_results`
 
     def fill(self, joining: Sequence[RowState], encoders: tuple[Encoder, ...], upcoming: Iterable[RowState]) -> None:
         """Give each row's slot its source, encoded in chunks of similar length."""
-        if names := [name for name in WINDOWS if name in encoders[0].graph.inputs]:
+        if self._reads_audio:
             for row in joining:
-                self._encode_audio(row, encoders, names[0])
+                self._encode_audio(row, encoders)
             return
         if encoders != self._encoders:
             self.forget()
@@ -53,7 +56,7 @@ class Sources:
             width = min(self._engine.bucket("source", len(rows[0].source)), self._pool.largest["source"])
             chunk = [row for row in rows[: max(1, self._engine.encoder_tokens // width)] if self._fits(row, width)]
             if len(chunk) == len(rows):
-                room = max(0, AHEAD // width - len(chunk))
+                room = max(0, PREFETCH_TOKENS // width - len(chunk))
                 chunk += [row for row in islice(upcoming, room) if self._fits(row, width)]
             self._encode(chunk, width, encoders)
             rows = self._copy(rows)
@@ -61,10 +64,12 @@ class Sources:
     def forget(self) -> None:
         self._places = {}
 
-    def _encode_audio(self, row: RowState, encoders: tuple[Encoder, ...], name: str) -> None:
-        """One window is work enough for a call, and its caches are large, so they are written straight to its slot."""
-        if not isinstance(row.source, Features):  # a warm-up's row, for which whatever is in the slot will do
+    def _encode_audio(self, row: RowState, encoders: tuple[Encoder, ...]) -> None:
+        """Encode one window of audio straight into its slot. A window is enough work alone, and too large to copy."""
+        if not isinstance(row.source, Features):  # a warm-up row needs no real contents in its slot
             return
+        # A draft model that shares the verifier's encoder only projects that encoder's output.
+        name = "encoded" if encoders[0].graph.role == "project" else "features"
         width, values = self._pool.extents["source"], row.source.values
         shape = (1, width if name == "encoded" else len(values), values.shape[1])
 
@@ -82,7 +87,7 @@ class Sources:
         row.slot.encoders = encoders
 
     def _fits(self, row: RowState, width: int) -> bool:
-        return len(row.source) <= width and self._engine.bucket("source", len(row.source)) >= SIMILAR * width
+        return len(row.source) <= width and self._engine.bucket("source", len(row.source)) >= MIN_LENGTH_RATIO * width
 
     def _encode(self, chunk: Sequence[RowState], width: int, encoders: tuple[Encoder, ...]) -> None:
         shape = self._engine.bucket("batch", len(chunk)), width
@@ -107,7 +112,7 @@ class Sources:
         return Binding({"source": Spec(shape, INT), "source_lengths": Spec((count,), INT)}, {}, operations)
 
     def _copy(self, rows: Sequence[RowState]) -> list[RowState]:
-        """Fill the slots of the rows that are among the results. Return the others."""
+        """Copy the rows that have been encoded into their slots. Return the rows that have not."""
         others = [row for row in rows if row not in self._places]
         if moves := [(self._places.pop(row), row.slot.index) for row in rows if row in self._places]:
             ends = ((self._results[field.name], self._pool.view(field)) for field in _written(self._encoders))

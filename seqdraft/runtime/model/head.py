@@ -1,4 +1,4 @@
-"""What follows the decoder's layers, on the device: the LM head, logit edits, and the argmax or top-k."""
+"""What follows the decoder's layers on the device: the LM head, logit edits, and the argmax or top-k."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,7 +16,7 @@ from seqdraft.runtime.processors.edits import LogitEdits
 
 EDITS = ("edit_ids", "edit_penalties", "edit_biases")
 
-Listed = list[tuple[int, LogitEdits]]  # by node, counted across rows
+Listed = list[tuple[int, LogitEdits]]  # the edits at each node that has any, with nodes counted across rows
 
 
 class NotFinite(SeqdraftError):
@@ -24,17 +24,17 @@ class NotFinite(SeqdraftError):
 
 
 class HeadCall(NamedTuple):
-    """What the rows of one call need together."""
+    """What the head must compute in one forward pass, for all the rows together."""
 
     wanted: WantedOutputs
-    edits: int  # the longest list of edits that goes to the device, padded; 0 for none
+    edits: int  # the padded length of the longest list of edits for the device, or 0 if there are none
     listed: Listed
 
 
 class Head:
-    """The whole vocabulary's scores, and small graphs that read them on the device."""
+    """The LM head over the whole vocabulary, and the small graphs that reduce its logits on the device."""
 
-    steps_on_device = True  # its choice can be the next step's token with no return to the host
+    steps_on_device = True  # the chosen id can be the next step's token with no return to the host
 
     def __init__(self, batch: Batch, *graphs: Graph) -> None:
         """`graphs` together have the verify graph's inputs and outputs."""
@@ -87,7 +87,8 @@ class Head:
             return
         _write_edits([arrays[name] for name in EDITS], call.listed)
         if "later_edit_ids" in arrays:
-            # A row that chooses has a list at least as long as these, so they fit.
+            # Every row that makes a choice has a first list that includes its constant edits, so the constant edits
+            # fit.
             choosing = [(row, block) for row, block in enumerate(blocks) if block.first_choice < len(block.tokens)]
             constant_edits = [(row, edits) for row, block in choosing if (edits := block.row.processors.constant_edits)]
             _write_edits([arrays[f"later_{name}"] for name in EDITS], constant_edits)
@@ -97,17 +98,20 @@ class Head:
             _write_timestamps(arrays["timestamps"].reshape(-1, len(NO_TIMESTAMPS)), blocks, firsts)
 
     def read(self, outputs: Arrays, call: HeadCall, nodes: int, hidden: Tensor) -> list[int]:
-        """`outputs` are by node, and only the first `nodes` are real. -> the best allowed id after each"""
+        """-> the best allowed id after each node.
+
+        `outputs` are by node, and all after the first `nodes` are padding.
+        """
         self.check(outputs["not_finite"][:nodes])
         return outputs["ruled_ids" if "ruled_ids" in outputs else "ids"].tolist()
 
     def logits(self, node: int, tensors: Tensors) -> np.ndarray:
-        """[vocabulary], at one node of the latest call."""
+        """[vocabulary], at one node of the latest forward pass."""
         logits = tensors["logits"]
         return self.batch.engine.download(logits.view(node + 1, logits.shape[2]).rows(node, 1))[0]
 
     def check(self, not_finite: np.ndarray) -> None:
-        if b"\1" in not_finite.tobytes():  # quicker than `any` on so few
+        if b"\1" in not_finite.tobytes():  # this is quicker than `any` on a small array
             raise NotFinite(
                 f"The model's scores are not finite in {self.batch.bundle.manifest.precision}, so no text "
                 "was made. In fp16, activations have probably overflowed: use bf16 or fp32. Otherwise the "
@@ -129,7 +133,7 @@ def _edits_by_node(block: Block, first: int) -> Listed:
 
 
 def _write_edits(arrays: Sequence[np.ndarray], listed: Listed) -> None:
-    """Two edits of one id would overwrite each other, so each list is padded with its last."""
+    """Two different edits of one id would race, so each node's list is padded by repeating its last edit."""
     ids, penalties, biases = (array.reshape(-1, array.shape[2]) for array in arrays)
     ids[:], penalties[:], biases[:] = 0, 1, 0
     most = ids.shape[1]
@@ -159,7 +163,7 @@ def _write_wants(arrays: Arrays, blocks: Sequence[Block], firsts: Sequence[int])
 
 
 def _write_timestamps(states: np.ndarray, blocks: Sequence[Block], firsts: Sequence[int]) -> None:
-    """A token that a drafter has yet to make is taken for text."""
+    """Write each node's state of the timestamp rules. A placeholder is assumed to be text, and not a timestamp."""
     states[:] = NO_TIMESTAMPS
     for block, first in zip(blocks, firsts, strict=True):
         if (processors := block.row.processors).renormalizes and not block.wanted.logits:

@@ -10,8 +10,8 @@ from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import BYTE, Engine, Operation, Tensor
 from seqdraft.runtime.model.caches import Scratch
 
-INPUT_ALIGNMENT = 256  # bytes, for every tensor that TensorRT binds
-REMEMBERED = 2048  # launches. A CPU does not pad to buckets, so there is no bound on their shapes
+INPUT_ALIGNMENT = 256  # the alignment in bytes that TensorRT needs for every tensor
+REMEMBERED = 2048  # the most launches in the cache. A CPU does not pad to buckets, so its shapes have no bound.
 
 Arrays = dict[str, np.ndarray]
 Tensors = dict[str, Tensor]
@@ -23,10 +23,11 @@ class Spec(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """What the host writes and reads, and a step's operations, given its tensors, all earlier steps' and its index.
+    """The tensors that the host writes and reads, and a function that lists each step's operations.
 
-    Several `steps` run with no return to the host, and each takes its tokens from the earlier ones' outputs. Every step
-    has its own outputs and `per_step` inputs, which the host sees as arrays with one more axis in front.
+    `operations` is given the step's tensors, the tensors of all earlier steps, and the step's index. Several `steps`
+    run with no return to the host, and each takes its tokens from the outputs of earlier steps. Every step has its own
+    outputs and `per_step` inputs, which the host sees as arrays with one more axis in front.
     """
 
     inputs: Mapping[str, Spec]
@@ -39,21 +40,21 @@ class Binding(NamedTuple):
 class LaunchPart(NamedTuple):
     """One model's share of a launch. A drafter's part can go before the verifier's."""
 
-    key: Hashable  # for the cache of launches: all that its binding depends on, except buffers' addresses
+    key: Hashable  # everything that the binding depends on, except the addresses of buffers
     bind: Callable[[], Binding]
 
 
 class Launch(NamedTuple):
-    """Write the inputs' `arrays`, `run`, and read the outputs'. They last until the launcher's next launch."""
+    """Write the inputs in `arrays`, call `run`, and read the outputs, which last until the launcher's next launch."""
 
     arrays: list[Arrays]  # by part
-    tensors: Tensors  # of the last step
+    tensors: Tensors  # the tensors of the last step
     run: Callable[[], None]
     by_node: Arrays  # a decoder's fetched outputs, each viewed as [nodes of all rows, ...]
 
 
 def specs_of(graph: Graph, sizes: Mapping[str, int], names: Sequence[str]) -> dict[str, Spec]:
-    """Of those of these names that the graph has."""
+    """The shape and type of each tensor in `names` that the graph has."""
     signature = graph.signature
     return {name: Spec(signature[name].shape(sizes), signature[name].dtype) for name in names if name in signature}
 
@@ -87,7 +88,7 @@ class Launcher:
                 for step, own in enumerate(steps):
                     operations += binding.operations(own, earlier, step)
                     earlier.append(own)
-            if self._frees == self._engine.frees:  # or else a buffer grew after its address had been taken
+            if self._frees == self._engine.frees:  # otherwise a buffer grew after its address was taken, so bind again
                 run = self._engine.prepare(operations, send, receive)
                 by_node = {name: _merge_first_axes(arrays[-1][name]) for name in bindings[-1].outputs}
                 launch = self._launches[key] = Launch(arrays, earlier[-1], run, by_node)

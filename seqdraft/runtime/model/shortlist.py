@@ -14,7 +14,7 @@ from seqdraft.runtime.model.launch import Arrays, Binding, Launcher, LaunchPart,
 
 
 def verifier_head(batch: Batch) -> Head:
-    """For the user's own model, in whichever form the bundle has for the engine."""
+    """The fastest head for the user's own model that the bundle and the engine allow."""
     graphs, architecture = batch.graphs, batch.bundle.manifest.architecture
     if "shortlist" in graphs and architecture.decoder.vocab_size * architecture.width > batch.engine.small_head:
         return ShortlistHead(batch, graphs["body"], graphs["head"])
@@ -22,7 +22,7 @@ def verifier_head(batch: Batch) -> Head:
 
 
 class ShortlistHead(Head):
-    """The fp32 head decides wherever the bound does not, and serves the calls that want probabilities."""
+    """The fp32 head runs wherever the error bound proves nothing, and for the passes that need probabilities."""
 
     steps_on_device = False
 
@@ -32,7 +32,7 @@ class ShortlistHead(Head):
 
     def load(self) -> None:
         super().load()
-        if not self.batch.bundle.manifest.architecture.audio:  # speech nearly always wants probabilities
+        if not self.batch.bundle.manifest.architecture.source.timestamps:  # the timestamp rules need all logits
             self.batch.engine.load(self.batch.graphs["shortlist"])
 
     def edits_on_host(self, wanted: WantedOutputs) -> bool:
@@ -51,7 +51,7 @@ class ShortlistHead(Head):
         for node, edits in call.listed:
             if edits.may_raise():
                 proved[node] = False
-            elif edits.touches(ids[node]):  # no id outside the list can pass the last score in it
+            elif edits.touches(ids[node]):  # no id outside the shortlist can score more than the shortlist's last id
                 order, edited = edits.rerank(ranked[node].tolist(), scores[node])
                 ids[node], proved[node] = int(ranked[node, order[0]]), edited[0] > scores[node, -1]
         if not all(proved):
@@ -70,7 +70,7 @@ class ShortlistHead(Head):
         return self._full_precision([node], tensors["hidden"])["logits"][0, 0].copy()
 
     def _full_precision(self, nodes: Sequence[int], hidden: Tensor) -> Arrays:
-        """The fp32 head's outputs at some nodes of the latest call, each [1, nodes, ...]."""
+        """The fp32 head's outputs at some nodes of the latest forward pass, each [1, nodes, ...]."""
         (arrays,), _, run, _ = self._launcher.get(LaunchPart(len(nodes), partial(self._bind, len(nodes))))
         arrays["hidden"][0] = self.batch.engine.download(hidden.view(nodes[-1] + 1, hidden.shape[-1]))[nodes]
         run()

@@ -1,1 +1,1 @@
-"""What the settings allow at each position of an output."""
+"""Logits processors and stopping criteria: what the settings allow at each position of an output."""

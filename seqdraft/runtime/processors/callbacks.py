@@ -9,10 +9,10 @@ import numpy as np
 from seqdraft.errors import Option, OptionError
 from seqdraft.runtime.ids import Ids
 
-# Sees the model's own scores [vocabulary] after an output of the input with this index.
+# An observer is given an input's index, an output so far, and the model's logits [vocabulary] after that output.
 Observer = Callable[[int, Ids, np.ndarray], None]
 
-# In transformers, a processor of its own that the caller passes takes the place of the one that these would make.
+# As in transformers, a built-in processor that the caller passes replaces the one that its setting would make.
 REPLACES = {
     "RepetitionPenaltyLogitsProcessor": "repetition_penalty",
     "EncoderRepetitionPenaltyLogitsProcessor": "encoder_repetition_penalty",
@@ -31,7 +31,7 @@ REPLACES = {
 
 
 class Callbacks:
-    """One call's. An exception in them goes to `fail`, since raising it would fail every call in the step."""
+    """One call's callbacks. Their exceptions go to `fail`, since raising would fail every call in the step."""
 
     def __init__(
         self, options: Mapping[str, Any], fail: Callable[[Exception], None], observer: Observer | None = None
@@ -47,12 +47,12 @@ class Callbacks:
         return bool(self.processors) or self.allow is not None or self.observer is not None
 
     def replaced(self) -> dict[str, None]:
-        """The settings to turn off."""
+        """The settings to turn off, because one of the caller's processors replaces them."""
         names = (type(each).__name__ for each in self.processors if _wants_tensors(each))
         return {REPLACES[name]: None for name in names if name in REPLACES}
 
     def mask(self, index: int, read: Ids, size: int) -> np.ndarray:
-        """-> [size]: 0 for the tokens that may follow those `read`, and -inf for the rest"""
+        """-> [size]: 0 for the tokens that may follow the decoder's input `read`, and -inf for the rest"""
         mask = np.full(size, -np.inf, np.float32)
         try:
             assert self.allow is not None
@@ -99,6 +99,6 @@ def _token_ids(answer: Any) -> np.ndarray | None:
 
 
 def _wants_tensors(processor: object) -> bool:
-    """Whoever has one of transformers' processors has imported it, and torch with it."""
+    """Whether a processor is one of transformers'. A caller who has one has already imported transformers and torch."""
     module = sys.modules.get("transformers.generation.logits_process")
     return module is not None and isinstance(processor, module.LogitsProcessor | module.LogitsProcessorList)

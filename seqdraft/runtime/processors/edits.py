@@ -7,10 +7,13 @@ import numpy as np
 
 
 class LogitEdits(NamedTuple):
-    """A changed score is `score + bias`, then times the penalty if that is negative, or else divided by it."""
+    """The logit edits at one position.
+
+    A changed logit is `logit + bias`, which is then multiplied by the penalty if negative, and otherwise divided by it.
+    """
 
     banned: Collection[int]
-    changed: Mapping[int, tuple[float, float]]  # id -> its bias and its penalty; none is banned
+    changed: Mapping[int, tuple[float, float]]  # id -> its bias and its penalty. No id is also in `banned`.
 
     def may_raise(self) -> bool:
         """Whether any score may rise."""
@@ -20,7 +23,7 @@ class LogitEdits(NamedTuple):
         return token in self.banned or token in self.changed
 
     def apply(self, scores: np.ndarray) -> None:
-        """In place, to `scores` [vocabulary]."""
+        """Apply the edits in place to `scores` [vocabulary]."""
         if self.changed:
             biases, penalties = np.array(list(self.changed.values()), scores.dtype).T
             shifted = scores[ids := list(self.changed)] + biases
@@ -28,7 +31,7 @@ class LogitEdits(NamedTuple):
         scores[list(self.banned)] = -np.inf
 
     def rerank(self, ids: Sequence[int], scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Apply them to the `scores` of a few `ids`. -> their new order, and the new scores in that order"""
+        """Apply the edits to the `scores` of a few `ids`. -> the ids' new order, and the new scores in that order"""
         banned = [place for place, token in enumerate(ids) if token in self.banned]
         changed = {place: self.changed[token] for place, token in enumerate(ids) if token in self.changed}
         LogitEdits(banned, changed).apply(scores := scores.copy())

@@ -1,4 +1,4 @@
-"""What an output already contains, at a cost that does not grow with it."""
+"""The tokens and n-grams that an output already contains, at a cost that does not grow with its length."""
 
 import math
 
@@ -6,9 +6,10 @@ from seqdraft.runtime.ids import Ids
 
 
 class History:
-    """The tokens and n-grams of outputs that branch and go back, as drafts and beams do.
+    """An index of outputs that branch and roll back, as drafts and beams do.
 
-    They agree on all but their last few tokens. That trunk is indexed once, and only the rest is scanned.
+    Such outputs agree on all but their last few tokens. That common prefix, the trunk, is indexed once, and only the
+    rest is scanned.
     """
 
     def __init__(self, start: int, ngram: int) -> None:
@@ -43,9 +44,9 @@ class History:
         return found
 
     def _follow(self, output: Ids) -> int:
-        """Make the trunk a start of `output` that is not far behind it, and return its length."""
-        if not self._trunk <= output < self._beyond:  # a test for a prefix that copies nothing
-            self._lag *= 2  # branches part further back than was allowed for, so this happens only a few times
+        """Make the trunk a prefix of `output` that ends not far from the output's end. Return the trunk's length."""
+        if not self._trunk <= output < self._beyond:  # this tests for a prefix without copying
+            self._lag *= 2  # branches diverge further back than was allowed for. Doubling makes this rare.
             self._forget()
         if len(output) - (known := len(self._trunk)) > 2 * self._lag:
             self._trunk = trunk = output[: -self._lag]

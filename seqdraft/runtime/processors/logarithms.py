@@ -1,4 +1,4 @@
-"""Sums of probabilities that are given as scores, taken so that they cannot overflow."""
+"""Numerically stable log-softmax and log-sum-exp."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ def log_softmax(scores: np.ndarray) -> np.ndarray:
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def log_total(scores: np.ndarray) -> float:
+def logsumexp(scores: np.ndarray) -> float:
     """The logarithm of the sum of their exponentials."""
     best = float(scores.max(initial=-np.inf))
     return best if best == -np.inf else best + float(np.log(np.exp(scores - best).sum()))

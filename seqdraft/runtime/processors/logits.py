@@ -16,22 +16,22 @@ from seqdraft.runtime.processors.tables import TokenTables, followers
 from seqdraft.runtime.settings.groups import Settings
 from seqdraft.runtime.settings.options import as_tuple
 
-CHEAP_EDITS = 2048  # at one position: listing more for every token of a block is slower than fetching the scores
+CHEAP_EDITS = 2048  # Listing more edits than this for every node of a block is slower than fetching all the logits.
 
 
 class SharedProcessors(NamedTuple):
-    """What all the outputs of one call have in common."""
+    """The state that the logits processors of all the outputs of one call share."""
 
     tables: TokenTables
     stops: StopStrings | None = None
     deadline: float | None = None  # on the monotonic clock
     callbacks: Callbacks | None = None
-    most_edits: int | None = None  # that the engine takes at one position
+    most_edits: int | None = None  # the most edits that the engine takes at one position
     remote: bool = False  # the scores lie on a device, so fetching them all is slow
 
 
 class LogitsProcessors:
-    """transformers' logits processors, as facts that the host can work out before a block is verified."""
+    """transformers' logits processors for one output, as edits that the host can list before a block is verified."""
 
     # After a token that was made on the device, the next choice is made without edits. The choice is valid if no edit
     # would have changed it. With `renormalizes` the choice's probability matters too, so the device applies the
@@ -48,7 +48,7 @@ class LogitsProcessors:
         shared: SharedProcessors | None = None,
         index: int = 0,
     ) -> None:
-        """`prefix` is the forced start of the output, from whose end new tokens count. `index` is the input's."""
+        """`prefix` is the forced start of the output, and new tokens count from its end. `index` numbers the input."""
         lengths, constraints = settings.lengths, settings.constraints
         assert constraints.decoder_start_token_id is not None
         self._tables, self._stops, deadline, self._callbacks, most, _ = shared or SharedProcessors(
@@ -66,14 +66,14 @@ class LogitsProcessors:
         stated = lengths.min_new_tokens
         self._minimum = lengths.min_length - 1 if stated is None else len(prefix) + stated
 
-        # By place in the output. Later entries win, in the order of transformers' processors.
+        # The forced tokens by position in the output. Later entries win, in the order of transformers' processors.
         self._forcing = dict(enumerate(as_tuple(constraints.forced_bos_token_id)))
         listed = {place - 1: token for place, token in constraints.forced_decoder_ids}
         self._begin = max(len(prefix) or len(self._forcing), max(listed, default=-1) + 1)
         if last := as_tuple(constraints.forced_eos_token_id):
             self._forcing[self.limit - 1] = min(last)
         self._forcing |= {place: token for place, token in listed.items() if token is not None}
-        # A caller's processor comes last, and so may overrule any token but those of the prefix.
+        # A caller's processor comes last, and so may overrule any forced token except the prefix's.
         overruled = self._callbacks is not None and self._callbacks.processors
         self.forced: dict[int, int] = ({} if overruled else self._forcing) | dict(enumerate(prefix))
 
@@ -88,7 +88,7 @@ class LogitsProcessors:
         )
         self.edits_until = sys.maxsize if always_edits else self._minimum  # no score is edited from this position on
         self.calls_back = bool(self._callbacks)  # `process` runs the caller's code, which must see only real outputs
-        # Some rule needs every score, so `edits_after` cannot say it all, or not cheaply.
+        # Some processor needs all the logits, so `edits_after` cannot describe its effect, or not cheaply.
         self.on_host = bool(
             self._callbacks
             or constraints.exponential_decay_length_penalty
@@ -101,7 +101,7 @@ class LogitsProcessors:
         return index < self.edits_until
 
     def most_edits(self) -> int:
-        """No position has more tokens banned or penalised than this."""
+        """An upper bound on the tokens that are banned or penalised at one position."""
         constraints = self._constraints
         copied = max(map(len, self._copies.values()), default=0) + len(self._favoured)
         repeated = self.limit if constraints.no_repeat_ngram_size or self._penalty != 1 else 0
@@ -120,7 +120,7 @@ class LogitsProcessors:
         return LogitEdits(banned, changed) if banned or changed else None
 
     def process(self, output: Ids, scores: np.ndarray) -> np.ndarray:
-        """Every rule, in transformers' order, applied on the host to a copy of `scores` [vocabulary]."""
+        """Apply every logits processor on the host, in transformers' order, to a copy of `scores` [vocabulary]."""
         callbacks = self._callbacks
         if callbacks and callbacks.observer:
             callbacks.observer(self._index, output, scores)
@@ -132,7 +132,8 @@ class LogitsProcessors:
             scores[bad] = -np.inf
         if callbacks and callbacks.allow is not None:
             scores += (mask := callbacks.mask(self._index, (self.start, *output), len(scores)))
-            if not self._beams and scores.max() == -np.inf:  # the function then wins; a beam gives way to another
+            # If everything is banned, the caller's function wins. A beam is dropped instead.
+            if not self._beams and scores.max() == -np.inf:
                 scores[:] = mask
         if (forced := self._forcing.get(len(output))) is not None:
             scores[:], scores[forced] = -np.inf, 0
@@ -142,14 +143,14 @@ class LogitsProcessors:
         return callbacks.process((self.start, *output), scores) if callbacks and callbacks.processors else scores
 
     def apply_model_rules(self, output: Ids, scores: np.ndarray) -> None:
-        """Apply in place any rule that a kind of model has for itself."""
+        """Apply, in place, any logits processor that belongs to a kind of model, such as Whisper's timestamp rules."""
 
     def timestamps(self, output: Ids) -> tuple[int, ...]:
         """The state of Whisper's rules after `output`, for the device."""
         return NO_TIMESTAMPS
 
     def renormalize_on_device(self) -> None:
-        """Have the device weigh each choice among all that the rules allow."""
+        """Have the device compute each choice's log-probability among all the allowed tokens."""
         self.renormalizes, tables = True, self._tables
         biased = {token: (bias, 1.0) for token, bias in tables.bias.items() if token not in tables.always}
         self.constant_edits = LogitEdits(set(tables.always), biased) if tables.always or biased else None
@@ -164,7 +165,7 @@ class LogitsProcessors:
         return tokens, False
 
     def allowed(self, output: Ids, draft: Ids) -> Ids:
-        """A draft up to its first token that the settings rule out, since nothing after it can be kept."""
+        """A draft up to its first banned token, since no token after a banned one can be accepted."""
         for offset, token in enumerate(draft):
             if (index := len(output) + offset) in self.forced:
                 if token != self.forced[index]:
@@ -176,9 +177,9 @@ class LogitsProcessors:
         return draft
 
     def opening(self, drafting: bool) -> Ids:
-        """The forced tokens that an output can start with before any call, short of finishing it.
+        """The forced tokens that an output can start with before any forward pass, short of finishing the output.
 
-        Plain greedy decoding takes a step for the forced first token, as it does for every other.
+        Without drafting, the forced first token takes a step of its own, as every other token does.
         """
         ahead = drafting and not self._stops and not self._deadline
         tokens: list[int] = []
@@ -208,7 +209,7 @@ class LogitsProcessors:
 
     @cached_property
     def _favoured(self) -> dict[int, tuple[float, float]]:
-        """The source's tokens, whose penalty is a reward."""
+        """The edits that `encoder_repetition_penalty` makes, which favour the source's tokens."""
         reward = self._constraints.encoder_repetition_penalty
         return dict.fromkeys(self._source, (0.0, 1 / reward)) if reward != 1 else {}
 
@@ -228,7 +229,7 @@ class LogitsProcessors:
         return self._constraints.begin_suppress_tokens if len(output) == self._begin else ()
 
     def _changes(self, output: Ids) -> dict[int, tuple[float, float]]:
-        """The biases that depend on the output so far, and the penalties. Two penalties are their product."""
+        """The biases that depend on the output so far, and the penalties. Two penalties on one token multiply."""
         seen, favoured = self._history.tokens(output) if self._penalty != 1 else set(), self._favoured
         changed = dict.fromkeys(seen, (0.0, self._penalty))
         if favoured:

@@ -8,11 +8,12 @@ from seqdraft.runtime.ids import Ids
 
 
 class StopStrings:
-    """transformers' rule: a stop string that ends within the newest token, special tokens spelt out."""
+    """transformers' stopping criterion: a stop string ends within the newest token, with special tokens spelt out."""
 
     def __init__(self, strings: Sequence[str], spell: Callable[[Ids], str]) -> None:
         self._strings, self._spell = strings, spell
-        # A token has at least one byte. The rest is for the first in a window, which loses its leading space.
+        # A token has at least one byte. The extra tokens are there because a window's first token loses its leading
+        # space.
         self.window = max(len(string.encode()) for string in strings) + 4
 
     def reached(self, window: Ids) -> bool:

@@ -1,4 +1,4 @@
-"""The part of the generation rules that is the same for every input of a call, built once."""
+"""The tables of banned and biased tokens, which are the same for every input of a call and so are built once."""
 
 import math
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ class TokenTables:
         biases = {word: min(bias, LARGEST_BIAS) for word, bias in constraints.sequence_bias}
         words = [word for word in constraints.bad_words_ids if len(word) > 1 or word[0] not in self.ends]
         words += [word for word, bias in biases.items() if bias == -math.inf]
-        # Each by the tokens that must come before it. Those under () apply everywhere.
+        # Bans and biases are keyed by the tokens that must come before. The entries under () apply everywhere.
         self.bans = followers(words)
         self.biases: dict[Ids, dict[int, float]] = {}
         for word, bias in biases.items():
@@ -34,13 +34,13 @@ class TokenTables:
 
     @cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """For the host: the ids that are always bad, suppressed and biased, and those biases."""
+        """As arrays for the host: the ids that are always banned, suppressed and biased, and the biases."""
         bad, suppressed, biased = (np.fromiter(ids, np.intp) for ids in (self._bad, self._suppressed, self.bias))
         return bad, suppressed, biased, np.fromiter(self.bias.values(), np.float32)
 
 
 def followers(words: Iterable[Ids]) -> dict[Ids, list[int]]:
-    """Each word's last token, by the tokens before it."""
+    """Map the tokens before each word's last token to the last tokens that follow them."""
     table: dict[Ids, list[int]] = {}
     for word in words:
         table.setdefault(word[:-1], []).append(word[-1])

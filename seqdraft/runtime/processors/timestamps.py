@@ -1,4 +1,4 @@
-"""Whisper's rules for the tokens that stand for times."""
+"""Whisper's timestamp rules, as a logits processor."""
 
 from typing import NamedTuple
 
@@ -6,17 +6,17 @@ import numpy as np
 
 from seqdraft.bundle.graphs import CLOSED, IN_TEXT, NEVER, OPENED, OPENING
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.processors.logarithms import log_total
+from seqdraft.runtime.processors.logarithms import logsumexp
 
 
 class Timestamps(NamedTuple):
     text: int  # every id below this is text
-    first: int  # the time 0. Later ids are later times, and the one before means "no timestamps"
-    latest_opening: int | None  # how many ticks into its window an output may start
-    end: int | None = None  # where fine-tuning has added words after the times, the first of them
+    first: int  # the id of time 0. Later ids are later times, and the id before means "no timestamps"
+    latest_opening: int | None  # the latest time, in ticks, at which a window's output may start
+    end: int | None = None  # the first id after the timestamps, where fine-tuning has added tokens there
 
     def state(self, written: Ids) -> tuple[int, ...]:
-        """After `written`, the tokens that follow the prompt. The graphs take it as it is."""
+        """The state that the graphs take as input, after `written`, which are the tokens that follow the prompt."""
         first, end = self.first, self.end or NEVER
         latest = next((token for token in reversed(written) if first <= token < end), first - 1)
         if not written:
@@ -29,7 +29,7 @@ class Timestamps(NamedTuple):
         return phase, latest, self.text, first, opening_end, end
 
     def apply(self, written: Ids, scores: np.ndarray) -> None:
-        """Ban in `scores` [vocabulary] what may not follow `written`."""
+        """Ban in `scores` [vocabulary] the tokens that may not follow `written`."""
         phase, latest, text, first, opening_end, end = self.state(written)
         words, times, added = scores[:first], scores[first:end], scores[end:]
         words[-1] = -np.inf
@@ -41,5 +41,5 @@ class Timestamps(NamedTuple):
             words[:text] = scores[first:latest] = added[:] = -np.inf
         else:
             times[:] = -np.inf
-        if log_total(times) > max(words.max(), added.max(initial=-np.inf)):
+        if logsumexp(times) > max(words.max(), added.max(initial=-np.inf)):
             words[:] = added[:] = -np.inf

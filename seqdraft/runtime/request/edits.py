@@ -1,4 +1,4 @@
-"""Results that were pickled with their edits name `Edit` by this module."""
+"""Results that were pickled with their edits refer to `Edit` in this module."""
 
 from seqdraft.runtime.text.edits import Edit
 

@@ -13,7 +13,7 @@ from seqdraft.runtime.text.tokenizer import Text
 
 Item = str | Sequence[int]  # a text, or its token ids
 INVISIBLE = re.compile(r"[\s\u200b-\u200f\u2060\ufeff]*")
-MAX_CHARACTERS = 10_000_000  # in one text. Tokenising takes about a hundred bytes of memory for each.
+MAX_CHARACTERS = 10_000_000  # the limit for one text. Tokenising takes about a hundred bytes of memory a character.
 
 
 class Tokenised(NamedTuple):
@@ -40,7 +40,7 @@ def listed(items: Any, name: str) -> tuple[list[Any], bool]:
 
 
 def sources_of(texts: Any, name: str, options: dict[str, Any]) -> tuple[list[Any], bool]:
-    """As `listed`, where a tokenizer's output may have been unpacked into `options`. It is taken out of them."""
+    """Like `listed`, but also takes a tokenizer's output that was unpacked into `options`, and removes it there."""
     ids, mask = options.pop("input_ids", None), options.pop("attention_mask", None)
     if ids is not None and texts is not None:
         raise OptionError(Option("input_ids"), " cannot be combined with ", Option(name), ". Give one of them.")
@@ -139,7 +139,7 @@ class Reader:
 
     def copy_of(self, item: Item, source: Tokenised, index: int) -> Ids:
         """The source as the output would spell it, without the task prefix and the special tokens."""
-        lead: Ids | None = ()  # the prefix's tokens. None where the text must be tokenised again without it
+        lead: Ids | None = ()  # the prefix's tokens, or None where the text must be tokenised again without the prefix
         if self.prefix and isinstance(item, str):
             lead = None if source.truncated else self._text.prefix_ids(self.prefix)
         start = len(self._before) if source.ids[: len(self._before)] == self._before else 0

@@ -12,7 +12,7 @@ NAMED = 5  # places listed in one warning
 
 
 def warn_once(settings: Settings, said: set[Notice]) -> None:
-    """Of the settings that have no effect."""
+    """Warn once about each setting that has no effect."""
     for notice in settings.ignored + settings.unapplied:
         if notice not in said:
             said.add(notice)
@@ -20,7 +20,7 @@ def warn_once(settings: Settings, said: set[Notice]) -> None:
 
 
 def lost_text(results: Sequence[Result], noun: str = "input", name: Callable[[int], str] = str) -> Iterator[str]:
-    """Name the results that unknown tokens took text from."""
+    """Warn about the results that lost text to unknown tokens."""
     for field, message in (
         ("lost_source", "The model could not read some characters of {}: its tokenizer lacks them."),
         ("lost_output", "The model wrote unknown tokens for {}, so the text lacks something there."),
@@ -35,6 +35,6 @@ def lost_text(results: Sequence[Result], noun: str = "input", name: Callable[[in
 
 
 def named_places(noun: str, names: Iterable[str], count: int) -> str:
-    """`names` are those of the first NAMED among `count`."""
+    """List some places by name. `names` has the first `NAMED` of the `count` places."""
     more = f" and {count - NAMED:,} more" if count > NAMED else ""
     return f"{noun}{'s' * (count > 1)} {', '.join(names)}{more}"

@@ -1,4 +1,4 @@
-"""What a call is whatever the model reads: its settings, its rules, its drafter and its share of the batch."""
+"""The parts of a call that text and speech share: its settings, logits processors, drafters and batch limits."""
 
 import time
 from abc import ABC, abstractmethod
@@ -16,12 +16,13 @@ from seqdraft.runtime.session import Session
 from seqdraft.runtime.settings.groups import Settings
 from seqdraft.runtime.settings.options import CALLBACKS, RUNNING, whole_number
 
-LOSSY_BLOCK = 8  # a relaxed rule's output depends on the block, so that is never left to the clock
+# The output of relaxed acceptance depends on the block size, so the size is then fixed and never adaptive.
+LOSSY_BLOCK = 8
 INSTEAD = {"text": "Use generate, or a Whisper model.", "speech": "Use transcribe, or another model."}
 
 
 class Request(ABC):
-    """Building one checks the options, before the loop does any work for the call. Any thread may do that."""
+    """Building a request checks the options, before the loop does any work for the call. Any thread may build one."""
 
     task: Task
 
@@ -39,7 +40,7 @@ class Request(ABC):
         callbacks = Callbacks(options, self._fail, observer)
         given = {name: value for name, value in options.items() if name not in (*RUNNING, *CALLBACKS)}
         if given.get("max_new_tokens") is None:
-            given.pop("max_new_tokens", None)  # not given, so the checkpoint's own stands
+            given.pop("max_new_tokens", None)  # None means not given, so the checkpoint's own limit applies
         self.settings = settings = self._read(given | callbacks.replaced())
         self.block_size = self._block_size()
         if (drafter := options.get("drafter", "auto")) == "none" and settings.acceptance.lossy:
@@ -72,10 +73,10 @@ class Request(ABC):
 
     @abstractmethod
     def _fail(self, error: Exception) -> None:
-        """The caller's own code has raised this."""
+        """Fail the call with an error that the caller's own code raised."""
 
     def _block_size(self) -> int | None:
-        """None leaves it to the speculator."""
+        """The fixed block size, or None to leave the length of drafts to the speculator."""
         most = self.session.batch.max_block
         if (block_size := whole_number("block_size", self.options.get("block_size"), 0)) and block_size > most:
             raise OptionError(

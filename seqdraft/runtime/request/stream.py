@@ -1,4 +1,4 @@
-"""Waiting for a request, from a thread or from asyncio: for all of it, or for one output as it is written."""
+"""Waiting for a request from a thread or from asyncio, either for its results or for its output piece by piece."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -11,7 +11,7 @@ from seqdraft.runtime.request.text import TextRequest
 from seqdraft.runtime.result import Result
 from seqdraft.runtime.scheduler import Job
 
-Collect = Callable[[], list[Result]]  # a finished request's results
+Collect = Callable[[], list[Result]]  # returns a finished request's results
 
 
 class Piece(str):
@@ -21,17 +21,17 @@ class Piece(str):
     logprobs: list[float] | None = None
 
 
-class Pieces:
+class PieceCutter:
     """Cuts one request's output into pieces of text, as it is written."""
 
     def __init__(self, request: TextRequest, collect: Collect) -> None:
         self.job, self.dispatcher, self._request = request.job, request.session.dispatcher, request
-        self._collect = collect  # it also keeps the Generator alive, which closes itself when it is dropped
+        self._collect = collect  # `collect` also keeps the Generator alive, which closes itself when it is dropped
         for name, group in (("num_beams", request.settings.beams), ("num_return_sequences", request.settings.report)):
             if getattr(group, name) > 1:
                 raise OptionError("stream cannot be combined with ", Option(name), ", which ranks whole outputs.")
         self.result: Result | None = None
-        self._search = next(iter(self.job.waiting), None)  # a blank text has none
+        self._search = next(iter(self.job.waiting), None)  # a blank text has no search
         self._seen = len(self._search.row.output) if self._search else 0
         self._characters = self._tokens = 0  # sent so far
 
@@ -71,7 +71,7 @@ class BaseStream:
     Closing a stream, or dropping it, frees its slot. `close` may be called from any thread.
     """
 
-    _pieces: Pieces | None = None  # once the call is prepared
+    _pieces: PieceCutter | None = None  # set once the call is prepared
     _closed = False
 
     @property
@@ -90,9 +90,9 @@ class BaseStream:
 class Stream(BaseStream, Iterator[Piece]):
     """The reader's thread does the work, so the output runs no further ahead than other calls take it."""
 
-    _pieces: Pieces
+    _pieces: PieceCutter
 
-    def __init__(self, pieces: Pieces) -> None:
+    def __init__(self, pieces: PieceCutter) -> None:
         self._pieces, self._started = pieces, False
 
     def __next__(self) -> Piece:
@@ -110,8 +110,8 @@ class Stream(BaseStream, Iterator[Piece]):
 class AsyncStream(BaseStream, AsyncIterator[Piece]):
     """The output is written in the background, so a slow reader gets longer pieces."""
 
-    def __init__(self, pieces: Pieces | Callable[[], Pieces]) -> None:
-        """A function is called at the first read, on a thread, since it may have to open a drafter."""
+    def __init__(self, pieces: PieceCutter | Callable[[], PieceCutter]) -> None:
+        """A function for `pieces` is called on a thread at the first read, since it may have to open a drafter."""
         self._prepared = pieces
 
     async def __anext__(self) -> Piece:
@@ -160,7 +160,7 @@ async def finished(dispatcher: Dispatcher, job: Job) -> None:
 
 
 def _watch(dispatcher: Dispatcher, job: Job, every_step: bool) -> asyncio.Event:
-    """Start a job in the background. The event is set when it is over, and after each of its steps if asked."""
+    """Start a job in the background. The event is set when the job is over, and after each step if `every_step`."""
     news, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def tell() -> None:

@@ -1,4 +1,4 @@
-"""One call to generate: its options and inputs turned into searches, and those into results."""
+"""One call to `generate`: from its options and inputs to searches, and from the searches to results."""
 
 import secrets
 from collections import Counter
@@ -23,7 +23,8 @@ from seqdraft.runtime.settings.groups import Settings
 from seqdraft.runtime.settings.options import NO_DECODING, READING, as_tuple, resolve
 from seqdraft.runtime.text.unknown_letters import Lacking
 
-MOST_LOGITS = 1 << 25  # in one call, unless batch_size asks for more: long blocks then come in smaller batches
+# The most logits in one forward pass, unless `batch_size` asks for more. Long blocks therefore run in smaller batches.
+MOST_LOGITS = 1 << 25
 
 
 class Input(NamedTuple):
@@ -31,7 +32,7 @@ class Input(NamedTuple):
     source: Tokenised
     searches: list[Search]  # none for a blank text
     lacking: Sequence[Lacking] = ()  # the source's letters that the vocabulary lacks
-    lacking_in_prefix: Sequence[Lacking] = ()  # and those of `target_prefix`
+    lacking_in_prefix: Sequence[Lacking] = ()  # the same for `target_prefix`
 
     @property
     def restorable(self) -> list[Lacking]:
@@ -130,7 +131,7 @@ class TextRequest(Request):
     def _lacking(self, item: Item | None, ids: Ids, *, target: bool) -> list[Lacking]:
         if not isinstance(item, str) or not (count := self.text.count_unknown(ids, target=target)):
             return []
-        return self.text.lacking(item, len(ids), target=target)[:count]  # `truncate` may have cut off the others
+        return self.text.lacking(item, len(ids), target=target)[:count]  # `truncate` may have cut off the later words
 
     def _result(self, given: Input, search: Search, hypothesis: Hypothesis) -> Result:
         text, used = self.text.restored(hypothesis.output, given.restorable)
@@ -153,7 +154,7 @@ class TextRequest(Request):
         )
 
     def _blank(self, given: Input) -> Result:
-        """The model would invent a sentence."""
+        """The result for a blank input, for which the model would invent a sentence."""
         return Result(
             text="",
             token_ids=[],

@@ -1,5 +1,5 @@
-"""Accepting tokens after verification: greedy decoding, sampling and beams, under the generation rules."""
+"""Accepting tokens after verification, in greedy decoding, sampling and beam search."""
 
 from seqdraft.runtime.result import Step
 
-__all__ = ["Step"]  # pickled results name it by this module
+__all__ = ["Step"]  # pickled results refer to `Step` in this module

@@ -1,4 +1,4 @@
-"""Acceptance rules: which of a draft's tokens are kept, and the one that the verifier adds."""
+"""Acceptance rules: which of a draft's tokens are accepted, and which token the verifier adds."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ Kept = tuple[Ids, Sequence[int]]  # the new tokens, and the node that chose each
 
 
 class GreedyAcceptance:
-    """Keep what greedy decoding would have written."""
+    """Accepts the tokens that greedy decoding would have written."""
 
     def keep(self, model_output: ModelOutput) -> Kept:
         block = model_output.block
@@ -27,7 +27,7 @@ class GreedyAcceptance:
         return tuple(ids[first:end]), range(first, end)
 
     def walk(self, model_output: ModelOutput) -> Kept:
-        """Follow the choices down the tree. Two branches may start alike, so several nodes can be reached."""
+        """Follow the choices down the tree. Two branches may start alike, so several nodes can be reached at once."""
         block, row = model_output.block, model_output.block.row
         output, reached, nodes = row.output, [block.first_choice], []
         while reached:
@@ -44,14 +44,14 @@ class GreedyAcceptance:
         return output[len(row.output) :], nodes
 
     def choose(self, model_output: ModelOutput, node: int, output: Ids) -> int:
-        """The token that follows `output`, which leads to this node."""
+        """The token to write after `output`, which is the path to `node`."""
         if model_output.block.wanted.logits:
             return int(model_output.block.row.processors.process(output, model_output.logits(node)).argmax())
         return model_output.ids[node]
 
 
 class RelaxedAcceptance(GreedyAcceptance):
-    """Also keep a token that any of the lossy rules allows. Drafts arrive as chains, free of banned tokens."""
+    """Also accepts a token that any of the lossy rules allows. Drafts arrive as chains, free of banned tokens."""
 
     keep = GreedyAcceptance.walk
 
@@ -68,7 +68,7 @@ class RelaxedAcceptance(GreedyAcceptance):
             return best
         if node - block.first_choice < rule.accept_min_block - 1:
             return token
-        # An end token is not on the scale, whichever ids it lies beside.
+        # The distance between ids stands for a distance between values, and an end token has no value.
         if abs(token - best) <= rule.accept_distance and processors.ends.isdisjoint((token, best)):
             return token
         if rule.accept_top == 1:
@@ -80,12 +80,13 @@ class RelaxedAcceptance(GreedyAcceptance):
         return token if near else best
 
     def _near_listed(self, model_output: ModelOutput, node: int, output: Ids, token: int) -> bool | None:
-        """Whether a token is among the best few, if the ids that came back with the verdict can tell."""
+        """Whether a token is within `accept_top` and the tolerance, or None if the fetched top ids cannot tell."""
         arrays, place, top = model_output.arrays, model_output.first + node, self._options.accept_top
         if "top_ids" in arrays:
             ids, scores = (arrays[name][place, :top].tolist() for name in ("top_ids", "top_scores"))
             listed = [(each, score, True) for each, score in zip(ids, scores, strict=True)]
-        else:  # the shortlist's, before any rule, and with a bound from where it proves nothing
+        # The shortlist's ids, before any edit. `proved` is false from the rank where its error bound proves nothing.
+        else:
             edits = model_output.block.row.processors.edits_after(output)
             if edits and edits.changed:
                 return None

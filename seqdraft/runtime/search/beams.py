@@ -1,7 +1,7 @@
-"""Beam search, with the results of transformers.
+"""Beam search, with the same results as transformers.
 
-What may follow a beam depends only on its tokens. So a call scores the beams and a tree of likely
-continuations, and the ordinary search then runs on the host until it needs a node that has no scores.
+What may follow a beam depends only on its tokens. So one forward pass scores the beams and a tree of likely
+continuations, and ordinary beam search then runs on the host until it needs a node that has no scores.
 """
 
 import math
@@ -28,16 +28,16 @@ FOR_BEAMS = WantedOutputs(logprobs=True, mass=True, beams=True)
 
 
 class Beam(NamedTuple):
-    total: float  # the sum of its tokens' scores
+    total: float  # the sum of the scores of the beam's tokens
     node: Node
-    lane: int  # which of `beam_rows` it is. Its first child inherits that, so a drafter's state carries over
+    lane: int  # the key of the beam's row in `lanes`. Its first child inherits the row, with the drafters' state.
 
 
-class Followers(NamedTuple):
+class Candidates(NamedTuple):
     """The best tokens after a node, in order."""
 
     ids: list[int]
-    scores: np.ndarray  # float32, after the rules
+    scores: np.ndarray  # float32, after the logits processors
     logprobs: list[float]
 
 
@@ -51,11 +51,11 @@ class BeamSearch(Search):
         node.output = row.output
         self.beams = [Beam(0.0, node, 0)]
         self.finished: list[Hypothesis] = []
-        self.margin = math.inf  # at the latest level, between the last beam that went on and the first that did not
-        # Enough that every beam goes on even if each offers every end token.
+        self.margin = math.inf  # at the latest level, the score gap between the last beam kept and the first dropped
+        # This many candidates fill all the beams even if every beam's candidates include every end token.
         self._count = options.num_beams * max(2, 1 + len(row.processors.ends))
         self.lanes: dict[int, RowState] = {}
-        self.passed: list[list[Ids]] = []  # the beams of each level that the latest verdict led through
+        self.passed: list[list[Ids]] = []  # the beams' outputs at each level that the latest step went through
 
     @property
     def level(self) -> int:
@@ -89,7 +89,7 @@ class BeamSearch(Search):
         return self.branches.block(batch, self.wanted, needed, sorted(drafted, key=lambda node: node.position), ())
 
     def takes_unchecked_tokens(self) -> bool:
-        """The host can apply edits to a node's list of candidates, but not to the total of all its scores."""
+        """The host can apply edits to a node's top candidates afterwards, but cannot correct the softmax's total."""
         processors = self.row.processors
         return self.wanted.logits or not (
             processors.renormalizes or (self.options.renormalize_logits and processors.may_edit(self.level))
@@ -100,14 +100,15 @@ class BeamSearch(Search):
         self._record(model_output)
         self.catch_up()
         if not self.hypotheses and self.row.slot.filled > (batch := model_output.batch).last_start:
-            self.make_room(batch)  # now, since others write or reserve past its end before its next block
+            # Compact now, since drafters write past the cache's end before the next block is built.
+            self.make_room(batch)
 
     def release(self) -> None:
         super().release()
         self.beams, self.passed, self.branches, self.lanes = [], [], Branches(self.row), {}
 
     def catch_up(self) -> None:
-        """Go on for as long as every beam has scores."""
+        """Advance level by level for as long as every beam has scores."""
         while not self.hypotheses and all(beam.node.scores is not None for beam in self.beams):
             self._next_level()
 
@@ -123,11 +124,11 @@ class BeamSearch(Search):
             )
             mass = arrays["mass"][nodes, None]
             scores = scores - np.log(np.where(mass > 0, mass, 1)) if self.options.renormalize_logits else scores.copy()
-            every = list(map(Followers, ids.tolist(), scores, logprobs.tolist()))
+            every = list(map(Candidates, ids.tolist(), scores, logprobs.tolist()))
         for index, (node, record) in enumerate(zip(block.nodes, every, strict=True)):
             if node.scores is not None or (
                 index >= model_output.known_nodes and node.output is None
-            ):  # it was read twice
+            ):  # the node is a duplicate
                 continue
             place = model_output.first + index
             if (
@@ -138,42 +139,43 @@ class BeamSearch(Search):
                 record = self._edited(edits, arrays, place)
             if (token := forced.get(node.position)) is not None:
                 value = float(log_softmax(np.asarray(record))[token] if on_host else arrays["target_logprobs"][place])
-                record = Followers([token], np.zeros(1, np.float32), [value])
+                record = Candidates([token], np.zeros(1, np.float32), [value])
                 if node.position < len(self.row.output):
                     node.child(token).logprob = value
             node.scores = record
-            if record is None and node.parent:  # if a beam comes this way, it is scored again with its edits
+            if record is None and node.parent:  # if a beam reaches this token, the token is scored again with its edits
                 del node.parent.children[node.token]
 
-    def _edited(self, edits: LogitEdits, arrays: Arrays, place: int) -> Followers | None:
-        """For a node that was scored without its edits. None if an id outside its candidates could now be wanted."""
+    def _edited(self, edits: LogitEdits, arrays: Arrays, place: int) -> Candidates | None:
+        """Apply edits to a node that was scored without them. None if an id outside its top ids could now be needed."""
         ids, scores = arrays["top_ids"][place], arrays["top_scores"][place]
         order, edited = edits.rerank(ids.tolist(), scores)
         best = order[: self._count]
         if edits.may_raise() or not edited[len(best) - 1] > scores[-1]:
             return None
-        return Followers(ids[best].tolist(), edited[: self._count], arrays["top_logprobs"][place, best].tolist())
+        return Candidates(ids[best].tolist(), edited[: self._count], arrays["top_logprobs"][place, best].tolist())
 
-    def _followers(self, node: Node) -> Followers:
-        if isinstance(node.scores, np.ndarray):  # the rules run on the host, and only for what is really reached
+    def _candidates(self, node: Node) -> Candidates:
+        # The logits processors run on the host, and only for nodes that a beam reaches.
+        if isinstance(node.scores, np.ndarray):
             logprobs = log_softmax(node.scores)
             scores = self.row.processors.process(node.output or (), logprobs)
             scores = log_softmax(scores) if self.options.renormalize_logits and scores.max() > -np.inf else scores
             best = np.argpartition(-scores, min(self._count, len(scores)) - 1)[: self._count]
             best = best[np.lexsort((best, -scores[best]))]
-            node.scores = Followers(best.tolist(), scores[best], logprobs[best].tolist())
-        followers: Followers = node.scores
-        return followers
+            node.scores = Candidates(best.tolist(), scores[best], logprobs[best].tolist())
+        candidates: Candidates = node.scores
+        return candidates
 
     def _next_level(self) -> None:
         width, processors, beams = self.options.num_beams, self.row.processors, self.beams
-        followers = [self._followers(beam.node) for beam in beams]
-        each = len(followers[0].ids)  # the beams are equally long, so a token is forced after all of them or none
+        candidates = [self._candidates(beam.node) for beam in beams]
+        each = len(candidates[0].ids)  # the beams are equally long, so a token is forced after all of them or none
         so_far = np.array([[beam.total] for beam in beams], np.float32)  # in float32, as transformers adds them
-        totals = np.array([entry.scores for entry in followers]) + so_far
+        totals = np.array([entry.scores for entry in candidates]) + so_far
         order = np.argsort(-totals, axis=None, kind="stable")[: self._count].tolist()
         flat = totals.reshape(-1).tolist()
-        # With few tokens allowed there are fewer beams. A banned token is taken only if there is no other way on.
+        # With few tokens allowed there are fewer beams. A banned token is taken only if no hypothesis exists otherwise.
         allowed = [index for index in order if flat[index] > -math.inf]
         running: list[Beam] = []
         self.margin = math.inf
@@ -182,8 +184,8 @@ class BeamSearch(Search):
                 self.margin = running[-1].total - flat[index]
                 break
             parent, place = divmod(index, each)
-            node = beams[parent].node.child(followers[parent].ids[place])
-            node.logprob = followers[parent].logprobs[place]
+            node = beams[parent].node.child(candidates[parent].ids[place])
+            node.logprob = candidates[parent].logprobs[place]
             if not processors.finished(node.output or ()):
                 running.append(Beam(flat[index], node, beams[parent].lane))
             elif rank < width:
@@ -196,7 +198,7 @@ class BeamSearch(Search):
         self.passed.append([beam.node.output or () for beam in running])
 
     def retire(self, beams: Sequence[Beam]) -> None:
-        """Let go of what only a live beam needs."""
+        """Free the parts of these beams' nodes that only a live beam needs."""
         for _, node, _ in beams:
             node.output, node.children, node.scores = None, {}, ()
 
@@ -210,7 +212,7 @@ class BeamSearch(Search):
         return float(total / new**self.options.length_penalty)
 
     def _settled(self, best: Beam) -> bool:
-        """Whether the best unfinished beam is judged unable to displace a finished one."""
+        """Whether to stop, because the best unfinished beam is judged unable to displace a finished hypothesis."""
         options = self.options
         if len(self.finished) < options.num_beams:
             return False

@@ -11,8 +11,8 @@ from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Block, WantedOutputs
 from seqdraft.runtime.row import RowState
 
-# Places that are filled between one clearing of dead branches and the next. Attention reads them meanwhile.
-# Where keys cannot be moved, clearing means reading the live branches again, so it waits longer.
+# The cache places that are filled between one compaction of dead branches and the next. Attention reads dead places
+# until then. Where keys cannot be moved, compacting means recomputing the live branches, so it is done less often.
 COMPACT_EVERY, COMPACT_UNMOVABLE = 24, 256
 
 
@@ -22,11 +22,11 @@ class Node:
     __slots__ = ("children", "logprob", "output", "parent", "place", "position", "scores", "sees", "token")
 
     def __init__(self, parent: "Node | None", token: int, output: Ids | None = None) -> None:
-        self.parent, self.token, self.output = parent, token, output  # `output` only while it may be needed
+        self.parent, self.token, self.output = parent, token, output  # `output` is kept only while a search may need it
         self.position: int = parent.position + 1 if parent else 0
         self.children: dict[int, Node] = {}
-        self.place = -1  # in the cache
-        self.sees = 0  # its attention mask: a bit for its own place and each ancestor's
+        self.place = -1  # the node's place in the KV cache, or -1
+        self.ancestor_mask = 0  # the node's attention mask, with a bit for its own place and for each ancestor's
         self.scores: Any = None  # the search's record of what may follow
         self.logprob = 0.0
 
@@ -36,7 +36,7 @@ class Node:
         return node
 
     def lineage(self) -> Iterator["Node"]:
-        """Itself, then its ancestors."""
+        """This node, and then its ancestors."""
         node: Node | None = self
         while node is not None:
             yield node
@@ -71,9 +71,9 @@ class BranchBlock(Block):
     def target(self, node: int, known: int) -> int:
         return self.row.processors.forced.get(self.nodes[node].position, 0)
 
-    def mark(self, distances: np.ndarray) -> None:
+    def write_mask(self, distances: np.ndarray) -> None:
         count, end = len(self.nodes), self.start + len(self.nodes)
-        bits = b"".join([node.sees.to_bytes(-(-end // 8), "little") for node in self.nodes])
+        bits = b"".join([node.ancestor_mask.to_bytes(-(-end // 8), "little") for node in self.nodes])
         seen = np.unpackbits(np.frombuffer(bits, np.uint8).reshape(count, -1), axis=1, count=end, bitorder="little")
         positions = self._positions
         distances[:count, :end] = seen * (positions[self.start : end, None] + 1 - positions[:end])
@@ -91,11 +91,11 @@ class Branches:
         self.row = row
         self._nodes: list[Node] = []
         self._ancestry = np.zeros((2, 256), np.int32)  # each place's position, and its parent's place
-        self._settled = 0  # places at the start that hold a chain, which every live branch goes through
-        self._cleared = 0  # places in use after the latest clearing
+        self._settled = 0  # the places at the start that hold a chain, which every live branch goes through
+        self._cleared = 0  # the places that were in use after the latest compaction
 
     def beyond(self, row: RowState) -> "Branches":
-        """The same cache for a stand-in row, which writes only past the places in use and never clears any."""
+        """The same cache for a draft model's copy of the row, which writes past the used places and never compacts."""
         other = Branches(row)
         other._nodes, other._ancestry = self._nodes.copy(), self._ancestry.copy()
         other._settled = other._cleared = len(self._nodes)
@@ -109,7 +109,7 @@ class Branches:
         drafted: Iterable[Node],
         placeholders: Iterable[tuple[Node, Draft]],
     ) -> BranchBlock:
-        """As many as fit of the `needed` nodes with any ancestors that the cache lacks, and then of the drafts."""
+        """A block of the `needed` nodes with any uncached ancestors, and then the drafts, as far as there is room."""
         start, most = len(self._nodes), batch.max_block + 1
         for node in needed:
             missing = [node]
@@ -130,7 +130,7 @@ class Branches:
         return BranchBlock(self.row, self._nodes[start:], start, self._ancestry, wanted)
 
     def make_room(self, batch: Batch, live: Sequence[Node], first: Node) -> None:
-        """Clear dead branches when they have piled up. If the live ones do not fit, only `first`'s stays."""
+        """Compact the cache once dead branches have piled up. If the live branches do not fit, keep only `first`'s."""
         interval = COMPACT_UNMOVABLE if batch.engine.waits else COMPACT_EVERY
         if len(self._nodes) > min(self._cleared + interval, batch.last_start):
             self._keep(batch, live, live)
@@ -145,7 +145,7 @@ class Branches:
                     break
                 wanted.add(node)
         ahead = list(kept)
-        for node in ahead:  # what has been scored beyond a live branch may yet be reached
+        for node in ahead:  # scored nodes beyond a live branch may yet be reached
             wanted.update(node.children.values())
             ahead += node.children.values()
         start = self._settled
@@ -161,14 +161,14 @@ class Branches:
             self._add(node)
         common = -1
         for tip in live:
-            common &= next((node.sees for node in tip.lineage() if node.place >= 0 and node is not tip), 0)
+            common &= next((node.ancestor_mask for node in tip.lineage() if node.place >= 0 and node is not tip), 0)
         self._settled = max(self._settled, (~common & (common + 1)).bit_length() - 1)
         self._cleared = len(self._nodes)
         self.row.slot.keep(self._cleared)
 
     def _add(self, node: Node) -> None:
         node.place = place = len(self._nodes)
-        node.sees = (node.parent.sees if node.parent else 0) | 1 << place
+        node.ancestor_mask = (node.parent.ancestor_mask if node.parent else 0) | 1 << place
         if place == self._ancestry.shape[1]:
             self._ancestry = np.tile(self._ancestry, 2)
         self._ancestry[0, place] = node.position

@@ -1,4 +1,4 @@
-"""The search that a call's settings ask for."""
+"""Choosing the kind of search that a call's settings ask for."""
 
 from functools import cache
 
@@ -26,7 +26,7 @@ def open_search(
     single: type[SingleSearch] = SingleSearch,
     beams: type[BeamSearch] = BeamSearch,
 ) -> Search:
-    """`noise_key` is for sampling."""
+    """`noise_key` seeds sampling. `single` and `beams` are the classes to make."""
     report, sampling, processors = settings.report, settings.sampling, row.processors
     if settings.beams.num_beams > 1:
         return beams(row, LOGITS if processors.on_host else FOR_BEAMS, settings.beams)

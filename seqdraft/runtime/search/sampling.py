@@ -19,7 +19,7 @@ MIXING = [tuple(pair) for pair in np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D
 
 
 def noise_key(seed: int, source: Ids | bytes, repeat: int) -> int:
-    """Each source has its own noise wherever it stands in a call, and so has each repeat of it."""
+    """A seed for one sample. It does not depend on the source's place in the call, and differs for each repeat."""
     return int.from_bytes(hashlib.sha256(repr((seed, tuple(source), repeat)).encode()).digest()[:8])
 
 
@@ -35,7 +35,7 @@ class SampledAcceptance(GreedyAcceptance):
             arrays["tied"][place] and arrays["top_scores"][place, -1] > -np.inf
         ):
             ids, scores = arrays["top_ids"][place], arrays["top_scores"][place]
-            if self._options.top_p < 1:  # which cuts between tied ids by their order
+            if self._options.top_p < 1:  # top-p cuts between tied ids by their order
                 ids, scores = ids[order := np.argsort(ids)], scores[order]
             scores = scores.astype(np.float64)
         else:

@@ -1,4 +1,4 @@
-"""Greedy decoding, sampling and relaxed acceptance: one output, and a rule for how much of a draft to keep."""
+"""The search for a single output, in greedy decoding, sampling and relaxed acceptance."""
 
 from collections.abc import Sequence
 
@@ -51,7 +51,7 @@ class SingleSearch(Search):
         return 1 if done in row.processors.forced else row.processors.limit - done
 
     def takes_unchecked_tokens(self) -> bool:
-        """The host can check afterwards that no rule would have changed a best id, but not a whole list of scores."""
+        """The host can check afterwards that no edit changes an argmax, but cannot check a list of scores."""
         row, checkable = self.row, self.wanted in (BEST, LOGITS) or self.row.processors.renormalizes
         return not row.lossy and (checkable or not row.processors.may_edit(len(row.output)))
 
@@ -83,7 +83,7 @@ class SingleSearch(Search):
             self.hypotheses = [Hypothesis(output, tuple(self.logprobs))]
 
     def note(self, model_output: ModelOutput, tokens: Ids, nodes: Sequence[int]) -> None:
-        """Record the tokens that are about to be added. `nodes` has the one that chose each."""
+        """Record the tokens that are about to be added. `nodes` has the node that chose each token."""
         if self._reports:
             self.logprobs += [logprob(model_output, node, token) for node, token in zip(nodes, tokens, strict=False)]
         if self._traces:
@@ -93,7 +93,10 @@ class SingleSearch(Search):
             self.trace.append(Step(forced + tokens[:-1], block.tokens[parted + 1 : chain], tokens[-1]))
 
     def _keep_branch(self, model_output: ModelOutput, last: int) -> int:
-        """A side branch was kept. Its keys move into line, or else are read again. -> the places that are then right"""
+        """After a side branch is accepted, move its keys into line if the engine can.
+
+        -> the valid places in the cache
+        """
         block = model_output.block
         path = block.path(last)
         in_line = sum(node == place for place, node in enumerate(path))

@@ -9,7 +9,7 @@ from msgspec import Meta
 from seqdraft.bundle.graphs import TOP
 from seqdraft.errors import Part
 
-Notice = tuple[Part, ...]  # a warning, in parts as an error's message is
+Notice = tuple[Part, ...]  # a warning, in the same parts as an error's message
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Factor = Annotated[float, Meta(ge=1e-30, le=1e30)]  # so that scaled scores stay finite
@@ -35,7 +35,7 @@ class Constraints(Group, frozen=True):
     eos_token_id: Tokens = ()
     forced_bos_token_id: int | None = None
     forced_eos_token_id: Tokens = ()
-    forced_decoder_ids: tuple[tuple[Positive, int | None], ...] = ()  # places count the start token
+    forced_decoder_ids: tuple[tuple[Positive, int | None], ...] = ()  # the positions count the start token
     repetition_penalty: Factor = 1.0
     encoder_repetition_penalty: Factor = 1.0
     exponential_decay_length_penalty: tuple[int, Factor] | None = None
@@ -101,8 +101,8 @@ class Settings:
     beams: Beams
     acceptance: Acceptance
     report: Reporting
-    ignored: tuple[Notice, ...] = ()  # about the call's settings that have no effect
-    unapplied: tuple[Notice, ...] = ()  # and about the checkpoint's
+    ignored: tuple[Notice, ...] = ()  # warnings about the call's settings that have no effect
+    unapplied: tuple[Notice, ...] = ()  # the same for the checkpoint's settings
 
 
 GROUPS = (Lengths, Constraints, Stopping, Sampling, Beams, Acceptance, Reporting)

@@ -28,7 +28,7 @@ NO_DECODING: dict[str, Any] = {
 def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
     """Merge a call's options over the checkpoint's. An option given as None turns that setting off.
 
-    The checkpoint's beams give way to what beams cannot do: samples, a trace or relaxed acceptance.
+    The checkpoint's `num_beams` is dropped if the call asks for samples, a trace or relaxed acceptance.
     """
     check_names(options, (*FIELDS, *READING, *CALLBACKS, *RUNNING, "pad_token_id"))
     given = {name: _plain(value) for name, value in options.items()}
@@ -42,7 +42,7 @@ def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
     inherited = {name: value for name, value in manifest.generation.items() if name not in ours}
     if not given.get("do_sample", inherited.get("do_sample")):
         inherited = {name: value for name, value in inherited.items() if name not in Sampling.__struct_fields__}
-        if given.get("temperature") == 0:  # a common way of asking for greedy decoding, which this is
+        if given.get("temperature") == 0:  # a temperature of 0 is a common way to ask for greedy decoding
             del given["temperature"]
     elif given.get("temperature") == 0:
         fix = (". For greedy decoding, use ", Option("do_sample", False), ".")
@@ -87,7 +87,7 @@ def whole_number(name: str, value: Any, lowest: int = 1) -> int | None:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays, tensors and their scalars as Python's own values, at any depth, and a mapping as its pairs."""
+    """Convert arrays, tensors and their scalars to Python values at any depth, and a mapping to its pairs."""
     if hasattr(value, "tolist"):
         return value.tolist()
     value = list(value.items()) if isinstance(value, dict) else value

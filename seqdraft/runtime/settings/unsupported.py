@@ -1,4 +1,4 @@
-"""What transformers' `generate` takes and ours does not. It is refused by name, with what to do instead."""
+"""The arguments of transformers' `generate` that ours lacks. Each is refused by name, with what to do instead."""
 
 import difflib
 from collections.abc import Collection, Mapping

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import regex
 from rapidfuzz.distance import LCSseq
 
-# Of a script that puts spaces between words. The others go by character, or a whole clause would count as one word.
+# A letter of a script that puts spaces between words. Other scripts are compared by character, or a whole clause would
+# count as one word.
 LETTER = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]"
 # A word with its accents and apostrophes, or any other single character as a reader sees it.
 WORD = regex.compile(rf"(?:{LETTER}|(?<=\p{{L}})['’](?=\p{{L}}))+|(?!\s)\X", regex.VERSION1)
-WINDOW = 4096  # words that are aligned at a time, since aligning takes time in the square of their number
+WINDOW = 4096  # the words that are aligned at a time, since alignment takes quadratic time
 
 
 class Edit(NamedTuple):
@@ -24,7 +25,7 @@ class Edit(NamedTuple):
 
 
 def edits(source: str, output: str) -> tuple[Edit, ...]:
-    """The changes of whole words, in order and apart. Making them all turns `source` into `output` exactly."""
+    """The changes of whole words, in order and without overlap. Applying them all turns `source` into `output`."""
     ours, theirs = list(WORD.finditer(source)), list(WORD.finditer(output))
     shared = _shared_words([word[0] for word in ours], [word[0] for word in theirs])
     kept = [(ours[i].span(), theirs[j].span()) for i, j in shared]
@@ -37,7 +38,7 @@ def edits(source: str, output: str) -> tuple[Edit, ...]:
 
 
 def _shared_words(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """The places in both lists of the words that stay."""
+    """The pairs of indices, one in each list, of the words that are unchanged."""
     here = there = 0
     while here < len(ours) and there < len(theirs):
         blocks = LCSseq.editops(ours[here : here + WINDOW], theirs[there : there + WINDOW]).as_matching_blocks()
@@ -45,7 +46,8 @@ def _shared_words(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[tuple[
         if max(len(ours) - here, len(theirs) - there) <= WINDOW:
             yield from ((here + i, there + j) for i, j in pairs)
             return
-        # Near a window's end the alignment may be wrong, for lack of what follows. The next window takes that again.
+        # Near a window's end the alignment may be wrong, since the following words are missing. The next window aligns
+        # that part again.
         pairs = [pair for pair in pairs if max(pair) < WINDOW // 2]
         yield from ((here + i, there + j) for i, j in pairs)
         i, j = pairs[-1] if pairs else (WINDOW // 2, WINDOW // 2)
@@ -53,7 +55,7 @@ def _shared_words(ours: Sequence[str], theirs: Sequence[str]) -> Iterator[tuple[
 
 
 def _trimmed(start: int, old: str, new: str) -> Edit:
-    """Without the spaces that both texts start or end with."""
+    """The edit without the spaces that both texts start or end with."""
 
     def shared(one: str, other: str) -> int:
         pairs = zip(one, other, strict=False)

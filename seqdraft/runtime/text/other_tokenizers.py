@@ -102,11 +102,12 @@ class MarianPieces(SentencePieces):
         return [text[:end]] * bool(end) + super().split(text[end:])
 
     def join(self, pieces: list[str]) -> str:
-        return super().join(pieces).replace("▁", " ").strip()  # the model leaves it in pieces that it lacks
+        # SentencePiece leaves this mark in pieces that its model lacks.
+        return super().join(pieces).replace("▁", " ").strip()
 
 
 class TransformersTokenizer(TokenTable):
-    """One that has no form but transformers' own."""
+    """A tokenizer that only transformers itself can run."""
 
     _switching = threading.Lock()  # to encode a target, some classes change their own state for a moment
 
@@ -122,7 +123,7 @@ class TransformersTokenizer(TokenTable):
             )
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        # Some classes fail on an id that the model has and they do not.
+        # Some tokenizer classes fail on an id that is in the model's vocabulary but not in their own.
         known = [token for token in ids if self.id_to_token(token) is not None]
         with self._switching:
             return str(self._tokenizer.decode(known, skip_special_tokens=skip_special_tokens))

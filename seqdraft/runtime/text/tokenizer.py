@@ -32,7 +32,7 @@ HEAD = 200_000  # characters. If this much of a text is far over the limit on to
 
 
 class _LoadedTokenizers(dict[str, Tokenizer]):
-    """By file. They take tens of megabytes, so a forked child uses its parent's."""
+    """Tokenizers by file. A tokenizer takes tens of megabytes, so a forked child reuses its parent's."""
 
 
 _LOADED: WeakValueDictionary[Bundle, _LoadedTokenizers] = WeakValueDictionary()
@@ -124,10 +124,13 @@ class Text:
             )
 
     def encode(self, text: str, enough: int, *, target: bool = False) -> tuple[Ids, bool]:
-        """Ids without special tokens, and whether that is all of them. Of a huge text, only `enough` are sure."""
+        """-> ids without special tokens, and whether they are complete.
+
+        For a huge text, only `enough` ids are certain.
+        """
         tokenizer = self._target if target else self._source
         ids, complete = tokenizer.encode(text[:HEAD], add_special_tokens=False).ids, len(text) <= HEAD
-        if not complete and len(ids) <= 2 * enough + 256:  # a cut changes only the tokens near it
+        if not complete and len(ids) <= 2 * enough + 256:  # cutting a text changes only the tokens near the cut
             ids, complete = tokenizer.encode(text, add_special_tokens=False).ids, True
         if (unknown := self.format.unknown) is not None:
             ids = [token if token < self._sizes[target] else unknown for token in ids]
@@ -162,7 +165,8 @@ class Text:
     def settled(self, ids: Sequence[int], lacking: Sequence[Lacking] = ()) -> str:
         """The start of an unfinished output's text that no later token can change."""
         text = self._restored(ids, lacking, finished=False)[0].rstrip("\N{REPLACEMENT CHARACTER}").rstrip()
-        if self.format.scheme == "transformers":  # it may join or tidy in any way, so the last two words wait
+        # This tokenizer may join or tidy in any way, so the last two words are held back.
+        if self.format.scheme == "transformers":
             text = " ".join(text.split(" ")[:-2]).rstrip()
         end = len(text)
         while self.format.clean_up_spaces and " " in text[max(0, end - 3) : end]:
@@ -180,7 +184,8 @@ class Text:
         if len(texts) != len(places) + 1:
             return self._target.decode(list(ids)), []
         written = list(contexts(texts))
-        if not finished and len(written[-1].after) >= len(texts[-1]):  # the word may go on, and so match another
+        # The word may still grow, and then match a different source word.
+        if not finished and len(written[-1].after) >= len(texts[-1]):
             ids, written = ids[: places[-1]], written[:-1]
         found = zip(places, matches(written, lacking), strict=False)
         used = {place: index for place, index in found if index is not None}

@@ -28,7 +28,7 @@ class Context(NamedTuple):
 
 
 class Lacking(NamedTuple):
-    """What one unknown token of a source stands for."""
+    """The letters that one unknown token of a source stands for."""
 
     letters: str
     context: Context
@@ -46,7 +46,7 @@ class UnknownTokens:
         return sum(map(self._is_unknown, ids))
 
     def places(self, ids: Sequence[int]) -> list[int]:
-        """Of those that decoding drops. fairseq prints `<unk>` as a word of its own, and so does its tokenizer here."""
+        """The indices of the unknown tokens that decoding drops. A fairseq tokenizer prints `<unk>`, and drops none."""
         places = [place for place, token in enumerate(ids) if self._tokenizer.id_to_token(token) == self._token]
         return [] if places and self._tokenizer.decode([ids[places[0]]]).strip() else places
 
@@ -92,20 +92,21 @@ class UnknownTokens:
 
 
 def contexts(texts: Sequence[str]) -> Iterator[Context]:
-    """Of each cut between `texts`."""
+    """The context of each unknown token, where the tokens lie between consecutive `texts`."""
     for before, after in pairwise(texts):
         yield Context(_letters(before[-CONTEXT:][::-1]), _letters(after[:CONTEXT]))
 
 
 def matches(written: Sequence[Context], source: Sequence[Lacking]) -> list[int | None]:
-    """For each unknown token of an output, the index of the source's that it copies, if any.
+    """For each unknown token of an output, the index of the source's unknown token that it copies, if any.
 
-    No choice depends on a later one, so a stream can make them as it goes.
+    No choice depends on a later one, so a stream can make the choices as it goes.
     """
     chosen: list[int | None] = []
     used: set[int] = set()
     for context in written:
-        # A name may be repeated. A symbol has no letters around it to vouch for a second use.
+        # A name may be repeated, so its letters can be used twice. A symbol has no surrounding letters to confirm a
+        # second use.
         ranked = [
             (likeness, index not in used, -index)
             for index, each in enumerate(source)
@@ -129,7 +130,7 @@ def _letters(text: str) -> str:
 
 
 def _between(word: str, known: Sequence[str]) -> list[str]:
-    """What `word` has between its `known` parts. Empty if it does not consist of them."""
+    """The text of `word` that lies between its `known` parts, or nothing if the word does not match those parts."""
     first, *inner, last = [re.escape("".join(text.split())) for text in known] if len(known) > 1 else ["(?!)", ""]
     pattern = first + "".join(f"(?>(.+?){text})" for text in inner) + f"(.+){last}"
     found = re.fullmatch(pattern, word, re.IGNORECASE)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.readers.pickled import Inert, StoredTensor, read_pickle
+from seqdraft.export.readers.pickled import Inert, PickledTensor, read_pickle
 
 formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
@@ -134,7 +134,7 @@ def test_damage_gives_a_clear_error(tmp_path, zipped):
         try:
             content = read_pickle(tmp_path / "b.pt")
             for tensor in content.values() if isinstance(content, dict) else ():
-                assert not isinstance(tensor, StoredTensor) or tensor.load().shape == tensor.shape
+                assert not isinstance(tensor, PickledTensor) or tensor.load().shape == tensor.shape
         except SeqdraftError:
             refused += 1
     assert refused > 100

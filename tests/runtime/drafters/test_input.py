@@ -54,8 +54,8 @@ def test_edits_that_a_rejected_block_showed_are_in_the_next_draft(fresh):
     row.output, row.rejected = (1, 22), (first.tokens[1:], [changes.get(token, token) for token in first.tokens[1:]])
     (second,) = drafter.draft([row], 20)
     assert row.output + second.tokens == tuple(changes.get(token, token) for token in guide)
-    sure = dict(zip(second.tokens, second.confidence, strict=True))
-    assert sure[6] > first.confidence[5] > sure[27]
+    certainty = dict(zip(second.tokens, second.confidence, strict=True))
+    assert certainty[6] > first.confidence[5] > certainty[27]
     assert drafter.draft([row], 5)[0].tokens == second.tokens[:5]
 
 
@@ -63,7 +63,7 @@ def test_edits_that_a_rejected_block_showed_are_in_the_next_draft(fresh):
 def test_a_wholly_rejected_block_teaches_only_lossy_rows_whose_output_depends_on_it(always):
     alignment = Alignment((1, 2, 3, 4), bool)
     alignment.note((1, 2, 3, 4), [5, 6, 7, 8], always)
-    assert bool(alignment.foreseen) == always
+    assert bool(alignment.known_choices) == always
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])

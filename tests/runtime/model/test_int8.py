@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from seqdraft import Generator, OptionError, export_bundle
-from seqdraft.export.quantize import by_output, in_four_bits
+from seqdraft.export.quantize import int4_per_channel, per_channel
 from tests import tiny
 from tests.runtime.support import Thicket
 from tests.watching import WatchedEngine, watched
@@ -50,7 +50,7 @@ def test_int8_scores_are_close_to_fp32(name, generator):
 
 @given(arrays(np.float32, st.tuples(st.just(3), st.integers(1, 9)), elements=st.integers(-1000, 1000)))
 def test_no_pair_of_int8_products_can_saturate_without_vnni(weight):
-    integers, scale = by_output("w", weight).values()
+    integers, scale = per_channel("w", weight).values()
     pairs = integers[0:-1:2].astype(int), integers[1::2].astype(int)
     assert 255 * np.abs(sum(pairs)).max(initial=0) <= 32767
     assert np.all(np.abs(integers * scale - weight.T) <= scale * 0.501)
@@ -68,7 +68,7 @@ def test_an_int8_bundle_is_written_again_without_quantising_twice(bundle, genera
 
 def test_four_bits_keep_all_but_the_largest_weights_within_half_a_step():
     weight = np.random.default_rng(0).normal(size=(5, 24)).astype(np.float32)
-    packed, scale = in_four_bits("w", weight).values()
+    packed, scale = int4_per_channel("w", weight).values()
     halves = np.stack([packed & 15, packed >> 4]).reshape(2, -1, 4, 5).swapaxes(0, 1).reshape(24, 5)
     assert np.abs(halves - 8.0 - (weight.T / scale).clip(-8, 7)).max() <= 0.501
 

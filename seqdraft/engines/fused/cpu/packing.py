@@ -17,7 +17,7 @@ INTEGER, FP32, FP16, BF16 = range(4)  # formats, as kernels/program.h has them
 SAMPLED = 256  # a matrix's first values, which rule out most formats that would lose something
 ALIGNMENT = 64  # bytes
 READ_BYTES = 2 << 20  # of floats that are read and then packed, while they are still in the processor's cache
-HEADS = ("head", "head.coarse", "shortlist")  # the forms of quantize.balanced_head
+HEADS = ("head", "head.coarse", "shortlist")  # the forms of quantize.smoothed_head
 
 
 class Packed(NamedTuple):

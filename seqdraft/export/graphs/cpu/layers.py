@@ -13,7 +13,7 @@ from seqdraft.export.graphs.layers import Cache, KeysValues, Layers
 class CpuLayers(Layers):
     @cached_property
     def quantised(self) -> bool:
-        """Whether this is an int8 bundle's own model, whose scores must not depend on the block."""
+        """Whether this is an int8 bundle's own model, whose logits must not depend on the block."""
         return f"{self.side}.0.self.qkv.scale" in self.graph.weights
 
     @cached_property
@@ -21,14 +21,15 @@ class CpuLayers(Layers):
         """Indices and masks that every layer uses."""
         return {}
 
-    def linear(self, x: Value, name: str, *, rectify: bool = False) -> Value:
+    def linear(self, x: Value, name: str, *, relu: bool = False) -> Value:
         g = self.graph
         if f"{name}.scales" in g.weights:
-            x = block_product(g, g.op("Relu", x) if rectify else x, name)
-        elif f"{name}.scale" in g.weights:  # it applies ReLU by rounding, and with one more bit
-            x = int8_product(g, x, name, self.tokens, rectify=rectify, head=name == "head")
+            x = block_product(g, g.op("Relu", x) if relu else x, name)
+        # The int8 product applies ReLU by quantising with a zero point of 0, which gains a bit.
+        elif f"{name}.scale" in g.weights:
+            x = int8_product(g, x, name, self.tokens, relu=relu, head=name == "head")
         else:
-            return super().linear(x, name, rectify=rectify)
+            return super().linear(x, name, relu=relu)
         return g.op("Add", x, g.weight(f"{name}.bias")) if f"{name}.bias" in g.weights else x
 
     def linear_by_token(self, x: Value, name: str) -> Value:
@@ -87,9 +88,9 @@ class CpuLayers(Layers):
 
 
 class PackedLayers(CpuLayers):
-    """A decoder whose `tokens` are [1, nodes]: each row's own, end to end, so that none pays for a longer one.
+    """A decoder whose `tokens` are [1, nodes]: all rows' tokens end to end, so that no row pays for padding.
 
-    Only attention sees them padded. The gathers that do so take the place of its transposes.
+    Only attention sees the tokens padded. The gathers that pad and unpad them take the place of its transposes.
     """
 
     @cached_property
@@ -125,7 +126,7 @@ class PackedLayers(CpuLayers):
         return g.op("Reshape", g.op("Gather", g.op("Reshape", x, [-1, dim]), self._made["merged"]), [-1, heads * dim])
 
     def attend_to_self(self, x: Value, name: str, mask: Value, cache: Cache | None) -> Value:
-        """In float, one operator writes the cache, and reads each row only as far as it has got."""
+        """In float, one fused operator writes the KV cache, and reads only the filled part of each row."""
         g, stack = self.graph, self.stack
         if cache is None or self.quantised or stack.head_dim % 8 or self.architecture.attention_cap:
             return super().attend_to_self(x, name, mask, cache)

@@ -15,7 +15,7 @@ from seqdraft.export.graphs.cpu import int8_source, shortlist
 from seqdraft.export.graphs.cpu.outliers import channel_peaks
 from seqdraft.export.graphs.cpu.twin import twin_graph
 from seqdraft.export.graphs.speech import source_graphs
-from seqdraft.export.quantize import balanced, balanced_head, in_four_bits
+from seqdraft.export.quantize import int4_per_channel, smoothed_head, smoothed_int8
 from seqdraft.export.weights import Weights, write_weights
 
 Tensors = Mapping[str, ir.ExternalTensor]
@@ -34,11 +34,11 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     def store(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
         if name != "head.weight":
             layer = name.removesuffix(".weight")
-            return balanced(layer, weight, peaks.get(layer))
-        rest, shift, smoothing = balanced_head(loaders, architecture, weight)
+            return smoothed_int8(layer, weight, peaks.get(layer))
+        rest, shift, smoothing = smoothed_head(loaders, architecture, weight)
         bias = loaders["head.bias"]() if "head.bias" in loaders else np.zeros(1)
         balance = {"head.shift.weight": shift, "head.smoothing": smoothing}
-        return balance | shortlist.shortlist_weights(rest, shift, bias) | in_four_bits("head.coarse", rest)
+        return balance | shortlist.shortlist_weights(rest, shift, bias) | int4_per_channel("head.coarse", rest)
 
     with np.errstate(invalid="ignore"):  # weights that are not finite are reported when they give such scores
         write_weights(folder / CPU_WEIGHTS, in_a_step, store)
@@ -51,8 +51,9 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
     roles.append(("twin", twin_graph, both | heads))
     if architecture.audio:
         roles.append(("twin_source", int8_source.twin_source_graph, {}))
-    # Under a cap, scores that the bound tells apart can round to the same. Speech's rules want every score.
-    if not architecture.logit_cap and not architecture.audio:
+    # Under a logit cap, scores that the bound tells apart can round to the same value. The timestamp rules need all the
+    # logits. So neither kind of model gets a shortlist.
+    if not architecture.logit_cap and not architecture.source.timestamps:
         roles.append(("shortlist", shortlist.shortlist_graph, both))
     records: dict[str, GraphRecord] = {}
     for role, build, weights in roles:

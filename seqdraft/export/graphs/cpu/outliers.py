@@ -14,17 +14,17 @@ from seqdraft.export.graphs.layers import KeysValues, Layers
 from seqdraft.export.weights import Weights
 
 TOKENS = 48
-SKIPPED = 2  # the first tokens take attention that has nowhere else to go, and are unlike any other
-STANDS_OUT = 4  # times the median channel. Below that, balancing costs more time than it saves
+SKIPPED = 2  # the first tokens are attention sinks, whose activations are unlike any other's
+OUTLIER_RATIO = 4  # an outlier is this many times the median channel. Below that, smoothing costs more than it saves.
 
 
-class Probed(Layers):
+class ActivationProbe(Layers):
     """Makes each product's input an output of the graph."""
 
-    def linear(self, x: Value, name: str, *, rectify: bool = False) -> Value:
+    def linear(self, x: Value, name: str, *, relu: bool = False) -> Value:
         g = self.graph
-        g.output(name, g.op("Relu" if rectify else "Abs", x), FLOAT, ["tokens", f"{name}.inputs"])
-        return super().linear(x, name, rectify=rectify)
+        g.output(name, g.op("Relu" if relu else "Abs", x), FLOAT, ["tokens", f"{name}.inputs"])
+        return super().linear(x, name, relu=relu)
 
     def attend_to_source(self, x: Value, name: str, mask: Value, source: KeysValues) -> Value:
         self.linear(x, f"{name}.q")
@@ -32,9 +32,9 @@ class Probed(Layers):
 
 
 def channel_peaks(folder: Path, weights: Weights, architecture: Architecture) -> dict[str, np.ndarray]:
-    """For each linear layer whose input has outliers, that input's largest values [inputs]."""
+    """For each linear layer whose input has outliers, the largest value of each input channel [inputs]."""
     g = Builder(weights)
-    layers = Probed(g, architecture, "decoder", tokens := g.input("tokens", INT, [1, TOKENS]))
+    layers = ActivationProbe(g, architecture, "decoder", tokens := g.input("tokens", INT, [1, TOKENS]))
     places = g.range(tokens, 1)
     causal = layers.additive(g.op("LessOrEqual", places, g.op("Unsqueeze", places, [0, 1, 3])))
     x = layers.embed(g.op("Unsqueeze", places, [0]))
@@ -43,7 +43,7 @@ def channel_peaks(folder: Path, weights: Weights, architecture: Architecture) ->
         x = layers.feed_forward(layers.cross_attention(x, layer, causal, ()), layer)
     ((name, record),) = g.save(folder, "probe").items()
     options = ort.SessionOptions()
-    options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy every weight
+    options.add_session_config_entry("session.disable_prepacking", "1")  # prepacking would copy every weight
     session = ort.InferenceSession(folder / name, options, ["CPUExecutionProvider"])
     given = np.random.default_rng(0).integers(layers.stack.vocab_size, size=(1, TOKENS))
     peaks = [inputs[SKIPPED:].max(axis=0) for inputs in session.run(record.outputs, {"tokens": given})]
@@ -52,4 +52,4 @@ def channel_peaks(folder: Path, weights: Weights, architecture: Architecture) ->
 
 
 def _has_outliers(peaks: np.ndarray) -> bool:
-    return bool(0 < np.median(peaks) < peaks.max() / STANDS_OUT < np.inf)
+    return bool(0 < np.median(peaks) < peaks.max() / OUTLIER_RATIO < np.inf)

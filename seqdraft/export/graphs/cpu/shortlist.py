@@ -13,14 +13,14 @@ from seqdraft.export.graphs.builder import BOOL, FLOAT, INT, Builder, Value
 from seqdraft.export.graphs.cpu.layers import CpuLayers
 from seqdraft.export.graphs.cpu.products import int8_product
 from seqdraft.export.graphs.heads import NODES
-from seqdraft.export.graphs.transformer import Decoded, decoder_states, output_choices, scaled
-from seqdraft.export.quantize import by_output
+from seqdraft.export.graphs.transformer import DecoderStates, decoder_states, output_choices, scaled
+from seqdraft.export.quantize import per_channel
 
 SHORTLIST = 16
 
 
 def shortlist_weights(rest: np.ndarray, shift: np.ndarray, bias: np.ndarray) -> dict[str, np.ndarray]:
-    """The int8 copy of a balanced head (see quantize.py), and the constants of its error bound.
+    """The int8 copy of a smoothed head (see quantize.py), and the constants of its error bound.
 
     With x the head's input, q its rounding to steps of max|x| / 127, w an id's weights and v theirs,
 
@@ -28,7 +28,7 @@ def shortlist_weights(rest: np.ndarray, shift: np.ndarray, bias: np.ndarray) -> 
 
     `bound` [3, vocabulary] holds each id's two factors and its bias, widened to cover float32's own rounding.
     """
-    stored = by_output("shortlist", rest)
+    stored = per_channel("shortlist", rest)
     integers, scale = stored.values()
     # A float32 dot product of n terms is within n * 2**-24 * norm2(x) * norm2(w), and a few are compared.
     rounding = 4 * (rest.shape[1] + 16) * 2.0**-24
@@ -63,11 +63,13 @@ def shortlist_graph(g: Builder, architecture: Architecture) -> None:
     rough = int8_product(g, x, "shortlist", layers.tokens, head=True)
     norm, peak = g.op("ReduceL2", x, [1]), g.op("ReduceMax", g.op("Abs", x), [1])
     sizes = g.op("Pad", g.op("Concat", norm, peak, axis=1), [0, 0, 0, 1], 1.0)
-    upper = g.op("Gemm", sizes, g.weight("shortlist.bound"), rough)  # no exact score, less the shift, is above this
+    # No fp32 logit, less the shift, is above this bound.
+    upper = g.op("Gemm", sizes, g.weight("shortlist.bound"), rough)
     # Sorted, so that of ids with the very same weights the lowest wins, as it does in the full head.
     leading, shortlist = g.ops("TopK", 2, upper, [min(SHORTLIST, architecture.decoder.vocab_size)], axis=1)
     best, place = g.ops("TopK", 2, exact_scores(g, hidden, shortlist), [count], axis=1)
-    ceiling = g.op("Add", g.op("ReduceMin", leading, [1]), layers.linear(x, "head.shift"))  # on every other id
+    # An upper bound on every id outside the shortlist.
+    ceiling = g.op("Add", g.op("ReduceMin", leading, [1]), layers.linear(x, "head.shift"))
     ids, proved = g.op("GatherElements", shortlist, place, axis=1), g.op("Greater", best, ceiling)
     bounded = g.op("Max", best, ceiling)
     for name, value, dtype in (("ranked", ids, INT), ("proved", proved, BOOL), ("ranked_scores", bounded, FLOAT)):
@@ -81,7 +83,7 @@ def exact_scores(g: Builder, hidden: Value, ids: Value) -> Value:
     return g.op("Add", scores, g.op("Gather", g.weight("head.bias"), ids)) if "head.bias" in g.weights else scores
 
 
-def _states(g: Builder, architecture: Architecture) -> Decoded:
+def _states(g: Builder, architecture: Architecture) -> DecoderStates:
     hidden = g.input("hidden", FLOAT, [*NODES, architecture.width])
-    layers = CpuLayers(g, architecture, "decoder", hidden)  # which reads only its first two sizes
-    return Decoded(layers, scaled(layers, g.op("Reshape", hidden, [-1, architecture.width])), NODES)
+    layers = CpuLayers(g, architecture, "decoder", hidden)  # the layers read only this tensor's first two sizes
+    return DecoderStates(layers, scaled(layers, g.op("Reshape", hidden, [-1, architecture.width])), NODES)

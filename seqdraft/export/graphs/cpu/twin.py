@@ -4,24 +4,24 @@ from seqdraft.bundle.graphs import RANKED
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
 from seqdraft.export.graphs.cpu.layers import PackedLayers
-from seqdraft.export.graphs.cpu.products import rough_product
+from seqdraft.export.graphs.cpu.products import per_tensor_product
 from seqdraft.export.graphs.cpu.shortlist import exact_scores
 from seqdraft.export.graphs.transformer import capped, decoder_states, head
 
 
 class TwinLayers(PackedLayers):
-    """Whole int8 products. The twin only guesses, so a token's scores may depend on the tokens beside it."""
+    """Per-tensor int8 products. The twin only drafts, so a token's logits may depend on the tokens beside it."""
 
     quantised = False
 
-    def linear(self, x: Value, name: str, *, rectify: bool = False) -> Value:
-        """Outliers differ vastly between an output's first tokens and the rest, so there each token has its scale."""
+    def linear(self, x: Value, name: str, *, relu: bool = False) -> Value:
+        """Outliers differ vastly between an output's first tokens and the rest, so such a layer scales per token."""
         g = self.graph
         if f"{name}.balance" in g.weights:
             x = g.op("Mul", x, g.weight(f"{name}.balance"))
         elif f"{name}.scale" in g.weights and not name.endswith("ffn.out"):
-            return rough_product(g, x, name)
-        return super().linear(x, name, rectify=rectify)
+            return per_tensor_product(g, x, name)
+        return super().linear(x, name, relu=relu)
 
 
 def twin_graph(g: Builder, architecture: Architecture) -> None:

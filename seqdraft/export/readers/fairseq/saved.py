@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.readers.pickled import Inert, StoredTensor, read_pickle
+from seqdraft.export.readers.pickled import Inert, PickledTensor, read_pickle
 
 T = TypeVar("T")
 
@@ -19,10 +19,10 @@ class Saved:
         if not self.path.is_file():
             raise SeqdraftError(f"There is no file {self.name}. Give the path of a fairseq checkpoint.")
         content = _fields(read_pickle(self.path))
-        self.tensors: dict[str, StoredTensor] = {
+        self.tensors: dict[str, PickledTensor] = {
             name: tensor
             for name, tensor in _fields(content.get("model")).items()
-            if isinstance(name, str) and isinstance(tensor, StoredTensor)
+            if isinstance(name, str) and isinstance(tensor, PickledTensor)
         }
         self.arguments = _fields(content.get("args")) or dict(_flatten(_fields(content.get("cfg"))))
         if not self.tensors or not self.arguments:

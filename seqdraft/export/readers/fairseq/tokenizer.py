@@ -15,7 +15,7 @@ from seqdraft.export.readers.fairseq.vocabulary import SPECIALS, UNK, WORD_END, 
 GPT2_CODES, GPT2_PIECES = "vocab.bpe", "encoder.json"
 
 JOINER = "@@"
-SHADOWED = "\0\n"  # sets apart a symbol that a later line overwrites, since each id needs a name of its own
+SHADOWED = "\0\n"  # marks a symbol that a later line overwrites, since each id needs a name of its own
 
 
 def make_tokenizer(symbols: Sequence[str], codes: Path | None, *, check: bool) -> Tokenizer:
@@ -77,7 +77,7 @@ def _bpe(pieces: Sequence[str], merges: Sequence[tuple[str, str]]) -> models.BPE
 
 
 def _number(pieces: Sequence[str]) -> dict[str, int]:
-    """Of equal pieces the last is the one that text is given, but the special ids stay where they are."""
+    """Number the pieces. Of equal pieces, text gets the last one's id, but the special ids stay where they are."""
     vocabulary = {piece: index for index, piece in enumerate(pieces[: len(SPECIALS)])}
     for index in reversed(range(len(SPECIALS), len(pieces))):
         name = pieces[index]

@@ -1,4 +1,4 @@
-"""A fairseq `transformer` or BART checkpoint, with its dictionaries and BPE codes, as a `Model`."""
+"""A fairseq `transformer` or BART checkpoint, with its dictionaries and BPE codes, as a `ModelDescription`."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from seqdraft.bundle.cache import digest
 from seqdraft.bundle.folder import TARGET_TOKENIZER, TOKENIZER, describe_file
 from seqdraft.bundle.manifest import Origin, TextFormat
 from seqdraft.errors import OptionError, SeqdraftError
-from seqdraft.export.families.description import Model
+from seqdraft.export.families.description import ModelDescription
 from seqdraft.export.readers.fairseq.network import FairseqNetwork
 from seqdraft.export.readers.fairseq.saved import Saved
 from seqdraft.export.readers.fairseq.tokenizer import GPT2_CODES, GPT2_PIECES, make_tokenizer
@@ -62,19 +62,19 @@ class FairseqCheckpoint:
         if not saved.arch.startswith(("transformer", "bart")):
             raise saved.unsupported("arch")
         self._task = saved.get("task", str, "translation")
-        if self._task not in ("translation", "denoising"):  # the others add language tokens of their own
+        if self._task not in ("translation", "denoising"):  # the other tasks add language tokens of their own
             raise saved.unsupported("task")
         self._dictionaries = [self._dictionary("source", source_dict), self._dictionary("target", target_dict)]
         self._codes = None if bpe_codes == NO_CODES else _given(bpe_codes) if bpe_codes else self._find_codes()
 
     def identity(self) -> str:
-        """Changes whenever one of the files does."""
+        """A value that changes whenever one of the files does."""
         files = [self._saved.path, *self._dictionaries]
         if self._codes:
             files += [self._codes, *self._codes.parent.glob(GPT2_PIECES)]
         return digest([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
-    def model(self) -> Model:
+    def model(self) -> ModelDescription:
         saved, bart = self._saved, self._saved.arch.startswith("bart")
         network = FairseqNetwork(saved, scaled=not saved.get("no_scale_embedding", bool, bart))
         architecture, weights = network.architecture, network.finish()
@@ -89,7 +89,7 @@ class FairseqCheckpoint:
                 )
             tokenizers[TARGET_TOKENIZER] = make_tokenizer(target, self._codes, check=False).to_str()
         text = TextFormat(before=(BOS,) if bart else (), after=(EOS,), unknown=UNK)  # as BART's `encode` has it
-        return Model(self.origin, architecture, weights, tokenizers, text, GENERATION)
+        return ModelDescription(self.origin, architecture, weights, tokenizers, text, GENERATION)
 
     def _symbols(self, side: str, path: Path, size: int) -> list[str]:
         symbols = read_dictionary(path) + ["<mask>"] * (self._task == "denoising")
