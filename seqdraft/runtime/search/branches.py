@@ -19,7 +19,7 @@ COMPACT_EVERY, COMPACT_UNMOVABLE = 24, 256
 class Node:
     """A token after its ancestors. The root is the start token."""
 
-    __slots__ = ("children", "logprob", "output", "parent", "place", "position", "scores", "sees", "token")
+    __slots__ = ("ancestor_mask", "children", "logprob", "output", "parent", "place", "position", "scores", "token")
 
     def __init__(self, parent: "Node | None", token: int, output: Ids | None = None) -> None:
         self.parent, self.token, self.output = parent, token, output  # `output` is kept only while a search may need it

@@ -79,10 +79,10 @@ class Speculator:
     The first and cheapest drafter is asked first. At most one costlier drafter is asked as well: the one whose steps
     have had the highest surplus, if that is higher than the surplus expected from the first drafter's drafts.
 
-    Each drafter has a balance of the time that it has saved or lost. While the balance is negative the drafter is
-    paused, and a small share of the passing time pays the loss off. Any other costly drafter that is not paused is
-    tried whenever the first drafter's drafts have no surplus. The first drafter can cut its own pause short, through
-    `expects_a_match`.
+    Each drafter has a balance of the time that it has saved or lost against the best alternative. While the balance is
+    negative the drafter is paused, and a small share of the passing time pays the loss off. Any other costly drafter
+    that is not paused is tried whenever the first drafter's drafts have no surplus. The first drafter can cut its own
+    pause short, through `expects_a_match`.
 
     With a fixed block size nothing measured is used, so that every run verifies the same blocks.
     """
@@ -188,7 +188,7 @@ class Speculator:
             if len(measured.records) > 1:
                 surplus = 1 + selector.surplus(scored, threshold) - tokens_to_beat
                 if second := self._second_drafter(measured, rate, slope, beams, surplus):
-                    record, rival_rate = second, rate
+                    record, rival_rate = second, max(rate, measured.best_rate_without(second))
                     found, deferred = self._ask(group, record.drafter, searches, limit, _useful_depth(record), drafts)
                     if not deferred:
                         seen.append((record.calibration, selector.remember(searches, found)))
@@ -253,8 +253,7 @@ class Speculator:
             time = min(time, OUTLIER * (record.throughput.time + 1))
         measured.elapsed += time
         measured.throughput.add(tokens, time)
-        record.throughput.add(tokens, time)
-        record.settle(measured.elapsed, tokens / rival_rate - time if rival_rate else -drafting, time)
+        record.add(measured.elapsed, tokens, time, saved=tokens / rival_rate - time if rival_rate else -drafting)
 
     def _draft_each_call(self, group: DraftGroup, limit: int, error: Exception) -> Selected:
         """A user's drafter has raised. It cannot corrupt the caches, so only the calls that make it raise must fail."""

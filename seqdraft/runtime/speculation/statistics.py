@@ -34,16 +34,21 @@ class DrafterRecord:
     calibration: Calibration
     balance: float  # the time that the drafter has lately saved, or lost if negative, as of `asked_at`
     asked_at: float = 0.0
+    mean_saved: float = 0.0  # a moving average of the time saved in a step
     throughput: Throughput = field(default_factory=Throughput)  # of the steps for which it was the costliest drafter
 
     def is_paused(self, now: float) -> bool:
         return self.balance + EXPLORATION * (now - self.asked_at) < 0
 
-    def settle(self, now: float, saved: float, time: float) -> None:
-        """Account for a step that took `time` and `saved` some. A pause never repays more than one whole step."""
+    def add(self, now: float, tokens: float, time: float, saved: float) -> None:
+        """Account for a step that gave `tokens` in `time`, and so `saved` some time against the alternative."""
+        self.throughput.add(tokens, time)
+        self.mean_saved += (saved - self.mean_saved) / min(self.throughput.steps, WINDOW)
         if self.balance < 0:
             self.balance = min(0.0, self.balance + EXPLORATION * (now - self.asked_at))
-        self.balance, self.asked_at = max(-time, min(self.balance + saved, MAX_BALANCE)), now
+        # The debt is at most the loss of an average step, so that one unlucky step cannot cause a long pause.
+        self.balance = max(min(0.0, self.mean_saved), min(self.balance + saved, MAX_BALANCE))
+        self.asked_at = now
 
 
 @dataclass(slots=True)
@@ -53,6 +58,11 @@ class BatchStatistics:
     records: list[DrafterRecord]  # in the order of the drafters
     throughput: Throughput  # of the loop as a whole
     elapsed: float = 0.0
+
+    def best_rate_without(self, record: DrafterRecord) -> float:
+        """The highest recent tokens in a unit of time among the other drafters."""
+        others = [each.throughput for each in self.records if each is not record and each.throughput.steps]
+        return max([past.tokens / past.time for past in others], default=0.0)
 
 
 class Statistics:

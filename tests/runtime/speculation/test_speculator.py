@@ -138,7 +138,7 @@ def test_a_fit_that_noise_made_steep_does_not_end_drafting_for_good():
     assert costs.slope(32) < 0.65
 
 
-@pytest.mark.parametrize(("seconds", "least", "most"), [(0.0001, 1, 1), (0.05, 0.1, 0.25)], ids=["free", "slow"])
+@pytest.mark.parametrize(("seconds", "least", "most"), [(0.0001, 1, 1), (0.05, 0.05, 0.25)], ids=["free", "slow"])
 def test_a_drafter_that_brings_nothing_is_asked_only_as_often_as_is_cheap(machine, seconds, least, most):
     (generator, clock), asked = machine(0.05), []
 
