@@ -20,6 +20,7 @@ from seqdraft.cli.output import Output, is_stream, open_output, resume_key
 from seqdraft.cli.results import BLANK, Statistics, colourless, diff, json_line, plain_line, show_trace
 from seqdraft.documents.document import check_format, check_line_width
 from seqdraft.documents.formats import FORMATS, LINES, format_of
+from seqdraft.documents.formats.gettext import SEPARATOR
 from seqdraft.documents.glossary_file import read_glossary
 from seqdraft.documents.notes import Notes
 from seqdraft.documents.rewriter import check_split
@@ -174,7 +175,8 @@ def _work(
                         if result.trace:
                             show_trace(generator, place, result)
                         if changes and result is not BLANK and result.text != item.text:
-                            console.print(f"{place}:", diff(item.text, result.text, colourless(console)))
+                            old, new = (each.text.replace(SEPARATOR, " | ") for each in (item, result))
+                            console.print(f"{place}:", diff(old, new, colourless(console)))
                     output.write(list(map(reader.written, items, results)))
                     advance(len(items))
                 if typed:

@@ -80,19 +80,22 @@ class Glossary:
         return [occurrence for _, occurrence in sorted(found)]
 
 
-_cached = lru_cache(maxsize=2)(Glossary)
+@lru_cache(maxsize=2)
+def _cached(entries: tuple[object, ...], translations: tuple[object, ...] | None) -> Glossary:
+    return Glossary(entries if translations is None else zip(entries, translations, strict=True))
 
 
 def cached_glossary(terms: Terms) -> Glossary:
     """A program may send the same thousands of terms with each short text, and they are indexed only once."""
     if isinstance(terms, str | bytes) or not isinstance(terms, Iterable):
         raise OptionError(Option("glossary"), f" must be {FORMS}, not {terms!r:.60}.")
-    given = terms.items() if isinstance(terms, Mapping) else terms
-    entries = tuple(tuple(entry) if isinstance(entry, list) else entry for entry in given)
+    # A mapping's key is two tuples, since one for each pair would take milliseconds to make and to hash.
+    entries = tuple([tuple(entry) if isinstance(entry, list) else entry for entry in terms])
+    translations = tuple(terms.values()) if isinstance(terms, Mapping) else None
     try:
-        return _cached(entries)
+        return _cached(entries, translations)
     except TypeError:  # an entry that cannot be hashed is no term, and `Glossary` says which one that is
-        return Glossary(entries)
+        return _cached.__wrapped__(entries, translations)
 
 
 def spelling_key(term: str) -> str:

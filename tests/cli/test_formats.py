@@ -53,6 +53,8 @@ def test_a_field_means_json_lines_whatever_the_name(generate, name):
         ("a.docx", b"PK\3\4\0", ("--format", "lines"), "not supported"),
         ("a.yaml", b"a: b", (), "--format text for paragraphs or --format lines"),
         ("a.ts", b'<?xml version="1.0"?>\n<TS/>', (), "XML, which is not supported"),
+        ("a.ts", b"<!DOCTYPE TS>\n<TS/>", (), "XML, which is not supported"),
+        ("view", b'<Page title="a" xmlns="b">', (), "XML, which is not supported"),
         ("index", b"<!DOCTYPE html>", (), "--format html"),
     ],
 )

@@ -1,3 +1,5 @@
+import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 
 from seqdraft import InputError, OptionError
 from seqdraft.generator import session_of
+from seqdraft.speech import transcription
 from tests.speech.whispers import PLAIN, RATE, sound, timed
 
 SOUNDS = [sound(seconds, seed) for seed, seconds in enumerate((4.5, 1, 2.5))]
@@ -97,3 +100,13 @@ def test_text_and_speech_are_not_mixed_up(listener, generator, bundle, whisper_b
     for drafter in (bundle("t5"), whisper_bundle("turbo")):
         with pytest.raises(OptionError, match="read different inputs"):
             listener().transcribe(SOUNDS[1], drafter=drafter)
+
+
+def test_as_many_calls_from_asyncio_run_at_once_as_the_batch_holds(listener, monkeypatch):
+    everyone = threading.Barrier(40, timeout=30)
+    monkeypatch.setattr(transcription, "transcribe", lambda request, audio: everyone.wait())
+
+    async def main():
+        return await asyncio.gather(*(listener().atranscribe(SOUNDS[1], batch_size=40) for _ in range(40)))
+
+    assert sorted(asyncio.run(main())) == list(range(40))

@@ -44,7 +44,10 @@ AS_PLAIN_TEXT = (
 UNSUPPORTED = {
     f".{suffix}": advice
     for suffixes, advice in (
-        ("doc docx docm dotx odt fodt rtf pages pdf epub mobi ppt pptx odp idml", ("Save it as HTML or plain text.",)),
+        (
+            "doc docx docm dotx odt fodt ott rtf pages pdf xps epub mobi fb2 ppt pptx ppsx odp odg idml",
+            ("Save it as HTML or plain text.",),
+        ),
         ("xls xlsx xlsm xlsb ods fods numbers parquet", ("Save it as CSV.",)),
         ("mo gmo", ("Make a PO file of it with msgunfmt.",)),
         ("ass ssa sub sbv smi ttml dfxp scc stl lrc", ("Convert it to SRT or WebVTT.",)),
@@ -52,7 +55,8 @@ UNSUPPORTED = {
             "xml xlf xliff sdlxliff mqxliff tmx tbx resx resw plist stringsdict xcstrings strings properties svg dita "
             "ditamap docbook dbk yaml yml toml ini cfg json5 ftl rst rest tex latex ltx sty bib texi texinfo adoc "
             "asciidoc org textile wiki mediawiki typ pod rmd qmd ipynb eml mht mhtml shtml php jsp asp aspx erb vue "
-            "svelte jinja j2 twig hbs jsx tsx js mjs css py",
+            "svelte jinja j2 twig hbs jsx tsx js mjs css py xaml xsl xslt sgml rss atom ui glade xib storyboard wxl "
+            "rc desktop hjson jsonld webmanifest cshtml razor ejs njk liquid mustache astro",
             AS_PLAIN_TEXT,
         ),
     )
@@ -67,7 +71,10 @@ OPENINGS = {
         Option("format", LINES),
         " for one text a line.",
     ),
-    re.compile(r"\s*<\?xml\s"): ("XML, which is not supported. ", *AS_PLAIN_TEXT),
+    re.compile(r"\s*<(?:\?xml\s|!DOCTYPE\s|[\w:.-]+\s[^<>]*\bxmlns[:=]|(?:resources|xliff|tmx)[\s>])"): (
+        "XML, which is not supported. ",
+        *AS_PLAIN_TEXT,
+    ),
     re.compile(r"\{\\rtf\d"): ("RTF, which is not supported. Save it as HTML or plain text.",),
     re.compile(r"\s*\\documentclass\b"): ("LaTeX, which is not supported. ", *AS_PLAIN_TEXT),
 }
