@@ -32,6 +32,7 @@ class Call(NamedTuple):
     def bound(self, engine):
         graph = engine.graphs(self.bundle)[self.role]
         arrays = self.arrays | graph_inputs(self.arrays) if "distances" in graph.inputs else self.arrays
+        arrays = {name: arrays[name].astype(kind.dtype) for name, kind in graph.signature.items()}
         tensors = {name: engine.allocate(array.shape, array.dtype) for name, array in arrays.items()}
         for name, array in arrays.items():
             engine.view(tensors[name])[...] = array

@@ -19,13 +19,14 @@ from tests.engines.native.calls import Call
 from tests.watching import WatchedEngine, engine_of, watched
 
 
-def on_both(calls):
+def on_both(calls, integer_attention=False):
     """-> for each call, what the kernels gave and what the graph did"""
     with (
         closing(NativeEngine(calls[0].bundle, 1, instruction_sets()[-1:])) as ours,
         closing(NativeEngine(calls[0].bundle, 1, ())) as graphs,
     ):
         assert "fused kernels" in ours.kernels
+        ours.integer_attention &= integer_attention
         return [(call.on(ours), call.on(graphs)) for call in calls]
 
 
@@ -48,6 +49,22 @@ def test_int8_is_the_graphs_own_arithmetic(name, recorded):
     for ours in (ours for ours, _ in results if "ids" in ours):
         assert (ours["ids"] == ours["logits"].argmax(-1)).all()
         assert not ours["not_finite"].any()
+
+
+@pytest.mark.parametrize("name", ["t5", "odd", "bart", "whisper"])
+def test_integer_attention_adds_little_to_int8s_own_error(name, recorded):
+    """Its errors are far below a step of int8, but tip some roundings. fp32 shows what all of int8's rounding does."""
+    calls = [call for call in recorded(name, "int8") if call.role == "encoder"]
+    full = recorded(name, "fp32")[0].bundle
+    with closing(NativeEngine(full, 1)) as engine:
+        exact = [call._replace(bundle=full).on(engine) for call in calls]
+
+    def error(integers):
+        results = [(ours, theirs) for (ours, _), theirs in zip(on_both(calls, integers), exact, strict=True)]
+        return errors(results, "memory").mean(), errors(results, "cross.0.value").mean()
+
+    assert error(True) != error(False)
+    assert error(True) == pytest.approx(error(False), rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["t5", "odd", "bart", "marian", "pegasus", "whisper"])

@@ -52,7 +52,7 @@ def product_case(weights, x, rectified, bits=8, format=INTEGER):
     stream, result, packed, bias, *arrays = range(1 + MOST_BUFFERS, 7 + MOST_BUFFERS)
     code = struct.pack("15q", *[0] * MOST_BUFFERS, 2, inputs, 0, 0, 0, 0, 1)
     code += struct.pack("7q2d", 2, stream, 0, 0, 0, inputs, 0, 0.0, 1.0)
-    fields = packed, bias, format, bits, *arrays, 0, 0, 0, result, 0, 0, 0, outputs, rectified, 1, 0, 0, 0
+    fields = packed, bias, format, bits, *arrays, 0, 0, 0, result, 0, 0, 0, outputs, rectified, 1, 0, 0, 0, FP32
     code += struct.pack(f"{CALL_FIELDS - 9}q", *fields)
     expected = {"x": x.astype(np.float32), "result": (x @ weights).astype(np.float32)}
     regions = [code, struct.pack("7q", 1, len(x), len(x), 1, 1, 0, 0), expected["x"], 0 * expected["result"]]
@@ -80,8 +80,8 @@ def model_cases(calls):
     bundle = calls[0].bundle
     with closing(NativeEngine(bundle, 1, instruction_sets()[-1:])) as engine:
         for call in calls:
-            network = network_for(bundle, call.role)
-            program, after = CompiledPlan(call.graph, network), call.on(engine)
+            network, graph = network_for(bundle, call.role), engine.graphs(bundle)[call.role]
+            program, after = CompiledPlan(graph, network, integer_attention=engine.integer_attention), call.on(engine)
             names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:56]
             tensors = [call.arrays.get(name, b"") for name in names]
             expected = {name: after[name] for name in names if name in after}

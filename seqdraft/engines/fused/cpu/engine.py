@@ -8,6 +8,7 @@ from seqdraft.bundle.graphs import Graph
 from seqdraft.bundle.signatures import on_kernels
 from seqdraft.engines.base import Axis, Tensor
 from seqdraft.engines.fused.cpu import coverage
+from seqdraft.engines.fused.cpu.half_caches import FLOAT, HALF, WideningProgram, with_cross_caches
 from seqdraft.engines.fused.cpu.library import instruction_sets, kernels
 from seqdraft.engines.fused.cpu.program import CompiledPlan
 from seqdraft.engines.fused.network import network_for
@@ -33,6 +34,9 @@ class NativeEngine(HostEngine):
         if self._roles:
             self.twin_token_cost = TOKEN_COSTS.get(self._sets[0], TOKEN_COST)
             self.token_cost = self.twin_token_cost if bundle.manifest.precision == "int8" else self.token_cost
+        # An int8 model uses 16 bits for its encoder's attention, and for its cross-attention caches.
+        self.integer_attention = bundle.manifest.precision == "int8" and "encoder" in self._roles
+        self._half_caches = self.integer_attention
         self._context: int | None = None
 
     def bucket(self, axis: Axis, size: int) -> int:
@@ -53,18 +57,22 @@ class NativeEngine(HostEngine):
         super().close()
 
     def interface(self, graph: Graph) -> Graph:
-        return on_kernels(self._bundle.manifest, graph) if self._covers(graph) else graph
+        graph = on_kernels(self._bundle.manifest, graph) if self._covers(graph) else graph
+        return with_cross_caches(graph, HALF) if self._half_caches else graph
 
     def _covers(self, graph: Graph) -> bool:
         return graph.path.parent == self._bundle.path and graph.role in self._roles
 
     def _open(self, graph: Graph) -> HostProgram:
         if not self._covers(graph):
+            if self._half_caches and (wide := with_cross_caches(graph, FLOAT)) != graph:
+                return WideningProgram(self, graph, self._onnx.program(wide))
             return self._onnx.program(graph)
         self._context = self._context or kernels().seqdraft_open(instruction_sets().index(self._sets[0]), self.threads)
         if not self._context:
             raise SeqdraftError(f"Could not start {self.threads} threads. Lower ", Option("threads"), ".")
-        return NativeProgram(CompiledPlan(graph, network_for(self._bundle, graph.role)), self._context)
+        plan = CompiledPlan(graph, network_for(self._bundle, graph.role), integer_attention=self.integer_attention)
+        return NativeProgram(plan, self._context)
 
 
 class NativeProgram:

@@ -11,7 +11,7 @@ from seqdraft.engines.base import Tensor
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.calls import Buffer, Call, Operand, Weight
 from seqdraft.engines.fused.cpu.bounds import check_bounds
-from seqdraft.engines.fused.cpu.packing import PackedWeights
+from seqdraft.engines.fused.cpu.packing import FP16, FP32, INTEGER, PackedWeights
 from seqdraft.engines.fused.network import NetworkSpec
 from seqdraft.engines.fused.plan import plan
 
@@ -22,13 +22,15 @@ KINDS = (
     *(calls.Argmax, calls.Rank, calls.Prove, calls.ProcessedTopK, calls.Convolve),
 )
 EPILOGUES, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
-MOST_BUFFERS, CALL_FIELDS = 8, 28
+MOST_BUFFERS, CALL_FIELDS = 8, 29
 
 Field = Operand | np.ndarray | None | int | float
 
 
 class CompiledPlan:
-    def __init__(self, graph: Graph, network: NetworkSpec) -> None:
+    def __init__(self, graph: Graph, network: NetworkSpec, *, integer_attention: bool = False) -> None:
+        """`integer_attention` is for an encoder."""
+        self._integer_attention = integer_attention
         names, signature = graph.inputs + graph.outputs, graph.signature
         self._stored, self._weights = network.weights, PackedWeights.of(network.weights)
         self.file: HeldFile | None = None  # that a run reads rows from
@@ -89,11 +91,13 @@ class CompiledPlan:
                 x = x if isinstance(x, calls.Norm) else calls.Norm(input=x, count=call.count, width=call.inputs)
                 fields = *self._fields(x), *packed, call.residual, call.result, call.keys, call.values, call.starts
                 kinds = EPILOGUES.index(call.epilogue), ACTIVATIONS.index(call.activation)
-                return *fields, call.outputs, call.after_relu, *kinds, call.key_width, call.head_dim
+                return *fields, call.outputs, call.after_relu, *kinds, call.key_width, call.head_dim, _format(call.keys)
             case calls.Attention():
                 key_scales, value_scales, counts = _own(call, "key_scales", "value_scales", "counts")
                 fields = call.queries, call.keys, call.values, key_scales, value_scales, call.bias, counts, call.result
-                return *fields, call.heads, call.head_dim, call.reach, float(call.scale)
+                quantised = isinstance(call, calls.EncoderAttention) and self._integer_attention
+                format = INTEGER if quantised else _format(call.keys)
+                return *fields, call.heads, call.head_dim, call.reach, format, float(call.scale)
             case calls.Argmax():
                 return call.logits, call.ids, call.not_finite, call.logits.shape[-1]
             case calls.ProcessedTopK():
@@ -134,6 +138,10 @@ class CompiledPlan:
                 self.arrays.append(field)
                 return self._first_weight + len(self.arrays) - 1
         return field
+
+
+def _format(cache: Operand | None) -> int:
+    return {"int8": INTEGER, "float16": FP16}.get(cache.dtype.name, FP32) if cache else FP32
 
 
 def _own(call: Call, *names: str) -> tuple[Field, ...]:

@@ -10,11 +10,11 @@ enum {
 };
 
 typedef struct {
-    const char *keys, *values;               // [capacity, dim]: floats, or bytes if they have scales
+    const char *keys, *values;               // [capacity, dim]: in `format`. INTEGER is bytes with scales
     const float *key_scales, *value_scales;  // [dim]
     const int32_t *places;                   // [count], or none for the first `count` in order
     const float *bias;                       // [2 * reach + 1], by key less query position
-    int64_t count, dim, reach;
+    int64_t count, dim, reach, format;
 } Head;
 
 typedef struct {
@@ -25,30 +25,33 @@ typedef struct {
     float scale;
 } Queries;
 
-INLINE const char *entry(const Head *head, const char *cache, int64_t key, const bool int8) {
-    return cache + (head->places ? head->places[key] : key) * head->dim * (int8 ? 1 : 4);
+INLINE int64_t value_bytes(int64_t format) { return format == FP32 ? 4 : format == FP16 ? 2 : 1; }
+
+INLINE const char *entry(const Head *head, const char *cache, int64_t key, const int format) {
+    return cache + (head->places ? head->places[key] : key) * head->dim * value_bytes(format);
 }
 
-INLINE Floats channels(const char *entry, int64_t at, const bool int8) {
-    return int8 ? widened((const int8_t *)entry + at) : load((const float *)entry + at);
+INLINE Floats channels(const char *entry, int64_t at, const int format) {
+    if (format == FP16) return load_fp16(entry + 2 * at);
+    return format == INTEGER ? widened((const int8_t *)entry + at) : load((const float *)entry + at);
 }
 
 // queries [count, dim] -> scores [count, pitch]
 INLINE void score(const Head *head, const float *queries, int64_t count, float *scores, int64_t pitch,
-                  const bool int8) {
+                  const int format) {
     const int64_t dim = head->dim;
     for (int64_t first = 0; first < head->count; first += LANES) {
         const char *keys[LANES];
         UNROLLED for (int lane = 0; lane < LANES; lane++)
-            keys[lane] = entry(head, head->keys, smaller(first + lane, head->count - 1), int8);
+            keys[lane] = entry(head, head->keys, smaller(first + lane, head->count - 1), format);
         // Eight rows that are read at once defeat the processor's own prefetching.
-        prefetch_after(keys[0], LANES * dim * (int8 ? 1 : 4));
+        prefetch_after(keys[0], LANES * dim * value_bytes(format));
         for (int64_t query = 0; query < count; query++) {
             Floats sums[LANES] = {0};
             for (int64_t at = 0; at < dim; at += LANES) {
                 Floats x = load(queries + query * dim + at);
                 UNROLLED for (int lane = 0; lane < LANES; lane++)
-                    sums[lane] = multiply_add(x, channels(keys[lane], at, int8), sums[lane]);
+                    sums[lane] = multiply_add(x, channels(keys[lane], at, format), sums[lane]);
             }
             store(scores + query * pitch + first, totals(sums));
         }
@@ -87,47 +90,48 @@ static float softmax(const Head *head, float *scores, int64_t position) {
 
 // Adds the values of a run of keys to so many vectors of a result, from channel `at`.
 INLINE void add_values(const Head *head, const float *weights, int64_t first, float *result, int64_t at,
-                       const int vectors, const bool int8) {
+                       const int vectors, const int format) {
     Floats sums[VALUE_VECTORS];
     UNROLLED for (int each = 0; each < vectors; each++)
         sums[each] = first ? load(result + at + each * LANES) : broadcast(0);
     for (int64_t key = first; key < smaller(first + VALUE_RUN, head->count); key++) {
-        const char *value = entry(head, head->values, key, int8);
+        const char *value = entry(head, head->values, key, format);
         UNROLLED for (int each = 0; each < vectors; each++)
-            sums[each] = multiply_add(broadcast(weights[key]), channels(value, at + each * LANES, int8), sums[each]);
+            sums[each] = multiply_add(broadcast(weights[key]), channels(value, at + each * LANES, format), sums[each]);
     }
     UNROLLED for (int each = 0; each < vectors; each++) store(result + at + each * LANES, sums[each]);
 }
 
-INLINE void attend_as(const Head *head, const Queries *block, float *scratch, const bool int8) {
+INLINE void attend_as(const Head *head, const Queries *block, float *scratch, const int format) {
     const int64_t dim = head->dim, pitch = ceil_div(head->count, LANES) * LANES, wide = VALUE_VECTORS * LANES;
     float *queries = scratch, *scores = scratch + QUERIES * dim, totals_of[QUERIES];
     for (int64_t query = 0; query < block->count; query++)
         for (int64_t at = 0; at < dim; at += LANES) {
             Floats x = load(block->queries + query * block->pitch + at) * block->scale;
-            store(queries + query * dim + at, int8 ? x * load(head->key_scales + at) : x);
+            store(queries + query * dim + at, format == INTEGER ? x * load(head->key_scales + at) : x);
         }
-    score(head, queries, block->count, scores, pitch, int8);
+    score(head, queries, block->count, scores, pitch, format);
     for (int64_t query = 0; query < block->count; query++)
         totals_of[query] = softmax(head, scores + query * pitch, block->position + query);
     for (int64_t first = 0; first < head->count; first += VALUE_RUN)
         for (int64_t query = 0; query < block->count; query++) {
             float *result = block->results + query * block->pitch, *weights = scores + query * pitch;
             int64_t at = 0;
-            for (; at + wide <= dim; at += wide) add_values(head, weights, first, result, at, VALUE_VECTORS, int8);
-            for (; at < dim; at += LANES) add_values(head, weights, first, result, at, 1, int8);
+            for (; at + wide <= dim; at += wide) add_values(head, weights, first, result, at, VALUE_VECTORS, format);
+            for (; at < dim; at += LANES) add_values(head, weights, first, result, at, 1, format);
         }
     for (int64_t query = 0; query < block->count; query++)
         for (int64_t at = 0; at < dim; at += LANES) {
             float *result = block->results + query * block->pitch + at;
             Floats x = load(result) * (1 / totals_of[query]);
-            store(result, int8 ? x * load(head->value_scales + at) : x);
+            store(result, format == INTEGER ? x * load(head->value_scales + at) : x);
         }
 }
 
 static void attend(Head head, const Queries *block, float *scratch) {
-    if (head.key_scales) attend_as(&head, block, scratch, true);
-    else attend_as(&head, block, scratch, false);
+    if (head.format == INTEGER) attend_as(&head, block, scratch, INTEGER);
+    else if (head.format == FP16) attend_as(&head, block, scratch, FP16);
+    else attend_as(&head, block, scratch, FP32);
 }
 
 // A task has up to `most` queries of one row, for one head. -> false if it has none
@@ -140,8 +144,9 @@ static bool locate(const Work *work, int64_t index, int64_t most, Head *head, Qu
     if (count <= 0) return false;
 
     const int64_t capacity = work->call->kind == SELF_ATTENTION ? run->sizes.capacity : run->sizes.source;
-    const int64_t start = row_head * capacity * dim * (call->key_scales ? 1 : 4);
-    *head = (Head){.count = capacity, .dim = dim, .reach = call->reach};
+    const int64_t format = work->call->kind == ENCODER_ATTENTION ? FP32 : call->format;
+    const int64_t start = row_head * capacity * dim * value_bytes(format);
+    *head = (Head){.count = capacity, .dim = dim, .reach = call->reach, .format = format};
     head->keys = (char *)run->table[call->keys] + start;
     head->values = (char *)run->table[call->values] + start;
     if (call->counts) head->count = smaller(larger(((int64_t *)run->table[call->counts])[row], 1), capacity);

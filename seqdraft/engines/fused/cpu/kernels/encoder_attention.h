@@ -38,6 +38,12 @@ static void score_block(const Head *head, const float *queries, float *scores) {
     }
 }
 
+// The position bias of one key, for the eight queries from `position`. Later queries have lower offsets to the key.
+INLINE Floats bias_of_queries(const Head *head, int64_t key, int64_t position) {
+    const Floats bias = position_bias(head, key - position - LANES + 1);
+    return __builtin_shufflevector(bias, bias, 7, 6, 5, 4, 3, 2, 1, 0);
+}
+
 // Turns the scores into unnormalised attention weights, and gives each query's sum.
 // The first query lies at `position`.
 static void softmax_of_block(const Head *head, float *scores, int64_t position, float totals_of[QUERY_BLOCK]) {
@@ -47,10 +53,7 @@ static void softmax_of_block(const Head *head, float *scores, int64_t position, 
     for (int64_t key = 0; key < head->count; key++)
         UNROLLED for (int group = 0; group < GROUPS; group++) {
             float *place = scores + key * QUERY_BLOCK + group * LANES;
-            if (head->bias) {  // later queries lie further after the key, so its lanes run backwards
-                Floats bias = position_bias(head, key - position - (group + 1) * LANES + 1);
-                store(place, load(place) + __builtin_shufflevector(bias, bias, 7, 6, 5, 4, 3, 2, 1, 0));
-            }
+            if (head->bias) store(place, load(place) + bias_of_queries(head, key, position + group * LANES));
             maxima[group] = maximum(load(place), maxima[group]);
         }
     for (int64_t key = 0; key < head->count; key++)

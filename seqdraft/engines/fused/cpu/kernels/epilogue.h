@@ -67,11 +67,15 @@ static void write_queries_and_cache(const Run *run, const Linear *call, const Ti
         }
         bool is_key = past_queries < call->key_width;
         int64_t channel = is_key ? past_queries : past_queries - call->key_width, within = channel % dim;
-        float *head = (float *)run->table[is_key ? call->keys : call->values] + (channel - within) * capacity + within;
+        void *cache = run->table[is_key ? call->keys : call->values];
+        const int64_t in_row = (channel - within) * capacity + within;
         for (int row = 0; row < tile->rows; row++) {
             int64_t node = tile->node + row, slot = run->rows[node];
             int64_t place = (starts ? starts[slot] : 0) + node - run->firsts[slot];
-            store(head + slot * call->key_width * capacity + place * dim, dequantised(run, call, tile, row, offset));
+            const int64_t at = slot * call->key_width * capacity + in_row + place * dim;
+            const Floats y = dequantised(run, call, tile, row, offset);
+            if (call->cache_format == FP16) store_fp16((uint16_t *)cache + at, y);
+            else store((float *)cache + at, y);
         }
     }
 }

@@ -51,11 +51,13 @@ typedef struct {
     Operand smoothing, shift;  // by input
     Operand residual, result, keys, values, starts;
     int64_t outputs, after_relu, epilogue, activation, key_width, head_dim;
+    int64_t cache_format;  // FP32 or FP16
 } Linear;
 
 typedef struct {
     Operand queries, keys, values, key_scales, value_scales, bias, counts, result;
     int64_t heads, head_dim, reach;
+    int64_t format;  // of the keys and values. For an encoder, INTEGER means that they come in FP32 and are quantised
     double scale;
 } Attention;
 
@@ -98,7 +100,7 @@ typedef struct {
     };
 } Call;
 
-_Static_assert(sizeof(Call) == 8 * 28, "program.py has the number of fields");
+_Static_assert(sizeof(Call) == 8 * 29, "program.py has the number of fields");
 
 typedef struct {
     int64_t buffer_bytes[MOST_BUFFERS];  // for each node
@@ -130,7 +132,8 @@ typedef struct {
     Sizes sizes;
     int32_t *rows, *firsts;  // [nodes]: each node's row. [batch + 1]: each row's first node
     int32_t *past, *seen;    // [nodes, keys]: the cache's places that a node sees, oldest first. [nodes]: how many
-    void *inputs;            // of the current linear layer: bytes [nodes, inputs], or floats [blocks, nodes, BLOCK]
+    void *inputs;            // of the current linear layer: bytes [nodes, inputs], or floats [blocks, nodes, BLOCK].
+                             // Integer attention keeps its scales here, between two linear layers
     Quantisation *quantisations;     // [nodes]
     float *scratch;            // [threads, scratch_floats]
     int64_t scratch_floats;

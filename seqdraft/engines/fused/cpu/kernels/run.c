@@ -103,7 +103,7 @@ int seqdraft_run(Context *context, const Program *program, void **table, const B
     run.firsts = reserve(context, FIRSTS, 4 * (sizes.batch + 1));
     run.past = reserve(context, PAST, 4 * sizes.nodes * sizes.keys);
     run.seen = reserve(context, SEEN, 4 * sizes.nodes);
-    run.inputs = reserve(context, INPUTS, 4 * sizes.nodes * ceil_div(program->widest, BLOCK) * BLOCK);
+    run.inputs = reserve(context, INPUTS, 4 * (sizes.nodes + sizes.batch) * ceil_div(program->widest, BLOCK) * BLOCK);
     run.quantisations = reserve(context, QUANTISATIONS, sizes.nodes * (int64_t)sizeof(Quantisation));
     run.scratch = reserve(context, SCRATCH, 4 * run.scratch_floats * pool_threads(context->pool));
     if (context->exhausted) return NO_MEMORY;

@@ -1,8 +1,8 @@
 // Every kernel, compiled once for each instruction set. The build defines SET_HEADER and SET_PERFORM.
 #include "convolution.h"
+#include "integer_attention.h"
 #include "linear.h"
 #include "scores.h"
-#include "encoder_attention.h"
 
 Perform SET_PERFORM;
 
@@ -22,10 +22,13 @@ void SET_PERFORM(const Run *run, const Call *call) {
             parallel_for(pool, convolve_task, &work,
                          sizes.batch * ceil_div(frames_per_row(run, &call->convolve), FRAMES_PER_TASK));
             break;
-        case ENCODER_ATTENTION:
-            parallel_for(pool, encoder_attention_task, &work,
+        case ENCODER_ATTENTION: {
+            const bool integers = call->attention.format == INTEGER;
+            if (integers) parallel_for(pool, quantise_head_task, &work, sizes.batch * call->attention.heads);
+            parallel_for(pool, integers ? integer_attention_task : encoder_attention_task, &work,
                          sizes.batch * call->attention.heads * ceil_div(sizes.block, QUERY_BLOCK));
             break;
+        }
         default:
             parallel_for(pool, attention_task, &work,
                          sizes.batch * call->attention.heads * ceil_div(sizes.block, QUERIES));

@@ -3,6 +3,7 @@
 // SET_HEADER names the set's own layer, which has:
 //   multiply_add, maximum, widened   on floats
 //   Wide, multiply_add_wide   more floats at once, if it can, for sums that do not run across lanes
+//   dot2                      each 32-bit lane of a Wide's size adds the products of two pairs of 16-bit integers
 //   dot4                      each lane of a Partial adds the products of four bytes of inputs and four of weights
 //   to_int32                  a Partial as exact Sums of 32 bits, after no more than `most_dots` of those
 //   SIGNED_INPUTS             whether dot4 takes the inputs' bytes as signed. The weights' always are
@@ -35,6 +36,7 @@ INLINE Wide multiply_add_wide(Wide a, Wide b, Wide c) { return multiply_add(a, b
 #endif
 
 enum { WIDE_LANES = sizeof(Wide) / 4 };
+typedef int32_t WideInts __attribute__((vector_size(sizeof(Wide))));
 typedef uint32_t WideBits __attribute__((vector_size(sizeof(Wide))));
 
 INLINE Floats broadcast(float x) { return (Floats){x, x, x, x, x, x, x, x}; }
@@ -65,6 +67,19 @@ INLINE Wide load_bf16_wide(const uint16_t *place) {
     uint16_t __attribute__((vector_size(2 * WIDE_LANES))) halves;
     memcpy(&halves, place, sizeof halves);
     return (Wide)(__builtin_convertvector(halves, WideBits) << 16);
+}
+
+typedef _Float16 Halves __attribute__((vector_size(2 * LANES)));
+
+INLINE Floats load_fp16(const void *place) {
+    Halves halves;
+    memcpy(&halves, place, sizeof halves);
+    return __builtin_convertvector(halves, Floats);
+}
+
+INLINE void store_fp16(void *place, Floats x) {
+    const Halves halves = __builtin_convertvector(x, Halves);
+    memcpy(place, &halves, sizeof halves);
 }
 
 // These bytes will soon be read, if they exist.

@@ -11,6 +11,17 @@ INLINE Floats widened(const int8_t *bytes) {
     return __builtin_convertvector(__builtin_convertvector(vld1_s8(bytes), Ints), Floats);
 }
 
+INLINE Ints dot2(Ints sums, Ints a, Ints b) {
+    int32x4_t s[2], x[2], y[2];
+    memcpy(s, &sums, sizeof s), memcpy(x, &a, sizeof x), memcpy(y, &b, sizeof y);
+    UNROLLED for (int half = 0; half < 2; half++) {
+        s[half] = vmlal_s16(s[half], vmovn_s32(x[half]), vmovn_s32(y[half]));
+        s[half] = vmlal_s16(s[half], vshrn_n_s32(x[half], 16), vshrn_n_s32(y[half], 16));
+    }
+    memcpy(&sums, s, sizeof s);
+    return sums;
+}
+
 INLINE Sums dot_bytes(Sums sums, Sums inputs, Sums weights) {
     return (Sums)vdotq_s32((int32x4_t)sums, (int8x16_t)inputs, (int8x16_t)weights);
 }
