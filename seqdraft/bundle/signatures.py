@@ -5,9 +5,20 @@ A graph leaves out any input that its model does not need, such as `positions` w
 
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
-from seqdraft.bundle.graphs import CANDIDATES, NO_TIMESTAMPS, RANKED, Graph, TensorType, memory_width, updated
+from seqdraft.bundle.drafters import DrafterConfig
+from seqdraft.bundle.graphs import (
+    ALTERNATIVES,
+    CANDIDATES,
+    NO_TIMESTAMPS,
+    RANKED,
+    Graph,
+    TensorType,
+    memory_width,
+    updated,
+)
 from seqdraft.bundle.manifest import Architecture, Manifest, Target, float_type
 
 FLOAT, INT, INT32, INT8, BOOL = map(np.dtype, (np.float32, np.int64, np.int32, np.int8, np.bool_))
@@ -53,6 +64,20 @@ def signature(manifest: Manifest, role: str, target: Target, *, kernels: bool = 
             drafted = {"drafted": TensorType(INT, ("batch", "guesses"))}
             return Signature(_each(TOKENS, given=INT, deferred=BOOL) | drafted, _each(TOKENS, tokens=INT))
     return _after_logits(model, role)
+
+
+def drafter_tensors(manifest: Manifest, config: DrafterConfig) -> Types:
+    """The tensors of a trained drafter's `draft` role on a CPU. `nodes` counts the verifier's states."""
+    model, kind = manifest.architecture, config.kind
+    tensors = _each(TOKENS if config.attention_layers else ("batch", 1), tokens=INT, positions=INT)
+    tensors |= _each(("batch",), source_lengths=INT, starts=INT, stated=INT, state_places=INT)
+    tensors |= _each((*TOKENS, "keys"), distances=INT32) | _each(("nodes", model.width), states=FLOAT)
+    tensors |= _each(("batch", "picks"), picks=INT) | _each(("batch", "picks", ALTERNATIVES), ids=INT, confidence=FLOAT)
+    tensors[f"{kind}.pointer"] = TensorType(FLOAT, ("batch", 1, "source", config.width))
+    tensors[f"{kind}.source"] = TensorType(INT, ("batch", 1, "source", 1))
+    own = msgspec.structs.replace(manifest, architecture=config.architecture(model))
+    caches = _caches(own, "self", "portable") | _caches(own, "cross", "portable")
+    return tensors | {f"{kind}.{name}": cache for name, cache in caches.items()}
 
 
 def _decoder(manifest: Manifest, role: str, target: Target, kernels: bool) -> Signature:

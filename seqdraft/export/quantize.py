@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from seqdraft.bundle.int8 import NEGLIGIBLE, per_channel
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.readers.folder import Loader
 
-NEGLIGIBLE = 1e-20  # smaller weights are stored as zeros, since dividing a bias by their scale could overflow
 FOUR_BIT_STEP = 0.34  # standard deviations: the step at which 16 levels round normal values best
 
 
@@ -42,20 +42,6 @@ def smoothed_int8(name: str, weight: np.ndarray, peaks: np.ndarray | None) -> di
     sizes = np.maximum(columns, 0.05 * columns.mean() + 1e-30) / np.maximum(peaks, np.median(peaks))
     balance = np.sqrt(sizes / np.median(sizes), dtype=np.float32)
     return per_channel(name, weight / balance) | {f"{name}.balance": balance}
-
-
-def per_channel(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
-    """[outputs, inputs] -> int8 [inputs, outputs] and a scale for each output: an int8 bundle's form.
-
-    Without VNNI, x86 adds neighbouring products of an activation (up to 255) and a weight in 16 bits,
-    and saturates. The scale keeps each such pair of weights within 128, so every processor computes
-    the same exact sum. That costs well under the whole bit that 7-bit weights would.
-    """
-    pairs = weight[:, 0:-1:2] + weight[:, 1::2]
-    peak = np.maximum(np.abs(weight).max(axis=1), np.abs(pairs).max(axis=1, initial=0))
-    scale = np.where(peak > NEGLIGIBLE, peak / np.float32(127), np.float32(1))  # rounding adds at most 1 to a pair
-    integers = np.rint(weight / scale[:, None]).astype(np.int8)
-    return {f"{name}.weight": integers.T, f"{name}.scale": scale}
 
 
 def int4_per_channel(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:

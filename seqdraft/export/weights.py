@@ -11,10 +11,11 @@ import numpy as np
 import onnx_ir as ir
 
 from seqdraft.bundle.folder import read_header
+from seqdraft.bundle.int8 import per_channel
 from seqdraft.bundle.layout import LINEAR, stored_precision
 from seqdraft.bundle.manifest import Architecture, Precision, float_type
 from seqdraft.errors import SeqdraftError
-from seqdraft.export.quantize import per_channel, smoothed_head
+from seqdraft.export.quantize import smoothed_head
 from seqdraft.export.readers.folder import Loader
 
 _CODES = {

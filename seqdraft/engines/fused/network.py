@@ -39,7 +39,8 @@ def read_network(bundle: Bundle, folder: Path) -> NetworkSpec | None:
         return None
     config = drafters.read_config(held, drafters.DrafterConfig)
     tables = shortlist_tables(config, model.architecture.decoder.vocab_size)
-    weights = StoredWeights(TensorFile(held, drafters.CONVERTED), tables)
+    in_half = bundle.manifest.precision in ("fp16", "bf16")
+    weights = StoredWeights(TensorFile(held, drafters.CONVERTED if in_half else drafters.CHECKPOINT), tables)
     return replace(model, architecture=config.architecture(model.architecture), weights=weights, drafter=config)
 
 

@@ -50,12 +50,33 @@ def product_case(weights, x, rectified, bits=8, format=INTEGER):
     else:
         kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, False, panels.ctypes.data, sums.ctypes.data)
     stream, result, packed, bias, *arrays = range(1 + MOST_BUFFERS, 7 + MOST_BUFFERS)
-    code = struct.pack("15q", *[0] * MOST_BUFFERS, 2, inputs, 0, 0, 0, 0, 1)
-    code += struct.pack("7q2d", 2, stream, 0, 0, 0, inputs, 0, 0.0, 1.0)
-    fields = packed, bias, format, bits, *arrays, 0, 0, 0, result, 0, 0, 0, outputs, rectified, 1, 0, 0, 0, FP32
-    code += struct.pack(f"{CALL_FIELDS - 9}q", *fields)
+    code = struct.pack("17q", *[0] * MOST_BUFFERS, 2, inputs, *[0] * 6, 1)
+    code += struct.pack("8q2d2q", 2, 0, stream, 0, 0, 0, inputs, 0, 0.0, 1.0, 0, 0)
+    fields = (
+        packed,
+        bias,
+        format,
+        bits,
+        *arrays,
+        0,
+        0,
+        0,
+        result,
+        0,
+        0,
+        0,
+        outputs,
+        rectified,
+        1,
+        0,
+        0,
+        0,
+        FP32,
+        outputs,
+    )
+    code += struct.pack(f"{CALL_FIELDS - 12}q", *fields)
     expected = {"x": x.astype(np.float32), "result": (x @ weights).astype(np.float32)}
-    regions = [code, struct.pack("7q", 1, len(x), len(x), 1, 1, 0, 0), expected["x"], 0 * expected["result"]]
+    regions = [code, struct.pack("8q", 1, len(x), len(x), 1, 1, 0, 0, 0), expected["x"], 0 * expected["result"]]
     return Case([*regions, panels, np.zeros(padded, np.float32), np.ones(padded, np.float32), sums], expected)
 
 
@@ -82,7 +103,7 @@ def model_cases(calls):
         for call in calls:
             network, graph = network_for(bundle, call.role), engine.graphs(bundle)[call.role]
             program, after = CompiledPlan(graph, network, integer_attention=engine.integer_attention), call.on(engine)
-            names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:56]
+            names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:64]
             tensors = [call.arrays.get(name, b"") for name in names]
             expected = {name: after[name] for name in names if name in after}
             yield Case([program.code, sizes, *tensors, *program.arrays], expected, program.file)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from seqdraft import Generator, OptionError, export_bundle
-from seqdraft.export.quantize import int4_per_channel, per_channel
+from seqdraft.bundle.int8 import per_channel
+from seqdraft.export.quantize import int4_per_channel
 from tests import tiny
 from tests.runtime.support import Thicket
 from tests.watching import WatchedEngine, watched

@@ -1,10 +1,14 @@
 """Which of a bundle's graphs the CPU's kernels stand in for, and why not the others."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from seqdraft.bundle.drafters import check_files, damaged
 from seqdraft.bundle.folder import Bundle
+from seqdraft.bundle.graphs import Graphs
+from seqdraft.bundle.signatures import drafter_tensors
 from seqdraft.engines.fused.cpu.library import instruction_sets
-from seqdraft.engines.fused.network import NetworkSpec, read_model
+from seqdraft.engines.fused.network import NetworkSpec, read_model, read_network
 from seqdraft.engines.fused.plan import unsupported_feature
 from seqdraft.errors import SeqdraftError
 
@@ -32,6 +36,22 @@ def covered_roles(bundle: Bundle, sets: Sequence[str]) -> list[str]:
         "scores": manifest.architecture.audio,  # only the graph has the timestamp rules
     }
     return [role for role in ROLES[manifest.precision] if not left.get(role)]
+
+
+def covered_drafter(bundle: Bundle, folder: Path) -> NetworkSpec | None:
+    """The trained drafter in that folder, if the kernels take its design and sizes.
+
+    The kernels trust every size, so the tensors that the drafter's graphs list must be the declared ones.
+    """
+    if (network := read_network(bundle, folder)) is None or (config := network.drafter) is None:
+        return None
+    declared = drafter_tensors(bundle.manifest, config)
+    for graph in Graphs(folder, check_files(bundle.drafters[folder.name]).graphs, ("cpu", "portable")).all():
+        for name, kind in graph.signature.items():
+            if declared.get(name, kind) != kind:
+                raise damaged(folder, f"{name} in {graph.path.name} is listed as {kind}, which does not fit its config")
+    widths = config.width, config.ffn, *[config.width // config.heads] * bool(config.attention_layers)
+    return None if any(width % LANES or width > MOST_INPUTS for width in widths) else network
 
 
 def describe(bundle: Bundle, sets: Sequence[str] | None = None) -> str:

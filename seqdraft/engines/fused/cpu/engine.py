@@ -1,4 +1,7 @@
-"""The CPU engine with our kernels in place of the model's and the twin's graphs. ONNX Runtime runs the others."""
+"""The CPU engine with our kernels in place of the graphs of the model, its twin and its trained drafters.
+
+ONNX Runtime runs the others.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +14,7 @@ from seqdraft.engines.fused.cpu import coverage
 from seqdraft.engines.fused.cpu.half_caches import FLOAT, HALF, WideningProgram, with_cross_caches
 from seqdraft.engines.fused.cpu.library import instruction_sets, kernels
 from seqdraft.engines.fused.cpu.program import CompiledPlan
-from seqdraft.engines.fused.network import network_for
+from seqdraft.engines.fused.network import NetworkSpec, network_for
 from seqdraft.engines.host import HostEngine, HostProgram
 from seqdraft.engines.ort.cpu import CpuEngine
 from seqdraft.errors import Option, SeqdraftError
@@ -45,7 +48,7 @@ class NativeEngine(HostEngine):
     def trim(self) -> None:
         if self._context:
             kernels().seqdraft_trim(self._context)
-        self._programs = {graph: program for graph, program in self._programs.items() if self._covers(graph)}
+        self._programs = {graph: each for graph, each in self._programs.items() if isinstance(each, NativeProgram)}
         self._onnx.trim()
         super().trim()
 
@@ -64,15 +67,26 @@ class NativeEngine(HostEngine):
         return graph.path.parent == self._bundle.path and graph.role in self._roles
 
     def _open(self, graph: Graph) -> HostProgram:
+        if not self._covers(graph) and (drafter := self._drafter(graph)):
+            return NativeProgram(CompiledPlan(graph, drafter), self._threads())
         if not self._covers(graph):
             if self._half_caches and (wide := with_cross_caches(graph, FLOAT)) != graph:
                 return WideningProgram(self, graph, self._onnx.program(wide))
             return self._onnx.program(graph)
+        plan = CompiledPlan(graph, network_for(self._bundle, graph.role), integer_attention=self.integer_attention)
+        return NativeProgram(plan, self._threads())
+
+    def _drafter(self, graph: Graph) -> NetworkSpec | None:
+        """A drafter's graph for its source runs once for each input, and stays on ONNX Runtime."""
+        covered = self._roles and graph.role in ("draft", "quantised")
+        return coverage.covered_drafter(self._bundle, graph.path.parent) if covered else None
+
+    def _threads(self) -> int:
+        """The kernels' context, which holds their threads and working memory."""
         self._context = self._context or kernels().seqdraft_open(instruction_sets().index(self._sets[0]), self.threads)
         if not self._context:
             raise SeqdraftError(f"Could not start {self.threads} threads. Lower ", Option("threads"), ".")
-        plan = CompiledPlan(graph, network_for(self._bundle, graph.role), integer_attention=self.integer_attention)
-        return NativeProgram(plan, self._context)
+        return self._context
 
 
 class NativeProgram:

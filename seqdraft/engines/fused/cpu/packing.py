@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from seqdraft.bundle.held import HeldFile
+from seqdraft.bundle.int8 import per_channel
 from seqdraft.bundle.tensors import StoredTensor
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.cpu.library import kernels
@@ -38,14 +39,15 @@ class PackedWeights:
 
     _shared: ClassVar[WeakValueDictionary[HeldFile, "PackedWeights"]] = WeakValueDictionary()
 
-    def __init__(self, stored: StoredWeights) -> None:
-        self._stored = stored
+    def __init__(self, stored: StoredWeights, quantise: bool) -> None:
+        """With `quantise`, float matrices are rounded to 8 bits, as suits a drafter."""
+        self._stored, self._quantise = stored, quantise
         self._floats: dict[str, np.ndarray] = {}
         self._packed: dict[tuple[calls.Weight, ...], dict[calls.Weight, Packed]] = {}
 
     @classmethod
-    def of(cls, stored: StoredWeights) -> "PackedWeights":
-        return cls._shared.setdefault(stored.tensors.file, cls(stored))
+    def of(cls, stored: StoredWeights, *, quantise: bool) -> "PackedWeights":
+        return cls._shared.setdefault(stored.tensors.file, cls(stored, quantise))
 
     def floats(self, name: str) -> np.ndarray:
         if (stored := self._stored.stored_name(name)) not in self._floats:
@@ -68,17 +70,21 @@ class PackedWeights:
         name, gated = layer.weight.name.removesuffix(".weight"), layer.epilogue == "gate"
         (file, tensor), columns = self._stored.locate(layer.weight.name), layer.outputs * (1 + gated)
         bias = _by_packed_column(self._stored[layer.bias.name] if layer.bias else np.zeros(columns), gated)
-        if tensor.dtype == np.float32:
+        if tensor.dtype == np.float32 and not self._quantise:
             for narrow in (FP16, BF16):
                 if _pack_floats(file, tensor, gated, narrow, half := panels[: len(panels) // 2]):
                     return Packed(half, bias, narrow, 16)
             _pack_floats(file, tensor, gated, FP32, panels)
             return Packed(panels, bias, FP32, 32)
         stored = self._stored[layer.weight.name]
+        stored, scales = (
+            per_channel(name, stored).values() if self._quantise else (stored, self._stored[f"{name}.scale"])
+        )
+        stored, panels = np.ascontiguousarray(stored), panels[: len(stored) * len(bias)]
         bits, sums = 8 * len(stored) // layer.inputs, np.zeros(len(bias), np.int32)
         kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, gated, panels.ctypes.data, sums.ctypes.data)
-        packed = Packed(panels, bias, INTEGER, bits, _by_packed_column(self._stored[f"{name}.scale"], gated), sums)
-        if name not in HEADS:
+        packed = Packed(panels, bias, INTEGER, bits, _by_packed_column(scales, gated), sums)
+        if self._quantise or name not in HEADS:
             return packed._replace(
                 smoothing=self.floats(f"{name}.balance") if f"{name}.balance" in self._stored else None
             )

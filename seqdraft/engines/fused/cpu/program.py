@@ -2,6 +2,7 @@
 
 import struct
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -19,10 +20,10 @@ from seqdraft.engines.fused.plan import plan
 KINDS = (
     *(calls.Embed, calls.Norm, calls.Linear),
     *(calls.EncoderAttention, calls.CrossAttention, calls.SelfAttention),
-    *(calls.Argmax, calls.Rank, calls.Prove, calls.ProcessedTopK, calls.Convolve),
+    *(calls.Argmax, calls.Rank, calls.Prove, calls.ProcessedTopK, calls.Convolve, calls.Alternatives),
 )
 EPILOGUES, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
-MOST_BUFFERS, CALL_FIELDS = 8, 29
+MOST_BUFFERS, CALL_FIELDS = 8, 33
 
 Field = Operand | np.ndarray | None | int | float
 
@@ -30,9 +31,9 @@ Field = Operand | np.ndarray | None | int | float
 class CompiledPlan:
     def __init__(self, graph: Graph, network: NetworkSpec, *, integer_attention: bool = False) -> None:
         """`integer_attention` is for an encoder."""
-        self._integer_attention = integer_attention
+        self._integer_attention, self._network = integer_attention, network
         names, signature = graph.inputs + graph.outputs, graph.signature
-        self._stored, self._weights = network.weights, PackedWeights.of(network.weights)
+        self._stored, self._weights = network.weights, PackedWeights.of(network.weights, quantise=bool(network.drafter))
         self.file: HeldFile | None = None  # that a run reads rows from
         self._dims = {
             dim: (names.index(name), axis) for name, kind in signature.items() for axis, dim in enumerate(kind.dims)
@@ -42,15 +43,19 @@ class CompiledPlan:
             name: Tensor(names.index(name) << 32, kind.shape(defaultdict(lambda: 1)), kind.dtype)
             for name, kind in signature.items()
         }
-        listed = plan(network, graph.role, tensors)
-        check_bounds(network, listed)
+        listed = plan(network, "draft" if network.drafter else graph.role, tensors)
+        if not network.drafter:  # whose weights and tensors are checked by their declared shapes
+            check_bounds(network, listed)
         layers = [call for call in listed if isinstance(call, calls.Linear)]
         self.packed = self._weights.pack(layers)
         self._buffers: dict[str, int] = {}  # the bytes of each for one token
         self._first_weight = 1 + MOST_BUFFERS + len(names)
         self.arrays: list[np.ndarray] = []  # the weights, in the order of their places in the table
         body = [
-            self._struct(KINDS.index(type(call)), *self._fields(call)).ljust(8 * CALL_FIELDS, b"\0") for call in listed
+            self._struct(KINDS.index(type(call)), _on_picks(call, tensors), *self._fields(call)).ljust(
+                8 * CALL_FIELDS, b"\0"
+            )
+            for call in listed
         ]
         sizes = [*self._buffers.values(), *[0] * MOST_BUFFERS][:MOST_BUFFERS]
         assert len(self._buffers) <= MOST_BUFFERS
@@ -58,7 +63,8 @@ class CompiledPlan:
         widest = max([*(layer.inputs for layer in layers), *windows], default=0)
         scored = max([call.logits.shape[-1] for call in listed if isinstance(call, calls.ProcessedTopK)], default=0)
         places = tensors.get("counts"), tensors.get("starts"), tensors.get("parents")
-        header = self._struct(*sizes, len(names), widest, scored, *places, len(listed))
+        ahead = network.drafter.block if network.drafter else 0
+        header = self._struct(*sizes, len(names), widest, scored, *places, tensors.get("distances"), ahead, len(listed))
         self.code = b"".join([header, *body])
         self.table = np.array([0] * self._first_weight + [array.ctypes.data for array in self.arrays], np.uintp)
 
@@ -70,28 +76,42 @@ class CompiledPlan:
 
         batch, source = size("batch", 1), size("source", 1)
         block = size("block", source)  # an encoder's block is its source, and so are its caches
-        sizes = batch, block, size("nodes", batch * block), source, size("capacity", source), size("keys", 0)
-        return struct.pack(f"7q{len(tensors)}Q", *sizes, size("edits", 0), *[tensor.address for tensor in tensors])
+        nodes = size("nodes", batch * block)
+        if self._network.drafter:  # whose "nodes" are the verifier's, and whose block may be a single token
+            nodes = batch * (block := size("block", 1))
+        sizes = (
+            batch,
+            block,
+            nodes,
+            source,
+            size("capacity", source),
+            size("keys", 0),
+            size("edits", 0),
+            size("picks", 0),
+        )
+        return struct.pack(f"8q{len(tensors)}Q", *sizes, *[tensor.address for tensor in tensors])
 
     def _fields(self, call: Call) -> tuple[Field, ...]:
         fields: tuple[Field, ...]
         match call:
             case calls.Embed():
                 table = self._stored.locate(call.table.name)[1]
-                fields = call.tokens, *self._rows(call.table), call.position_table, call.result
+                fields = call.tokens, call.positions, *self._rows(call.table), call.position_table, call.result
                 return *fields, table.dtype == np.float16, *table.shape, call.last_position, float(call.scale)
             case calls.Convolve():
                 fields = call.input, call.weight, call.bias, call.position_table, call.result
                 return *fields, call.frames, call.channels, call.outputs, call.stride
             case calls.Norm():
                 fields = call.input, call.weight, call.bias, call.kept, call.width, call.centred
-                return *fields, float(call.epsilon), float(call.scale)
+                attends = self._network.drafter and self._network.drafter.attention_layers
+                return *fields, float(call.epsilon), float(call.scale), call.picks, 0 if attends else call.pitch
             case calls.Linear():
                 x, packed = call.input, self.packed[call.weight]
                 x = x if isinstance(x, calls.Norm) else calls.Norm(input=x, count=call.count, width=call.inputs)
                 fields = *self._fields(x), *packed, call.residual, call.result, call.keys, call.values, call.starts
                 kinds = EPILOGUES.index(call.epilogue), ACTIVATIONS.index(call.activation)
-                return *fields, call.outputs, call.after_relu, *kinds, call.key_width, call.head_dim, _format(call.keys)
+                fields += call.outputs, call.after_relu, *kinds, call.key_width, call.head_dim, _format(call.keys)
+                return *fields, call.residual.size if call.residual else call.outputs
             case calls.Attention():
                 key_scales, value_scales, counts = _own(call, "key_scales", "value_scales", "counts")
                 fields = call.queries, call.keys, call.values, key_scales, value_scales, call.bias, counts, call.result
@@ -105,6 +125,15 @@ class CompiledPlan:
                 fields += call.targets, call.last_kept, call.beams, call.top_ids, call.top_scores, call.top_logprobs
                 fields += call.target_logprobs, call.mass, call.tied
                 return *fields, call.logits.shape[-1], call.top_ids.shape[-1]
+            case calls.Alternatives():
+                fields = call.logits, call.queries, call.keys, call.source, call.counts
+                fields += (
+                    *(self._stored[table.name] for table in (call.shortlist, call.slots)),
+                    call.ids,
+                    call.confidence,
+                )
+                vocabulary = self._network.architecture.decoder.vocab_size
+                return *fields, call.listed, call.queries.size, vocabulary, call.ids.shape[-1]
             case calls.Rescore():
                 fields = call.logits, call.hidden, *self._rows(call.weight), call.bias
                 fields += call.ranked, call.scores, call.vocabulary, call.hidden.shape[-1], call.ranked.shape[-1]
@@ -138,6 +167,12 @@ class CompiledPlan:
                 self.arrays.append(field)
                 return self._first_weight + len(self.arrays) - 1
         return field
+
+
+def _on_picks(call: Call, tensors: Mapping[str, Tensor]) -> bool:
+    norm = call.input if isinstance(call, calls.Linear) else None
+    picks = norm.picks if isinstance(norm, calls.Norm) else None
+    return isinstance(call, calls.Alternatives) or (picks is not None and picks == tensors["picks"])
 
 
 def _format(cache: Operand | None) -> int:

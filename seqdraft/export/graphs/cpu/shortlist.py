@@ -8,13 +8,13 @@ runtime asks `head`, which scores every id exactly.
 import numpy as np
 
 from seqdraft.bundle.graphs import RANKED
+from seqdraft.bundle.int8 import per_channel
 from seqdraft.bundle.manifest import Architecture
 from seqdraft.export.graphs.builder import BOOL, FLOAT, INT, Builder, Value
 from seqdraft.export.graphs.cpu.layers import CpuLayers
 from seqdraft.export.graphs.cpu.products import int8_product
 from seqdraft.export.graphs.heads import NODES
 from seqdraft.export.graphs.transformer import DecoderStates, decoder_states, output_choices, scaled
-from seqdraft.export.quantize import per_channel
 
 SHORTLIST = 16
 

@@ -175,7 +175,7 @@ static void attention_task(const void *work, int64_t index, int thread) {
     for (block.count = 1; block.node < end; block.node++) {  // each node has a past of its own
         head.places = run->past + block.node * run->sizes.keys;
         head.count = run->seen[block.node];
-        block.position = head.count - 1;
+        block.position = run->positions[block.node];
         attend(head, &block, scratch_of(run, thread));
         block.queries += block.pitch;
         block.results += block.pitch;

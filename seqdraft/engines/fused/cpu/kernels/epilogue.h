@@ -24,15 +24,18 @@ INLINE Floats dequantised(const Run *run, const Linear *call, const Tile *tile, 
     return multiply_add(exact, scales, bias + quantisation.shift);
 }
 
+// With `starts`, a row's nodes before its start get only the residual.
 static void add_residual(const Run *run, const Linear *call, const Tile *tile) {
+    const int64_t *starts = run->table[call->starts], width = call->residual_width;
     const float *residual = run->table[call->residual];
     float *result = run->table[call->result];
     for (int offset = 0; offset < tile->columns && tile->column + offset < call->outputs; offset += LANES) {
-        const int64_t column = tile->column + offset;
+        const int64_t column = tile->column + offset, in_residual = column < width ? column : column % width;
         for (int row = 0; row < tile->rows; row++) {
-            int64_t first = (tile->node + row) * call->outputs;
+            const int64_t node = tile->node + row, first = node * call->outputs;
             Floats y = dequantised(run, call, tile, row, offset);
-            if (residual) y += load(residual + first + column);
+            if (starts && node - run->firsts[run->rows[node]] < starts[run->rows[node]]) y = broadcast(0);
+            if (residual) y += load(residual + node * width + in_residual);
             store_within(result + first, column, call->outputs, y);  // a vocabulary can end within a vector
         }
     }
@@ -41,13 +44,19 @@ static void add_residual(const Run *run, const Linear *call, const Tile *tile) {
 // A gate's columns are packed in eights, each followed by the eight that it multiplies.
 static void apply_activation(const Run *run, const Linear *call, const Tile *tile) {
     const int spread = call->epilogue == GATE ? 2 : 1;
+    const float *residual = run->table[call->residual];
     float *result = run->table[call->result];
     const int64_t columns = smaller(tile->columns, spread * call->outputs - tile->column);
     for (int offset = 0; offset < columns; offset += spread * LANES) {
         int64_t output = (tile->column + offset) >> (spread - 1);
         for (int row = 0; row < tile->rows; row++) {
-            Floats y = activated(dequantised(run, call, tile, row, offset), call->activation);
-            if (spread == 2) y *= dequantised(run, call, tile, row, offset + LANES);
+            const int64_t gates = (tile->node + row) * call->residual_width + output;  // then come all the values
+            Floats y = dequantised(run, call, tile, row, offset);
+            y = activated(residual ? y + load(residual + gates) : y, call->activation);
+            if (spread == 2) {
+                const Floats value = dequantised(run, call, tile, row, offset + LANES);
+                y *= residual ? value + load(residual + gates + call->outputs) : value;
+            }
             store(result + (tile->node + row) * call->outputs + output, y);
         }
     }

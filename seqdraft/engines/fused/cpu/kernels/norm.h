@@ -13,7 +13,7 @@ typedef struct {
 INLINE float *scratch_of(const Run *run, int thread) { return run->scratch + thread * run->scratch_floats; }
 
 static void embed(const Run *run, const Embed *call) {
-    const int64_t *tokens = run->table[call->tokens], width = call->width;
+    const int64_t *tokens = run->table[call->tokens], *positions = run->table[call->positions], width = call->width;
     const float *position_table = run->table[call->position_table];
     const _Float16 *half = (_Float16 *)scratch_of(run, 0);
     for (int64_t node = 0; node < run->sizes.nodes; node++) {
@@ -25,16 +25,24 @@ static void embed(const Run *run, const Embed *call) {
         const float scale = known ? (float)call->scale : NAN;
         for (int64_t at = 0; at < width; at++) x[at] = (call->half ? (float)half[at] : x[at]) * scale;
         if (!position_table) continue;
-        int64_t position =
-            smaller(run->sizes.keys ? run->seen[node] - 1 : node % run->sizes.block, call->last_position);
+        const int64_t derived = run->sizes.keys ? run->positions[node] : node % run->sizes.block;
+        const int64_t position = clamped(positions ? positions[node] : derived, call->last_position + 1);
         for (int64_t at = 0; at < width; at++) x[at] += position_table[position * width + at];
     }
+}
+
+static int64_t row_to_read(const Run *run, const Norm *norm, int64_t node) {
+    const int64_t *picks = run->table[norm->picks], row = node / run->sizes.block;
+    if (!picks) return node;
+    if (!run->token_block) return picks[row];
+    const int64_t pitch = norm->pitch ? norm->pitch : run->token_block;
+    return row * pitch + clamped(picks[node], pitch);
 }
 
 // -> one node's values, which lie in `kept`, in `scratch`, or where they were
 static const float *normalised(const Run *run, const Norm *norm, int64_t node, float *scratch) {
     const int64_t width = norm->width;
-    const float *x = (float *)run->table[norm->input] + node * width;
+    const float *x = (float *)run->table[norm->input] + row_to_read(run, norm, node) * width;
     const float *weight = run->table[norm->weight], *bias = run->table[norm->bias];
     float *result = norm->kept ? (float *)run->table[norm->kept] + node * width : scratch;
     if (!weight) return norm->kept ? memmove(result, x, (size_t)width * sizeof *x) : x;

@@ -8,7 +8,10 @@
 
 typedef int64_t Operand;  // a place in the table of addresses: nothing, the buffers, the tensors, and the weights
 
-enum { EMBED, NORM, LINEAR, ENCODER_ATTENTION, CROSS_ATTENTION, SELF_ATTENTION, ARGMAX, RANK, PROVE, SCORES, CONVOLVE };
+enum {
+    EMBED, NORM, LINEAR, ENCODER_ATTENTION, CROSS_ATTENTION, SELF_ATTENTION,
+    ARGMAX, RANK, PROVE, SCORES, CONVOLVE, ALTERNATIVES,
+};
 enum { SPLIT, ADD, ACTIVATE, GATE };
 enum { DONE, NO_MEMORY, UNREAD, CANCELLED };  // how a run ends
 enum { INTEGER, FP32, FP16, BF16 };  // how weights, or keys and values, are held
@@ -30,7 +33,7 @@ typedef struct {
 } StoredRows;
 
 typedef struct {
-    Operand tokens;
+    Operand tokens, positions;  // only a drafter is given its positions
     StoredRows table;
     Operand position_table, result;
     int64_t half, vocabulary, width, last_position;
@@ -41,6 +44,10 @@ typedef struct {
     Operand input, weight, bias, kept;
     int64_t width, centred;
     double epsilon, scale;
+    // A drafter reads chosen rows of its input: one for each batch row, or in a call on the picked nodes, one for each
+    // of those. A batch row's picks then count from its index times `pitch`, where 0 stands for the block's length.
+    Operand picks;
+    int64_t pitch;
 } Norm;
 
 typedef struct {
@@ -51,7 +58,8 @@ typedef struct {
     Operand smoothing, shift;  // by input
     Operand residual, result, keys, values, starts;
     int64_t outputs, after_relu, epilogue, activation, key_width, head_dim;
-    int64_t cache_format;  // FP32 or FP16
+    int64_t cache_format;    // FP32 or FP16
+    int64_t residual_width;  // a residual that is narrower than the outputs repeats
 } Linear;
 
 typedef struct {
@@ -87,7 +95,13 @@ typedef struct {
 } Convolve;
 
 typedef struct {
+    Operand logits, queries, keys, source, counts, shortlist, slots, ids, confidence;
+    int64_t listed, width, vocabulary, wanted;
+} Alternatives;
+
+typedef struct {
     int64_t kind;
+    int64_t on_picks;  // whether its nodes are a drafter's picked places, and not the block's tokens
     union {
         Embed embed;
         Norm norm;
@@ -97,23 +111,26 @@ typedef struct {
         Rescore rescore;
         Scores scores;
         Convolve convolve;
+        Alternatives alternatives;
     };
 } Call;
 
-_Static_assert(sizeof(Call) == 8 * 29, "program.py has the number of fields");
+_Static_assert(sizeof(Call) == 8 * 33, "program.py has the number of fields");
 
 typedef struct {
     int64_t buffer_bytes[MOST_BUFFERS];  // for each node
     int64_t tensors, widest;             // the most inputs of any linear layer
     int64_t scored;                      // the vocabulary, if a call edits a copy of a node's scores
     Operand counts, starts, parents;     // a decoder's, as bundle/signatures.py describes them
+    Operand distances;                   // a drafter's attention mask, as calls.py describes it
+    int64_t ahead;
     int64_t count;
     Call calls[];
 } Program;
 
 // A node is one token of one row's draft tree. `nodes` is less than `batch * block` where `counts` packs the rows.
 typedef struct {
-    int64_t batch, block, nodes, source, capacity, keys, edits;
+    int64_t batch, block, nodes, source, capacity, keys, edits, picks;
 } Sizes;
 
 typedef struct {
@@ -132,6 +149,8 @@ typedef struct {
     Sizes sizes;
     int32_t *rows, *firsts;  // [nodes]: each node's row. [batch + 1]: each row's first node
     int32_t *past, *seen;    // [nodes, keys]: the cache's places that a node sees, oldest first. [nodes]: how many
+    int32_t *positions;      // [nodes]: each node's own index in its `past`
+    int64_t token_block;     // in a call on the picked nodes, the length of the block of tokens
     void *inputs;            // of the current linear layer: bytes [nodes, inputs], or floats [blocks, nodes, BLOCK].
                              // Integer attention keeps its scales here, between two linear layers
     Quantisation *quantisations;     // [nodes]

@@ -11,7 +11,7 @@
 
 #include "library.h"
 
-enum { ROWS = MOST_BUFFERS, FIRSTS, PAST, SEEN, INPUTS, QUANTISATIONS, SCRATCH, AREAS };
+enum { ROWS = MOST_BUFFERS, FIRSTS, PAST, SEEN, POSITIONS, INPUTS, QUANTISATIONS, SCRATCH, AREAS };
 enum { ALIGNMENT = 64 };
 
 typedef struct {
@@ -65,6 +65,24 @@ static void build_mask(Run *run, const int64_t *starts, const int32_t *parents) 
             past[--first] = (int32_t)place;
         memmove(past, past + first, (size_t)(keys - first) * sizeof *past);
         run->seen[node] = (int32_t)(keys - first);
+        run->positions[node] = run->seen[node] - 1;
+    }
+}
+
+// The same from a drafter's `distances` [nodes, keys], in which a node may also attend to `ahead` later nodes.
+static void read_mask(Run *run, const int32_t *distances, int64_t ahead) {
+    const int64_t keys = run->sizes.keys;
+    for (int64_t node = 0; node < run->sizes.nodes; node++, distances += keys) {
+        int32_t *past = run->past + node * keys;
+        int64_t furthest = 1, seen = 1;
+        for (int64_t place = 0; place < keys; place++) furthest = larger(furthest, distances[place]);
+        memset(past, 0, (size_t)keys * sizeof *past);
+        for (int64_t place = 0; place < keys; place++) {
+            const int64_t index = furthest - distances[place];
+            if (distances[place] > 0 && index < keys) past[index] = (int32_t)place, seen = larger(seen, index + 1);
+        }
+        run->seen[node] = (int32_t)seen;
+        run->positions[node] = (int32_t)(furthest - 1 - ahead);
     }
 }
 
@@ -97,22 +115,27 @@ int seqdraft_run(Context *context, const Program *program, void **table, const B
     run.scratch_floats = MOST_QUERIES * (program->widest + ceil_div(larger(sizes.source, sizes.keys), 8) * 8);
     run.scratch_floats = larger(run.scratch_floats, program->scored);
     context->exhausted = false;
+    const int64_t most_nodes = larger(sizes.nodes, sizes.batch * sizes.picks);
     for (int index = 0; index < MOST_BUFFERS; index++)
-        table[1 + index] = reserve(context, index, sizes.nodes * program->buffer_bytes[index]);
+        table[1 + index] = reserve(context, index, most_nodes * program->buffer_bytes[index]);
     run.rows = reserve(context, ROWS, 4 * sizes.nodes);
     run.firsts = reserve(context, FIRSTS, 4 * (sizes.batch + 1));
     run.past = reserve(context, PAST, 4 * sizes.nodes * sizes.keys);
     run.seen = reserve(context, SEEN, 4 * sizes.nodes);
-    run.inputs = reserve(context, INPUTS, 4 * (sizes.nodes + sizes.batch) * ceil_div(program->widest, BLOCK) * BLOCK);
-    run.quantisations = reserve(context, QUANTISATIONS, sizes.nodes * (int64_t)sizeof(Quantisation));
+    run.positions = reserve(context, POSITIONS, 4 * sizes.nodes);
+    run.inputs = reserve(context, INPUTS, 4 * (most_nodes + sizes.batch) * ceil_div(program->widest, BLOCK) * BLOCK);
+    run.quantisations = reserve(context, QUANTISATIONS, most_nodes * (int64_t)sizeof(Quantisation));
     run.scratch = reserve(context, SCRATCH, 4 * run.scratch_floats * pool_threads(context->pool));
     if (context->exhausted) return NO_MEMORY;
 
     memcpy(table + 1 + MOST_BUFFERS, binding->tensors, (size_t)program->tensors * sizeof *table);
     find_rows(&run, table[program->counts]);
     if (program->parents) build_mask(&run, table[program->starts], table[program->parents]);
+    if (program->distances) read_mask(&run, table[program->distances], program->ahead);
+    Run picked = run;
+    picked.token_block = sizes.block, picked.sizes.block = sizes.picks, picked.sizes.nodes = sizes.batch * sizes.picks;
     for (int64_t index = 0; index < program->count && !unread && !pool_cancelled(context->pool); index++)
-        context->perform(&run, &program->calls[index]);
+        context->perform(program->calls[index].on_picks ? &picked : &run, &program->calls[index]);
     pool_rest(context->pool);
     return pool_cancelled(context->pool) ? CANCELLED : unread ? UNREAD : DONE;
 }

@@ -1,4 +1,5 @@
 // Every kernel, compiled once for each instruction set. The build defines SET_HEADER and SET_PERFORM.
+#include "alternatives.h"
 #include "convolution.h"
 #include "integer_attention.h"
 #include "linear.h"
@@ -18,6 +19,7 @@ void SET_PERFORM(const Run *run, const Call *call) {
         case RANK: parallel_for(pool, rank_task, &work, sizes.nodes); break;
         case PROVE: parallel_for(pool, prove_task, &work, sizes.nodes); break;
         case SCORES: parallel_for(pool, scores_task, &work, sizes.nodes); break;
+        case ALTERNATIVES: parallel_for(pool, alternatives_task, &work, sizes.nodes); break;
         case CONVOLVE:
             parallel_for(pool, convolve_task, &work,
                          sizes.batch * ceil_div(frames_per_row(run, &call->convolve), FRAMES_PER_TASK));
