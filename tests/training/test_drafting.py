@@ -3,6 +3,7 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from seqdraft.training.corpus import Corpus
 from seqdraft.training.distil import Distiller
 from seqdraft.training.kinds import count_steps
 from tests import drafters, tiny
-from tests.watching import RemoteEngine, engine_of, record_runs, spied, watched
+from tests.watching import RemoteEngine, WatchedEngine, engine_of, record_runs, spied, watched
 
 TEXTS = tiny.sentences(12, seed=99)
 LIMIT = {"max_new_tokens": drafters.LIMIT}
@@ -59,7 +60,7 @@ def test_every_draft_is_the_torch_networks(trained, name, kind, own_encoder):
                     break  # torch read the target from here on, not the draft
         return drafts
 
-    with watched(result.bundle) as generator:
+    with watched(result.bundle, partial(WatchedEngine, sets=())) as generator:  # our kernels would round to 8 bits
         results = generator.generate(sources, "", spied(generator, kind, compare), block_size=5, batch_size=7, **LIMIT)
     assert 30 < sum(compared) < len(compared) - 30
     assert [result.steps for result in results] == count_steps(network, batch, 5).tolist()

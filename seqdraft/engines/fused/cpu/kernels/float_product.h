@@ -46,8 +46,9 @@ INLINE void multiply_panels(FloatProduct product, const int rows, int first, con
     uintptr_t ahead = (uintptr_t)weights + (uintptr_t)product.ahead;
     for (int64_t step = 0; step < product.steps; step += 2) {
         UNROLLED for (int each = 0; each < 2; each++) {
-            UNROLLED for (int panel = 0; panel < panels * (format == FP32 || each == 0); panel++)  // once a cache line
-                __builtin_prefetch((const void *)(ahead + (uintptr_t)(panel * BLOCK * step_bytes)));
+            UNROLLED for (int panel = 0; panel < panels; panel++)
+                if (format == FP32 || each == 0)  // once for each cache line
+                    __builtin_prefetch((const void *)(ahead + (uintptr_t)(panel * BLOCK * step_bytes)));
             UNROLLED for (int row = 0; row < rows; row++) {
                 const Wide input = product.inputs[row * BLOCK + step + each] - (Wide){0};
                 UNROLLED for (int vector = 0; vector < panels * PANEL_VECTORS; vector++) {
