@@ -3,8 +3,10 @@
 import bisect
 import ctypes
 import math
+import mmap
 import os
 import platform
+import sys
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -21,7 +23,6 @@ from seqdraft.bundle.background import in_background
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph
 from seqdraft.engines.base import BYTE, Axis, Engine, Operation, Run, Tensor
-from seqdraft.engines.ort.external_data import anonymous_pages
 from seqdraft.errors import Option, SeqdraftError
 
 LONG_ENCODING, LONG_DECODING = 128, 256  # tokens in one run, from which a large model could keep Ctrl-C waiting
@@ -149,6 +150,12 @@ class HostEngine(Engine):
         """NumPy refuses a view that runs past the end of its buffer."""
         start = self._addresses[bisect.bisect(self._addresses, address) - 1]
         return np.ndarray(shape, dtype, self._memory[start].data, address - start, strides)
+
+
+def anonymous_pages(size: int) -> np.ndarray:
+    """Bytes that are zero, cost nothing until touched, and go back to the system when freed."""
+    pages = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def _takes_long(run: Run) -> bool:

@@ -96,7 +96,7 @@ class Bench:
         is a request of its own, and the batch size caps them together, as the server's does. `worker` starts
         each system.
         """
-        from seqdraft.engines.host import available_cores  # `--help` should not load ONNX Runtime
+        from seqdraft.engines.host import available_cores
 
         workload.allow("bench", BEAMS, RELAXED)
         # As in `generate`, relaxed acceptance does without the checkpoint's beams.

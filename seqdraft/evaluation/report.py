@@ -171,7 +171,7 @@ def _identical(entry: Entry, expected: Sequence[SystemOutput]) -> float:
 
 
 def _machine(machine: Machine) -> dict[str, Any]:
-    from seqdraft.engines.host import processor_name  # `--help` should not load ONNX Runtime
+    from seqdraft.engines.host import processor_name
 
     return {
         "device": machine.device,

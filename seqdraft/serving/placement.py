@@ -19,7 +19,7 @@ class Placement(NamedTuple):
 
 def place_replicas(models: Mapping[str, ModelToOpen], replicas: int, share: float | None) -> list[Placement]:
     """`share` is each replica's part of a GPU. By default it has a whole one, if a model can use that."""
-    from seqdraft.engines.host import available_cores  # `--help` should not load ONNX Runtime
+    from seqdraft.engines.host import available_cores
 
     for model in models.values():
         model.check_no_gpu_index()

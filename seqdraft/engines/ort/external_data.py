@@ -18,6 +18,7 @@ import numpy as np
 from seqdraft.bundle.cache import cache_folder
 from seqdraft.bundle.held import CHUNK, HeldFile, HeldFolder
 from seqdraft.bundle.onnx_file import ExternalData, OnnxFile
+from seqdraft.engines.host import anonymous_pages
 
 
 class PrivateCopy:
@@ -74,12 +75,6 @@ def provide_weights(
     if buffers:
         options.add_external_initializers_from_files_in_memory(list(by_file), buffers, list(map(len, buffers)))
     return copies, buffers
-
-
-def anonymous_pages(size: int) -> np.ndarray:
-    """Bytes that are zero, cost nothing until touched, and go back to the system when freed."""
-    pages = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    return np.frombuffer(pages, np.uint8)
 
 
 def _in_memory(file: HeldFile, weights: Sequence[ExternalData]) -> np.ndarray:
