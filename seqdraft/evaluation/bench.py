@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import structs
 
 from seqdraft.bundle.folder import Bundle
+from seqdraft.engines.host import available_cores
 from seqdraft.errors import OptionError, SeqdraftError
 from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint, first_line
 from seqdraft.evaluation.peer_ctranslate2 import CTranslate2, converted
@@ -96,8 +97,6 @@ class Bench:
         is a request of its own, and the batch size caps them together, as the server's does. `worker` starts
         each system.
         """
-        from seqdraft.engines.host import available_cores
-
         workload.allow("bench", BEAMS, RELAXED)
         # As in `generate`, relaxed acceptance does without the checkpoint's beams.
         usual = {"batch_size": self.served_rows if clients else 1} | (

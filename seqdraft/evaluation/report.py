@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import psutil
 
+from seqdraft.engines.host import processor_name
 from seqdraft.evaluation.bench import Bench, Entry
 from seqdraft.evaluation.figures import Figures, Item, own_figures
 from seqdraft.evaluation.quality import Scorer
@@ -171,8 +172,6 @@ def _identical(entry: Entry, expected: Sequence[SystemOutput]) -> float:
 
 
 def _machine(machine: Machine) -> dict[str, Any]:
-    from seqdraft.engines.host import processor_name
-
     return {
         "device": machine.device,
         "hardware": machine.hardware,

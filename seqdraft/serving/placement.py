@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from seqdraft.engines.gpu.driver import driver_installed
+from seqdraft.engines.host import available_cores
 from seqdraft.errors import OptionError
 from seqdraft.serving.config import ModelToOpen
 
@@ -19,8 +20,6 @@ class Placement(NamedTuple):
 
 def place_replicas(models: Mapping[str, ModelToOpen], replicas: int, share: float | None) -> list[Placement]:
     """`share` is each replica's part of a GPU. By default it has a whole one, if a model can use that."""
-    from seqdraft.engines.host import available_cores
-
     for model in models.values():
         model.check_no_gpu_index()
     named = any(model.device != "auto" and not model.device.startswith("cpu") for model in models.values())

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
+from seqdraft.engines.host import available_cores
 from seqdraft.errors import SeqdraftError
 from seqdraft.extras import require
 from seqdraft.serving.cluster.ray_internals import kept_private
@@ -46,8 +47,6 @@ def private_ray() -> Iterator[None]:
     direct = {"no_grpc_proxy": ",".join(filter(None, ("127.0.0.1,localhost,::1", exempt)))}
     with _environment(TUNING | dict(os.environ) | ENVIRONMENT | direct), sigterm_restored(), ExitStack() as stack:
         import ray
-
-        from seqdraft.engines.host import available_cores
 
         if ray.is_initialized():
             raise SeqdraftError("Ray is already running in this process. Use that instance, or call ray.shutdown().")
