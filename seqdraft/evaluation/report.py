@@ -31,7 +31,7 @@ MIN_AGREEMENT = 0.9  # of the outputs. An fp32 row that agrees with the first on
 
 
 @dataclass
-class Choice:
+class Recommendation:
     goal: Literal["keeps_fp32", "fastest", "lowest_latency"]  # the last only where no row is within the limit
     name: str  # of its row
     command: list[str]  # the words of a command line that runs it; none for a server that is already running
@@ -42,7 +42,7 @@ def choose(
     beams: int,
     command: Callable[[Figures], list[str]],
     max_latency_ms: float | None = None,
-) -> list[Choice]:
+) -> list[Recommendation]:
     """The most throughput among our own rows that search as the user asked, and whose p99 is within the limit.
 
     Only an exact fp32 row keeps fp32's output. A lower precision that agrees on these inputs may not on the next.
@@ -51,13 +51,13 @@ def choose(
     within = [system for system in ours if max_latency_ms is None or system.p99 <= max_latency_ms]
     if not within:
         nearest = min(ours, key=lambda system: system.p99)
-        return [Choice("lowest_latency", nearest.name, command(nearest))]
+        return [Recommendation("lowest_latency", nearest.name, command(nearest))]
     within.sort(key=lambda system: -(system.requests_per_second or 0))
     exact = [each for each in within if each.library == "seqdraft" and each.precision == "fp32" and not each.lossy]
     exact = [each for each in exact if each.identical_to_fp32 is None or each.identical_to_fp32 >= MIN_AGREEMENT]
     return [
-        *(Choice("keeps_fp32", system.name, command(system)) for system in exact[:1]),
-        Choice("fastest", within[0].name, command(within[0])),
+        *(Recommendation("keeps_fp32", system.name, command(system)) for system in exact[:1]),
+        Recommendation("fastest", within[0].name, command(within[0])),
     ]
 
 
@@ -80,7 +80,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     systems: list[Figures]
     max_latency_ms: float | None = None
-    choices: list[Choice] = field(default_factory=list)
+    choices: list[Recommendation] = field(default_factory=list)
 
 
 def report_of(entries: Sequence[Entry], model: str, inputs: int, options: Mapping[str, Any]) -> Report:

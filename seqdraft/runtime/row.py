@@ -95,11 +95,6 @@ class RowState:
         """How deep a draft can go within the output's limit, since the verifier adds a token."""
         return self.processors.limit - len(self.output) - 1
 
-    def unread(self) -> Ids:
-        """The tokens that are not yet in the KV cache. Usually that is just the newest token."""
-        filled = self.slot.filled
-        return self.output[filled - 1 :] if filled else (self.processors.start, *self.output)
-
     def room(self, block_size: int) -> int:
         """How far a draft can go within a block, and within the output's limit."""
         length = len(self.output)  # this runs for every row at every step, so it spells out `behind` and `left`

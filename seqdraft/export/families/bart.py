@@ -78,7 +78,7 @@ def read(checkpoint: Checkpoint) -> ModelDescription:
     return describe(checkpoint, config, BartVariant(learned, norm_first=False, embedding_norm=True))
 
 
-def describe(checkpoint: Checkpoint, config: BartConfig, layout: BartVariant) -> ModelDescription:
+def describe(checkpoint: Checkpoint, config: BartConfig, variant: BartVariant) -> ModelDescription:
     if config.activation_function not in ACTIVATIONS:
         raise unsupported(checkpoint, "activation_function")
 
@@ -89,7 +89,7 @@ def describe(checkpoint: Checkpoint, config: BartConfig, layout: BartVariant) ->
         encoder=stack(checkpoint, width, config.encoder_layers, config.encoder_attention_heads, config.vocab_size),
         decoder=stack(checkpoint, width, config.decoder_layers, config.decoder_attention_heads, target),
         norm="layer",
-        norm_first=layout.norm_first,
+        norm_first=variant.norm_first,
         epsilon=1e-5,
         activation=ACTIVATIONS[config.activation_function],
         gated=False,
@@ -97,11 +97,11 @@ def describe(checkpoint: Checkpoint, config: BartConfig, layout: BartVariant) ->
         scale_attention=True,
         embedding_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
     )
-    return describe_model(checkpoint, architecture, _weights(checkpoint, config, layout, architecture))
+    return describe_model(checkpoint, architecture, _weights(checkpoint, config, variant, architecture))
 
 
 def _weights(
-    checkpoint: Checkpoint, config: BartConfig, layout: BartVariant, architecture: Architecture
+    checkpoint: Checkpoint, config: BartConfig, variant: BartVariant, architecture: Architecture
 ) -> dict[str, Loader]:
     names, width = Renamer(checkpoint, root="model."), config.d_model
     names.embeddings(
@@ -114,10 +114,10 @@ def _weights(
         ("encoder", config.encoder_layers, config.encoder_ffn_dim),
         ("decoder", config.decoder_layers, config.decoder_ffn_dim),
     ):
-        names.weights[f"{side}.positions"] = layout.positions(names, f"{side}.embed_positions", config)
-        if layout.embedding_norm:
+        names.weights[f"{side}.positions"] = variant.positions(names, f"{side}.embed_positions", config)
+        if variant.embedding_norm:
             names.module(f"{side}.embedding_norm", (width,), f"{side}.layernorm_embedding", bias=True)
-        if layout.norm_first:
+        if variant.norm_first:
             names.module(f"{side}.final_norm", (width,), f"{side}.layer_norm", bias=True)
         names.find(f"{side}.version", f"{side}.embed_positions._float_tensor")  # left by fairseq
         take_layers(names, side, layers, width, ffn)

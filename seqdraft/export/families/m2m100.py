@@ -35,5 +35,5 @@ def positions(names: Renamer, module: str, config: bart.BartConfig) -> Loader:
 
 
 def read(checkpoint: Checkpoint) -> ModelDescription:
-    layout = bart.BartVariant(positions, norm_first=True, embedding_norm=False)
-    return bart.describe(checkpoint, read_config(checkpoint, M2M100Config), layout)
+    variant = bart.BartVariant(positions, norm_first=True, embedding_norm=False)
+    return bart.describe(checkpoint, read_config(checkpoint, M2M100Config), variant)

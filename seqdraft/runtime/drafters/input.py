@@ -44,15 +44,10 @@ class Alignment:
         # A rejected trigram -> the token that the verifier chose for its last position.
         self.known_choices: dict[Ids, int] = {}
 
-    def note(self, rejected: Ids, choices: Sequence[int], always: bool) -> None:
-        """Learn from a rejected draft. The verifier scored it to the end, and so showed most of the edits to come.
-
-        If the verifier agreed with none of its tokens, the output is not an edit of the guide here, and nothing is
-        learnt.
-        """
-        if always or True in map(eq, rejected, choices):
-            contexts = zip(rejected, rejected[1:], rejected[2:], strict=False)
-            self.known_choices.update(zip(contexts, choices[CONTEXT:], strict=False))
+    def note(self, rejected: Ids, choices: Sequence[int]) -> None:
+        """Learn from a rejected draft. The verifier scored it to the end, and so showed most of the edits to come."""
+        contexts = zip(rejected, rejected[1:], rejected[2:], strict=False)
+        self.known_choices.update(zip(contexts, choices[CONTEXT:], strict=False))
 
     def follow(self, output: Ids) -> Cursor:
         """The cursor after `output`, which may differ from the last output anywhere if a draft model ran ahead."""
@@ -72,8 +67,9 @@ class Alignment:
         return [*(place + 1 for _, _, place in sorted(matches, reverse=True)[:BRANCHES]), anchor, following + 1]
 
     def _advance(self, cursor: Cursor, output: Ids, end: int) -> Cursor:
-        guide, token, (place, anchor, matched) = self._guide, output[end - 1], cursor
-        if matched >= 2 and guide[place : place + 1] == (token,):
+        place, anchor, matched = cursor
+        guide, token = self._guide, output[end - 1]
+        if matched >= 2 and place < len(guide) and guide[place] == token:
             return place + 1, place + 1, matched + 1
         if places := self._places.get(token):
             score, length, place = max([self._match(place, anchor, output, end) for place in places])
@@ -120,19 +116,21 @@ class InputDrafter(BaseDrafter):
         if (alignment := row.state.get(self)) is None:
             alignment = row.state[self] = Alignment(row.guide, self.text.starts_word)
         if row.rejected:
-            alignment.note(row.rejected[0], row.rejected[1], row.lossy)
-        copied, certainty = _copied(row, alignment, row.output, block_size)
+            rejected, choices = row.rejected
+            # If the verifier agreed with no token of the rejected draft, the output is not an edit of the guide here.
+            if row.lossy or True in map(eq, rejected, choices):
+                alignment.note(rejected, choices)
+        draft = _copied(row, alignment, row.output, block_size)
         if not alignment.known_choices:
-            return Draft(copied, certainty)
+            return draft
         tokens: Ids = ()
         confidence: tuple[float, ...] = ()
         while True:
-            copied, certainty, amended = _amended(alignment.known_choices, row.output + tokens, copied, certainty)
-            if not amended:
-                break
+            copied, certainty, amended = _amended(alignment.known_choices, row.output + tokens, draft)
             tokens, confidence = tokens + copied, confidence + certainty
-            copied, certainty = _copied(row, alignment, row.output + tokens, block_size - len(tokens))
-        return Draft(tokens + copied, confidence + certainty)
+            if not amended:
+                return Draft(tokens, confidence)
+            draft = _copied(row, alignment, row.output + tokens, block_size - len(tokens))
 
     def _with_branches(self, row: RowState, draft: Draft, block_size: int) -> Draft:
         if not row.output or not self.branches(row):
@@ -147,11 +145,11 @@ class InputDrafter(BaseDrafter):
         return reduce(joined, branches, Draft(draft.tokens[:room], draft.confidence[:room]))
 
 
-def _copied(row: RowState, alignment: Alignment, output: Ids, count: int) -> tuple[Ids, tuple[float, ...]]:
+def _copied(row: RowState, alignment: Alignment, output: Ids, count: int) -> Draft:
     place, _, matched = alignment.follow(output)
     copied = row.guide[place : place + count]
     starting = matched == len(output) <= len(row.processors.prefix) + (0 in row.processors.forced)
-    return copied, _confidence(matched, starting, len(copied))
+    return Draft(copied, _confidence(matched, starting, len(copied)))
 
 
 @lru_cache(maxsize=4096)
@@ -160,11 +158,10 @@ def _confidence(matched: int, starting: bool, count: int) -> tuple[float, ...]:
     return (first + CONFIDENCE[-1:] * count)[:count]
 
 
-def _amended(
-    known_choices: dict[Ids, int], output: Ids, copied: Ids, confidence: tuple[float, ...]
-) -> tuple[Ids, tuple[float, ...], bool]:
-    """-> `copied` up to the verifier's first known change, with that change; its confidence; whether it changed"""
-    text, certainty = (-1, -1, *output[-CONTEXT:])[-CONTEXT:] + copied, list(confidence)
+def _amended(known_choices: dict[Ids, int], output: Ids, draft: Draft) -> tuple[Ids, tuple[float, ...], bool]:
+    """-> the draft up to the verifier's first known change, with that change; its confidence; whether it changed"""
+    copied, certainty = tuple(draft.tokens), list(draft.confidence)
+    text = (-1, -1, *output[-CONTEXT:])[-CONTEXT:] + copied
     for place, choice in enumerate(map(known_choices.get, zip(text, text[1:], copied, strict=False))):
         if choice == copied[place]:
             certainty[place] = CONFIRMED

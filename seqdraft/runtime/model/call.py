@@ -2,12 +2,14 @@
 
 import struct
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from seqdraft.engines.base import Copy, Operation, Run, Tensor
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Block, chain_distances, chain_parents
 from seqdraft.runtime.model.caches import FLOAT, INT
@@ -32,7 +34,7 @@ class BatchShape(NamedTuple):
         return {"batch": self.caches[0], "block": self.width, "keys": self.keys, "nodes": self.nodes[1]}
 
 
-class Placement(NamedTuple):
+class BlockPlacement(NamedTuple):
     """Where each row's block goes in one forward pass."""
 
     shape: BatchShape
@@ -42,15 +44,10 @@ class Placement(NamedTuple):
     tokens: list[int]  # by node, with zeros for padding
 
 
-def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> Placement:
+def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> BlockPlacement:
     """Choose the shapes for these blocks, and make room for the blocks in the caches."""
-    starts, lengths, longest = [], [], 0
-    for block in blocks:
-        starts.append(block.start)
-        lengths.append(length := len(block.tokens))
-        if length > longest:
-            longest = length
-    width = batch.bucket("block", longest)
+    starts, lengths = [block.start for block in blocks], [len(block.tokens) for block in blocks]
+    width = batch.bucket("block", max(lengths))
     tokens: list[int] = []
     firsts: Sequence[int]
     if packed:
@@ -59,14 +56,22 @@ def lay_out(batch: Batch, blocks: Sequence[Block], packed: bool, steps: int) -> 
         firsts, nodes = list(accumulate(lengths, initial=0))[:-1], (1, len(tokens))
     else:
         firsts, nodes = range(0, len(blocks) * width, width), (batch.size, width)
-        tokens = [0] * (batch.size * width)
-        for index, block in enumerate(blocks):
-            tokens[index * width : index * width + lengths[index]] = block.tokens
+        padding = _paddings(width)
+        for block in blocks:
+            tokens += block.tokens
+            tokens += padding[len(block.tokens)]
+        tokens += padding[0] * (batch.size - len(blocks))
     keys = batch.reserve(max(starts) + width + steps - 1)
-    return Placement(BatchShape(batch.shape(), width, keys, nodes, steps, packed), firsts, starts, lengths, tokens)
+    return BlockPlacement(BatchShape(batch.shape(), width, keys, nodes, steps, packed), firsts, starts, lengths, tokens)
 
 
-def write_blocks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], placement: Placement) -> None:
+@cache
+def _paddings(width: int) -> list[Ids]:
+    """By a block's length, the zeros that pad the block to `width`."""
+    return [(0,) * (width - length) for length in range(width + 1)]
+
+
+def write_blocks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], placement: BlockPlacement) -> None:
     """Fill the decoder's inputs. With several steps, the `PER_STEP` inputs have one more axis in front."""
     shape, firsts, starts, lengths, tokens = placement
     if "given" in arrays:  # the graph takes a placeholder as a flag, and an index in the drafters' output

@@ -122,8 +122,8 @@ class ModelRunner:
             model_outputs = _with_chosen_tokens(blocks, firsts, ids, whole, steps, finite)
         else:
             model_outputs = [
-                ModelOutput(block, ids[first : first + len(block.tokens)], first, whole)
-                for block, first in zip(blocks, firsts, strict=True)
+                ModelOutput(block, ids[first : first + length], first, whole)
+                for block, first, length in zip(blocks, firsts, placement.lengths, strict=True)
             ]
         if self.observer:
             self.observer(model_outputs)

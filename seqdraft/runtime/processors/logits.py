@@ -87,6 +87,7 @@ class LogitsProcessors:
             or constraints.encoder_no_repeat_ngram_size
         )
         self.edits_until = sys.maxsize if always_edits else self._minimum  # no score is edited from this position on
+        self.may_ban = bool(self.forced) or self.edits_until > 0  # at some position, some token may not be allowed
         self.calls_back = bool(self._callbacks)  # `process` runs the caller's code, which must see only real outputs
         # Some processor needs all the logits, so `edits_after` cannot describe its effect, or not cheaply.
         self.on_host = bool(

@@ -22,6 +22,8 @@ class GreedyAcceptance:
         ids, tokens = model_output.ids, block.tokens
         first = block.first_choice
         end, size = first + 1, len(tokens)
+        if end == size or tokens[end] != ids[first]:  # there is no draft, or its first token is rejected
+            return (ids[first],), (first,)
         while end < size and tokens[end] == ids[end - 1]:
             end += 1
         return tuple(ids[first:end]), range(first, end)

@@ -33,12 +33,15 @@ class SingleSearch(Search):
 
     def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
         row = self.row
-        unread, start = row.unread(), row.slot.filled
+        start, output = row.slot.filled, row.output
+        unread = output[start - 1 :] if start else (row.processors.start, *output)  # the tokens that are not yet cached
         newest = len(unread) - 1
         if not drafts:
             return Block(row, unread[: batch.max_block + 1], start, newest, self.wanted)
         draft = drafts[0]
-        tokens = (unread + tuple(draft.tokens))[: batch.max_block + 1]
+        tokens = unread + tuple(draft.tokens)
+        if len(tokens) > batch.max_block + 1:
+            tokens = tokens[: batch.max_block + 1]
         if not draft.parents:
             return Block(row, tokens, start, newest, self.wanted)
         parents = (*range(-1, newest), *[newest + 1 + parent for parent in draft.parents])

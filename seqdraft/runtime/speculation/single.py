@@ -37,8 +37,12 @@ class TokenSelector(Selector):
         return drafts, work
 
     def whole(self, searches: Sequence[Search], drafts: Sequence[Draft], limit: int) -> list[Sequence[Draft]]:
-        pairs = zip(searches, drafts, strict=True)
-        return [(without_banned(search.row, draft),) if draft.tokens else () for search, draft in pairs]
+        selected: list[Sequence[Draft]] = []
+        for search, draft in zip(searches, drafts, strict=True):
+            if search.row.processors.may_ban:
+                draft = without_banned(search.row, draft)
+            selected.append((draft,) if draft.tokens else ())
+        return selected
 
     def score(self, drafts: Sequence[Draft], calibration: Calibration, threshold: float) -> list[ScoredDraft]:
         # A chain is cut where its tokens can no longer count towards `_surpluses`, or hardly can.

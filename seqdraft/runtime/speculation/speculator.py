@@ -17,7 +17,7 @@ from seqdraft.runtime.speculation.beams import LevelSelector
 from seqdraft.runtime.speculation.calibration import Calibration
 from seqdraft.runtime.speculation.selector import Selector
 from seqdraft.runtime.speculation.single import TokenSelector
-from seqdraft.runtime.speculation.statistics import BatchStatistics, DrafterRecord, Statistics
+from seqdraft.runtime.speculation.statistics import BatchStatistics, DrafterRecord, DrafterStatistics
 
 log = logging.getLogger("seqdraft")
 
@@ -45,7 +45,7 @@ class DraftGroup(NamedTuple):
     drafters: DrafterSet
     block_size: int | None
     selector: Selector
-    statistics: Statistics
+    statistics: DrafterStatistics
 
 
 class DraftTrial(NamedTuple):
@@ -90,7 +90,7 @@ class Speculator:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._batch, self._clock = runner, runner.batch, runner.clock
         self._tokens, self._levels = TokenSelector(runner, runner.latency), LevelSelector(runner, runner.beam_latency)
-        self._statistics = WeakKeyDictionary[DrafterSet, dict[Selector, Statistics]]()
+        self._statistics = WeakKeyDictionary[DrafterSet, dict[Selector, DrafterStatistics]]()
         self._searches: Sequence[Search] = ()
         self._groups: list[DraftGroup] = []
 
@@ -131,7 +131,7 @@ class Speculator:
             if (group := groups.get(key := (drafters, speculation.block_size, selector))) is None:
                 by_selector = self._statistics.setdefault(drafters, {})
                 if selector not in by_selector:
-                    by_selector[selector] = Statistics(drafters.members)
+                    by_selector[selector] = DrafterStatistics(drafters.members)
                 group = groups[key] = DraftGroup([], [], *key, by_selector[selector])
             group.searches.append(search)
             group.slots.append(slot)

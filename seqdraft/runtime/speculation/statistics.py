@@ -65,7 +65,7 @@ class BatchStatistics:
         return max([past.tokens / past.time for past in others], default=0.0)
 
 
-class Statistics:
+class DrafterStatistics:
     """The measurements of one set of drafters on one kind of search. They carry over from call to call."""
 
     def __init__(self, drafters: Sequence[BaseDrafter]) -> None:

@@ -59,11 +59,13 @@ def test_edits_that_a_rejected_block_showed_are_in_the_next_draft(fresh):
     assert drafter.draft([row], 5)[0].tokens == second.tokens[:5]
 
 
-@pytest.mark.parametrize("always", [False, True])
-def test_a_wholly_rejected_block_teaches_only_lossy_rows_whose_output_depends_on_it(always):
-    alignment = Alignment((1, 2, 3, 4), bool)
-    alignment.note((1, 2, 3, 4), [5, 6, 7, 8], always)
-    assert bool(alignment.known_choices) == always
+@pytest.mark.parametrize("lossy", [False, True])
+def test_a_wholly_rejected_block_teaches_only_lossy_rows_whose_output_depends_on_it(lossy, fresh):
+    guide = (1, 2, 3, 4)
+    row = RowState(guide, guide, (), True, SimpleNamespace(prefix=(), forced={}), lossy=lossy)
+    row.rejected = guide, [5, 6, 7, 8]
+    (draft,) = InputDrafter(session_of(fresh).runner, SimpleNamespace(starts_word=bool)).draft([row], 3)
+    assert draft.tokens == ((1, 2, 7) if lossy else (1, 2, 3))
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
