@@ -61,7 +61,7 @@ def command(
     kind, limit = plot_format(plot) if plot else "", milliseconds(max_latency)
     given = Arguments(source, files, speech, decoding, comparison.limit, comparison.references or ())
     _check_outputs([json_file, plot], [source.input, *given.references, *(files or ())])
-    run = Run(factories, model, comparison, decoding, given)
+    run = BenchRun(factories, model, comparison, decoding, given)
     report = run.here() if url is None else run.at(url)
     report.max_latency_ms = limit
     report.choices = choose(report.systems, run.beams, run.command_for, limit)
@@ -75,7 +75,7 @@ def command(
 
 
 @dataclass
-class Run:
+class BenchRun:
     factories: Factories
     model: ModelsFlags
     comparison: BenchFlags

@@ -49,7 +49,7 @@ class ServedFlags(ModelFlags):
 
 
 @dataclass
-class Plan:
+class ServePlan:
     """What to serve, and where."""
 
     models: Mapping[str, ModelToOpen]
@@ -111,7 +111,7 @@ def command(
     def announce() -> None:
         log.info("Serving %s at http://%s:%d/v1", ", ".join(models), f"[{host}]" if ":" in host else host, port)
 
-    plan = Plan(models, options, config, host, port, replicas, gpus_per_replica)
+    plan = ServePlan(models, options, config, host, port, replicas, gpus_per_replica)
     with suppress(KeyboardInterrupt), handling_stops():
         if address is None:
             _serve_here(plan, announce)
@@ -119,7 +119,7 @@ def command(
             _serve_on_cluster(plan, address, announce)
 
 
-def _serve_here(plan: Plan, announce: Callable[[], None]) -> None:
+def _serve_here(plan: ServePlan, announce: Callable[[], None]) -> None:
     from seqdraft.serving.app import Application
     from seqdraft.serving.endpoint import open_endpoints
     from seqdraft.serving.listener import Backend, listen
@@ -136,7 +136,7 @@ def _serve_here(plan: Plan, announce: Callable[[], None]) -> None:
     asyncio.run(listen(backend, plan.config, plan.host, plan.port, announce))
 
 
-def _serve_on_cluster(plan: Plan, address: str, announce: Callable[[], None]) -> None:
+def _serve_on_cluster(plan: ServePlan, address: str, announce: Callable[[], None]) -> None:
     for model in plan.models.values():
         model.check_no_gpu_index()
     with existing_ray(address), handling_stops():  # again, since joining a cluster installs Ray's own handler
