@@ -15,6 +15,8 @@ from seqdraft.errors import InputError
 from seqdraft.lines import line_error
 from seqdraft.training import train_drafter
 
+CLEAR_GAIN = 1.03  # a smaller speedup is within the noise of a short timing
+
 drafter, budget, targets = panel("Drafter"), panel("Training"), panel("Distillation")
 
 
@@ -53,7 +55,8 @@ def command(
 ) -> None:
     """Train a drafter on the model's own outputs for some sources, and add it to a bundle."""
     sources: Iterable[Path | str]
-    if Bundle.open(bundle).manifest.architecture.task == "speech":
+    manifest = Bundle.open(bundle).manifest
+    if manifest.architecture.task == "speech":
         sources, unit = recordings(files, inputs), "windows"
     else:
         refuse_for_text(files, {})
@@ -67,5 +70,11 @@ def command(
         f"Wrote {result.checkpoint} after {result.minutes:.1f} min and {result.steps:,} steps: "
         f"{result.tokens_per_step:.2f} tokens per step on held-out {unit}."
     )
+    if result.speedup is not None:
+        verdict = "pays" if result.speedup >= CLEAR_GAIN else "does not pay"
+        console.print(
+            f"The drafter {verdict} on this machine in {manifest.precision}: "
+            f"{result.speedup:.2f} times the speed of no drafter, at batch 1."
+        )
     if options.fine_tune:
         console.print(f"{result.bundle} is a new model, whose output differs from that of {bundle}.")

@@ -24,6 +24,7 @@ from seqdraft.training.corpus import Corpus
 from seqdraft.training.distil import GREEDY
 from seqdraft.training.fit import BLOCK_SIZE, Fit
 from seqdraft.training.network import Network
+from seqdraft.training.payoff import speedup
 from seqdraft.training.settings import TrainingResult, TrainingRun, configure
 
 log = logging.getLogger("seqdraft")
@@ -83,10 +84,12 @@ def train(
     add_to(bundle, network)
     saved.unlink(missing_ok=True)
     # The shards do not keep audio, so for speech the figure is training's own count of the loop's steps.
+    measured = _measure(bundle, settings, corpus, options) if corpus.has_ids else (fit.progress.best, None)
     return TrainingResult(
         bundle=bundle.path,
         checkpoint=folder_in(bundle, settings.kind),
-        tokens_per_step=_measure(bundle, settings, corpus, options) if corpus.has_ids else fit.progress.best,
+        tokens_per_step=measured[0],
+        speedup=measured[1],
         untrained_tokens_per_step=fit.progress.untrained,
         steps=fit.progress.steps,
         minutes=fit.progress.seconds / 60,
@@ -115,10 +118,12 @@ def _export_like(old: Bundle, folder: Path) -> Bundle:
     return Bundle.open(path)
 
 
-def _measure(bundle: Bundle, settings: TrainingRun, corpus: Corpus, options: Mapping[str, Any]) -> float:
-    """Tokens per step of the exported drafter, in the real loop."""
+def _measure(bundle: Bundle, settings: TrainingRun, corpus: Corpus, options: Mapping[str, Any]) -> tuple[float, float]:
+    """The tokens per step and the speedup of the exported drafter, in the real loop."""
     sources = [example.source.tolist() for example in corpus.held_out]
     block_size = min(BLOCK_SIZE, bundle.manifest.capacity.block)
+    options = {**options, **GREEDY, "prefix": ""}  # the held-out sources already start with the prefix
     with Generator(bundle.path, settings.device, threads=settings.threads) as generator:
-        results = generator.generate(sources, "", settings.kind, block_size, **{**options, **GREEDY})
-    return sum(len(result.token_ids) for result in results) / sum(result.steps for result in results)
+        results = generator.generate(sources, drafter=settings.kind, block_size=block_size, **options)
+        tokens_per_step = sum(len(result.token_ids) for result in results) / sum(result.steps for result in results)
+        return tokens_per_step, speedup(generator, settings.kind, sources, options)

@@ -45,6 +45,7 @@ class TrainingResult:
     bundle: Path  # the bundle that has the drafter
     checkpoint: Path  # the drafter's own folder in the bundle
     tokens_per_step: float  # on held-out lines, at block_size=8
+    speedup: float | None  # over no drafter, on those lines at batch 1; None for speech
     untrained_tokens_per_step: float
     steps: int
     minutes: float

@@ -6,6 +6,7 @@ import logging
 import sys
 import time
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from seqdraft.training.corpus import Corpus
 from seqdraft.training.distil import SHARD_LINES, Distiller, read_shard
 from seqdraft.training.finetune import FineTuned
 from seqdraft.training.optimiser import Optimiser
+from seqdraft.training.payoff import speedup
 from seqdraft.training.settings import SIZES, TrainingRun, configure
 from tests import drafters, tiny, tiny_families
 from tests.cli.running import run, write_lines
@@ -249,8 +251,24 @@ def test_the_command(bundle, copy, tmp_path):
     assert "Line 42 of" in refused.err
     ran = run("train", folder, *flags, "-i", file, "--field", "en", "--truncate", 20, "--max-new-tokens", 6)
     assert (ran.status, ran.out) == (0, "")
-    for part in ("min left", "Before training", f"Wrote {folder / 'drafters' / 'ar'}"):
+    for part in ("min left", "Before training", f"Wrote {folder / 'drafters' / 'ar'}", "on this machine in fp32"):
         assert part in ran.err
+
+
+@pytest.mark.parametrize("seconds_with_drafter", [0.25, 2.0])
+def test_the_speedup_is_the_ratio_of_the_times_after_warming_up(seconds_with_drafter):
+    now, calls = 0.0, []
+
+    def generate(sources, drafter, **options):
+        nonlocal now
+        cold = drafter not in calls
+        calls.append(drafter)
+        now += 100 if cold else len(sources) * {"none": 1.0, "ar": seconds_with_drafter}[drafter]
+
+    generator = SimpleNamespace(generate=generate)
+    assert speedup(generator, "ar", [[5, 1]] * 100, {}, lambda: now) == 1 / seconds_with_drafter
+    assert calls[2:6] == ["none", "ar", "ar", "none"]
+    assert len(calls) < 25  # the timing ends long before the sources do
 
 
 @pytest.mark.parametrize(
