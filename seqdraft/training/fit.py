@@ -23,6 +23,7 @@ BLOCK_SIZE = 8  # the block size at which tokens per step are reported
 REPORTS = 6
 SAVE_SECONDS = 60
 LOAD_SECONDS = 10  # the period over which the use of the cores is measured
+LAST_LOAD_SECONDS = 3  # the shortest such period, at the end of a run
 MIN_CORE_SHARE = 0.75  # threads that each get less of a core than this spend their time waiting for one another
 
 
@@ -41,16 +42,16 @@ class LoadWatch:
     def __init__(self) -> None:
         self._since, self._said = (time.monotonic(), time.process_time()), False
 
-    def check(self) -> None:
+    def check(self, least_seconds: float) -> None:
         seconds, threads = time.monotonic() - self._since[0], torch.get_num_threads()
-        if self._said or seconds < LOAD_SECONDS:
+        if self._said or seconds < least_seconds:
             return
         cores = (time.process_time() - self._since[1]) / seconds
         self._since, self._said = (time.monotonic(), time.process_time()), cores < MIN_CORE_SHARE * threads
         if self._said and threads > 1:
             message = (
                 "The machine is too busy for training's %d threads: together they got %.1f cores, and each waits for "
-                "the others. Stop other work, or start again with %s %d, which resumes from here."
+                "the others. Stop other work, or pass %s %d. An interrupted run resumes."
             )
             log.warning(message, threads, cores, Option("threads"), max(1, int(cores)))
         elif self._said:
@@ -76,7 +77,7 @@ class Fit:
         `seconds` is wall-clock time. It counts from `started`, a `time.monotonic()`, and includes the time of an
         interrupted run.
         """
-        progress = self.progress
+        progress, watch = self.progress, LoadWatch()
         started -= progress.seconds
 
         def done() -> float:
@@ -87,7 +88,7 @@ class Fit:
             log.info("Before training: %.2f tokens per step on held-out lines.", progress.untrained)
         batches = self._corpus.batches(self._batch_tokens, self._seed, progress.steps)
         losses: deque[float] = deque(maxlen=25)
-        saved_at, watch = progress.seconds, LoadWatch()
+        saved_at = progress.seconds
         try:
             while done() < 1:
                 loss = self._network.loss(next(batches), done())
@@ -99,7 +100,7 @@ class Fit:
                 progress.seconds = time.monotonic() - started
                 progress.steps += 1
                 if loss.device.type == "cpu":
-                    watch.check()
+                    watch.check(LOAD_SECONDS if done() < 1 else LAST_LOAD_SECONDS)
                 if done() < 1 and int(done() * REPORTS) > progress.reports:
                     progress.reports = int(done() * REPORTS)
                     self._report(statistics.fmean(losses))
