@@ -120,7 +120,7 @@ def test_ar_drafts_alike_however_many_steps_share_a_launch(with_drafters, block_
         made = []
         with watched(with_drafters(), engine) as generator:
             ar = spied(generator, "ar", lambda draft, *asked: made.extend(new := draft(*asked)) or new)
-            ar.drafters[0].queue = lambda *_: None  # as when another call's drafter has the verifier's launch
+            ar.members[0].can_defer = False  # as when another call's drafter has the verifier's launch
             generator.generate(TEXTS[:5], "", ar, block_size, 3, max_new_tokens=16)
             return [(draft.tokens, draft.parents) for draft in made], engine_of(generator).launches
 
