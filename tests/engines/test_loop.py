@@ -75,7 +75,8 @@ def test_drafts_made_in_the_verifiers_launch_keep_the_cpus_tokens(kind, with_dra
         {},
         {"drafter": "auto", "no_repeat_ngram_size": 3},
     ]
-    with Generator(with_drafters(), "cpu", threads=1) as cpu, on_gpu(with_drafters()) as gpu:
+    # The CPU's kernels quantise a drafter, so only the ONNX graphs make the same drafts as a GPU does.
+    with Generator(with_drafters(), "cpu-onnx", threads=1) as cpu, on_gpu(with_drafters()) as gpu:
         for search in searches:
             options = {"drafter": kind, "batch_size": 5, "max_new_tokens": 16} | search
             expected, results = cpu.generate(TEXTS, **options), gpu.generate(TEXTS, **options)

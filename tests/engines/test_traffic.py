@@ -170,4 +170,4 @@ def test_copy_rows_joins_neighbours(length, engine, simulated):
     for i, j in moves:
         expected[j, :, : min(5, length)] = array[i, :, :length]
     np.testing.assert_array_equal(engine.download(target), expected)
-    assert simulated.device.calls["cuMemcpy2DAsync"] == 3
+    assert simulated.device.calls["cuMemcpy3DAsync"] == 3
