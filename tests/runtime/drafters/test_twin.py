@@ -50,7 +50,7 @@ def test_outlying_channels_do_not_spoil_the_twin(tmp_path, monkeypatch):
         return 36 * len(TEXTS) / sum(result.steps for result in results)
 
     assert tokens_per_step("balanced") > 5
-    monkeypatch.setattr(outliers, "STANDS_OUT", math.inf)
+    monkeypatch.setattr(outliers, "OUTLIER_RATIO", math.inf)
     assert tokens_per_step("as it is") < 4
 
 
