@@ -254,7 +254,12 @@ class Speculator:
             time = min(time, OUTLIER * (record.throughput.time + 1))
         measured.elapsed += time
         measured.throughput.add(tokens, time)
-        record.add(measured.elapsed, tokens, time, saved=tokens / rival_rate - time if rival_rate else -drafting)
+        saved = tokens / rival_rate - time if rival_rate else -drafting
+        if rival_rate and record is measured.records[0] and not record.drafter.predicts_matches:
+            # The caller named this drafter, and it could not tell when to end a pause. Stalls such as capturing a CUDA
+            # graph must not shelve it, so it is charged only for the steps at which none of its tokens was verified.
+            saved = max(saved, 0.0)
+        record.add(measured.elapsed, tokens, time, saved)
 
     def _draft_each_call(self, group: DraftGroup, limit: int, error: Exception) -> Selected:
         """A user's drafter has raised. It cannot corrupt the caches, so only the calls that make it raise must fail."""

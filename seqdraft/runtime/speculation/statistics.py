@@ -38,7 +38,8 @@ class DrafterRecord:
     throughput: Throughput = field(default_factory=Throughput)  # of the steps for which it was the costliest drafter
 
     def is_paused(self, now: float) -> bool:
-        return self.balance + EXPLORATION * (now - self.asked_at) < 0
+        """A single step may have been a stall, so no drafter is paused before its second."""
+        return self.throughput.steps >= 2 and self.balance + EXPLORATION * (now - self.asked_at) < 0
 
     def add(self, now: float, tokens: float, time: float, saved: float) -> None:
         """Account for a step that gave `tokens` in `time`, and so `saved` some time against the alternative."""

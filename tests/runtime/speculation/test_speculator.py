@@ -116,6 +116,20 @@ def test_an_unlucky_trial_does_not_shelve_a_drafter_that_pays(machine):
     assert sum(result.steps for result in results) < 3 * 40
 
 
+def test_a_stall_does_not_shelve_a_drafter_that_was_named(machine):
+    generator, clock = machine(0.05)
+    truth, asked = Noisy(generator, 1), []
+
+    class Stalling(BaseDrafter):
+        def draft(self, rows, block_size):
+            asked.append(rows)
+            clock.now += 500 if len(asked) <= 3 else 0.1
+            return [Draft(tokens[:3], [0.99] * len(tokens[:3])) for tokens in truth.draft(rows, block_size)]
+
+    result = generator.generate(TEXTS[0], drafter=DrafterSet([Stalling(session_of(generator).runner, None)]), **LONG)
+    assert len(asked) == result.steps
+
+
 def test_a_drafter_gets_no_credit_for_the_levels_of_beams_that_another_supplied(machine):
     generator, _ = machine(0.02, twin=0.1)
     options = LONG | {"num_beams": 3, "trace": False}
