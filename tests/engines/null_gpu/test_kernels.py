@@ -9,9 +9,9 @@ pytestmark = [pytest.mark.null_gpu, pytest.mark.usefixtures("shared_cubins")]
 
 @pytest.mark.parametrize(("name", "precision"), [("t5", "fp16"), ("bart", "bf16")])
 def test_a_step_is_eight_kernels_a_layer_and_one_for_each_head(name, precision, fused_bundle, null_gpu):
-    steps = check(null_gpu, fused_bundle(name, precision), SEARCHES)
-    # Three rows of 8 tokens are too many to normalise within the products.
-    assert [each[0]["replayed"] for each in steps] == [19, 26, 20, 20, 20, 20, 20, 19]
+    steps = check(null_gpu, fused_bundle(name, precision), [*SEARCHES, DRAFTED | {"batch_size": 9}])
+    # The last search's 16 slots of 2 tokens are too many to normalise within the products.
+    assert [each[0]["replayed"] for each in steps] == [19, 19, 20, 20, 20, 20, 20, 19, 26]
     (by_graphs,) = check(null_gpu, fused_bundle(name, precision), [DRAFTED], device="cuda-onnx")
     assert by_graphs[0]["replayed"] > 2 * 19
 
