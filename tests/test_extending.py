@@ -1,4 +1,4 @@
-"""The drafter and the family in docs/architecture.md work, each with the one line that registers it."""
+"""The drafter and the family in CONTRIBUTING.md work, each with the one line that registers it."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ TEXTS = tiny.sentences(6)
 
 def documented(name):
     namespace = {}
-    for code, _ in examples((ROOT / "docs/architecture.md").read_text("utf-8")):
+    for code, _ in examples((ROOT / "CONTRIBUTING.md").read_text("utf-8")):
         exec(code, namespace)
     return namespace[name]
 

@@ -1,4 +1,4 @@
-/* A CUDA driver, runtime and cuBLAS that compute nothing. docs/gpu.md says what it can show.
+/* A CUDA driver, runtime and cuBLAS that compute nothing. CONTRIBUTING.md says what it can show.
  *
  * Device memory is host memory and copies are real. Kernels are counted, never run.
  * Calls that CUDA forbids during stream capture fail here too.
