@@ -17,7 +17,7 @@ CPU_DEVICES = ("cpu", "cpu-onnx")
 
 
 def open_engine(bundle: Bundle, device: str, threads: int | None) -> Engine:
-    """The named device or an error, never another one. `auto` takes the fastest that works, and says which.
+    """Open the named device or raise, with no fallback. `auto` takes the fastest working device, and logs which.
 
     The weights may still be being checked: call `bundle.check_weights()` before using any result.
     """
@@ -74,7 +74,7 @@ def _open_gpu(bundle: Bundle, kind: str, index: int) -> Engine:
     from seqdraft.engines.ort.cuda import CudaEngine
     from seqdraft.engines.tensorrt.engine import TensorRTEngine
 
-    bundle.check_weights()  # a probe's verdict and a built engine are kept under their checksum
+    bundle.check_weights()  # probe verdicts and TensorRT plans are cached under the weights' checksum
     engines: dict[str, Callable[[Bundle, int], Engine]] = {
         "tensorrt": TensorRTEngine,
         "cuda": open_cuda,

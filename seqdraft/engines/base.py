@@ -23,7 +23,7 @@ class OutOfMemory(SeqdraftError):
 
 
 class Tensor(NamedTuple):
-    """A contiguous array in an engine's memory. It owns nothing: the engine does."""
+    """A contiguous array in an engine's memory. The engine owns the memory."""
 
     address: int
     shape: tuple[int, ...]
@@ -45,7 +45,7 @@ class Tensor(NamedTuple):
 
 class Run(NamedTuple):
     graph: Graph
-    tensors: tuple[Tensor, ...]  # its inputs and then its outputs
+    tensors: tuple[Tensor, ...]  # the graph's inputs and then its outputs
 
     @classmethod
     def of(cls, graph: Graph, tensors: Mapping[str, Tensor]) -> "Run":
@@ -54,7 +54,7 @@ class Run(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """`height` runs of `width` bytes. Each side has an address, and a pitch from one run to the next."""
+    """A pitched 2D copy of `height` rows of `width` bytes, as in cudaMemcpy2D."""
 
     source: int
     source_pitch: int
@@ -89,19 +89,21 @@ class Engine(ABC):
 
     device: str  # as the user names it: "cpu", "cuda:0", "tensorrt:0"
     hardware: str  # for reports
-    kernels = "ONNX graphs"  # for reports: what runs the model, and why if something faster does not
+    kernels = "ONNX graphs"  # for reports: what runs the model, with the reason for any fallback
     gpu: int | None = None  # the CUDA device's index
     driver_version: str | None = None  # of the GPU's driver
-    targets: tuple[Target, ...]  # the forms of a graph that it runs, best first
-    waits: bool  # reading a result means waiting for a device, so a step should do it only once
-    small_head = 1 << 19  # weights of a head that take less time to read than a shortlist of ids takes to make
-    keys_by_position = False  # attention rounds the same wherever a tree has put a token's keys
+    targets: tuple[Target, ...]  # the variants of a graph that the engine runs, best first
+    waits: bool  # reading a result synchronises with a device, so a step should read only once
+    small_head = 1 << 19  # up to this many weights, the full LM head is faster than the int8 shortlist
+    # Whether attention sums keys in position order, so that its rounding does not depend on where a draft tree put the
+    # keys in the cache.
+    keys_by_position = False
     most_steps = 1  # greedy steps that are worth running in one launch
     twin_obstacle: str | None = "it needs fp32 on the CPU or on cuda"  # why no half-precision copy can draft beside it
-    token_cost: float  # a first guess at what one more token adds to a call, as a share of that call
-    twin_token_cost = 0.25  # the same for a call of the graph `twin`
+    token_cost: float  # the prior for the latency of one more token in a forward pass, as a share of a one-token pass
+    twin_token_cost = 0.25  # the same prior for the graph `twin`
     encoder_tokens: int  # the most source tokens, padding included, worth encoding in one call
-    frees = 0  # so far. Whatever was prepared before the latest may hold a stale address
+    frees = 0  # the number of frees so far. A launch that was prepared before the latest free may hold a stale address
 
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
@@ -112,23 +114,23 @@ class Engine(ABC):
 
     @abstractmethod
     def mirror(self, tensor: Tensor) -> np.ndarray:
-        """The host's side of a whole buffer of bytes, for `prepare` to send from or receive into."""
+        """The host's staging array for a whole buffer of bytes, for `prepare` to send from or receive into."""
 
     @abstractmethod
     def download(self, tensor: Tensor) -> np.ndarray:
-        """Wait, and return a copy that the caller owns."""
+        """Synchronise, and return a host copy that the caller owns."""
 
     @abstractmethod
     def load(self, graph: Graph) -> None:
-        """Make a graph ready. `prepare` does so on first use."""
+        """Load a graph ahead of time. Otherwise `prepare` loads the graph on first use."""
 
     @abstractmethod
     def prepare(
         self, operations: Sequence[Operation], send: Tensor | None = None, receive: Tensor | None = None
     ) -> Callable[[], None]:
-        """A function that sends a mirrored buffer's start, does the operations in order, and receives another's.
+        """A function that uploads `send` from its mirror, runs the operations in order, and downloads `receive`.
 
-        It returns when all that is done. With nothing to send it may return sooner, and only the order is certain.
+        The function blocks until the work is done. With no transfer it may only enqueue the operations, in order.
         """
 
     @abstractmethod
@@ -139,11 +141,11 @@ class Engine(ABC):
     def close(self) -> None: ...
 
     def interface(self, graph: Graph) -> Graph:
-        """The graph with the tensors that this engine takes for it. Our kernels take others than ONNX Runtime does."""
+        """The graph with this engine's inputs and outputs, which differ between our kernels and ONNX Runtime."""
         return graph
 
     def graphs(self, bundle: Bundle) -> Graphs:
-        """Of the model that the engine was opened on."""
+        """The graphs of the model that the engine was opened on."""
         return Graphs(bundle.path, bundle.manifest.graphs, self.targets, self.interface)
 
     def view(self, tensor: Tensor) -> np.ndarray | None:
@@ -170,7 +172,7 @@ class Engine(ABC):
         return
 
     def synchronize(self) -> None:
-        """Wait for all that has been asked for."""
+        """Wait for all enqueued work."""
         return
 
     def _load_graphs(self, operations: Sequence[Operation]) -> None:

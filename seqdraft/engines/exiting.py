@@ -1,7 +1,8 @@
 """Ending the process while daemon threads are still generating.
 
 Python kills such a thread when it next asks for the GIL, which aborts the process if ONNX Runtime's frames are on the
-thread's stack. So once every exit handler has run, those calls are cancelled, and their threads are parked outside.
+thread's stack. So once every exit handler has run, those calls are cancelled, and their threads are blocked for good
+outside ONNX Runtime.
 """
 
 import atexit
@@ -17,7 +18,7 @@ _exiting_thread: int | None = None
 
 
 class NativeCall:
-    """Goes around each call into ONNX Runtime."""
+    """A context manager around each call into ONNX Runtime."""
 
     __slots__ = ("_options",)
 

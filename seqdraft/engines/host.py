@@ -26,7 +26,7 @@ from seqdraft.engines.base import BYTE, Axis, Engine, Operation, Run, Tensor
 from seqdraft.errors import Option, SeqdraftError
 
 LONG_ENCODING, LONG_DECODING = 128, 256  # tokens in one run, from which a large model could keep Ctrl-C waiting
-SIGNAL_SECONDS = 0.05  # between looks for a signal, which does not always end a wait
+SIGNAL_SECONDS = 0.05  # the polling interval for signals, since a signal does not always interrupt a wait
 QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # a container's, in cgroups v2 and v1
 
 
@@ -35,7 +35,7 @@ class HostProgram(Protocol):
         """`tensors` are a graph's inputs and then its outputs."""
 
     def cancel(self, cancelled: bool) -> None:
-        """While this is set, which any thread may do, a run stops early. Its results must then be thrown away."""
+        """While `cancelled` is set, a run stops early and its results are invalid. Any thread may call this."""
 
 
 class HostEngine(Engine):
@@ -126,7 +126,7 @@ class HostEngine(Engine):
                 self._array(each.target, shape, BYTE, (each.target_pitch, 1))[...] = reading
 
     def _interruptibly(self, perform: Callable[[], None], runs: Sequence[Run]) -> None:
-        """Python handles a signal only between calls of the main thread, so another thread makes a long call."""
+        """Run `perform` on another thread, since Python cannot handle a signal during a main thread's native call."""
         if threading.current_thread() is not threading.main_thread():
             return perform()
         programs, done = [self._programs[run.graph] for run in runs], Future[None]()
@@ -136,7 +136,7 @@ class HostEngine(Engine):
                 pass
             return done.result()
         finally:
-            while not (done.done() or done.cancel()):  # it uses the buffers, so even a second Ctrl-C must wait
+            while not (done.done() or done.cancel()):  # the run uses the buffers, so even a second Ctrl-C must wait
                 with suppress(BaseException):
                     for program in programs:
                         program.cancel(True)
@@ -166,14 +166,14 @@ def _takes_long(run: Run) -> bool:
 
 def _return_free_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)  # glibc would keep it for itself
+        ctypes.CDLL(None).malloc_trim(0)  # glibc would otherwise keep freed memory in its arenas
 
 
 def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """Physical cores, but no more than this process may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in QUOTA_FILES:
-        with suppress(OSError, ValueError):  # with no quota, it is "max" or -1
+        with suppress(OSError, ValueError):  # with no quota, the file has "max" or -1
             quota, period = map(int, " ".join((cgroups / name).read_text() for name in files).split())
             allowed = min(allowed, max(1, quota // period)) if quota > 0 else allowed
     return min(allowed, psutil.cpu_count(logical=False) or allowed)

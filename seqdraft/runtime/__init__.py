@@ -1,1 +1,1 @@
-"""The draft-verify loop and what it is made of. It knows no backend by name, and nothing of export."""
+"""The draft-verify loop and its components. This package imports neither a specific backend nor the exporter."""

@@ -18,7 +18,7 @@ class Dispatcher:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._changed = threading.Condition()
-        self._holder: int | None = None  # the thread that has the turn
+        self._holder: int | None = None  # the thread that has the turn: the exclusive right to step the scheduler
         self._waiting = 0  # the threads that are waiting for the turn, or for their jobs
         self._arrivals: list[Job] = []
         self._watched: dict[Job, Callable[[], None]] = {}
@@ -32,7 +32,7 @@ class Dispatcher:
     def submit(self, job: Job, tell: Callable[[], None] | None = None) -> None:
         """Queue a job.
 
-        With `tell`, the job runs in the background, and `tell` is called between steps until it is over.
+        With `tell`, the job runs in the background, and `tell` is called between steps until the job is over.
         """
         self._check_outside()
         with self._changed:

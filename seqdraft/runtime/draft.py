@@ -8,9 +8,9 @@ from functools import lru_cache
 # Nothing changes a draft, but the class is not frozen, since that triples the time to make one for every row and step.
 @dataclass(slots=True, unsafe_hash=True)
 class Draft:
-    """Guessed tokens, each with the chance, from 0 to 1, that it is right if all that lead to it are.
+    """Guessed tokens, each with the probability that the token is accepted, given that all its ancestors are.
 
-    They are a chain, unless `parents` gives the index of the earlier token that each follows, or -1 for the output.
+    The tokens are a chain, unless `parents` gives each token's parent: an earlier index, or -1 for the output.
     """
 
     tokens: Sequence[int]

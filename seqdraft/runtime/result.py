@@ -8,7 +8,7 @@ from seqdraft.runtime.text.edits import Edit, edits
 
 @dataclass(frozen=True)
 class Step:
-    """One verifier call, as token ids: the drafted ones that were kept, those that were not, and its own."""
+    """One verifier call, as token ids: the accepted draft tokens, the rejected ones, and the verifier's own token."""
 
     accepted: tuple[int, ...]
     rejected: tuple[int, ...]
@@ -25,15 +25,15 @@ class Result:
     finish_reason: str  # "stop" at an end token or a stop string, "length" at a limit
     truncated: bool = False  # the source was cut to `truncate` tokens
     lossy: bool = False  # a relaxed acceptance rule was on, so this may not be the model's own output
-    logprobs: list[float] | None = None  # of each token under the model, with logprobs=True
-    score: float | None = None  # beam search's, after the length penalty
-    hypotheses: "tuple[Result, ...]" = ()  # all of them, this one first, with num_return_sequences above 1
+    logprobs: list[float] | None = None  # the model's log-probability of each token, with logprobs=True
+    score: float | None = None  # the beam score, after the length penalty
+    hypotheses: "tuple[Result, ...]" = ()  # all returned sequences, this one first, with num_return_sequences above 1
     trace: tuple[Step, ...] = ()  # with trace=True
     source: str | None = field(default=None, repr=False, compare=False)  # the input's text, without the prefix
     unknown_source: int = 0  # tokens that stand for characters which the tokenizer lacks
     unknown_output: int = 0
-    restored_source: int = 0  # those of `unknown_source` whose characters are back in `text`
-    restored_output: int = 0  # those of `unknown_output` that got the source's characters
+    restored_source: int = 0  # the tokens of `unknown_source` whose characters are back in `text`
+    restored_output: int = 0  # the tokens of `unknown_output` that were replaced by the source's characters
 
     @property
     def lost_source(self) -> int:

@@ -41,12 +41,15 @@ class Slot:
         return len(self._drafters.get(kind, ()))
 
     def drafter_reads(self, kind: str, tokens: Ids) -> int:
-        """Record that a drafter's cache is about to hold `tokens`. -> how many it has already, not counting the last"""
+        """Record that a drafter's cache is about to hold `tokens`.
+
+        -> the length of the prefix that is already cached, which never includes the last token
+        """
         held, self._drafters[kind] = self._drafters.get(kind, ()), tokens
         return shared_length(held, tokens[:-1])
 
     def drafter_wrote(self, kind: str, output: Ids, tokens: Ids) -> None:
-        """Record that a drafter's cache now has the draft `tokens` after `output`, unless it has read another beam."""
+        """Record that a drafter's cache has the draft `tokens` after `output`, unless the cache holds another beam."""
         if self._drafters[kind][1:] == output:
             self._drafters[kind] += tokens
 

@@ -18,7 +18,7 @@ BATCH_TOKENS = 8192  # the default limit on a call's padded source tokens
 
 @dataclass
 class Timings:
-    """Seconds spent so far. `host` is all that the loop does beside the other three.
+    """Seconds spent so far. `host` is the loop's time outside encoding, drafting and verifying.
 
     A drafter that runs in the verifier's launch, as trained ones do on a GPU, is counted under `verify`.
     """

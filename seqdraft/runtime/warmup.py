@@ -17,7 +17,7 @@ def run_shapes(runner: ModelRunner, settings: Settings, batch_size: int) -> None
     lengths = [batch.max_source] if fixed else engine.buckets("source", batch.max_source)[::-1]
     counts, sized = runner.step_counts[:0:-1], not engine.waits
     try:
-        # Largest first, so that every buffer gets its lasting address before a call is captured with it.
+        # Largest first, so that every buffer has its final address before a CUDA graph captures that address.
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):
             for length in lengths:
                 for _ in range(2):  # an engine captures a launch as a CUDA graph only the second time

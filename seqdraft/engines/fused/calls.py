@@ -1,4 +1,4 @@
-"""The kernel calls that a plan is made of. They say what to compute, and each device decides how."""
+"""The kernel calls that a plan is made of. A call says what to compute, and each device decides how."""
 
 from dataclasses import dataclass, fields
 from typing import ClassVar, Literal, NamedTuple
@@ -41,16 +41,16 @@ class Call:
 
 
 class AttentionMask(NamedTuple):
-    distances: Tensor | Buffer  # [batch, length, keys]: 0 for a hidden key, or 1 + `ahead` + how far back the key lies
+    distances: Tensor | Buffer  # [batch, length, keys]: 0 for a masked key, or 1 + `ahead` + how far back the key lies
     keys: int
 
 
 class Ancestry(NamedTuple):
-    """What a block's attention mask and positions are worked out from."""
+    """The token tree from which the kernels derive a block's attention mask and positions."""
 
     starts: Tensor  # [batch]: the place in the KV cache of each row's first token
     parents: Tensor  # [batch, keys]: for each place, the place of the token before it
-    mask: AttentionMask  # which a GPU writes as it embeds. Later calls start only after the embedding has ended
+    mask: AttentionMask  # written by the GPU's embedding kernel, which later kernels must therefore not overlap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class Embed(Call):
     WRITES = ("result",)
 
     tokens: Tensor  # [batch, length]
-    positions: Tensor | None  # the same. Without them or an ancestry, each row counts from 0
+    positions: Tensor | None  # [batch, length]. With neither this nor `ancestry`, each row counts from 0
     ancestry: Ancestry | None
     table: Weight
     position_table: Weight | None
@@ -98,7 +98,7 @@ class Norm(Call):
     bias: Weight | None = None
     centred: bool = False
     epsilon: float = 0.0
-    kept: Operand | None = None  # takes the result in fp32, before `scale`
+    kept: Operand | None = None  # also receives the result in fp32, before `scale`
     scale: float = 1.0
     picks: Tensor | None = None  # [batch] or [batch, picks]: the rows to read, in place of all in order
     pitch: int = 0  # a batch row's picks count from its index times this
@@ -106,11 +106,11 @@ class Norm(Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(Call):
-    """`input @ weight.T`, and then by `epilogue`, where y is that plus the bias:
+    """A GEMM with a fused epilogue. With `y = input @ weight.T + bias`, the epilogues are:
 
     add: `result = residual + y`, in fp32, with the product times `scale`. A row's tokens before `starts` get no y.
     activate: `result = activation(y + residual) * scale`.
-    gate: the same of the first half of the outputs, times the second half.
+    gate: `activate` on the first half of the outputs, times the second half, as in a gated linear unit.
     split: queries go to `result`, and keys and values into their caches at `starts`.
     """
 
@@ -192,7 +192,7 @@ class Argmax(Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Rescore(Call):
-    """The best few of a quantised head's `logits`, scored again with the exact `weight` and put in order."""
+    """The top k of a quantised head's `logits`, rescored with the full-precision `weight` and sorted."""
 
     logits: Tensor | Buffer
     hidden: Tensor
@@ -272,13 +272,13 @@ class Splice(Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Alternatives(Call):
-    """A trained drafter's likeliest tokens, from its shortlist and from the source."""
+    """A trained drafter's likeliest tokens, from its shortlist vocabulary and from its pointer over the source."""
 
     WRITES = ("ids", "confidence")
 
     logits: Buffer  # [batch, picks, listed + 1]
     queries: Buffer  # [batch, picks, width]
-    keys: Tensor | None  # [batch, 1, source, width], if it points at the source
+    keys: Tensor | None  # [batch, 1, source, width], if the drafter has a pointer over the source
     source: Tensor | None
     counts: Tensor | None
     shortlist: Weight

@@ -1,4 +1,4 @@
-"""A Transformer's layers as kernel calls: 8 for a decoder's, and 5 for an encoder's."""
+"""A Transformer's layers as kernel calls: 8 calls for a decoder layer, and 5 for an encoder layer."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from seqdraft.engines.fused.calls import Buffer, Call, Norm, Operand, Weight
 from seqdraft.engines.fused.network import NetworkSpec
 
 FLOAT = np.dtype(np.float32)
-GATE_HEADROOM = 2.0**6  # a gate's product that can pass fp16's range is stored this much smaller
+GATE_HEADROOM = 2.0**6  # gated activations that could overflow fp16 are stored divided by this factor
 
 
 class PlanBuilder:
     """Lists the calls of one stack over one block of tokens.
 
-    A norm is never a call of its own where it can be the input of the next linear layer. So in a stack that
-    normalises after each branch, that norm stays pending until the next branch starts.
+    A norm is fused into the next linear layer as its input wherever possible. So in a post-norm stack, the norm after
+    each sublayer stays pending until the next sublayer starts.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class PlanBuilder:
         return Weight(name, dtype) if name in self.network.weights else None
 
     def norm(self, name: str | None, **fields: Any) -> Norm:
-        """Of the hidden states, unless `fields` say otherwise. A norm with no name changes nothing."""
+        """A norm of the hidden states, unless `fields` name another input. With no `name`, it is the identity."""
         defaults: dict[str, Any] = {"input": self.hidden, "count": self.count, "width": self.architecture.width}
         if name:
             defaults |= {"weight": self.weight(f"{name}.weight"), "bias": self.weight(f"{name}.bias")}
@@ -71,7 +71,7 @@ class PlanBuilder:
         return Norm(**defaults | fields)
 
     def last_norm(self, **fields: Any) -> Norm:
-        """The stack's output."""
+        """The norm that gives the stack's output."""
         if f"{self.side}.final_norm.weight" not in self.network.weights:
             return self.norm(self._pending, **fields)
         self._apply_pending()

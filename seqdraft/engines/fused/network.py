@@ -45,7 +45,7 @@ def read_network(bundle: Bundle, folder: Path) -> NetworkSpec | None:
 
 
 def network_for(bundle: Bundle, role: str) -> NetworkSpec:
-    """On a CPU. The twin and the shortlist read the quantised weights that an fp32 bundle keeps."""
+    """The network for a role on a CPU. The twin and the shortlist read an fp32 bundle's quantised weights."""
     model = read_model(bundle)
     if role not in ("twin", "shortlist"):
         return model

@@ -1,4 +1,4 @@
-"""From a graph's role and its tensors to the kernel calls that do the same. A plan is data, and knows no device."""
+"""Planning the kernel calls that compute a graph, from its role and its tensors. Plans are device-independent."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,19 +17,22 @@ INT32 = np.dtype(np.int32)
 
 
 def plan(network: NetworkSpec, role: str, tensors: Tensors) -> list[Call]:
-    """`tensors` has the graph's inputs and outputs, by their names in it."""
+    """`tensors` has the graph's inputs and outputs, by name."""
     listed = ROLES[role](network, tensors)
     check_early_reads(listed)
     return listed
 
 
 def has_plan(network: NetworkSpec, role: str) -> bool:
-    """On a GPU. An encoder of audio always has one large shape, which the graph's products suit."""
+    """Whether the GPU's kernels run this role.
+
+    An audio encoder always has one large shape, which suits the GEMMs of its ONNX graph.
+    """
     return role in ROLES and not (role == "encoder" and network.architecture.audio)
 
 
 def unsupported_feature(network: NetworkSpec) -> str | None:
-    """What the network has that no call does."""
+    """A feature of the network that the kernels do not implement, if there is one."""
     model, stacks = network.architecture, (network.architecture.encoder, network.architecture.decoder)
     features = {
         "rotary positions": model.rope_theta,
@@ -139,7 +142,7 @@ def _rescoring(network: NetworkSpec, tensors: Tensors) -> dict[str, Any]:
 
 
 def _to_hidden(network: NetworkSpec, tensors: Tensors) -> tuple[PlanBuilder, Norm]:
-    """The decoder's calls, and its last norm. That keeps `hidden` unscaled, and scales only what a head reads."""
+    """The decoder's calls, and its final norm, which stores `hidden` unscaled and scales only the LM head's input."""
     tokens, keys = tensors["tokens"], tensors["parents"].shape[1]
     mask = calls.AttentionMask(Buffer("distances", math.prod(tokens.shape) * keys, INT32), keys)
     layers = PlanBuilder(

@@ -1,4 +1,4 @@
-"""A model's or a drafter's weights, as the kernels want them."""
+"""A model's or a drafter's weights, as the kernels read them."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from seqdraft.bundle.drafters import DrafterConfig
 from seqdraft.bundle.held import HeldFile
 from seqdraft.bundle.tensors import StoredTensor, TensorFile
 
-INPUTS_PER_ROW = {"I8": 1, "U8": 2}  # of an integer layer, which is stored by input
+INPUTS_PER_ROW = {"I8": 1, "U8": 2}  # the inputs in one stored row of a quantised matrix, which is stored input-major
 
 
 class StoredWeights:
@@ -19,11 +19,11 @@ class StoredWeights:
         self.tensors, self.path, self._tables, self._under = tensors, tensors.file.path, tables or {}, under
 
     def stored_name(self, name: str) -> str:
-        """Tied weights have the same."""
+        """The name under which a weight is stored. Tied weights share one stored name."""
         return self._holder(name)[name].name if name in self else name
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """Empty if there is no such weight. A linear layer's is [outputs, inputs], however it is stored."""
+        """Empty if there is no such weight. A linear layer's shape is [outputs, inputs], however it is stored."""
         if not (tensor := self._holder(name).get(name)):
             return ()
         if each := INPUTS_PER_ROW.get(tensor.code):
@@ -31,7 +31,7 @@ class StoredWeights:
         return tensor.shape
 
     def locate(self, name: str) -> tuple[HeldFile, StoredTensor]:
-        """For reading a weight in parts."""
+        """The file and the entry that hold a weight, for reading the weight in parts."""
         holder = self._holder(name)
         return holder.file, holder[name]
 

@@ -1,4 +1,4 @@
-"""Recording a sequence of graphs and copies as one CUDA graph, once it has come twice."""
+"""Recording a sequence of graphs and copies as one CUDA graph, the second time that the sequence runs."""
 
 import itertools
 import logging
@@ -14,12 +14,13 @@ from seqdraft.errors import SeqdraftError
 
 log = logging.getLogger("seqdraft")
 
-# Beyond these, the captures that have gone unused the longest make way. Copies between slots come in far more
-# forms than steps do, so they have a share of their own and cannot push a step out.
+# Beyond these, the least recently used captures are evicted. Copies between slots come in far more
+# forms than steps do, so copies have a separate limit and cannot evict a step.
 MOST_RUNS = 2048
 MOST_COPIES = 256
-MOST_MEMORY = 0.1  # of what was free at the start. Each of TensorRT's captures holds device memory of its own
-ATTEMPTS = 3  # at one capture. Another library's wait for the whole device spoils one
+# The share of the initially free memory that captures may take. Each TensorRT capture holds device memory of its own.
+MOST_MEMORY = 0.1
+ATTEMPTS = 3  # the tries at one capture, since a device-wide synchronisation by another library invalidates a capture
 
 
 class Program(ABC):
@@ -32,21 +33,24 @@ class Program(ABC):
 
     @abstractmethod
     def pin(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
-        """A function that enqueues this run, and may be captured once it has been called. It outlives its capture."""
+        """A function that enqueues this run, and that can be captured after one uncaptured call.
+
+        The caller must keep the function alive for as long as the CUDA graph.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class Routine:
-    """Calling it enqueues its operations, in one launch from the third time on."""
+    """A callable that enqueues a sequence of operations, as one CUDA graph launch from the third call on."""
 
     def __init__(self, owner: "Captures", operations: tuple[Operation, ...]) -> None:
         self._owner, self.operations = owner, operations
         self.graphs = {operation.graph for operation in operations if not isinstance(operation, Copy)}
         self.captured: Any = None
         self.pins: list[Callable[[], None]] = []
-        self.used = self.failures = self.bytes = 0  # `bytes` is the device memory that capturing it took
+        self.used = self.failures = self.bytes = 0  # `bytes` is the device memory that the capture took
 
     def __call__(self) -> None:
         owner = self._owner
@@ -73,7 +77,7 @@ class Captures:
         return routine
 
     def run(self, routine: Routine) -> None:
-        """Enqueue it piece by piece, and record it if it has come before."""
+        """Enqueue the routine's operations eagerly, and also capture them if the routine has run before."""
         capturable = all(self._programs[graph].capturable for graph in routine.graphs)
         if not routine.used or not capturable or routine.failures >= ATTEMPTS:
             return self._run_loose(routine)
@@ -86,12 +90,12 @@ class Captures:
                 partial(self.gpu.copy, each) if isinstance(each, Copy) else self._programs[each.graph].pin(each.tensors)
                 for each in routine.operations
             ]
-            for enqueue in routine.pins:  # this time's work, with any set-up that cannot be captured
+            for enqueue in routine.pins:  # the eager run for this call, with any set-up that cannot be captured
                 enqueue()
             enqueued = True
             routine.captured = self.gpu.capture(routine.pins)
         except SeqdraftError as error:
-            self.gpu.synchronize()  # before the pins go
+            self.gpu.synchronize()  # before the pinned functions are dropped
             routine.failures, routine.pins = routine.failures + 1, []
             if not enqueued:  # a graph writes its caches in place, so running it again does no harm
                 self._run_loose(routine)
@@ -113,7 +117,7 @@ class Captures:
         self._forget(each for each in self._runs | self._copies if any(map(uses, each.operations)))
 
     def forget_graph(self, graph: Graph) -> None:
-        """Memory of the graph's own is about to move."""
+        """Drop the captures that use this graph, whose workspace is about to be reallocated."""
         self._forget(each for each in self._runs if graph in each.graphs)
 
     def forget_all(self) -> None:

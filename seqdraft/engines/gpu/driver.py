@@ -12,11 +12,11 @@ from seqdraft.extras import install_command
 
 CUDA_MAJOR = 13  # of the libraries that the extras install
 
-# Loading and freeing wait for the whole device, which is an error while any stream is being captured.
+# Loading and freeing synchronise the whole device, which is an error while any stream is being captured.
 ALONE = threading.RLock()
 
-Transfer = tuple[int, int, int]  # to, from and bytes
-Sizes = tuple[tuple[int, ...], int, int]  # of a launch: its grid, a block's threads, and its bytes of shared memory
+Transfer = tuple[int, int, int]  # the destination address, the source address and the bytes
+Sizes = tuple[tuple[int, ...], int, int]  # a launch's grid, threads per block, and bytes of shared memory
 
 
 def driver_installed() -> bool:
@@ -51,7 +51,7 @@ def out_of_memory(need: str) -> OutOfMemory:
 
 
 class Gpu:
-    """Every call must be made inside `with gpu:`, which lends the GPU's context to the calling thread."""
+    """Every call must be made inside `with gpu:`, which makes the GPU's context current on the calling thread."""
 
     def __init__(self, index: int, extra: str) -> None:
         self.index = index
@@ -115,7 +115,7 @@ class Gpu:
         self._call("cuMemFreeHost", address)
 
     def exchange(self, up: Transfer | None, enqueue: Callable[[], None], down: Transfer | None) -> None:
-        """Copy from pinned memory, enqueue, and copy back. It waits if the host has a part in it."""
+        """Copy from pinned memory, enqueue, and copy back. Synchronise if there is a copy in either direction."""
         if up:
             self._check("cuMemcpyHtoDAsync", self._api.cuMemcpyHtoDAsync(*up, self._stream))
         enqueue()
@@ -146,7 +146,7 @@ class Gpu:
         self._call("cuModuleUnload", module)
 
     def launcher(self, function: Any, sizes: Sizes, argument: bytes, *, overlap: bool) -> Callable[[], None]:
-        """A function that enqueues a kernel of one argument. With `overlap` it may start before the last one ends."""
+        """A function that enqueues a kernel of one argument. `overlap` turns on programmatic dependent launch."""
         api, config = self._api, self._api.CUlaunchConfig()
         grid, config.blockDimX, config.sharedMemBytes = sizes
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
@@ -156,15 +156,15 @@ class Gpu:
             attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
-        arguments = (ctypes.c_char_p * 1)(argument)  # which keeps the bytes alive
+        arguments = (ctypes.c_char_p * 1)(argument)  # this array keeps the bytes alive
         return lambda: self._call("cuLaunchKernelEx", config, function, ctypes.addressof(arguments), 0)
 
     def synchronize(self) -> None:
         self._check("cuStreamSynchronize", self._api.cuStreamSynchronize(self._stream))
 
     def capture(self, enqueues: Sequence[Callable[[], None]]) -> Any:
-        """Record what these put on the stream, without running it."""
-        # Other threads stay free to allocate meanwhile, and so does a library on this one whose arena runs short.
+        """Capture the work that `enqueues` put on the stream as a CUDA graph, without running the work."""
+        # Relaxed mode allows allocation during the capture, by other threads or by a library whose arena has to grow.
         mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with ALONE:
             self._call("cuStreamBeginCapture", self._stream, mode)
@@ -189,7 +189,7 @@ class Gpu:
         self._call("cuGraphExecDestroy", captured)
 
     def close(self) -> None:
-        """Closing again does nothing, and what it has read of the card stays."""
+        """Closing twice is harmless, and attributes such as `name` and `capability` stay readable."""
         if self._stream is None:
             return
         with self:

@@ -1,4 +1,4 @@
-"""What both GPU engines share: device buffers, their pinned mirrors, and shape buckets."""
+"""What the GPU engines share: device buffers, their pinned mirrors, and shape buckets."""
 
 import ctypes
 from abc import abstractmethod
@@ -17,11 +17,11 @@ from seqdraft.errors import SeqdraftError
 
 __all__ = ["GpuEngine", "Program", "power_of_two"]
 
-UPLOAD_BYTES = 8 << 20  # at a time, since pinning memory is slow
+UPLOAD_BYTES = 8 << 20  # the chunk size of an upload, since pinning a large staging buffer is slow
 
 
 class GpuEngine(Engine):
-    """Everything goes on one stream of our own, and a sequence that comes again is one CUDA graph."""
+    """Everything goes on one stream of our own, and a repeated sequence of operations becomes one CUDA graph."""
 
     waits = True
     token_cost = 0.005
@@ -33,7 +33,7 @@ class GpuEngine(Engine):
         self._bundle, self._capacity = bundle, bundle.manifest.capacity
         self._sizes: dict[int, int] = {}  # address -> bytes
         self._mirrors: dict[int, np.ndarray] = {}  # by the device's address
-        self._spare = np.empty(0, np.uint8)  # pinned, for whatever has no mirror
+        self._spare = np.empty(0, np.uint8)  # a pinned staging buffer, for tensors that have no mirror
         self._programs: dict[Graph, Program] = {}
         self._closed = False
         self.driver_version = self.driver.version
@@ -52,7 +52,7 @@ class GpuEngine(Engine):
 
     def free(self, tensor: Tensor) -> None:
         self.frees += 1
-        self.peak_memory()  # the libraries keep what they take, so use falls only here
+        self.peak_memory()  # sampled here, since the libraries never release memory and usage falls only at a free
         with self.driver, ALONE:
             self.captures.forget_memory(range(tensor.address, tensor.address + self._sizes[tensor.address]))
             self.driver.free(tensor.address)
@@ -71,7 +71,7 @@ class GpuEngine(Engine):
         return self._mirrors[tensor.address]
 
     def upload(self, tensor: Tensor, array: np.ndarray) -> None:
-        """Convert the array to the tensor's type, and wait until it is there."""
+        """Convert the array to the tensor's type, copy it to the device, and wait for the copy."""
         values, most = np.asarray(array).reshape(-1), UPLOAD_BYTES // tensor.dtype.itemsize
         with self.driver:
             self._grow_spare(min(tensor.nbytes, UPLOAD_BYTES))

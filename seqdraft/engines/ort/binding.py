@@ -48,7 +48,7 @@ class BoundSession:
     def run(self, tensors: tuple[Tensor, ...], options: Any = None) -> None:
         """Rebind only what has moved or changed shape since the last call, and run."""
         if tensors is not self._bound:
-            earlier, self._bound = self._bound, (None,) * len(tensors)  # until all of it is done
+            earlier, self._bound = self._bound, (None,) * len(tensors)  # in case binding fails part-way
             for index, tensor in enumerate(tensors):
                 if tensor != earlier[index]:
                     bind = self._binding.bind_input if index < self._inputs else self._binding.bind_output
@@ -81,6 +81,6 @@ def element_type(tensor: Tensor) -> int:
 
 
 def mapped_weights(bundle: Bundle, names: Iterable[str]) -> dict[str, np.ndarray]:
-    """Copies of those of these weights that the bundle has, under the names that they are stored by."""
+    """Copies of the named weights, by their stored names. Names that the bundle lacks are skipped."""
     stored = {bundle.weights[name].name for name in names if name in bundle.weights}
     return {name: bundle.weights.read(name) for name in stored}

@@ -17,7 +17,7 @@ class CpuEngine(HostEngine):
 
     def bucket(self, axis: Axis, size: int) -> int:
         if axis == "source" and self._int8:
-            # Keys are scored four at a time, and left-over ones round differently. int8 would magnify that.
+            # Attention scores keys four at a time, and remainder keys round differently. int8 would magnify that error.
             return -(-size // 4) * 4
         return super().bucket(axis, size)
 

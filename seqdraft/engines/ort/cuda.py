@@ -1,7 +1,7 @@
 """ONNX Runtime's CUDA provider, bound to our buffers and running on our stream.
 
-We capture its runs ourselves. Its own captures hold one graph each, belong to one thread, are never freed,
-and forbid every other thread to allocate meanwhile.
+We capture the CUDA graphs ourselves. The provider's own captures hold one ONNX graph each, belong to one thread, are
+never freed, and forbid every other thread to allocate meanwhile.
 """
 
 import logging
@@ -87,7 +87,7 @@ class CudaProgram(Program):
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         try:
             self._session = self._connect()
-        except SeqdraftError:  # if it then loads, what it refused was the promise that it can be captured
+        except SeqdraftError:  # if the session loads without capture, the provider refused only `enable_cuda_graph`
             self.capturable = False
             self._session = self._connect()
             log.warning("The CUDA provider leaves part of %s to the CPU: it runs slowly, without capture.", graph.path)
@@ -117,15 +117,15 @@ class CudaProgram(Program):
             "use_tf32": "0",
             # Otherwise attention changes to cuDNN's, with a plan for each shape, once a CUDA torch has been imported.
             "enable_cudnn": "0",
-            "enable_cuda_graph": str(int(self.capturable)),  # which makes it refuse a graph that copies to the host
+            "enable_cuda_graph": str(int(self.capturable)),  # makes the provider refuse a graph that copies to the host
         }
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1  # only shapes are worked out on the CPU
-        options.enable_mem_pattern = False  # it would take a new block for every shape
+        options.enable_mem_pattern = False  # a memory pattern would allocate a new block for every shape
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         for name, weight in self._weights.items():
             options.add_initializer(name, weight)
-        ort.set_default_logger_severity(_ERROR)  # it warns that the provider is built in and not a plug-in
+        ort.set_default_logger_severity(_ERROR)  # silences a warning that the provider is built in and not a plug-in
         try:
             with ALONE:
                 memory = "cuda", self._gpu.index
@@ -136,7 +136,7 @@ class CudaProgram(Program):
             raise
         finally:
             ort.set_default_logger_severity(_WARNING)
-        if PROVIDER not in session.session.get_providers():  # it gives a CPU session rather than fail
+        if PROVIDER not in session.session.get_providers():  # ONNX Runtime silently falls back to the CPU
             raise SeqdraftError(
                 "ONNX Runtime could not start its CUDA provider. "
                 f"It needs CUDA 13's libraries. Run: {install_command('cuda')}"
@@ -145,12 +145,12 @@ class CudaProgram(Program):
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """ONNX Runtime has no code for it. This chooses only the message."""
+    """ONNX Runtime has no error code for running out of memory, so match the text of the error."""
     return any(sign in str(error).lower() for sign in ("out of memory", "failed to allocate", "alloc_failed"))
 
 
 @cache
 def _preload_libraries() -> None:
     """NVIDIA's wheels put their libraries where the system's loader does not look."""
-    with redirect_stdout(sys.stderr):  # it prints what it misses, and stdout may be the output
+    with redirect_stdout(sys.stderr):  # `preload_dlls` prints missing libraries, and stdout may carry the results
         ort.preload_dlls(cudnn=False)

@@ -27,7 +27,7 @@ class PrivateCopy:
     _shared: ClassVar[WeakValueDictionary[HeldFile, "PrivateCopy"]] = WeakValueDictionary()
 
     def __init__(self, source: HeldFile) -> None:
-        # The cache is on a disk, where the temporary folder is often in memory.
+        # Prefer the cache folder, which is on a disk, since the temporary folder is often in memory.
         file = TemporaryFile(dir=cache_folder() if os.access(cache_folder(), os.W_OK) else None)  # noqa: SIM115
         finalize(self, file.close).atexit = False
         file.truncate(source.size)
@@ -47,7 +47,10 @@ class PrivateCopy:
         return copy
 
     def drop_pages(self) -> None:
-        """A session has packed most weights into memory of its own. The others return as they are read."""
+        """Drop the mapped pages, since a session has prepacked most weights.
+
+        Other weights are paged in again on use.
+        """
         self.mapping.madvise(mmap.MADV_DONTNEED)
 
 

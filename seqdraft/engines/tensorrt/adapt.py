@@ -10,8 +10,8 @@ from onnx import TensorProto, helper
 def adapted_model(graph: Path, capacity: int, *, half_masks: bool = False) -> Any:
     """The ONNX model without its weights.
 
-    `half_masks` is for a builder that fuses fp16 attention with fp32 sums. It takes the masks in fp16 and no
-    other way, although ONNX and the older builders want all four operands in one type.
+    `half_masks` is for a builder that fuses fp16 attention with fp32 accumulation. That builder needs the masks in
+    fp16, although ONNX and the older builders want all four operands in one type.
     """
     model = onnx.load(graph, load_external_data=False)
     for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
@@ -29,7 +29,7 @@ def adapted_model(graph: Path, capacity: int, *, half_masks: bool = False) -> An
 
 
 def _read_only_keys(nodes: list[Any]) -> list[Any]:
-    """Attention reads a cache as far as `distances` goes, which is near the used length."""
+    """Slice each KV cache to the width of the mask `distances`, so that attention skips the unused capacity."""
     written = {node.output[0] for node in nodes if node.op_type == "TensorScatter"}
     if not written:
         return nodes
@@ -47,7 +47,7 @@ def _read_only_keys(nodes: list[Any]) -> list[Any]:
 
 
 def _scale_queries(nodes: list[Any], precision: int) -> list[Any]:
-    """The parser would multiply the queries and every cached key by the root of the scale, and round both."""
+    """Scale only the queries. The parser would multiply the queries and every key by sqrt(scale), and round both."""
     result = []
     for node in nodes:
         scale = next((each for each in node.attribute if node.op_type == "Attention" and each.name == "scale"), None)

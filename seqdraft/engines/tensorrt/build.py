@@ -32,7 +32,7 @@ def build_engines(
 ) -> list[Path]:
     """Compile every graph of a bundle, its drafters' included, into its `engines` folder, and return the files.
 
-    The engines take sizes from 1 to each `max` and are tuned for each `opt`. Those that are up to date
+    The engines take sizes from 1 to each `max` and are tuned for each `opt`. Engines that are up to date
     are kept unless `force` is set.
     """
     opened = Bundle.open(bundle)
@@ -53,7 +53,7 @@ def build_engines(
     )
     library = plans.load_library()
     target = plans.ANY_GPU if library.__name__ == plans.RTX else _gpu_name(gpu)
-    opened.check_weights()  # the engines will vouch for this checksum
+    opened.check_weights()  # each plan's receipt records the weights' checksum
     graphs = portable_graphs(opened)
     with lock(opened.path.resolve(), "build"):
         wanted = [plans.plan_for(opened, graph.path, profile, library, target) for graph in graphs]

@@ -28,7 +28,7 @@ Task = tuple[str, str, Recipe]  # the graph, where to write its plan, and how
 
 
 def compile_plans(plans: Sequence[Plan], gpu: int, starting: Callable[[Plan], None] = lambda _: None) -> None:
-    """Build each plan and put it in place. Those that were finished before a failure are kept."""
+    """Build each plan and put it in place. Plans that were finished before a failure are kept."""
     if not plans:
         return
     if not find_spec("polygraphy"):
@@ -125,7 +125,7 @@ def compile_graph(graph: Path, recipe: Recipe) -> Any:
     timings.parent.mkdir(parents=True, exist_ok=True)
     settings = backend.create_config(builder, network, tf32=False, profiles=[profile], load_timing_cache=str(timings))
     if rtx:
-        settings.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # without which its stream cannot be captured
+        settings.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # required for CUDA graph capture
     return backend.engine_bytes_from_network((builder, network, parser), settings, save_timing_cache=str(timings))
 
 

@@ -66,7 +66,7 @@ class TensorRTEngine(GpuEngine):
                         bundled,
                         problem,
                     )
-                    self._bundle.check_weights()  # the plan is filed under their checksum
+                    self._bundle.check_weights()  # the plan is cached under the weights' checksum
                     self._build(plan)
         return TensorRTProgram(self, graph, plan)
 
@@ -79,7 +79,7 @@ class TensorRTEngine(GpuEngine):
 
 
 class TensorRTProgram(Program):
-    """A plan with one context for plain calls, and one more for each capture, which must never change again.
+    """A plan with one execution context for eager runs, and one for each CUDA graph, which is never rebound.
 
     The contexts take turns on one stream, so they share one workspace, as large as the shapes so far need.
     """
@@ -94,8 +94,8 @@ class TensorRTProgram(Program):
         self._config = engine.create_runtime_config()
         self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         if self._rtx:
-            # Its contexts compile kernels, and share them through this cache. Left to itself it would swap
-            # better ones in later, which a capture would miss and which could change a rounding between runs.
+            # TensorRT-RTX's contexts compile kernels, and share them through this cache. By default it would swap in
+            # specialised kernels later, which a CUDA graph would miss and which could change rounding between runs.
             self._kernels: Any = self._config.create_runtime_cache()
             self._kernels_file = cache_folder() / "kernels" / digest(plan.recipe, self._gpu.name)
             self._load_kernels()
@@ -118,12 +118,12 @@ class TensorRTProgram(Program):
     def close(self) -> None:
         if self._rtx:
             self._save_kernels()
-        # Each must go before what made it.
+        # Each TensorRT object must be destroyed before the object that created it.
         self._context = self._config = self._kernels = None
         self._engine = self._runtime = None
 
     def _load_kernels(self) -> None:
-        """TensorRT-RTX checks that they are for this GPU and driver, and otherwise starts afresh."""
+        """TensorRT-RTX checks that the cached kernels are for this GPU and driver, and otherwise starts afresh."""
         with suppress(OSError):
             self._kernels.deserialize(self._kernels_file.read_bytes())
 

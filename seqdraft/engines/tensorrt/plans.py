@@ -22,9 +22,9 @@ from seqdraft.extras import install_command
 RTX = "tensorrt_rtx"
 ANY_GPU = "any GPU that it supports"  # TensorRT-RTX finishes compiling on the GPU that loads the plan
 RTX_CARDS = "RTX cards from Ampere on, the A100 and the L4, but not the H100"
-FUSES_FP16 = (11, 3)  # the first TensorRT to fuse fp16 attention that sums in fp32
+FUSES_FP16 = (11, 3)  # the first TensorRT to fuse fp16 attention with fp32 accumulation
 ONE_WINDOW = ("encoder", "project", "align", "source")  # the roles that speech runs on one window at a time
-RECIPE_VERSION = 3  # of how a plan is built: raising it makes every older plan stale
+RECIPE_VERSION = 3  # the version of the build procedure. Raising it makes every older plan stale
 _OLDEST = {"tensorrt": (10, 15), RTX: (1, 7)}
 
 
@@ -82,7 +82,7 @@ def choose_profile(capacity: Capacity, **given: int | None) -> Profile:
 
 
 class Recipe(Record, frozen=True):
-    """All that decides a plan. A plan is run only where every field is the same."""
+    """Everything that a plan depends on. A plan is run only where every field is the same."""
 
     version: int
     graph: str  # a checksum of the graph and its weights
@@ -158,7 +158,7 @@ def read_receipt(path: Path) -> Receipt | None:
 
 
 def built_profile(bundle: Bundle) -> Profile:
-    """The profile that the user last built with. It stands even where those plans have gone stale."""
+    """The profile that the user last built with. The profile applies even if its plans have gone stale."""
     receipt = read_receipt(bundle.path / ENGINES / "verify.json")
     try:
         return choose_profile(

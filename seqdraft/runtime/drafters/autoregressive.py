@@ -1,4 +1,4 @@
-"""`ar`: a tiny EAGLE-like decoder. Its first step reads the output so far, and each later one extends a draft tree.
+"""`ar`: a tiny EAGLE-like decoder. The first step reads the output so far, and each later step extends a draft tree.
 
 The tree's shape is static, so several steps can share a launch with no return to the host.
 """

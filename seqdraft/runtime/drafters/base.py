@@ -49,14 +49,17 @@ class BaseDrafter(ABC):
         return
 
     def expects_a_match(self, searches: Sequence[Search]) -> bool:
-        """Whether to ask this drafter although it is paused. This runs at every paused step, so it must be cheap.
+        """Whether to resume this paused drafter early. The check runs at every paused step, so it must be cheap.
 
         By default, a drafter gets another chance whenever all the searches are new.
         """
         return not any(search.row.slot.filled for search in searches)
 
     def token_cost(self, slope: float, beams: int) -> float:
-        """The time to draft one token after each beam, in plain steps. Verifying one token takes `slope` steps."""
+        """The time to draft one token after each beam, in plain steps, which are verifier passes with no draft.
+
+        Verifying one more token takes `slope` plain steps.
+        """
         return 0.4 * slope * beams  # a drafter is a small fraction of the verifier, but its operators are slower
 
     def defer(self, rows: Sequence[RowState], block_size: int, depth: int) -> tuple[Draft, list[DeferredDraft]] | None:
@@ -93,7 +96,7 @@ class DrafterSet:
 
 
 def by_beam(beam_rows: Sequence[Sequence[RowState]]) -> list[list[RowState]]:
-    """Each search's first beam, then each one's second, and so on."""
+    """Group the rows by beam index: every search's first beam, then every search's second beam, and so on."""
     return [[rows[beam] for rows in beam_rows if beam < len(rows)] for beam in range(max(map(len, beam_rows)))]
 
 

@@ -13,7 +13,7 @@ from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.model.launch import Arrays, Tensors
 from seqdraft.runtime.row import RowState
 
-NOWHERE = 1 << 20  # a place past any block
+NOWHERE = 1 << 20  # a node index beyond any block, so that no node reads a hidden state
 
 
 class DistilledDrafter(TrainedDrafter):
@@ -44,7 +44,7 @@ class DistilledDrafter(TrainedDrafter):
 
 
 class CachingDrafter(DistilledDrafter):
-    """A drafter with a self-attention cache, which may be any number of steps behind."""
+    """A drafter with a self-attention KV cache, which may lag behind the output by any number of tokens."""
 
     def filled(self, most: int) -> list[int]:
         """By slot: how many places of the drafter's KV cache are in use, up to `most`."""
@@ -54,7 +54,7 @@ class CachingDrafter(DistilledDrafter):
         """By slot: the cache place to write at, and up to `most` uncached tokens that end with the newest token.
 
         Any earlier uncached tokens are run through the drafter here. A row that is not among `rows` gets a dummy token,
-        which is written past all that its cache is known to hold.
+        whose keys and values are written after the valid part of that row's cache.
         """
         batch, kind = self.batch, self.config.kind
         starts = self.filled(batch.max_output - 1)

@@ -30,12 +30,12 @@ class DraftLoop(NamedTuple):
 
     loop: Loop
     helpers: DrafterSet | None = None
-    adaptive: Any = None  # the helpers' `Speculation` where the draft length is free
-    fixed: Any = None  # the same where the caller has set `block_size`
+    adaptive: Any = None  # the helpers' `Speculation` when the speculator chooses the draft length
+    fixed: Any = None  # the helpers' `Speculation` when the caller has set `block_size`
 
 
 class IdleSearch(Search):
-    """Fills a slot that has nothing to do. Its dummy token is written past all that the slot's cache holds."""
+    """Pads an idle slot with a dummy token, which is written after the valid part of the slot's KV cache."""
 
     def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
         # A full cache that cannot grow is a draft model's own, where overwriting a few keys costs only a worse draft.
@@ -106,7 +106,9 @@ class DraftSearch(SingleSearch):
 class BeamNoise(NamedTuple):
     """How a drafter's ranking of beams differs from the verifier's."""
 
-    at_a_tie: float  # the chance that it keeps other beams, where the last beam kept ties with the first dropped
+    # The probability that the drafter keeps different beams from the verifier, when the last beam kept ties with the
+    # first beam dropped.
+    at_a_tie: float
     scale: float  # the usual error in the score gap between two beams
     min_probability: float  # drafting stops once the whole draft is less likely than this
 
@@ -116,12 +118,15 @@ DISAGREEMENT = BeamNoise(0.6, 1.0, 0.45)  # for a different model
 
 
 class DraftBeamSearch(BeamSearch):
-    """The draft model's continuation of a beam search. The nodes that it visits become the draft."""
+    """The draft model's continuation of a beam search. The visited nodes become the draft."""
 
     def __init__(
         self, search: BeamSearch, branches: Branches, nodes: Sequence[Node], noise: BeamNoise, *, clears: bool
     ) -> None:
-        """`nodes` stand for the search's beams in `branches`. `clears` says that the draft model owns that cache."""
+        """`nodes` stand for the search's beams in `branches`.
+
+        With `clears`, the draft model owns the KV cache of `branches`, and may compact it.
+        """
         super().__init__(branches.row, search.wanted, search.options)
         self.branches, self._noise, self._clears = branches, noise, clears
         self.beams = [beam._replace(node=node) for beam, node in zip(search.beams, nodes, strict=True)]

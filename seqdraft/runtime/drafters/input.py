@@ -16,7 +16,8 @@ ANCHOR_SCORE = 0.3  # a match that scores more than this moves the anchor
 # The chance that the next token is right, by how many tokens have just matched. The speculator calibrates these.
 CONFIDENCE = (0.2, 0.5, 0.7, 0.8, 0.85, 0.93, 0.93, 0.93, 0.96)
 AT_START = 0.9
-# The same chance where the verifier has already scored this part of the guide, and kept the token or chose another.
+# The chance that the next token is right where the verifier has already scored this part of the guide, and either kept
+# the token (`CONFIRMED`) or chose another (`AMENDED`).
 CONFIRMED = 0.98
 AMENDED = 0.6
 CONTEXT = 2  # a position in the guide is recognised again by this many tokens before it
@@ -45,7 +46,7 @@ class Alignment:
         self.known_choices: dict[Ids, int] = {}
 
     def note(self, rejected: Ids, choices: Sequence[int]) -> None:
-        """Learn from a rejected draft. The verifier scored it to the end, and so showed most of the edits to come."""
+        """Record the verifier's choice at each position of a rejected draft. These choices predict later edits."""
         contexts = zip(rejected, rejected[1:], rejected[2:], strict=False)
         self.known_choices.update(zip(contexts, choices[CONTEXT:], strict=False))
 
@@ -159,7 +160,10 @@ def _confidence(matched: int, starting: bool, count: int) -> tuple[float, ...]:
 
 
 def _amended(known_choices: dict[Ids, int], output: Ids, draft: Draft) -> tuple[Ids, tuple[float, ...], bool]:
-    """-> the draft up to the verifier's first known change, with that change; its confidence; whether it changed"""
+    """Cut a draft at the first token that the verifier is known to replace, and put the replacement there.
+
+    -> the tokens, their confidence, and whether a token was replaced
+    """
     copied, certainty = tuple(draft.tokens), list(draft.confidence)
     text = (-1, -1, *output[-CONTEXT:])[-CONTEXT:] + copied
     for place, choice in enumerate(map(known_choices.get, zip(text, text[1:], copied, strict=False))):

@@ -18,7 +18,7 @@ class NarDrafter(CachingDrafter, OnePassDrafter):
         newest = [len(tokens) - 1 for tokens in unread]
         arrays, states = self.block_inputs(rows, starts, [tokens + masks for tokens in unread], newest)
         arrays["picks"] = arrays["picks"] + np.minimum(np.arange(picks), count - 1)
-        # The masks attend to each other.
+        # The mask tokens attend to each other in both directions.
         mutual = np.subtract.outer(range(len(masks)), range(len(masks))) + 1 + self.reach
         for distances, start, tokens in zip(arrays["distances"], starts, unread, strict=True):
             distances[len(tokens) :, start + len(tokens) :][: len(masks), : len(masks)] = mutual

@@ -17,7 +17,7 @@ TEXT, TIME = (0.4, 0.7, 0.9, 0.97), 0.85
 
 
 class ScriptDrafter(BaseDrafter):
-    """A row's guide is the script from its window on, with any times that are known."""
+    """A row's guide is the script from the start of the row's audio window, with any known timestamps."""
 
     def __init__(self, verifier: ModelRunner, text: Text, times: Timestamps) -> None:
         super().__init__(verifier, text)

@@ -19,7 +19,7 @@ class SpecDecDrafter(OnePassDrafter):
 
     def inputs(self, rows: Sequence[RowState], count: int, picks: int) -> tuple[Arrays, Tensors]:
         batch, most = self.batch, aligned(self.batch.bundle.manifest.capacity.cache)
-        # The masks attend to each other, so the drafter gets as many as it was trained with, however few are wanted.
+        # The mask tokens attend to each other, so the drafter always gets as many as it was trained with.
         ends = {row.slot.index: min(len(row.output) + self.reach, batch.bundle.manifest.capacity.cache) for row in rows}
         tokens = np.full((batch.size, min(batch.engine.bucket("keys", max(ends.values())), most)), MASK, INT)
         places = np.zeros((batch.size, picks), INT)

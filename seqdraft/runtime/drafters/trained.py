@@ -30,7 +30,7 @@ from seqdraft.runtime.text.tokenizer import Text
 # A side branch is drafted if its probability is at least this many times the latency model's slope.
 BRANCH_THRESHOLD = 2.5
 MAX_INT8_ROWS = 4  # up to this many rows, the graph with 8-bit weights is the faster
-ONE_THREAD_BYTES = 4 << 20  # weights smaller than this are read faster by one thread than by a pool
+ONE_THREAD_BYTES = 4 << 20  # one thread reads weights smaller than this faster than a thread pool does
 MAX_DRAFT = 24  # the most tokens in a draft, unless the block is fixed
 STEPS_PER_SYNC = 4  # the drafter's steps between checks of its confidence, where a check waits for a GPU
 
@@ -156,7 +156,10 @@ class TrainedDrafter(BaseDrafter):
         return launch.arrays
 
     def _least_alternative(self, row: RowState, block_size: int) -> float:
-        """The least probability of a side branch, or 1 for none. A fixed block is a chain unless it exceeds `reach`."""
+        """The minimum probability for drafting a side branch, or 1 for no side branches.
+
+        With a fixed block size, the draft is a chain unless the block size exceeds `reach`.
+        """
         if not self.branches(row) or (row.fixed_block and block_size <= self.reach):
             return 1.0
         return 0.0 if row.fixed_block else BRANCH_THRESHOLD * self.verifier.latency.slope(self.batch.size)
@@ -164,7 +167,10 @@ class TrainedDrafter(BaseDrafter):
     def _run_ahead(
         self, rows: Sequence[RowState], rooms: Sequence[int], shape: TreeShape
     ) -> tuple[list[list[int]], list[list[float]]]:
-        """Run steps for as long as another is worth its time. -> the tokens and their probabilities, by slot"""
+        """Run drafter steps while the draft is still likely to be accepted.
+
+        -> the tokens and their probabilities, by slot
+        """
         # A further token costs a step of the drafter and a node in the verifier's block.
         enough = -1.0 if rows[0].fixed_block else min(0.75, 0.3 + 2.5 * self.verifier.latency.slope(self.batch.size))
         stride, chances = STEPS_PER_SYNC if self.batch.engine.waits else 1, [1.0] * len(rows)
@@ -187,7 +193,7 @@ class TrainedDrafter(BaseDrafter):
 
 
 class OnePassDrafter(TrainedDrafter):
-    """Drafts the alternatives at every position in one pass, so they do not depend on earlier drafted tokens."""
+    """Drafts the top-k tokens of all positions in one pass, so no position depends on earlier drafted tokens."""
 
     @abstractmethod
     def inputs(self, rows: Sequence[RowState], count: int, picks: int) -> tuple[Arrays, Tensors]:

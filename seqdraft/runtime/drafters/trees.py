@@ -7,7 +7,7 @@ from functools import lru_cache
 from seqdraft.bundle.graphs import ALTERNATIVES
 from seqdraft.runtime.draft import Draft, placeholder, pruned
 
-# How often each of a position's alternatives is right, for shaping a tree before its tokens exist.
+# The typical acceptance rate of a position's top-k tokens by rank, for shaping a tree before its tokens are known.
 TYPICAL_ACCEPTANCE, CHAIN = (0.62, 0.12, 0.05, 0.03), (1.0, 0.0, 0.0, 0.0)
 
 

@@ -25,7 +25,7 @@ from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.text.tokenizer import Text
 
-LOWEST = np.float32(-1e30)  # in place of a banned id's score, so that a margin is always a number
+LOWEST = np.float32(-1e30)  # replaces a banned id's score of -inf, so that a margin is never NaN
 log = logging.getLogger("seqdraft")
 
 Guess = TypeVar("Guess")
@@ -34,14 +34,11 @@ Guess = TypeVar("Guess")
 class TwinDrafter(DraftModel):
     """On a CPU: the verifier's own decoder with quantised weights, which are several times faster to read.
 
-    The twin reads the verifier's KV caches and writes past their ends, where the verifier then overwrites its keys.
+    The twin reads the verifier's KV caches and writes past their ends, at places that the verifier then overwrites.
     """
 
-    min_probability = (
-        # Stopping early costs a verifier pass, and running on past a wrong token costs about twenty of the twin's
-        # passes.
-        0.83
-    )
+    # Stopping early costs a verifier pass, and running on past a wrong token costs about twenty of the twin's passes.
+    min_probability = 0.83
     noise, helpers = ROUNDING, ("input", *DRAFTER_KINDS)
 
     def __init__(self, verifier: ModelRunner, text: Text, draft_loop: DraftLoop) -> None:
@@ -66,7 +63,7 @@ class TwinDrafter(DraftModel):
         copies = {row: replace(row, slot=row.slot.fork(), lossy=False) for row in rows if row.room(block_size)}
         for row, other in copies.items():
             other.state = row.state
-        # A larger batch is compute-bound, so helpers do not pay.
+        # A larger batch is compute-bound, so drafting for the twin itself gives no speed-up.
         return self.draft_ahead(rows, copies, block_size, helped=self.batch.size == 1)
 
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:

@@ -39,7 +39,7 @@ NO_CACHES = DrafterCaches(frozenset(), frozenset())
 
 
 class Batch:
-    """Rows fill the first slots of the pool without gaps, so a graph runs on the start of each buffer."""
+    """Rows fill the first slots of the pool without gaps, so a graph runs on a contiguous prefix of each buffer."""
 
     def __init__(self, engine: Engine, bundle: Bundle, max_cache_bytes: int | None = None) -> None:
         manifest, capacity = bundle.manifest, bundle.manifest.capacity
@@ -53,7 +53,7 @@ class Batch:
         self.max_source = min(capacity.source, engine.limit("source") or UNLIMITED)
         self.max_output = capacity.output
         self.max_block = min(capacity.block, (engine.limit("block") or UNLIMITED) - 1)
-        # `last_start` is the last cache place where a block can start. Only beams, which share a row, fill more places
+        # `last_start` is the last cache index where a block can start. Only beams, which share a row, fill more entries
         # than an output has tokens.
         fixed = engine.limit("capacity") or max_cache_bytes
         self.last_start = aligned(capacity.cache) - self.max_block - 1 if fixed else UNLIMITED
@@ -137,7 +137,10 @@ class Batch:
         return self.size, extents["source"], extents["capacity"]
 
     def reorder(self, row: RowState, start: int, places: Sequence[int]) -> bool:
-        """Move some places of a row's KV cache to `start` onwards. If this returns False, recompute those places."""
+        """Gather the entries at `places` in a row's KV cache into a contiguous run from `start`.
+
+        Return False if the engine cannot move them, in which case the caller must recompute the entries.
+        """
         return self.pool.reorder(self._own, row.slot.index, start, places)
 
     def padded(self, values: list[int], filler: int = 0) -> list[int]:
@@ -211,7 +214,7 @@ class Batch:
                 self._resize(axis, need, live)
 
     def _trim_if_small(self, staying: Sequence[RowState]) -> None:
-        """Free the memory that larger batches or longer sources touched, once several admissions needed far less."""
+        """Free the pages that larger batches or longer sources used, once several admissions needed far less."""
         used = self.pool.bytes_for(len(self.rows))
         small = used <= SMALL_SHARE * self._peak_bytes and self._peak_bytes >= WORTH_TRIMMING
         self._small_admissions = self._small_admissions + 1 if small else 0

@@ -23,7 +23,7 @@ class WantedOutputs(NamedTuple):
     mass: bool = False  # beside the top ids, the total probability of all allowed ids
     beams: bool = False  # penalties apply to log-probabilities, and not to logits
     logits: bool = False  # all logits, unprocessed, since the host applies the logits processors
-    no_speech: int = 0  # the probability of the token with this id
+    no_speech: int = 0  # the id of Whisper's no-speech token if its probability is wanted, or 0
 
 
 BEST, LOGITS = WantedOutputs(best=True), WantedOutputs(logits=True)
@@ -32,7 +32,8 @@ BEST, LOGITS = WantedOutputs(best=True), WantedOutputs(logits=True)
 class Block:
     """The tokens that are not yet in the KV cache, usually just the newest, and then a draft. Each token is a node.
 
-    This class is a chain. Node i lies at place `start + i` of the cache, and its scores choose that output position.
+    This class is a chain. Node i lies at index `start + i` of the KV cache, its "place", and the node's logits choose
+    the output token with that index.
     """
 
     __slots__ = ("first_choice", "row", "start", "tokens", "wanted")
@@ -77,7 +78,7 @@ class Block:
             yield node, output
 
     def target(self, node: int, known: int) -> int:
-        """The token whose log-probability after a node is wanted. The host knows the tokens of `known` nodes."""
+        """The token whose log-probability after a node is wanted. Only the first `known` nodes have real tokens."""
         following = self.tokens[node + 1] if node + 1 < known else 0
         return self.row.processors.forced.get(self.positions[node], following)
 
@@ -89,7 +90,7 @@ class Block:
 
 
 class TreeBlock(Block):
-    """Each node sees the output so far and its own ancestors. A parent comes before its children."""
+    """Each node attends to the output so far and its own ancestors. A parent comes before its children."""
 
     __slots__ = ("parents",)
 

@@ -75,7 +75,7 @@ class Scratch:
 class Pool:
     """The KV caches, allocated at their largest size and viewed at the extent that the current rows need.
 
-    A view is a contiguous start of its buffer, so graphs never read unused width. Changing an extent copies the live
+    A view is a contiguous prefix of its buffer, so graphs never read unused width. Changing an extent copies the live
     rows into the new layout. An ordinary step copies nothing.
     """
 
@@ -135,7 +135,7 @@ class Pool:
         self.copy([copy for view in views for copy in row_copies(view, view, moves)])
 
     def reorder(self, fields: Iterable[CacheField], slot: int, start: int, places: Sequence[int]) -> bool:
-        """Move some places of one slot to `start` onwards. Return False if the host cannot reach the caches."""
+        """Gather one slot's entries at `places` into a run from `start`. Return False for caches in device memory."""
         index = np.array(places)
         for field in fields:
             if (array := self._engine.view(self.view(field))) is None:

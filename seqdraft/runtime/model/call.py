@@ -205,7 +205,7 @@ def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCal
 
 
 def _carry_over(last: Tensors, tensors: Tensors) -> None:
-    """Feed a later step of a launch the previous step's tokens, and the edits that hold after any token."""
+    """Feed a later step of a launch the previous step's tokens, and the logit edits that apply after any token."""
     tensors["tokens"] = last["ruled_ids" if "ruled_ids" in last else "ids"]
     tensors |= {name: tensors[f"later_{name}"] for name in EDITS if name in tensors}
     if "next_timestamps" in last:

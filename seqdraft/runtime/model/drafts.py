@@ -18,7 +18,8 @@ class DeferredDraft(NamedTuple):
     part: LaunchPart
     guesses: int
     write: Callable[[Arrays], None]  # fills the part's inputs
-    done: Callable[[list[list[int]]], None] | None = None  # is given this part's tokens and all later parts', by slot
+    # Called after the launch with the tokens of this part and of all later parts, by slot.
+    done: Callable[[list[list[int]]], None] | None = None
 
 
 class Drafts:
@@ -30,7 +31,7 @@ class Drafts:
         self.deferred: Sequence[DeferredDraft] = ()
         self.every_step = False  # some drafter must be asked again after this one forward pass
         self.seconds = 0.0  # the time that drafting took
-        self.trials: list[Any] = []  # the speculator's own notes, from which it learns after the step
+        self.trials: list[Any] = []  # the speculator's `DraftTrial`s, which update its statistics after the step
 
 
 def concatenate_steps(parts: Sequence[Arrays], name: str) -> np.ndarray:

@@ -65,7 +65,10 @@ class SourceEncoder:
         self._places = {}
 
     def _encode_audio(self, row: RowState, encoders: tuple[Encoder, ...]) -> None:
-        """Encode one window of audio straight into its slot. A window is enough work alone, and too large to copy."""
+        """Encode one window of audio straight into its slot.
+
+        One window is enough work for the device without batching, and its caches are too large to copy.
+        """
         if not isinstance(row.source, Features):  # a warm-up row needs no real contents in its slot
             return
         # A draft model that shares the verifier's encoder only projects that encoder's output.

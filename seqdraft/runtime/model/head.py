@@ -87,8 +87,8 @@ class Head:
             return
         _write_edits([arrays[name] for name in EDITS], call.listed)
         if "later_edit_ids" in arrays:
-            # Every row that makes a choice has a first list that includes its constant edits, so the constant edits
-            # fit.
+            # The arrays were sized for the first step's edits, which include each row's constant edits, so the constant
+            # edits fit.
             choosing = [(row, block) for row, block in enumerate(blocks) if block.first_choice < len(block.tokens)]
             constant_edits = [(row, edits) for row, block in choosing if (edits := block.row.processors.constant_edits)]
             _write_edits([arrays[f"later_{name}"] for name in EDITS], constant_edits)

@@ -19,7 +19,7 @@ class LaunchTimes:
 
 
 class MultiStep:
-    """More steps spread a launch's overhead, but the steps after an interruption are wasted.
+    """More steps amortise a launch's overhead, but the steps after an interruption are wasted.
 
     A row is interrupted where its output ends, or where a logits processor bans the token that the device chose.
     """

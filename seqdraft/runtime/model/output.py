@@ -27,7 +27,7 @@ class ModelOutput:
 
     __slots__ = ("block", "first", "ids", "whole")
 
-    # The host applies logits processors by listing edits for each node before the pass. It can do so only for nodes
+    # The host applies logits processors by listing logit edits for each node before the pass, but only for nodes
     # whose tokens it knows. This is the number of such nodes, which is all of them except in `UncheckedOutput`.
     known_nodes = UNLIMITED
     all_valid = True  # `is_valid` holds at every node

@@ -150,7 +150,7 @@ def _by_row_and_step(arrays: Arrays, names: Arrays, steps: int) -> Arrays:
 
 
 def _finite_steps(not_finite: np.ndarray, steps: int) -> list[int]:
-    """How many of each row's steps come before an overflow. Only an overflow in a first step stays marked.
+    """Count each row's steps before its first overflow, and clear `not_finite` for all but the first step.
 
     A later step may lie past the end of the row's output. A step that the row does need comes first in the next launch.
     """

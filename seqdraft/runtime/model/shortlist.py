@@ -1,4 +1,8 @@
-"""A faster LM head for fp32 on a CPU: an int8 copy gives the argmax wherever its error bound proves it the same."""
+"""A faster LM head for fp32 on a CPU.
+
+An int8 copy of the head gives the argmax wherever a bound on the quantisation error proves that the fp32 head would
+give the same id.
+"""
 
 from collections.abc import Sequence
 from functools import partial

@@ -9,6 +9,6 @@ def log_softmax(scores: np.ndarray) -> np.ndarray:
 
 
 def logsumexp(scores: np.ndarray) -> float:
-    """The logarithm of the sum of their exponentials."""
+    """log(sum(exp(scores))), which is -inf if there are no scores."""
     best = float(scores.max(initial=-np.inf))
     return best if best == -np.inf else best + float(np.log(np.exp(scores - best).sum()))

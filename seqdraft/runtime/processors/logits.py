@@ -1,4 +1,4 @@
-"""What the generation settings say about each position of one output: forced, banned or penalised."""
+"""The logits processors of one output: which tokens are forced, banned or penalised at each position."""
 
 import sys
 from functools import cached_property

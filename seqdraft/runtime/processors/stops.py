@@ -28,7 +28,7 @@ class StopStrings:
 
 
 class Deadline:
-    """Turns `max_time` into a length, so that the answer for an output never changes once it has been given."""
+    """Turns `max_time` into a length limit, so that `reached` always gives the same answer for the same length."""
 
     def __init__(self, when: float, start: int) -> None:
         self._when, self._longest = when, start

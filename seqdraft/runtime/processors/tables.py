@@ -40,7 +40,7 @@ class TokenTables:
 
 
 def followers(words: Iterable[Ids]) -> dict[Ids, list[int]]:
-    """Map the tokens before each word's last token to the last tokens that follow them."""
+    """Map each sequence of token ids without its last token to the last tokens that complete such a sequence."""
     table: dict[Ids, list[int]] = {}
     for word in words:
         table.setdefault(word[:-1], []).append(word[-1])

@@ -22,7 +22,7 @@ class Tokenised(NamedTuple):
 
 
 def listed(items: Any, name: str) -> tuple[list[Any], bool]:
-    """The items, and whether they were a single one: a string, or a flat sequence of ids."""
+    """The inputs as a list, and whether the caller passed a single input: a string, or a flat sequence of ids."""
     items = items.tolist() if hasattr(items, "tolist") else items
     if isinstance(items, str):
         return [items], True
@@ -40,7 +40,7 @@ def listed(items: Any, name: str) -> tuple[list[Any], bool]:
 
 
 def sources_of(texts: Any, name: str, options: dict[str, Any]) -> tuple[list[Any], bool]:
-    """Like `listed`, but also takes a tokenizer's output that was unpacked into `options`, and removes it there."""
+    """Like `listed`, but also pops `input_ids` and `attention_mask` from `options`, as in `generate(**batch)`."""
     ids, mask = options.pop("input_ids", None), options.pop("attention_mask", None)
     if ids is not None and texts is not None:
         raise OptionError(Option("input_ids"), " cannot be combined with ", Option(name), ". Give one of them.")
@@ -138,7 +138,7 @@ class Reader:
         return _check_range(self._encode(item, index, target=True)[0], vocabulary, index)
 
     def copy_of(self, item: Item, source: Tokenised, index: int) -> Ids:
-        """The source as the output would spell it, without the task prefix and the special tokens."""
+        """The source in the target vocabulary, without the task prefix and the special tokens."""
         lead: Ids | None = ()  # the prefix's tokens, or None where the text must be tokenised again without the prefix
         if self.prefix and isinstance(item, str):
             lead = None if source.truncated else self._text.prefix_ids(self.prefix)
@@ -153,7 +153,7 @@ class Reader:
         return ids if max(ids, default=0) < vocabulary else tuple(token for token in ids if token < vocabulary)
 
     def _unpadded(self, ids: Ids) -> Ids:
-        """Drop the padding that a tokenizer puts after the closing tokens. The encoder would read it as text."""
+        """Drop the padding that a tokenizer puts after the closing tokens. The encoder would read padding as text."""
         pad, end = self._manifest.generation.get("pad_token_id"), len(ids)
         while end and ids[end - 1] == pad:
             end -= 1

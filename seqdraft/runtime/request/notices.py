@@ -1,4 +1,4 @@
-"""Warnings about a call that goes ahead all the same."""
+"""Warnings that do not fail a call."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from seqdraft.runtime.settings.groups import Notice, Settings
 
 log = logging.getLogger("seqdraft")
 
-NAMED = 5  # places listed in one warning
+NAMED = 5  # the most inputs that one warning names
 
 
 def warn_once(settings: Settings, said: set[Notice]) -> None:

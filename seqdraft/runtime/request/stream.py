@@ -43,7 +43,7 @@ class PieceCutter:
         return self._search is not None and len(self._search.row.output) > self._seen
 
     def take(self) -> Piece | None:
-        """What has been written since the last piece, if it is worth sending."""
+        """The text generated since the last piece, or None if there is nothing to send yet."""
         if self.job.cancelled:
             return None
         detailed = self._request.settings.report.logprobs
@@ -88,7 +88,7 @@ class BaseStream:
 
 
 class Stream(BaseStream, Iterator[Piece]):
-    """The reader's thread does the work, so the output runs no further ahead than other calls take it."""
+    """The reader's thread steps the scheduler, so between reads the output advances only in other calls' steps."""
 
     _pieces: PieceCutter
 

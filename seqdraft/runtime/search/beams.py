@@ -30,7 +30,8 @@ FOR_BEAMS = WantedOutputs(logprobs=True, mass=True, beams=True)
 class Beam(NamedTuple):
     total: float  # the sum of the scores of the beam's tokens
     node: Node
-    lane: int  # the key of the beam's row in `lanes`. Its first child inherits the row, with the drafters' state.
+    # The key of the beam's row in `lanes`. The beam's first child inherits that row, and with it the drafters' state.
+    lane: int
 
 
 class Candidates(NamedTuple):
@@ -89,7 +90,7 @@ class BeamSearch(Search):
         return self.branches.block(batch, self.wanted, needed, sorted(drafted, key=lambda node: node.position), ())
 
     def takes_unchecked_tokens(self) -> bool:
-        """The host can apply edits to a node's top candidates afterwards, but cannot correct the softmax's total."""
+        """The host can apply edits to a node's top candidates afterwards, but cannot correct the softmax normaliser."""
         processors = self.row.processors
         return self.wanted.logits or not (
             processors.renormalizes or (self.options.renormalize_logits and processors.may_edit(self.level))
@@ -126,10 +127,8 @@ class BeamSearch(Search):
             scores = scores - np.log(np.where(mass > 0, mass, 1)) if self.options.renormalize_logits else scores.copy()
             every = list(map(Candidates, ids.tolist(), scores, logprobs.tolist()))
         for index, (node, record) in enumerate(zip(block.nodes, every, strict=True)):
-            if node.scores is not None or (
-                index >= model_output.known_nodes and node.output is None
-            ):  # the node is a duplicate
-                continue
+            if node.scores is not None or (index >= model_output.known_nodes and node.output is None):
+                continue  # the node is already scored, or duplicates another node
             place = model_output.first + index
             if (
                 index >= model_output.known_nodes
@@ -147,7 +146,10 @@ class BeamSearch(Search):
                 del node.parent.children[node.token]
 
     def _edited(self, edits: LogitEdits, arrays: Arrays, place: int) -> Candidates | None:
-        """Apply edits to a node that was scored without them. None if an id outside its top ids could now be needed."""
+        """Apply logit edits to a node that was scored without them.
+
+        Return None if the edits could promote an id from outside the fetched top k into the candidates.
+        """
         ids, scores = arrays["top_ids"][place], arrays["top_scores"][place]
         order, edited = edits.rerank(ids.tolist(), scores)
         best = order[: self._count]

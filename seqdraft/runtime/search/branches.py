@@ -91,7 +91,7 @@ class Branches:
         self.row = row
         self._nodes: list[Node] = []
         self._ancestry = np.zeros((2, 256), np.int32)  # each place's position, and its parent's place
-        self._settled = 0  # the places at the start that hold a chain, which every live branch goes through
+        self._settled = 0  # the length of the cache's prefix that all live branches share
         self._cleared = 0  # the places that were in use after the latest compaction
 
     def beyond(self, row: RowState) -> "Branches":

@@ -15,7 +15,7 @@ from seqdraft.runtime.settings.groups import Settings
 
 @cache
 def _interned(wanted: WantedOutputs) -> WantedOutputs:
-    """Rows that want the same share one object, which makes comparing them at every step quick."""
+    """Rows that want the same outputs share one object, so that every step can compare them by identity."""
     return wanted
 
 

@@ -1,6 +1,6 @@
-"""Sampling by the Gumbel-max trick, with noise that depends only on the seed, the place and the token.
+"""Sampling by the Gumbel-max trick, with noise that depends only on the seed, the position and the token.
 
-The sample at each place is then a fixed function of the verifier's scores there. A draft is kept
+The sample at each position is then a fixed function of the verifier's scores there. A drafted token is accepted
 where it equals the sample, so drafting changes neither the distribution nor a seed's text.
 """
 
@@ -19,7 +19,7 @@ MIXING = [tuple(pair) for pair in np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D
 
 
 def noise_key(seed: int, source: Ids | bytes, repeat: int) -> int:
-    """A seed for one sample. It does not depend on the source's place in the call, and differs for each repeat."""
+    """A seed for one sample. It does not depend on the source's index in the call, and differs for each repeat."""
     return int.from_bytes(hashlib.sha256(repr((seed, tuple(source), repeat)).encode()).digest()[:8])
 
 
@@ -58,7 +58,7 @@ def _gumbel(key: int, place: int, ids: np.ndarray) -> np.ndarray:
 
 
 def candidates(options: Sampling, ids: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Ids [n] and their float64 scores [n] -> those that may be drawn, and their scores after the temperature.
+    """Apply top-k, temperature, top-p, min-p and typical-p to `ids` [n] and their float64 `scores` [n].
 
     With `top_k`, the ids need only include the best k and all that tie with them. Tied ids come in rising order.
     """
@@ -84,7 +84,7 @@ def candidates(options: Sampling, ids: np.ndarray, scores: np.ndarray) -> tuple[
 
 
 def _typical(scores: np.ndarray, mass: float) -> np.ndarray:
-    """Finite scores [n] -> bool [n]: the tokens whose surprise is nearest the entropy, up to this much probability."""
+    """Finite scores [n] -> bool [n]: the tokens whose surprisal is nearest the entropy, up to a total of `mass`."""
     logprobs = log_softmax(scores)
     chances = np.exp(logprobs)
     distance = np.abs(logprobs - chances @ logprobs)

@@ -96,7 +96,7 @@ class SingleSearch(Search):
             self.trace.append(Step(forced + tokens[:-1], block.tokens[parted + 1 : chain], tokens[-1]))
 
     def _keep_branch(self, model_output: ModelOutput, last: int) -> int:
-        """After a side branch is accepted, move its keys into line if the engine can.
+        """After a side branch is accepted, make its KV cache entries contiguous with the output, if the engine can.
 
         -> the valid places in the cache
         """

@@ -1,4 +1,4 @@
-"""What is wrong with a call's settings taken together, and which of them have no effect."""
+"""Validating a call's settings against each other, and finding the settings that have no effect."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping

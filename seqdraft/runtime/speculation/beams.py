@@ -1,4 +1,8 @@
-"""Selecting drafts for beam search. A level is accepted only if all its beams were drafted, so levels count whole."""
+"""Selecting drafts for beam search.
+
+A level is one step of beam search. A level is accepted only if all its beams were drafted, so drafts are selected in
+whole levels.
+"""
 
 from collections.abc import Sequence
 
@@ -28,7 +32,7 @@ class LevelSelector(Selector):
     def defer(
         self, drafter: BaseDrafter, searches: Sequence[BeamSearch], limit: int, depth: int
     ) -> tuple[list[BeamDraft], list[DeferredDraft]] | None:
-        """The drafter goes on from each beam in turn, all in the one launch."""
+        """The drafter continues each beam in turn, all within one launch."""
         if (budget := self._make_room(searches, limit)) <= 0:
             return None
         if searches[0].row.fixed_block:

@@ -8,7 +8,9 @@ from seqdraft.runtime.draft import Draft
 
 BIN_EDGES = (0.02, 0.07, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.82, 0.88, 0.92, 0.95, 0.975, 0.99)
 PRIOR_WEIGHT = 4  # the stated confidence counts as this many observations
-WINDOW = 96  # the observations in each of the speculator's moving averages. One hard input can take twenty steps.
+# The observations in each of the speculator's moving averages. The window is several times the twenty steps that one
+# hard input can take.
+WINDOW = 96
 
 
 class Calibration:

@@ -22,7 +22,8 @@ from seqdraft.runtime.text.tokenizer import Text
 log = logging.getLogger("seqdraft")
 
 REMEMBERED = 8  # the number of users' own drafters whose statistics are kept between calls
-SPARE = 1.5  # on a GPU, `auto` takes the twin only if this many times the memory for it and a full batch is free
+# On a GPU, `auto` takes the twin only if the free memory is this many times what the twin and a full batch need.
+SPARE = 1.5
 
 
 class Openers(NamedTuple):

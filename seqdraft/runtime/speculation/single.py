@@ -50,7 +50,7 @@ class TokenSelector(Selector):
         return [ScoredDraft(draft, calibration.probabilities(draft, floor)) for draft in drafts]
 
     def better(self, first: ScoredDraft, second: ScoredDraft) -> ScoredDraft:
-        """Where two chains differ, at most one can be right, so the surer chain wins however short it is."""
+        """At most one of two chains is right at their first difference, so the chain that is likelier there wins."""
         if not first.draft.parents and not second.draft.parents:
             place = shared_length(tuple(first.draft.tokens), tuple(second.draft.tokens))
             if place < min(len(first.probabilities), len(second.probabilities)):
@@ -100,7 +100,10 @@ class TokenSelector(Selector):
         return (sum([len(search.row.output) for search in searches]) - sum(lengths)) / len(searches)
 
     def _row_threshold(self, threshold: float) -> float:
-        """The part of the threshold that only the rows with a token at a position pay. With padding, all rows pay."""
+        """The part of `threshold` that is charged only to the rows that have a drafted token at a position.
+
+        This is 0 for padded batches, where every row is charged for the longest block.
+        """
         return threshold * (1 - PADDED_SHARE) if self.runner.packed else 0.0
 
     def _surpluses(self, scored: list[ScoredDraft], threshold: float) -> list[float]:

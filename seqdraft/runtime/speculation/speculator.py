@@ -31,7 +31,7 @@ Selected = list[Sequence[Draft]]  # for each search of a group, the drafts to ve
 
 @dataclass(eq=False)
 class Speculation:
-    """How one call wants to be drafted for. All the call's searches refer to this."""
+    """One call's drafting configuration, which all the call's searches share."""
 
     drafters: DrafterSet
     block_size: int | None  # None leaves the length of drafts to the speculator
@@ -56,9 +56,9 @@ class DraftTrial(NamedTuple):
     measured: BatchStatistics
     record: DrafterRecord  # of the costliest drafter that was asked
     lengths: list[int]  # of the outputs before the step
-    drafts: list[tuple[Calibration, Sequence[Any]]]  # from each drafter whose tokens the host saw
-    rival_rate: float  # the tokens in a plain step that the drafter has to beat, or 0 if no draft was verified
-    seconds: float  # that asking and selecting took
+    drafts: list[tuple[Calibration, Sequence[Any]]]  # the drafts of each drafter that was not deferred
+    rival_rate: float  # the throughput to beat, in tokens per plain step, or 0 if no draft was verified
+    seconds: float  # the time spent on drafting and on selecting the drafts
 
 
 class Speculator:
@@ -68,12 +68,12 @@ class Speculator:
 
         time = 1 + slope * (b - 1) + slope * b * n
 
-    where `LatencyModel` fits the slope. Let `rate` be the loop's recent tokens a row in a unit of time. Then one more
-    position is worth verifying if its calibrated probability of acceptance exceeds
+    where `LatencyModel` fits the slope. Let `rate` be the loop's recent throughput, in tokens per row per plain step.
+    Then one more position is worth verifying if its calibrated probability of acceptance exceeds
 
         threshold = rate * slope * b
 
-    and the worth of a whole step, in tokens, is
+    and the net gain of a whole step, in tokens, is
 
         surplus = expected tokens - rate * (time of the pass + time of drafting)
 
@@ -145,7 +145,9 @@ class Speculator:
             return self._draft_fixed(group, min(group.block_size, limit), drafts)
         drafts.every_step |= group.drafters.custom
         if group.selector is self._levels and not self._batch.takes_trees:
-            return []  # here drafts change the rounding of beams, so the output would depend on the clock
+            # On this engine drafts change the rounding of beam scores, so adaptive drafts would make the output depend
+            # on timing.
+            return []
         return self._draft_adaptive(group, limit, drafts)
 
     def _draft_fixed(self, group: DraftGroup, size: int, drafts: Drafts) -> Selected:
@@ -215,7 +217,7 @@ class Speculator:
         depth: int,
         drafts: Drafts,
     ) -> tuple[list[Any], bool]:
-        """-> a draft for each search, and whether the drafter left making their tokens to the runner"""
+        """-> a draft for each search, and whether drafting was deferred to the verifier's launch"""
         # Deferred work runs last, so no other drafter may touch the caches after that work has been laid out.
         may_defer = drafter.can_defer and group is self._groups[-1] and self._runner.can_defer(searches)
         if may_defer and (answer := group.selector.defer(drafter, searches, limit, depth)):
@@ -244,7 +246,7 @@ class Speculator:
         selector, latency = group.selector, group.selector.latency
         for calibration, remembered in seen:
             selector.learn(group.searches, lengths, remembered, calibration)
-        if record.drafter not in group.statistics.loaded:  # the time of its first answer includes loading its graphs
+        if record.drafter not in group.statistics.loaded:  # a first draft's time includes loading the graphs
             group.statistics.loaded.add(record.drafter)
             return
         tokens = selector.tokens_added(group.searches, lengths)
@@ -256,13 +258,16 @@ class Speculator:
         measured.throughput.add(tokens, time)
         saved = tokens / rival_rate - time if rival_rate else -drafting
         if rival_rate and record is measured.records[0] and not record.drafter.predicts_matches:
-            # The caller named this drafter, and it could not tell when to end a pause. Stalls such as capturing a CUDA
-            # graph must not shelve it, so it is charged only for the steps at which none of its tokens was verified.
+            # The caller named this drafter, which cannot end a pause early. A stall such as capturing a CUDA graph must
+            # not pause the drafter, so only steps that verified none of its tokens count as a loss.
             saved = max(saved, 0.0)
         record.add(measured.elapsed, tokens, time, saved)
 
     def _draft_each_call(self, group: DraftGroup, limit: int, error: Exception) -> Selected:
-        """A user's drafter has raised. It cannot corrupt the caches, so only the calls that make it raise must fail."""
+        """After a user's drafter has raised, ask it again for each call separately.
+
+        Such a drafter cannot corrupt the caches, so only the calls that make it raise need to fail.
+        """
         calls: dict[Speculation, list[Search]] = {}
         for search in group.searches:
             calls.setdefault(search.speculation, []).append(search)

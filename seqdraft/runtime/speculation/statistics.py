@@ -35,10 +35,11 @@ class DrafterRecord:
     balance: float  # the time that the drafter has lately saved, or lost if negative, as of `asked_at`
     asked_at: float = 0.0
     mean_saved: float = 0.0  # a moving average of the time saved in a step
-    throughput: Throughput = field(default_factory=Throughput)  # of the steps for which it was the costliest drafter
+    # Averaged over the steps at which this drafter was the costliest one asked.
+    throughput: Throughput = field(default_factory=Throughput)
 
     def is_paused(self, now: float) -> bool:
-        """A single step may have been a stall, so no drafter is paused before its second."""
+        """A single step may have been a stall, so no drafter is paused before its second step."""
         return self.throughput.steps >= 2 and self.balance + EXPLORATION * (now - self.asked_at) < 0
 
     def add(self, now: float, tokens: float, time: float, saved: float) -> None:
@@ -61,7 +62,7 @@ class BatchStatistics:
     elapsed: float = 0.0
 
     def best_rate_without(self, record: DrafterRecord) -> float:
-        """The highest recent tokens in a unit of time among the other drafters."""
+        """The highest recent throughput, in tokens per plain step, among the other drafters."""
         others = [each.throughput for each in self.records if each is not record and each.throughput.steps]
         return max([past.tokens / past.time for past in others], default=0.0)
 
@@ -77,7 +78,7 @@ class DrafterStatistics:
     def at(self, batch: int, undrafted_time: float) -> BatchStatistics:
         """`undrafted_time` is the time of a step without drafts, from which the loop's average starts."""
         if (found := self._by_class.get(batch_class(batch))) is None:
-            # A drafter that can tell when to end its pause loses little by an early one, so its trial is short.
+            # A drafter with `predicts_matches` can end its own pause, so it starts with a small balance.
             records = [
                 DrafterRecord(drafter, calibration, 1.0 if drafter.predicts_matches else MAX_BALANCE)
                 for drafter, calibration in self._calibrations.items()

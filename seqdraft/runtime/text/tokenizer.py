@@ -1,4 +1,4 @@
-"""Between text and token ids, as the checkpoint's own tokenizer would go."""
+"""Converting between text and token ids, with the same results as the checkpoint's own tokenizer."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -159,18 +159,18 @@ class Text:
         return self._tidy(self._target.decode(list(ids), skip_special_tokens=not special_tokens))
 
     def spelt(self, ids: Sequence[int]) -> str:
-        """The text with its special tokens and before tidying, which is what stop strings are matched against."""
+        """The text with its special tokens and without cleaning up spaces, for matching stop strings."""
         return str(self._target.decode(list(ids), skip_special_tokens=False))
 
     def settled(self, ids: Sequence[int], lacking: Sequence[Lacking] = ()) -> str:
         """The start of an unfinished output's text that no later token can change."""
         text = self._restored(ids, lacking, finished=False)[0].rstrip("\N{REPLACEMENT CHARACTER}").rstrip()
-        # This tokenizer may join or tidy in any way, so the last two words are held back.
+        # This tokenizer may join tokens or clean up spaces in any way, so the last two words are held back.
         if self.format.scheme == "transformers":
             text = " ".join(text.split(" ")[:-2]).rstrip()
         end = len(text)
         while self.format.clean_up_spaces and " " in text[max(0, end - 3) : end]:
-            end -= 1  # a space this near the end may yet be tidied away
+            end -= 1  # a space this near the end may yet be removed by clean_up_tokenization_spaces
         return self._tidy(text[:end])
 
     def _prefix_ids(self, prefix: str) -> Ids | None:

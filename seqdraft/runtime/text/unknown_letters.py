@@ -1,7 +1,7 @@
 """Putting back the letters that a vocabulary lacks.
 
 A model that reads `Dvo<unk>ák` writes `Dvo<unk>ák`, and decoding drops the unknown token. The letters on either side
-of it tell which place in the source it came from, and so what it stands for.
+of the unknown token identify its position in the source, and so the characters that it stands for.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The kernels trust every size. So a plan's operands are first held to what its calls will touch."""
+"""The kernels do no bounds checks, so each operand's size is first checked against what its call will access."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from seqdraft.engines.fused.cpu.packing import HEADS
 from seqdraft.engines.fused.layers import FLOAT
 from seqdraft.engines.fused.network import NetworkSpec
 
-Need = tuple[Operand | None, int]  # its number of values in a plan for one token
+Need = tuple[Operand | None, int]  # an operand, and the number of values that it needs in a plan for one token
 
 
 def check_bounds(network: NetworkSpec, listed: Sequence[Call]) -> None:
@@ -73,7 +73,7 @@ def _linear_needs(call: calls.Linear, network: NetworkSpec) -> Iterator[Need]:
         yield Weight(f"{name}.scale", FLOAT), columns
     yield from ((call.keys, call.key_width), (call.values, call.key_width), (call.residual, call.outputs))
     yield call.result, call.outputs - 2 * call.key_width
-    if call.result is None:  # it makes only keys and values
+    if call.result is None:  # the layer makes only keys and values
         yield call.weight, 2 * call.key_width * call.inputs
     by_input = ("head.smoothing", "head.shift.weight") if name in HEADS else (f"{name}.balance",)
     yield from ((Weight(each, FLOAT), call.inputs) for each in by_input if each in network.weights)

@@ -1,4 +1,4 @@
-"""Which of a bundle's graphs the CPU's kernels stand in for, and why not the others."""
+"""Which of a bundle's graphs the CPU's kernels replace, and why the other graphs stay on ONNX Runtime."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from seqdraft.errors import SeqdraftError
 
 ROLES = {"int8": ("encoder", "verify", "scores"), "fp32": ("encoder", "body", "head", "twin", "shortlist", "scores")}
 LANES = 8
-MOST_INPUTS = 1 << 16  # more products than this could overflow a sum of 32 bits
+MOST_INPUTS = 1 << 16  # more products than this could overflow an int32 accumulator
 
 
 def obstacle(bundle: Bundle, sets: Sequence[str]) -> str | None:
@@ -41,7 +41,7 @@ def covered_roles(bundle: Bundle, sets: Sequence[str]) -> list[str]:
 def covered_drafter(bundle: Bundle, folder: Path) -> NetworkSpec | None:
     """The trained drafter in that folder, if the kernels take its design and sizes.
 
-    The kernels trust every size, so the tensors that the drafter's graphs list must be the declared ones.
+    The kernels do no bounds checks, so the tensors that the drafter's graphs list must be the declared ones.
     """
     if (network := read_network(bundle, folder)) is None or (config := network.drafter) is None:
         return None

@@ -1,6 +1,6 @@
 """The CPU engine with our kernels in place of the graphs of the model, its twin and its trained drafters.
 
-ONNX Runtime runs the others.
+ONNX Runtime runs the other graphs.
 """
 
 from collections.abc import Sequence
@@ -19,16 +19,16 @@ from seqdraft.engines.host import HostEngine, HostProgram
 from seqdraft.engines.ort.cpu import CpuEngine
 from seqdraft.errors import Option, SeqdraftError
 
-# With little else left in a call, a further token adds its arithmetic: a larger share where that is slower.
+# The kernels have little fixed overhead, so one more token costs a larger share of a pass where arithmetic is slower.
 TOKEN_COSTS, TOKEN_COST = {"AVX2 for Zen 1 and 2": 0.45, "AVX2": 0.3}, 0.2
-DONE, NO_MEMORY, UNREAD, CANCELLED = range(4)  # how a run ends, as kernels/program.h has them
+DONE, NO_MEMORY, UNREAD, CANCELLED = range(4)  # a run's status codes, which must match kernels/program.h
 
 
 class NativeEngine(HostEngine):
     def __init__(self, bundle: Bundle, threads: int | None = None, sets: Sequence[str] | None = None) -> None:
-        """It uses the first of the instruction `sets`, which are by default all that the processor has."""
+        """The engine uses the first of the instruction `sets`, which default to all that the processor supports."""
         super().__init__(bundle, threads)
-        self._onnx = CpuEngine(bundle, self.threads)  # whose sessions run on this engine's buffers
+        self._onnx = CpuEngine(bundle, self.threads)  # its sessions run on this engine's buffers
         self.token_cost = self._onnx.token_cost
         self._sets = instruction_sets() if sets is None else sets
         self.kernels = coverage.describe(bundle, self._sets)

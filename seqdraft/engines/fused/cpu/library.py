@@ -39,6 +39,6 @@ def kernels() -> ctypes.CDLL:
 
 @cache
 def instruction_sets() -> tuple[str, ...]:
-    """Those of the kernels' that this processor has, best first."""
+    """The kernels' instruction sets that this processor supports, best first."""
     names = takewhile(bool, map(kernels().seqdraft_set, count())) if build.architecture() else ()
     return tuple(name.decode() for name in names)

@@ -13,12 +13,12 @@ from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.cpu.library import kernels
 from seqdraft.engines.fused.weights import StoredWeights
 
-PADDING, GROUP, BLOCK = 64, 8, 128  # columns, columns and inputs, as the kernels have them
-INTEGER, FP32, FP16, BF16 = range(4)  # formats, as kernels/program.h has them
-SAMPLED = 256  # a matrix's first values, which rule out most formats that would lose something
+PADDING, GROUP, BLOCK = 64, 8, 128  # counted in columns, columns and inputs. They must match the kernels
+INTEGER, FP32, FP16, BF16 = range(4)  # weight formats, which must match kernels/program.h
+SAMPLED = 256  # this many of a matrix's first values are tried first, which rules out most lossy 16-bit formats
 ALIGNMENT = 64  # bytes
-READ_BYTES = 2 << 20  # of floats that are read and then packed, while they are still in the processor's cache
-HEADS = ("head", "head.coarse", "shortlist")  # the forms of quantize.smoothed_head
+READ_BYTES = 2 << 20  # floats are read in chunks of this size, and packed while they are in the CPU's cache
+HEADS = ("head", "head.coarse", "shortlist")  # the LM heads that quantize.smoothed_head makes
 
 
 class Packed(NamedTuple):
@@ -27,15 +27,15 @@ class Packed(NamedTuple):
     panels: np.ndarray
     bias: np.ndarray  # [padded outputs]
     format: int
-    bits: int  # of a weight. Only integers have the fields below
+    bits: int  # per weight. Only the format INTEGER has the fields below
     scales: np.ndarray | None = None  # [padded outputs]
     sums: np.ndarray | None = None
     smoothing: np.ndarray | None = None  # [inputs]: multiplies the input before quantisation, as in SmoothQuant
-    shift: np.ndarray | None = None  # [inputs]: its product with that input is added to every output
+    shift: np.ndarray | None = None  # [inputs]: its dot product with the smoothed input is added to every output
 
 
 class PackedWeights:
-    """What has been read from one weights file. It is never written again, so engines and forked children share it."""
+    """The packed weights of one file. Packed arrays never change, so engines and forked children share them."""
 
     _shared: ClassVar[WeakValueDictionary[HeldFile, "PackedWeights"]] = WeakValueDictionary()
 
@@ -55,7 +55,7 @@ class PackedWeights:
         return self._floats[stored]
 
     def pack(self, layers: Sequence[calls.Linear]) -> dict[calls.Weight, Packed]:
-        """They lie in the order of their use, in one allocation, for which NumPy asks for huge pages."""
+        """Pack the layers in their order of use into one allocation, for which NumPy asks for huge pages."""
         if (key := tuple(layer.weight for layer in layers)) not in self._packed:
             sizes = [_packed_bytes(self._stored.locate(weight.name)[1]) for weight in key]
             memory = np.zeros(sum(sizes) + ALIGNMENT, np.int8)  # what 16-bit layers leave untouched takes no pages
@@ -95,7 +95,7 @@ class PackedWeights:
 
 
 def _pack_floats(file: HeldFile, tensor: StoredTensor, gated: bool, format: int, panels: np.ndarray) -> bool:
-    """A run of outputs at a time, so that a large head is never in memory twice. A gate's halves are interleaved.
+    """Pack a chunk of outputs at a time, so that a large head is never in memory twice. A gate's halves interleave.
 
     If the format would change any value, `panels` is left as zeros. -> whether the matrix was packed
     """
@@ -122,7 +122,7 @@ def _pack_floats(file: HeldFile, tensor: StoredTensor, gated: bool, format: int,
 
 
 def _packed_bytes(stored: StoredTensor) -> int:
-    """Floats are stored by output, and integers by input."""
+    """Float matrices are stored output-major, and integer matrices input-major."""
     rows, columns = stored.shape
     return 4 * _padded(rows) * _padded(columns, BLOCK) if stored.dtype == np.float32 else rows * _padded(columns)
 

@@ -16,7 +16,7 @@ from seqdraft.engines.fused.cpu.packing import FP16, FP32, INTEGER, PackedWeight
 from seqdraft.engines.fused.network import NetworkSpec
 from seqdraft.engines.fused.plan import plan
 
-# As kernels/program.h has them.
+# These lists and sizes must match kernels/program.h.
 KINDS = (
     *(calls.Embed, calls.Norm, calls.Linear),
     *(calls.EncoderAttention, calls.CrossAttention, calls.SelfAttention),
@@ -30,25 +30,25 @@ Field = Operand | np.ndarray | None | int | float
 
 class CompiledPlan:
     def __init__(self, graph: Graph, network: NetworkSpec, *, integer_attention: bool = False) -> None:
-        """`integer_attention` is for an encoder."""
+        """With `integer_attention`, an encoder's attention runs in 16-bit integers."""
         self._integer_attention, self._network = integer_attention, network
         names, signature = graph.inputs + graph.outputs, graph.signature
         self._stored, self._weights = network.weights, PackedWeights.of(network.weights, quantise=bool(network.drafter))
-        self.file: HeldFile | None = None  # that a run reads rows from
+        self.file: HeldFile | None = None  # the weights file from which a run reads embedding and LM head rows
         self._dims = {
             dim: (names.index(name), axis) for name, kind in signature.items() for axis, dim in enumerate(kind.dims)
         }
-        # Each stand-in's address says which tensor it stands for.
+        # These are dummy tensors. Each address encodes the tensor's index among the graph's inputs and outputs.
         tensors = {
             name: Tensor(names.index(name) << 32, kind.shape(defaultdict(lambda: 1)), kind.dtype)
             for name, kind in signature.items()
         }
         listed = plan(network, "draft" if network.drafter else graph.role, tensors)
-        if not network.drafter:  # whose weights and tensors are checked by their declared shapes
+        if not network.drafter:  # a drafter's weights and tensors are checked against their declared shapes
             check_bounds(network, listed)
         layers = [call for call in listed if isinstance(call, calls.Linear)]
         self.packed = self._weights.pack(layers)
-        self._buffers: dict[str, int] = {}  # the bytes of each for one token
+        self._buffers: dict[str, int] = {}  # each buffer's bytes for one token
         self._first_weight = 1 + MOST_BUFFERS + len(names)
         self.arrays: list[np.ndarray] = []  # the weights, in the order of their places in the table
         body = [
@@ -77,7 +77,7 @@ class CompiledPlan:
         batch, source = size("batch", 1), size("source", 1)
         block = size("block", source)  # an encoder's block is its source, and so are its caches
         nodes = size("nodes", batch * block)
-        if self._network.drafter:  # whose "nodes" are the verifier's, and whose block may be a single token
+        if self._network.drafter:  # a drafter's "nodes" are the verifier's, and its block may be a single token
             nodes = batch * (block := size("block", 1))
         sizes = (
             batch,
@@ -152,7 +152,7 @@ class CompiledPlan:
         )
 
     def _number(self, field: Operand | np.ndarray | int | None) -> int:
-        """A size as it is, and an operand as its place in the table."""
+        """Encode a field: an integer as itself, and an operand as its index in the pointer table."""
         match field:
             case None:
                 return 0
@@ -180,5 +180,5 @@ def _format(cache: Operand | None) -> int:
 
 
 def _own(call: Call, *names: str) -> tuple[Field, ...]:
-    """Fields of a struct that several kinds of call share, of which each has only some."""
+    """The named fields of a call, with None for each field that this kind of call lacks."""
     return tuple(getattr(call, name, None) for name in names)

@@ -17,7 +17,8 @@ log = logging.getLogger("seqdraft")
 
 
 def open_cuda(bundle: Bundle, index: int) -> GpuEngine:
-    with closing(Gpu(index, "cuda")) as gpu:  # held unless there is a probe, so that its context is made only once
+    # Held open unless a probe runs, so that the CUDA context is created only once.
+    with closing(Gpu(index, "cuda")) as gpu:
         too_old = card_obstacle(gpu.capability)
         reason = obstacle(bundle, bundle.path) or too_old
         verdict = ProbeVerdict(None) if reason else verdict_for(bundle, gpu)

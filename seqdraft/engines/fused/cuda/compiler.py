@@ -16,7 +16,7 @@ from seqdraft.extras import install_command
 
 log = logging.getLogger("seqdraft")
 
-# The source files, each of which needs those before it.
+# The source files, each of which depends on the earlier files.
 FAMILIES: tuple[str, ...] = ("common", "norm", "epilogue", "linear", "tiled_linear", "softmax", "attention")
 FAMILIES += ("encoder_attention", "ranking", "head", "drafts")
 
@@ -43,14 +43,14 @@ def nvrtc_version() -> tuple[int, int]:
 
 
 def compiled(kernels: Sequence[str], precision: str, capability: tuple[int, int]) -> list[Compiled]:
-    """From the cache, or else compiled side by side."""
+    """Each kernel from the disk cache, or else compiled. The kernels compile in parallel."""
     with ThreadPoolExecutor() as pool:
         return list(pool.map(partial(_cached, options=options(precision, capability)), kernels))
 
 
 def options(precision: str, capability: tuple[int, int]) -> tuple[str, ...]:
     architecture = "--gpu-architecture=sm_{}{}".format(*capability)
-    language = "--std=c++17", "-default-device"  # NVRTC 13.0 would take a generic lambda for the host's
+    language = "--std=c++17", "-default-device"  # NVRTC 13.0 would take a generic lambda for host code
     # NVRTC's own cache goes through the driver, and we keep the result anyway.
     return architecture, *language, "--fmad=false", "--no-cache", *["-DBF16"] * (precision == "bf16")
 
@@ -75,7 +75,7 @@ def _cached(kernel: str, options: tuple[str, ...]) -> Compiled:
 
 
 def compile_kernels(kernels: Sequence[str], options: Sequence[str]) -> tuple[list[bytes], bytes, str, str]:
-    """-> their symbols, the machine code, the PTX and the compiler's log"""
+    """-> the kernels' mangled names, the cubin, the PTX and the compiler's log"""
     from cuda.bindings import nvrtc
 
     def fetch(part: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Which of a bundle's graphs the GPU's kernels can stand in for, and why not the others."""
+"""Which of a bundle's graphs the GPU's kernels can replace, and why the other graphs stay on ONNX Runtime."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def covered_network(bundle: Bundle, folder: Path) -> NetworkSpec | None:
 
 
 def obstacle_in_half(bundle: Bundle, folder: Path) -> str | None:
-    """The same, if it were in half precision."""
+    """Like `obstacle`, but as if the model or the drafter were in half precision."""
     try:
         network = read_network(bundle, folder)
     except SeqdraftError:

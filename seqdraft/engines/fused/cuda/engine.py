@@ -26,8 +26,8 @@ from seqdraft.engines.gpu.engine import GpuEngine, Program, power_of_two
 from seqdraft.engines.ort.cuda import CudaProvider
 from seqdraft.errors import SeqdraftError
 
-OVERLAPS = (9, 0)  # the compute capability from which a kernel may start before the one before it ends
-REMEMBERED = 128  # shapes of one graph. A capture needs its own only while it is made
+OVERLAPS = (9, 0)  # the first compute capability with programmatic dependent launch, which overlaps kernels
+REMEMBERED = 128  # the shapes of one graph whose launches are cached. A CUDA graph needs its entry only during capture
 
 
 class FusedEngine(GpuEngine):
@@ -39,7 +39,7 @@ class FusedEngine(GpuEngine):
         self._onnx = CudaProvider(bundle, self)
         self.kernels = coverage.describe(bundle)
         self.tiling = Tiling(self.driver.multiprocessors)
-        self.functions: dict[str, Any] = {}  # by kernel. They belong to this GPU's context
+        self.functions: dict[str, Any] = {}  # by kernel name. The handles belong to this GPU's context
         self._modules: list[Any] = []
         self._fused: list[FusedProgram] = []
         self._networks: dict[Path, NetworkSpec | None] = {}
@@ -62,7 +62,7 @@ class FusedEngine(GpuEngine):
         return network if network and has_plan(network, graph.role) else None
 
     def weight(self, network: NetworkSpec, wanted: Weight | Fragments) -> Tensor:
-        """On the device, where tied weights lie once."""
+        """The weight on the device, uploaded at first use. Tied weights share one copy."""
         name, dtype = wanted.weight if isinstance(wanted, Fragments) else wanted
         key = network, network.weights.stored_name(name), dtype, isinstance(wanted, Fragments)
         if key not in self._weights:
@@ -79,7 +79,7 @@ class FusedEngine(GpuEngine):
 
     @contextmanager
     def only_tile(self, tile: Tile) -> Iterator[None]:
-        """For the probe: every product that can run on this tile does, in runs that are not captured meanwhile."""
+        """For the probe: force this tile for every GEMM that supports it. Existing CUDA graphs keep their tiles."""
         usual = self.tiling
         try:
             self._set_tiling(usual._replace(forced=tile))
@@ -143,7 +143,7 @@ class FusedProgram(Program):
         named = dict(zip(graph.inputs + graph.outputs, tensors, strict=True))
         listed = launches(plan(self._network, graph.role, named), self._network.dtype, self._engine.tiling)
         self._provide(listed)
-        # The first waits for all that came before it, so that the others can race only with their own plan.
+        # The first kernel never overlaps earlier work, so a kernel can overlap only with kernels of the same plan.
         return [
             gpu.launcher(
                 self._engine.functions[kernel],
@@ -155,7 +155,7 @@ class FusedProgram(Program):
         ]
 
     def _provide(self, listed: Iterable[KernelLaunch]) -> None:
-        """Replace any buffer that these launches outgrow, and forget all that points at the old one."""
+        """Replace any buffer that these launches outgrow, and drop the launches and captures that use the old one."""
         engine = self._engine
         fields = [each for launch in listed for field in launch.fields for each in _flat(field)]
         for name, size, dtype in {field for field in fields if isinstance(field, Buffer)}:
@@ -169,7 +169,7 @@ class FusedProgram(Program):
             self.buffers[name] = engine.allocate((size,), BYTE, zeroed=name == ARRIVALS)
 
     def _packed(self, fields: tuple[Any, ...]) -> bytes:
-        """A struct as the compiler lays it out. Its arrays come before its numbers."""
+        """Pack a kernel's argument struct as the compiler lays it out. Each struct has its spans before its scalars."""
         parts = []
         for field in fields:
             if isinstance(field, Weight | Fragments):

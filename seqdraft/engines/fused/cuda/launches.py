@@ -1,4 +1,7 @@
-"""From a plan's calls to launches: which kernel, on what grid, and with what argument. No choice here changes a bit."""
+"""From a plan's calls to launches: which kernel, on what grid, and with what argument.
+
+No choice made here changes any bit of the results.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +14,7 @@ from seqdraft.engines.fused.calls import Buffer, Call, Operand
 from seqdraft.engines.fused.cuda.layout import Fragments, ceil_div
 from seqdraft.engines.fused.cuda.tiling import DECODER_TILES, ENCODER_TILES, MOST_SHARED, Product, Tile, Tiling
 
-# As the kernels' files have them.
+# These constants must match the .cuh files.
 NORM_WARPS, ATTENTION_WARPS, SEGMENT_KEYS, HEAD_THREADS, SEGMENT_IDS, SPLICE_THREADS = 4, 4, 256, 512, 8192, 128
 ENCODER_THREADS, ENCODER_QUERIES, STAGED_KEYS = 256, 128, 64
 RANKING_BYTES = 144 + 8 * (128 + 1024)
@@ -21,7 +24,7 @@ HEAD_DIMS = (32, 64, 128)
 ARRIVALS = "arrivals"  # the one buffer that must start as zeros. Each kernel leaves its counters at zero
 FLOAT, COUNTER, RANK = np.dtype(np.float32), np.dtype(np.uint32), np.dtype(np.uint64)
 
-Field = Operand | Fragments | None | int | float  # None is an array that is not there
+Field = Operand | Fragments | None | int | float  # None is a null span
 Struct = tuple[Field | tuple[Field, ...], ...]  # a plain tuple is a struct within the struct
 
 
@@ -30,10 +33,9 @@ class KernelLaunch(NamedTuple):
     grid: tuple[int, ...]
     threads: int
     shared: int  # bytes
-    fields: Struct  # of its argument
-    runs_alone: bool = (
-        False  # the next kernel must not start early, since later ones read this one's output before they wait
-    )
+    fields: Struct  # of the kernel's argument struct
+    # The next kernel must not start early, since later kernels read this kernel's output before they wait.
+    runs_alone: bool = False
 
 
 def kernel_names(head_dims: Sequence[int]) -> list[str]:
@@ -44,7 +46,7 @@ def kernel_names(head_dims: Sequence[int]) -> list[str]:
 
 
 def launches(plan: Sequence[Call], dtype: np.dtype, tiling: Tiling) -> list[KernelLaunch]:
-    """`dtype` is that of the activations."""
+    """`dtype` is the type of the activations."""
     encoder = any(isinstance(call, calls.EncoderAttention) for call in plan)
     listed: list[KernelLaunch] = []
     normalised = None  # the norm whose result is in the buffer "input", while linear layers go on sharing that result
@@ -63,7 +65,7 @@ def past_bytes(tile: int, positions: int) -> int:
 
 
 def ranking_bytes(ids: int) -> int:
-    """With a bitset of that many ids."""
+    """The shared memory for a top-k selection, including a bitset of `ids` bits."""
     return RANKING_BYTES + 4 * ceil_div(ids, 32)
 
 
@@ -154,7 +156,8 @@ def _attention(call: calls.Attention, tiling: Tiling) -> KernelLaunch:
     if isinstance(call, calls.SelfAttention):
         kind, distances, places, ahead = "self", call.distances, call.places, call.ahead
         positions = min(places, call.longest) + ahead
-        # Queries whose pasts differ take turns within a block, so they share a block only once the card is full.
+        # Queries with different ancestors are serialised within a thread block, so queries share a thread block only
+        # once the grid fills the GPU.
         while tile > 1 and (
             not tiling.fills_card(batch * heads * ceil_div(length, tile))
             or past_bytes(tile, positions) > MOST_SHARED // 2

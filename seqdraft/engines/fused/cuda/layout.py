@@ -8,8 +8,8 @@ import numpy as np
 
 from seqdraft.engines.fused.calls import Weight
 
-TILE_ROWS, TILE_INPUTS = 16, 64  # as common.cuh has them
-PIECE_VALUES = 1 << 20  # rearranged at a time, so that no whole matrix is copied on the host
+TILE_ROWS, TILE_INPUTS = 16, 64  # must match common.cuh
+PIECE_VALUES = 1 << 20  # the values that are rearranged at a time, so that no whole matrix is copied on the host
 
 
 class Fragments(NamedTuple):

@@ -1,14 +1,14 @@
-"""Which kernel and tile a linear layer runs on. No choice here changes a bit of the result."""
+"""Which kernel and tile a linear layer runs on. No choice made here changes any bit of the result."""
 
 from typing import NamedTuple
 
 from seqdraft.engines.fused.cuda.layout import TILE_INPUTS, ceil_div
 
-SLICES = 8  # as linear.cuh has it
-MOST_SHARED = 99 << 10  # bytes. Every card from Ampere on gives a block this much on request
-# A norm's own kernel costs more than each block normalising its tokens, up to this many tokens and blocks.
+SLICES = 8  # the split-K factor, which must match linear.cuh
+MOST_SHARED = 99 << 10  # bytes. Every card from Ampere on lets a thread block opt in to this much shared memory
+# Up to this many tokens and thread blocks, fusing the norm into the GEMM is faster than a separate norm kernel.
 FUSED_NORM_TOKENS, FUSED_NORM_BLOCKS = 16, 512
-TILED_TOKENS = 64  # from which a decoder's products run on `tiled_linear`
+TILED_TOKENS = 64  # from this many tokens, a decoder's GEMMs run on `tiled_linear`
 
 
 class Product(NamedTuple):
@@ -65,13 +65,13 @@ class Tiling(NamedTuple):
     """The choice of tiles for one card."""
 
     multiprocessors: int
-    forced: Tile | None = None  # by the probe, for every product that the tile can run
+    forced: Tile | None = None  # set by the probe, and then used for every GEMM that the tile supports
 
     def fills_card(self, blocks: int) -> bool:
         return blocks >= 0.9 * self.multiprocessors
 
     def normed(self, product: Product) -> Tile | None:
-        """A decoder's tile that also runs the norm before the product, if that pays."""
+        """A decoder's tile that fuses the preceding norm into the GEMM, or None if fusing is slower or impossible."""
         tile = self.forced or self._largest_that_fills(NORMED_TILES, product)
         pays = product.tokens <= FUSED_NORM_TOKENS and tile.blocks(product) <= FUSED_NORM_BLOCKS
         return (

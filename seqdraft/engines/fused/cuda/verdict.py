@@ -24,14 +24,14 @@ log = logging.getLogger("seqdraft")
 PROBE = (sys.executable, "-P", "-m", "seqdraft.engines.fused.cuda.probe")
 # The graphs of `cuda-onnx` can be wrong too. If they fail or disagree with the kernels, the plainer graphs decide.
 REFERENCES = "cuda-onnx", "cuda-portable"
-PATIENCE = 300  # seconds. A kernel can hang
-SKIP = "SEQDRAFT_SKIP_PROBE"  # for a driver that computes nothing
+PATIENCE = 300  # the probe's timeout in seconds, since a kernel can hang
+SKIP = "SEQDRAFT_SKIP_PROBE"  # skips the probe, as under a mock driver that computes nothing
 
 
 class ProbeVerdict(msgspec.Struct, frozen=True):
     problem: str | None  # why the kernels must not be used
-    advice: str | None = None  # on other devices, where the kernels may be used
-    lasting: bool = True  # another try would end the same way
+    advice: str | None = None  # a note about other devices, given when the kernels may be used
+    lasting: bool = True  # another probe would give the same verdict, so this one may be cached
     unusable: bool = False  # the problem is the card's, so the graphs must not be used either
 
 
@@ -58,7 +58,7 @@ def verdict_for(bundle: Bundle, gpu: Gpu, command: Sequence[str] = PROBE) -> Pro
 
 
 def verdict_path(bundle: Bundle, gpu: Gpu) -> Path:
-    """Named by all that a verdict depends on, our own code included."""
+    """The verdict's cache file, named by a digest of all that the verdict depends on, our own code included."""
     code = [file for file in sorted(Path(__file__).parents[1].rglob("*")) if file.suffix in (".py", ".cuh")]
     drafters = [file for folder in drafter_folders(bundle.path) if (file := folder / FILES).is_file()]
     model = bundle.manifest.files, bundle.manifest.capacity

@@ -1,6 +1,6 @@
 """The probe, which decides whether our kernels may run a bundle on a card.
 
-The kernels must agree with the ONNX graphs that they stand in for, give a token the same bits however it is run, and be
+The kernels must agree with the ONNX graphs that they replace, be bitwise deterministic and batch-invariant, and be
 faster. The engines take turns on the card, so that the probe needs little more memory than the model does.
 """
 
@@ -46,7 +46,7 @@ Expected = list[tuple[Case, Arrays]]
 def judge(
     bundle: Bundle, index: int, clock: Clock = time.perf_counter, announce: Callable[[str], object] = log.debug
 ) -> ProbeVerdict:
-    """`announce` is told each device as its turn starts, so that a crash can be put down to the right one."""
+    """`announce` gets each device's name before that device runs, so that a crash can be attributed to it."""
     try:
         with closing(Gpu(index, "cuda")):  # held, so that the engines share one context
             return _judge(bundle, index, clock, announce)
@@ -91,7 +91,10 @@ def _judge(bundle: Bundle, index: int, clock: Clock, announce: Callable[[str], o
 
 
 def speed_verdict(ours: dict[int, float], theirs: dict[int, float]) -> ProbeVerdict:
-    """Both have a call's seconds by batch size. A call never mixes kernels and graphs, which would change its bits."""
+    """Compare the seconds of a call, by batch size, on the kernels (`ours`) and on the ONNX graphs (`theirs`).
+
+    One choice holds for all batch sizes, since mixing kernels and graphs would make results depend on the batch.
+    """
     slower = [batch for batch in ours if ours[batch] > theirs[batch]]
     figures = " and ".join(f"{ours[it] * 1e3:.1f} ms against {theirs[it] * 1e3:.1f} at batch {it}" for it in slower)
     if not slower:
@@ -135,7 +138,7 @@ def _on_kernels(engine: FusedEngine, bundle: Bundle, case: Case) -> Case:
 
 
 def _laid_out(arrays: Arrays, graph: Graph, case: Case) -> Arrays:
-    """Caches are [batch, heads, length, head_dim] in the portable graphs, and have their heads side by side in ours."""
+    """Caches are [batch, heads, length, head_dim] in the portable graphs, and have length before heads in ours."""
 
     def relaid(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         if array.shape == shape:

@@ -1,4 +1,4 @@
-"""The probe as a program, since a fault spoils its process's CUDA context.
+"""The probe as a program, since a kernel fault leaves the CUDA context of its process unusable.
 
 It takes a bundle and a GPU's index. The last line that it prints is its verdict, or after a crash, the device
 that was running.

@@ -9,7 +9,7 @@ from seqdraft.engines.fused.cuda.probe.trials import Arrays, Case
 
 
 class Tolerance(NamedTuple):
-    """Of one token's errors, in standard deviations of that token's values."""
+    """Limits on one token's errors, in standard deviations of that token's values."""
 
     largest: float
     root_mean_square: float
@@ -17,7 +17,7 @@ class Tolerance(NamedTuple):
 
 # Rounding alone reaches a fifth of these in fp16 and two fifths in bf16, in the logits of `bart-large-cnn`.
 TOLERANCES = {"fp16": Tolerance(0.15, 0.03), "bf16": Tolerance(1.2, 0.2)}
-HEAD_TOLERANCE = 2e-3  # of the graphs that follow the logits, which run in fp32 on the same inputs
+HEAD_TOLERANCE = 2e-3  # for the graphs that follow the logits, which run in fp32 on the same inputs
 
 
 def disagreements(case: Case, ours: Arrays, theirs: Arrays, precision: str) -> Iterator[str]:
@@ -44,7 +44,7 @@ def _real_tokens(case: Case, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _tokens_agree(ours: np.ndarray, theirs: np.ndarray, tolerance: Tolerance) -> bool:
-    """Both are [tokens, values]. A token that overflows in the graph says nothing, but not every token may."""
+    """Both are [tokens, values]. Tokens that overflow in the graph are skipped, but at least one must be finite."""
     ours, theirs = ours.astype(np.float32, copy=False), theirs.astype(np.float32, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):
         errors, deviations = np.abs(ours - theirs), theirs.std(axis=1)
@@ -70,7 +70,7 @@ def _chosen(ours: Arrays, reference: np.ndarray, tolerance: float) -> Iterator[s
 
 
 def _drafted(ours: Arrays, theirs: Arrays, tolerance: float) -> Iterator[str]:
-    """Close probabilities may change places, so each of our ids is judged by its probability in the graph."""
+    """Ids with close probabilities may swap ranks, so each of our ids is judged by its probability in the graph."""
     got, expected = (np.log(np.maximum(each["confidence"], 1e-6)) for each in (ours, theirs))
     if not (np.abs(got - expected) <= tolerance).all():
         yield "confidence"

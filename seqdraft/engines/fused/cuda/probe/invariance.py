@@ -1,4 +1,4 @@
-"""Checks of the kernels against themselves. A token's bits depend on the model alone, so these need no tolerance.
+"""Determinism and batch-invariance checks. The kernels must reproduce their own results bit for bit.
 
 Each check yields a description of any fault that it finds.
 """
@@ -47,7 +47,7 @@ def rows_alone(engine: FusedEngine, case: Case, together: Arrays) -> Iterator[st
 
 
 def every_tile(engine: FusedEngine, case: Case, usual: Arrays) -> Iterator[str]:
-    """Which tile a product runs on depends on the card and on the batch, so each is tried here."""
+    """Which tile a GEMM runs on depends on the card and on the batch, so every tile is tried here."""
     for tile in ENCODER_TILES if case.graph.role == "encoder" else DECODER_TILES:
         with engine.only_tile(tile):
             got = run_once(engine, case)
@@ -87,7 +87,7 @@ def several_steps(engine: FusedEngine, case: Case) -> Iterator[str]:
 
 
 def copies_are_right(engine: GpuEngine) -> bool:
-    """Rows move between the caches' slots by copies whose pitches the driver did not choose."""
+    """Check a pitched copy with unaligned pitches, since such copies move rows between the caches' slots."""
     values = np.arange(5 * 27, dtype=np.int16).reshape(5, 27)
     expected = np.full((5, 19), -1, np.int16)
     expected[:, :11] = values[:, :11]
@@ -116,7 +116,7 @@ def _row_of(case: Case, arrays: Arrays, row: int, source: int) -> Arrays:
 
 
 def _last_node(tree: Case, results: Arrays) -> Case:
-    """The plain step of a lone row's last node, with its ancestors' keys and values moved into line."""
+    """The plain step of a lone row's last node, with its ancestors' keys and values made contiguous."""
     place, ancestors, caches = tree.inputs["starts"][0] + tree.sizes["block"] - 1, list[int](), {}
     while (place := tree.inputs["parents"][0, place]) >= 0:
         ancestors.insert(0, place)

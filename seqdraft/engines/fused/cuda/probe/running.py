@@ -23,13 +23,13 @@ class DeviceCase:
             if name not in (borrowed or {})
         }
         self.tensors = {**self._own, **(borrowed or {})}
-        self.caches = [name for name in graph.inputs if updated(name) in graph.outputs]  # which a run writes in place
+        self.caches = [name for name in graph.inputs if updated(name) in graph.outputs]  # updated in place by a run
         self.run = Run.of(graph, self.tensors | {updated(name): self.tensors[name] for name in self.caches})
         for name in self._own.keys() & case.inputs.keys():
             engine.upload(self._own[name], case.inputs[name])
 
     def spoil(self) -> None:
-        """Leave nothing of an earlier run's results, so that a run that skips work or reads too early is wrong."""
+        """Reset the caches and poison the outputs, so that a run that skips work or reads too early is detected."""
         for name, tensor in self._own.items():
             if name in self.caches:
                 self._engine.upload(tensor, self._case.inputs[name])

@@ -14,12 +14,12 @@ from seqdraft.engines.gpu.engine import GpuEngine
 
 Clock = Callable[[], float]
 
-SOURCE_TOKENS, OUTPUT_TOKENS = 128, 48  # of the call that is judged
+SOURCE_TOKENS, OUTPUT_TOKENS = 128, 48  # the sizes of the call that is timed
 UNTIMED_RUNS, TIMED_RUNS = 2, 5  # the second run of a shape is captured
 
 
 def call_seconds(engine: GpuEngine, bundle: Bundle, batches: Sequence[int], clock: Clock) -> dict[int, float]:
-    """For each batch size that fits on the card. An encoder that always runs on its graph is left out."""
+    """A call's seconds for each batch size that fits in memory, without an encoder that the kernels never run."""
     seconds = {}
     for batch in batches:
         trial = Trial("a timed call", batch, SOURCE_TOKENS, 1, past=OUTPUT_TOKENS // 2)

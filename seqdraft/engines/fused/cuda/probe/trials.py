@@ -22,9 +22,10 @@ class Trial(NamedTuple):
 
 
 PLAIN_STEP = Trial("a plain step", 1, 20, 1)
-LONG_PAST = Trial("a tree after a long output", 1, 40, 13, past=150)  # each warp of attention then takes several turns
+# With this past, each attention warp loops over several chunks of keys.
+LONG_PAST = Trial("a tree after a long output", 1, 40, 13, past=150)
 UNEQUAL_ROWS = Trial("a batch of unequal rows", 3, 300, 8, past=70)  # cross-attention then has several segments
-MANY_TOKENS = Trial("a large batch of trees", 10, 16, 13, past=3)  # which fills the largest tile
+MANY_TOKENS = Trial("a large batch of trees", 10, 16, 13, past=3)  # enough tokens to fill the largest tile
 TRIALS = PLAIN_STEP, LONG_PAST, UNEQUAL_ROWS, MANY_TOKENS
 LATER_STEPS = 2  # the caches of a trial have room for this many more tokens
 
