@@ -3,7 +3,8 @@
 
 constexpr int SEGMENT_KEYS = 256;  // keys of a source for one block. Fixed, so that the bits do not depend on the batch
 
-// A decoder's queries over the source. Each segment of it has a block, and the last of those to finish joins them.
+// Cross-attention. Each segment of the source has a thread block, and the last block to finish
+// merges the segments' partial softmaxes.
 template <int DIM> KERNEL(ATTENTION_THREADS, 2) cross_attention(Attention a) {
     const int segments = ceil_div(a.capacity, SEGMENT_KEYS);
     const int segment = blockIdx.x % segments, tile = blockIdx.x / segments;
@@ -93,8 +94,8 @@ struct VisibleKeys {
     }
 };
 
-// A decoder's queries over their own past. Keys are taken in the order of their positions, wherever a tree or a beam
-// has put them in the cache. Queries share a chunk as far as their pasts agree, and otherwise take turns.
+// A decoder's masked self-attention. Keys are taken in the order of their positions, wherever a tree or a beam
+// has put them in the cache. Queries share a chunk as far as their ancestors agree, and are otherwise serialised.
 template <int DIM> KERNEL(ATTENTION_THREADS, 2) self_attention(Attention a) {
     const int head = blockIdx.y, row = blockIdx.z, first_query = blockIdx.x * a.tile;
     const int queries = smaller(a.tile, a.length - first_query);
@@ -119,7 +120,7 @@ template <int DIM> KERNEL(ATTENTION_THREADS, 2) self_attention(Attention a) {
         }
     }
 
-    __syncthreads();  // the states take the table's place
+    __syncthreads();  // the softmax states reuse the table's shared memory
     const auto states = shared<float>(0, ATTENTION_WARPS * a.tile * STATE<DIM>);
     softmax.save(states, warp() * a.tile, queries);
     __syncthreads();

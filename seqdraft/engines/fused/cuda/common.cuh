@@ -1,6 +1,6 @@
 // Small pieces that every family of kernels uses.
 //
-// The order of every sum depends on the model alone, never on how many tokens there are or where they lie. So a token's
+// The order of every sum depends on the model alone, never on the number or the position of the tokens. So a token's
 // scores are the same bit for bit in any block, tree or batch. That needs --fmad=false, or the compiler would fuse the
 // same expression differently in different kernels.
 //
@@ -36,8 +36,8 @@ DEVICE int group() { return threadIdx.x % 32 / 4; }
 DEVICE int quarter() { return threadIdx.x % 4; }
 
 // Products go through their inputs in chunks of 32, with two `mma` steps to a chunk. A lane holds 8 neighbouring inputs
-// of each chunk, and gives 4 of them to each step. That is not the manual's order of inputs, but both operands use the
-// same order, and a lane's share of a column takes one load.
+// of each chunk, and gives 4 of them to each step. That is not the PTX manual's order along K, but both operands use
+// the same order, and a lane's share of a column takes one load.
 //
 // A Fragment is a lane's share of `a` for one step: two inputs of row `group`, the same two of row `group + 8`, and
 // then the next two inputs of each row.

@@ -1,7 +1,8 @@
-// A trained drafter's likeliest tokens, and putting those into the verifier's block.
+// A trained drafter's top-k tokens, and splicing drafted tokens into the verifier's block.
 
 struct Alternatives {
-    Span<float> logits;        // [batch, picks, listed + 1]: the shortlist's, and one for every other token
+    // [batch, picks, listed + 1]: the shortlist's logits, and one for all other tokens together.
+    Span<float> logits;
     Span<float> queries;       // [batch, picks, width]
     Span<float> keys;          // [batch, capacity, width], for a drafter that can point at the source's tokens
     Span<Int> source, counts;  // [batch, capacity] and [batch]
@@ -12,8 +13,8 @@ struct Alternatives {
     int picks, listed, width, capacity, wanted;
 };
 
-// One softmax covers the logits and the source's positions. A token's probability is the sum over all the places where
-// it stands. A block takes one pick.
+// One softmax covers the logits and the source's positions. A token's probability is the sum over its shortlist slot
+// and its positions in the source. A block takes one pick.
 PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
     launch_dependents();
     wait_for_dependencies();
@@ -41,7 +42,7 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
     }
     const float log_total = all.in_block();
 
-    // The first place of each of the source's tokens takes all its probability, and the others are marked -1.
+    // A source token's first position takes the token's whole probability, and its later positions are marked -1.
     for (int position = thread(); position < count; position += HEAD_THREADS) {
         const int token = tokens.load(position), slot = a.slots.load(token);
         float probability = slot < a.listed ? fast_exp(a.logits.load(first_logit + slot) - log_total) : 0.f;
@@ -60,7 +61,7 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
         });
     });
     if (thread() >= a.wanted) return;
-    // Where there are too few, the rest are a token with no chance.
+    // With fewer than `wanted` candidates, the rest are the shortlist's first token, with probability 0.
     const Rank rank = larger(best.load(thread()), rank_of(0, count));
     const int index = index_of(rank);
     a.ids.store(pick * a.wanted + thread(), Int{index < count ? tokens.load(index) : a.shortlist.load(index - count)});
@@ -71,7 +72,7 @@ constexpr int SPLICE_THREADS = 128;
 
 struct Splice {
     Span<Int> given, drafted, tokens;
-    Span<bool> deferred;  // where `given` is no token, but a place in its row of `drafted`
+    Span<bool> deferred;  // true where `given` is not a token but an index in its row of `drafted`
     int count, length, guesses;
 };
 

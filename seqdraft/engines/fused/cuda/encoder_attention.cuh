@@ -40,7 +40,7 @@ template <int DIM> KERNEL(ENCODER_THREADS, DIM > 64 || __CUDA_ARCH__ >= 1000 ? 1
     NO_UNROLL for (int first = 0; first < count; first += STAGED_KEYS) {
         const int stage = first / STAGED_KEYS % 2, remaining = count - first;
         wait_for_copies<0>();
-        __syncthreads();  // which also frees the other stage
+        __syncthreads();  // this barrier also frees the other stage
         if (remaining > STAGED_KEYS) copy(first + STAGED_KEYS, stage ^ 1), stage_biases(first + STAGED_KEYS, stage ^ 1);
         if (own_first >= a.length) continue;
 

@@ -1,4 +1,4 @@
-// What follows a linear layer's product: the bias, and then the residual, the activation or the write to the KV cache.
+// A linear layer's GEMM epilogue: the bias, and then the residual, the activation or the write to the KV cache.
 //
 // A product has a column for each row of weights. In a gated layer, columns 2n and 2n + 1 are output n's gate and
 // value.
@@ -7,7 +7,7 @@ enum EpilogueKind { SPLIT, ADD, ACTIVATE, GATE };
 enum Activation { RELU, GELU, GELU_TANH, SILU };
 
 struct Linear {
-    Norm norm;  // makes the input, in a kernel that normalises for itself
+    Norm norm;  // makes the input, in a kernel with a fused norm
     Span<half> input, weight;
     Span<float> bias;
     Span<float> residual;     // [count, residual_width], added to the product. A narrower residual repeats

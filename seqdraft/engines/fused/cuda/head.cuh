@@ -83,7 +83,7 @@ struct Edits {
     int count;
 };
 
-// As bundle/graphs.py describes them.
+// The state of Whisper's timestamp rules, as bundle/graphs.py describes it.
 enum Phase { OPENING, IN_TEXT, CLOSED, OPENED };
 enum TimestampField { PHASE, LATEST, TEXT_END, FIRST_TIME, OPENING_END, TIMES_END, TIMESTAMP_FIELDS };
 constexpr int NEVER = 1 << 30;
@@ -97,8 +97,8 @@ struct Processors {
     const Vocabulary& v;
     const Edits& edits;
     int text_start = 0, text_end = NEVER, time_start = 0, time_end = 0, added_start = NEVER;  // the allowed ids
-    float log_total = 0;       // is taken from every logit
-    bool on_logprobs = false;  // whether penalties apply after that, as in beam search
+    float log_total = 0;       // subtracted from every logit, to give log-probabilities
+    bool on_logprobs = false;  // whether penalties apply to log-probabilities, as in beam search
 
     DEVICE Processors(const Vocabulary& v, const Edits& edits) : v(v), edits(edits) {
         if (!edits.timestamps) return;
@@ -192,7 +192,7 @@ struct TopTwo {
 };
 
 struct Rules {
-    Vocabulary vocabulary;  // which wants two candidates
+    Vocabulary vocabulary;  // with `wanted` equal to 2
     Edits edits;
     Span<Int> ids, next_timestamps;
     Span<float> logprobs, margins;  // the best id's log-probability among those allowed, and its lead over the next

@@ -1,6 +1,6 @@
-// A decoder's linear layers for few tokens, where latency matters and arithmetic does not.
+// A decoder's linear layers for few tokens: a GEMM that is bound by latency and bandwidth, and not by arithmetic.
 //
-// The weights take the wide side of each tensor-core product, so up to 8 tokens cost what one does. A block splits the
+// The weights are the 16-row A operand of each mma.m16n8k16, so up to 8 tokens cost what one does. A block splits the
 // inputs into 8 slices (split-K), and each warp sums one slice straight from global memory. The slices' sums are then
 // added in order. `tiled_linear` keeps that order for a decoder, so both kernels give the same bits with any tile.
 
@@ -17,7 +17,7 @@ template <int COLUMNS, int TOKENS, bool NORMED> KERNEL(LINEAR_THREADS, 2) linear
     const int begin = warp() * inputs_in_slice(a.inputs);
     const int end = smaller(begin + inputs_in_slice(a.inputs), padded_inputs);
 
-    // The norm's parameters are finished with before the slices' sums take their place.
+    // The slices' sums reuse the shared memory of the norm's parameters, which are no longer needed by then.
     const int normed_size = NORMED ? TOKENS * normed_pitch : 0;
     const auto normed = shared<half>(0, normed_size);
     const auto sums_by_slice = shared<float>(2 * normed_size, SLICES * TOKENS * PITCH);
@@ -86,6 +86,7 @@ template <int COLUMNS, int TOKENS, bool NORMED> KERNEL(LINEAR_THREADS, 2) linear
         UNROLL for (int i = 0; i < 4; i++) total.at[i] += part.at[i];
     }
     const int token = first_token + own_token;
-    const Floats addend = NORMED ? epilogue.load_residual(token) : residual;  // the norm left no registers to hold one
+    // A fused norm leaves no registers to preload the residual.
+    const Floats addend = NORMED ? epilogue.load_residual(token) : residual;
     with_epilogue_kind(a, [&](auto kind) { epilogue.store<decltype(kind)::value>(token, placement, total, addend); });
 }

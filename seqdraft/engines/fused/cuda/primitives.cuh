@@ -1,4 +1,5 @@
-// All that the kernels need of a GPU, from compute capability 8.0. The tests' emulator gives the same names on a CPU.
+// The GPU intrinsics that the kernels use, for compute capability 8.0 and later. The tests' emulator defines the same
+// names on a CPU.
 #define DEVICE __device__ __forceinline__
 // The compiler limits a kernel's registers so that `resident` of its blocks fit on one multiprocessor.
 #define KERNEL(threads, resident) __global__ __launch_bounds__(threads, resident) void
@@ -65,7 +66,7 @@ DEVICE void load_transposed(unsigned (&pairs)[4], Span<half> source, int at) {
                  : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
 }
 
-// The whole warp must reach these two together.
+// The whole warp must execute a shuffle or a ballot together.
 template <class T> DEVICE T shuffle_xor(T value, int flip) { return __shfl_xor_sync(0xffffffff, value, flip); }
 DEVICE unsigned ballot(bool condition) { return __ballot_sync(0xffffffff, condition); }
 
@@ -73,8 +74,8 @@ DEVICE unsigned ballot(bool condition) { return __ballot_sync(0xffffffff, condit
 DEVICE int atomic_increment(Span<int> counters, int at) { return atomicAdd(counters.address + at, 1); }
 DEVICE void atomic_or(Span<unsigned> words, int at, unsigned bits) { atomicOr(words.address + at, bits); }
 
-// Whether this block is the last of `expected` to get here. The last sees all that the others wrote before they
-// arrived, and leaves the counter at 0 for the next launch.
+// Whether this block is the last of `expected` to get here. The last block sees all writes that the others made before
+// they arrived, and leaves the counter at 0 for the next launch.
 DEVICE bool last_to_arrive(Span<unsigned> counters, Int at, unsigned expected) {
     __syncthreads();
     bool last = false;
@@ -86,7 +87,7 @@ DEVICE bool last_to_arrive(Span<unsigned> counters, Int at, unsigned expected) {
     return __syncthreads_or(last);
 }
 
-// Start copying 8 values from global to shared memory. Unless they are `present`, zeros are written instead.
+// Start copying 8 values from global to shared memory. If `present` is false, zeros are written instead.
 // The source's address is worked out here in one instruction, where the compiler would spend four.
 DEVICE void copy_async(Span<half> target, int to, Span<half> source, unsigned from, bool present) {
     const unsigned address = __cvta_generic_to_shared(target.address + to);
@@ -99,7 +100,7 @@ template <int PENDING> DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Programmatic dependent launch. From 9.0 on, a kernel starts while those before it still run,
+// Programmatic dependent launch. From compute capability 9.0, a kernel starts while earlier kernels still run,
 // and reads its weights meanwhile. Until it has waited it may write no global memory, and read none that its plan
 // writes. Every block must wait.
 #if __CUDA_ARCH__ >= 900

@@ -1,8 +1,8 @@
-// What the heads share: a whole block finds the best few of many scores, or their sum.
+// Block-wide top-k selection and log-sum-exp, for the kernels that read logits.
 
 constexpr int HEAD_THREADS = 512, MOST_RANKED = 128, GATHERED = 1024;
 
-// A score and an index in one number, so that the higher score is the larger, and of equal ones the lower index.
+// A sort key that packs a score and an index. A higher score gives a larger key, and ties go to the lower index.
 typedef unsigned long long Rank;
 
 DEVICE Rank rank_of(float score, int index) {
@@ -48,7 +48,7 @@ template <class Visit> DEVICE void each_value(Span<float> values, Int start, int
     }
 }
 
-// The logarithm of a sum of exponentials, taken one score at a time.
+// An online log-sum-exp, which takes one score at a time.
 struct LogSumExp {
     float largest = LOWEST, total = 0;
 
@@ -64,10 +64,10 @@ struct LogSumExp {
     }
 };
 
-// The `wanted` best of the ranks that `each(visit)` goes through, in order. They must differ. Missing ones are 0.
+// The top `wanted` of the ranks that `each(visit)` visits, sorted. The ranks must be distinct. Missing entries are 0.
 //
-// The wanted-th best of any few ranks is a threshold for the answer. The threads' own bests give a high threshold, and
-// the few ranks that reach it are gathered and sorted. If too many do, those that fitted give a higher threshold.
+// The k-th best of any subset is a lower bound on the top k. The threads' own maxima give a high first threshold. The
+// ranks that reach the threshold are gathered and sorted. If they overflow the buffer, its contents give a higher one.
 template <class Each> DEVICE Span<Rank> best_ranks(int wanted, Each each) {
     const auto counter = shared<int>(COUNTER_BYTE, 1);
     const auto best = shared<Rank>(BEST_BYTE, MOST_RANKED), gathered = shared<Rank>(GATHERED_BYTE, GATHERED);
@@ -103,7 +103,7 @@ template <class Each> DEVICE Span<Rank> best_ranks(int wanted, Each each) {
     return best;
 }
 
-// A bit for each of `count` things, in shared memory.
+// A bitset of `count` bits, in shared memory.
 struct Bitset {
     Span<unsigned> words = {};
 

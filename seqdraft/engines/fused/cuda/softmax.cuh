@@ -8,12 +8,14 @@ struct Attention {
     Span<half> keys, values;     // [batch, capacity, heads * DIM]
     Span<float> bias;            // [heads, 2 * reach + 1], by the key's position less the query's
     Span<Int> counts;            // [batch]: how many keys each row has
-    Span<int> distances;         // [batch, length, places]: 0 for a hidden key, or else 1 + `ahead` + how far back
+    Span<int> distances;         // [batch, length, places]: 0 for a masked key, or else 1 + `ahead` + its distance
     Span<float> partials;        // each segment's result, where a source has several
     Span<unsigned> arrivals;
     int length, capacity, heads, reach;
     int tile;                      // the queries that a block takes
-    int places, ahead, positions;  // for the past: the size of `distances`, its offset, and the most keys that one sees
+    // Self-attention only: the width of `distances`, the offset in its values, and the most keys that one query attends
+    // to.
+    int places, ahead, positions;
     float scale;                   // of the dot products, times LOG2_E
 };
 
@@ -53,14 +55,15 @@ template <int DIM, class Place> DEVICE Chunk<DIM> read_chunk(const Attention& a,
 template <int CHUNKS> struct ScoreTile {
     float at[2 * CHUNKS][4] = {};
 
-    // Replace each score by `function(score, query, key)`. Minus infinity hides a key, which then changes no bit.
+    // Replace each score by `function(score, query, key)`. A key that is masked with minus infinity changes no bit of
+    // the result.
     template <class Function> DEVICE void transform(Function function) {
         UNROLL for (int i = 0; i < 8 * CHUNKS; i++)
             at[i / 4][i % 4] = function(at[i / 4][i % 4], i % 4 / 2 * 8 + group(), i / 4 * 8 + quarter() * 2 + i % 2);
     }
 };
 
-// A query's softmax so far is DIM weighted sums of values, then the largest score and the sum of the exponentials.
+// A query's online softmax state is DIM weighted sums of values, the running maximum, and the sum of the exponentials.
 template <int DIM> constexpr int STATE = DIM + 4;
 
 // Four channels of one query's state.
@@ -140,7 +143,8 @@ template <int DIM> struct OnlineSoftmax {
         });
     }
 
-    // After chunks from registers: write the first `count` queries' states, from state number `first`.
+    // Store the first `count` queries' states from index `first`. `output` must come from the `accumulate` that takes a
+    // Chunk.
     DEVICE void save(Span<float> states, int first, int count) const {
         UNROLL for (int q = 0; q < 2; q++) {
             const float sum = sum_over<4>(total[q]);

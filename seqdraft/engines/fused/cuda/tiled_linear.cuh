@@ -66,7 +66,7 @@ KERNEL(32 * WARPS, WARPS > 4 ? 1 : 2) tiled_linear(Linear a) {
         const int slice_end = smaller(round + rounds_in_slice, rounds);
         NO_UNROLL do {
             wait_for_copies<STAGES - 2>();
-            __syncthreads();  // which also frees the stage that was read last
+            __syncthreads();  // this barrier also frees the stage that was read last
             Halves<8> tokens[TOKEN_TILES];
             UNROLL for (int step = 0; step < STEPS; step++) {
                 Fragment fragments[ROW_TILES];

@@ -4,9 +4,9 @@
 #include "norm.h"
 
 enum {
-    QUERIES = 16,       // that share one reading of the keys
+    QUERIES = 16,       // the queries that share one pass over the keys
     VALUE_RUN = 64,     // keys whose values stay in the L1 cache
-    VALUE_VECTORS = 8,  // of sums in registers
+    VALUE_VECTORS = 8,  // the accumulator vectors that stay in registers
 };
 
 typedef struct {
@@ -19,9 +19,9 @@ typedef struct {
 
 typedef struct {
     const float *queries;  // [count, pitch]
-    float *results;        // the same
+    float *results;        // [count, pitch]
     int64_t count, pitch;
-    int64_t node, position;  // of the first
+    int64_t node, position;  // of the first query
     float scale;
 } Queries;
 
@@ -58,7 +58,7 @@ INLINE void score(const Head *head, const float *queries, int64_t count, float *
     }
 }
 
-// For eight keys, the first of which lies `offset` after the query.
+// The relative position bias of eight keys, the first of which lies `offset` after the query.
 INLINE Floats position_bias(const Head *head, int64_t offset) {
     const int64_t at = offset + head->reach, last = 2 * head->reach;
     if (at + LANES <= 1) return broadcast(head->bias[0]);
@@ -88,7 +88,7 @@ static float softmax(const Head *head, float *scores, int64_t position) {
     return total(sums);
 }
 
-// Adds the values of a run of keys to so many vectors of a result, from channel `at`.
+// Adds the values of a run of keys to several vectors of a result, from channel `at`.
 INLINE void add_values(const Head *head, const float *weights, int64_t first, float *result, int64_t at,
                        const int vectors, const int format) {
     Floats sums[VALUE_VECTORS];
@@ -134,7 +134,7 @@ static void attend(Head head, const Queries *block, float *scratch) {
     else attend_as(&head, block, scratch, FP32);
 }
 
-// A task has up to `most` queries of one row, for one head. -> false if it has none
+// A task has up to `most` queries of one row, for one head. -> false if the task has no queries
 static bool locate(const Work *work, int64_t index, int64_t most, Head *head, Queries *block) {
     const Run *run = work->run;
     const Attention *call = &work->call->attention;

@@ -1,4 +1,4 @@
-// The two convolutions over three frames that open an encoder of speech. Their weights are floats.
+// The convolutional stem of a speech encoder: two convolutions of kernel size 3. Their weights are floats.
 #pragma once
 #include "activation.h"
 #include "norm.h"

@@ -4,10 +4,10 @@
 #include "norm.h"
 
 typedef struct {
-    int64_t node, column;  // the first of each
+    int64_t node, column;  // the tile's first node and first column
     int rows, columns;
-    const int32_t *sums;  // [rows, PADDING], of a product of integers
-    const float *totals;  // the same, of floats
+    const int32_t *sums;  // [rows, PADDING]: the accumulators of an integer GEMM
+    const float *totals;  // [rows, PADDING]: the accumulators of a float GEMM
 } Tile;
 
 // Eight columns of one row of a tile, as floats and with their bias.

@@ -1,6 +1,6 @@
 // The product of a few nodes' floats and one block of packed float weights: BLOCK inputs by PADDING outputs.
 // Each output sums a block's products in order and then adds that to its total, so no tile or set changes a bit.
-// Weights that lose nothing in 16 bits are held so, and widened as they are loaded, which changes no bit either.
+// Weights that are exact in 16 bits are stored in 16 bits and widened as they are loaded, which changes no bit either.
 #pragma once
 #include "program.h"
 #include "vectors.h"
@@ -17,7 +17,7 @@ typedef struct {
     const char *weights;   // [PANELS, BLOCK, PANEL]
     int64_t format;        // of the weights
     int64_t steps;         // the inputs in use, which are even in number
-    int64_t ahead, pace;   // what to fetch meanwhile: from this far past the weights, and so many bytes a step
+    int64_t ahead, pace;   // prefetching: the distance past the weights, and the bytes per step
     bool started;          // whether the totals hold earlier blocks
 } FloatProduct;
 

@@ -5,7 +5,7 @@
 enum {
     RESCORED = 24,
     SCAN = 8 * LANES,     // scores that are passed over together, if none is among the best so far
-    SUMMED = 32 * LANES,  // exponentials that are summed apart, since a total near 1 would swallow each of them
+    SUMMED = 32 * LANES,  // exponentials per partial sum, since small terms would round away in a total near 1
 };
 
 INLINE float max_of(const float *scores, int64_t count) {
@@ -37,7 +37,7 @@ INLINE void insert(int64_t *ids, float *scores, int64_t count, int64_t id, float
     scores[at] = score;
 }
 
-// The best `count` of the logits. Even if those are NaN, every id is one of the vocabulary.
+// The top `count` logits. Even if the logits are NaN, every id lies within the vocabulary.
 static void top_k(const float *logits, int64_t vocabulary, int64_t *ids, float *scores, int64_t count) {
     for (int64_t at = 0; at < count; at++) {
         ids[at] = at;
@@ -64,7 +64,7 @@ static void argmax_task(const void *work, int64_t node, UNUSED int thread) {
 typedef struct {
     int64_t count, ids[RESCORED];
     float scores[RESCORED];
-    float last;  // the lowest of their logits as they came
+    float last;  // the lowest of the listed ids' logits before rescoring
 } Shortlist;
 
 // The best few of a node's logits, scored again by the exact head and put in that order.
@@ -97,7 +97,7 @@ static void rank_task(const void *work, int64_t node, int thread) {
     }
 }
 
-// Raises each logit by the most that rounding can have taken from it. -> NaN if any is not finite, or else 0
+// Raises each logit by the bound on its quantisation error. -> NaN if any is not finite, or else 0
 static float raise_to_bounds(const Run *run, const Rescore *call, int64_t node) {
     const int64_t vocabulary = call->vocabulary;
     const float *hidden = (float *)run->table[call->hidden] + node * call->width;
@@ -126,7 +126,7 @@ static void prove_task(const void *work, int64_t node, int thread) {
     const Rescore *call = &((const Work *)work)->call->rescore;
     const float fault = raise_to_bounds(run, call, node);
     const Shortlist best = rescored(run, call, node, thread);
-    const float ceiling = best.last + fault;  // on every other id
+    const float ceiling = best.last + fault;  // an upper bound on every id outside the shortlist
     for (int64_t at = 0; at < call->count; at++) {
         const bool proved = best.scores[at] > ceiling;
         ((bool *)run->table[call->proved])[node * call->count + at] = proved;

@@ -19,7 +19,7 @@ Perform *perform_of(int index);
 EXPORTED Context *seqdraft_open(int set, int threads);  // NULL if the threads cannot be started
 EXPORTED void seqdraft_close(Context *context);
 
-// `table` has the weights' addresses, and takes the others. -> DONE, or why the run stopped
+// `table` has the weights' addresses, and the run fills in the other addresses. -> DONE, or why the run stopped
 EXPORTED int seqdraft_run(Context *context, const Program *program, void **table, const Binding *binding);
 
 // While `cancelled` is set, which any thread may do, a run skips its remaining tasks.

@@ -5,10 +5,10 @@
 #include "product.h"
 
 enum {
-    BAND_BYTES = 192 << 10,  // of rounded inputs, which stay in a core's own cache while the weights go by
-    FLOAT_BAND = 96,         // nodes, whose totals stay there
-    FEW_PASSES = 4,          // over a block of 16-bit weights, up to which each pass widens them for itself
-    TASK_BYTES = 64 << 10,   // of weights: enough to stream, and few enough that the threads end together
+    BAND_BYTES = 192 << 10,  // a band's quantised inputs, which stay in a core's cache while weights stream
+    FLOAT_BAND = 96,         // a float band's nodes, whose accumulators stay in that cache
+    FEW_PASSES = 4,          // up to this many passes over 16-bit weights, each pass converts them on load
+    TASK_BYTES = 64 << 10,   // a task's weights: enough to stream, and few enough to balance the threads
 };
 
 typedef struct {
@@ -16,7 +16,7 @@ typedef struct {
     const Linear *call;
     int columns;                                          // of a tile
     int64_t tile_bytes;                                   // of its weights
-    int64_t band, tiles, tiles_per_task, tasks_per_band;  // a band is so many nodes
+    int64_t band, tiles, tiles_per_task, tasks_per_band;  // `band` counts the nodes in a band
 } Tiling;
 
 // The outputs of tile `at` for the nodes from `first` to `end`.
@@ -26,7 +26,7 @@ static void integer_tile(const Tiling *tiling, int64_t at, int64_t first, int64_
     const int64_t width = call->input.width, panel_bytes = width * PANEL * call->bits / 8;
     Product product = {.width = width, .panel_bytes = panel_bytes, .vectors = tiling->columns / SUM_LANES};
     product.weights = (int8_t *)run->table[call->weights] + at * tiling->tile_bytes;
-    // Several passes over a tile share out the fetching of the next, so that memory is never idle.
+    // Several passes over a tile share out the prefetching of the next tile, so that memory is never idle.
     product.ahead = tiling->tile_bytes, product.pace = ceil_div(PANEL_STEP, ceil_div(end - first, TILE_ROWS));
     int32_t sums[TILE_ROWS][PADDING];
     Tile tile = {.column = at * tiling->columns, .columns = tiling->columns, .sums = sums[0]};

@@ -64,7 +64,7 @@ static void norm_task(const void *work, int64_t index, int thread) {
         normalised(run, &((const Work *)work)->call->norm, node, scratch_of(run, thread));
 }
 
-// The byte that stands for 0, as dot4 reads it. After ReLU no value lies below it, which gains a bit.
+// The zero point, as dot4 reads it. After ReLU no value is negative, which gains a bit of precision.
 INLINE int32_t zero_point(const Linear *call) { return (call->after_relu ? 0 : 128) - 128 * SIGNED_INPUTS; }
 
 // Per-token quantisation, so that a token's result depends on no other token.

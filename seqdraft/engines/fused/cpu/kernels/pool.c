@@ -1,5 +1,5 @@
 // There are no barriers. A thread claims one task at a time, and the caller waits only for tasks that were claimed.
-// So a thread that has no core holds nobody up, and the caller does alone whatever the others do not get to.
+// So a descheduled worker that has claimed no task blocks nobody, and the caller runs all unclaimed tasks itself.
 #include "pool.h"
 
 #include <pthread.h>
@@ -21,7 +21,7 @@ typedef struct {
     atomic_int sleepers;
 } Bell;
 
-// The three counts run on from kernel to kernel, so a late thread cannot mistake one kernel's task for another's.
+// The three counters are never reset between kernels, so a late thread cannot mistake one kernel's task for another's.
 struct Pool {
     atomic_int_least64_t offered, claimed;
     Task *task;
@@ -76,7 +76,7 @@ static void wait_until(Pool *pool, Condition *ready, Bell *bell) {
     pthread_mutex_unlock(&pool->lock);
 }
 
-// Whoever rings clears the count, so a sleeper that is slow to get a core costs one system call and not one a kernel.
+// The waking thread clears the count, so a sleeper that is slow to wake costs one system call and not one per kernel.
 static void ring(Pool *pool, Bell *bell) {
     if (!bell->sleepers) return;
     pthread_mutex_lock(&pool->lock);

@@ -1,4 +1,4 @@
-// The exact integer product of a few nodes' bytes and a tile of packed weights.
+// The integer GEMM microkernel: a few nodes' quantised activations times a tile of packed weights.
 #pragma once
 #include "program.h"
 #include "vectors.h"
@@ -9,8 +9,8 @@ typedef struct {
     const uint8_t *inputs;  // [rows, width]
     const int8_t *weights;  // [panels, panel_bytes]
     int64_t width, panel_bytes;
-    int vectors;          // of outputs: TILE_VECTORS, or LONE_VECTORS for a single row
-    int64_t ahead, pace;  // what to fetch meanwhile: from this far past the weights, and so many bytes a step
+    int vectors;          // of outputs: TILE_VECTORS, or ONE_ROW_VECTORS for a single row
+    int64_t ahead, pace;  // prefetching: the distance past the weights, and the bytes per step
 } Product;
 
 INLINE Sums four_inputs(const uint8_t *inputs) {
@@ -33,7 +33,7 @@ INLINE void add_to(int32_t *place, Sums sums, bool started) {
     memcpy(place, &sums, sizeof sums);
 }
 
-// A byte holds two weights of 4 bits, each 8 too large. Its high half belongs four inputs further on.
+// A byte holds two weights of 4 bits, each with a zero point of 8. Its high half belongs four inputs further on.
 INLINE Sums nibbles(Sums packed, int half) {
     typedef int8_t Weights __attribute__((vector_size(sizeof(Sums))));
     return (Sums)((Weights)((packed >> (4 * half)) & 0x0f0f0f0f) - 8);

@@ -1,5 +1,5 @@
 // A plan as the kernels take it. program.py writes these structs, so every field is eight bytes wide.
-// A program holds no address and no size of a call's own, so one serves every shape.
+// A program holds no addresses and no dynamic sizes, so one program serves every shape.
 #pragma once
 #include <stdatomic.h>
 #include <stdint.h>
@@ -22,7 +22,7 @@ enum {
     PANEL_STEP = 64,   // the bytes of those four inputs
     PADDING = 64,      // a layer's outputs are padded to a multiple of this, which is the widest tile
     BLOCK = 128,       // inputs whose float weights lie together, one at a time
-    MOST_QUERIES = 48, // that share one reading of the keys
+    MOST_QUERIES = 48, // the queries that share one pass over the keys
     MOST_BUFFERS = 8,
     MOST_CANDIDATES = 128,
 };

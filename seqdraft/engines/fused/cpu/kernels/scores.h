@@ -1,4 +1,4 @@
-// The best few log-probabilities after the generation rules, as export/graphs/heads.py defines them for text.
+// The top-k log-probabilities after the logits processors, as export/graphs/heads.py defines them for text.
 #pragma once
 #include "head.h"
 

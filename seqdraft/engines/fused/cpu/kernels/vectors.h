@@ -82,7 +82,7 @@ INLINE void store_fp16(void *place, Floats x) {
     memcpy(place, &halves, sizeof halves);
 }
 
-// These bytes will soon be read, if they exist.
+// Prefetch these bytes. The address need not be valid.
 INLINE void prefetch(uintptr_t address, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const void *)(address + (uintptr_t)at));
 }
@@ -132,7 +132,7 @@ INLINE float dot(const float *a, const float *b, int64_t count) {
     return total(sum);
 }
 
-// e to the x, for x <= 0. It is 0 long before it is subnormal, since those are slow to multiply.
+// exp(x) for x <= 0. Small results are flushed to 0, since subnormals are slow to multiply.
 INLINE Floats exp_nonpositive(Floats x) {
     Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(ROUNDER)), twos = shifted - ROUNDER;
     Floats rest = multiply_add(twos, broadcast(2.12194440e-4f), multiply_add(twos, broadcast(-0.693359375f), x));
