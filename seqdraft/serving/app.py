@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from seqdraft.bundle.manifest import Task
@@ -189,6 +190,22 @@ def with_cors(application: ASGIApp, config: ServerConfig) -> ASGIApp:
         return application
     exposed = ("retry-after", "x-should-retry", WARNING_HEADER)
     return CORSMiddleware(application, tuple(config.cors_origins), ("GET", "POST"), ("*",), expose_headers=exposed)
+
+
+def for_named_origins(application: ASGIApp, config: ServerConfig) -> ASGIApp:
+    """CORS stops a page from reading an answer, but not from sending a request. With no key, refuse the request too."""
+    application = with_cors(application, config)
+    if config.api_key is not None or "*" in config.cors_origins:
+        return application
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        origin = HttpRequest(scope).headers.get("origin") if scope["type"] == "http" else None
+        if origin is None or origin in config.cors_origins:
+            return await application(scope, receive, send)
+        message = f"Pages from {origin!r:.100} may not call this server. Start it with --cors-origin, or with a key."
+        await JSONResponse(Refusal(403, "origin_not_allowed", message).body, 403)(scope, receive, send)
+
+    return guarded
 
 
 def _wrong_route(endpoint: Endpoint, sent: Task) -> Refusal:

@@ -8,13 +8,15 @@ from typing import Protocol
 
 import uvicorn
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from seqdraft.serving.app import with_cors
+from seqdraft.serving.app import for_named_origins
 from seqdraft.serving.config import DRAIN_SECONDS, ServerConfig
 from seqdraft.serving.service import first_of
 from seqdraft.serving.stops import handling_stops
 
 KEEP_ALIVE_SECONDS = 90  # longer than a load balancer's, which would otherwise reuse a connection as it closes
+FIRST_REQUEST_SECONDS = 90  # for a new connection to send its first request's headers
 FLUSH_SECONDS = 1  # for the last answers to reach their clients
 
 
@@ -28,6 +30,18 @@ class Backend(Protocol):
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, and give those under way this long."""
+
+
+class HttpProtocol(H11Protocol):
+    """h11, which bounds the size of headers, with a timeout before the first request. uvicorn has only one after it."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._first_request = self.loop.call_later(FIRST_REQUEST_SECONDS, lambda: self.cycle or transport.close())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._first_request.cancel()
+        super().connection_lost(exc)
 
 
 class HttpServer(uvicorn.Server):
@@ -47,11 +61,11 @@ class HttpServer(uvicorn.Server):
 async def listen(backend: Backend, config: ServerConfig, host: str, port: int, announce: Callable[[], None]) -> None:
     """A first signal lets the requests under way finish, and a second gives them up."""
     settings = uvicorn.Config(
-        with_cors(backend, config),
+        for_named_origins(backend, config),
         host,
         port,
         interface="asgi3",
-        http="h11",  # which bounds the size of headers
+        http=HttpProtocol,
         ws="none",
         lifespan="off",
         log_config=None,

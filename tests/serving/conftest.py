@@ -17,10 +17,12 @@ def hosted():
     """`hosted(application)` runs it on a loopback port of this process."""
     with ExitStack() as stack:
 
-        def start(application, key=None):
+        def start(application, key=None, **settings):
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer would take 40 ms more
-            server = uvicorn.Server(uvicorn.Config(application, lifespan="off", log_config=None, loop="asyncio"))
+            server = uvicorn.Server(
+                uvicorn.Config(application, lifespan="off", log_config=None, loop="asyncio", **settings)
+            )
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             thread.start()
             stack.callback(thread.join, 10)

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import jsonschema
 import openai
@@ -13,7 +15,9 @@ from starlette.routing import Mount
 
 from scripts.check_serving import wait_until
 from seqdraft import Generator, OptionError
-from seqdraft.serving import asgi_app, audio, parameters
+from seqdraft.serving import asgi_app, audio, listener, parameters
+from seqdraft.serving.app import for_named_origins
+from seqdraft.serving.config import ServerConfig
 from tests import tiny
 from tests.serving.test_service import Gate
 from tests.speech import whispers
@@ -108,6 +112,27 @@ def test_only_the_origins_that_are_named_may_read_answers(hosted, models, origin
             assert response.getheader("access-control-allow-origin") == allowed
             assert (response.status == 200) == (method == "OPTIONS" and bool(allowed))
             connection.close()
+
+
+def test_without_a_key_only_the_origins_that_are_named_may_send_requests(hosted, models):
+    server = hosted(for_named_origins(asgi_app(models["tiny"]), ServerConfig(cors_origins="https://example.com")))
+    for headers, status in (
+        ({}, 200),
+        ({"origin": "https://example.com"}, 200),
+        ({"origin": "https://a.example"}, 403),
+    ):
+        assert server.ask("/v1/completions", {"prompt": "ban", "max_tokens": 2}, headers)[0] == status
+
+
+def test_a_connection_that_sends_no_whole_request_is_closed(hosted, models, monkeypatch):
+    monkeypatch.setattr(listener, "FIRST_REQUEST_SECONDS", 0.5)
+    server = hosted(asgi_app(models["tiny"]), http=listener.HttpProtocol)
+    with closing(server.send("/health")) as used, socket.create_connection(("127.0.0.1", server.port), 20) as silent:
+        used.getresponse().read()
+        silent.sendall(b"GET /health HTTP/1.1\r\n")
+        assert silent.recv(1) == b""
+        used.request("GET", "/health")
+        assert used.getresponse().status == 200
 
 
 def test_the_openapi_document_describes_requests_as_they_are_checked(hosted, models):

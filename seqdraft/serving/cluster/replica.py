@@ -10,7 +10,7 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.serving.app import Application, with_cors
+from seqdraft.serving.app import Application, for_named_origins
 from seqdraft.serving.cluster.instance import is_private
 from seqdraft.serving.cluster.ray_internals import listen_on_loopback
 from seqdraft.serving.config import DRAIN_SECONDS, ModelToOpen, ServerConfig
@@ -42,7 +42,7 @@ class Replica:
             raise
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return with_cors(self._application, self._config)
+        return for_named_origins(self._application, self._config)
 
     async def check_health(self) -> None:
         """Ray calls this every second, which is also how often the other replicas need our metrics."""
