@@ -69,7 +69,7 @@ def test_instructions_for_each_tensor_core_product(kernel, most, shared_cubins, 
 
 
 @pytest.mark.parametrize("encoder", [False, True])
-@pytest.mark.parametrize(("tokens", "least"), [(256, 32), (512, 32), (1000, 32), (16384, 64)])
+@pytest.mark.parametrize(("tokens", "least"), [(64, 32), (128, 32), (256, 32), (512, 32), (1000, 32), (16384, 64)])
 def test_arithmetic_for_each_byte_read_from_l2(tokens, least, encoder):
     for columns, inputs in [(3072, 1024), (1024, 1024), (4096, 1024), (1024, 4096)]:  # bart-large's layers
         tile = Tiling(132).plain(Product(tokens, columns, inputs), encoder=encoder)

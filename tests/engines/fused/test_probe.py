@@ -23,11 +23,11 @@ def judged(fused_bundle, emulated, monkeypatch):
     monkeypatch.setattr(probe, "TIMED_BATCHES", (1, 2))  # the emulator is slow
     device = emulated.device
 
-    def judge(path=None, kernel_time=1.0):
+    def judge(path=None, kernel_time=1.0, **more):
         bundle = Bundle.open(path or fused_bundle("short"))
         device.emulator.start(bundle.manifest.precision)
         return probe.judge(
-            bundle, 0, lambda: kernel_time * len(device.emulator.launched) + 100 * device.calls["graph runs"]
+            bundle, 0, lambda: kernel_time * len(device.emulator.launched) + 100 * device.calls["graph runs"], **more
         )
 
     return judge
@@ -203,6 +203,12 @@ def test_the_kernels_are_not_blamed_for_a_wrong_reference(judged, monkeypatch):
     found = judged()
     assert found.problem is None
     assert "avoid the device cuda-onnx" in found.advice
+
+
+def test_whisper_is_refused_if_the_graphs_that_would_run_its_encoder_crash(judged, fused_bundle):
+    found = judged(fused_bundle("whisper"), crashes=["the graphs of cuda-onnx crashed"])
+    assert found.unusable
+    assert "the encoder needs the graphs of cuda-onnx" in found.problem
 
 
 def test_kernels_that_do_not_compile(judged, emulated):

@@ -23,7 +23,10 @@ def open_cuda(bundle: Bundle, index: int) -> GpuEngine:
         reason = obstacle(bundle, bundle.path) or too_old
         verdict = ProbeVerdict(None) if reason else verdict_for(bundle, gpu)
         if verdict.unusable:
-            raise SeqdraftError(f"{gpu.name} cannot be used, since {verdict.problem}. Check the card and its driver.")
+            raise SeqdraftError(
+                f"The device cuda on {gpu.name} cannot be used, since {verdict.problem}. "
+                "Check the card with `seqdraft check-gpu --also cuda-portable`."
+            )
         if problem := verdict.problem:
             reason = f"the kernels failed their probe: {problem.rstrip('.')}"
             _warn_once(f"{bundle.path} runs on its ONNX graphs on {gpu.name}, since {reason}.")

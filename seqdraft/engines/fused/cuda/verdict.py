@@ -32,7 +32,7 @@ class ProbeVerdict(msgspec.Struct, frozen=True):
     problem: str | None  # why the kernels must not be used
     advice: str | None = None  # a note about other devices, given when the kernels may be used
     lasting: bool = True  # another probe would give the same verdict, so this one may be cached
-    unusable: bool = False  # the problem is the card's, so the graphs must not be used either
+    unusable: bool = False  # the graphs must not be used either
 
 
 def verdict_for(bundle: Bundle, gpu: Gpu, command: Sequence[str] = PROBE) -> ProbeVerdict:
@@ -66,7 +66,9 @@ def verdict_path(bundle: Bundle, gpu: Gpu) -> Path:
     return cache_folder() / "probes" / f"{digest(model, machine, [*map(describe_file, code + drafters)])}.json"
 
 
-def _probed(command: list[str]) -> ProbeVerdict:
+def _probed(command: list[str], crash: str | None = None) -> ProbeVerdict:
+    """`crash` says how the first reference ended an earlier probe, so that this probe leaves that reference out."""
+    command = [*command, crash] if crash else command
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # this seqdraft, however it was found
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE, env=environment)
@@ -78,7 +80,12 @@ def _probed(command: list[str]) -> ProbeVerdict:
     with suppress(msgspec.MsgspecError):
         return msgspec.json.decode(last, type=ProbeVerdict)
     said = said[:400] or "it gave no reason"
-    if last in REFERENCES:
-        return ProbeVerdict(f"they could not be checked, because the graphs of {last} crashed: {said}", lasting=False)
     stopped = done.returncode in (-2, -9, -15)  # by someone else, or for want of memory
+    if last in REFERENCES:
+        cause = f"the graphs of {last} crashed: {said}"
+        if stopped or crash or last != REFERENCES[0]:
+            return ProbeVerdict(f"they could not be checked, because {cause}", lasting=False)
+        verdict = _probed(command, cause)
+        # If the kernels fail too, the graphs that would run instead are the graphs that crashed.
+        return ProbeVerdict(cause, lasting=False, unusable=True) if verdict.problem else verdict
     return ProbeVerdict(f"their probe ended with status {done.returncode}: {said}", lasting=not stopped)

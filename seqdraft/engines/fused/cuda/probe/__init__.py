@@ -44,19 +44,28 @@ Expected = list[tuple[Case, Arrays]]
 
 
 def judge(
-    bundle: Bundle, index: int, clock: Clock = time.perf_counter, announce: Callable[[str], object] = log.debug
+    bundle: Bundle,
+    index: int,
+    clock: Clock = time.perf_counter,
+    announce: Callable[[str], object] = log.debug,
+    crashes: Sequence[str] = (),
 ) -> ProbeVerdict:
-    """`announce` gets each device's name before that device runs, so that a crash can be attributed to it."""
+    """`announce` gets each device's name before that device runs, so that a crash can be attributed to it.
+
+    `crashes` describes each reference that has crashed an earlier probe, and so is not run again.
+    """
     try:
         with closing(Gpu(index, "cuda")):  # held, so that the engines share one context
-            return _judge(bundle, index, clock, announce)
+            return _judge(bundle, index, clock, announce, crashes)
     except SeqdraftError as error:
         return ProbeVerdict(f"their probe could not open the GPU: {error}", lasting=False)
 
 
-def _judge(bundle: Bundle, index: int, clock: Clock, announce: Callable[[str], object]) -> ProbeVerdict:
-    failed, disagreed = [], []
-    for reference in REFERENCES:
+def _judge(
+    bundle: Bundle, index: int, clock: Clock, announce: Callable[[str], object], crashes: Sequence[str]
+) -> ProbeVerdict:
+    failed, disagreed = list(crashes), []
+    for reference in REFERENCES[len(crashes) :]:
         try:
             announce(reference)
             with closing(CudaEngine(bundle, index, reference)) as engine:
@@ -80,10 +89,10 @@ def _judge(bundle: Bundle, index: int, clock: Clock, announce: Callable[[str], o
                 if problem := next(_inconsistencies(fused, ours), None):
                     return ProbeVerdict(problem)
                 if trouble := [*failed, *disagreed]:
-                    return ProbeVerdict(
-                        None,
-                        f"avoid the device cuda-onnx, since only {reference} agrees: {trouble[0]}",
-                    )
+                    cause = f"only {reference} agrees: {trouble[0]}"
+                    if not any(case.graph.role == "encoder" for case in cases):
+                        return ProbeVerdict(f"the encoder needs the graphs of cuda-onnx, and {cause}", unusable=True)
+                    return ProbeVerdict(None, f"avoid the device cuda-onnx, since {cause}")
                 return speed_verdict(call_seconds(fused, bundle, list(theirs), clock), theirs)
         except SeqdraftError as error:
             return ProbeVerdict(f"they failed: {error}", lasting=not isinstance(error, OutOfMemory))
