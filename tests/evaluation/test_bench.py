@@ -111,9 +111,9 @@ def test_variants_take_turns_in_one_process_and_are_scored_against_greedy(measur
 
 
 @pytest.mark.usefixtures("turns")
-def test_the_fp32_reference_has_the_bundles_prefix_and_limits(measure, checkpoint, tmp_path, monkeypatch):
+def test_the_fp32_reference_has_the_bundles_prefix_and_limits(measure, checkpoint, tmp_path_factory, monkeypatch):
     stored, seen = {"prefix": "tur tor ", "max_source": 2000, "max_output": 1500}, []
-    low = export_bundle(checkpoint("t5"), tmp_path / "int8", precision="int8", **stored)
+    low = export_bundle(checkpoint("t5"), tmp_path_factory.mktemp("int8"), precision="int8", **stored)
     outputs = bench.Seqdraft.outputs
 
     def noting(generator, *arguments):

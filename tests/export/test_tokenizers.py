@@ -5,12 +5,15 @@ import random
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import transformers
 from huggingface_hub import hf_hub_download
 
 from seqdraft import Generator, SeqdraftError, export_bundle
+from seqdraft.bundle.folder import damaged
+from seqdraft.bundle.held import HeldFolder
 from seqdraft.export.readers.folder import Checkpoint
 from seqdraft.export.tokenizers import read_text
 from seqdraft.runtime.text.tokenizer import Text
@@ -31,7 +34,7 @@ def our_text(folder, scratch):
     stack = SimpleNamespace(vocab_size=checkpoint.config["vocab_size"])
     sizes = SimpleNamespace(encoder=stack, decoder=stack)
     manifest = SimpleNamespace(text=text, files=files, generation={}, architecture=sizes)
-    return Text(SimpleNamespace(path=scratch, manifest=manifest))
+    return Text(Mock(path=scratch, manifest=manifest, folder=HeldFolder(scratch, files, damaged)))
 
 
 def assert_same(folder, scratch):

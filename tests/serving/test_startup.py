@@ -135,7 +135,7 @@ def test_two_workers_share_what_ray_has(monkeypatch, bundle, cluster, device, sh
 def test_two_replicas_share_what_this_machine_has(monkeypatch, bundle, precision, device, share, opened, gpus):
     pretend_driver(monkeypatch, True)
     monkeypatch.setattr(placement, "visible_gpus", lambda: ["4", "6"])
-    monkeypatch.setattr("seqdraft.engines.host.available_cores", lambda: 9)
+    monkeypatch.setattr(placement, "available_cores", lambda: 9)
     models = {"tiny": ModelToOpen(str(bundle("t5", precision)), device)}
     placed = placement.place_replicas(models, 2, share)
     assert [(each.models["tiny"].device, each.models["tiny"].threads) for each in placed] == [(opened, 4)] * 2

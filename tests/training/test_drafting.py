@@ -15,7 +15,7 @@ from seqdraft.training.corpus import Corpus
 from seqdraft.training.distil import Distiller
 from seqdraft.training.kinds import count_steps
 from tests import drafters, tiny
-from tests.watching import RemoteEngine, WatchedEngine, engine_of, record_runs, spied, watched
+from tests.watching import RemoteEngine, StepClock, WatchedEngine, engine_of, record_runs, spied, watched
 
 TEXTS = tiny.sentences(12, seed=99)
 LIMIT = {"max_new_tokens": drafters.LIMIT}
@@ -175,7 +175,7 @@ def test_each_kind_drafts_for_beams(full, kind):
 def test_where_reading_waits_a_step_of_drafted_beams_is_one_launch(full, generator, kind, rules):
     options = {"num_beams": 3, "logprobs": True, "max_new_tokens": 14, **rules}
     plain = generator("t5").generate(TEXTS, drafter="none", **options)
-    with watched(full, RemoteEngine) as remote:
+    with watched(full, RemoteEngine, StepClock()) as remote:
         chains = remote.generate(TEXTS, "", kind, 3, 1, **options)
         assert engine_of(remote).launches == sum(result.steps for result in chains)
         trees = remote.generate(TEXTS, "", kind, batch_size=4, **options)
