@@ -41,7 +41,7 @@ class WatchedEngine(NativeEngine):
 class RemoteEngine(WatchedEngine):
     """As on a GPU, the host must wait for results and cannot reach the caches."""
 
-    targets, waits, most_steps = ("portable",), True, 16
+    targets, synchronises, most_steps = ("portable",), True, 16
 
     def view(self, tensor):
         return None

@@ -93,7 +93,7 @@ class Engine(ABC):
     gpu: int | None = None  # the CUDA device's index
     driver_version: str | None = None  # of the GPU's driver
     targets: tuple[Target, ...]  # the variants of a graph that the engine runs, best first
-    waits: bool  # reading a result synchronises with a device, so a step should read only once
+    synchronises: bool  # reading a result waits for a device, so a step should read only once
     small_head = 1 << 19  # up to this many weights, the full LM head is faster than the int8 shortlist
     # Whether attention sums keys in position order, so that its rounding does not depend on where a draft tree put the
     # keys in the cache.

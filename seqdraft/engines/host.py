@@ -40,7 +40,7 @@ class HostProgram(Protocol):
 
 class HostEngine(Engine):
     targets = ("cpu", "portable")
-    waits = False
+    synchronises = False
     encoder_tokens = 1024
 
     def __init__(self, bundle: Bundle, threads: int | None = None, name: str = "cpu") -> None:

@@ -15,7 +15,7 @@ def run_shapes(runner: ModelRunner, settings: Settings, batch_size: int) -> None
     widths = engine.buckets("block", batch.max_block + 1)[::-1]
     fixed = batch.bundle.manifest.architecture.source.fixed_length
     lengths = [batch.max_source] if fixed else engine.buckets("source", batch.max_source)[::-1]
-    counts, sized = runner.step_counts[:0:-1], not engine.waits
+    counts, sized = runner.step_counts[:0:-1], not engine.synchronises
     try:
         # Largest first, so that every buffer has its final address before a CUDA graph captures that address.
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):

@@ -37,7 +37,11 @@ class HttpProtocol(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._first_request = self.loop.call_later(FIRST_REQUEST_SECONDS, lambda: self.cycle or transport.close())
+        self._first_request = self.loop.call_later(FIRST_REQUEST_SECONDS, self._close_if_unused)
+
+    def _close_if_unused(self) -> None:
+        if self.cycle is None:
+            self.transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._first_request.cancel()

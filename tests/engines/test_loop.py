@@ -115,7 +115,7 @@ def test_fp16_stays_close_to_fp32(bundle, generator, on_gpu):
 @pytest.mark.parametrize("block_size", [6, 16], ids=["chain", "tree"])
 def test_ar_drafts_alike_however_many_steps_share_a_launch(with_drafters, block_size):
     class OneStep(RemoteEngine):
-        waits = False
+        synchronises = False
 
     def drafts(engine):
         made = []

@@ -13,7 +13,7 @@ from seqdraft.extras import install_command
 CUDA_MAJOR = 13  # of the libraries that the extras install
 
 # Loading and freeing synchronise the whole device, which is an error while any stream is being captured.
-ALONE = threading.RLock()
+CAPTURE_LOCK = threading.RLock()
 
 Transfer = tuple[int, int, int]  # the destination address, the source address and the bytes
 Sizes = tuple[tuple[int, ...], int, int]  # a launch's grid, threads per block, and bytes of shared memory
@@ -166,7 +166,7 @@ class Gpu:
         """Capture the work that `enqueues` put on the stream as a CUDA graph, without running the work."""
         # Relaxed mode allows allocation during the capture, by other threads or by a library whose arena has to grow.
         mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with ALONE:
+        with CAPTURE_LOCK:
             self._call("cuStreamBeginCapture", self._stream, mode)
             try:
                 for enqueue in enqueues:

@@ -12,7 +12,7 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, aligned
 from seqdraft.engines.base import Axis, Engine, Operation, Tensor
 from seqdraft.engines.gpu.captures import Captures, Program, Routine
-from seqdraft.engines.gpu.driver import ALONE, Gpu, Transfer
+from seqdraft.engines.gpu.driver import CAPTURE_LOCK, Gpu, Transfer
 from seqdraft.errors import SeqdraftError
 
 __all__ = ["GpuEngine", "Program", "power_of_two"]
@@ -23,7 +23,7 @@ UPLOAD_BYTES = 8 << 20  # the chunk size of an upload, since pinning a large sta
 class GpuEngine(Engine):
     """Everything goes on one stream of our own, and a repeated sequence of operations becomes one CUDA graph."""
 
-    waits = True
+    synchronises = True
     token_cost = 0.005
     encoder_tokens = 8192
 
@@ -53,7 +53,7 @@ class GpuEngine(Engine):
     def free(self, tensor: Tensor) -> None:
         self.frees += 1
         self.peak_memory()  # sampled here, since the libraries never release memory and usage falls only at a free
-        with self.driver, ALONE:
+        with self.driver, CAPTURE_LOCK:
             self.captures.forget_memory(range(tensor.address, tensor.address + self._sizes[tensor.address]))
             self.driver.free(tensor.address)
             self._unpin(self._mirrors.pop(tensor.address, None))
@@ -135,7 +135,7 @@ class GpuEngine(Engine):
             return
         self._closed = True
         # After a fault every call fails, and releasing the context is all that can be done.
-        with suppress(SeqdraftError), self.driver, ALONE:
+        with suppress(SeqdraftError), self.driver, CAPTURE_LOCK:
             self._release()
         with suppress(SeqdraftError):
             self.driver.close()

@@ -17,7 +17,7 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, Graphs
 from seqdraft.bundle.held import HeldFolder
 from seqdraft.engines.base import Tensor
-from seqdraft.engines.gpu.driver import ALONE, Gpu, out_of_memory
+from seqdraft.engines.gpu.driver import CAPTURE_LOCK, Gpu, out_of_memory
 from seqdraft.engines.gpu.engine import GpuEngine, Program
 from seqdraft.engines.ort.binding import BoundSession, element_type, mapped_weights
 from seqdraft.errors import SeqdraftError
@@ -127,7 +127,7 @@ class CudaProgram(Program):
             options.add_initializer(name, weight)
         ort.set_default_logger_severity(_ERROR)  # silences a warning that the provider is built in and not a plug-in
         try:
-            with ALONE:
+            with CAPTURE_LOCK:
                 memory = "cuda", self._gpu.index
                 session = BoundSession(self._graph, options, [(PROVIDER, settings)], memory, folder=self._folder)
         except SeqdraftError as error:

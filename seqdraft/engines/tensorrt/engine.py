@@ -16,7 +16,7 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, aligned
 from seqdraft.bundle.staging import staged_file
 from seqdraft.engines.base import Axis, Tensor
-from seqdraft.engines.gpu.driver import ALONE, out_of_memory
+from seqdraft.engines.gpu.driver import CAPTURE_LOCK, out_of_memory
 from seqdraft.engines.gpu.engine import GpuEngine, Program
 from seqdraft.engines.tensorrt import plans
 from seqdraft.engines.tensorrt.child_process import compile_plans
@@ -89,7 +89,7 @@ class TensorRTProgram(Program):
         self._owner, self._graph, self._plan, self._gpu = owner, graph, plan, owner.driver
         self._rtx = trt.__name__ == plans.RTX
         self._runtime = trt.Runtime(_logger(trt))
-        with ALONE:
+        with CAPTURE_LOCK:
             self._engine = engine = self._check(self._runtime.deserialize_cuda_engine(plan.path.read_bytes()), "load")
         self._config = engine.create_runtime_config()
         self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)

@@ -27,6 +27,8 @@ class ScriptDrafter(BaseDrafter):
         return [self._copy(row, block_size) for row in rows]
 
     def _copy(self, row: RowState, block_size: int) -> Draft:
+        """Align the output's text tokens with the script's, and draft the script from there on, timestamps included."""
+        # Ids below `text` are text, ids from `first` on are timestamps, and the ids between are special tokens.
         text, first = self._times.text, self._times.first
         if self not in row.state:
             places = [place for place, token in enumerate(row.guide) if token < text]
@@ -38,6 +40,8 @@ class ScriptDrafter(BaseDrafter):
         following, _, matched = alignment.follow(said := self._spoken(written))
         place = min(following, len(places) - 1)
         tokens = row.guide[places[place] + 1 :]
+        # `first - 1` is <|notimestamps|>. With timestamps, a segment must open with one before any text, and no
+        # timestamp may be earlier than the last. So between segments, draft exactly one opening timestamp.
         if prompt[begin] != first - 1 and (not written or written[-1] >= first):
             known = len(tokens) - len(rest := row.guide[places[place + 1] :] if place + 1 < len(places) else ())
             opening = tokens[known - 1] if known else first

@@ -171,9 +171,10 @@ class TrainedDrafter(BaseDrafter):
 
         -> the tokens and their probabilities, by slot
         """
-        # A further token costs a step of the drafter and a node in the verifier's block.
+        # A further token costs a step of the drafter and a node in the verifier's block. So the probability that a
+        # draft must keep to go on is a base for the step, plus a multiple of the node's cost.
         enough = -1.0 if rows[0].fixed_block else min(0.75, 0.3 + 2.5 * self.verifier.latency.slope(self.batch.size))
-        stride, chances = STEPS_PER_SYNC if self.batch.engine.waits else 1, [1.0] * len(rows)
+        stride, chances = STEPS_PER_SYNC if self.batch.engine.synchronises else 1, [1.0] * len(rows)
         drafted: list[list[int]] = [[]] * self.batch.size
         confidence: list[list[float]] = [[]] * self.batch.size
         for first in range(0, shape.steps, stride):
@@ -201,7 +202,9 @@ class OnePassDrafter(TrainedDrafter):
 
     def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> TreeShape:
         count = max(1, min(block_size, self.reach))
-        if not rows[0].fixed_block:  # where verifying is costly, the far positions would go unused
+        # Where verifying is costly, the far positions would go unused. The useful length is taken to fall as the square
+        # root of a node's cost.
+        if not rows[0].fixed_block:
             count = min(count, max(2, round(1.25 / self.verifier.latency.slope(self.batch.size) ** 0.5)))
         return _one_pass(count)
 

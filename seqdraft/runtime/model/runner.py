@@ -80,7 +80,7 @@ class ModelRunner:
 
     def can_defer(self, searches: Sequence[Runnable]) -> bool:
         """Whether a drafter should leave its work for these searches to the verifier's launch."""
-        return self.batch.engine.waits and all(search.takes_unchecked_tokens() for search in searches)
+        return self.batch.engine.synchronises and all(search.takes_unchecked_tokens() for search in searches)
 
     def forward(
         self, blocks: Sequence[Block], deferred: Sequence[DeferredDraft] = (), steps: int = 1

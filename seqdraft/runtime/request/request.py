@@ -58,7 +58,7 @@ class Request(ABC):
             None if seconds is None else time.monotonic() + seconds,  # opening a drafter is not counted
             callbacks or None,
             engine.limit("edits"),
-            engine.waits,
+            engine.synchronises,
         )
         self.batch_size, self.batch_tokens = (
             whole_number(name, options.get(name)) for name in ("batch_size", "batch_tokens")

@@ -21,7 +21,7 @@ from seqdraft.runtime.search.sampling import noise_key
 from seqdraft.runtime.session import Session
 from seqdraft.runtime.settings.groups import Settings
 from seqdraft.runtime.settings.options import NO_DECODING, READING, as_tuple, resolve
-from seqdraft.runtime.text.unknown_letters import Lacking
+from seqdraft.runtime.text.unknown_letters import UnknownLetters
 
 # The most logits in one forward pass, unless `batch_size` asks for more. Long blocks therefore run in smaller batches.
 MOST_LOGITS = 1 << 25
@@ -31,11 +31,11 @@ class Input(NamedTuple):
     text: str | None  # None where token ids were given
     source: Tokenised
     searches: list[Search]  # none for a blank text
-    lacking: Sequence[Lacking] = ()  # the source's letters that the vocabulary lacks
-    lacking_in_prefix: Sequence[Lacking] = ()  # the same for `target_prefix`
+    lacking: Sequence[UnknownLetters] = ()  # the source's letters that the vocabulary lacks
+    lacking_in_prefix: Sequence[UnknownLetters] = ()  # the same for `target_prefix`
 
     @property
-    def restorable(self) -> list[Lacking]:
+    def restorable(self) -> list[UnknownLetters]:
         return [*self.lacking, *self.lacking_in_prefix]
 
 
@@ -128,7 +128,7 @@ class TextRequest(Request):
             results.append(replace(ranked[0], hypotheses=tuple(ranked)) if count > 1 else ranked[0])
         return results
 
-    def _lacking(self, item: Item | None, ids: Ids, *, target: bool) -> list[Lacking]:
+    def _lacking(self, item: Item | None, ids: Ids, *, target: bool) -> list[UnknownLetters]:
         if not isinstance(item, str) or not (count := self.text.count_unknown(ids, target=target)):
             return []
         return self.text.lacking(item, len(ids), target=target)[:count]  # `truncate` may have cut off the later words

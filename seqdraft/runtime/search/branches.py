@@ -131,7 +131,7 @@ class Branches:
 
     def make_room(self, batch: Batch, live: Sequence[Node], first: Node) -> None:
         """Compact the cache once dead branches have piled up. If the live branches do not fit, keep only `first`'s."""
-        interval = COMPACT_UNMOVABLE if batch.engine.waits else COMPACT_EVERY
+        interval = COMPACT_UNMOVABLE if batch.engine.synchronises else COMPACT_EVERY
         if len(self._nodes) > min(self._cleared + interval, batch.last_start):
             self._keep(batch, live, live)
         if len(self._nodes) > batch.last_start:

@@ -23,7 +23,7 @@ from seqdraft.runtime.text.other_tokenizers import (
     TokenTable,
     TransformersTokenizer,
 )
-from seqdraft.runtime.text.unknown_letters import Lacking, UnknownTokens, contexts, matches
+from seqdraft.runtime.text.unknown_letters import UnknownLetters, UnknownTokens, contexts, matches
 
 # transformers' clean_up_tokenization_spaces, in its order.
 TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -142,12 +142,12 @@ class Text:
         """How many ids stand for no text: the unknown token, and any that lie past the tokenizer's vocabulary."""
         return (self._unknown_target if target else self._unknown_source).count(ids)
 
-    def lacking(self, text: str, most_words: int, *, target: bool = False) -> list[Lacking]:
+    def lacking(self, text: str, most_words: int, *, target: bool = False) -> list[UnknownLetters]:
         """The letters of a text's first words that become unknown tokens."""
         unknown = self._unknown_target if target else self._unknown_source
         return unknown.lacking(text, lambda word: self.encode(word, len(word), target=target)[0], most_words)
 
-    def restored(self, ids: Sequence[int], lacking: Sequence[Lacking]) -> tuple[str, list[int]]:
+    def restored(self, ids: Sequence[int], lacking: Sequence[UnknownLetters]) -> tuple[str, list[int]]:
         """An output's text with `lacking` letters for its unknown tokens, and the index of each that was used."""
         text, used = self._restored(ids, lacking, finished=True)
         return self._tidy(text), used
@@ -162,7 +162,7 @@ class Text:
         """The text with its special tokens and without cleaning up spaces, for matching stop strings."""
         return str(self._target.decode(list(ids), skip_special_tokens=False))
 
-    def settled(self, ids: Sequence[int], lacking: Sequence[Lacking] = ()) -> str:
+    def settled(self, ids: Sequence[int], lacking: Sequence[UnknownLetters] = ()) -> str:
         """The start of an unfinished output's text that no later token can change."""
         text = self._restored(ids, lacking, finished=False)[0].rstrip("\N{REPLACEMENT CHARACTER}").rstrip()
         # This tokenizer may join tokens or clean up spaces in any way, so the last two words are held back.
@@ -178,7 +178,9 @@ class Text:
         own, whole, word = (self.encode(text, len(text))[0] for text in (prefix.rstrip(), prefix + "The", "The"))
         return own if prefix[-1].isspace() and whole == own + word else None
 
-    def _restored(self, ids: Sequence[int], lacking: Sequence[Lacking], *, finished: bool) -> tuple[str, list[int]]:
+    def _restored(
+        self, ids: Sequence[int], lacking: Sequence[UnknownLetters], *, finished: bool
+    ) -> tuple[str, list[int]]:
         places = self._unknown_target.places(ids) if lacking else []
         texts = self._unknown_target.split(ids, places) if places else []
         if len(texts) != len(places) + 1:

@@ -27,7 +27,7 @@ class Context(NamedTuple):
     after: str
 
 
-class Lacking(NamedTuple):
+class UnknownLetters(NamedTuple):
     """The letters that one unknown token of a source stands for."""
 
     letters: str
@@ -68,15 +68,15 @@ class UnknownTokens:
                 start = offset + length
         return [*texts, one[start:]]
 
-    def lacking(self, text: str, encode: Callable[[str], Sequence[int]], most_words: int) -> list[Lacking]:
+    def lacking(self, text: str, encode: Callable[[str], Sequence[int]], most_words: int) -> list[UnknownLetters]:
         """What the unknown tokens of a text stand for, in order."""
-        found: list[Lacking] = []
+        found: list[UnknownLetters] = []
         for word in islice(re.finditer(r"\S{1,4096}", text), most_words):
             if places := self.places(ids := encode(word[0])):
                 known = self.split(ids, places)
                 # A tokenizer may normalise what it reads, and then the known parts are not spelt as in the text.
                 letters = _between(word[0], known) or _between(normalize("NFKC", word[0]), known)
-                found += map(Lacking, letters, contexts(known))
+                found += map(UnknownLetters, letters, contexts(known))
         return found
 
     @cached_property
@@ -97,7 +97,7 @@ def contexts(texts: Sequence[str]) -> Iterator[Context]:
         yield Context(_letters(before[-CONTEXT:][::-1]), _letters(after[:CONTEXT]))
 
 
-def matches(written: Sequence[Context], source: Sequence[Lacking]) -> list[int | None]:
+def matches(written: Sequence[Context], source: Sequence[UnknownLetters]) -> list[int | None]:
     """For each unknown token of an output, the index of the source's unknown token that it copies, if any.
 
     No choice depends on a later one, so a stream can make the choices as it goes.

@@ -55,7 +55,7 @@ def test_a_passing_trouble_is_probed_again(ask, monkeypatch):
     assert ask("os.kill(os.getpid(), 9)")[1] == 2
     assert "the graphs of cuda-portable crashed" in ask("print('cuda-portable', flush=True); os.abort()")[0]
     with monkeypatch.context() as patch:
-        patch.setattr(verdict, "PATIENCE", 0.2)
+        patch.setattr(verdict, "TIMEOUT_SECONDS", 0.2)
         assert "did not end" in ask("import time; time.sleep(60)")[0]
     assert ask(PASS)[0] is None
 

@@ -21,7 +21,7 @@ from seqdraft.engines.fused.cuda.layout import Fragments, in_fragment_order, pad
 from seqdraft.engines.fused.cuda.tiling import MOST_SHARED, Tile, Tiling
 from seqdraft.engines.fused.network import NetworkSpec
 from seqdraft.engines.fused.plan import has_plan, plan
-from seqdraft.engines.gpu.driver import ALONE
+from seqdraft.engines.gpu.driver import CAPTURE_LOCK
 from seqdraft.engines.gpu.engine import GpuEngine, Program, power_of_two
 from seqdraft.engines.ort.cuda import CudaProvider
 from seqdraft.errors import SeqdraftError
@@ -104,7 +104,7 @@ class FusedEngine(GpuEngine):
             return self._onnx.open(graph)
         missing = [name for name in kernel_names(coverage.head_dims(network)) if name not in self.functions]
         made = compiler.compiled(missing, self._bundle.manifest.precision, self.driver.capability)
-        with ALONE:
+        with CAPTURE_LOCK:
             for name, (symbol, code) in zip(missing, made, strict=True):
                 self._modules.append(self.driver.load_module(code))
                 self.functions[name] = self.driver.function(self._modules[-1], symbol, MOST_SHARED)

@@ -24,7 +24,7 @@ log = logging.getLogger("seqdraft")
 PROBE = (sys.executable, "-P", "-m", "seqdraft.engines.fused.cuda.probe")
 # The graphs of `cuda-onnx` can be wrong too. If they fail or disagree with the kernels, the plainer graphs decide.
 REFERENCES = "cuda-onnx", "cuda-portable"
-PATIENCE = 300  # the probe's timeout in seconds, since a kernel can hang
+TIMEOUT_SECONDS = 300  # of the probe, since a kernel can hang
 SKIP = "SEQDRAFT_SKIP_PROBE"  # skips the probe, as under a mock driver that computes nothing
 
 
@@ -71,9 +71,13 @@ def _probed(command: list[str], crash: str | None = None) -> ProbeVerdict:
     command = [*command, crash] if crash else command
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # this seqdraft, however it was found
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE, env=environment)
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS, env=environment
+        )
     except subprocess.TimeoutExpired:
-        return ProbeVerdict(f"their probe did not end within {PATIENCE} s", lasting=False)  # the card may be busy
+        return ProbeVerdict(
+            f"their probe did not end within {TIMEOUT_SECONDS} s", lasting=False
+        )  # the card may be busy
     except OSError as error:
         return ProbeVerdict(f"their probe could not start: {error}", lasting=False)
     last, said = (each.strip().rpartition(b"\n")[2].decode(errors="replace") for each in (done.stdout, done.stderr))

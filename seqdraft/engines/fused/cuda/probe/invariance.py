@@ -24,7 +24,7 @@ def replays(engine: FusedEngine, case: Case, first: Arrays) -> Iterator[str]:
     with closing(DeviceCase(engine, case)) as placed:
         run = engine.prepare([placed.run])
         for _ in range(MANY_RUNS if case.trial == PLAIN_STEP else FEW_RUNS):
-            placed.spoil()
+            placed.poison()
             engine.poison_workspace()
             run()
             if name := first_changed(first, placed.results()):
@@ -78,7 +78,7 @@ def several_steps(engine: FusedEngine, case: Case) -> Iterator[str]:
         run = engine.prepare(operations)
         for _ in range(MANY_RUNS // 2):
             for step in steps:
-                step.spoil()
+                step.poison()
             engine.poison(copied)
             engine.poison_workspace()
             run()

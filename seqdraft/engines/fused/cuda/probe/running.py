@@ -28,7 +28,7 @@ class DeviceCase:
         for name in self._own.keys() & case.inputs.keys():
             engine.upload(self._own[name], case.inputs[name])
 
-    def spoil(self) -> None:
+    def poison(self) -> None:
         """Reset the caches and poison the outputs, so that a run that skips work or reads too early is detected."""
         for name, tensor in self._own.items():
             if name in self.caches:
@@ -48,7 +48,7 @@ class DeviceCase:
 
 def run_once(engine: GpuEngine, case: Case) -> Arrays:
     with closing(DeviceCase(engine, case)) as placed:
-        placed.spoil()
+        placed.poison()
         engine.prepare([placed.run])()
         return placed.results()
 
