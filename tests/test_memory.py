@@ -49,4 +49,5 @@ def test_a_real_model_stays_within_its_bound_and_closing_frees_it(tmp_path):
     weights = (bundle / "weights.safetensors").stat().st_size / 1e6
     running, closed = measure(bundle, 1, 4, 24)
     assert max(running) < 1.5 * weights + 300
-    assert closed[0] < max(running) - 0.8 * weights
+    # Most of this model's matrices lose nothing in 16 bits and are held so, and its embedding stays in the file.
+    assert closed[0] < max(running) - 0.6 * weights

@@ -39,7 +39,10 @@ def test_a_program_ends_quietly_while_daemon_threads_and_an_exit_handler_generat
     assert (done.returncode, done.stdout, done.stderr) == (7, "3\n", "")
 
 
-def test_ctrl_c_cancels_the_encoder_and_leaves_the_generator_usable(checkpoint, tmp_path, greedy):
+def test_ctrl_c_cancels_the_encoder_and_leaves_the_generator_usable(checkpoint, tmp_path, greedy, request):
+    # A test runner in the background passes on an ignored SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with Generator(export_bundle(checkpoint("t5"), tmp_path, max_source=256), "cpu", threads=1) as generator:
         session, cancelled, statuses = session_of(generator), threading.Event(), []
         program = session.engine.program(session.batch.encoder.graph)
