@@ -23,7 +23,7 @@ from seqdraft.speech.recording import RATE
 TRANSLATE = "translate English to German: "
 
 
-class Workload(NamedTuple):
+class BenchmarkWorkload(NamedTuple):
     model: str
     prefix: str
     file: str
@@ -33,12 +33,12 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "edit": Workload(
+    "edit": BenchmarkWorkload(
         "google/flan-t5-base", "Rewrite this sentence in correct English: ", "edit/jfleg-dev.src.txt", 100, 100, 4
     ),
-    "news": Workload("google-t5/t5-small", TRANSLATE, "translate/news-dev.en.txt", 100, 100, 8),
-    "summary": Workload("facebook/bart-large-cnn", "", "summarize/cnndm-dev.txt", 10, 32, 1),
-    "captions": Workload("google-t5/t5-small", TRANSLATE, "translate/captions-dev.en.txt", 100, 100, 8),
+    "news": BenchmarkWorkload("google-t5/t5-small", TRANSLATE, "translate/news-dev.en.txt", 100, 100, 8),
+    "summary": BenchmarkWorkload("facebook/bart-large-cnn", "", "summarize/cnndm-dev.txt", 10, 32, 1),
+    "captions": BenchmarkWorkload("google-t5/t5-small", TRANSLATE, "translate/captions-dev.en.txt", 100, 100, 8),
 }
 SPEECH = ("clips", "lecture", "batched")
 SETTINGS = {"fp32, batch 1": ("fp32", 1), "int8, batch 1": ("int8", 1), "int8, batch 32": ("int8", 32)}

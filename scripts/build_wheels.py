@@ -13,21 +13,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class System(NamedTuple):
+class Platform(NamedTuple):
     target: str  # Zig's name for it
     tag: str
     magic: bytes  # with which its shared libraries start
 
 
 SYSTEMS = {
-    "linux-x86_64": System("x86_64-linux-gnu.2.17", "manylinux_2_17_x86_64", b"\x7fELF"),
-    "linux-aarch64": System("aarch64-linux-gnu.2.17", "manylinux_2_17_aarch64", b"\x7fELF"),
-    "windows-x86_64": System("x86_64-windows-gnu", "win_amd64", b"MZ"),
-    "macos-arm64": System("aarch64-macos.13.0", "macosx_13_0_arm64", b"\xcf\xfa\xed\xfe"),
+    "linux-x86_64": Platform("x86_64-linux-gnu.2.17", "manylinux_2_17_x86_64", b"\x7fELF"),
+    "linux-aarch64": Platform("aarch64-linux-gnu.2.17", "manylinux_2_17_aarch64", b"\x7fELF"),
+    "windows-x86_64": Platform("x86_64-windows-gnu", "win_amd64", b"MZ"),
+    "macos-arm64": Platform("aarch64-macos.13.0", "macosx_13_0_arm64", b"\xcf\xfa\xed\xfe"),
 }
 
 
-def build(system: System, output: Path) -> Path:
+def build(system: Platform, output: Path) -> Path:
     command = ["uv", "build", "--quiet", "--wheel", "--out-dir", str(output), str(Path(__file__).parents[1])]
     subprocess.run(command, env=os.environ | {"SEQDRAFT_WHEEL_FOR": f"{system.target} {system.tag}"}, check=True)
     wheel = max(output.glob(f"seqdraft-*-{system.tag}.whl"), key=os.path.getmtime)

@@ -35,7 +35,7 @@ DATA_WORKER = "ray::MapWorker"
 Answer = str | int  # the text, or the status of an error; 0 where the connection broke
 
 
-class Server:
+class ServerProcess:
     """`seqdraft serve` in a child process."""
 
     def __init__(self, process: psutil.Popen, port: int, log: Path) -> None:
@@ -52,14 +52,14 @@ class Server:
 
 
 @contextmanager
-def started(*arguments: str | Path) -> Iterator[Server]:
+def started(*arguments: str | Path) -> Iterator[ServerProcess]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "seqdraft", "serve", "--port", str(port), *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
         heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it as ignored
         process = psutil.Popen(command, stdout=output, stderr=output, start_new_session=True, preexec_fn=heed)
-        server = Server(process, port, log)
+        server = ServerProcess(process, port, log)
         try:
             with suppress(TimeoutError):
                 wait_until(lambda: "Serving " in log.read_text() or server.process.poll() is not None)
@@ -146,7 +146,7 @@ def load(
     return [answers[index] for index in range(len(texts))]
 
 
-def load_with_kill(server: Server, texts: Sequence[str], clients: int, key: str = "") -> list[Answer]:
+def load_with_kill(server: ServerProcess, texts: Sequence[str], clients: int, key: str = "") -> list[Answer]:
     """Kill a replica a quarter of the way through, and wait for the one that replaces it."""
     replicas = replicas_of(server.process)
     answers = load(server.url, texts, clients, lambda at: replicas[0].kill() if at == len(texts) // 4 else None, key)

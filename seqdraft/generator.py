@@ -335,10 +335,10 @@ def _release(sessions: Sessions, smaller: dict[str, Bundle]) -> None:
 
 # For the package's own commands, server, training and tests. These are not part of the public interface.
 def openers(device: str, threads: int | None) -> Openers:
-    def beside(other: Bundle, engine: Engine) -> Engine:
+    def engine_on_same_device(other: Bundle, engine: Engine) -> Engine:
         return open_engine(other, engine.device, threads)
 
-    return Openers(partial(open_engine, device=device, threads=threads), beside, in_half_precision)
+    return Openers(partial(open_engine, device=device, threads=threads), engine_on_same_device, in_half_precision)
 
 
 def generator_on(session: Session) -> Generator:

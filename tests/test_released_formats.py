@@ -56,7 +56,6 @@ def test_it_opens_with_todays_graphs_and_is_left_as_it_was(fixture, tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", "cpu-onnx"])
 def test_a_released_whisper_opens_with_its_twin(device):
-    """The graph of its twin reads int8 caches, which later graphs do not."""
     options = {"timestamps": False, "min_new_tokens": 12, "max_new_tokens": 12, "block_size": 4, **whispers.PLAIN}
     with Generator(RELEASE.parent / "speech-format-3", device, threads=1) as generator:
         result = generator.transcribe(whispers.sound(1.9, 0), "en", drafter="twin", **options)

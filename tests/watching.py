@@ -51,7 +51,7 @@ class RemoteEngine(WatchedEngine):
 
 
 def watched(path, engine=WatchedEngine, clock=time.perf_counter, max_cache_bytes=None):
-    on_engine = openers("cpu", 1)._replace(engine=engine, beside=lambda other, _: engine(other))
+    on_engine = openers("cpu", 1)._replace(engine=engine, engine_on_same_device=lambda other, _: engine(other))
     return generator_on(Session(open_bundle(path), on_engine, max_cache_bytes, clock))
 
 

@@ -22,7 +22,7 @@ from seqdraft.export.readers.lora import open_checkpoint
 Rows = list[tuple[str, ...]]  # each a source and its references
 
 
-class Task(NamedTuple):
+class EditingTask(NamedTuple):
     files: str
     prefix: str
     epochs: int
@@ -31,8 +31,8 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "correction": Task("edit/jfleg-dev", "Fix grammar: ", 2, gleu),
-    "simplification": Task("simplify/asset-valid", "Simplify: ", 1, sari),
+    "correction": EditingTask("edit/jfleg-dev", "Fix grammar: ", 2, gleu),
+    "simplification": EditingTask("simplify/asset-valid", "Simplify: ", 1, sari),
 }
 PARTS = ("src", "ref0", "ref1", "ref2", "ref3")
 BANDS = {"Unchanged": 0, "Up to 10%": 0.1, "10% to 25%": 0.25, "25% to 50%": 0.5, "Over 50%": 1}
@@ -47,7 +47,7 @@ def split(rows: Rows, held_out: int, seed: int) -> tuple[Rows, Rows]:
     return rows[held_out:], rows[:held_out]
 
 
-def train(name: str, task: Task, rows: Rows, arguments: argparse.Namespace) -> Path:
+def train(name: str, task: EditingTask, rows: Rows, arguments: argparse.Namespace) -> Path:
     """-> the fine-tuned checkpoint's folder"""
     # A reference that only repeats its source would teach the model to leave sentences alone.
     texts = [[task.prefix + source, *(text for text in wanted if text not in ("", source))] for source, *wanted in rows]
@@ -70,7 +70,7 @@ def train(name: str, task: Task, rows: Rows, arguments: argparse.Namespace) -> P
     return checkpoint
 
 
-def measure(name: str, task: Task, checkpoint: Path, rows: Rows, arguments: argparse.Namespace) -> None:
+def measure(name: str, task: EditingTask, checkpoint: Path, rows: Rows, arguments: argparse.Namespace) -> None:
     sources, work = [row[0] for row in rows], arguments.work
     options = {"prefix": task.prefix, "max_new_tokens": arguments.max_new_tokens}
 
@@ -94,7 +94,7 @@ def measure(name: str, task: Task, checkpoint: Path, rows: Rows, arguments: argp
     print_bands(report, [edited_share(source, out["text"]) for source, out in zip(sources, outputs, strict=True)])
 
 
-def print_quality(task: Task, rows: Rows, writers: dict[str, list[str]]) -> None:
+def print_quality(task: EditingTask, rows: Rows, writers: dict[str, list[str]]) -> None:
     lines = []
     for writer, texts in writers.items():
         shares = [edited_share(row[0], text) for row, text in zip(rows, texts, strict=True)]
@@ -119,7 +119,7 @@ def print_bands(report: common.Report, shares: Sequence[float]) -> None:
     common.table(["Words edited", "Sentences", *common.SPEED[1:4]], lines)
 
 
-def main(argv: Sequence[str] | None = None, tasks: Mapping[str, Task] = TASKS) -> None:
+def main(argv: Sequence[str] | None = None, tasks: Mapping[str, EditingTask] = TASKS) -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--model", default="google/flan-t5-small", help="the checkpoint to fine-tune")
     parser.add_argument("--only", action="append", choices=tasks)

@@ -17,12 +17,12 @@ SAVE_EVERY = 50  # updates
 IGNORED = -100
 
 
-class Example(NamedTuple):
+class FinetuningExample(NamedTuple):
     source: torch.Tensor  # [source length]
     targets: list[torch.Tensor]  # each [target length]
 
 
-def batches(examples: Sequence[Example], epochs: int, seed: int) -> list[list[Example]]:
+def batches(examples: Sequence[FinetuningExample], epochs: int, seed: int) -> list[list[FinetuningExample]]:
     """Every update's examples. Lengths are alike within a batch, so little is padding."""
     chance, found = random.Random(seed), []
     for _ in range(epochs):
@@ -32,7 +32,7 @@ def batches(examples: Sequence[Example], epochs: int, seed: int) -> list[list[Ex
     return found
 
 
-def loss(model: Any, batch: Sequence[Example], vocabulary: torch.Tensor) -> torch.Tensor:
+def loss(model: Any, batch: Sequence[FinetuningExample], vocabulary: torch.Tensor) -> torch.Tensor:
     """`vocabulary` has the token of each row of the head, in order. A source is encoded once for all its targets."""
     sources = pad_sequence([example.source for example in batch], batch_first=True, padding_value=IGNORED)
     targets = pad_sequence([t for example in batch for t in example.targets], batch_first=True, padding_value=IGNORED)
@@ -67,7 +67,7 @@ def fine_tune(
     # Left without dropout: it is slow on a CPU, and would be the only randomness in an update.
     model = AutoModelForSeq2SeqLM.from_pretrained(base, dtype=torch.float32).eval()
     ids = [list(map(torch.tensor, tokenizer(list(row), truncation=True, max_length=128).input_ids)) for row in texts]
-    updates = batches([Example(source, targets) for source, *targets in ids], epochs, seed)
+    updates = batches([FinetuningExample(source, targets) for source, *targets in ids], epochs, seed)
 
     # The embeddings and the head stay frozen, and the loss sees only the tokens that occur in the data.
     head, vocabulary = model.lm_head, torch.cat([text for row in ids for text in row]).unique()

@@ -32,7 +32,7 @@ class Repeat:
 
 
 @dataclass
-class System:
+class PixelSystem:
     model: str
     drafter: str  # none, blockwise or repeat
     block_size: int = 0
@@ -52,14 +52,14 @@ class System:
 
 def measure(
     bundles: Mapping[str, Path], squares: np.ndarray, block_sizes: Sequence[int], rounds: int, threads: int
-) -> list[System]:
+) -> list[PixelSystem]:
     """One tile at a time. The systems take turns at each, and a tile's time is the least of its rounds."""
     systems, sources = [], sources_of(squares)
     for model in bundles:
-        systems.append(System(model, "none"))
+        systems.append(PixelSystem(model, "none"))
         for distance in (0, DISTANCE):
-            systems += [System(model, "blockwise", size, distance) for size in block_sizes]
-            systems.append(System(model, "repeat", block_sizes[-1], distance))
+            systems += [PixelSystem(model, "blockwise", size, distance) for size in block_sizes]
+            systems.append(PixelSystem(model, "repeat", block_sizes[-1], distance))
     timed = [system for system in systems if system.drafter != "repeat"]
     with ExitStack() as stack:
         generators = {name: stack.enter_context(Generator(bundles[name], "cpu", threads=threads)) for name in bundles}
@@ -79,7 +79,7 @@ def measure(
     return systems
 
 
-def print_tables(systems: Sequence[System], squares: np.ndarray) -> None:
+def print_tables(systems: Sequence[PixelSystem], squares: np.ndarray) -> None:
     truth = inner(squares)
     greedy = {system.model: system for system in systems if system.drafter == "none"}
     upscaled = {name: resampled(squares, method) for name, method in RESAMPLINGS.items()}
@@ -95,7 +95,7 @@ def print_tables(systems: Sequence[System], squares: np.ndarray) -> None:
         [quality(name, pixels) for name, pixels in ({"original": truth} | upscaled).items()],
     )
 
-    def decoding(system: System) -> tuple[object, ...]:
+    def decoding(system: PixelSystem) -> tuple[object, ...]:
         pixels, base = system.pixels(squares), greedy[system.model]
         return (
             system.model,
@@ -116,7 +116,7 @@ def print_tables(systems: Sequence[System], squares: np.ndarray) -> None:
             common.log.warning("The %s model does not beat nearest neighbour, so its speed means little.", model)
 
 
-def draw(systems: Sequence[System], squares: np.ndarray, path: Path) -> None:
+def draw(systems: Sequence[PixelSystem], squares: np.ndarray, path: Path) -> None:
     """A row for each square. The relaxed columns are at the largest block size."""
     columns = {name: resampled(squares, method) for name, method in RESAMPLINGS.items()}
     for system in systems:

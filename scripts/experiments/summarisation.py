@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import common
 
-Rules = Sequence[tuple[int, float]]  # beta and tau
+AcceptanceRules = Sequence[tuple[int, float]]  # beta and tau
 
 
-class Model(NamedTuple):
+class Summariser(NamedTuple):
     checkpoint: str
     prefix: str
     articles: int
@@ -23,15 +23,17 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "t5-small": Model("google-t5/t5-small", "summarize: ", 20),
-    "bart-large-cnn": Model("facebook/bart-large-cnn", "", 8),
+    "t5-small": Summariser("google-t5/t5-small", "summarize: ", 20),
+    "bart-large-cnn": Summariser("facebook/bart-large-cnn", "", 8),
 }
 # Only copied drafts are relaxed: the twin's are nearly always the model's own choice already.
 RULES = [(3, 1), (5, 3), (10, 5)]
 BLOCK = 8
 
 
-def measure(name: str, model: Model, rules: Rules, articles: Sequence[str], arguments: argparse.Namespace) -> None:
+def measure(
+    name: str, model: Summariser, rules: AcceptanceRules, articles: Sequence[str], arguments: argparse.Namespace
+) -> None:
     relaxed = [
         common.variant(drafter="input", block_size=BLOCK, accept_top=beta, accept_tolerance=tau) for beta, tau in rules
     ]
@@ -59,7 +61,9 @@ def measure(name: str, model: Model, rules: Rules, articles: Sequence[str], argu
     common.table(["System", *common.SPEED, "Tokens", *report["systems"][0]["quality"]], rows)
 
 
-def main(argv: Sequence[str] | None = None, models: Mapping[str, Model] = MODELS, rules: Rules = RULES) -> None:
+def main(
+    argv: Sequence[str] | None = None, models: Mapping[str, Summariser] = MODELS, rules: AcceptanceRules = RULES
+) -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--only", action="append", choices=models)
     defaults = " and ".join(f"{model.articles} for {name}" for name, model in models.items())

@@ -281,8 +281,13 @@ int cuModuleLoadData(void **module, const char *code) {
 }
 int cuModuleUnload(void *module) { free(module); return 0; }
 int cuModuleGetFunction(const char **function, void *module, const char *name) { *function = strdup(name); return 0; }
-typedef struct { unsigned grid[3], block[3], shared; void *stream; const int *attributes; unsigned attribute_count; } Launch;
-int cuLaunchKernelEx(const Launch *config, const char *function, void **arguments) {
+typedef struct {
+    unsigned grid[3], block[3], shared;
+    void *stream;
+    const int *attributes;
+    unsigned attribute_count;
+} LaunchConfig;
+int cuLaunchKernelEx(const LaunchConfig *config, const char *function, void **arguments) {
     if (!config->grid[0] || !config->grid[1] || !config->grid[2] || config->grid[1] > 65535 || config->grid[2] > 65535 ||
         config->block[0] > 1024 || config->shared > (unsigned)attribute(97) || !config->stream || !arguments[0])
         return fault("a launch that no card takes");

@@ -11,7 +11,7 @@ import numpy as np
 
 from seqdraft.bundle.manifest import Architecture, GraphRecord, Target, numpy_type
 
-GRAPH_VERSION = 6  # a bundle with graphs of any other version has them written again
+GRAPH_VERSION = 7  # a bundle with graphs of any other version has them written again
 
 CPU_WEIGHTS = "cpu.safetensors"  # the quantised copies that the CPU's graphs read
 

@@ -64,7 +64,7 @@ def twin_layout(architecture: Architecture, tensors: TensorFile) -> dict[str, Ex
     for name, tensor in tensors.items():
         if name.startswith("decoder.") and name.endswith(LINEAR) and ".cross.kv." not in name:
             layout |= _int8(layer := name.removesuffix(".weight"), *tensor.shape)
-            layout[f"{layer}.balance"] = Expected(tensor.shape[1:], optional=True)
+            layout[f"{layer}.input_smoothing"] = Expected(tensor.shape[1:], optional=True)
     return layout
 
 

@@ -23,7 +23,7 @@ from seqdraft.bundle.manifest import Architecture, Manifest, Target, float_type
 
 FLOAT, INT, INT32, INT8, BOOL = map(np.dtype, (np.float32, np.int64, np.int32, np.int8, np.bool_))
 DECODER_ROLES = ("verify", "body", "twin")
-ROLES = ("encoder", *DECODER_ROLES, "head", "shortlist", "rules", "choice", "scores", "splice")
+ROLES = ("encoder", *DECODER_ROLES, "head", "shortlist", "processed_argmax", "choice", "scores", "splice")
 
 Types = dict[str, TensorType]
 Dims = tuple[int | str, ...]
@@ -70,9 +70,11 @@ def drafter_tensors(manifest: Manifest, config: DrafterConfig) -> Types:
     """The tensors of a trained drafter's `draft` role on a CPU. `nodes` counts the verifier's states."""
     model, kind = manifest.architecture, config.kind
     tensors = _each(TOKENS if config.attention_layers else ("batch", 1), tokens=INT, positions=INT)
-    tensors |= _each(("batch",), source_lengths=INT, starts=INT, stated=INT, state_places=INT)
-    tensors |= _each((*TOKENS, "keys"), distances=INT32) | _each(("nodes", model.width), states=FLOAT)
-    tensors |= _each(("batch", "picks"), picks=INT) | _each(("batch", "picks", ALTERNATIVES), ids=INT, confidence=FLOAT)
+    tensors |= _each(("batch",), source_lengths=INT, starts=INT, first_state_node=INT, state_places=INT)
+    tensors |= _each((*TOKENS, "keys"), attention_mask=INT32) | _each(("nodes", model.width), states=FLOAT)
+    tensors |= _each(("batch", "predictions"), logits_indices=INT) | _each(
+        ("batch", "predictions", ALTERNATIVES), ids=INT, confidence=FLOAT
+    )
     tensors[f"{kind}.pointer"] = TensorType(FLOAT, ("batch", 1, "source", config.width))
     tensors[f"{kind}.source"] = TensorType(INT, ("batch", 1, "source", 1))
     own = msgspec.structs.replace(manifest, architecture=config.architecture(model))
@@ -92,7 +94,7 @@ def _decoder(manifest: Manifest, role: str, target: Target, kernels: bool) -> Si
     if kernels:
         inputs |= _each(("batch", "keys"), parents=INT32)
     else:
-        inputs |= _each(tokens, positions=INT) | _each((*TOKENS, "keys"), distances=INT32)
+        inputs |= _each(tokens, positions=INT) | _each((*TOKENS, "keys"), attention_mask=INT32)
     if packed:
         inputs |= _each(("batch",), counts=INT32)
     if packed and not kernels:
@@ -110,17 +112,17 @@ def _decoder(manifest: Manifest, role: str, target: Target, kernels: bool) -> Si
 
 
 def _after_logits(model: Architecture, role: str) -> Signature:
-    """`rules`, `choice` or `scores`, which apply the logits processors."""
+    """`processed_argmax`, `choice` or `scores`, which apply the logits processors."""
     vocabulary, timestamps = model.decoder.vocab_size, TensorType(INT, (*TOKENS, len(NO_TIMESTAMPS)))
     inputs = _each((*TOKENS, vocabulary), logits=FLOAT)
     inputs |= _each((*TOKENS, "edits"), edit_ids=INT, edit_penalties=FLOAT, edit_biases=FLOAT)
-    if role == "rules":
-        return Signature(inputs, _each(TOKENS, ruled_ids=INT))
+    if role == "processed_argmax":
+        return Signature(inputs, _each(TOKENS, processed_ids=INT))
     inputs |= {"timestamps": timestamps} if model.source.timestamps else {}
     if role == "choice":
-        outputs = _each(TOKENS, ruled_ids=INT, ruled_logprobs=FLOAT, margins=FLOAT)
+        outputs = _each(TOKENS, processed_ids=INT, processed_logprobs=FLOAT, margins=FLOAT)
         return Signature(inputs, outputs | ({"next_timestamps": timestamps} if model.source.timestamps else {}))
-    inputs |= _each(TOKENS, targets=INT, beams=BOOL, last_kept=INT)
+    inputs |= _each(TOKENS, targets=INT, beams=BOOL, top_k_index=INT)
     outputs = _each((*TOKENS, min(CANDIDATES, vocabulary)), top_ids=INT32, top_scores=FLOAT, top_logprobs=FLOAT)
     return Signature(inputs, outputs | _each(TOKENS, target_logprobs=FLOAT, mass=FLOAT, tied=BOOL))
 
@@ -138,7 +140,7 @@ def _int8_copies(cross: Types) -> Types:
     """What the graph `twin_source` makes of the cross-attention caches, with a scale for each head's channel."""
     copies = {}
     for name, (_, dims) in cross.items():
-        copies[quantised := name.replace("cross", "rough")] = TensorType(INT8, dims)
+        copies[quantised := name.replace("cross", "int8_cross")] = TensorType(INT8, dims)
         copies[f"{quantised}.scale"] = TensorType(FLOAT, (*dims[:2], 1, dims[3]))
     return copies
 

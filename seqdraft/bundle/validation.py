@@ -18,7 +18,7 @@ CACHE_TYPES: dict[Precision, str] = {"fp32": "float32", "fp16": "float16", "bf16
 MOST_TOKENS = 1 << 20  # the most that export allows for any capacity
 NODES = r"(batch,block|1,nodes)"
 OTHER_TYPES = r"(float32|int64)\[[\w,]+\]"
-CACHE = re.compile(r"(?:\w+\.)?(self|cross|rough)\.(\d+)\.(?:key|value)(\.updated|\.scale)?")
+CACHE = re.compile(r"(?:\w+\.)?(self|cross|int8_cross)\.(\d+)\.(?:key|value)(\.updated|\.scale)?")
 
 
 def check_model(manifest: Manifest, folder: HeldFolder, weights: TensorFile) -> None:
@@ -73,7 +73,7 @@ def _needed_graphs(manifest: Manifest) -> set[tuple[str, str]]:
     lowered = ["encoder", "verify", *["project"] * speech]
     targets = ["cpu"] if manifest.precision == "int8" else ["portable", "cuda"]
     needed = {(role, target) for role in lowered for target in targets}
-    needed |= {(role, "portable") for role in ("rules", "choice", "scores", "splice", *["silence"] * speech)}
+    needed |= {(role, "portable") for role in ("processed_argmax", "choice", "scores", "splice", *["silence"] * speech)}
     if manifest.precision == "fp32":
         needed |= {(role, "cpu") for role in ("encoder", "body", "head", "twin", *["twin_source"] * speech)}
     return needed
@@ -113,7 +113,7 @@ def _cache_type(tensor: str, stack: Stack, precision: Precision, target: Target)
     if int(cache[2]) >= stack.layers:
         return "no such layer"
     dtype, axis = CACHE_TYPES[precision], "capacity" if cache[1] == "self" else "source"
-    if cache[1] == "rough":
+    if cache[1] == "int8_cross":
         dtype, axis = ("float32", "1") if cache[3] else ("int8", axis)
     heads, width = stack.kv_heads or stack.heads, stack.head_dim
     side_by_side = f"|1,{axis},{heads * width}" if target == "cuda" else ""
@@ -125,16 +125,16 @@ def _tensor_types(model: Architecture) -> dict[str, str]:
     vocabulary, audio = model.decoder.vocab_size, model.audio
     ranked, candidates = min(RANKED, vocabulary), min(CANDIDATES, vocabulary)
     types = {
-        ("int64", "batch"): "source_lengths starts stated",
+        ("int64", "batch"): "source_lengths starts first_state_node",
         ("int32", "batch"): "counts",
         ("int64", "batch,source"): "source",
         ("int64", "nodes"): "places",
         ("int64", f"({NODES}|batch,keys|batch,1)"): "tokens",
-        ("int64", NODES): "positions spread targets last_kept ruled_ids given",
-        ("int64", f"({NODES}|batch,picks,{ALTERNATIVES})"): "ids",
-        ("int32", "batch,block,keys"): "distances",
+        ("int64", NODES): "positions spread targets top_k_index processed_ids given",
+        ("int64", f"({NODES}|batch,predictions,{ALTERNATIVES})"): "ids",
+        ("int32", "batch,block,keys"): "attention_mask",
         ("bool", NODES): "not_finite beams tied deferred",
-        ("float32", NODES): "ruled_logprobs margins target_logprobs mass",
+        ("float32", NODES): "processed_logprobs margins target_logprobs mass",
         ("int64", f"{NODES},edits"): "edit_ids",
         ("float32", f"{NODES},edits"): "edit_penalties edit_biases",
         ("float32", f"{NODES},{model.width}"): "hidden",

@@ -20,7 +20,7 @@ from seqdraft.lines import Line
 from seqdraft.runtime.text.tokenizer import Text
 
 if TYPE_CHECKING:
-    from seqdraft.evaluation.gpu.job import CheckPlan, Finding
+    from seqdraft.evaluation.gpu.job import CheckSettings, Finding
 
 checking = panel("Checks")
 VERDICTS = {True: "passed: ", False: "FAILED: ", None: ""}
@@ -60,7 +60,7 @@ def command(
     """Check that your GPU gives the right results, and time our kernels beside the ONNX graphs and CTranslate2."""
     from seqdraft.evaluation.gpu import samples
     from seqdraft.evaluation.gpu.check import PARTS, findings
-    from seqdraft.evaluation.gpu.job import CheckPlan
+    from seqdraft.evaluation.gpu.job import CheckSettings
 
     parts, others = _among("--only", only, PARTS) or PARTS, _among("--also", also, OTHER_DEVICES)
     sizes, prefix = tuple(counts("batch_size", [batch_size])), prefix and typed("prefix", prefix)
@@ -76,7 +76,7 @@ def command(
     with closing(_card(gpu)) as card:  # before anything is downloaded
         print(f"GPU {gpu}: {card.name}, with a driver for {card.version}", flush=True)
         half, full = _bundles(str(samples.random_checkpoint(random)) if random else model or samples.MODEL, precision)
-        job = CheckPlan(half, full, gpu, (), prefix, max_new_tokens, sizes, checkpoint, others)
+        job = CheckSettings(half, full, gpu, (), prefix, max_new_tokens, sizes, checkpoint, others)
         job = _with_inputs(job, InputFlags(file, field, encoding), limit)
         name = f"random weights of {random}'s size" if random else model or samples.MODEL
         print(f"Model: {name}, in {Bundle.open(half).manifest.precision}\nThe goals are for fp16 on an H100.")
@@ -92,7 +92,7 @@ def command(
     print("\nNothing failed.")
 
 
-def _with_inputs(job: "CheckPlan", source: InputFlags, limit: int) -> "CheckPlan":
+def _with_inputs(job: "CheckSettings", source: InputFlags, limit: int) -> "CheckSettings":
     """The user's inputs, checked, or else the built-in sentences or sounds."""
     from seqdraft.evaluation.gpu import samples
     from seqdraft.evaluation.gpu.job import is_speech

@@ -79,7 +79,7 @@ def _finite(value: float) -> float | None:
 def show_trace(generator: Generator, place: str, result: Result) -> None:
     """One row a step. Without colour, rejected tokens are [-so-] and the model's own token is {+so+}."""
 
-    def spelt(before: tuple[int, ...], tokens: tuple[int, ...]) -> str:
+    def decoded(before: tuple[int, ...], tokens: tuple[int, ...]) -> str:
         # A token's text depends on what precedes it: its leading space, or the first bytes of its character.
         start, whole = (generator.decode(before[-8:] + ids, special_tokens=True) for ids in ((), tokens))
         while not whole.startswith(start):
@@ -90,9 +90,9 @@ def show_trace(generator: Generator, place: str, result: Result) -> None:
     console.print(f"{place}: {counted(len(result.token_ids), 'token')} in {counted(result.steps, 'step')}")
     output: tuple[int, ...] = ()
     for number, step in enumerate(result.trace, 1):
-        row = Text.assemble((f"{number:4}  ", "dim"), (spelt(output, step.accepted), "green"))
+        row = Text.assemble((f"{number:4}  ", "dim"), (decoded(output, step.accepted), "green"))
         output += step.accepted
-        rejected, own = spelt(output, step.rejected), spelt(output, (step.token,))
+        rejected, own = decoded(output, step.rejected), decoded(output, (step.token,))
         if step.rejected:
             row.append(f"[-{rejected}-]" if marks else rejected, "red strike")
         console.print(row.append(f"{{+{own}+}}" if marks else own, "bold blue"))

@@ -49,7 +49,7 @@ class ServedFlags(ModelFlags):
 
 
 @dataclass
-class ServePlan:
+class ServeSettings:
     """What to serve, and where."""
 
     models: Mapping[str, ModelToOpen]
@@ -111,39 +111,41 @@ def command(
     def announce() -> None:
         log.info("Serving %s at http://%s:%d/v1", ", ".join(models), f"[{host}]" if ":" in host else host, port)
 
-    plan = ServePlan(models, options, config, host, port, replicas, gpus_per_replica)
+    settings = ServeSettings(models, options, config, host, port, replicas, gpus_per_replica)
     with suppress(KeyboardInterrupt), handling_stops():
         if address is None:
-            _serve_here(plan, announce)
+            _serve_here(settings, announce)
         else:
-            _serve_on_cluster(plan, address, announce)
+            _serve_on_cluster(settings, address, announce)
 
 
-def _serve_here(plan: ServePlan, announce: Callable[[], None]) -> None:
+def _serve_here(settings: ServeSettings, announce: Callable[[], None]) -> None:
     from seqdraft.serving.app import Application
     from seqdraft.serving.endpoint import open_endpoints
     from seqdraft.serving.listener import Backend, listen
     from seqdraft.serving.replicas import Replicas
 
-    models = plan.models
-    if plan.replicas > 1:
+    models = settings.models
+    if settings.replicas > 1:
         models = {name: model.exported() for name, model in models.items()}
-        backend: Backend = Replicas(place_replicas(models, plan.replicas, plan.gpus), plan.options, plan.config)
+        backend: Backend = Replicas(
+            place_replicas(models, settings.replicas, settings.gpus), settings.options, settings.config
+        )
     else:
-        if plan.gpus is not None:
-            models = place_replicas(models, 1, plan.gpus)[0].models
-        backend = Application(open_endpoints(models, plan.options, plan.config), plan.config)
-    asyncio.run(listen(backend, plan.config, plan.host, plan.port, announce))
+        if settings.gpus is not None:
+            models = place_replicas(models, 1, settings.gpus)[0].models
+        backend = Application(open_endpoints(models, settings.options, settings.config), settings.config)
+    asyncio.run(listen(backend, settings.config, settings.host, settings.port, announce))
 
 
-def _serve_on_cluster(plan: ServePlan, address: str, announce: Callable[[], None]) -> None:
-    for model in plan.models.values():
+def _serve_on_cluster(settings: ServeSettings, address: str, announce: Callable[[], None]) -> None:
+    for model in settings.models.values():
         model.check_no_gpu_index()
     with existing_ray(address), handling_stops():  # again, since joining a cluster installs Ray's own handler
         # Imported late, since Ray reads its settings from the environment on import.
         from seqdraft.serving.cluster.deployment import deployed
 
-        with deployed(**vars(plan)):
+        with deployed(**vars(settings)):
             announce()
             while True:
                 time.sleep(1)

@@ -62,7 +62,7 @@ class Destination:
 
     def __init__(self, path: Path | None, format: str, files: Mapping[int, Path], style: CueStyle) -> None:
         self.path, self.format, self.files, self._writer = path, format, files, Writer(format, files, style)
-        self.windows: dict[int, list[Window]] = {index: [] for index in files}  # that have yet to be spelt
+        self.windows: dict[int, list[Window]] = {index: [] for index in files}  # that have yet to be formatted
         self._unfinished, self._failed = list(files), 0
         self._ended: set[int] = set()
         self.damaged: set[int] = set()  # those of which some sound was lost
@@ -100,7 +100,7 @@ class Destination:
         if len(self._ended) < len(self.files):
             return
         if isinstance(self._output, FileOutput) and self._failed < len(self.files):
-            self._output.publish(b"".join(self._spelt()), whole=not (self._failed or self.damaged))
+            self._output.publish(b"".join(self._formatted()), whole=not (self._failed or self.damaged))
         self.close()
 
     def close(self) -> None:
@@ -114,9 +114,9 @@ class Destination:
 
     def _pass_on(self) -> None:
         assert self._output is not None
-        self._output.write(list(self._spelt()))
+        self._output.write(list(self._formatted()))
 
-    def _spelt(self) -> Iterator[bytes]:
+    def _formatted(self) -> Iterator[bytes]:
         """As far as the first recording that is still going on."""
         while self._unfinished:
             index = self._unfinished[0]

@@ -86,7 +86,7 @@ def _show_differences(checks: Sequence[Check], inputs: Sequence[str], generator:
         for index, difference in check.differences.items():
             runs.setdefault((index, check.against, difference), []).append(check.name)
 
-    def spelt(token: int | None) -> str:
+    def decoded(token: int | None) -> str:
         return "nothing more" if token is None else f"{generator.decode([token], special_tokens=True)!r} ({token})"
 
     for kind in ("rounding", "tie", "fault"):
@@ -103,7 +103,7 @@ def _show_differences(checks: Sequence[Check], inputs: Sequence[str], generator:
             print(f"\n{where}, output token {len(difference.before) + 1}: {kind} in {names}")
             if difference.before:
                 print(f"  after {generator.decode(difference.before[-12:], special_tokens=True)!r}")
-            print(f"  seqdraft wrote {spelt(difference.found)}, {against} {spelt(difference.expected)}")
+            print(f"  seqdraft wrote {decoded(difference.found)}, {against} {decoded(difference.expected)}")
             if beam_gap := difference.beam_gap:
                 print(f"  in transformers' search it lost by {beam_gap.behind:.3g} in log-probability")
                 if beam_gap.closest < beam_gap.behind:

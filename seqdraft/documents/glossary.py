@@ -9,7 +9,7 @@ from unicodedata import normalize
 
 import regex
 
-from seqdraft.documents.passage import Kept, Part, Role, is_space, role, spelt
+from seqdraft.documents.passage import Kept, Part, Role, is_space, raw_text, role
 from seqdraft.documents.spacing import UNSPACED_SCRIPTS
 from seqdraft.errors import Option, OptionError
 
@@ -53,7 +53,7 @@ class Glossary:
         place = 0
         for start, end, translation in sorted(taken.values()):
             inside = parts[start:end]
-            text = spelt(inside) if translation is None else escape(translation)
+            text = raw_text(inside) if translation is None else escape(translation)
             new += [*parts[place:start], *_term(inside, text, translation is not None)]
             place = end
         return [*new, *parts[place:]] if taken else parts
@@ -131,14 +131,14 @@ def _tokens(parts: Sequence[Part]) -> Iterator[tuple[int, int, str]]:
 def _term(inside: Sequence[Part], text: str, translated: bool) -> list[Part]:
     """A term that runs from one cue into the next cannot move as one word, so each cue keeps its share."""
     if Role.SEAM not in map(role, inside):
-        return [Kept(spelt(inside), Role.WORD, (text,))]
+        return [Kept(raw_text(inside), Role.WORD, (text,))]
     shares = [list(share) for _, share in groupby(inside, lambda part: role(part) is Role.SEAM)]
     if not translated:
-        return [Kept(spelt(share), Role.STOP if index % 2 else Role.SLOT) for index, share in enumerate(shares)]
+        return [Kept(raw_text(share), Role.STOP if index % 2 else Role.SLOT) for index, share in enumerate(shares)]
     # Too short a translation is shown in each of the cues, so that none is left empty.
     count = len(shares[::2])
     words = iter(split if len(split := text.split(" ", count - 1)) == count else [text] * count)
     return [
-        Kept(spelt(share), Role.STOP) if index % 2 else Kept(spelt(share), Role.SLOT, (next(words),))
+        Kept(raw_text(share), Role.STOP) if index % 2 else Kept(raw_text(share), Role.SLOT, (next(words),))
         for index, share in enumerate(shares)
     ]

@@ -12,7 +12,7 @@ import regex
 from seqdraft.documents import icu
 from seqdraft.documents.elements import CODE_TAGS, Protected, protected_ranges
 from seqdraft.documents.notes import BAD_MESSAGE
-from seqdraft.documents.passage import MARKUP, Entity, Kept, Part, Passage, Role, is_space, merged, role, spelt
+from seqdraft.documents.passage import MARKUP, Entity, Kept, Part, Passage, Role, is_space, merged, raw_text, role
 from seqdraft.documents.spacing import UNSPACED
 
 BLOCK_TAGS = "br|hr|p|div|h[1-6]|[uod]l|li|d[dt]|table|t[rdh]|thead|tbody|details|summary|blockquote|center|figcaption"
@@ -87,7 +87,7 @@ def marked(text: str, breaks: Iterable[Kept], kept: regex.Pattern[str], known: I
         hidden[start:end] = "\0" * (end - start)
     for start, end, whole in protected_ranges("".join(hidden)):
         # Its one piece says that nothing inside is to be rewritten, not even an alt text.
-        spans.append(KeptSpan(start, end, Role.WORD if whole else Role.SLOT, (spelt(characters[start:end]),)))
+        spans.append(KeptSpan(start, end, Role.WORD if whole else Role.SLOT, (raw_text(characters[start:end]),)))
         hidden[start:end] = "\0" * (end - start)
     seen, unspaced = UNSPACED.subn(IDEOGRAPH, "".join(hidden))
     parts = _parts(characters, seen, sorted(spans, key=_outermost_first), kept)
@@ -124,14 +124,16 @@ def _parts(
     def argument(start: int) -> KeptSpan:
         end, branches, in_plural = icu.read_argument(text, start)
         if not branches:
-            malformed = Passage(0, "", [Kept(spelt(characters[start:end]), Role.WORD)], notes=frozenset([BAD_MESSAGE]))
+            malformed = Passage(
+                0, "", [Kept(raw_text(characters[start:end]), Role.WORD)], notes=frozenset([BAD_MESSAGE])
+            )
             return KeptSpan(start, end, Role.WORD, (malformed,))
         pieces: list[str | Passage] = []
         place = start
         for first, last in branches:
-            pieces += [spelt(characters[place:first]), branch(first, last, in_plural or bool(plural))]
+            pieces += [raw_text(characters[place:first]), branch(first, last, in_plural or bool(plural))]
             place = last
-        return KeptSpan(start, end, Role.WORD, (*pieces, spelt(characters[place:end])))
+        return KeptSpan(start, end, Role.WORD, (*pieces, raw_text(characters[place:end])))
 
     pattern = _with_icu(kept, bool(plural)) if plural is not None or icu.ARGUMENT.search(text) else kept
     spans, groups, place = list(known), {}, 0
@@ -145,7 +147,7 @@ def _parts(
     for start, end, kind, pieces in sorted(spans, key=_outermost_first):
         if end > place:
             parts += characters[place:start]
-            spelling, place = spelt(characters[max(start, place) : end]), end
+            spelling, place = raw_text(characters[max(start, place) : end]), end
             if groups.get(start) == "SUFFIX" and parts and isinstance(last := parts[-1], Kept):
                 parts[-1] = merged([last, Kept(spelling, kind)], last.role)
             elif groups.get(start) == "CHARACTER":
@@ -182,17 +184,17 @@ def protect(parts: Sequence[Part], start: int, ranges: Sequence[Protected]) -> S
     if index == len(ranges):
         return parts
     for part in parts:
-        if (end := start + len(spelt([part]))) > start and index < len(ranges) and end > ranges[index].start:
+        if (end := start + len(raw_text([part]))) > start and index < len(ranges) and end > ranges[index].start:
             held.append(part)
             if end >= ranges[index].end:
-                text, held = spelt(held), []
+                text, held = raw_text(held), []
                 whole = ranges[index].whole and end - len(text) <= ranges[index].start
                 new.append(Kept(text, Role.WORD if whole else Role.SLOT))
                 index = bisect_left(ranges, end + 1, key=lambda each: each.end)
         else:
             (held or new).append(part)
         start = end
-    return [*new, Kept(spelt(held), Role.STOP)] if held else new
+    return [*new, Kept(raw_text(held), Role.STOP)] if held else new
 
 
 def _add_entity(parts: list[Part], spelling: str, following: str) -> bool:
@@ -202,7 +204,7 @@ def _add_entity(parts: list[Part], spelling: str, following: str) -> bool:
     before = parts[-1] if parts and isinstance(parts[-1], str) else ""
     inside = before.isalpha() and following.isalpha() and not character.isspace() and character not in "<>"
     if inside and character == SOFT_HYPHEN:  # the model reads the word whole
-        parts[-1] = Entity(before, spelt([before]) + spelling)
+        parts[-1] = Entity(before, raw_text([before]) + spelling)
     elif inside or regex.match(r"[\p{L}\p{M}]", character):
         parts.append(Entity(character, spelling))
     else:
@@ -216,7 +218,7 @@ def _merge_last(parts: list[Part]) -> None:
         roles = [role(part) for part in parts[-3:]]
         if roles == [Role.OPEN, Role.WORD, Role.CLOSE]:
             parts[-3:] = [merged(parts[-3:], Role.WORD)]
-        elif roles[-2:] == [Role.WORD, Role.WORD] and len(spelt(parts[-2:-1])) < LONGEST_MERGED:
+        elif roles[-2:] == [Role.WORD, Role.WORD] and len(raw_text(parts[-2:-1])) < LONGEST_MERGED:
             parts[-2:] = [merged(parts[-2:], Role.WORD)]
         else:
             return

@@ -53,7 +53,7 @@ def is_space(part: Part) -> bool:
     return part.role in SPACES if isinstance(part, Kept) else part.isspace()
 
 
-def spelt(parts: Iterable[Part]) -> str:
+def raw_text(parts: Iterable[Part]) -> str:
     """As the file holds them."""
     return "".join(
         part.text if isinstance(part, Kept) else part.spelling if isinstance(part, Entity) else part for part in parts
@@ -65,8 +65,8 @@ def merged(parts: Sequence[Part], role: Role) -> Kept:
     pieces: list[str | Passage] = []
     if any(isinstance(part, Kept) and part.pieces for part in parts):
         for part in parts:
-            pieces += part.pieces if isinstance(part, Kept) and part.pieces else [spelt([part])]
-    return Kept(spelt(parts), role, tuple(pieces))
+            pieces += part.pieces if isinstance(part, Kept) and part.pieces else [raw_text([part])]
+    return Kept(raw_text(parts), role, tuple(pieces))
 
 
 def resolved(parts: Iterable[Part], rewritten: "Mapping[Passage, str]") -> list[Part]:
@@ -90,7 +90,7 @@ class Passage:
     start: int = 0  # the offset of its text in the document
     notes: frozenset[Note] = frozenset()  # about how it was read
     raw: str | None = None  # as the file spells it, where `text` was decoded from that
-    layout: Callable[[Sequence[Part]], str] = spelt  # the text of its new parts, which a subtitle breaks into lines
+    layout: Callable[[Sequence[Part]], str] = raw_text  # the text of its new parts, which a subtitle breaks into lines
 
     @property
     def inner(self) -> "list[Passage]":
@@ -100,7 +100,7 @@ class Passage:
 
     @property
     def text(self) -> str:
-        return spelt(self.parts)
+        return raw_text(self.parts)
 
     def written(self, text: str) -> str:
         return self.before + self.finish(text)

@@ -12,7 +12,19 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from seqdraft.documents.markup import ENTITY
-from seqdraft.documents.passage import MARKUP, SPACES, WORDS, Entity, Kept, Part, Role, is_space, one_line, role, spelt
+from seqdraft.documents.passage import (
+    MARKUP,
+    SPACES,
+    WORDS,
+    Entity,
+    Kept,
+    Part,
+    Role,
+    is_space,
+    one_line,
+    raw_text,
+    role,
+)
 from seqdraft.documents.spacing import has_unspaced, is_unspaced
 from seqdraft.runtime.text.edits import WORD, edits
 
@@ -20,7 +32,7 @@ from seqdraft.runtime.text.edits import WORD, edits
 BREAKABLE = re.compile(r"""(?<=\S) (?=[\w"'„“«(¿¡])(?!\d+[.)]\s)""")
 OPENS_BLOCK = re.compile(r"[>|]|[*_]+\Z|```|~~~|\$\$|<(?:[!?]|pre|script|style|textarea)")  # nor before these, if kept
 WORD_START, WORD_END = re.compile(r"\A(?=\w)"), re.compile(r"(?<=\w)\Z")
-RESPELT = re.compile(f"{ENTITY.pattern}|''")  # the second is ICU's apostrophe
+ESCAPE = re.compile(f"{ENTITY.pattern}|''")  # the second is ICU's apostrophe
 UNREAD = (*MARKUP, Role.TIME, Role.STOP)  # at either end of a sentence
 
 
@@ -51,7 +63,7 @@ class Sentence:
         for spaces, group in groupby((part for part in self._body if role(part) is not Role.TIME), is_space):
             run = list(group)
             if spaces and (roles := [part.role for part in run if isinstance(part, Kept)]):
-                self._wraps.append((length, Kept(spelt(run), Role.SEAM if Role.SEAM in roles else Role.WRAP)))
+                self._wraps.append((length, Kept(raw_text(run), Role.SEAM if Role.SEAM in roles else Role.WRAP)))
             words.append(" " if spaces else "".join(self._word(run)))
             length += len(words[-1])
         self.source = "".join(words)
@@ -105,7 +117,7 @@ class Sentence:
 
     @cached_property
     def _entities(self) -> dict[str, Entity]:
-        return {str(part): part for part in self._body if isinstance(part, Entity) and RESPELT.fullmatch(part.spelling)}
+        return {str(part): part for part in self._body if isinstance(part, Entity) and ESCAPE.fullmatch(part.spelling)}
 
     def _escaped(self, words: str, escape: Callable[[str], str]) -> list[Part]:
         """A character that the source spelt as an entity is spelt so again."""

@@ -33,7 +33,7 @@ class Difference:
     before: Ids  # the output up to here
     found: int | None  # None where the output has ended
     expected: int | None
-    margin: float | None = None  # between the top two logits, after the settings' rules
+    margin: float | None = None  # between the top two logits, after the logits processors
     behind: float | None = None  # between the two tokens' logits
     window: int | None = None  # of speech, from 0
     times: tuple[tuple, tuple] | None = None  # a segment's start and end, found and expected, if the tokens agree

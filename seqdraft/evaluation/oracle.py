@@ -44,7 +44,7 @@ class Oracle:
         return list(output[0, 1:].tolist())
 
     def scores(self, source: Sequence[int], output: Sequence[int]) -> np.ndarray:
-        """The logits after the settings' rules, when made to write `output`. -> [places, vocabulary]
+        """The logits after the logits processors, when made to write `output`. -> [places, vocabulary]
 
         There are more places than tokens if transformers would go on, and fewer if it would stop sooner.
         """
@@ -64,7 +64,7 @@ class Oracle:
         return np.stack(rows)
 
     def watch_beams(self, source: Sequence[int], observe: Callable[[list[Ids], np.ndarray], None]) -> None:
-        """Search again, and show each level's beams with their scores [beams, vocabulary] after the rules."""
+        """Search again, and show each level's beams with their processed scores [beams, vocabulary]."""
         import transformers
 
         def watch(read: Any, scores: Any) -> Any:

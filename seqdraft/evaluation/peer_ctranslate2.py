@@ -102,13 +102,13 @@ class CTranslate2(Peer):
         )
         self._source_tokens, tokens = _vocabulary(folder, "source"), _vocabulary(folder, "target")
         self._ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
-        lengths, rules, beams = self.settings.lengths, self.settings.constraints, self.settings.beams
+        lengths, constraints, beams = self.settings.lengths, self.settings.constraints, self.settings.beams
         self._limit = workload.limit(self.text)
-        self._prefix = [tokens[token] for token in as_tuple(rules.forced_bos_token_id)]
-        self._last = min(as_tuple(rules.forced_eos_token_id), default=None)
+        self._prefix = [tokens[token] for token in as_tuple(constraints.forced_bos_token_id)]
+        self._last = min(as_tuple(constraints.forced_eos_token_id), default=None)
         least = lengths.min_length - 1 if lengths.min_new_tokens is None else lengths.min_new_tokens
-        words = [word for word in rules.bad_words_ids if len(word) > 1 or word[0] not in self.ends]
-        words += [(token,) for token in rules.suppress_tokens]
+        words = [word for word in constraints.bad_words_ids if len(word) > 1 or word[0] not in self.ends]
+        words += [(token,) for token in constraints.suppress_tokens]
         self._options = {
             "max_batch_size": self.batch_size,  # it sorts by length before it splits
             "beam_size": beams.num_beams,
@@ -116,16 +116,16 @@ class CTranslate2(Peer):
             "max_input_length": 0,
             "max_decoding_length": self._limit,
             "min_decoding_length": min(max(least, 0), self._limit),
-            "repetition_penalty": rules.repetition_penalty,
-            "no_repeat_ngram_size": rules.no_repeat_ngram_size,
+            "repetition_penalty": constraints.repetition_penalty,
+            "no_repeat_ngram_size": constraints.no_repeat_ngram_size,
             "suppress_sequences": [[tokens[token] for token in word] for word in words if max(word) < len(tokens)],
             "end_token": list(self.ends),
             "return_end_token": True,
         }
-        lacking = [name for name in LACKING if getattr(rules, name) != FIELDS[name].default]
+        lacking = [name for name in LACKING if getattr(constraints, name) != FIELDS[name].default]
         if beams.num_beams > 1:
             lacking += [f"early_stopping={beams.early_stopping}"] * (beams.early_stopping is not True)
-            edits = words or least > 0 or rules.no_repeat_ngram_size or rules.repetition_penalty != 1
+            edits = words or least > 0 or constraints.no_repeat_ngram_size or constraints.repetition_penalty != 1
             lacking += ["renormalize_logits=False"] * bool(edits and not beams.renormalize_logits)
         self.notes = [f"It has no {name}, so its outputs can differ." for name in lacking]
 

@@ -12,7 +12,7 @@ import numpy as np
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, Graphs
 from seqdraft.export.entry import open_bundle
-from seqdraft.runtime.model.block import chain_distances
+from seqdraft.runtime.model.block import causal_mask
 from seqdraft.runtime.model.caches import output_fields, source_fields
 from seqdraft.runtime.row import Features
 
@@ -55,7 +55,7 @@ def check_ranges(bundle: Bundle, sources: Sequence[Any], outputs: list[list[int]
         )
         empty = np.zeros((1, stack.kv_heads or stack.heads, tokens.shape[1], stack.head_dim), np.float32)
         feeds = {"tokens": tokens, "positions": np.arange(tokens.shape[1])[None], "source_lengths": lengths}
-        feeds |= {"starts": np.zeros(1, np.int64), "distances": chain_distances(tokens.shape[1])[None].copy()}
+        feeds |= {"starts": np.zeros(1, np.int64), "attention_mask": causal_mask(tokens.shape[1])[None].copy()}
         decoder.run(feeds | cross | {field.name: empty for field in output_fields(graphs["verify"])}, [])
     return sorted([*encoder.ranges(), *decoder.ranges()], key=lambda found: -found.peak)
 

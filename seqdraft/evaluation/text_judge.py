@@ -75,7 +75,7 @@ class TextJudge(Judge):
         return harmless[0]
 
     def _against_beams(self, index: int, output: Ids) -> Difference:
-        """The output must keep the rules, and have lost transformers' search only narrowly or after a close call."""
+        """The output must be allowed, and have lost transformers' search only narrowly or after a close call."""
         assert self._oracle is not None
         source, winner = self.sources[index], tuple(self.expected[index])
         scores = self._oracle.scores(source, output)
@@ -128,7 +128,7 @@ class BeamTracker:
         self._closest = math.inf
 
     def observe(self, beams: list[Ids], scores: np.ndarray) -> None:
-        """`scores` [beams, vocabulary] are log-probabilities after the rules."""
+        """`scores` [beams, vocabulary] are log-probabilities after the logits processors."""
         width, level = self._options.num_beams, len(beams[0])
         # Where few tokens are allowed, transformers fills its spare places with repeats and dead beams.
         rows = {beam: row for beam, row in zip(beams, scores, strict=True) if beam in self._totals}

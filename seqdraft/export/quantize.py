@@ -40,8 +40,8 @@ def smoothed_int8(name: str, weight: np.ndarray, peaks: np.ndarray | None) -> di
         return per_channel(name, weight)
     columns = np.linalg.norm(weight, axis=0)
     sizes = np.maximum(columns, 0.05 * columns.mean() + 1e-30) / np.maximum(peaks, np.median(peaks))
-    balance = np.sqrt(sizes / np.median(sizes), dtype=np.float32)
-    return per_channel(name, weight / balance) | {f"{name}.balance": balance}
+    smoothing = np.sqrt(sizes / np.median(sizes), dtype=np.float32)
+    return per_channel(name, weight / smoothing) | {f"{name}.input_smoothing": smoothing}
 
 
 def int4_per_channel(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:

@@ -62,7 +62,7 @@ class Session:
     def warm_up(self, batch_size: int, drafters: DrafterSet | None) -> None:
         """Load every graph that a call may need, and run each shape up to this batch."""
         with self.dispatcher.alone():
-            for name in ("rules", "scores"):
+            for name in ("processed_argmax", "scores"):
                 self.engine.load(self.batch.graphs[name])
             if drafters:
                 drafters.load()

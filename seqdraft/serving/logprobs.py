@@ -37,9 +37,13 @@ class Logprobs:
         for place, logprob in enumerate(logprobs, len(output) - len(logprobs)):
             before, own = output[:place], (output[place], logprob)
             best = self._best.get(hash((index, before)), [own][: self._count])  # a forced token has no rivals
-            texts = {token: self._spelt(before[-CONTEXT:], token) for token, _ in (own, *best)}
+            texts = {token: self._token_text(before[-CONTEXT:], token) for token, _ in (own, *best)}
             # The chosen tokens join to the text. A special token among the others is better known by its name.
-            texts |= {token: self._text.spelt((token,)) for token, _ in best if not texts[token] and token != own[0]}
+            texts |= {
+                token: self._text.decode_with_specials((token,))
+                for token, _ in best
+                if not texts[token] and token != own[0]
+            }
             chosen.append((texts[own[0]], logprob))
             others.append([(texts[token], value) for token, value in best])
         pairs = list(zip(chosen, others, strict=True))
@@ -52,7 +56,7 @@ class Logprobs:
             "text_offset": list(accumulate((len(text) for text, _ in chosen), initial=offset))[:-1],
         }
 
-    def _spelt(self, before: Ids, token: int) -> str:
+    def _token_text(self, before: Ids, token: int) -> str:
         old, new = (self._text.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}") for ids in (before, (*before, token)))
         while not new.startswith(old):
             old = old[:-1]

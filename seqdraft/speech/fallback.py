@@ -31,7 +31,7 @@ class Prompt(NamedTuple):
 
 class Attempt(NamedTuple):
     tokens: Ids  # after the prompt, without the end token
-    ruled_logprobs: list[float]  # renormalised over the allowed tokens: see `WindowProcessors`
+    processed_logprobs: list[float]  # renormalised over the allowed tokens: see `WindowProcessors`
     logprobs: tuple[float, ...]
     trace: list[Step]
     temperature: float
@@ -91,12 +91,12 @@ def _attempt(
     yield (search := open_search(row, settings, key, WindowSearch, WindowBeams))
     assert isinstance(search, WindowSearch | WindowBeams)
     output, logprobs, _ = search.hypotheses[0]
-    begin, ruled_logprobs = processors.begin, search.ruled_logprobs()
+    begin, processed_logprobs = processors.begin, search.processed_logprobs()
     tokens = output[begin : len(output) - (output[-1] in processors.ends)]
-    mean, text = fmean(ruled_logprobs) if ruled_logprobs else None, vocabulary.decode(tokens).strip().encode()
+    mean, text = fmean(processed_logprobs) if processed_logprobs else None, vocabulary.decode(tokens).strip().encode()
     ratio = len(text) / len(zlib.compress(text))
     no_speech = processors.no_speech
-    return Attempt(tokens, ruled_logprobs, logprobs[begin:], search.trace, temperature, mean, no_speech, ratio)
+    return Attempt(tokens, processed_logprobs, logprobs[begin:], search.trace, temperature, mean, no_speech, ratio)
 
 
 def _exceeds(high: float | None, low: float | None) -> bool:

@@ -65,7 +65,7 @@ class WindowProcessors(LogitsProcessors):
         self.latest = super().process(output, scores)
         return self.latest
 
-    def apply_model_rules(self, output: Ids, scores: np.ndarray) -> None:
+    def apply_model_processors(self, output: Ids, scores: np.ndarray) -> None:
         if self.times:
             self.times.apply(output[self.begin :], scores)
 
@@ -97,7 +97,7 @@ class LogprobRecorder(GreedyAcceptance):
 
     def __init__(self, rule: GreedyAcceptance, processors: WindowProcessors) -> None:
         self._rule, self._processors = rule, processors
-        self.ruled_logprobs: dict[int, float] = {}  # by place in the output
+        self.processed_logprobs: dict[int, float] = {}  # by place in the output
 
     def keep(self, model_output: ModelOutput) -> Kept:
         return self.walk(model_output) if self._processors.needs_logprobs else self._rule.keep(model_output)
@@ -106,13 +106,13 @@ class LogprobRecorder(GreedyAcceptance):
         token, processors = self._rule.choose(model_output, node, output), self._processors
         wanted, arrays, place = model_output.block.wanted, model_output.arrays, model_output.first + node
         if wanted.confidence:
-            logprob = arrays["ruled_logprobs"][place]
+            logprob = arrays["processed_logprobs"][place]
         elif wanted.mass and len(listed := np.flatnonzero(arrays["top_ids"][place] == token)):
             logprob = arrays["top_scores"][place, listed[0]] - np.log(arrays["mass"][place])
         else:
             scores = processors.latest if wanted.logits else processors.process(output, model_output.logits(node))
             logprob = float(scores[token]) - logsumexp(scores)
-        self.ruled_logprobs[len(output)] = float(logprob)
+        self.processed_logprobs[len(output)] = float(logprob)
         return token
 
 
@@ -132,10 +132,10 @@ class WindowSearch(SingleSearch):
         self.processors.read_no_speech(model_output)
         super().accept(model_output)
 
-    def ruled_logprobs(self) -> list[float]:
+    def processed_logprobs(self) -> list[float]:
         """The renormalised log-probability of each token after the prompt, if needed. A forced token has 0."""
         places = range(self.processors.begin, len(self.row.output) if self.processors.needs_logprobs else 0)
-        return [self._recorder.ruled_logprobs.get(place, 0.0) for place in places]
+        return [self._recorder.processed_logprobs.get(place, 0.0) for place in places]
 
 
 class WindowBeams(BeamSearch):
@@ -160,7 +160,7 @@ class WindowBeams(BeamSearch):
                 self._masses[output] = math.log(mass)
         super().accept(model_output)
 
-    def ruled_logprobs(self) -> list[float]:
+    def processed_logprobs(self) -> list[float]:
         output, logprobs, _ = self.hypotheses[0]
         places = range(self.processors.begin, len(output))
         return [logprobs[place] - self._masses.get(output[:place], 0.0) for place in places]

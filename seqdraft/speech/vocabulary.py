@@ -86,7 +86,7 @@ class Vocabulary:
     def is_text(self, token: int) -> bool:
         if token < self.times.first:
             return token < self.end
-        return bool(spelt := self._text.decode([token])) and not TIME.fullmatch(spelt.strip())
+        return bool(text := self._text.decode([token])) and not TIME.fullmatch(text.strip())
 
     def tick(self, token: int) -> int:
         """A timestamp token's ticks into its window. The result is negative for any other token."""

@@ -132,9 +132,9 @@ class WindowDecoder:
             )
             spans, done = cut(longer.tokens, request.vocabulary, self._frames)
             if not longer.silent and done > self.done:
-                ruled_logprobs = attempt.ruled_logprobs[:kept] + longer.ruled_logprobs[kept:]
-                mean = fmean(ruled_logprobs) if ruled_logprobs else None
-                attempt = longer._replace(ruled_logprobs=ruled_logprobs, avg_logprob=mean)
+                processed_logprobs = attempt.processed_logprobs[:kept] + longer.processed_logprobs[kept:]
+                mean = fmean(processed_logprobs) if processed_logprobs else None
+                attempt = longer._replace(processed_logprobs=processed_logprobs, avg_logprob=mean)
                 self._spans, self.done = spans, done
         if not self._voice_in(self.done // 2, self._ticks):
             self.done = self._frames
@@ -144,9 +144,11 @@ class WindowDecoder:
         """The ticks that the model skipped or was unsure of, which is how it treats a second language."""
         if self.attempt is None or not self._spans:
             return []
-        unsure, ruled_logprobs = np.ones(self.done // 2, bool), self.attempt.ruled_logprobs
+        unsure, processed_logprobs = np.ones(self.done // 2, bool), self.attempt.processed_logprobs
         for span in self._spans:
-            unsure[span.start : span.end] = bool(ruled_logprobs) and fmean(ruled_logprobs[span.tokens]) < LOW_LOGPROB
+            unsure[span.start : span.end] = (
+                bool(processed_logprobs) and fmean(processed_logprobs[span.tokens]) < LOW_LOGPROB
+            )
         return [(start, end) for start, end in runs(unsure)]
 
     def _voice_in(self, start: int, end: int) -> int:
@@ -179,7 +181,7 @@ class WindowDecoder:
         scores = yield from self._probe(partial(attention_scores, tokens=read))
         ticks, timed = token_ticks(scores[..., : self._ticks], len(opening)), []
         for span, segment in zip(spans, self.segments, strict=True):
-            pairs = zip(attempt.tokens[span.tokens], attempt.ruled_logprobs[span.tokens], strict=True)
+            pairs = zip(attempt.tokens[span.tokens], attempt.processed_logprobs[span.tokens], strict=True)
             spoken = [pair for pair in pairs if vocabulary.is_text(pair[0])]
             own, ticks = ticks[: len(spoken) + 1].clip(span.start, span.end), ticks[len(spoken) :]
             words = words_of(spoken, own, vocabulary.decode, "en" if task == "translate" else language, self.seconds)

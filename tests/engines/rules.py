@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from seqdraft.bundle.graphs import updated
 
-DIMENSIONS = {"batch", "block", "source", "capacity", "keys", "edits", "picks", "guesses", "nodes"}
+DIMENSIONS = {"batch", "block", "source", "capacity", "keys", "edits", "predictions", "guesses", "nodes"}
 # Control flow and shapes that depend on data cannot be captured in a CUDA graph.
 UNCAPTURABLE = {"If", "Loop", "Scan", "NonZero", "Unique", "Compress", "NonMaxSuppression"}
 # operator -> the inputs whose values decide its output's shape

@@ -63,9 +63,11 @@ def test_the_command_builds_a_profile_that_the_loop_keeps_within(bundle, generat
 
 def test_only_what_is_stale_is_built_again(built, rtx):
     before = {plan: plan.stat().st_mtime_ns for plan in built.glob("engines/*.engine")}
-    edit_record(built / "engines/rules.json", library="tensorrt_rtx 1.0")
+    edit_record(built / "engines/processed_argmax.json", library="tensorrt_rtx 1.0")
     assert sorted(build_engines(built)) == sorted(before)
-    assert [plan.name for plan, time in before.items() if plan.stat().st_mtime_ns != time] == ["rules.engine"]
+    assert [plan.name for plan, time in before.items() if plan.stat().st_mtime_ns != time] == [
+        "processed_argmax.engine"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from seqdraft.cli import main
 from seqdraft.engines.gpu.driver import driver_installed
 from seqdraft.evaluation.gpu import outputs, samples, scores
 from seqdraft.evaluation.gpu.apart import Apart
-from seqdraft.evaluation.gpu.job import CheckPlan, Finding, Setup
+from seqdraft.evaluation.gpu.job import CheckSettings, Finding, Setup
 from seqdraft.export.entry import open_bundle
 from seqdraft.runtime.model.block import TreeBlock
 from seqdraft.runtime.model.output import ModelOutput
@@ -29,7 +29,7 @@ from tests.engines.fused.conftest import emulated, emulator_library, on_kernels 
 def job(tmp_path_factory):
     limits = {"max_source": 24, "max_output": 8, "max_block": 8}
     full = export_bundle(samples.random_checkpoint("tiny"), tmp_path_factory.mktemp("random"), **limits)
-    return CheckPlan(str(open_bundle(full, "fp16").path), str(full), 0, samples.SENTENCES[:2], None, 5, (1, 5))
+    return CheckSettings(str(open_bundle(full, "fp16").path), str(full), 0, samples.SENTENCES[:2], None, 5, (1, 5))
 
 
 def test_the_kernels_pass_each_check(job, on_kernels):  # noqa: F811
@@ -42,7 +42,7 @@ def test_the_kernels_pass_each_check(job, on_kernels):  # noqa: F811
 
 def test_the_kernels_pass_each_check_with_whisper(fused_bundle, on_kernels):  # noqa: F811
     half, full = (str(fused_bundle("whisper", precision)) for precision in ("fp16", "fp32"))
-    job = CheckPlan(half, full, 0, tuple(sound[:24000] for sound in samples.sounds(2)), None, 5, (1, 2))
+    job = CheckSettings(half, full, 0, tuple(sound[:24000] for sound in samples.sounds(2)), None, 5, (1, 2))
     on_kernels(half).close()
     for check in (scores.near_the_cpu, scores.same_bits, outputs.like_transformers):
         finding = check(job, job.on("cuda"))
@@ -67,7 +67,7 @@ def test_one_bit_that_changes_only_in_a_tree_is_found(job, on_kernels, monkeypat
 def test_another_models_results_fail(bundle, tmp_path):
     other = tiny.save(tmp_path / "other", "t5", seed=3)
     reference = export_bundle(other, tmp_path / "bundle", max_source=64, max_output=48)
-    job = CheckPlan(str(bundle("t5")), str(reference), 0, tuple(tiny.sentences(2)), None, 5, (1,), str(other))
+    job = CheckSettings(str(bundle("t5")), str(reference), 0, tuple(tiny.sentences(2)), None, 5, (1,), str(other))
     assert scores.near_the_cpu(job, Setup(job.half, "cpu")).passed is False
     assert outputs.like_transformers(job, Setup(job.half, "cpu")).passed is False
 

@@ -86,7 +86,10 @@ def test_tensorrt_reads_only_the_keys_in_use(checkpoint, compiled, request, tmp_
         assert gpu.generate(TEXTS[0], **options).token_ids == cpu.generate(TEXTS[0], **options).token_ids
         runs = [run for routine in session_of(gpu).engine.captures._runs for run in routine.operations]
     shapes = [dict(zip(run.graph.inputs, run.tensors, strict=False)) for run in runs if run.graph.role == "verify"]
-    assert {(each["distances"].shape[2], each["self.0.key"].shape[2]) for each in shapes} == {(64, 304), (128, 304)}
+    assert {(each["attention_mask"].shape[2], each["self.0.key"].shape[2]) for each in shapes} == {
+        (64, 304),
+        (128, 304),
+    }
     assert {each["cross.0.key"].shape[2] for each in shapes} == {32}
 
 

@@ -143,7 +143,7 @@ def test_translation_trains_what_is_missing_and_sweeps(script, folders, checkpoi
 
 def test_summarisation_scores_relaxed_rules_against_greedy(script, folders, checkpoint, capsys):
     summarisation = script("summarisation")
-    model = summarisation.Model(
+    model = summarisation.Summariser(
         str(checkpoint("t5")), "", 3, {"truncate": 8, "max_new_tokens": 10, "min_new_tokens": 5}
     )
     summarisation.main(

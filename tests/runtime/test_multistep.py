@@ -1,4 +1,4 @@
-"""Several greedy steps in one launch give the tokens of one step at a time, under any rules."""
+"""Several greedy steps in one launch give the tokens of one step at a time, under any logits processors."""
 
 import pytest
 
@@ -20,7 +20,7 @@ def remote(bundle):
 
 @pytest.mark.parametrize("batch_size", [1, 3])
 @pytest.mark.parametrize(
-    "rules",
+    "constraints",
     [
         {},
         {"max_new_tokens": 7},
@@ -30,11 +30,11 @@ def remote(bundle):
         {"sequence_bias": [[[20], 2.0]], "forced_bos_token_id": 7, "forced_eos_token_id": 1, "max_new_tokens": 11},
         {"stop_strings": ["ber", "kin"], "target_prefix": "ban dor"},
     ],
-    ids=lambda rules: next(iter(rules), "none"),
+    ids=lambda constraints: next(iter(constraints), "none"),
 )
-def test_the_output_is_that_of_single_steps(remote, generator, rules, batch_size):
-    expected = generator("t5").generate(TEXTS, drafter="none", **rules)
-    results = remote.generate(TEXTS, drafter="none", batch_size=batch_size, **rules)
+def test_the_output_is_that_of_single_steps(remote, generator, constraints, batch_size):
+    expected = generator("t5").generate(TEXTS, drafter="none", **constraints)
+    results = remote.generate(TEXTS, drafter="none", batch_size=batch_size, **constraints)
     assert [(each.token_ids, each.steps, each.finish_reason) for each in results] == [
         (each.token_ids, each.steps, each.finish_reason) for each in expected
     ]

@@ -252,8 +252,8 @@ def test_lower_precisions_score_as_fp32_does(listener, precision):
         generator.transcribe(SOUNDS[1], "de", logits_processor=lambda _, s: seen.append(s[0].copy()) or s, **PLAIN)
         return seen[0][np.isfinite(seen[0])]
 
-    exact, rough = first_scores(listener()), first_scores(listener("tiny", precision))
-    assert 0 < np.abs(exact - rough).max() < 0.2 * exact.std()
+    exact, quantised = first_scores(listener()), first_scores(listener("tiny", precision))
+    assert 0 < np.abs(exact - quantised).max() < 0.2 * exact.std()
     options = {"word_timestamps": True, **PLAIN}
     plain = listener("tiny", precision).transcribe(SOUNDS[2], drafter="none", **options)
     assert any(segment.words for segment in plain.segments)

@@ -20,5 +20,5 @@ def test_it_is_mostly_right_as_recordings_change_slots(batch_size, sets, whisper
     assert len({tuple(result.token_ids) for result in plain}) > 1, "the output must depend on the sound"
     assert sum(result.steps for result in plain) > 4 * sum(result.steps for result in drafted)
     assert sum(role == "twin_source" for role, _ in runs) == len(SOUNDS) * (sets is None)
-    keys = "rough.0.key" if sets is None else "cross.0.key"
+    keys = "int8_cross.0.key" if sets is None else "cross.0.key"
     assert any(role == "twin" and tensors[keys].shape[0] == batch_size for role, tensors in runs)

@@ -137,7 +137,7 @@ def test_ar_stops_when_unsure_unless_the_block_is_fixed(full):
 @pytest.mark.parametrize(
     "options",
     [{}, {"no_repeat_ngram_size": 2, "repetition_penalty": 1.2}, {"do_sample": True, "seed": 2}, {"logprobs": True}],
-    ids=["plain", "rules", "sampled", "scored"],
+    ids=["plain", "constraints", "sampled", "scored"],
 )
 def test_where_reading_waits_a_draft_rides_in_the_verifiers_launch(full, kind, options):
     with watched(full) as generator:
@@ -171,9 +171,11 @@ def test_each_kind_drafts_for_beams(full, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("rules", [{}, {"no_repeat_ngram_size": 2, "repetition_penalty": 1.2}], ids=["plain", "rules"])
-def test_where_reading_waits_a_step_of_drafted_beams_is_one_launch(full, generator, kind, rules):
-    options = {"num_beams": 3, "logprobs": True, "max_new_tokens": 14, **rules}
+@pytest.mark.parametrize(
+    "constraints", [{}, {"no_repeat_ngram_size": 2, "repetition_penalty": 1.2}], ids=["plain", "constraints"]
+)
+def test_where_reading_waits_a_step_of_drafted_beams_is_one_launch(full, generator, kind, constraints):
+    options = {"num_beams": 3, "logprobs": True, "max_new_tokens": 14, **constraints}
     plain = generator("t5").generate(TEXTS, drafter="none", **options)
     with watched(full, RemoteEngine, StepClock()) as remote:
         chains = remote.generate(TEXTS, "", kind, 3, 1, **options)

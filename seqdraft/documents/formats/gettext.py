@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from seqdraft.documents.formats.message import placeholders, read_message, with_leading_mnemonic
 from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.notes import Note
-from seqdraft.documents.passage import Kept, Part, Passage, Role, line_ends, placed, replacement, spelt
+from seqdraft.documents.passage import Kept, Part, Passage, Role, line_ends, placed, raw_text, replacement
 from seqdraft.errors import InputError
 from seqdraft.extras import require
 from seqdraft.lines import LINE
@@ -204,7 +204,7 @@ def _filling(text: str, entry: CatalogEntry, flags: Sequence[str], rule: PluralR
 
     def finish(new: str) -> str:
         pairs = zip(new.split(SEPARATOR), messages, sources, strict=True)
-        outputs = [source if output == spelt(message.parts) else output for output, message, source in pairs]
+        outputs = [source if output == raw_text(message.parts) else output for output, message, source in pairs]
         quoted = [_quoted(output, escapes, line_end) for output in outputs]
         written, place = _fuzzy(text, entry, start, "fuzzy" in flags, line_end), entry.start
         # An entry with no translation gets as many forms as its language has.

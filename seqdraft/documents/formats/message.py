@@ -13,7 +13,7 @@ import regex
 from seqdraft.documents import icu
 from seqdraft.documents.formats import text
 from seqdraft.documents.markup import BRACES, pattern
-from seqdraft.documents.passage import WORDS, Kept, Part, Role, spelt
+from seqdraft.documents.passage import WORDS, Kept, Part, Role, raw_text
 
 # gettext's names for the languages whose format strings are like printf's.
 PRINTF_FLAGS = regex.compile(
@@ -65,7 +65,7 @@ def with_leading_mnemonic(label: str) -> str:
 
 
 def placeholders(parts: Sequence[Part]) -> list[str]:
-    kept = spelt(part for part in parts if isinstance(part, Kept))
+    kept = raw_text(part for part in parts if isinstance(part, Kept))
     return sorted(
         regex.findall(rf"{NAMED}|{BY_POSITION[True]}|{LISP}|%\d|\$\w+|\{{[^{{}}]*\}}", kept.replace("%%", ""))
     )

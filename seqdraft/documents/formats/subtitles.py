@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 from seqdraft.cues import TAGS, Cue, find_cues
 from seqdraft.documents.formats.settings import FormatOptions
 from seqdraft.documents.markup import marked, pattern
-from seqdraft.documents.passage import Kept, Part, Passage, Role, spelt
+from seqdraft.documents.passage import Kept, Part, Passage, Role, raw_text
 from seqdraft.linebreaks import checked_layout, line_spans
 
 SOUND_END = ("]", "♪")  # as in [door closes], which is no part of the next line's sentence
@@ -53,7 +53,7 @@ def passages(text: str, reading: FormatOptions, vtt: bool) -> Iterator[Passage]:
         prose = "\n".join(text[start:end] for start, end in spans)
         parts = marked(prose, breaks, KEPT_WITH_TIMES if re.search(WORD_TIME, prose) else KEPT)
         escape = partial(html.escape, quote=False) if vtt else _escape_srt
-        layout = partial(_laid_out, spelt(parts), width, line_end)
+        layout = partial(_laid_out, raw_text(parts), width, line_end)
         yield Passage(cues[0].number, text[place : spans[0][0]], parts, escape, start=spans[0][0], layout=layout)
         place = spans[-1][1]
     yield Passage(0, text[place:])
@@ -67,9 +67,9 @@ def _laid_out(source: str, width: int, line_end: str, parts: Sequence[Part]) -> 
             isinstance(part, Kept) and part.role in (Role.SEAM, Role.STOP) and bool(re.search(r"[\r\n]|\\N", part.text))
         )
 
-    if spelt(parts) == source:
+    if raw_text(parts) == source:
         return source
-    blocks = ((between, spelt(block)) for between, block in groupby(parts, divides))
+    blocks = ((between, raw_text(block)) for between, block in groupby(parts, divides))
     return "".join(block if between else _wrapped(block, width, line_end) for between, block in blocks)
 
 

@@ -41,7 +41,7 @@ class Call:
 
 
 class AttentionMask(NamedTuple):
-    distances: Tensor | Buffer  # [batch, length, keys]: 0 for a masked key, or 1 + `ahead` + how far back the key lies
+    values: Tensor | Buffer  # [batch, length, keys]: 0 for a masked key, or 1 + `ahead` + how far back the key lies
     keys: int
 
 
@@ -89,19 +89,19 @@ class Convolve(Call):
 class Norm(Call):
     """LayerNorm or RMSNorm of the fp32 hidden states. With no `weight` the values pass unchanged."""
 
-    WRITES = ("kept",)
+    WRITES = ("fp32_output",)
 
     input: Operand
     count: int
     width: int
     weight: Weight | None = None
     bias: Weight | None = None
-    centred: bool = False
+    subtract_mean: bool = False
     epsilon: float = 0.0
-    kept: Operand | None = None  # also receives the result in fp32, before `scale`
+    fp32_output: Operand | None = None  # also receives the result in fp32, before `scale`
     scale: float = 1.0
-    picks: Tensor | None = None  # [batch] or [batch, picks]: the rows to read, in place of all in order
-    pitch: int = 0  # a batch row's picks count from its index times this
+    row_indices: Tensor | None = None  # [batch] or [batch, predictions]: the rows to read, in place of all in order
+    pitch: int = 0  # a batch row's indices count from its index times this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,10 +173,10 @@ class CrossAttention(Attention):
 
 @dataclass(frozen=True, kw_only=True)
 class SelfAttention(Attention):
-    READ_EARLY = ("distances",)
+    READ_EARLY = ("attention_mask",)
 
-    distances: Tensor | Buffer  # as in AttentionMask
-    places: int  # the last dimension of `distances`
+    attention_mask: Tensor | Buffer  # as in AttentionMask
+    places: int  # the last dimension of `attention_mask`
     ahead: int
     longest: int  # no token sees more keys than this
 
@@ -235,12 +235,12 @@ class LogitsCall(Call):
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessedArgmax(LogitsCall):
-    """The best id after the logits processors: the role `rules`, or with the further outputs, `choice`."""
+    """The best id after the logits processors: the role `processed_argmax`, or with the further outputs, `choice`."""
 
-    WRITES = ("ruled_ids", "ruled_logprobs", "margins", "next_timestamps")
+    WRITES = ("processed_ids", "processed_logprobs", "margins", "next_timestamps")
 
-    ruled_ids: Tensor
-    ruled_logprobs: Tensor | None = None
+    processed_ids: Tensor
+    processed_logprobs: Tensor | None = None
     margins: Tensor | None = None
     next_timestamps: Tensor | None = None
 
@@ -250,7 +250,7 @@ class ProcessedTopK(LogitsCall):
     WRITES = ("top_ids", "top_scores", "top_logprobs", "target_logprobs", "mass", "tied")
 
     targets: Tensor
-    last_kept: Tensor
+    top_k_index: Tensor
     beams: Tensor
     top_ids: Tensor
     top_scores: Tensor
@@ -276,13 +276,13 @@ class Alternatives(Call):
 
     WRITES = ("ids", "confidence")
 
-    logits: Buffer  # [batch, picks, listed + 1]
-    queries: Buffer  # [batch, picks, width]
+    logits: Buffer  # [batch, predictions, listed + 1]
+    queries: Buffer  # [batch, predictions, width]
     keys: Tensor | None  # [batch, 1, source, width], if the drafter has a pointer over the source
     source: Tensor | None
     counts: Tensor | None
     shortlist: Weight
     slots: Weight
     listed: int
-    ids: Tensor  # [batch, picks, alternatives]
+    ids: Tensor  # [batch, predictions, alternatives]
     confidence: Tensor

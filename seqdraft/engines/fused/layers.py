@@ -67,7 +67,7 @@ class PlanBuilder:
         defaults: dict[str, Any] = {"input": self.hidden, "count": self.count, "width": self.architecture.width}
         if name:
             defaults |= {"weight": self.weight(f"{name}.weight"), "bias": self.weight(f"{name}.bias")}
-            defaults |= {"centred": self.architecture.norm == "layer", "epsilon": self.architecture.epsilon}
+            defaults |= {"subtract_mean": self.architecture.norm == "layer", "epsilon": self.architecture.epsilon}
         return Norm(**defaults | fields)
 
     def last_norm(self, **fields: Any) -> Norm:
@@ -116,7 +116,7 @@ class PlanBuilder:
         shared = self._project_self(layer, cache, cache[0].shape[2], starts)
         ahead = self.network.drafter.block if self.network.drafter else 0
         call = calls.SelfAttention(
-            **shared, distances=mask.distances, places=mask.keys, ahead=ahead, longest=self.network.longest
+            **shared, attention_mask=mask.values, places=mask.keys, ahead=ahead, longest=self.network.longest
         )
         self._attend(f"{self.side}.{layer}.self", call)
 
@@ -138,7 +138,7 @@ class PlanBuilder:
 
     def _apply_pending(self) -> None:
         if self._pending:
-            self.calls.append(self.norm(self._pending, kept=self.hidden))
+            self.calls.append(self.norm(self._pending, fp32_output=self.hidden))
         self._pending = None
 
     def _branch_input(self, name: str) -> Norm:
@@ -146,7 +146,7 @@ class PlanBuilder:
             return self.norm(f"{name}.norm")
         earlier, self._pending = self._pending, f"{name}.norm"
         self._residual = self.buffer("normalised", self.architecture.width, FLOAT) if earlier else self.hidden
-        return self.norm(earlier, kept=self._residual if earlier else None)
+        return self.norm(earlier, fp32_output=self._residual if earlier else None)
 
     def _project_self(
         self, layer: int, cache: Sequence[Operand], capacity: int, starts: Tensor | None

@@ -67,7 +67,7 @@ def _encoder(network: NetworkSpec, tensors: Tensors) -> list[Call]:
     for layer in range(layers.stack.layers):
         layers.encoder_attention(layer, tensors.get("source_lengths"))
         layers.feed_forward(layer)
-    memory = layers.last_norm(kept=tensors["memory"])
+    memory = layers.last_norm(fp32_output=tensors["memory"])
     for layer in range(decoder.layers):
         keys, values = _cache(tensors, f"cross.{layer}")
         places = {
@@ -144,12 +144,12 @@ def _rescoring(network: NetworkSpec, tensors: Tensors) -> dict[str, Any]:
 def _to_hidden(network: NetworkSpec, tensors: Tensors) -> tuple[PlanBuilder, Norm]:
     """The decoder's calls, and its final norm, which stores `hidden` unscaled and scales only the LM head's input."""
     tokens, keys = tensors["tokens"], tensors["parents"].shape[1]
-    mask = calls.AttentionMask(Buffer("distances", math.prod(tokens.shape) * keys, INT32), keys)
+    mask = calls.AttentionMask(Buffer("attention_mask", math.prod(tokens.shape) * keys, INT32), keys)
     layers = PlanBuilder(
         network, "decoder", tokens, ancestry=calls.Ancestry(tensors["starts"], tensors["parents"], mask)
     )
     _decode(layers, tensors, mask)
-    return layers, layers.last_norm(kept=tensors["hidden"], scale=network.architecture.output_scale)
+    return layers, layers.last_norm(fp32_output=tensors["hidden"], scale=network.architecture.output_scale)
 
 
 def _to_logits(network: NetworkSpec, tensors: Tensors, head: str) -> list[Call]:
@@ -162,8 +162,8 @@ def _decode(layers: PlanBuilder, tensors: Tensors, mask: calls.AttentionMask, pr
     for layer in range(layers.stack.layers):
         layers.self_attention(layer, _cache(tensors, f"{prefix}self.{layer}"), tensors["starts"], mask)
         source, scales = f"{prefix}cross.{layer}", {}
-        if f"rough.{layer}.key" in tensors:
-            source = f"rough.{layer}"
+        if f"int8_cross.{layer}.key" in tensors:
+            source = f"int8_cross.{layer}"
             scales = {f"{part}_scales": tensors[f"{source}.{part}.scale"] for part in ("key", "value")}
         layers.cross_attention(layer, _cache(tensors, source), tensors["source_lengths"], **scales)
         layers.feed_forward(layer)
@@ -175,27 +175,31 @@ def _cache(tensors: Tensors, name: str) -> tuple[Tensor, Tensor]:
 
 def _draft(network: NetworkSpec, tensors: Tensors) -> list[Call]:
     """A trained drafter, as export/graphs/drafters.py defines it."""
-    config, picks, states, stated = network.drafter, tensors["picks"], tensors["states"], tensors["stated"]
+    config, states = network.drafter, tensors["states"]
+    logits_indices, first_state_node = tensors["logits_indices"], tensors["first_state_node"]
     assert config is not None
-    layers, count = PlanBuilder(network, "decoder", tensors["tokens"], tensors.get("positions")), math.prod(picks.shape)
-    state = Norm(input=states, count=layers.count, width=states.shape[1], picks=tensors["state_places"])
+    layers = PlanBuilder(network, "decoder", tensors["tokens"], tensors.get("positions"))
+    count = math.prod(logits_indices.shape)
+    state = Norm(input=states, count=layers.count, width=states.shape[1], row_indices=tensors["state_places"])
     if config.attention_layers:
-        layers.linear(state, "state", "add", result=layers.hidden, residual=layers.hidden, starts=stated)
+        layers.linear(state, "state", "add", result=layers.hidden, residual=layers.hidden, starts=first_state_node)
         # A masked drafter's tokens also attend to later ones, so the host gives every drafter its mask.
-        mask = calls.AttentionMask(tensors["distances"], tensors["distances"].shape[2])
+        mask = calls.AttentionMask(tensors["attention_mask"], tensors["attention_mask"].shape[2])
         _decode(layers, tensors, mask, f"{config.kind}.")
         outputs, pitch = layers.hidden, layers.length
     else:
         from_state, inner = layers.buffer("from state", 2 * config.ffn, FLOAT), layers.buffer("inner", config.ffn)
         outputs, pitch = layers.buffer("heads", config.block * config.width, FLOAT), config.block
-        layers.linear(state, "heads.state", "add", result=from_state, starts=stated)
+        layers.linear(state, "heads.state", "add", result=from_state, starts=first_state_node)
         layers.linear(layers.norm(None), "heads.token", "gate", result=inner, residual=from_state)
-        layers.linear(state, "state", "add", result=layers.hidden, residual=layers.hidden, starts=stated)
+        layers.linear(state, "state", "add", result=layers.hidden, residual=layers.hidden, starts=first_state_node)
         layers.linear(inner, "heads.out", "add", result=outputs, residual=layers.hidden)
     listed = len(config.shortlist)
     hidden, logits = Buffer("hidden", count * config.width, FLOAT), Buffer("logits", count * (listed + 1), FLOAT)
-    picked = layers.last_norm(input=outputs, count=count, picks=picks, pitch=pitch, kept=hidden)
-    layers.linear(picked, "head", "add", result=logits)
+    predicting = layers.last_norm(
+        input=outputs, count=count, row_indices=logits_indices, pitch=pitch, fp32_output=hidden
+    )
+    layers.linear(predicting, "head", "add", result=logits)
     alternatives = calls.Alternatives(
         logits=logits,
         queries=hidden,
@@ -219,7 +223,7 @@ ROLES: dict[str, Callable[[NetworkSpec, Tensors], list[Call]]] = {
     "twin": _twin,
     "shortlist": _shortlist,
     "draft": _draft,
-    "rules": lambda _, tensors: [calls.ProcessedArgmax(**tensors)],
+    "processed_argmax": lambda _, tensors: [calls.ProcessedArgmax(**tensors)],
     "choice": lambda _, tensors: [calls.ProcessedArgmax(**tensors)],
     "scores": lambda _, tensors: [calls.ProcessedTopK(**tensors)],
     "splice": lambda _, tensors: [calls.Splice(**tensors)],

@@ -23,7 +23,7 @@ MOST_MEMORY = 0.1
 ATTEMPTS = 3  # the tries at one capture, since a device-wide synchronisation by another library invalidates a capture
 
 
-class Program(ABC):
+class GpuProgram(ABC):
     """One graph, loaded on the GPU."""
 
     capturable = True
@@ -32,7 +32,7 @@ class Program(ABC):
     def run(self, tensors: tuple[Tensor, ...]) -> None: ...
 
     @abstractmethod
-    def pin(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
+    def bind_for_capture(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
         """A function that enqueues this run, and that can be captured after one uncaptured call.
 
         The caller must keep the function alive for as long as the CUDA graph.
@@ -49,7 +49,7 @@ class Routine:
         self._owner, self.operations = owner, operations
         self.graphs = {operation.graph for operation in operations if not isinstance(operation, Copy)}
         self.captured: Any = None
-        self.pins: list[Callable[[], None]] = []
+        self.bound_operations: list[Callable[[], None]] = []
         self.used = self.failures = self.bytes = 0  # `bytes` is the device memory that the capture took
 
     def __call__(self) -> None:
@@ -62,7 +62,7 @@ class Routine:
 
 
 class Captures:
-    def __init__(self, gpu: Gpu, programs: Mapping[Graph, Program], free_memory: int) -> None:
+    def __init__(self, gpu: Gpu, programs: Mapping[Graph, GpuProgram], free_memory: int) -> None:
         self.gpu, self._programs, self._budget = gpu, programs, MOST_MEMORY * free_memory
         self.clock = itertools.count(1)
         self._known: dict[tuple[Operation, ...], Routine] = {}
@@ -81,28 +81,32 @@ class Captures:
         capturable = all(self._programs[graph].capturable for graph in routine.graphs)
         if not routine.used or not capturable or routine.failures >= ATTEMPTS:
             return self._run_loose(routine)
-        kept, most = (self._runs, MOST_RUNS) if routine.graphs else (self._copies, MOST_COPIES)
-        if len(kept) >= most or sum(other.bytes for other in kept) > self._budget:
-            self._forget(sorted(kept, key=lambda other: other.used)[: 1 + len(kept) // 8])
+        captured, most = (self._runs, MOST_RUNS) if routine.graphs else (self._copies, MOST_COPIES)
+        if len(captured) >= most or sum(other.bytes for other in captured) > self._budget:
+            self._forget(sorted(captured, key=lambda other: other.used)[: 1 + len(captured) // 8])
         free, enqueued = self.gpu.free_memory(), False
         try:
-            routine.pins = [
-                partial(self.gpu.copy, each) if isinstance(each, Copy) else self._programs[each.graph].pin(each.tensors)
+            routine.bound_operations = [
+                partial(self.gpu.copy, each)
+                if isinstance(each, Copy)
+                else self._programs[each.graph].bind_for_capture(each.tensors)
                 for each in routine.operations
             ]
-            for enqueue in routine.pins:  # the eager run for this call, with any set-up that cannot be captured
+            for (
+                enqueue
+            ) in routine.bound_operations:  # the eager run for this call, with any set-up that cannot be captured
                 enqueue()
             enqueued = True
-            routine.captured = self.gpu.capture(routine.pins)
+            routine.captured = self.gpu.capture(routine.bound_operations)
         except SeqdraftError as error:
-            self.gpu.synchronize()  # before the pinned functions are dropped
-            routine.failures, routine.pins = routine.failures + 1, []
+            self.gpu.synchronize()  # before the bound operations are dropped
+            routine.failures, routine.bound_operations = routine.failures + 1, []
             if not enqueued:  # a graph writes its caches in place, so running it again does no harm
                 self._run_loose(routine)
             log.warning("A CUDA graph could not be captured, so that step runs more slowly. %s", error)
         else:
             routine.bytes = max(0, free - self.gpu.free_memory())
-            kept.add(routine)
+            captured.add(routine)
 
     def _run_loose(self, routine: Routine) -> None:
         for each in routine.operations:
@@ -123,11 +127,11 @@ class Captures:
     def forget_all(self) -> None:
         self._forget(self._runs | self._copies)
         for routine in self._known.values():
-            routine.pins = []
+            routine.bound_operations = []
 
     def _forget(self, routines: Iterable[Routine]) -> None:
         self.gpu.synchronize()
         for routine in list(routines):
             (self._runs if routine.graphs else self._copies).remove(routine)
-            captured, routine.captured, routine.pins = routine.captured, None, []
+            captured, routine.captured, routine.bound_operations = routine.captured, None, []
             self.gpu.discard(captured)

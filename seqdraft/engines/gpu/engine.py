@@ -11,11 +11,11 @@ import numpy as np
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, aligned
 from seqdraft.engines.base import Axis, Engine, Operation, Tensor
-from seqdraft.engines.gpu.captures import Captures, Program, Routine
+from seqdraft.engines.gpu.captures import Captures, GpuProgram, Routine
 from seqdraft.engines.gpu.driver import CAPTURE_LOCK, Gpu, Transfer
 from seqdraft.errors import SeqdraftError
 
-__all__ = ["GpuEngine", "Program", "power_of_two"]
+__all__ = ["GpuEngine", "GpuProgram", "power_of_two"]
 
 UPLOAD_BYTES = 8 << 20  # the chunk size of an upload, since pinning a large staging buffer is slow
 
@@ -34,14 +34,14 @@ class GpuEngine(Engine):
         self._sizes: dict[int, int] = {}  # address -> bytes
         self._mirrors: dict[int, np.ndarray] = {}  # by the device's address
         self._spare = np.empty(0, np.uint8)  # a pinned staging buffer, for tensors that have no mirror
-        self._programs: dict[Graph, Program] = {}
+        self._programs: dict[Graph, GpuProgram] = {}
         self._closed = False
         self.driver_version = self.driver.version
         self._free_before = self._least_free = self.free_memory()
         self.captures = Captures(self.driver, self._programs, self._free_before)
 
     @abstractmethod
-    def _open(self, graph: Graph) -> Program: ...
+    def _open(self, graph: Graph) -> GpuProgram: ...
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype, *, zeroed: bool = True) -> Tensor:
         size = max(1, Tensor(0, shape, dtype).nbytes)

@@ -18,7 +18,7 @@ from seqdraft.bundle.graphs import Graph, Graphs
 from seqdraft.bundle.held import HeldFolder
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.gpu.driver import CAPTURE_LOCK, Gpu, out_of_memory
-from seqdraft.engines.gpu.engine import GpuEngine, Program
+from seqdraft.engines.gpu.engine import GpuEngine, GpuProgram
 from seqdraft.engines.ort.binding import BoundSession, element_type, mapped_weights
 from seqdraft.errors import SeqdraftError
 from seqdraft.extras import install_command, pip_command
@@ -37,7 +37,7 @@ class CudaEngine(GpuEngine):
         self.targets = ("portable",) if name == "cuda-portable" else ("cuda", "portable")
         self._provider = CudaProvider(bundle, self)
 
-    def _open(self, graph: Graph) -> Program:
+    def _open(self, graph: Graph) -> GpuProgram:
         return self._provider.open(graph)
 
 
@@ -47,7 +47,7 @@ class CudaProvider:
     def __init__(self, bundle: Bundle, engine: GpuEngine) -> None:
         self._bundle, self._engine = bundle, engine
 
-    def open(self, graph: Graph) -> Program:
+    def open(self, graph: Graph) -> GpuProgram:
         if PROVIDER not in ort.get_available_providers():
             raise SeqdraftError(
                 "This ONNX Runtime has no CUDA provider: the onnxruntime wheel has probably displaced "
@@ -79,7 +79,7 @@ class CudaProvider:
         return tied
 
 
-class CudaProgram(Program):
+class CudaProgram(GpuProgram):
     def __init__(self, graph: Graph, gpu: Gpu, weights: dict[str, Any], folder: HeldFolder) -> None:
         self._graph, self._gpu, self._weights, self._folder = graph, gpu, weights, folder
         self._options = ort.RunOptions()
@@ -103,7 +103,7 @@ class CudaProgram(Program):
                 raise out_of_memory(f"the activations of {self._graph.path.name}") from error
             raise SeqdraftError(f"The CUDA provider failed on {self._graph.path}: {error}") from error
 
-    def pin(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
+    def bind_for_capture(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
         """Activations lie in the session's arena, which never shrinks, and are dead between runs."""
         return partial(self.run, tensors)
 

@@ -29,12 +29,12 @@ def adapted_model(graph: Path, capacity: int, *, half_masks: bool = False) -> An
 
 
 def _read_only_keys(nodes: list[Any]) -> list[Any]:
-    """Slice each KV cache to the width of the mask `distances`, so that attention skips the unused capacity."""
+    """Slice each KV cache to the width of `attention_mask`, so that attention skips the unused capacity."""
     written = {node.output[0] for node in nodes if node.op_type == "TensorScatter"}
     if not written:
         return nodes
     result = [
-        helper.make_node("Shape", ["distances"], ["keys.end"], start=2),
+        helper.make_node("Shape", ["attention_mask"], ["keys.end"], start=2),
         helper.make_node("Constant", [], ["keys.start"], value_ints=[0]),
         helper.make_node("Constant", [], ["keys.axis"], value_ints=[2]),
     ]

@@ -59,7 +59,7 @@ def build_engines(
         wanted = [plans.plan_for(opened, graph.path, profile, library, target) for graph in graphs]
         stale = [plan for plan in wanted if force or plan.problem()]
 
-        def report(plan: plans.Plan) -> None:
+        def report(plan: plans.TensorRTPlan) -> None:
             place = f"{stale.index(plan) + 1}/{len(stale)}"
             log.info("[%s] Building %s with %s for %s", place, plan.path.name, plan.recipe.library, target)
 

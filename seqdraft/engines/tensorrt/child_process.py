@@ -17,7 +17,7 @@ from seqdraft.bundle.cache import cache_folder, digest
 from seqdraft.bundle.folder import describe_file
 from seqdraft.bundle.staging import staged_file
 from seqdraft.engines.gpu.driver import Gpu
-from seqdraft.engines.tensorrt.plans import FUSES_FP16, RTX, Plan, Receipt, Recipe, release
+from seqdraft.engines.tensorrt.plans import FUSES_FP16, RTX, Receipt, Recipe, TensorRTPlan, release
 from seqdraft.errors import SeqdraftError
 from seqdraft.extras import install_command
 
@@ -27,7 +27,9 @@ _BUILT = "seqdraft: built"  # the child's line for each plan, among whatever the
 Task = tuple[str, str, Recipe]  # the graph, where to write its plan, and how
 
 
-def compile_plans(plans: Sequence[Plan], gpu: int, starting: Callable[[Plan], None] = lambda _: None) -> None:
+def compile_plans(
+    plans: Sequence[TensorRTPlan], gpu: int, starting: Callable[[TensorRTPlan], None] = lambda _: None
+) -> None:
     """Build each plan and put it in place. Plans that were finished before a failure are kept."""
     if not plans:
         return
@@ -60,7 +62,7 @@ def compile_plans(plans: Sequence[Plan], gpu: int, starting: Callable[[Plan], No
         ) from error
 
 
-def _await(child: "subprocess.Popen[str]", plan: Plan) -> None:
+def _await(child: "subprocess.Popen[str]", plan: TensorRTPlan) -> None:
     assert child.stdout is not None
     said = []
     for line in child.stdout:
@@ -78,7 +80,7 @@ def _await(child: "subprocess.Popen[str]", plan: Plan) -> None:
     )
 
 
-def install_plan(built: Path, plan: Plan) -> None:
+def install_plan(built: Path, plan: TensorRTPlan) -> None:
     receipt = msgspec.json.encode(Receipt(plan.recipe, describe_file(built)))
     built.replace(plan.path)
     with staged_file(plan.receipt) as staged:

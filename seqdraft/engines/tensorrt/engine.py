@@ -17,7 +17,7 @@ from seqdraft.bundle.graphs import Graph, aligned
 from seqdraft.bundle.staging import staged_file
 from seqdraft.engines.base import Axis, Tensor
 from seqdraft.engines.gpu.driver import CAPTURE_LOCK, out_of_memory
-from seqdraft.engines.gpu.engine import GpuEngine, Program
+from seqdraft.engines.gpu.engine import GpuEngine, GpuProgram
 from seqdraft.engines.tensorrt import plans
 from seqdraft.engines.tensorrt.child_process import compile_plans
 from seqdraft.errors import SeqdraftError
@@ -54,7 +54,7 @@ class TensorRTEngine(GpuEngine):
     def bucket(self, axis: Axis, size: int) -> int:
         return self._limits[axis] if axis == "capacity" else super().bucket(axis, size)
 
-    def _open(self, graph: Graph) -> Program:
+    def _open(self, graph: Graph) -> GpuProgram:
         plan = plans.plan_for(self._bundle, graph.path, self._profile, self.library, self.driver.name)
         if problem := plan.problem():
             bundled, plan = plan.path, plan.in_cache()
@@ -70,7 +70,7 @@ class TensorRTEngine(GpuEngine):
                     self._build(plan)
         return TensorRTProgram(self, graph, plan)
 
-    def _build(self, plan: plans.Plan) -> None:
+    def _build(self, plan: plans.TensorRTPlan) -> None:
         with ExitStack() as undo:
             undo.callback(shutil.rmtree, plan.path.parent, ignore_errors=True)  # the files may change under the builder
             with self._bundle.folder_at(plan.graph.parent).on_disk() as folder:
@@ -78,13 +78,13 @@ class TensorRTEngine(GpuEngine):
             undo.pop_all()
 
 
-class TensorRTProgram(Program):
+class TensorRTProgram(GpuProgram):
     """A plan with one execution context for eager runs, and one for each CUDA graph, which is never rebound.
 
     The contexts take turns on one stream, so they share one workspace, as large as the shapes so far need.
     """
 
-    def __init__(self, owner: TensorRTEngine, graph: Graph, plan: plans.Plan) -> None:
+    def __init__(self, owner: TensorRTEngine, graph: Graph, plan: plans.TensorRTPlan) -> None:
         trt = owner.library
         self._owner, self._graph, self._plan, self._gpu = owner, graph, plan, owner.driver
         self._rtx = trt.__name__ == plans.RTX
@@ -110,7 +110,7 @@ class TensorRTProgram(Program):
         self._enqueue(self._context)
         self.capturable = not self._rtx or self._context.is_stream_capturable(self._gpu.stream)
 
-    def pin(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
+    def bind_for_capture(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
         """The same shapes have been run, so the workspace is large enough and stays where it is."""
         self._bind(context := self._new_context(), tensors)
         return partial(self._enqueue, context)

@@ -47,7 +47,7 @@ class Profile(Record, frozen=True):
             "block": (1, self.opt_block + 1, self.max_block + 1),
             "edits": (1, min(16, self.max_edits), self.max_edits),
             "keys": (1, min(128, capacity), capacity),
-            "picks": (1, self.opt_block, self.max_block + 1),
+            "predictions": (1, self.opt_block, self.max_block + 1),
             "guesses": (1, self.opt_block * ALTERNATIVES, (self.max_block + 1) * ALTERNATIVES),
             "nodes": (1, self.opt_batch * (self.max_block + 1), self.max_batch * (self.max_block + 1)),
         }
@@ -101,7 +101,7 @@ class Receipt(Record, frozen=True):
 
 
 @dataclass(frozen=True)
-class Plan:
+class TensorRTPlan:
     graph: Path
     path: Path
     recipe: Recipe
@@ -124,11 +124,11 @@ class Plan:
                 return f"its {field} has changed"
         return None if describe_file(self.path) == receipt.plan else "it does not match its checksum"
 
-    def in_cache(self) -> "Plan":
-        return Plan(self.graph, cache_folder() / ENGINES / digest(self.recipe) / self.path.name, self.recipe)
+    def in_cache(self) -> "TensorRTPlan":
+        return TensorRTPlan(self.graph, cache_folder() / ENGINES / digest(self.recipe) / self.path.name, self.recipe)
 
 
-def plan_for(bundle: Bundle, graph: Path, profile: Profile, library: Any, gpu: str) -> Plan:
+def plan_for(bundle: Bundle, graph: Path, profile: Profile, library: Any, gpu: str) -> TensorRTPlan:
     """The graph's plan in the bundle, which need not exist."""
     folder = bundle.folder_at(graph.parent)
     parts = [bundle.manifest.files[WEIGHTS].sha256, folder.sha256(graph.name)]
@@ -147,7 +147,7 @@ def plan_for(bundle: Bundle, graph: Path, profile: Profile, library: Any, gpu: s
         profile,
     )
     name = ".".join(graph.relative_to(bundle.path).with_suffix(".engine").parts)
-    return Plan(graph, bundle.path / ENGINES / name, recipe)
+    return TensorRTPlan(graph, bundle.path / ENGINES / name, recipe)
 
 
 def read_receipt(path: Path) -> Receipt | None:

@@ -12,12 +12,12 @@ from seqdraft.engines.fused.cuda.verdict import SKIP, verdict_for
 from seqdraft.engines.gpu.driver import Gpu
 from seqdraft.evaluation.gpu import outputs, scores, speed
 from seqdraft.evaluation.gpu.apart import Apart
-from seqdraft.evaluation.gpu.job import CheckPlan, Finding
+from seqdraft.evaluation.gpu.job import CheckSettings, Finding
 
 PARTS = ("scores", "bits", "outputs", "steps", "encoder", "calls", "twin")
 
 
-def findings(job: CheckPlan, gpu: Gpu, chosen: Collection[str], patience: float) -> Iterator[tuple[str, Finding]]:
+def findings(job: CheckSettings, gpu: Gpu, chosen: Collection[str], patience: float) -> Iterator[tuple[str, Finding]]:
     """Each with its title, as soon as it is known. A part that fails does not stop the others."""
     bundle = Bundle.open(job.half)
     probe, reason = _probe(bundle, gpu)
@@ -43,7 +43,7 @@ def _probe(bundle: Bundle, gpu: Gpu) -> tuple[Finding, str | None]:
     return Finding(f"{agreed}, but {verdict.advice}" if verdict.advice else f"{agreed}, and are faster", True), None
 
 
-def _parts(job: CheckPlan, precision: str, fused: bool) -> Iterator[tuple[str, str, Callable[[], Finding]]]:
+def _parts(job: CheckSettings, precision: str, fused: bool) -> Iterator[tuple[str, str, Callable[[], Finding]]]:
     setups = {f", {precision} on {kind}": job.on(kind) for kind in ("cuda-onnx", *["cuda"] * fused, *job.others)}
     if job.full:
         setups[", fp32 on cuda"] = job.on("cuda")._replace(bundle=job.full)

@@ -29,7 +29,7 @@ class Setup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CheckPlan:
+class CheckSettings:
     half: str  # the folder of the bundle in fp16 or bf16
     full: str | None  # and in fp32, unless only the other was given
     gpu: int

@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from seqdraft.errors import SeqdraftError
-from seqdraft.evaluation.gpu.job import CheckPlan, Finding, Setup
+from seqdraft.evaluation.gpu.job import CheckSettings, Finding, Setup
 from seqdraft.evaluation.judge import TIE, Difference
 from seqdraft.evaluation.original import NO_CHECKPOINT, find_checkpoint
 from seqdraft.evaluation.tasks import task_of
@@ -16,7 +16,7 @@ TOKENS = 32
 ROUNDING = 5  # ties. `verify` allows more, for int8's sake, and that would let a card pass that computes nothing
 
 
-def like_transformers(job: CheckPlan, setup: Setup) -> Finding:
+def like_transformers(job: CheckSettings, setup: Setup) -> Finding:
     if find_spec("torch") is None:
         return Finding("not compared with transformers, which needs torch")
     job = replace(job, tokens=min(TOKENS, job.tokens))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from seqdraft.evaluation.gpu.job import (
-    CheckPlan,
+    CheckSettings,
     Finding,
     Setup,
     decode,
@@ -87,7 +87,7 @@ class Interleaved(Known):
         return Draft(tokens, [0.5] * len(tokens), tuple(node // 2 * 2 - 1 for node in range(len(tokens))))
 
 
-def near_the_cpu(job: CheckPlan, setup: Setup) -> Finding:
+def near_the_cpu(job: CheckSettings, setup: Setup) -> Finding:
     """The CPU reads the GPU's outputs, so that the two are compared at every place, even after a tie."""
     with setup.open() as generator:
         sources, options = _inputs(job, setup, generator, WATCHED)
@@ -109,7 +109,7 @@ def near_the_cpu(job: CheckPlan, setup: Setup) -> Finding:
     return Finding(f"{worst:.2%} of their spread from {standard}, where {most:.1%} may be", worst <= most)
 
 
-def same_bits(job: CheckPlan, setup: Setup) -> Finding:
+def same_bits(job: CheckSettings, setup: Setup) -> Finding:
     with setup.open() as generator:
         sources, options = _inputs(job, setup, generator, max(WATCHED, *job.batch_sizes))
         return compare_bits(generator, sources, options)
@@ -144,7 +144,7 @@ def compare_bits(generator: Generator, sources: list[Any], options: dict[str, An
     return Finding(f"{recorder.repeated:,} tokens' scores were the same in blocks, trees, batches and beams", True)
 
 
-def _inputs(job: CheckPlan, setup: Setup, generator: Generator, count: int) -> tuple[list[Any], dict[str, Any]]:
+def _inputs(job: CheckSettings, setup: Setup, generator: Generator, count: int) -> tuple[list[Any], dict[str, Any]]:
     """-> sources, of which the second text is long, and the options of a plain search"""
     session, workload = session_of(generator), job.workload(setup.bundle, count, max_new_tokens=min(TOKENS, job.tokens))
     if is_speech(workload.bundle):

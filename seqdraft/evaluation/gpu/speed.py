@@ -13,7 +13,7 @@ from seqdraft.engines.fused.cuda.probe.trials import Trial
 from seqdraft.engines.ort.cuda import CudaEngine
 from seqdraft.evaluation.bench import Bench
 from seqdraft.evaluation.gpu.job import (
-    CheckPlan,
+    CheckSettings,
     Finding,
     Setup,
     decode,
@@ -33,7 +33,7 @@ ENCODER_GOALS, ENCODED_TOKENS = {32: 1.3}, 512  # the most time, as a multiple o
 ROUNDS = 15  # the first few capture their shapes, and teach the loop its costs
 
 
-def steps(job: CheckPlan, fused: bool) -> Finding:
+def steps(job: CheckSettings, fused: bool) -> Finding:
     """`fused` says that the device `cuda` runs our kernels."""
     times = {name: _step_times(job, setup) for name, setup in _ways(job, fused).items()}
     rows = [["batch", *times, *["graphs / kernels", "goal"] * fused]]
@@ -43,7 +43,7 @@ def steps(job: CheckPlan, fused: bool) -> Finding:
     return Finding(f"microseconds for a plain step, the host's share included\n\n{_columns(rows)}")
 
 
-def encoder(job: CheckPlan, fused: bool) -> Finding:
+def encoder(job: CheckSettings, fused: bool) -> Finding:
     bundle = Bundle.open(job.half)
     if not fused or is_speech(bundle):
         return Finding("not timed, since it runs on its ONNX graph on every device")
@@ -58,7 +58,7 @@ def encoder(job: CheckPlan, fused: bool) -> Finding:
     return Finding(f"microseconds for sources of {tokens} tokens\n\n{_columns(rows)}")
 
 
-def calls(job: CheckPlan, fused: bool) -> Finding:
+def calls(job: CheckSettings, fused: bool) -> Finding:
     benches: dict[str, list[Bench]] = {}
     for name, setup in _ways(job, fused).items():
         with setup.open() as generator:
@@ -74,7 +74,7 @@ def calls(job: CheckPlan, fused: bool) -> Finding:
     return Finding(f"speed with no draft, as a multiple of CTranslate2's\n\n{_columns(rows)}\n\n{render(report)}")
 
 
-def twin(job: CheckPlan) -> Finding:
+def twin(job: CheckSettings) -> Finding:
     if job.full is None:
         return Finding("not timed, since it needs the model in fp32")
     full, half = job.on("cuda")._replace(bundle=job.full), job.on("cuda")
@@ -95,12 +95,12 @@ def twin(job: CheckPlan) -> Finding:
     return Finding(f"fp32's speed, as a share of {precision}'s with no draft\n\n{_columns(rows)}\n\n{render(report)}")
 
 
-def _ways(job: CheckPlan, fused: bool) -> dict[str, Setup]:
+def _ways(job: CheckSettings, fused: bool) -> dict[str, Setup]:
     ways = {"graphs": job.on("cuda-onnx")} | ({"kernels": job.on("cuda")} if fused else {})
     return ways | {kind: job.on(kind) for kind in job.others}
 
 
-def _step_times(job: CheckPlan, setup: Setup) -> dict[int, float]:
+def _step_times(job: CheckSettings, setup: Setup) -> dict[int, float]:
     """Seconds, by batch size. A call of one token has all the other costs of a longer one, so it is subtracted."""
     times = {}
     with setup.open() as generator:
@@ -123,7 +123,7 @@ def _least(call: Callable[[], Any]) -> tuple[float, int]:
     return min(times), max(len(result.token_ids) for result in results)
 
 
-def _bench(job: CheckPlan, setup: Setup, generator: Generator, size: int, drafter: str) -> Bench:
+def _bench(job: CheckSettings, setup: Setup, generator: Generator, size: int, drafter: str) -> Bench:
     count = max(len(job.texts), *job.batch_sizes)  # one report has the same inputs in every row
     workload = job.workload(setup.bundle, count, batch_size=size)
     return task_of(workload.bundle).bench(workload, generator, [drafter])

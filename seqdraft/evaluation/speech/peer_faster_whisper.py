@@ -29,7 +29,7 @@ def faster_whisper_options(
     workload: Workload, request: SpeechRequest, limit: int
 ) -> tuple[dict[str, Any], int, list[str]]:
     """-> the options of its `transcribe`, its `max_length`, and notes on what it cannot be given"""
-    speech, rules, beams = request.speech, request.settings.constraints, request.settings.beams
+    speech, constraints, beams = request.speech, request.settings.constraints, request.settings.beams
     generation = workload.bundle.manifest.generation
     options = {
         "language": (language := request.language(workload.options.get("language"))),
@@ -48,10 +48,10 @@ def faster_whisper_options(
         "beam_size": beams.num_beams,
         "best_of": speech.best_of,
         "length_penalty": beams.length_penalty,
-        "repetition_penalty": rules.repetition_penalty,
-        "no_repeat_ngram_size": rules.no_repeat_ngram_size,
-        "suppress_tokens": list(rules.suppress_tokens),
-        "suppress_blank": bool(rules.begin_suppress_tokens),
+        "repetition_penalty": constraints.repetition_penalty,
+        "no_repeat_ngram_size": constraints.no_repeat_ngram_size,
+        "suppress_tokens": list(constraints.suppress_tokens),
+        "suppress_blank": bool(constraints.begin_suppress_tokens),
         "max_initial_timestamp": TICK * (generation.get("max_initial_timestamp_index") or request.audio.positions),
     }
     lacking = [name for name in LACKING if workload.options.get(name) not in (None, FIELDS[name].default)]

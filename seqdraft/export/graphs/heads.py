@@ -18,13 +18,18 @@ TIMESTAMPS: Dims = [*NODES, len(NO_TIMESTAMPS)]
 
 def head_graphs(architecture: Architecture) -> dict[str, Callable[[Builder, Architecture], None]]:
     """The builders of these graphs, by role."""
-    shared = {"rules": rules_graph, "choice": choice_graph, "scores": scores_graph, "splice": splice_graph}
+    shared = {
+        "processed_argmax": processed_argmax_graph,
+        "choice": choice_graph,
+        "scores": scores_graph,
+        "splice": splice_graph,
+    }
     return shared | ({"silence": silence_graph} if architecture.task == "speech" else {})
 
 
-def rules_graph(g: Builder, architecture: Architecture) -> None:
+def processed_argmax_graph(g: Builder, architecture: Architecture) -> None:
     """The argmax after the logit edits."""
-    g.output("ruled_ids", g.op("ArgMax", _edited_logits(g, architecture), axis=2, keepdims=0), INT, NODES)
+    g.output("processed_ids", g.op("ArgMax", _edited_logits(g, architecture), axis=2, keepdims=0), INT, NODES)
 
 
 def choice_graph(g: Builder, architecture: Architecture) -> None:
@@ -38,8 +43,8 @@ def choice_graph(g: Builder, architecture: Architecture) -> None:
     token = g.op("ArgMax", scores, axis=2)  # TensorRT-RTX fails to build a TopK of two over a real vocabulary
     best, ids = g.op("GatherElements", scores, token, axis=2), g.constant(np.arange(architecture.decoder.vocab_size))
     second = _largest(g, g.op("Where", g.op("Equal", ids, token), -np.inf, scores))
-    g.output("ruled_ids", g.op("Squeeze", token, [2]), INT, NODES)
-    g.output("ruled_logprobs", g.op("Squeeze", g.op("Sub", best, _logsumexp(g, scores)), [2]), FLOAT, NODES)
+    g.output("processed_ids", g.op("Squeeze", token, [2]), INT, NODES)
+    g.output("processed_logprobs", g.op("Squeeze", g.op("Sub", best, _logsumexp(g, scores)), [2]), FLOAT, NODES)
     g.output("margins", g.op("Squeeze", g.op("Sub", best, second), [2]), FLOAT, NODES)
     if state:
         phase, latest, _, first, _, end = state
@@ -68,7 +73,7 @@ def scores_graph(g: Builder, architecture: Architecture) -> None:
     g.output("target_logprobs", _at(g, logprobs, targets), FLOAT, NODES)
     g.output("mass", g.op("ReduceSum", g.op("Exp", edited), [2], keepdims=0), FLOAT, NODES)
     # Top-k sampling keeps every id that ties with the kth, and such ids may run on past this list.
-    last = _at(g, top_scores, g.input("last_kept", INT, NODES))
+    last = _at(g, top_scores, g.input("top_k_index", INT, NODES))
     g.output("tied", g.op("Equal", last, g.op("Gather", top_scores, count - 1, axis=2)), BOOL, NODES)
 
 

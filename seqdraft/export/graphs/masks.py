@@ -33,12 +33,12 @@ def encoder_masks(layers: Layers, lengths: Value) -> Masks:
 
 
 def block_masks(layers: Layers, ahead: int = 0) -> Masks:
-    """Masks from the input `distances` [batch, block, keys], which is all that makes a block a chain or a tree.
+    """Masks from the input `attention_mask` [batch, block, keys], which is all that makes a block a chain or a tree.
 
     It is 0 where a token does not see a key, and otherwise 1 + `ahead` + how far the token lies after it.
     """
     g = layers.graph
-    distances = g.input("distances", INT32, ["batch", "block", "keys"])
+    attention_mask = g.input("attention_mask", INT32, ["batch", "block", "keys"])
 
     def build(bias: str | None, window: int) -> Value:
         reach = _reach(layers, bias) if bias else 0
@@ -47,7 +47,10 @@ def block_masks(layers: Layers, ahead: int = 0) -> Masks:
         table = g.constant(np.where(unseen, layers.hidden, 0.0)[None])
         if bias:
             table = g.op("Add", table, g.op("Gather", g.weight(bias), reach - after.clip(-reach, reach), axis=1))
-        table, index = g.cast(table, layers.attention_type), g.op("Min", distances, g.constant(len(after) - 1, INT32))
+        table, index = (
+            g.cast(table, layers.attention_type),
+            g.op("Min", attention_mask, g.constant(len(after) - 1, INT32)),
+        )
         if bias:
             return _by_head(layers, table, index)
         return g.op("Gather", g.op("Squeeze", table, [0]), g.op("Unsqueeze", index, [1]))

@@ -5,7 +5,7 @@ Its decoder is bidirectional, so nothing of the output can be cached and each dr
 
 from seqdraft.bundle.drafters import SpecDecConfig
 from seqdraft.export.graphs.builder import FLOAT, INT, Builder, Value
-from seqdraft.export.graphs.drafters import output_alternatives, picked
+from seqdraft.export.graphs.drafters import gather_predictions, output_alternatives
 from seqdraft.export.graphs.layers import Layers
 from seqdraft.export.graphs.transformer import encode, layers_for, project_memory
 from seqdraft.export.readers.fairseq.vocabulary import UNK
@@ -23,10 +23,10 @@ def source_graph(g: Builder, config: SpecDecConfig) -> None:
 
 
 def draft_graph(g: Builder, config: SpecDecConfig) -> None:
-    """Each row's output so far and then its masks -> the likeliest tokens at each of `picks`."""
+    """Each row's output so far and then its masks -> the likeliest tokens at each of `logits_indices`."""
     architecture, stack, width = config.architecture, config.architecture.decoder, config.architecture.width
     tokens = g.input("tokens", INT, ["batch", "keys"])
-    picks = g.input("picks", INT, ["batch", "picks"])
+    logits_indices = g.input("logits_indices", INT, ["batch", "predictions"])
     lengths, source_lengths = (g.input(name, INT, ["batch"]) for name in ("lengths", "source_lengths"))
     layers = layers_for(g, architecture, "decoder", tokens)
     sources = [layers.cache_input(f"nar.cross.{layer}", "source") for layer in range(stack.layers)]
@@ -44,8 +44,8 @@ def draft_graph(g: Builder, config: SpecDecConfig) -> None:
         x = layers.self_attention(g.op("Reshape", placed, [-1, width]), layer, own_mask)
         x = layers.feed_forward(layers.cross_attention(x, layer, source_mask, sources[layer]), layer)
 
-    hidden = layers.norm(picked(g, x, tokens, picks), "decoder.final_norm")
-    logits = g.op("Reshape", g.cast(layers.linear(hidden, "head"), FLOAT), g.shape(picks, 2, stack.vocab_size))
+    hidden = layers.norm(gather_predictions(g, x, tokens, logits_indices), "decoder.final_norm")
+    logits = g.op("Reshape", g.cast(layers.linear(hidden, "head"), FLOAT), g.shape(logits_indices, 2, stack.vocab_size))
     output_alternatives(g, g.op("Softmax", logits, axis=2))
 
 

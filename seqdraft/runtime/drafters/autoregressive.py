@@ -12,7 +12,7 @@ from seqdraft.bundle.graphs import ALTERNATIVES
 from seqdraft.runtime.drafters.distilled import CachingDrafter
 from seqdraft.runtime.drafters.trained import Feed
 from seqdraft.runtime.drafters.trees import TYPICAL_ACCEPTANCE, TreeShape
-from seqdraft.runtime.model.block import chain_distances, tree_layout, write_tree_mask
+from seqdraft.runtime.model.block import causal_mask, tree_layout, write_tree_mask
 from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.model.drafts import DeferredDraft
 from seqdraft.runtime.model.launch import Arrays
@@ -64,21 +64,30 @@ class ArDrafter(CachingDrafter):
             row.slot.drafter_wrote(self.config.kind, row.output, tokens)
 
     def _nodes(self, shape: ArShape, read: slice, drafted: list[list[int]]) -> Arrays:
-        """The inputs of the steps that extend the nodes `shape.read[read]`. All but `picks` are [steps, batch, ...]."""
+        """The inputs of the steps that extend the nodes `shape.read[read]`.
+
+        All but `logits_indices` are [steps, batch, ...].
+        """
         batch, width, known = self.batch, shape.width, len(drafted[0]) if drafted else 0
         (depths, inner), filled = tree_layout(shape.parents, self.reach), self.filled(batch.max_output)
         bases = np.array(filled, INT)
         positions = bases[:, None] + np.array(depths[read]).reshape(-1, 1, width)
-        distances = chain_distances(batch.reserve(max(filled) + read.stop), self.reach)[positions]
+        mask = causal_mask(batch.reserve(max(filled) + read.stop), self.reach)[positions]
         for index, base in enumerate(filled if width > 1 else ()):
-            write_tree_mask(distances[:, index], base, inner[read, : read.stop].reshape(-1, width, read.stop))
+            write_tree_mask(mask[:, index], base, inner[read, : read.stop].reshape(-1, width, read.stop))
         tokens = np.zeros(positions.shape, INT)
         for at, node in enumerate(shape.read[read] if known else ()):
             if node < known:  # later nodes' tokens are made in this launch
                 tokens[at // width, :, at % width] = [own[node] for own in drafted]
         starts = bases + batch.counting[read][::width, None]
-        picks = np.zeros((batch.size, 1), INT) + batch.counting[:width]
-        return {"tokens": tokens, "starts": starts, "positions": positions, "distances": distances, "picks": picks}
+        logits_indices = np.zeros((batch.size, 1), INT) + batch.counting[:width]
+        return {
+            "tokens": tokens,
+            "starts": starts,
+            "positions": positions,
+            "attention_mask": mask,
+            "logits_indices": logits_indices,
+        }
 
 
 _shape = cache(ArShape)

@@ -12,11 +12,11 @@ from seqdraft.runtime.row import RowState
 
 
 class BlockwiseDrafter(DistilledDrafter, OnePassDrafter):
-    def inputs(self, rows: Sequence[RowState], count: int, picks: int) -> tuple[Arrays, Tensors]:
+    def inputs(self, rows: Sequence[RowState], count: int, predictions: int) -> tuple[Arrays, Tensors]:
         size = self.batch.size
         arrays, states = self.state_inputs(rows, [0] * size)
         arrays["tokens"] = newest = np.zeros((size, 1), INT)
         for row in rows:
             newest[row.slot.index] = row.output[-1] if row.output else self.start
-        arrays["picks"] = np.broadcast_to(np.minimum(np.arange(picks), count - 1), (size, picks))
+        arrays["logits_indices"] = np.broadcast_to(np.minimum(np.arange(predictions), count - 1), (size, predictions))
         return arrays, states

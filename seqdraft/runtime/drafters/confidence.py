@@ -17,7 +17,7 @@ MEMORY = 0.995  # the earlier evidence is discounted by this at each token whose
 class ProbabilityEstimator:
     """For a different model, the estimate is that model's own probability of the token."""
 
-    output = "ruled_logprobs"  # the head's output that holds the evidence
+    output = "processed_logprobs"  # the head's output that holds the evidence
     certain = 0.0  # the evidence for a forced token
 
     def evidence(self, model_output: ModelOutput, node: int, scores: np.ndarray | None) -> float:

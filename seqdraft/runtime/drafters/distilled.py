@@ -8,7 +8,7 @@ import numpy as np
 from seqdraft.bundle.drafters import DrafterConfig
 from seqdraft.runtime.drafters.trained import TrainedDrafter
 from seqdraft.runtime.ids import Ids
-from seqdraft.runtime.model.block import chain_distances
+from seqdraft.runtime.model.block import causal_mask
 from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.model.launch import Arrays, Tensors
 from seqdraft.runtime.row import RowState
@@ -35,11 +35,11 @@ class DistilledDrafter(TrainedDrafter):
         size = self.batch.size
         newest = {row.slot.index: state for row in rows if (state := row.slot.newest_state)}
         states = next((holder for holder, _ in newest.values()), self.verifier.states)
-        stated, chosen = [NOWHERE] * size, [0] * size
+        first_nodes, chosen = [NOWHERE] * size, [0] * size
         for index, (holder, node) in newest.items():
             if holder is states:
-                stated[index], chosen[index] = places[index], node
-        arrays = {"stated": np.array(stated, INT), "state_places": np.array(chosen, INT)}
+                first_nodes[index], chosen[index] = places[index], node
+        arrays = {"first_state_node": np.array(first_nodes, INT), "state_places": np.array(chosen, INT)}
         return arrays | {"source_lengths": self.batch.source_lengths}, {"states": states.tensor()}
 
 
@@ -78,7 +78,7 @@ class CachingDrafter(DistilledDrafter):
         width = self.batch.engine.bucket("block", max(map(len, blocks)))
         arrays, states = self.state_inputs(rows, newest)
         arrays["tokens"] = np.array([block + (0,) * (width - len(block)) for block in blocks], INT)
-        arrays["starts"], arrays["picks"] = np.array(starts, INT), np.array(newest, INT)[:, None]
+        arrays["starts"], arrays["logits_indices"] = np.array(starts, INT), np.array(newest, INT)[:, None]
         arrays["positions"] = arrays["starts"][:, None] + np.arange(width)
-        arrays["distances"] = chain_distances(self.batch.reserve(max(starts) + width), self.reach)[arrays["positions"]]
+        arrays["attention_mask"] = causal_mask(self.batch.reserve(max(starts) + width), self.reach)[arrays["positions"]]
         return arrays, states

@@ -121,7 +121,7 @@ class TrainedDrafter(BaseDrafter):
 
         Each step writes `drafted` and `confidence`. Inputs that differ by step may have one more axis in front.
         """
-        batch, (size, picks) = self.batch, given["picks"].shape
+        batch, (size, predictions) = self.batch, given["logits_indices"].shape
         graph = self._for_few if size <= MAX_INT8_ROWS else self.graph
         given = {name: array for name, array in given.items() if name in graph.inputs}
 
@@ -131,21 +131,23 @@ class TrainedDrafter(BaseDrafter):
                 drafted, tokens, width = earlier[-back]["drafted"], tensors["tokens"], INT.itemsize
                 source, target = drafted.address + place * width, tokens.address + column * width
                 listed.append(Copy(source, drafted.shape[1] * width, target, tokens.shape[1] * width, width, size))
-            ids, sure = (tensors[name].view(size, picks, ALTERNATIVES) for name in ("drafted", "confidence"))
+            ids, sure = (tensors[name].view(size, predictions, ALTERNATIVES) for name in ("drafted", "confidence"))
             named = batch.pool.tensors(size) | tensors | others | {"ids": ids, "confidence": sure}
             return [*listed, Run.of(graph, named)]
 
         def bind() -> Binding:
             shapes = {name: array.shape[-len(graph.signature[name].dims) :] for name, array in given.items()}
-            if shape := shapes.get("distances"):  # the caches may have been widened since `given` was made
-                shapes["distances"] = *shape[:2], batch.keys(shape[2])
+            if shape := shapes.get("attention_mask"):  # the caches may have been widened since `given` was made
+                shapes["attention_mask"] = *shape[:2], batch.keys(shape[2])
             inputs = {name: Spec(shapes[name], array.dtype) for name, array in given.items()}
-            made = size, picks * ALTERNATIVES
+            made = size, predictions * ALTERNATIVES
             outputs = {"drafted": Spec(made, INT), "confidence": Spec(made, FLOAT)}
             return Binding(inputs, outputs, operations, len(feed), ("tokens", *PER_STEP))
 
-        key = graph, batch.shape(), picks, feed, *[array.shape for array in given.values()], *others.values()
-        return DeferredDraft(LaunchPart(key, bind), len(feed) * picks * ALTERNATIVES, partial(_write_inputs, given))
+        key = graph, batch.shape(), predictions, feed, *[array.shape for array in given.values()], *others.values()
+        return DeferredDraft(
+            LaunchPart(key, bind), len(feed) * predictions * ALTERNATIVES, partial(_write_inputs, given)
+        )
 
     def run(self, parts: Sequence[DeferredDraft]) -> list[Arrays]:
         """Run these parts in a launch of their own."""
@@ -197,8 +199,8 @@ class OnePassDrafter(TrainedDrafter):
     """Drafts the top-k tokens of all positions in one pass, so no position depends on earlier drafted tokens."""
 
     @abstractmethod
-    def inputs(self, rows: Sequence[RowState], count: int, picks: int) -> tuple[Arrays, Tensors]:
-        """The graph's inputs for `count` positions, padded to `picks`. -> inputs from the host, and on the device"""
+    def inputs(self, rows: Sequence[RowState], count: int, predictions: int) -> tuple[Arrays, Tensors]:
+        """The inputs for `count` positions, padded to `predictions`. -> inputs from the host, and on the device"""
 
     def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> TreeShape:
         count = max(1, min(block_size, self.reach))
@@ -211,8 +213,8 @@ class OnePassDrafter(TrainedDrafter):
     def advance(
         self, rows: Sequence[RowState], shape: TreeShape, steps: range, drafted: list[list[int]]
     ) -> list[DeferredDraft]:
-        picks = self.batch.engine.bucket("block", shape.groups)
-        return [self.part(*self.inputs(rows, shape.groups, picks))]
+        predictions = self.batch.engine.bucket("block", shape.groups)
+        return [self.part(*self.inputs(rows, shape.groups, predictions))]
 
 
 @cache

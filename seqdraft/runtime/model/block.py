@@ -82,8 +82,8 @@ class Block:
         following = self.tokens[node + 1] if node + 1 < known else 0
         return self.row.processors.forced.get(self.positions[node], following)
 
-    def write_mask(self, distances: np.ndarray) -> None:
-        """Turn a causal `distances` [nodes, keys] into this block's attention mask and relative positions."""
+    def write_mask(self, mask: np.ndarray) -> None:
+        """Turn a causal `mask` [nodes, keys] into this block's attention mask and relative positions."""
 
     def write_parents(self, parents: np.ndarray) -> None:
         """Turn the `parents` [keys] of a plain chain into the parents of this block's nodes."""
@@ -123,8 +123,8 @@ class TreeBlock(Block):
                 known[node] = known[self.parents[node]] + self.tokens[node : node + 1]
         yield from known.items()
 
-    def write_mask(self, distances: np.ndarray) -> None:
-        write_tree_mask(distances, self.start, tree_layout(self.parents)[1])
+    def write_mask(self, mask: np.ndarray) -> None:
+        write_tree_mask(mask, self.start, tree_layout(self.parents)[1])
 
     def write_parents(self, parents: np.ndarray) -> None:
         parents[self.start : self.start + len(self.parents)] = [self.start + parent for parent in self.parents]
@@ -132,7 +132,10 @@ class TreeBlock(Block):
 
 @lru_cache(maxsize=256)
 def tree_layout(parents: Ids, ahead: int = 0) -> tuple[list[int], np.ndarray]:
-    """Each node's depth, and the tree's attention mask [nodes, nodes] as `distances`. A root's parent is -1."""
+    """Each node's depth, and the tree's attention mask [nodes, nodes], coded as in `causal_mask`.
+
+    A root's parent is -1.
+    """
     depths: list[int] = []
     seen = np.eye(len(parents), dtype=np.int32)
     for node, parent in enumerate(parents):
@@ -142,10 +145,10 @@ def tree_layout(parents: Ids, ahead: int = 0) -> tuple[list[int], np.ndarray]:
     return depths, seen * (np.subtract.outer(depths, depths) + 1 + ahead)
 
 
-def write_tree_mask(distances: np.ndarray, start: int, inner: np.ndarray) -> None:
+def write_tree_mask(mask: np.ndarray, start: int, inner: np.ndarray) -> None:
     """Write a tree's mask `inner` [..., queries, nodes] at the keys from `start`, and mask every later key."""
     count, end = inner.shape[-2], start + inner.shape[-1]
-    distances[..., :count, start:end], distances[..., :count, end:] = inner, 0
+    mask[..., :count, start:end], mask[..., :count, end:] = inner, 0
 
 
 @lru_cache(maxsize=256)
@@ -155,7 +158,7 @@ def chain_parents(keys: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=256)
-def chain_distances(keys: int, ahead: int = 0) -> np.ndarray:
+def causal_mask(keys: int, ahead: int = 0) -> np.ndarray:
     """[position, key]: the causal attention mask and the relative positions, in the one tensor that graphs take.
 
     A masked key has 0. Any other key has 1 + `ahead` + its distance behind the query.

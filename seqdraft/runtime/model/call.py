@@ -11,12 +11,12 @@ import numpy as np
 from seqdraft.engines.base import Copy, Operation, Run, Tensor
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import Block, chain_distances, chain_parents
+from seqdraft.runtime.model.block import Block, causal_mask, chain_parents
 from seqdraft.runtime.model.caches import FLOAT, INT
 from seqdraft.runtime.model.head import EDITS, Head, HeadCall
 from seqdraft.runtime.model.launch import Arrays, Binding, Spec, Tensors, specs_of
 
-PER_STEP = ("starts", "positions", "distances")  # the inputs that the host writes for each step of a launch
+PER_STEP = ("starts", "positions", "attention_mask")  # the inputs that the host writes for each step of a launch
 
 
 class BatchShape(NamedTuple):
@@ -108,7 +108,7 @@ def _write_mask(
     (size, *_), width, keys, _, steps, packed = shape
     if size == steps == 1 and type(blocks[0]) is Block:  # the usual case, in which slices are quicker than indexing
         arrays["starts"][0] = start = blocks[0].start
-        arrays["distances"][0] = chain_distances(keys)[start : start + width]
+        arrays["attention_mask"][0] = causal_mask(keys)[start : start + width]
         positions = np.arange(start, start + width)[None]
     else:
         positions = _write_places(arrays, batch, blocks, shape)
@@ -127,9 +127,9 @@ def _write_places(arrays: Arrays, batch: Batch, blocks: Sequence[Block], shape: 
     for index, tree in trees:
         own = tree.positions
         positions[index], positions[index, : len(own)] = own[0], own  # padding may have any valid position
-    arrays["distances"][:] = chain_distances(shape.keys)[positions]
+    arrays["attention_mask"][:] = causal_mask(shape.keys)[positions]
     for index, tree in trees:
-        tree.write_mask(arrays["distances"][index])
+        tree.write_mask(arrays["attention_mask"][index])
     return positions
 
 
@@ -206,7 +206,7 @@ def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCal
 
 def _carry_over(last: Tensors, tensors: Tensors) -> None:
     """Feed a later step of a launch the previous step's tokens, and the logit edits that apply after any token."""
-    tensors["tokens"] = last["ruled_ids" if "ruled_ids" in last else "ids"]
+    tensors["tokens"] = last["processed_ids" if "processed_ids" in last else "ids"]
     tensors |= {name: tensors[f"later_{name}"] for name in EDITS if name in tensors}
     if "next_timestamps" in last:
         tensors["timestamps"] = last["next_timestamps"]

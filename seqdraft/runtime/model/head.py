@@ -67,10 +67,10 @@ class Head:
         fetched = ["ids", "not_finite", *["logits"] * wanted.logits]
         if wanted.confidence:
             graphs.append(heads["choice"])
-            fetched += ["ruled_ids", "ruled_logprobs", "margins"]
+            fetched += ["processed_ids", "processed_logprobs", "margins"]
         elif wanted.best and call.edits:
-            graphs.append(heads["rules"])
-            fetched.append("ruled_ids")
+            graphs.append(heads["processed_argmax"])
+            fetched.append("processed_ids")
         if wanted.ranked or wanted.logprobs or wanted.top_k:
             graphs.append(heads["scores"])
             fetched += ["top_ids", "top_scores", *["mass"] * wanted.mass, *["tied"] * bool(wanted.top_k)]
@@ -103,7 +103,7 @@ class Head:
         `outputs` are by node, and all after the first `nodes` are padding.
         """
         self.check(outputs["not_finite"][:nodes])
-        return outputs["ruled_ids" if "ruled_ids" in outputs else "ids"].tolist()
+        return outputs["processed_ids" if "processed_ids" in outputs else "ids"].tolist()
 
     def logits(self, node: int, tensors: Tensors) -> np.ndarray:
         """[vocabulary], at one node of the latest forward pass."""
@@ -149,12 +149,12 @@ def _write_edits(arrays: Sequence[np.ndarray], listed: Listed) -> None:
 
 
 def _write_wants(arrays: Arrays, blocks: Sequence[Block], firsts: Sequence[int]) -> None:
-    targets, last_kept, beams = (arrays[name].reshape(-1) for name in ("targets", "last_kept", "beams"))
-    targets[:], last_kept[:], beams[:] = 0, 0, False
+    targets, top_k_index, beams = (arrays[name].reshape(-1) for name in ("targets", "top_k_index", "beams"))
+    targets[:], top_k_index[:], beams[:] = 0, 0, False
     for block, first in zip(blocks, firsts, strict=True):
         wanted, nodes = block.wanted, slice(first, first + len(block.tokens))
         if wanted.top_k:
-            last_kept[nodes] = min(wanted.top_k, arrays["top_ids"].shape[2]) - 1
+            top_k_index[nodes] = min(wanted.top_k, arrays["top_ids"].shape[2]) - 1
         if wanted.beams:
             beams[nodes] = True
         if wanted.logprobs and (not wanted.beams or block.row.processors.forced):

@@ -44,7 +44,7 @@ class LaunchPart(NamedTuple):
     bind: Callable[[], Binding]
 
 
-class Launch(NamedTuple):
+class GraphLaunch(NamedTuple):
     """Write the inputs in `arrays`, call `run`, and read the outputs, which last until the launcher's next launch."""
 
     arrays: list[Arrays]  # by part
@@ -64,14 +64,14 @@ class Launcher:
 
     def __init__(self, engine: Engine, scratch: Scratch, name: str) -> None:
         self._engine, self._scratch, self._name = engine, scratch, name
-        self._launches: dict[Hashable, Launch] = scratch.views.setdefault(name, {})
+        self._launches: dict[Hashable, GraphLaunch] = scratch.views.setdefault(name, {})
         self._frees = engine.frees
 
-    def cached(self, key: Hashable) -> Launch | None:
+    def cached(self, key: Hashable) -> GraphLaunch | None:
         """The launch of a single part with this key, if it has been prepared and none of its buffers has moved."""
         return self._launches.get(key) if self._frees == self._engine.frees else None
 
-    def get(self, *parts: LaunchPart) -> Launch:
+    def get(self, *parts: LaunchPart) -> GraphLaunch:
         key = parts[0].key if len(parts) == 1 else tuple([part.key for part in parts])
         if launch := self.cached(key):
             return launch
@@ -91,7 +91,7 @@ class Launcher:
             if self._frees == self._engine.frees:  # otherwise a buffer grew after its address was taken, so bind again
                 run = self._engine.prepare(operations, send, receive)
                 by_node = {name: _merge_first_axes(arrays[-1][name]) for name in bindings[-1].outputs}
-                launch = self._launches[key] = Launch(arrays, earlier[-1], run, by_node)
+                launch = self._launches[key] = GraphLaunch(arrays, earlier[-1], run, by_node)
                 return launch
 
     def _lay_out(

@@ -111,7 +111,7 @@ class LogitsProcessors:
     def edits_after(self, output: Ids) -> LogitEdits | None:
         if not self.may_edit(len(output)):
             return None
-        banned = self._ruled_out(output).union(self._tables.always, self._at_begin(output))
+        banned = self._banned_after(output).union(self._tables.always, self._at_begin(output))
         changed = self._changes(output)
         for token, bias in self._tables.bias.items():
             extra, penalty = changed.get(token, (0.0, 1.0))
@@ -129,7 +129,7 @@ class LogitsProcessors:
         bad, suppressed, biased, biases = self._tables.arrays
         if self.may_edit(len(output)):
             scores[biased] += biases
-            LogitEdits(self._ruled_out(output), self._changes(output)).apply(scores)
+            LogitEdits(self._banned_after(output), self._changes(output)).apply(scores)
             scores[bad] = -np.inf
         if callbacks and callbacks.allow is not None:
             scores += (mask := callbacks.mask(self._index, (self.start, *output), len(scores)))
@@ -140,10 +140,10 @@ class LogitsProcessors:
             scores[:], scores[forced] = -np.inf, 0
         self._decay(len(output), scores)
         scores[suppressed] = scores[list(self._at_begin(output))] = -np.inf
-        self.apply_model_rules(output, scores)
+        self.apply_model_processors(output, scores)
         return callbacks.process((self.start, *output), scores) if callbacks and callbacks.processors else scores
 
-    def apply_model_rules(self, output: Ids, scores: np.ndarray) -> None:
+    def apply_model_processors(self, output: Ids, scores: np.ndarray) -> None:
         """Apply, in place, any logits processor that belongs to a kind of model, such as Whisper's timestamp rules."""
 
     def timestamps(self, output: Ids) -> tuple[int, ...]:
@@ -173,7 +173,11 @@ class LogitsProcessors:
                     return draft[:offset]
             elif self.may_edit(index):
                 before = output + draft[:offset]
-                if token in self._tables.always or token in self._ruled_out(before) or token in self._at_begin(before):
+                if (
+                    token in self._tables.always
+                    or token in self._banned_after(before)
+                    or token in self._at_begin(before)
+                ):
                     return draft[:offset]
         return draft
 
@@ -214,7 +218,7 @@ class LogitsProcessors:
         reward = self._constraints.encoder_repetition_penalty
         return dict.fromkeys(self._source, (0.0, 1 / reward)) if reward != 1 else {}
 
-    def _ruled_out(self, output: Ids) -> set[int]:
+    def _banned_after(self, output: Ids) -> set[int]:
         """The bans that depend on the output so far."""
         constraints, history = self._constraints, self._history
         banned = history.repeats(output) if constraints.no_repeat_ngram_size else set()

@@ -54,7 +54,7 @@ class Request(ABC):
         strings, seconds, engine = settings.stopping.strings, settings.stopping.max_time, session.engine
         self.shared = SharedProcessors(
             TokenTables(settings.constraints),
-            StopStrings(strings, session.text.spelt) if strings else None,
+            StopStrings(strings, session.text.decode_with_specials) if strings else None,
             None if seconds is None else time.monotonic() + seconds,  # opening a drafter is not counted
             callbacks or None,
             engine.limit("edits"),

@@ -71,13 +71,13 @@ class BranchBlock(Block):
     def target(self, node: int, known: int) -> int:
         return self.row.processors.forced.get(self.nodes[node].position, 0)
 
-    def write_mask(self, distances: np.ndarray) -> None:
+    def write_mask(self, mask: np.ndarray) -> None:
         count, end = len(self.nodes), self.start + len(self.nodes)
         bits = b"".join([node.ancestor_mask.to_bytes(-(-end // 8), "little") for node in self.nodes])
         seen = np.unpackbits(np.frombuffer(bits, np.uint8).reshape(count, -1), axis=1, count=end, bitorder="little")
         positions = self._positions
-        distances[:count, :end] = seen * (positions[self.start : end, None] + 1 - positions[:end])
-        distances[:count, end:] = 0
+        mask[:count, :end] = seen * (positions[self.start : end, None] + 1 - positions[:end])
+        mask[:count, end:] = 0
 
     def write_parents(self, parents: np.ndarray) -> None:
         end = self.start + len(self.nodes)

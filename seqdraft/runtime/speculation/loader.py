@@ -30,7 +30,7 @@ class Openers(NamedTuple):
     """Functions that the runtime is given, since it imports neither the backends nor the exporter."""
 
     engine: Callable[[Bundle], Engine]
-    beside: Callable[[Bundle, Engine], Engine]  # opens another model on the same device as an engine
+    engine_on_same_device: Callable[[Bundle, Engine], Engine]  # opens another model on the same device as an engine
     half: Callable[[Bundle], Bundle]  # gives the same model in half precision
 
 
@@ -116,7 +116,7 @@ class DrafterLoader:
 
     def _model(self, kind: type[SmallerModelDrafter], bundle: Bundle) -> BaseDrafter:
         with ExitStack() as stack:
-            stack.callback((engine := self._openers.beside(bundle, self._batch.engine)).close)
+            stack.callback((engine := self._openers.engine_on_same_device(bundle, self._batch.engine)).close)
             if kind is HalfTwinDrafter and engine.most_steps == 1:
                 raise OptionError(f"The twin needs our kernels, and it would run on {engine.kernels}. Use input.")
             head = verifier_head(Batch(engine, bundle, self._batch.max_cache_bytes))

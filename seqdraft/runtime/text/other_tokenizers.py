@@ -71,8 +71,8 @@ class Bytes(Pieces):
         return list(text.encode().decode("latin-1"))
 
     def join(self, pieces: list[str]) -> str:
-        spelt = (piece.encode("utf-8" if piece in self._added else "latin-1") for piece in pieces)
-        return b"".join(spelt).decode(errors="ignore")
+        encoded = (piece.encode("utf-8" if piece in self._added else "latin-1") for piece in pieces)
+        return b"".join(encoded).decode(errors="ignore")
 
 
 class SentencePieces(Pieces):

@@ -158,7 +158,7 @@ class Text:
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self._tidy(self._target.decode(list(ids), skip_special_tokens=not special_tokens))
 
-    def spelt(self, ids: Sequence[int]) -> str:
+    def decode_with_specials(self, ids: Sequence[int]) -> str:
         """The text with its special tokens and without cleaning up spaces, for matching stop strings."""
         return str(self._target.decode(list(ids), skip_special_tokens=False))
 

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 # The arrays of each kernel's argument, in order, where a number stands for that many bytes of something else.
 LINEAR = (112, "input", "weight", "bias", "residual", "sum", "result", "keys", "values", "starts")
-ATTENTION = ("queries", "result", "keys", "values", "bias", "counts", "distances", "partials", "arrivals")
+ATTENTION = ("queries", "result", "keys", "values", "bias", "counts", "attention_mask", "partials", "arrivals")
 ARRAYS = {
     "linear": LINEAR,
     "tiled_linear": LINEAR,
     **dict.fromkeys(("encoder_attention", "cross_attention", "self_attention"), ATTENTION),
-    "scores": (144, "targets", "last_kept", "beams", "tied", "top_ids", "top_scores", "top_logprobs", 16, "mass"),
+    "scores": (144, "targets", "top_k_index", "beams", "tied", "top_ids", "top_scores", "top_logprobs", 16, "mass"),
     "alternatives": (112, "ids"),
 }
 LINEAR_SIZES = "count length inputs columns residual_width epilogue activation capacity query_width key_width"

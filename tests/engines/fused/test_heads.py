@@ -14,7 +14,7 @@ from seqdraft.engines.ort.cuda import CudaEngine
 pytestmark = pytest.mark.simulated_gpu
 
 
-@pytest.mark.parametrize("role", ["rules", "choice", "scores"])
+@pytest.mark.parametrize("role", ["processed_argmax", "choice", "scores"])
 @pytest.mark.parametrize("name", ["wide", "whisper"])
 def test_heads_agree_with_their_graphs(name, role, fused_bundle, emulated):
     bundle = Bundle.open(fused_bundle(name))

@@ -84,7 +84,7 @@ def scaled(name, argument):
 
 
 def wrong_after_64_keys(argument):
-    if argument.array("distances", np.int32).max() > 64:
+    if argument.array("attention_mask", np.int32).max() > 64:
         argument.array("result", np.float16)[::2] = 0
 
 

@@ -31,7 +31,7 @@ class Call(NamedTuple):
 
     def bound(self, engine):
         graph = engine.graphs(self.bundle)[self.role]
-        arrays = self.arrays | graph_inputs(self.arrays) if "distances" in graph.inputs else self.arrays
+        arrays = self.arrays | graph_inputs(self.arrays) if "attention_mask" in graph.inputs else self.arrays
         arrays = {name: arrays[name].astype(kind.dtype) for name, kind in graph.signature.items()}
         tensors = {name: engine.allocate(array.shape, array.dtype) for name, array in arrays.items()}
         for name, array in arrays.items():
@@ -49,16 +49,16 @@ def graph_inputs(arrays):
     """What a decoder's graph takes in place of the kernels' `parents` and int8 caches."""
     counts, parents = arrays["counts"], arrays["parents"]
     real = np.arange(counts.max()) < counts[:, None]
-    distances = np.zeros((*real.shape, parents.shape[1]), np.int32)
+    mask = np.zeros((*real.shape, parents.shape[1]), np.int32)
     for row, node in np.ndindex(real.shape):
         place, distance = arrays["starts"][row] + node * real[row, node], 1
         while place >= 0:
-            distances[row, node, place], place, distance = distance, parents[row, place], distance + 1
+            mask[row, node, place], place, distance = distance, parents[row, place], distance + 1
     spread = (np.cumsum(counts) - counts)[:, None] + np.arange(counts.max()) * real
-    positions = distances.max(axis=2)[real][None].astype(np.int64) - 1
-    inputs = {"distances": distances, "positions": positions, "spread": spread, "places": np.flatnonzero(real)}
-    quantised = [name for name in arrays if name.startswith("rough.") and not name.endswith("scale")]
-    return inputs | {name.replace("rough", "cross"): arrays[name] * arrays[f"{name}.scale"] for name in quantised}
+    positions = mask.max(axis=2)[real][None].astype(np.int64) - 1
+    inputs = {"attention_mask": mask, "positions": positions, "spread": spread, "places": np.flatnonzero(real)}
+    quantised = [name for name in arrays if name.startswith("int8_cross.") and not name.endswith("scale")]
+    return inputs | {name.replace("int8_cross", "cross"): arrays[name] * arrays[f"{name}.scale"] for name in quantised}
 
 
 def record(path):

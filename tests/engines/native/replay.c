@@ -1,5 +1,5 @@
 // Runs recorded programs, so that the kernels can be tried with no Python around them: `replay SET THREADS < in > out`.
-// A record is a count and that many regions, each with its size first: the program, the sizes, the tensors and the
+// A record is a count and that many regions, each with its size first: the plan, the sizes, the tensors and the
 // weights. The tensors are written back. With no arguments it lists the sets.
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,16 +17,16 @@ static void *read_region(int64_t *size) {
 
 static void replay(Context *context, int64_t count) {
     int64_t size, *sizes = calloc((size_t)count, sizeof *sizes);
-    Program *program = read_region(&size);
+    CompiledPlan *plan = read_region(&size);
     Binding *binding = read_region(&size);
-    binding = realloc(binding, sizeof *binding + (size_t)program->tensors * sizeof(void *));
+    binding = realloc(binding, sizeof *binding + (size_t)plan->tensors * sizeof(void *));
     void **table = calloc((size_t)(1 + MOST_BUFFERS + count), sizeof *table), **regions = table + 1 + MOST_BUFFERS;
     for (int64_t at = 0; at < count - 2; at++) regions[at] = read_region(&sizes[at]);
-    for (int64_t at = 0; at < program->tensors; at++) binding->tensors[at] = regions[at];
-    if (seqdraft_run(context, program, table, binding) != DONE) abort();
-    for (int64_t at = 0; at < program->tensors; at++) fwrite(regions[at], 1, (size_t)sizes[at], stdout);
+    for (int64_t at = 0; at < plan->tensors; at++) binding->tensors[at] = regions[at];
+    if (seqdraft_run(context, plan, table, binding) != DONE) abort();
+    for (int64_t at = 0; at < plan->tensors; at++) fwrite(regions[at], 1, (size_t)sizes[at], stdout);
     for (int64_t at = 0; at < count - 2; at++) free(regions[at]);
-    free(table), free(binding), free(program), free(sizes);
+    free(table), free(binding), free(plan), free(sizes);
 }
 
 // Nothing else here packs weights. This is for the sanitizers, with columns that end within a group.

@@ -119,7 +119,7 @@ def test_scores_are_the_graphs_with_ties_bans_and_penalties(vocabulary, edits, t
     arrays["edit_ids"][:] = rng.random((2, 5, vocabulary)).argsort()[..., :edits]
     arrays["edit_biases"][:] = rng.choice([-np.inf, -1.03, 2.07], (2, 5, edits), p=[0.9, 0.05, 0.05])
     arrays["edit_penalties"][:] = 1.37
-    for name, most in (("targets", vocabulary), ("last_kept", arrays["top_ids"].shape[2]), ("beams", 2)):
+    for name, most in (("targets", vocabulary), ("top_k_index", arrays["top_ids"].shape[2]), ("beams", 2)):
         arrays[name][:] = rng.integers(most, size=(2, 5))
     ((ours, theirs),) = on_both([call._replace(arrays=arrays)])
     for name in call.graph.outputs:

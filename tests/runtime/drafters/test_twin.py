@@ -24,12 +24,12 @@ def test_the_twin_is_mostly_right(name, batch_size, generator):
 
 @pytest.mark.parametrize("batch_size", [1, 5])
 @pytest.mark.parametrize(
-    "rules",
+    "constraints",
     [{"no_repeat_ngram_size": 2}, {"repetition_penalty": 1.5}, {"num_beams": 3, "no_repeat_ngram_size": 2}],
     ids=str,
 )
-def test_the_twin_follows_the_rules(rules, batch_size, generator):
-    options = {"min_new_tokens": 24, "max_new_tokens": 24, **rules}
+def test_the_twin_follows_the_logits_processors(constraints, batch_size, generator):
+    options = {"min_new_tokens": 24, "max_new_tokens": 24, **constraints}
     results = generator("t5").generate(TEXTS, "", "twin", 4, batch_size, **options)
     assert tiny.ids(results) == tiny.ids(generator("t5").generate(TEXTS, drafter="none", **options))
     assert 24 * len(TEXTS) / sum(result.steps for result in results) > 3

@@ -42,11 +42,11 @@ def test_int8_scores_are_the_same_bits_in_any_block_or_batch(name, kernels, gene
 @pytest.mark.parametrize("name", tiny.MODELS)
 def test_int8_scores_are_close_to_fp32(name, generator):
     targets = tiny.ids(generator(name).generate(TEXTS, max_new_tokens=20))
-    exact, rough = (
+    exact, quantised = (
         np.concatenate([result.logprobs for result in generator(name, precision).score(TEXTS, targets)])
         for precision in ("fp32", "int8")
     )
-    assert 0 < np.abs(exact - rough).mean() < 0.15
+    assert 0 < np.abs(exact - quantised).mean() < 0.15
 
 
 @given(arrays(np.float32, st.tuples(st.just(3), st.integers(1, 9)), elements=st.integers(-1000, 1000)))

@@ -72,14 +72,14 @@ def test_scores_that_are_not_finite_are_never_decided(crowded, value, sets):
     assert not run(crowded[1], "shortlist", hidden, sets)["proved"].any()
 
 
-@pytest.mark.parametrize("rules", [{}, {"no_repeat_ngram_size": 1}, {"repetition_penalty": 1.2}], ids=str)
-def test_undecided_positions_get_the_exact_head(crowded, rules):
+@pytest.mark.parametrize("constraints", [{}, {"no_repeat_ngram_size": 1}, {"repetition_penalty": 1.2}], ids=str)
+def test_undecided_positions_get_the_exact_head(crowded, constraints):
     texts = tiny.sentences(40)
-    expected = tiny.oracle(crowded[0], texts, max_new_tokens=12, **rules)
+    expected = tiny.oracle(crowded[0], texts, max_new_tokens=12, **constraints)
     assert sum(100 <= token < 140 for ids in expected for token in ids) > 2
     with watched(crowded[1]) as generator:
         for drafter in ("none", "twin"):
-            assert tiny.ids(generator.generate(texts, drafter=drafter, max_new_tokens=12, **rules)) == expected
+            assert tiny.ids(generator.generate(texts, drafter=drafter, max_new_tokens=12, **constraints)) == expected
 
 
 def test_a_ban_on_the_best_id_needs_no_exact_head(fresh, checkpoint):
@@ -100,9 +100,9 @@ def test_a_small_head_is_read_whole(bundle, greedy):
     assert {name for name, _ in runs} == {"encoder", "body", "head"}
 
 
-@pytest.mark.parametrize("rules", [{}, {"no_repeat_ngram_size": 1}, {"repetition_penalty": 1.2}], ids=str)
-def test_relaxed_acceptance_keeps_the_shortlist_and_its_definition(crowded, rules):
-    texts, options = tiny.sentences(20), {"accept_top": 5, "accept_tolerance": 3.0, "max_new_tokens": 12, **rules}
+@pytest.mark.parametrize("constraints", [{}, {"no_repeat_ngram_size": 1}, {"repetition_penalty": 1.2}], ids=str)
+def test_relaxed_acceptance_keeps_the_shortlist_and_its_definition(crowded, constraints):
+    texts, options = tiny.sentences(20), {"accept_top": 5, "accept_tolerance": 3.0, "max_new_tokens": 12, **constraints}
     with watched(crowded[1]) as generator:
         guess = [ids[:1] + ids[2:] for ids in tiny.ids(generator.generate(texts, max_new_tokens=12))]
         expected = generator.generate(texts, "", "input", guess=guess, logprobs=True, **options)  # from the whole head

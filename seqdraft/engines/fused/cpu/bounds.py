@@ -44,7 +44,7 @@ def _needs(call: Call, network: NetworkSpec) -> Iterator[Need]:
             yield from ((call.weight, call.outputs * 3 * call.channels), (call.bias, call.outputs))
             yield call.position_table, call.frames // 2 * call.outputs
         case calls.Norm():
-            yield from ((each, call.width) for each in (call.input, call.weight, call.bias, call.kept))
+            yield from ((each, call.width) for each in (call.input, call.weight, call.bias, call.fp32_output))
         case calls.Linear():
             yield from _linear_needs(call, network)
         case calls.Attention():
@@ -75,5 +75,5 @@ def _linear_needs(call: calls.Linear, network: NetworkSpec) -> Iterator[Need]:
     yield call.result, call.outputs - 2 * call.key_width
     if call.result is None:  # the layer makes only keys and values
         yield call.weight, 2 * call.key_width * call.inputs
-    by_input = ("head.smoothing", "head.shift.weight") if name in HEADS else (f"{name}.balance",)
+    by_input = ("head.smoothing", "head.shift.weight") if name in HEADS else (f"{name}.input_smoothing",)
     yield from ((Weight(each, FLOAT), call.inputs) for each in by_input if each in network.weights)

@@ -86,7 +86,7 @@ class PackedWeights:
         packed = Packed(panels, bias, INTEGER, bits, _by_packed_column(scales, gated), sums)
         if self._quantise or name not in HEADS:
             return packed._replace(
-                smoothing=self.floats(f"{name}.balance") if f"{name}.balance" in self._stored else None
+                smoothing=self.floats(f"{name}.input_smoothing") if f"{name}.input_smoothing" in self._stored else None
             )
         shift = self.floats("head.shift.weight").reshape(-1)
         if "head.shift.scale" in self._stored:

@@ -52,7 +52,7 @@ class CompiledPlan:
         self._first_weight = 1 + MOST_BUFFERS + len(names)
         self.arrays: list[np.ndarray] = []  # the weights, in the order of their places in the table
         body = [
-            self._struct(KINDS.index(type(call)), _on_picks(call, tensors), *self._fields(call)).ljust(
+            self._struct(KINDS.index(type(call)), _on_predictions(call, tensors), *self._fields(call)).ljust(
                 8 * CALL_FIELDS, b"\0"
             )
             for call in listed
@@ -64,7 +64,9 @@ class CompiledPlan:
         scored = max([call.logits.shape[-1] for call in listed if isinstance(call, calls.ProcessedTopK)], default=0)
         places = tensors.get("counts"), tensors.get("starts"), tensors.get("parents")
         ahead = network.drafter.block if network.drafter else 0
-        header = self._struct(*sizes, len(names), widest, scored, *places, tensors.get("distances"), ahead, len(listed))
+        header = self._struct(
+            *sizes, len(names), widest, scored, *places, tensors.get("attention_mask"), ahead, len(listed)
+        )
         self.code = b"".join([header, *body])
         self.table = np.array([0] * self._first_weight + [array.ctypes.data for array in self.arrays], np.uintp)
 
@@ -87,7 +89,7 @@ class CompiledPlan:
             size("capacity", source),
             size("keys", 0),
             size("edits", 0),
-            size("picks", 0),
+            size("predictions", 0),
         )
         return struct.pack(f"8q{len(tensors)}Q", *sizes, *[tensor.address for tensor in tensors])
 
@@ -102,9 +104,9 @@ class CompiledPlan:
                 fields = call.input, call.weight, call.bias, call.position_table, call.result
                 return *fields, call.frames, call.channels, call.outputs, call.stride
             case calls.Norm():
-                fields = call.input, call.weight, call.bias, call.kept, call.width, call.centred
+                fields = call.input, call.weight, call.bias, call.fp32_output, call.width, call.subtract_mean
                 attends = self._network.drafter and self._network.drafter.attention_layers
-                return *fields, float(call.epsilon), float(call.scale), call.picks, 0 if attends else call.pitch
+                return *fields, float(call.epsilon), float(call.scale), call.row_indices, 0 if attends else call.pitch
             case calls.Linear():
                 x, packed = call.input, self.packed[call.weight]
                 x = x if isinstance(x, calls.Norm) else calls.Norm(input=x, count=call.count, width=call.inputs)
@@ -122,7 +124,7 @@ class CompiledPlan:
                 return call.logits, call.ids, call.not_finite, call.logits.shape[-1]
             case calls.ProcessedTopK():
                 fields = call.logits, call.edit_ids, call.edit_biases, call.edit_penalties
-                fields += call.targets, call.last_kept, call.beams, call.top_ids, call.top_scores, call.top_logprobs
+                fields += call.targets, call.top_k_index, call.beams, call.top_ids, call.top_scores, call.top_logprobs
                 fields += call.target_logprobs, call.mass, call.tied
                 return *fields, call.logits.shape[-1], call.top_ids.shape[-1]
             case calls.Alternatives():
@@ -169,10 +171,10 @@ class CompiledPlan:
         return field
 
 
-def _on_picks(call: Call, tensors: Mapping[str, Tensor]) -> bool:
+def _on_predictions(call: Call, tensors: Mapping[str, Tensor]) -> bool:
     norm = call.input if isinstance(call, calls.Linear) else None
-    picks = norm.picks if isinstance(norm, calls.Norm) else None
-    return isinstance(call, calls.Alternatives) or (picks is not None and picks == tensors["picks"])
+    indices = norm.row_indices if isinstance(norm, calls.Norm) else None
+    return isinstance(call, calls.Alternatives) or (indices is not None and indices == tensors["logits_indices"])
 
 
 def _format(cache: Operand | None) -> int:

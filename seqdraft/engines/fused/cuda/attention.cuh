@@ -69,11 +69,11 @@ struct VisibleKeys {
         for (int query = warp(); query < 16; query += ATTENTION_WARPS) {
             int most = 0;
             for (int first = lane() * 4; query < queries && first < a.places; first += 128) {
-                const Ints distances = a.distances.load<Ints>((first_token + query) * a.places + first);
+                const Ints mask = a.attention_mask.load<Ints>((first_token + query) * a.places + first);
                 UNROLL for (int i = 0; i < 4; i++) {
-                    if (distances.at[i] <= 0 || distances.at[i] > positions) continue;
-                    table.store(query * positions + distances.at[i] - 1, first + i);
-                    most = larger(most, distances.at[i]);
+                    if (mask.at[i] <= 0 || mask.at[i] > positions) continue;
+                    table.store(query * positions + mask.at[i] - 1, first + i);
+                    most = larger(most, mask.at[i]);
                 }
             }
             most = largest_over<32>(most);

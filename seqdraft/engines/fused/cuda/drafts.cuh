@@ -1,24 +1,24 @@
 // A trained drafter's top-k tokens, and splicing drafted tokens into the verifier's block.
 
 struct Alternatives {
-    // [batch, picks, listed + 1]: the shortlist's logits, and one for all other tokens together.
+    // [batch, predictions, listed + 1]: the shortlist's logits, and one for all other tokens together.
     Span<float> logits;
-    Span<float> queries;       // [batch, picks, width]
+    Span<float> queries;       // [batch, predictions, width]
     Span<float> keys;          // [batch, capacity, width], for a drafter that can point at the source's tokens
     Span<Int> source, counts;  // [batch, capacity] and [batch]
     Span<int> shortlist;       // [listed]
     Span<int> slots;           // [vocabulary]: each token's place in the shortlist, or `listed`
-    Span<Int> ids;             // [batch, picks, wanted]
+    Span<Int> ids;             // [batch, predictions, wanted]
     Span<float> confidence;
-    int picks, listed, width, capacity, wanted;
+    int predictions, listed, width, capacity, wanted;
 };
 
 // One softmax covers the logits and the source's positions. A token's probability is the sum over its shortlist slot
-// and its positions in the source. A block takes one pick.
+// and its positions in the source. A block takes one prediction.
 PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
     launch_dependents();
     wait_for_dependencies();
-    const Int pick = blockIdx.x, row = pick / a.picks, first_logit = pick * (a.listed + 1);
+    const Int prediction = blockIdx.x, row = prediction / a.predictions, first_logit = prediction * (a.listed + 1);
     const int count = a.keys ? smaller((int)a.counts.load(row), a.capacity) : 0;
     const auto pointed = shared<float>(RANKING_BYTES, count), copied = shared<float>(RANKING_BYTES + 4 * count, count);
     const auto tokens = shared<int>(RANKING_BYTES + 8 * count, count);
@@ -30,7 +30,7 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
         const int position = first + thread() / 8;
         float score = 0;
         _Pragma("unroll 4") for (int channel = thread() % 8 * 4; position < count && channel < a.width; channel += 32) {
-            const Floats query = a.queries.load<Floats>(pick * a.width + channel);
+            const Floats query = a.queries.load<Floats>(prediction * a.width + channel);
             const Floats key = a.keys.load<Floats>((row * a.capacity + position) * a.width + channel);
             UNROLL for (int j = 0; j < 4; j++) score = fmaf(query.at[j], key.at[j], score);
         }
@@ -64,8 +64,9 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
     // With fewer than `wanted` candidates, the rest are the shortlist's first token, with probability 0.
     const Rank rank = larger(best.load(thread()), rank_of(0, count));
     const int index = index_of(rank);
-    a.ids.store(pick * a.wanted + thread(), Int{index < count ? tokens.load(index) : a.shortlist.load(index - count)});
-    a.confidence.store(pick * a.wanted + thread(), score_of(rank));
+    const Int id = index < count ? tokens.load(index) : a.shortlist.load(index - count);
+    a.ids.store(prediction * a.wanted + thread(), id);
+    a.confidence.store(prediction * a.wanted + thread(), score_of(rank));
 }
 
 constexpr int SPLICE_THREADS = 128;

@@ -22,7 +22,7 @@ from seqdraft.engines.fused.cuda.tiling import MOST_SHARED, Tile, Tiling
 from seqdraft.engines.fused.network import NetworkSpec
 from seqdraft.engines.fused.plan import has_plan, plan
 from seqdraft.engines.gpu.driver import CAPTURE_LOCK
-from seqdraft.engines.gpu.engine import GpuEngine, Program, power_of_two
+from seqdraft.engines.gpu.engine import GpuEngine, GpuProgram, power_of_two
 from seqdraft.engines.ort.cuda import CudaProvider
 from seqdraft.errors import SeqdraftError
 
@@ -99,7 +99,7 @@ class FusedEngine(GpuEngine):
         for program in self._fused:
             program.forget_launches()
 
-    def _open(self, graph: Graph) -> Program:
+    def _open(self, graph: Graph) -> GpuProgram:
         if (network := self.network(graph)) is None:
             return self._onnx.open(graph)
         missing = [name for name in kernel_names(coverage.head_dims(network)) if name not in self.functions]
@@ -118,7 +118,7 @@ class FusedEngine(GpuEngine):
                 self.driver.unload_module(self._modules.pop())
 
 
-class FusedProgram(Program):
+class FusedProgram(GpuProgram):
     def __init__(self, engine: FusedEngine, graph: Graph, network: NetworkSpec) -> None:
         self._engine, self._graph, self._network = engine, graph, network
         self.buffers: dict[str, Tensor] = {}
@@ -128,7 +128,7 @@ class FusedProgram(Program):
         for launch in self._prepared(tensors):
             launch()
 
-    def pin(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
+    def bind_for_capture(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
         """The same shapes have been run, so the buffers are large enough and stay where they are."""
         return partial(self.run, tensors)
 

@@ -1,5 +1,5 @@
 // What follows the logits: the argmax, the logits processors, and the top k.
-// `rules` and `scores` do what the graphs of those names in export/graphs/heads.py do.
+// `processed_argmax` and `scores` do what the graphs of those names in export/graphs/heads.py do.
 //
 // The grid is [tokens, segments of the vocabulary]. Each block summarises its segment, and the last of a token's blocks
 // to arrive merges the summaries.
@@ -76,7 +76,7 @@ PLAIN_KERNEL(HEAD_THREADS) argmax(Argmax a) {
 }
 
 // The biases and repetition penalties that the host has listed for each token, and Whisper's timestamp state.
-struct Edits {
+struct LogitEditLists {
     Span<Int> ids;  // [tokens, count]
     Span<float> biases, penalties;
     Span<Int> timestamps;  // for speech: [tokens, TIMESTAMP_FIELDS]
@@ -95,12 +95,12 @@ enum LogTotalOf { PLAIN_IDS, ALL_IDS };
 // few others can depend on the whole vocabulary, so the last block works them out.
 struct Processors {
     const Vocabulary& v;
-    const Edits& edits;
+    const LogitEditLists& edits;
     int text_start = 0, text_end = NEVER, time_start = 0, time_end = 0, added_start = NEVER;  // the allowed ids
     float log_total = 0;       // subtracted from every logit, to give log-probabilities
     bool on_logprobs = false;  // whether penalties apply to log-probabilities, as in beam search
 
-    DEVICE Processors(const Vocabulary& v, const Edits& edits) : v(v), edits(edits) {
+    DEVICE Processors(const Vocabulary& v, const LogitEditLists& edits) : v(v), edits(edits) {
         if (!edits.timestamps) return;
         const int phase = timestamp(PHASE), first = timestamp(FIRST_TIME), end = timestamp(TIMES_END);
         text_start = phase == CLOSED ? timestamp(TEXT_END) : 0, text_end = phase == OPENING ? 0 : first - 1;
@@ -191,14 +191,14 @@ struct TopTwo {
     }
 };
 
-struct Rules {
+struct ProcessedArgmax {
     Vocabulary vocabulary;  // with `wanted` equal to 2
-    Edits edits;
+    LogitEditLists edits;
     Span<Int> ids, next_timestamps;
     Span<float> logprobs, margins;  // the best id's log-probability among those allowed, and its lead over the next
 };
 
-PLAIN_KERNEL(HEAD_THREADS) rules(Rules a) {
+PLAIN_KERNEL(HEAD_THREADS) processed_argmax(ProcessedArgmax a) {
     const Vocabulary& v = a.vocabulary;
     launch_dependents();
     wait_for_dependencies();
@@ -235,8 +235,8 @@ PLAIN_KERNEL(HEAD_THREADS) rules(Rules a) {
 
 struct Scores {
     Vocabulary vocabulary;
-    Edits edits;
-    Span<Int> targets, last_kept;
+    LogitEditLists edits;
+    Span<Int> targets, top_k_index;
     Span<bool> beams, tied;
     Span<int> top_ids;
     Span<float> top_scores, top_logprobs, target_logprobs, mass;
@@ -274,5 +274,5 @@ PLAIN_KERNEL(HEAD_THREADS) scores(Scores a) {
     }
     if (thread() > 0) return;
     a.target_logprobs.store(token, processors.logprob(a.targets.load(token)));
-    a.tied.store(token, score_of(best.load(a.last_kept.load(token))) == score_of(best.load(v.wanted - 1)));
+    a.tied.store(token, score_of(best.load(a.top_k_index.load(token))) == score_of(best.load(v.wanted - 1)));
 }

@@ -41,7 +41,7 @@ class KernelLaunch(NamedTuple):
 def kernel_names(head_dims: Sequence[int]) -> list[str]:
     """Every kernel that a network with heads of these sizes can launch."""
     names = [tile.kernel for tile in ENCODER_TILES + DECODER_TILES]
-    names += [f"{name}<>" for name in ("embed", "norm_alone", "argmax", "rules", "scores", "alternatives", "splice")]
+    names += ["embed<>", "norm_alone<>", "argmax<>", "processed_argmax<>", "scores<>", "alternatives<>", "splice<>"]
     return names + [f"{kind}_attention<{size}>" for kind in ("encoder", "cross", "self") for size in head_dims]
 
 
@@ -79,8 +79,8 @@ def _launch(call: Call, tiling: Tiling) -> KernelLaunch:
         case calls.Embed():
             count, length = math.prod(call.tokens.shape), call.tokens.shape[1]
             fields = call.tokens, call.positions, Fragments(call.table), call.position_table, call.result
-            starts, parents, (distances, keys) = call.ancestry or (None, None, (None, 0))
-            fields += starts, parents, distances, count, length, call.width, call.last_position, keys, float(call.scale)
+            starts, parents, (mask, keys) = call.ancestry or (None, None, (None, 0))
+            fields += starts, parents, mask, count, length, call.width, call.last_position, keys, float(call.scale)
             grid = (ceil_div(count, NORM_WARPS),)
             return KernelLaunch("embed<>", grid, 32 * NORM_WARPS, 0, fields, runs_alone=bool(call.ancestry))
         case calls.Norm():
@@ -90,19 +90,19 @@ def _launch(call: Call, tiling: Tiling) -> KernelLaunch:
         case calls.Argmax():
             return _over_vocabulary("argmax<>", call, 1, call.ids, call.not_finite)
         case calls.ProcessedArgmax():
-            fields = _edits(call), call.ruled_ids, call.next_timestamps, call.ruled_logprobs, call.margins
-            return _over_vocabulary("rules<>", call, 2, *fields)
+            fields = _edits(call), call.processed_ids, call.next_timestamps, call.processed_logprobs, call.margins
+            return _over_vocabulary("processed_argmax<>", call, 2, *fields)
         case calls.ProcessedTopK():
-            fields = _edits(call), call.targets, call.last_kept, call.beams, call.tied
+            fields = _edits(call), call.targets, call.top_k_index, call.beams, call.tied
             fields += call.top_ids, call.top_scores, call.top_logprobs, call.target_logprobs, call.mass
             return _over_vocabulary("scores<>", call, call.top_ids.shape[-1], *fields)
         case calls.Alternatives():
-            batch, picks, wanted = call.ids.shape
+            batch, predictions, wanted = call.ids.shape
             source, width = call.keys.shape[2:] if call.keys else (0, 0)
             fields = call.logits, call.queries, call.keys, call.source, call.counts, call.shortlist, call.slots
-            fields += call.ids, call.confidence, picks, call.listed, width, source, wanted
+            fields += call.ids, call.confidence, predictions, call.listed, width, source, wanted
             shared = alternatives_bytes(call.listed, source)
-            return KernelLaunch("alternatives<>", (batch * picks,), HEAD_THREADS, shared, fields)
+            return KernelLaunch("alternatives<>", (batch * predictions,), HEAD_THREADS, shared, fields)
         case calls.Splice():
             count = math.prod(call.given.shape)
             fields = call.given, call.drafted, call.tokens, call.deferred
@@ -112,10 +112,11 @@ def _launch(call: Call, tiling: Tiling) -> KernelLaunch:
 
 
 def _norm_fields(norm: calls.Norm) -> tuple[Field, ...]:
-    batch = norm.picks.shape[0] if norm.picks else 1
-    listed = math.prod(norm.picks.shape[1:]) if norm.picks else 1
-    sizes = norm.width, int(norm.centred), norm.count // batch, listed, norm.pitch
-    return norm.input, norm.weight, norm.bias, norm.kept, norm.picks, *sizes, float(norm.epsilon), float(norm.scale)
+    batch = norm.row_indices.shape[0] if norm.row_indices else 1
+    listed = math.prod(norm.row_indices.shape[1:]) if norm.row_indices else 1
+    sizes = norm.width, int(norm.subtract_mean), norm.count // batch, listed, norm.pitch
+    operands = norm.input, norm.weight, norm.bias, norm.fp32_output, norm.row_indices
+    return *operands, *sizes, float(norm.epsilon), float(norm.scale)
 
 
 def _norm_alone(norm: calls.Norm, result: Buffer | None) -> KernelLaunch:
@@ -151,10 +152,10 @@ def linear_launch(call: calls.Linear, product: Product, tile: Tile, x: Buffer | 
 
 def _attention(call: calls.Attention, tiling: Tiling) -> KernelLaunch:
     batch, length, heads, state = call.batch, call.length, call.heads, call.head_dim + 4
-    counts = distances = partials = arrivals = None
+    counts = mask = partials = arrivals = None
     tile, places, ahead, positions, segments, threads = min(16, length), 0, 0, 0, 1, 32 * ATTENTION_WARPS
     if isinstance(call, calls.SelfAttention):
-        kind, distances, places, ahead = "self", call.distances, call.places, call.ahead
+        kind, mask, places, ahead = "self", call.attention_mask, call.places, call.ahead
         positions = min(places, call.longest) + ahead
         # Queries with different ancestors are serialised within a thread block, so queries share a thread block only
         # once the grid fills the GPU.
@@ -175,7 +176,7 @@ def _attention(call: calls.Attention, tiling: Tiling) -> KernelLaunch:
         kind, counts, tile, threads = "encoder", call.counts, ENCODER_QUERIES, ENCODER_THREADS
         key_and_value = (call.head_dim | 32) + call.head_dim + 8
         shared = 2 * (4 * (ENCODER_QUERIES + STAGED_KEYS) + 2 * STAGED_KEYS * key_and_value)
-    fields: Struct = call.queries, call.result, call.keys, call.values, call.bias, counts, distances, partials, arrivals
+    fields: Struct = call.queries, call.result, call.keys, call.values, call.bias, counts, mask, partials, arrivals
     fields += length, call.capacity, heads, call.reach, tile, places, ahead, positions, call.scale * math.log2(math.e)
     grid = ceil_div(length, tile) * segments, heads, batch
     return KernelLaunch(f"{kind}_attention<{call.head_dim}>", grid, threads, shared, fields)

@@ -8,7 +8,7 @@ struct Embed {
     Span<float> position_table, residual;
     Span<Int> starts;     // [batch]
     Span<int> parents;    // [batch, keys]: for each place in the KV cache, the place of the token before it
-    Span<int> distances;  // [batch, length, keys]: the attention mask, as self_attention takes it
+    Span<int> attention_mask;  // [batch, length, keys]: the attention mask, as self_attention takes it
     int count, length, width, last_position, keys;
     float scale;
 };
@@ -33,7 +33,7 @@ DEVICE int write_mask(const Embed& a, int token) {
             visited += top - bottom + 1;
             next = smaller(shuffle_xor(parent, lane() ^ bottom), first + bottom - 1);
         }
-        if (place < a.keys) a.distances.store((Int)token * a.keys + place, distance);
+        if (place < a.keys) a.attention_mask.store((Int)token * a.keys + place, distance);
     }
     return visited - 1;
 }
@@ -71,16 +71,16 @@ PLAIN_KERNEL(32 * NORM_WARPS) embed(Embed a) {
 // rounded to half precision.
 struct Norm {
     Span<float> input, weight, bias;
-    Span<float> kept;  // where the result also goes in fp32, before `scale`
-    Span<Int> picks;   // [batch, listed]: the rows of the input to read, counted from `pitch` times the batch row
-    int width, centred, length, listed, pitch;
+    Span<float> fp32_output;  // where the result also goes in fp32, before `scale`
+    Span<Int> row_indices;  // [batch, listed]: the rows of the input to read, counted from `pitch` times the batch row
+    int width, subtract_mean, length, listed, pitch;
     float epsilon, scale;
 };
 
 DEVICE Int row_to_read(const Norm& n, int token) {
-    if (!n.picks) return token;
+    if (!n.row_indices) return token;
     const int row = token / n.length;
-    return (Int)row * n.pitch + n.picks.load(row * n.listed + token % n.length % n.listed);
+    return (Int)row * n.pitch + n.row_indices.load(row * n.listed + token % n.length % n.listed);
 }
 
 // Copy the norm's weight and then its bias into shared memory. A kernel does this before it waits for its input.
@@ -110,7 +110,7 @@ DEVICE void normalise(const Norm& n, Span<float> parameters, int token, bool kee
     };
 
     float mean = 0, inverse_deviation = 1;
-    if (n.weight && n.centred) {
+    if (n.weight && n.subtract_mean) {
         each_four([&](int, Floats x) { mean += (x.at[0] + x.at[1]) + (x.at[2] + x.at[3]); });
         mean = __fdividef(sum_over<32>(mean), n.width);
     }
@@ -127,7 +127,7 @@ DEVICE void normalise(const Norm& n, Span<float> parameters, int token, bool kee
             UNROLL for (int j = 0; j < 4; j++)
                 x.at[j] = fmaf((x.at[j] - mean) * inverse_deviation, weight.at[j], bias.at[j]);
         }
-        if (keep && n.kept) n.kept.store((Int)token * n.width + channel, x);
+        if (keep && n.fp32_output) n.fp32_output.store((Int)token * n.width + channel, x);
         if (result) result.store(channel, narrow_four(x, n.scale));
     });
 }

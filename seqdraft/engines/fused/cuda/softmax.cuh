@@ -8,12 +8,12 @@ struct Attention {
     Span<half> keys, values;     // [batch, capacity, heads * DIM]
     Span<float> bias;            // [heads, 2 * reach + 1], by the key's position less the query's
     Span<Int> counts;            // [batch]: how many keys each row has
-    Span<int> distances;         // [batch, length, places]: 0 for a masked key, or else 1 + `ahead` + its distance
+    Span<int> attention_mask;    // [batch, length, places]: 0 for a masked key, or else 1 + `ahead` + its distance
     Span<float> partials;        // each segment's result, where a source has several
     Span<unsigned> arrivals;
     int length, capacity, heads, reach;
     int tile;                      // the queries that a block takes
-    // Self-attention only: the width of `distances`, the offset in its values, and the most keys that one query attends
+    // Self-attention only: the mask's width, the offset in its values, and the most keys that one query attends
     // to.
     int places, ahead, positions;
     float scale;                   // of the dot products, times LOG2_E

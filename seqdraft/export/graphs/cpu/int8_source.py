@@ -16,8 +16,8 @@ def twin_source_graph(g: Builder, architecture: Architecture) -> None:
     stack = architecture.decoder
     dims: Dims = ["batch", stack.heads, "source", stack.head_dim]
     for name in (f"{layer}.{part}" for layer in range(stack.layers) for part in ("key", "value")):
-        x, rough = g.input(f"cross.{name}", FLOAT, dims), f"rough.{name}"
+        x, quantised = g.input(f"cross.{name}", FLOAT, dims), f"int8_cross.{name}"
         peak = g.op("Max", g.op("ReduceMax", x, [2]), g.op("Neg", g.op("ReduceMin", x, [2])), 1e-20)
         scale = g.op("Mul", peak, 1 / 127)
-        g.output(rough, g.op("QuantizeLinear", g.op("Div", x, scale), 1.0, g.constant(0, INT8)), INT8, dims)
-        g.output(f"{rough}.scale", scale, FLOAT, ["batch", stack.heads, 1, stack.head_dim])
+        g.output(quantised, g.op("QuantizeLinear", g.op("Div", x, scale), 1.0, g.constant(0, INT8)), INT8, dims)
+        g.output(f"{quantised}.scale", scale, FLOAT, ["batch", stack.heads, 1, stack.head_dim])

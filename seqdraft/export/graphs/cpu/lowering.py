@@ -37,8 +37,8 @@ def write_cpu_graphs(folder: Path, architecture: Architecture) -> dict[str, Grap
             return smoothed_int8(layer, weight, peaks.get(layer))
         rest, shift, smoothing = smoothed_head(loaders, architecture, weight)
         bias = loaders["head.bias"]() if "head.bias" in loaders else np.zeros(1)
-        balance = {"head.shift.weight": shift, "head.smoothing": smoothing}
-        return balance | shortlist.shortlist_weights(rest, shift, bias) | int4_per_channel("head.coarse", rest)
+        smoothed = {"head.shift.weight": shift, "head.smoothing": smoothing}
+        return smoothed | shortlist.shortlist_weights(rest, shift, bias) | int4_per_channel("head.coarse", rest)
 
     with np.errstate(invalid="ignore"):  # weights that are not finite are reported when they give such scores
         write_weights(folder / CPU_WEIGHTS, in_a_step, store)

@@ -60,11 +60,11 @@ def shortlist_graph(g: Builder, architecture: Architecture) -> None:
     """
     layers, hidden, _ = _states(g, architecture)
     x, count = g.op("Mul", hidden, g.weight("head.smoothing")), min(RANKED, architecture.decoder.vocab_size)
-    rough = int8_product(g, x, "shortlist", layers.tokens, head=True)
+    int8_logits = int8_product(g, x, "shortlist", layers.tokens, head=True)
     norm, peak = g.op("ReduceL2", x, [1]), g.op("ReduceMax", g.op("Abs", x), [1])
     sizes = g.op("Pad", g.op("Concat", norm, peak, axis=1), [0, 0, 0, 1], 1.0)
     # No fp32 logit, less the shift, is above this bound.
-    upper = g.op("Gemm", sizes, g.weight("shortlist.bound"), rough)
+    upper = g.op("Gemm", sizes, g.weight("shortlist.bound"), int8_logits)
     # Sorted, so that of ids with the very same weights the lowest wins, as it does in the full head.
     leading, shortlist = g.ops("TopK", 2, upper, [min(SHORTLIST, architecture.decoder.vocab_size)], axis=1)
     best, place = g.ops("TopK", 2, exact_scores(g, hidden, shortlist), [count], axis=1)

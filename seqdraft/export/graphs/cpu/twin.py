@@ -17,8 +17,8 @@ class TwinLayers(PackedLayers):
     def linear(self, x: Value, name: str, *, relu: bool = False) -> Value:
         """Outliers differ vastly between an output's first tokens and the rest, so such a layer scales per token."""
         g = self.graph
-        if f"{name}.balance" in g.weights:
-            x = g.op("Mul", x, g.weight(f"{name}.balance"))
+        if f"{name}.input_smoothing" in g.weights:
+            x = g.op("Mul", x, g.weight(f"{name}.input_smoothing"))
         elif f"{name}.scale" in g.weights and not name.endswith("ffn.out"):
             return per_tensor_product(g, x, name)
         return super().linear(x, name, relu=relu)
@@ -31,10 +31,10 @@ def twin_graph(g: Builder, architecture: Architecture) -> None:
     """
     layers, hidden, dims = decoder_states(g, architecture, TwinLayers)
     vocabulary = architecture.decoder.vocab_size
-    count, rough = min(RANKED, vocabulary), head(layers, hidden)
-    _, shortlist = g.ops("TopK", 2, rough, [count], axis=2, sorted=0)
+    count, int8_logits = min(RANKED, vocabulary), head(layers, hidden)
+    _, shortlist = g.ops("TopK", 2, int8_logits, [count], axis=2, sorted=0)
     scores = g.op("Unsqueeze", capped(layers, exact_scores(g, hidden, g.op("Squeeze", shortlist, [0]))), [0])
-    logits = g.op("ScatterElements", rough, shortlist, scores, axis=2)
+    logits = g.op("ScatterElements", int8_logits, shortlist, scores, axis=2)
     g.output("logits", logits, FLOAT, [*dims, vocabulary])
     best, places = g.ops("TopK", 2, scores, [count], axis=2)
     ranked = g.op("GatherElements", shortlist, places, axis=2)

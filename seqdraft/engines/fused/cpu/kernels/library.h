@@ -20,7 +20,7 @@ EXPORTED Context *seqdraft_open(int set, int threads);  // NULL if the threads c
 EXPORTED void seqdraft_close(Context *context);
 
 // `table` has the weights' addresses, and the run fills in the other addresses. -> DONE, or why the run stopped
-EXPORTED int seqdraft_run(Context *context, const Program *program, void **table, const Binding *binding);
+EXPORTED int seqdraft_run(Context *context, const CompiledPlan *plan, void **table, const Binding *binding);
 
 // While `cancelled` is set, which any thread may do, a run skips its remaining tasks.
 EXPORTED void seqdraft_cancel(Context *context, bool cancelled);

@@ -32,22 +32,22 @@ static void embed(const Run *run, const Embed *call) {
 }
 
 static int64_t row_to_read(const Run *run, const Norm *norm, int64_t node) {
-    const int64_t *picks = run->table[norm->picks], row = node / run->sizes.block;
-    if (!picks) return node;
-    if (!run->token_block) return picks[row];
+    const int64_t *row_indices = run->table[norm->row_indices], row = node / run->sizes.block;
+    if (!row_indices) return node;
+    if (!run->token_block) return row_indices[row];
     const int64_t pitch = norm->pitch ? norm->pitch : run->token_block;
-    return row * pitch + clamped(picks[node], pitch);
+    return row * pitch + clamped(row_indices[node], pitch);
 }
 
-// -> one node's values, which lie in `kept`, in `scratch`, or where they were
+// -> one node's values, which lie in `fp32_output`, in `scratch`, or where they were
 static const float *normalised(const Run *run, const Norm *norm, int64_t node, float *scratch) {
     const int64_t width = norm->width;
     const float *x = (float *)run->table[norm->input] + row_to_read(run, norm, node) * width;
     const float *weight = run->table[norm->weight], *bias = run->table[norm->bias];
-    float *result = norm->kept ? (float *)run->table[norm->kept] + node * width : scratch;
-    if (!weight) return norm->kept ? memmove(result, x, (size_t)width * sizeof *x) : x;
+    float *result = norm->fp32_output ? (float *)run->table[norm->fp32_output] + node * width : scratch;
+    if (!weight) return norm->fp32_output ? memmove(result, x, (size_t)width * sizeof *x) : x;
     Floats sum = broadcast(0), squares = broadcast(0);
-    for (int64_t at = 0; norm->centred && at < width; at += LANES) sum += load(x + at);
+    for (int64_t at = 0; norm->subtract_mean && at < width; at += LANES) sum += load(x + at);
     float mean = total(sum) / (float)width;
     for (int64_t at = 0; at < width; at += LANES)
         squares = multiply_add(load(x + at) - mean, load(x + at) - mean, squares);

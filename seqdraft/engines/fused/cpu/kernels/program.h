@@ -41,12 +41,12 @@ typedef struct {
 } Embed;
 
 typedef struct {
-    Operand input, weight, bias, kept;
-    int64_t width, centred;
+    Operand input, weight, bias, fp32_output;
+    int64_t width, subtract_mean;
     double epsilon, scale;
-    // A drafter reads chosen rows of its input: one for each batch row, or in a call on the picked nodes, one for each
-    // of those. A batch row's picks then count from its index times `pitch`, where 0 stands for the block's length.
-    Operand picks;
+    // A drafter reads chosen rows of its input: one for each batch row, or in a call on the predictions, one for each
+    // of those. A batch row's indices then count from its index times `pitch`, where 0 stands for the block's length.
+    Operand row_indices;
     int64_t pitch;
 } Norm;
 
@@ -84,7 +84,7 @@ typedef struct {
 } Rescore;
 
 typedef struct {
-    Operand logits, edit_ids, edit_biases, edit_penalties, targets, last_kept, beams;
+    Operand logits, edit_ids, edit_biases, edit_penalties, targets, top_k_index, beams;
     Operand top_ids, top_scores, top_logprobs, target_logprobs, mass, tied;
     int64_t vocabulary, count;
 } Scores;
@@ -101,7 +101,7 @@ typedef struct {
 
 typedef struct {
     int64_t kind;
-    int64_t on_picks;  // whether its nodes are a drafter's picked places, and not the block's tokens
+    int64_t on_predictions;  // whether its nodes are a drafter's predictions, and not the block's tokens
     union {
         Embed embed;
         Norm norm;
@@ -122,15 +122,15 @@ typedef struct {
     int64_t tensors, widest;             // the most inputs of any linear layer
     int64_t scored;                      // the vocabulary, if a call edits a copy of a node's scores
     Operand counts, starts, parents;     // a decoder's, as bundle/signatures.py describes them
-    Operand distances;                   // a drafter's attention mask, as calls.py describes it
+    Operand attention_mask;              // a drafter's attention mask, as calls.py describes it
     int64_t ahead;
     int64_t count;
     Call calls[];
-} Program;
+} CompiledPlan;
 
 // A node is one token of one row's draft tree. `nodes` is less than `batch * block` where `counts` packs the rows.
 typedef struct {
-    int64_t batch, block, nodes, source, capacity, keys, edits, picks;
+    int64_t batch, block, nodes, source, capacity, keys, edits, predictions;
 } Sizes;
 
 typedef struct {
@@ -150,7 +150,7 @@ typedef struct {
     int32_t *rows, *firsts;  // [nodes]: each node's row. [batch + 1]: each row's first node
     int32_t *past, *seen;    // [nodes, keys]: the cache's places that a node sees, oldest first. [nodes]: how many
     int32_t *positions;      // [nodes]: each node's own index in its `past`
-    int64_t token_block;     // in a call on the picked nodes, the length of the block of tokens
+    int64_t token_block;     // in a call on the predictions, the length of the block of tokens
     void *inputs;            // of the current linear layer: bytes [nodes, inputs], or floats [blocks, nodes, BLOCK].
                              // Integer attention keeps its scales here, between two linear layers
     Quantisation *quantisations;     // [nodes]

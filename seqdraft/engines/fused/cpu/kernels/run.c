@@ -1,4 +1,4 @@
-// Running a program: find its working memory, work out where each node lies and what it sees, and make its calls.
+// Running a plan: find its working memory, work out where each node lies and what it sees, and make its calls.
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -45,8 +45,8 @@ static void find_rows(Run *run, const int32_t *counts) {
     int64_t node = 0;
     if (counts) run->sizes.block = 1;
     for (int64_t row = 0; row < run->sizes.batch; row++) {
-        const int64_t left = run->sizes.nodes - node, stated = counts ? counts[row] : whole_block;
-        const int64_t count = row == run->sizes.batch - 1 ? left : larger(0, smaller(stated, left));
+        const int64_t left = run->sizes.nodes - node, given = counts ? counts[row] : whole_block;
+        const int64_t count = row == run->sizes.batch - 1 ? left : larger(0, smaller(given, left));
         run->firsts[row] = (int32_t)node;
         run->sizes.block = larger(run->sizes.block, count);
         for (const int64_t end = node + count; node < end; node++) run->rows[node] = (int32_t)row;
@@ -69,17 +69,17 @@ static void build_mask(Run *run, const int64_t *starts, const int32_t *parents) 
     }
 }
 
-// The same from a drafter's `distances` [nodes, keys], in which a node may also attend to `ahead` later nodes.
-static void read_mask(Run *run, const int32_t *distances, int64_t ahead) {
+// The same from a drafter's `mask` [nodes, keys], in which a node may also attend to `ahead` later nodes.
+static void read_mask(Run *run, const int32_t *mask, int64_t ahead) {
     const int64_t keys = run->sizes.keys;
-    for (int64_t node = 0; node < run->sizes.nodes; node++, distances += keys) {
+    for (int64_t node = 0; node < run->sizes.nodes; node++, mask += keys) {
         int32_t *past = run->past + node * keys;
         int64_t furthest = 1, seen = 1;
-        for (int64_t place = 0; place < keys; place++) furthest = larger(furthest, distances[place]);
+        for (int64_t place = 0; place < keys; place++) furthest = larger(furthest, mask[place]);
         memset(past, 0, (size_t)keys * sizeof *past);
         for (int64_t place = 0; place < keys; place++) {
-            const int64_t index = furthest - distances[place];
-            if (distances[place] > 0 && index < keys) past[index] = (int32_t)place, seen = larger(seen, index + 1);
+            const int64_t index = furthest - mask[place];
+            if (mask[place] > 0 && index < keys) past[index] = (int32_t)place, seen = larger(seen, index + 1);
         }
         run->seen[node] = (int32_t)seen;
         run->positions[node] = (int32_t)(furthest - 1 - ahead);
@@ -107,35 +107,36 @@ void read_row(const Run *run, StoredRows table, int64_t row, int64_t bytes, void
     *run->unread = true;
 }
 
-int seqdraft_run(Context *context, const Program *program, void **table, const Binding *binding) {
+int seqdraft_run(Context *context, const CompiledPlan *plan, void **table, const Binding *binding) {
     const Sizes sizes = binding->sizes;
     atomic_bool unread = false;
     Run run = {.pool = context->pool, .unread = &unread, .table = table, .sizes = sizes};
     // A thread's own memory holds a few nodes' inputs, some queries and their scores, or a node's log-probabilities.
-    run.scratch_floats = MOST_QUERIES * (program->widest + ceil_div(larger(sizes.source, sizes.keys), 8) * 8);
-    run.scratch_floats = larger(run.scratch_floats, program->scored);
+    run.scratch_floats = MOST_QUERIES * (plan->widest + ceil_div(larger(sizes.source, sizes.keys), 8) * 8);
+    run.scratch_floats = larger(run.scratch_floats, plan->scored);
     context->exhausted = false;
-    const int64_t most_nodes = larger(sizes.nodes, sizes.batch * sizes.picks);
+    const int64_t most_nodes = larger(sizes.nodes, sizes.batch * sizes.predictions);
     for (int index = 0; index < MOST_BUFFERS; index++)
-        table[1 + index] = reserve(context, index, most_nodes * program->buffer_bytes[index]);
+        table[1 + index] = reserve(context, index, most_nodes * plan->buffer_bytes[index]);
     run.rows = reserve(context, ROWS, 4 * sizes.nodes);
     run.firsts = reserve(context, FIRSTS, 4 * (sizes.batch + 1));
     run.past = reserve(context, PAST, 4 * sizes.nodes * sizes.keys);
     run.seen = reserve(context, SEEN, 4 * sizes.nodes);
     run.positions = reserve(context, POSITIONS, 4 * sizes.nodes);
-    run.inputs = reserve(context, INPUTS, 4 * (most_nodes + sizes.batch) * ceil_div(program->widest, BLOCK) * BLOCK);
+    run.inputs = reserve(context, INPUTS, 4 * (most_nodes + sizes.batch) * ceil_div(plan->widest, BLOCK) * BLOCK);
     run.quantisations = reserve(context, QUANTISATIONS, most_nodes * (int64_t)sizeof(Quantisation));
     run.scratch = reserve(context, SCRATCH, 4 * run.scratch_floats * pool_threads(context->pool));
     if (context->exhausted) return NO_MEMORY;
 
-    memcpy(table + 1 + MOST_BUFFERS, binding->tensors, (size_t)program->tensors * sizeof *table);
-    find_rows(&run, table[program->counts]);
-    if (program->parents) build_mask(&run, table[program->starts], table[program->parents]);
-    if (program->distances) read_mask(&run, table[program->distances], program->ahead);
-    Run picked = run;
-    picked.token_block = sizes.block, picked.sizes.block = sizes.picks, picked.sizes.nodes = sizes.batch * sizes.picks;
-    for (int64_t index = 0; index < program->count && !unread && !pool_cancelled(context->pool); index++)
-        context->perform(program->calls[index].on_picks ? &picked : &run, &program->calls[index]);
+    memcpy(table + 1 + MOST_BUFFERS, binding->tensors, (size_t)plan->tensors * sizeof *table);
+    find_rows(&run, table[plan->counts]);
+    if (plan->parents) build_mask(&run, table[plan->starts], table[plan->parents]);
+    if (plan->attention_mask) read_mask(&run, table[plan->attention_mask], plan->ahead);
+    Run predicting = run;
+    predicting.token_block = sizes.block, predicting.sizes.block = sizes.predictions;
+    predicting.sizes.nodes = sizes.batch * sizes.predictions;
+    for (int64_t index = 0; index < plan->count && !unread && !pool_cancelled(context->pool); index++)
+        context->perform(plan->calls[index].on_predictions ? &predicting : &run, &plan->calls[index]);
     pool_rest(context->pool);
     return pool_cancelled(context->pool) ? CANCELLED : unread ? UNREAD : DONE;
 }

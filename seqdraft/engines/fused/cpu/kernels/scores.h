@@ -43,9 +43,9 @@ static void scores_task(const void *work, int64_t node, int thread) {
         ((float *)run->table[call->top_logprobs])[node * count + at] = logits[ids[at]] - log_total;
     }
     const int64_t target = clamped(((int64_t *)run->table[call->targets])[node], vocabulary);
-    const int64_t last_kept = clamped(((int64_t *)run->table[call->last_kept])[node], count);
+    const int64_t top_k_index = clamped(((int64_t *)run->table[call->top_k_index])[node], count);
     const float mass = best[0] == -INFINITY ? 0 : expf(best[0]) * sum_of_exponentials(scores, vocabulary, best[0]);
     ((float *)run->table[call->target_logprobs])[node] = logits[target] - log_total;
     ((float *)run->table[call->mass])[node] = mass;
-    ((bool *)run->table[call->tied])[node] = best[last_kept] == best[count - 1];
+    ((bool *)run->table[call->tied])[node] = best[top_k_index] == best[count - 1];
 }

@@ -74,7 +74,7 @@ def _drafted(ours: Arrays, theirs: Arrays, tolerance: float) -> Iterator[str]:
     got, expected = (np.log(np.maximum(each["confidence"], 1e-6)) for each in (ours, theirs))
     if not (np.abs(got - expected) <= tolerance).all():
         yield "confidence"
-    matches = ours["ids"][..., :, None] == theirs["ids"][..., None, :]  # [batch, picks, ours, theirs]
+    matches = ours["ids"][..., :, None] == theirs["ids"][..., None, :]  # [batch, predictions, ours, theirs]
     listed, possible = matches.any(axis=-1), ours["confidence"] > 1e-6
     at_most = np.where(matches, expected[..., None, :], expected[..., None, -1:]).max(axis=-1)
     if (got > at_most + tolerance).any() or 2 * (listed & possible).sum() < possible.sum():

@@ -51,7 +51,7 @@ def make_case(
     source, past = min(trial.source, capacity.source), max(0, min(trial.past, network.longest - block - LATER_STEPS))
     keys = aligned(past + block + LATER_STEPS)
     sizes = {"batch": batch, "block": block, "source": aligned(source), "keys": keys, "capacity": keys}
-    sizes |= {"edits": 16, "picks": 2, "guesses": 8, "nodes": batch}
+    sizes |= {"edits": 16, "predictions": 2, "guesses": 8, "nodes": batch}
 
     # The second row is the longest. Each node of the tree follows the node two before it, so that the tree's two
     # branches lie interleaved in the cache.
@@ -60,9 +60,9 @@ def make_case(
     depths = (nodes + 1) // 2
     sees = (nodes == 0) | ((nodes <= nodes[:, None]) & (nodes % 2 == nodes[:, None] % 2))
     ahead = network.drafter.block if network.drafter else 0
-    distances = np.zeros((batch, block, keys), np.int32)
+    mask = np.zeros((batch, block, keys), np.int32)
     parents = np.tile(np.arange(-1, keys - 1), (batch, 1))
-    for row, its_parents, start in zip(distances, parents, starts, strict=True):
+    for row, its_parents, start in zip(mask, parents, starts, strict=True):
         its_parents[start + 1 : start + block] = start + np.maximum(0, nodes[1:] - 2)
         row[:, :start] = start + depths[:, None] - np.arange(start) + 1 + ahead
         row[:, start : start + block] = sees * (depths[:, None] - depths + 1 + ahead)
@@ -72,16 +72,16 @@ def make_case(
         "source_lengths": np.maximum(1, source // shorter),
         "starts": starts,
         "positions": starts[:, None] + depths,
-        "distances": distances,
+        "attention_mask": mask,
         "parents": parents,
         "state_places": np.arange(batch)[::-1],
-        "stated": np.arange(batch) % 2,
-        "picks": np.array([0, min(block, ahead or 1) - 1]),
+        "first_state_node": np.arange(batch) % 2,
+        "logits_indices": np.array([0, min(block, ahead or 1) - 1]),
         "edit_ids": rng.choice(vocabulary, 16, replace=False) if vocabulary >= 16 else 0,
         "edit_biases": np.where(np.arange(16) % 2 & (vocabulary >= 16), -np.inf, 7.5),
         "edit_penalties": 1.3,
         "timestamps": [[node % 4, *(vocabulary * tenths // 10 for tenths in (7, 5, 6, 8, 9))] for node in range(block)],
-        "last_kept": 0,
+        "top_k_index": 0,
         "given": nodes % 8,
     }
     inputs = {}
