@@ -15,7 +15,7 @@ def run_shapes(runner: ModelRunner, settings: Settings, batch_size: int) -> None
     widths = engine.buckets("block", batch.max_block + 1)[::-1]
     fixed = batch.bundle.manifest.architecture.source.fixed_length
     lengths = [batch.max_source] if fixed else engine.buckets("source", batch.max_source)[::-1]
-    counts, sized = runner.step_counts[:0:-1], not engine.synchronises
+    sized = not engine.synchronises
     try:
         # Largest first, so that every buffer has its final address before a CUDA graph captures that address.
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):
@@ -34,8 +34,7 @@ def run_shapes(runner: ModelRunner, settings: Settings, batch_size: int) -> None
                             runner.forward([Block(row, (0,) * width, keys - width, width, FOR_BEAMS) for row in rows])
                             sized = True
                         runner.forward(blocks)
-                    for steps in (steps for steps in counts for _ in range(2) if steps <= keys):
-                        runner.forward([Block(row, (0,), keys - steps, 1) for row in rows], steps=steps)
+                    runner.warm_up_plain_decoding(rows, keys)
         batch.assign_slots(set(batch.rows), [])
     except BaseException:
         batch.clear()

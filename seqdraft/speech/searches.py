@@ -11,14 +11,14 @@ from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Block, WantedOutputs
-from seqdraft.runtime.model.output import ModelOutput
+from seqdraft.runtime.model.branches import Node
+from seqdraft.runtime.model.output import Candidates, ModelOutput
 from seqdraft.runtime.processors.logarithms import logsumexp
 from seqdraft.runtime.processors.logits import LogitsProcessors, SharedProcessors
 from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.acceptance import GreedyAcceptance, Kept
 from seqdraft.runtime.search.base import Hypothesis, Search
-from seqdraft.runtime.search.beams import BeamSearch, Candidates
-from seqdraft.runtime.search.branches import Node
+from seqdraft.runtime.search.beams import BeamSearch
 from seqdraft.runtime.search.single import SingleSearch
 from seqdraft.runtime.settings.groups import Settings
 from seqdraft.speech.vocabulary import Vocabulary
@@ -121,15 +121,16 @@ class WindowSearch(SingleSearch):
         assert isinstance(row.processors, WindowProcessors)
         self.processors, self._recorder = row.processors, LogprobRecorder(rule, row.processors)
         super().__init__(row, wanted, self._recorder, **reporting)
+        # Until the no-speech probability has been read, the search needs more of a forward pass than the argmax.
+        self._greedy_after_no_speech, self.plain_greedy = self.plain_greedy, False
 
     def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
         return self.processors.ask_for_no_speech(super().block(batch, drafts))
 
-    def greedy_steps(self) -> int:
-        return 0 if math.isnan(self.processors.no_speech) else super().greedy_steps()
-
     def accept(self, model_output: ModelOutput) -> None:
-        self.processors.read_no_speech(model_output)
+        if not self.plain_greedy:
+            self.processors.read_no_speech(model_output)
+            self.plain_greedy = self._greedy_after_no_speech and not math.isnan(self.processors.no_speech)
         super().accept(model_output)
 
     def processed_logprobs(self) -> list[float]:

@@ -14,13 +14,13 @@ from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.loop import Loop
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import LOGITS, Block, WantedOutputs
+from seqdraft.runtime.model.branches import Branches, Node
 from seqdraft.runtime.model.output import ModelOutput
 from seqdraft.runtime.model.runner import ModelRunner
 from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.acceptance import GreedyAcceptance
 from seqdraft.runtime.search.base import Search
 from seqdraft.runtime.search.beams import Beam, BeamSearch
-from seqdraft.runtime.search.branches import Branches, Node
 from seqdraft.runtime.search.single import SingleSearch
 from seqdraft.runtime.text.tokenizer import Text
 
@@ -37,16 +37,15 @@ class DraftLoop(NamedTuple):
 class IdleSearch(Search):
     """Pads an idle slot with a dummy token, which is written after the valid part of the slot's KV cache."""
 
+    idle = True
+
     def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
         # A full cache that cannot grow is a draft model's own, where overwriting a few keys costs only a worse draft.
         filled = self.row.slot.filled
         return Block(self.row, (0,), min(filled, batch.last_start) if batch.engine.limit("capacity") else filled, 1)
 
     def accept(self, model_output: ModelOutput) -> None:
-        self.steps += len(model_output.ids)  # an idle slot does not count as an interrupted row
-
-    def greedy_steps(self) -> int:
-        return 1
+        """The dummy token's output is of no use."""
 
 
 class KeepingScores(GreedyAcceptance):
@@ -256,6 +255,5 @@ class DraftModel(BaseDrafter):
     def _speculation(self, fixed_block: bool) -> Any:
         if not fixed_block:
             return self._draft_loop.adaptive
-        # With a fixed block nothing may depend on timing, so the helpers' drafts are fixed too. Fixed drafts are asked
-        # for at every step, which is slower than a runner that can take several steps at once.
-        return self._draft_loop.fixed if len(self.runner.step_counts) == 1 else None
+        # With a fixed block nothing may depend on timing, so the helpers draft either at every step or never.
+        return None if self.runner.fast_without_drafts else self._draft_loop.fixed

@@ -1,5 +1,6 @@
 """What a forward pass gives back for one row."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from seqdraft.runtime.model.block import Block
 from seqdraft.runtime.model.call import HiddenStates
 from seqdraft.runtime.model.head import Head
 from seqdraft.runtime.model.launch import Arrays, Tensors
+from seqdraft.runtime.processors.edits import LogitEdits
 
 
 class BatchOutput(NamedTuple):
@@ -22,6 +24,14 @@ class BatchOutput(NamedTuple):
     arrays: Arrays  # on the host, each [nodes of all rows, ...]
 
 
+class Candidates(NamedTuple):
+    """The best tokens after a node, in order."""
+
+    ids: list[int]
+    scores: np.ndarray  # float32, after the logits processors
+    logprobs: list[float]
+
+
 class ModelOutput:
     """The model's outputs for one row's block."""
 
@@ -29,9 +39,8 @@ class ModelOutput:
 
     # The host applies logits processors by listing logit edits for each node before the pass, but only for nodes
     # whose tokens it knows. This is the number of such nodes, which is all of them except in `UncheckedOutput`.
-    known_nodes = UNLIMITED
+    _known_nodes = UNLIMITED
     all_valid = True  # `is_valid` holds at every node
-    multi_step = False  # each node took a forward pass of its own, and no node came from a drafter
 
     def __init__(self, block: Block, ids: list[int], first: int, whole: BatchOutput) -> None:
         self.block = block
@@ -53,17 +62,49 @@ class ModelOutput:
             return np.asarray(self.arrays["logits"][self.first + node])
         return self.whole.head.logits(self.first + node, self.whole.tensors)
 
-    def hidden_state(self, node: int) -> tuple[HiddenStates, int]:
-        """The buffer that holds the decoder's output at a node, and the index in that buffer."""
-        return self.whole.states, self.first + node
+    def candidates(self, count: int, *, renormalize: bool) -> Sequence[Candidates | None]:
+        """The best `count` tokens after each node, or None for a node that another forward pass must score again.
+
+        With `renormalize`, the scores are log-probabilities among the tokens that the logits processors allow.
+        """
+        arrays, nodes = self.whole.arrays, slice(self.first, self.first + len(self.block.tokens))
+        ids, scores, logprobs = (arrays[name][nodes, :count] for name in ("top_ids", "top_scores", "top_logprobs"))
+        mass = arrays["mass"][nodes, None]
+        scores = scores - np.log(np.where(mass > 0, mass, 1)) if renormalize else scores.copy()
+        return list(map(Candidates, ids.tolist(), scores, logprobs.tolist()))
 
     def target(self, node: int) -> int:
         """The token whose log-probability after this node is in the array `target_logprobs`."""
-        return self.block.target(node, min(self.known_nodes, len(self.block.tokens)))
+        return self.block.target(node, min(self._known_nodes, len(self.block.tokens)))
 
     def is_valid(self, node: int, output: Ids) -> bool:
         """Whether the choice after a node agrees with the logits processors. `output` is the path to the node."""
         return True
+
+    def commit(self, last: int) -> int:
+        """Keep the path to node `last` in the KV cache, and roll back the rest of the block.
+
+        The row's output must already end with the token that `last` chose. -> the forward passes that the path took
+        """
+        block = self.block
+        row, chain = block.row, block.chain_length()
+        slot = row.slot
+        slot.filled = len(row.output) if last < chain else self._keep_branch(last)
+        slot.newest_state = self.whole.states, self.first + last
+        row.rejected = (block.tokens[last + 1 : chain], self.ids[last:]) if last + 2 < chain else None
+        return 1
+
+    def _keep_branch(self, last: int) -> int:
+        """After a side branch is accepted, make its KV cache entries contiguous with the output, if the engine can.
+
+        -> the number of valid entries in the cache
+        """
+        block = self.block
+        path = block.path(last)
+        contiguous = sum(node == place for place, node in enumerate(path))
+        places = [block.start + node for node in path[contiguous:]]
+        moved = self.batch.reorder(block.row, block.start + contiguous, places)
+        return len(block.row.output) if moved else block.start + contiguous
 
 
 class UncheckedOutput(ModelOutput):
@@ -72,32 +113,61 @@ class UncheckedOutput(ModelOutput):
     The choices there are checked afterwards. A choice that an edit would have changed is made again in the next step.
     """
 
-    __slots__ = ("all_valid", "known_nodes")
+    __slots__ = ("_known_nodes", "all_valid")
+
+    # Whether the device followed Whisper's timestamp rules through the later tokens. The device treats every token of a
+    # drafter as text, so its state of the rules is wrong after a drafted timestamp.
+    _tracks_timestamps = False
 
     def __init__(self, block: Block, ids: list[int], first: int, whole: BatchOutput, known_nodes: int) -> None:
         super().__init__(block, ids, first, whole)
         processors = block.row.processors
-        self.known_nodes = known_nodes
+        self._known_nodes = known_nodes
         self.all_valid = not (processors.renormalizes or processors.may_edit(len(block.row.output)))
+
+    def candidates(self, count: int, *, renormalize: bool) -> Sequence[Candidates | None]:
+        candidates = list(super().candidates(count, renormalize=renormalize))
+        edits_after = self.block.row.processors.edits_after
+        for node, output in () if self.all_valid else self.block.outputs():
+            if node >= self._known_nodes and (edits := edits_after(output)):
+                candidates[node] = self._edited_candidates(node, count, edits)
+        return candidates
 
     def is_valid(self, node: int, output: Ids) -> bool:
         row = self.block.row
-        if node < self.known_nodes or self.block.wanted.logits:
+        if node < self._known_nodes or self.block.wanted.logits:
             return True
         processors, edits = row.processors, row.processors.edits_after(output)
         if not processors.renormalizes:
             return edits is None or not (edits.may_raise() or edits.touches(self.ids[node]))
-        # The device tracks Whisper's timestamp rules from step to step, but takes a drafter's tokens for text.
-        tracked = self.multi_step or processors.timestamps(output) == processors.timestamps((*row.output, 0))
+        tracked = self._tracks_timestamps or processors.timestamps(output) == processors.timestamps((*row.output, 0))
         return tracked and edits == processors.constant_edits
+
+    def _edited_candidates(self, node: int, count: int, edits: LogitEdits) -> Candidates | None:
+        """Apply logit edits to a node that was scored without them.
+
+        Return None if the edits could promote an id from outside the fetched top k into the candidates.
+        """
+        arrays, index = self.whole.arrays, self.first + node
+        ids, scores = arrays["top_ids"][index], arrays["top_scores"][index]
+        order, edited = edits.rerank(ids.tolist(), scores)
+        best = order[:count]
+        if edits.may_raise() or not edited[len(best) - 1] > scores[-1]:
+            return None
+        return Candidates(ids[best].tolist(), edited[:count], arrays["top_logprobs"][index, best].tolist())
 
 
 class MultiStepOutput(UncheckedOutput):
     """For several greedy steps in one launch. The block has grown by the chosen tokens, as if by a perfect draft."""
 
     __slots__ = ()
-    multi_step = True
+    _tracks_timestamps = True
 
-    def hidden_state(self, node: int) -> tuple[HiddenStates, int]:
-        """The steps lie one after another in the buffer, each with all the rows."""
-        return self.whole.states, node * self.batch.size + self.block.row.slot.index
+    def commit(self, last: int) -> int:
+        """Each node took a forward pass of its own, and no node was drafted, so the row has no rejected draft."""
+        row = self.block.row
+        slot = row.slot
+        slot.filled, row.rejected = len(row.output), None
+        # The steps lie one after another in the buffer of hidden states, each with all the rows.
+        slot.newest_state = self.whole.states, last * self.whole.batch.size + slot.index
+        return last + 1

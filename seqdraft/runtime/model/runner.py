@@ -12,8 +12,9 @@ from typing import Protocol
 import numpy as np
 
 from seqdraft.runtime.draft import Draft
+from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import UNLIMITED, Batch
-from seqdraft.runtime.model.block import Block
+from seqdraft.runtime.model.block import BEST, LOGITS, Block, WantedOutputs
 from seqdraft.runtime.model.call import HiddenStates, bind_call, lay_out, write_blocks
 from seqdraft.runtime.model.drafts import DeferredDraft, Drafts, concatenate_steps
 from seqdraft.runtime.model.head import Head
@@ -21,6 +22,7 @@ from seqdraft.runtime.model.latency import PADDED_SHARE, LatencyModel
 from seqdraft.runtime.model.launch import Arrays, LaunchPart
 from seqdraft.runtime.model.multistep import MultiStep
 from seqdraft.runtime.model.output import BatchOutput, ModelOutput, MultiStepOutput, UncheckedOutput
+from seqdraft.runtime.row import RowState
 
 Clock = Callable[[], float]
 
@@ -28,16 +30,19 @@ Clock = Callable[[], float]
 class Runnable(Protocol):
     """What the runner needs of a search. `Search` documents these members."""
 
+    row: RowState
+    wanted: WantedOutputs
     steps: int
+    idle: bool
+    plain_greedy: bool
+    renormalize_logits: bool
 
     @property
     def over(self) -> bool: ...
 
     def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block: ...
 
-    def greedy_steps(self) -> int: ...
-
-    def takes_unchecked_tokens(self) -> bool: ...
+    def leading(self) -> Ids: ...
 
 
 class ModelRunner:
@@ -53,7 +58,8 @@ class ModelRunner:
         # An observer sees the outputs of every pass, and so turns multi-step decoding off.
         self.observer: Callable[[Sequence[ModelOutput]], None] | None = None
         self._multistep = MultiStep(min(batch.engine.most_steps, batch.max_block + 1) if head.steps_on_device else 1)
-        self.step_counts = self._multistep.counts  # the numbers of greedy steps that one launch can take
+        # Plain steps can share a launch, so a draft that is asked for at every step is likely to slow decoding down.
+        self.fast_without_drafts = len(self._multistep.counts) > 1
         # The searches of the latest greedy launch, their step counts before the launch, and the launch's steps.
         self._launched: tuple[Sequence[Runnable], list[int], int] | None = None
 
@@ -62,7 +68,7 @@ class ModelRunner:
         batch = self.batch
         if self._launched:
             self._count_kept_steps(*self._launched)
-        if drafts.every_step or drafts.deferred or len(self.step_counts) == 1:
+        if drafts.every_step or drafts.deferred or not self.fast_without_drafts:
             blocks = [search.block(batch, own) for search, own in zip(searches, drafts.by_slot, strict=True)]
             return self.forward(blocks, drafts.deferred)
         started = self.clock()
@@ -80,7 +86,13 @@ class ModelRunner:
 
     def can_defer(self, searches: Sequence[Runnable]) -> bool:
         """Whether a drafter should leave its work for these searches to the verifier's launch."""
-        return self.batch.engine.synchronises and all(search.takes_unchecked_tokens() for search in searches)
+        return self.batch.engine.synchronises and all(map(_can_apply_edits_afterwards, searches))
+
+    def warm_up_plain_decoding(self, rows: Sequence[RowState], keys: int) -> None:
+        """Run any launches that only decoding without drafts uses, on dummy rows that attend to `keys` keys."""
+        for steps in reversed(self._multistep.counts[1:]):
+            for _ in range(2 if steps <= keys else 0):  # an engine captures a CUDA graph only the second time
+                self.forward([Block(row, (0,), keys - steps, 1) for row in rows], steps=steps)
 
     def forward(
         self, blocks: Sequence[Block], deferred: Sequence[DeferredDraft] = (), steps: int = 1
@@ -131,17 +143,46 @@ class ModelRunner:
 
     def _best_launch(self, searches: Sequence[Runnable], max_tokens: int) -> tuple[int, float]:
         """-> the greedy steps for one launch, or 0 if a search needs the host after every step, and their speed-up"""
-        if len(self.step_counts) == 1 or self.observer:
+        if not self.fast_without_drafts or self.observer:
             return 0, 1.0
-        usable = [search.greedy_steps() for search in searches]
-        return self._multistep.best(self.batch.size, min(max_tokens, max(usable))) if min(usable) else (0, 1.0)
+        usable = 1  # the most steps that any row can use
+        for search in searches:
+            if search.idle:
+                continue
+            row = search.row
+            length = len(row.output)
+            if not search.plain_greedy or row.slot.filled != length:  # the block must be the newest token alone
+                return 0, 1.0
+            # The device knows nothing of forced tokens, so it would go on from its own choice.
+            if (room := row.processors.limit - length) > usable and length not in row.processors.forced:
+                usable = room
+        return self._multistep.best(self.batch.size, min(max_tokens, usable))
 
     def _count_kept_steps(self, searches: Sequence[Runnable], steps_before: list[int], steps: int) -> None:
         """The searches have accepted the latest greedy launch by now. Learn how much of the launch was wasted."""
         self._launched = None
-        kept = [search.steps - before for search, before in zip(searches, steps_before, strict=True)]
-        interrupted = [count < steps or search.over for search, count in zip(searches, kept, strict=True)]
-        self._multistep.observe_rows(sum(kept), sum(interrupted))
+        tokens = interruptions = 0
+        for search, before in zip(searches, steps_before, strict=True):
+            kept = steps if search.idle else search.steps - before
+            tokens += kept
+            interruptions += kept < steps or search.over
+        self._multistep.observe_rows(tokens, interruptions)
+
+
+def _can_apply_edits_afterwards(search: Runnable) -> bool:
+    """Whether a search's outputs can be corrected at nodes that were scored without their logit edits.
+
+    The host cannot list the edits after a token that is still on the device. `UncheckedOutput` makes the corrections.
+    """
+    row, wanted = search.row, search.wanted
+    processors = row.processors
+    if wanted.beams:  # the host can edit the top candidates of a node, but cannot correct the softmax normaliser
+        return not (
+            processors.renormalizes or (search.renormalize_logits and processors.may_edit(len(search.leading())))
+        )
+    # The host can check that no edit changes an argmax, but cannot check a list of scores.
+    checkable = wanted in (BEST, LOGITS) or processors.renormalizes
+    return not row.lossy and (checkable or not processors.may_edit(len(row.output)))
 
 
 def _by_row_and_step(arrays: Arrays, names: Arrays, steps: int) -> Arrays:

@@ -23,6 +23,9 @@ class Search(ABC):
     """One input on its way through the loop, in one row. It is finished once it has `hypotheses`, best first."""
 
     takes_drafts = True
+    idle = False  # the search only pads an unused slot of the batch, and ignores the model's output
+    plain_greedy = False  # each next token is the argmax, and the search needs no other scores and keeps no trace
+    renormalize_logits = False  # as in transformers: the search takes a log-softmax after the logits processors
 
     def __init__(self, row: RowState, wanted: WantedOutputs = BEST) -> None:
         self.row, self.wanted = row, wanted
@@ -47,14 +50,6 @@ class Search(ABC):
     def leading(self) -> Ids:
         """The output so far. With beams, this is the best beam's output."""
         return self.row.output
-
-    def greedy_steps(self) -> int:
-        """How many more tokens the search may choose by argmax alone. 0 if the host must make every choice."""
-        return 0
-
-    def takes_unchecked_tokens(self) -> bool:
-        """Whether the logits processors can be checked after a pass, at nodes whose tokens were unknown before it."""
-        return False
 
     def release(self) -> None:
         """Free everything but the results, since a large job holds its finished searches until its last one ends."""

@@ -5,23 +5,21 @@ continuations, and ordinary beam search then runs on the host until it needs a n
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from seqdraft.runtime.draft import Draft, has_placeholders
+from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Block, WantedOutputs
-from seqdraft.runtime.model.launch import Arrays
-from seqdraft.runtime.model.output import ModelOutput
-from seqdraft.runtime.processors.edits import LogitEdits
+from seqdraft.runtime.model.branches import BranchBlock, Branches, Node
+from seqdraft.runtime.model.output import Candidates, ModelOutput
 from seqdraft.runtime.processors.logarithms import log_softmax
 from seqdraft.runtime.row import RowState
 from seqdraft.runtime.search.base import Hypothesis, Search
-from seqdraft.runtime.search.branches import BranchBlock, Branches, Node
 from seqdraft.runtime.settings.groups import Beams
 
 FOR_BEAMS = WantedOutputs(logprobs=True, mass=True, beams=True)
@@ -34,18 +32,11 @@ class Beam(NamedTuple):
     lane: int
 
 
-class Candidates(NamedTuple):
-    """The best tokens after a node, in order."""
-
-    ids: list[int]
-    scores: np.ndarray  # float32, after the logits processors
-    logprobs: list[float]
-
-
 class BeamSearch(Search):
     def __init__(self, row: RowState, wanted: WantedOutputs, options: Beams) -> None:
         super().__init__(row, wanted)
         self.options, self.branches = options, Branches(row)
+        self.renormalize_logits = options.renormalize_logits
         node = Node(None, row.processors.start)
         for token in row.output:
             node = node.child(token)
@@ -84,17 +75,7 @@ class BeamSearch(Search):
         self.make_room(batch)
         needed = list(dict.fromkeys(beam.node for beam in self.beams if beam.node.scores is None))
         pairs = [(beam.node, draft) for beam, draft in zip(self.beams, drafts, strict=False)]
-        if any(map(has_placeholders, drafts)):
-            return self.branches.block(batch, self.wanted, needed, (), pairs)
-        drafted = [node for root, draft in pairs for node in _grown(root, draft) if node.scores is None]
-        return self.branches.block(batch, self.wanted, needed, sorted(drafted, key=lambda node: node.position), ())
-
-    def takes_unchecked_tokens(self) -> bool:
-        """The host can apply edits to a node's top candidates afterwards, but cannot correct the softmax normaliser."""
-        processors = self.row.processors
-        return self.wanted.logits or not (
-            processors.renormalizes or (self.options.renormalize_logits and processors.may_edit(self.level))
-        )
+        return self.branches.block(batch, self.wanted, needed, pairs)
 
     def accept(self, model_output: ModelOutput) -> None:
         self.steps, self.passed = self.steps + 1, []
@@ -119,50 +100,26 @@ class BeamSearch(Search):
         if on_host := block.wanted.logits:
             every: Sequence[object] = [model_output.logits(index).copy() for index in range(len(block.nodes))]
         else:
-            nodes = slice(model_output.first, model_output.first + len(block.nodes))
-            ids, scores, logprobs = (
-                arrays[name][nodes, : self._count] for name in ("top_ids", "top_scores", "top_logprobs")
-            )
-            mass = arrays["mass"][nodes, None]
-            scores = scores - np.log(np.where(mass > 0, mass, 1)) if self.options.renormalize_logits else scores.copy()
-            every = list(map(Candidates, ids.tolist(), scores, logprobs.tolist()))
+            every = model_output.candidates(self._count, renormalize=self.renormalize_logits)
         for index, (node, record) in enumerate(zip(block.nodes, every, strict=True)):
-            if node.scores is not None or (index >= model_output.known_nodes and node.output is None):
-                continue  # the node is already scored, or duplicates another node
-            place = model_output.first + index
-            if (
-                index >= model_output.known_nodes
-                and not on_host
-                and (edits := self.row.processors.edits_after(node.output or ()))
-            ):
-                record = self._edited(edits, arrays, place)
+            if node.scores is not None:
+                continue
             if (token := forced.get(node.position)) is not None:
+                place = model_output.first + index
                 value = float(log_softmax(np.asarray(record))[token] if on_host else arrays["target_logprobs"][place])
                 record = Candidates([token], np.zeros(1, np.float32), [value])
                 if node.position < len(self.row.output):
                     node.child(token).logprob = value
             node.scores = record
-            if record is None and node.parent:  # if a beam reaches this token, the token is scored again with its edits
+            if record is None and node.parent:  # if a beam reaches this token, the token is scored in a later step
                 del node.parent.children[node.token]
-
-    def _edited(self, edits: LogitEdits, arrays: Arrays, place: int) -> Candidates | None:
-        """Apply logit edits to a node that was scored without them.
-
-        Return None if the edits could promote an id from outside the fetched top k into the candidates.
-        """
-        ids, scores = arrays["top_ids"][place], arrays["top_scores"][place]
-        order, edited = edits.rerank(ids.tolist(), scores)
-        best = order[: self._count]
-        if edits.may_raise() or not edited[len(best) - 1] > scores[-1]:
-            return None
-        return Candidates(ids[best].tolist(), edited[: self._count], arrays["top_logprobs"][place, best].tolist())
 
     def _candidates(self, node: Node) -> Candidates:
         # The logits processors run on the host, and only for nodes that a beam reaches.
         if isinstance(node.scores, np.ndarray):
             logprobs = log_softmax(node.scores)
             scores = self.row.processors.process(node.output or (), logprobs)
-            scores = log_softmax(scores) if self.options.renormalize_logits and scores.max() > -np.inf else scores
+            scores = log_softmax(scores) if self.renormalize_logits and scores.max() > -np.inf else scores
             best = np.argpartition(-scores, min(self._count, len(scores)) - 1)[: self._count]
             best = best[np.lexsort((best, -scores[best]))]
             node.scores = Candidates(best.tolist(), scores[best], logprobs[best].tolist())
@@ -221,13 +178,6 @@ class BeamSearch(Search):
         may_grow = options.early_stopping == "never" and options.length_penalty > 0
         possible = self._score(best.total, self.row.processors.limit if may_grow else best.node.position)
         return options.early_stopping is True or possible <= (self.finished[-1].score or 0)
-
-
-def _grown(root: Node, draft: Draft) -> Iterator[Node]:
-    nodes = [root]
-    for token, parent in zip(draft.tokens, draft.tree(), strict=True):
-        nodes.append(nodes[parent + 1].child(token))
-        yield nodes[-1]
 
 
 def _in_lanes(beams: list[Beam], width: int) -> list[Beam]:

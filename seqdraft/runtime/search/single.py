@@ -7,7 +7,7 @@ import numpy as np
 from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
-from seqdraft.runtime.model.block import BEST, LOGITS, Block, TreeBlock, WantedOutputs
+from seqdraft.runtime.model.block import BEST, Block, TreeBlock, WantedOutputs
 from seqdraft.runtime.model.output import ModelOutput
 from seqdraft.runtime.processors.logarithms import log_softmax
 from seqdraft.runtime.result import Step
@@ -29,7 +29,7 @@ class SingleSearch(Search):
         super().__init__(row, wanted)
         self._rule, self._reports, self._traces = rule, logprobs, trace
         self._notes = logprobs or trace
-        self._greedy = wanted._replace(confidence=False) == BEST and not (row.lossy or trace)
+        self.plain_greedy = wanted._replace(confidence=False) == BEST and not (row.lossy or trace)
 
     def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
         row = self.row
@@ -47,41 +47,22 @@ class SingleSearch(Search):
         parents = (*range(-1, newest), *[newest + 1 + parent for parent in draft.parents])
         return TreeBlock(row, tokens, start, newest, parents, self.wanted)
 
-    def greedy_steps(self) -> int:
-        row, done = self.row, len(self.row.output)
-        if not self._greedy or row.slot.filled != done:
-            return 0
-        return 1 if done in row.processors.forced else row.processors.limit - done
-
-    def takes_unchecked_tokens(self) -> bool:
-        """The host can check afterwards that no edit changes an argmax, but cannot check a list of scores."""
-        row, checkable = self.row, self.wanted in (BEST, LOGITS) or self.row.processors.renormalizes
-        return not row.lossy and (checkable or not row.processors.may_edit(len(row.output)))
-
     def accept(self, model_output: ModelOutput) -> None:
         row, block = self.row, model_output.block
         processors, before = row.processors, row.output
-        self.steps += 1
         if self._reports:
             forced = range(len(self.logprobs), min(len(before), block.start + len(block.tokens)))
             self.logprobs += [logprob(model_output, place - block.start, before[place]) for place in forced]
         if block.first_choice >= len(block.tokens):  # the block was only a part of a long forced prefix
             row.slot.keep(block.start + len(block.tokens))
+            self.steps += 1
             return
         tokens, nodes = self._rule.keep(model_output)
         tokens, finished = processors.until_stop(before, tokens)
-        last, chain = nodes[len(tokens) - 1], block.chain_length()
         if self._notes:
             self.note(model_output, tokens, nodes)
         row.output = output = before + tokens
-        slot = row.slot
-        slot.filled = len(output) if last < chain else self._keep_branch(model_output, last)
-        slot.newest_state = model_output.hidden_state(last)
-        row.rejected = None
-        if model_output.multi_step:
-            self.steps += len(tokens) - 1
-        elif last + 2 < chain:
-            row.rejected = block.tokens[last + 1 : chain], model_output.ids[last:]
+        self.steps += model_output.commit(nodes[len(tokens) - 1])
         if finished:
             self.hypotheses = [Hypothesis(output, tuple(self.logprobs))]
 
@@ -94,18 +75,6 @@ class SingleSearch(Search):
             chain = block.chain_length()
             parted = max(node for node in block.path(nodes[len(tokens) - 1]) if node < chain)
             self.trace.append(Step(forced + tokens[:-1], block.tokens[parted + 1 : chain], tokens[-1]))
-
-    def _keep_branch(self, model_output: ModelOutput, last: int) -> int:
-        """After a side branch is accepted, make its KV cache entries contiguous with the output, if the engine can.
-
-        -> the valid places in the cache
-        """
-        block = model_output.block
-        path = block.path(last)
-        in_line = sum(node == place for place, node in enumerate(path))
-        places = [block.start + node for node in path[in_line:]]
-        moved = model_output.batch.reorder(self.row, block.start + in_line, places)
-        return len(self.row.output) if moved else block.start + in_line
 
 
 def logprob(model_output: ModelOutput, node: int, token: int) -> float:

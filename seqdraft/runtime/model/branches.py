@@ -1,11 +1,11 @@
 """Beams as one tree in one row's KV cache, kept apart by the attention mask. Forking a beam copies nothing."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from seqdraft.runtime.draft import Draft
+from seqdraft.runtime.draft import Draft, has_placeholders
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import Block, WantedOutputs
@@ -27,7 +27,7 @@ class Node:
         self.children: dict[int, Node] = {}
         self.place = -1  # the node's place in the KV cache, or -1
         self.ancestor_mask = 0  # the node's attention mask, with a bit for its own place and for each ancestor's
-        self.scores: Any = None  # the search's record of what may follow
+        self.scores: Any = None  # the scores of the next tokens. None until scored, and () if they are not needed
         self.logprob = 0.0
 
     def child(self, token: int) -> "Node":
@@ -54,12 +54,14 @@ class BranchBlock(Block):
         self.nodes, (self._positions, self._parents) = nodes, ancestry
 
     def resolve(self, known: int, tokens: Ids) -> None:
-        """Attach the nodes to the tree. A duplicate of an existing child stays detached, and so has no `output`."""
+        """Attach the nodes to the tree. A duplicate of an existing child stays detached, and needs no scores."""
         super().resolve(known, tokens)
         for node, token in zip(self.nodes[known:], tokens, strict=True):
             node.token, parent = token, node.parent
             if parent and parent.output is not None and parent.children.setdefault(token, node) is node:
                 node.output = (*parent.output, token)
+            else:
+                node.scores = ()
 
     @property
     def positions(self) -> Sequence[int]:
@@ -102,14 +104,12 @@ class Branches:
         return other
 
     def block(
-        self,
-        batch: Batch,
-        wanted: WantedOutputs,
-        needed: Sequence[Node],
-        drafted: Iterable[Node],
-        placeholders: Iterable[tuple[Node, Draft]],
+        self, batch: Batch, wanted: WantedOutputs, needed: Sequence[Node], drafts: Sequence[tuple[Node, Draft]]
     ) -> BranchBlock:
-        """A block of the `needed` nodes with any uncached ancestors, and then the drafts, as far as there is room."""
+        """A block of the `needed` nodes with any uncached ancestors, and then the drafts, as far as there is room.
+
+        Each draft comes with the node that the draft continues.
+        """
         start, most = len(self._nodes), batch.max_block + 1
         for node in needed:
             missing = [node]
@@ -117,15 +117,14 @@ class Branches:
                 missing.append(parent)
             for each in missing[::-1][: start + most - len(self._nodes)]:
                 self._add(each)
+        if any(has_placeholders(draft) for _, draft in drafts):
+            drafted = [node for root, draft in drafts for node in _detached_nodes(root, draft)]
+        else:
+            drafted = [node for root, draft in drafts for node in _attached_nodes(root, draft) if node.scores is None]
+            drafted.sort(key=lambda node: node.position)
         for node in drafted:
             if len(self._nodes) < start + most and node.place < 0 and node.parent and node.parent.place >= 0:
                 self._add(node)
-        for root, draft in placeholders:
-            nodes = [root]
-            for token, index in zip(draft.tokens, draft.tree(), strict=True):
-                nodes.append(node := Node(nodes[index + 1], token))
-                if len(self._nodes) < start + most and nodes[index + 1].place >= 0:
-                    self._add(node)
         self.row.slot.keep(len(self._nodes))
         return BranchBlock(self.row, self._nodes[start:], start, self._ancestry, wanted)
 
@@ -174,3 +173,19 @@ class Branches:
         self._ancestry[0, place] = node.position
         self._ancestry[1, place] = node.parent.place if node.parent else -1
         self._nodes.append(node)
+
+
+def _attached_nodes(root: Node, draft: Draft) -> list[Node]:
+    """A node for each token of a draft that follows `root`. Nodes that the tree already has are reused."""
+    nodes = [root]
+    for token, parent in zip(draft.tokens, draft.tree(), strict=True):
+        nodes.append(nodes[parent + 1].child(token))
+    return nodes[1:]
+
+
+def _detached_nodes(root: Node, draft: Draft) -> list[Node]:
+    """A node for each placeholder of a draft. `BranchBlock.resolve` attaches the nodes once their tokens are known."""
+    nodes = [root]
+    for token, parent in zip(draft.tokens, draft.tree(), strict=True):
+        nodes.append(Node(nodes[parent + 1], token))
+    return nodes[1:]
