@@ -29,50 +29,50 @@ class Dispatcher:
         if self._closed:
             raise SeqdraftError(CLOSED)
 
-    def submit(self, job: Job, tell: Callable[[], None] | None = None) -> None:
+    def submit(self, job: Job, notify: Callable[[], None] | None = None) -> None:
         """Queue a job.
 
-        With `tell`, the job runs in the background, and `tell` is called between steps until the job is over.
+        With `notify`, the job runs in the background, and `notify` is called between steps until the job is over.
         """
-        self._check_outside()
+        self._check_caller()
         with self._changed:
             self._arrivals.append(job)
-            if tell is not None:
-                self._watched[job] = tell
+            if notify is not None:
+                self._watched[job] = notify
                 if not self._background:
                     threading.Thread(target=self._run_watched, name="seqdraft-step").start()
                     self._background = True
 
     def run(self, job: Job, ready: Callable[[], bool] = lambda: False) -> None:
         """Step, or wait while another thread steps, until the job is over or `ready`."""
-        self._check_outside()
+        self._check_caller()
         try:
-            while self._take(lambda: job.over or ready()):
+            while self._take_turn(lambda: job.over or ready()):
                 self._step()
                 # While no other thread is waiting and no job has arrived, keep the turn, which saves the locking.
                 while not (self._waiting or self._arrivals or self._watched or self._closed or job.over or ready()):
                     self._step()
-                self._release()
+                self._release_turn()
         finally:  # outside the loop, so that an interrupt between two steps cannot keep the turn
-            self._release()
+            self._release_turn()
         if job.error is not None:
             raise job.error
 
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Finish the current jobs, and keep the scheduler empty for the length of the `with` block."""
-        self._check_outside()
+        self._check_caller()
         try:
-            self._take(lambda: False)
+            self._take_turn(lambda: False)
             while self._scheduler.jobs:
                 self._step()
             yield
         finally:
-            self._release()
+            self._release_turn()
 
     def close(self, release: Callable[[], object]) -> None:
         """Let the current step end, then call `release`. Calls that are under way fail."""
-        self._check_outside()
+        self._check_caller()
         with self._changed:
             self._closed = True  # set before waiting, or a busy thread could take turn after turn
             self._changed.wait_for(lambda: self._holder is None)
@@ -86,7 +86,7 @@ class Dispatcher:
         self._closed = True
         return self._holder is None
 
-    def _check_outside(self) -> None:
+    def _check_caller(self) -> None:
         if self._process != os.getpid():
             raise SeqdraftError("This call began before the process forked, so it cannot go on here. Make it again.")
         if self._holder == threading.get_ident():
@@ -97,19 +97,19 @@ class Dispatcher:
     def _run_watched(self) -> None:
         while True:
             try:
-                if self._take(lambda: not self._watched):
+                if self._take_turn(lambda: not self._watched):
                     self._step()
             except BaseException as error:  # no caller is on this thread, so the watched jobs get the error
                 with self._changed:
                     for job in self._watched:
                         job.error = job.error or (None if job.over else error)
-            self._release()
+            self._release_turn()
             with self._changed:
                 if not self._watched:
                     self._background = False
                     return
 
-    def _take(self, satisfied: Callable[[], bool]) -> bool:
+    def _take_turn(self, satisfied: Callable[[], bool]) -> bool:
         """Wait for the turn. Return False, without taking the turn, if `satisfied` becomes true first."""
         with self._changed:
             self._waiting += 1
@@ -125,15 +125,15 @@ class Dispatcher:
             self._arrivals = []
             return True
 
-    def _release(self) -> None:
+    def _release_turn(self) -> None:
         with self._changed:
             if self._holder == threading.get_ident():
                 self._holder = None
             if self._holder is None:  # no step is changing the jobs
-                for job, tell in list(self._watched.items()):
+                for job, notify in list(self._watched.items()):
                     if job.over:
                         del self._watched[job]
-                    tell()
+                    notify()
             self._changed.notify_all()
 
     def _step(self) -> None:

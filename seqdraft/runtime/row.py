@@ -86,7 +86,7 @@ class RowState:
     sampled: bool = False
     lossy: bool = False  # the output depends on the draft, which must then be a chain of tokens that the host knows
     rejected: tuple[Ids, list[int]] | None = None  # the last draft's rejected tokens, and the verifier's choice at each
-    state: dict[Any, Any] = field(default_factory=dict, init=False)  # drafters' notes on this row
+    state: dict[Any, Any] = field(default_factory=dict, init=False)  # whatever each drafter keeps about this row
 
     @property
     def behind(self) -> int:
@@ -95,11 +95,11 @@ class RowState:
 
     @property
     def left(self) -> int:
-        """How deep a draft can go within the output's limit, since the verifier adds a token."""
+        """The deepest draft that fits within the output's length limit, together with the verifier's own token."""
         return self.processors.limit - len(self.output) - 1
 
     def room(self, block_size: int) -> int:
-        """How far a draft can go within a block, and within the output's limit."""
+        """The longest draft that fits both in a block of this size and within the output's length limit."""
         length = len(self.output)  # this runs for every row at every step, so it spells out `behind` and `left`
         in_block, in_output = block_size - length + self.slot.filled, self.processors.limit - length - 1
         room = in_block if in_block < in_output else in_output

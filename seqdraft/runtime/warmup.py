@@ -15,7 +15,7 @@ def run_shapes(runner: ModelRunner, settings: Settings, batch_size: int) -> None
     widths = engine.buckets("block", batch.max_block + 1)[::-1]
     fixed = batch.bundle.manifest.architecture.source.fixed_length
     lengths = [batch.max_source] if fixed else engine.buckets("source", batch.max_source)[::-1]
-    sized = not engine.synchronises
+    buffers_at_full_size = not engine.synchronises
     try:
         # Largest first, so that every buffer has its final address before a CUDA graph captures that address.
         for count in reversed(engine.buckets("batch", min(batch_size, batch.max_rows))):
@@ -30,9 +30,9 @@ def run_shapes(runner: ModelRunner, settings: Settings, batch_size: int) -> None
                     for width in (width for width in widths for _ in range(2) if width <= keys):
                         blocks = [Block(row, (0,) * width, keys - width, width) for row in rows]
                         # Beams need the largest buffers, and growing a buffer later would drop the captures.
-                        if not sized:
+                        if not buffers_at_full_size:
                             runner.forward([Block(row, (0,) * width, keys - width, width, FOR_BEAMS) for row in rows])
-                            sized = True
+                            buffers_at_full_size = True
                         runner.forward(blocks)
                     runner.warm_up_plain_decoding(rows, keys)
         batch.assign_slots(set(batch.rows), [])

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from seqdraft.runtime.settings.groups import Acceptance, Reporting
-from seqdraft.runtime.settings.options import FIELDS, READING
+from seqdraft.runtime.settings.options import FIELDS, INPUT_OPTIONS
 from seqdraft.serving.refusal import Refusal
 
 Positive = Annotated[int, Meta(ge=1)]
@@ -43,7 +43,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 OFFERS = {"tools": "tool_choice", "functions": "function_call"}  # an offer asks for nothing if the choice is "none"
 # The library's options that a request may set. Drafting, batching and lossy rules are the operator's choice.
 SETTINGS = [
-    name for name in (*READING, *FIELDS) if name not in Acceptance.__struct_fields__ + Reporting.__struct_fields__
+    name for name in (*INPUT_OPTIONS, *FIELDS) if name not in Acceptance.__struct_fields__ + Reporting.__struct_fields__
 ]
 
 

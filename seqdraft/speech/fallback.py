@@ -85,7 +85,7 @@ def _attempt(
         needs_logprobs=request.needs_logprobs,
         no_speech_threshold=request.speech.no_speech_threshold,
     )
-    opening = processors.opening(request.drafters is not None)
+    opening = processors.initial_forced_tokens(request.drafters is not None)
     row = RowState(features, prompt.guide, opening, request.block_size is not None, processors)
     key = noise_key(request.seed, hashlib.sha256(features.values.data).digest(), count) if temperature else 0
     yield (search := open_search(row, settings, key, WindowSearch, WindowBeams))

@@ -16,7 +16,7 @@ from seqdraft.runtime.drafters.script import ScriptDrafter
 from seqdraft.runtime.ids import Ids
 from seqdraft.runtime.request.request import Request
 from seqdraft.runtime.settings.groups import Acceptance, Settings
-from seqdraft.runtime.settings.options import CALLBACKS, FIELDS, RUNNING, resolve
+from seqdraft.runtime.settings.options import CALLBACKS, FIELDS, SCHEDULING_OPTIONS, resolve
 from seqdraft.runtime.settings.unsupported import check_names
 from seqdraft.speech.options import (
     FOR_EACH,
@@ -82,7 +82,7 @@ class SpeechRequest(Request):
             speech.word_timestamps or len(temperatures) > 1 or (temperatures[0] > 0 and speech.best_of > 1)
         )
         ours = (*SpeechOptions.__struct_fields__, *FOR_EACH, *INSTEAD)
-        check_names(options, (*ours, *RUNNING, *CALLBACKS, *FIELDS, "pad_token_id"))
+        check_names(options, (*ours, *SCHEDULING_OPTIONS, *CALLBACKS, *FIELDS, "pad_token_id"))
         given = {name: value for name, value in given.items() if name not in ours}
         self.attempts = [
             (each, resolve(manifest, given | _at_temperature(each, at))) for at, each in enumerate(temperatures)

@@ -189,7 +189,7 @@ class _Recorder:
 
     def _record(self, model_outputs: Sequence[ModelOutput]) -> None:
         download, last = self._batch.engine.download, model_outputs[-1]
-        hidden = _halved(download(last.whole.states.tensor().rows(0, last.first + len(last.ids))))
+        hidden = _halved(download(last.batch_output.states.tensor().rows(0, last.first + len(last.ids))))
         for model_output in model_outputs:
             block, ids, first = model_output.block, model_output.ids, model_output.first
             source = block.row.source

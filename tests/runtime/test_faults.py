@@ -79,7 +79,7 @@ def test_single_requests_fill_the_batch_that_they_ask_for(batch_size, rows, fres
 
 @pytest.mark.parametrize("drafter", ["twin", "smaller model"])
 def test_memory_is_given_back_under_a_running_call(drafter, fresh, bundle, greedy, monkeypatch):
-    monkeypatch.setattr(batches, "WORTH_TRIMMING", 1)
+    monkeypatch.setattr(batches, "MIN_TRIMMED_BYTES", 1)
     options = {"drafter": bundle("t5", "int8") if drafter == "smaller model" else drafter, "block_size": 1}
     fresh.generate(list(greedy) * 8, batch_size=96, max_new_tokens=3, **options)
     batch, text = session_of(fresh).batch, max(greedy, key=lambda text: len(greedy[text]))

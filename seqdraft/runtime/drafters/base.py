@@ -34,7 +34,7 @@ class BaseDrafter(ABC):
     batches: Sequence[Batch] = ()  # a draft model's own batches, which hold its caches
     predicts_matches = False  # the drafter overrides `expects_a_match` with a real prediction
     can_defer = False  # the drafter implements `defer`
-    own_caches = False  # the drafter caches one output a slot, so it cannot draft for two beams of a row at once
+    own_caches = False  # the drafter's KV cache holds one sequence per slot, so each beam needs a call of its own
 
     def __init__(self, verifier: ModelRunner, text: Text) -> None:
         """`verifier` runs the model that is drafted for, which may itself be a draft model."""
@@ -63,7 +63,10 @@ class BaseDrafter(ABC):
         return 0.4 * slope * beams  # a drafter is a small fraction of the verifier, but its operators are slower
 
     def defer(self, rows: Sequence[RowState], block_size: int, depth: int) -> tuple[Draft, list[DeferredDraft]] | None:
-        """Prepare to draft in the verifier's launch. -> the placeholders of every row's draft, and the work to run"""
+        """Prepare to draft in the verifier's launch, so that the drafted tokens never leave the device.
+
+        -> one draft of placeholders that serves every row, and the graphs to run that make the tokens
+        """
         return None
 
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:

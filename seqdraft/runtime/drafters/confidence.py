@@ -8,10 +8,10 @@ import numpy as np
 from seqdraft.runtime.model.output import ModelOutput
 from seqdraft.runtime.processors.logarithms import logsumexp
 
-SCALES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
+SCALES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)  # the candidates for the size of quantisation's error in a logit
 ERROR_FLOOR = 0.001  # the chance of a wrong token at any margin
-CLEAR = 2.0  # above this margin between the top two logits, the chance of a wrong token is `ERROR_FLOOR`
-MEMORY = 0.995  # the earlier evidence is discounted by this at each token whose margin is below `CLEAR`
+CLEAR_MARGIN = 2.0  # above this margin between the top two logits, the chance of a wrong token is `ERROR_FLOOR`
+DISCOUNT = 0.995  # the earlier evidence is discounted by this at each token whose margin is below `CLEAR_MARGIN`
 
 
 class ProbabilityEstimator:
@@ -21,18 +21,24 @@ class ProbabilityEstimator:
     certain = 0.0  # the evidence for a forced token
 
     def evidence(self, model_output: ModelOutput, node: int, scores: np.ndarray | None) -> float:
-        """`scores` are the node's processed logits, where the logits processors ran on the host."""
+        """The number that the estimate is made from: here the token's log-probability, and in a subclass its margin.
+
+        `scores` are the node's processed logits, if the logits processors ran on the host.
+        """
         return (
-            float(model_output.arrays[self.output][model_output.first + node]) if scores is None else self._of(scores)
+            float(model_output.arrays[self.output][model_output.first + node])
+            if scores is None
+            else self._evidence_from_logits(scores)
         )
 
-    def chance(self, evidence: float) -> float:
+    def probability(self, evidence: float) -> float:
+        """The probability that the verifier accepts a token with this evidence."""
         return math.exp(min(0.0, evidence))
 
     def learn(self, evidence: Sequence[float], drafted: Sequence[int], actual: Sequence[int]) -> None:
         """Learn from a draft, up to and including its first wrong token."""
 
-    def _of(self, scores: np.ndarray) -> float:
+    def _evidence_from_logits(self, scores: np.ndarray) -> float:
         return float(scores.max() - logsumexp(scores))
 
 
@@ -46,29 +52,31 @@ class MarginEstimator(ProbabilityEstimator):
     output, certain = "margins", math.inf
 
     def __init__(self) -> None:
-        self._belief = [1 / len(SCALES)] * len(SCALES)
+        self._posterior = [1 / len(SCALES)] * len(SCALES)
 
-    def chance(self, evidence: float) -> float:
-        if not evidence < CLEAR:
+    def probability(self, evidence: float) -> float:
+        if not evidence < CLEAR_MARGIN:
             return 1 - ERROR_FLOOR
-        return sum(belief * right for belief, right in zip(self._belief, _chances(evidence), strict=True))
+        return sum(
+            belief * right for belief, right in zip(self._posterior, _probabilities_by_scale(evidence), strict=True)
+        )
 
     def learn(self, evidence: Sequence[float], drafted: Sequence[int], actual: Sequence[int]) -> None:
         for margin, token, truth in zip(evidence, drafted, actual, strict=False):
-            if margin < CLEAR:
+            if margin < CLEAR_MARGIN:
                 weights = [
-                    belief**MEMORY * (right if token == truth else 1 - right)
-                    for belief, right in zip(self._belief, _chances(margin), strict=True)
+                    belief**DISCOUNT * (right if token == truth else 1 - right)
+                    for belief, right in zip(self._posterior, _probabilities_by_scale(margin), strict=True)
                 ]
                 total = sum(weights)
-                self._belief = [weight / total for weight in weights]
+                self._posterior = [weight / total for weight in weights]
             if token != truth:
                 return
 
-    def _of(self, scores: np.ndarray) -> float:
+    def _evidence_from_logits(self, scores: np.ndarray) -> float:
         best = scores.argmax()
         return float(scores[best] - max(scores[:best].max(initial=-np.inf), scores[best + 1 :].max(initial=-np.inf)))
 
 
-def _chances(margin: float) -> list[float]:
+def _probabilities_by_scale(margin: float) -> list[float]:
     return [1 - ERROR_FLOOR - 0.5 * math.exp(-margin / scale) for scale in SCALES]

@@ -48,7 +48,7 @@ class IdleSearch(Search):
         """The dummy token's output is of no use."""
 
 
-class KeepingScores(GreedyAcceptance):
+class ScoreRecordingAcceptance(GreedyAcceptance):
     """Greedy acceptance that keeps the processed logits wherever the logits processors ran on the host."""
 
     def __init__(self) -> None:
@@ -65,40 +65,40 @@ class DraftSearch(SingleSearch):
     """The draft model's greedy search. It stops once its whole draft is less likely than `min_probability`."""
 
     def __init__(self, row: RowState, estimator: ProbabilityEstimator, min_probability: float) -> None:
-        # A draft obeys the logits processors that need all logits too, unless those run the caller's own code.
+        # Logits processors that need all the logits apply to a draft too, unless they call the caller's own code.
         wanted = (
             LOGITS
             if row.processors.on_host and not row.processors.calls_back
             else WantedOutputs(best=True, confidence=True)
         )
-        self._choosing = KeepingScores()
-        super().__init__(row, wanted, self._choosing)
+        self._acceptance = ScoreRecordingAcceptance()
+        super().__init__(row, wanted, self._acceptance)
         self._estimator, self._min_probability = estimator, 0.0 if row.fixed_block else min_probability
-        self._chance, self._notes = 1.0, True
+        self._probability, self._records_tokens = 1.0, True
         self.start = len(row.output)
-        self.evidence: list[float] = []
+        self.evidence: list[float] = []  # for each drafted token, the estimator's input
         self.confidence: list[float] = []
 
     @property
     def over(self) -> bool:
-        return bool(self.hypotheses) or self._chance < self._min_probability
+        return bool(self.hypotheses) or self._probability < self._min_probability
 
     def accept(self, model_output: ModelOutput) -> None:
         super().accept(model_output)
         # A finished draft keeps its slot, so its cache must keep room for a dummy block.
         self.row.slot.keep(min(self.row.slot.filled, model_output.batch.max_output - 1))
 
-    def note(self, model_output: ModelOutput, tokens: Ids, nodes: Sequence[int]) -> None:
-        estimator, scores, forced = self._estimator, self._choosing.scores, self.row.processors.forced
+    def record_tokens(self, model_output: ModelOutput, tokens: Ids, nodes: Sequence[int]) -> None:
+        estimator, scores, forced = self._estimator, self._acceptance.scores, self.row.processors.forced
         for place, node in enumerate(nodes[: len(tokens)], len(self.row.output)):
             found = (
                 estimator.certain if place in forced else estimator.evidence(model_output, node, scores.pop(node, None))
             )
             self.evidence.append(found)
-            self.confidence.append(estimator.chance(found))
-            self._chance *= self.confidence[-1]
+            self.confidence.append(estimator.probability(found))
+            self._probability *= self.confidence[-1]
 
-    def can_go_on(self, batch: Batch) -> bool:
+    def can_continue(self, batch: Batch) -> bool:
         return not self.over
 
 
@@ -112,27 +112,27 @@ class BeamNoise(NamedTuple):
     min_probability: float  # drafting stops once the whole draft is less likely than this
 
 
-ROUNDING = BeamNoise(0.5, 0.05, 0.6)  # for a quantised copy of the verifier
-DISAGREEMENT = BeamNoise(0.6, 1.0, 0.45)  # for a different model
+QUANTISATION_NOISE = BeamNoise(0.5, 0.05, 0.6)  # for a quantised copy of the verifier
+OTHER_MODEL_NOISE = BeamNoise(0.6, 1.0, 0.45)  # for a different model
 
 
 class DraftBeamSearch(BeamSearch):
     """The draft model's continuation of a beam search. The visited nodes become the draft."""
 
     def __init__(
-        self, search: BeamSearch, branches: Branches, nodes: Sequence[Node], noise: BeamNoise, *, clears: bool
+        self, search: BeamSearch, branches: Branches, nodes: Sequence[Node], noise: BeamNoise, *, compacts: bool
     ) -> None:
         """`nodes` stand for the search's beams in `branches`.
 
-        With `clears`, the draft model owns the KV cache of `branches`, and may compact it.
+        With `compacts`, the draft model owns the KV cache of `branches`, and may compact it.
         """
         super().__init__(branches.row, search.wanted, search.options)
-        self.branches, self._noise, self._clears = branches, noise, clears
+        self.branches, self._noise, self._compacts = branches, noise, compacts
         self.beams = [beam._replace(node=node) for beam, node in zip(search.beams, nodes, strict=True)]
         self.finished, self._roots = search.finished.copy(), nodes
         self._levels: list[list[Node]] = []
         self.confidence: list[float] = []  # for each level, the chance that the verifier keeps the same beams
-        self.catch_up()
+        self.advance()
 
     @property
     def over(self) -> bool:
@@ -141,13 +141,13 @@ class DraftBeamSearch(BeamSearch):
         )
 
     def make_room(self, batch: Batch) -> None:
-        if self._clears:  # the roots' branches stay, since the verifier may go on from any root
+        if self._compacts:  # the roots' branches stay, since the verifier may go on from any root
             first = next(beam.node for beam in self.beams if beam.node.scores is None)
             self.branches.make_room(batch, self._roots, first)
 
-    def can_go_on(self, batch: Batch) -> bool:
+    def can_continue(self, batch: Batch) -> bool:
         """In a cache that the draft model cannot compact, room must remain for a whole block, even of dummy tokens."""
-        return not self.over and (self._clears or self.row.slot.filled + len(self.beams) <= batch.last_start)
+        return not self.over and (self._compacts or self.row.slot.filled + len(self.beams) <= batch.last_start)
 
     def retire(self, beams: Sequence[Beam]) -> None:
         """Keep every node, since the verifier may yet reach any of them."""
@@ -171,7 +171,7 @@ class DraftBeamSearch(BeamSearch):
         return BeamDraft([Draft(tokens, [1.0] * len(tokens), parents) for tokens, parents in trees], self.confidence)
 
 
-def search_in_place(search: BeamSearch, noise: BeamNoise) -> DraftBeamSearch | None:
+def search_in_verifier_cache(search: BeamSearch, noise: BeamNoise) -> DraftBeamSearch | None:
     """A draft search that writes past the end of the verifier's own cache. None if a beam's ancestor is not cached."""
     if any(node.parent is not None and node.parent.place < 0 for _, node, _ in search.beams):
         return None
@@ -180,13 +180,13 @@ def search_in_place(search: BeamSearch, noise: BeamNoise) -> DraftBeamSearch | N
         nodes.append(copy := Node(node.parent, node.token, node.output))
         copy.place, copy.ancestor_mask = node.place, node.ancestor_mask
         copy.scores = node.scores if node.place >= 0 else None
-    branches = search.branches.beyond(replace(search.row, slot=search.row.slot.fork()))
-    other = DraftBeamSearch(search, branches, nodes, noise, clears=False)
-    other.lanes = search.lanes  # the lanes' rows hold the state of the draft model's helpers
+    branches = search.branches.fork(replace(search.row, slot=search.row.slot.fork()))
+    other = DraftBeamSearch(search, branches, nodes, noise, compacts=False)
+    other.drafter_rows = search.drafter_rows  # these rows hold the state of the draft model's helpers
     return other
 
 
-def search_apart(search: BeamSearch, row: RowState, noise: BeamNoise) -> DraftBeamSearch:
+def search_in_own_cache(search: BeamSearch, row: RowState, noise: BeamNoise) -> DraftBeamSearch:
     """A draft search in the draft model's own batch, where `row` is the copy of the search's row.
 
     The draft model keeps a tree of its own, in which each of the verifier's nodes has a mirror.
@@ -205,7 +205,7 @@ def search_apart(search: BeamSearch, row: RowState, noise: BeamNoise) -> DraftBe
             if node.parent:
                 mirrors[node.parent].output = None
         mirrors[tip].output = tip.output
-    return DraftBeamSearch(search, branches, [mirrors[beam.node] for beam in search.beams], noise, clears=True)
+    return DraftBeamSearch(search, branches, [mirrors[beam.node] for beam in search.beams], noise, compacts=True)
 
 
 class DraftModel(BaseDrafter):
@@ -219,7 +219,7 @@ class DraftModel(BaseDrafter):
         super().__init__(verifier, text)
         self.runner, self._draft_loop = draft_loop.loop.runner, draft_loop
         self.encoders = draft_loop.helpers.encoders if draft_loop.helpers else []
-        self.estimator = MarginEstimator() if self.noise is ROUNDING else ProbabilityEstimator()
+        self.estimator = MarginEstimator() if self.noise is QUANTISATION_NOISE else ProbabilityEstimator()
         self._latest: Sequence[tuple[RowState, DraftSearch]] = ()  # the previous step's drafts, to learn from
 
     def load(self) -> None:
@@ -245,7 +245,7 @@ class DraftModel(BaseDrafter):
         rows = {row.slot.index: row for row in (*batch.rows, *[search.row for search in searches])}
         for search in searches if helped else ():
             search.speculation = self._speculation(search.row.fixed_block)
-        while running := [each for each in running if len(each.confidence) < depth and each.can_go_on(batch)]:
+        while running := [each for each in running if len(each.confidence) < depth and each.can_continue(batch)]:
             if 2 * len(running) <= len(searches) and not running[0].row.fixed_block:
                 return  # a pass for a few rows costs nearly as much as a pass for all of them
             busy: dict[int, Search] = {search.row.slot.index: search for search in running}

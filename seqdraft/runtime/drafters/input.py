@@ -1,4 +1,7 @@
-"""Input-guided Aggressive Decoding. It is like prompt lookup, but keeps a cursor in the source that survives edits."""
+"""Input-guided Aggressive Decoding: like prompt lookup, but with a cursor in the source that survives edits.
+
+Drafts are copied from the row's guide, which is the source in the output's vocabulary, or else the caller's `guess`.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
@@ -15,7 +18,7 @@ DISTANCE_PENALTY = 1.75  # a match scores its length, less up to this much for i
 ANCHOR_SCORE = 0.3  # a match that scores more than this moves the anchor
 # The chance that the next token is right, by how many tokens have just matched. The speculator calibrates these.
 CONFIDENCE = (0.2, 0.5, 0.7, 0.8, 0.85, 0.93, 0.93, 0.93, 0.96)
-AT_START = 0.9
+AT_START = 0.9  # the chance that the first drafted token of an output is right
 # The chance that the next token is right where the verifier has already scored this part of the guide, and either kept
 # the token (`CONFIRMED`) or chose another (`AMENDED`).
 CONFIRMED = 0.98
@@ -45,7 +48,7 @@ class Alignment:
         # A rejected trigram -> the token that the verifier chose for its last position.
         self.known_choices: dict[Ids, int] = {}
 
-    def note(self, rejected: Ids, choices: Sequence[int]) -> None:
+    def record_choices(self, rejected: Ids, choices: Sequence[int]) -> None:
         """Record the verifier's choice at each position of a rejected draft. These choices predict later edits."""
         contexts = zip(rejected, rejected[1:], rejected[2:], strict=False)
         self.known_choices.update(zip(contexts, choices[CONTEXT:], strict=False))
@@ -120,7 +123,7 @@ class InputDrafter(BaseDrafter):
             rejected, choices = row.rejected
             # If the verifier agreed with no token of the rejected draft, the output is not an edit of the guide here.
             if row.lossy or True in map(eq, rejected, choices):
-                alignment.note(rejected, choices)
+                alignment.record_choices(rejected, choices)
         draft = _copied(row, alignment, row.output, block_size)
         if not alignment.known_choices:
             return draft

@@ -13,7 +13,7 @@ from seqdraft.runtime.text.tokenizer import Text
 
 # The chance that the next token is right: for text by how many tokens have just matched, and for a timestamp. The
 # speculator calibrates these.
-TEXT, TIME = (0.4, 0.7, 0.9, 0.97), 0.85
+TEXT_CONFIDENCE, TIMESTAMP_CONFIDENCE = (0.4, 0.7, 0.9, 0.97), 0.85
 
 
 class ScriptDrafter(BaseDrafter):
@@ -32,12 +32,12 @@ class ScriptDrafter(BaseDrafter):
         text, first = self._times.text, self._times.first
         if self not in row.state:
             places = [place for place, token in enumerate(row.guide) if token < text]
-            row.state[self] = Alignment(self._spoken(row.guide), self.text.starts_word), [-1, *places]
+            row.state[self] = Alignment(self._text_tokens(row.guide), self.text.starts_word), [-1, *places]
         alignment, places = row.state[self]
         prompt = (row.processors.start, *row.processors.prefix)
         begin = max(place for place, token in enumerate(prompt) if text <= token < first)
         written = row.output[begin:]
-        following, _, matched = alignment.follow(said := self._spoken(written))
+        following, _, matched = alignment.follow(written_text := self._text_tokens(written))
         place = min(following, len(places) - 1)
         tokens = row.guide[places[place] + 1 :]
         # `first - 1` is <|notimestamps|>. With timestamps, a segment must open with one before any text, and no
@@ -47,12 +47,12 @@ class ScriptDrafter(BaseDrafter):
             opening = tokens[known - 1] if known else first
             is_open = len(written) == 1 or (len(written) > 1 and written[-2] >= first)
             tokens = rest if is_open else (max((opening, *written[-1:])), *rest)
-        matched = len(TEXT) if matched == len(said) else matched
-        sure = [
-            TEXT[min(matched + at, len(TEXT) - 1)] if token < text else TIME
+        matched = len(TEXT_CONFIDENCE) if matched == len(written_text) else matched
+        confidence = [
+            TEXT_CONFIDENCE[min(matched + at, len(TEXT_CONFIDENCE) - 1)] if token < text else TIMESTAMP_CONFIDENCE
             for at, token in enumerate(tokens[:block_size])
         ]
-        return Draft(tokens[:block_size], sure)
+        return Draft(tokens[:block_size], confidence)
 
-    def _spoken(self, tokens: Ids) -> Ids:
+    def _text_tokens(self, tokens: Ids) -> Ids:
         return tuple([token for token in tokens if token < self._times.text])

@@ -8,7 +8,7 @@ from seqdraft.bundle.folder import Bundle
 from seqdraft.errors import OptionError
 from seqdraft.runtime.draft import Draft
 from seqdraft.runtime.drafters.base import NO_BEAM_DRAFT, BeamDraft
-from seqdraft.runtime.drafters.draft_model import DISAGREEMENT, DraftLoop, DraftModel, search_apart
+from seqdraft.runtime.drafters.draft_model import OTHER_MODEL_NOISE, DraftLoop, DraftModel, search_in_own_cache
 from seqdraft.runtime.ids import shared_length
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.encoder import Encoder
@@ -33,7 +33,7 @@ def check_compatible(small: Bundle, verifier: Batch, text: Text) -> None:
 class SmallerModelDrafter(DraftModel):
     """A draft model with its own batch and KV caches, which hold a copy of each row that it drafts for."""
 
-    min_probability, noise = 0.45, DISAGREEMENT
+    min_probability, noise = 0.45, OTHER_MODEL_NOISE
     helpers: Sequence[str] = ("input",)
 
     def __init__(self, verifier: ModelRunner, text: Text, draft_loop: DraftLoop) -> None:
@@ -58,7 +58,7 @@ class SmallerModelDrafter(DraftModel):
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
         by_row = {search.row: search for search in searches if not search.row.processors.calls_back}
         with self._with_slots(list(by_row), lambda row: by_row[row].level) as copies:
-            ahead = {row: search_apart(by_row[row], other, self.noise) for row, other in copies.items()}
+            ahead = {row: search_in_own_cache(by_row[row], other, self.noise) for row, other in copies.items()}
             depth = min(depth, self.own.max_output - max((by_row[row].level for row in copies), default=0))
             self.run_ahead(list(ahead.values()), depth, helped=False)
         return [ahead[search.row].draft() if search.row in ahead else NO_BEAM_DRAFT for search in searches]

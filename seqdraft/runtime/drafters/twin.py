@@ -12,7 +12,7 @@ from seqdraft.bundle.graphs import CANDIDATES, Graph
 from seqdraft.engines.base import OutOfMemory, Tensor
 from seqdraft.runtime.draft import EMPTY_DRAFT, Draft
 from seqdraft.runtime.drafters.base import NO_BEAM_DRAFT, BeamDraft
-from seqdraft.runtime.drafters.draft_model import ROUNDING, DraftLoop, DraftModel, search_in_place
+from seqdraft.runtime.drafters.draft_model import QUANTISATION_NOISE, DraftLoop, DraftModel, search_in_verifier_cache
 from seqdraft.runtime.drafters.smaller_model import SmallerModelDrafter
 from seqdraft.runtime.model.batch import Batch
 from seqdraft.runtime.model.block import WantedOutputs
@@ -28,7 +28,7 @@ from seqdraft.runtime.text.tokenizer import Text
 LOWEST = np.float32(-1e30)  # replaces a banned id's score of -inf, so that a margin is never NaN
 log = logging.getLogger("seqdraft")
 
-Guess = TypeVar("Guess")
+AnyDraft = TypeVar("AnyDraft")
 
 
 class TwinDrafter(DraftModel):
@@ -37,9 +37,10 @@ class TwinDrafter(DraftModel):
     The twin reads the verifier's KV caches and writes past their ends, at places that the verifier then overwrites.
     """
 
-    # Stopping early costs a verifier pass, and running on past a wrong token costs about twenty of the twin's passes.
+    # The threshold balances two costs. Stopping a draft early costs a verifier pass, and drafting on past a wrong token
+    # wastes about twenty of the twin's passes.
     min_probability = 0.83
-    noise, helpers = ROUNDING, ("input", *DRAFTER_KINDS)
+    noise, helpers = QUANTISATION_NOISE, ("input", *DRAFTER_KINDS)
 
     def __init__(self, verifier: ModelRunner, text: Text, draft_loop: DraftLoop) -> None:
         super().__init__(verifier, text, draft_loop)
@@ -59,7 +60,7 @@ class TwinDrafter(DraftModel):
         return 0.2 + 0.5 * beams * slope
 
     def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
-        # A row that is still reading a forced prefix has no room, and the twin would read it all again at every step.
+        # A row whose block is full of a forced prefix gets no draft, or the twin would read the prefix at every step.
         copies = {row: replace(row, slot=row.slot.fork(), lossy=False) for row in rows if row.room(block_size)}
         for row, other in copies.items():
             other.state = row.state
@@ -69,7 +70,7 @@ class TwinDrafter(DraftModel):
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
         # The twin is several times noisier on the start token, and an error there wastes every later level.
         able = (search for search in searches if search.row.slot.filled and not search.row.processors.calls_back)
-        ahead = {search: other for search in able if (other := search_in_place(search, self.noise))}
+        ahead = {search: other for search in able if (other := search_in_verifier_cache(search, self.noise))}
         self.run_ahead(list(ahead.values()), depth, helped=self.batch.size == 1)
         return [ahead[search].draft() if search in ahead else NO_BEAM_DRAFT for search in searches]
 
@@ -88,14 +89,14 @@ class TwinHead(Head):
     def edits_on_host(self, wanted: WantedOutputs) -> bool:
         return True
 
-    def chain(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
+    def graphs_and_outputs(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
         wanted = call.wanted
         fetched = ["ranked", "ranked_logprobs" if wanted.beams else "ranked_scores", *["logits"] * wanted.logits]
         return list(self.graphs), fetched
 
     def read(self, outputs: Arrays, call: HeadCall, nodes: int, hidden: Tensor) -> list[int]:
         ids, scores = outputs["ranked"], outputs["ranked_logprobs" if call.wanted.beams else "ranked_scores"]
-        for node, edits in call.listed:
+        for node, edits in call.node_edits:
             if any(map(edits.touches, listed := ids[node].tolist())):
                 order, scores[node] = edits.rerank(listed, scores[node])
                 ids[node] = ids[node, order]
@@ -113,26 +114,32 @@ class TwinHead(Head):
 class HalfTwinDrafter(SmallerModelDrafter):
     """On a GPU: the same model in half precision on our kernels."""
 
-    min_probability, noise, helpers = 0.5, ROUNDING, ()  # a verifier pass costs only a few of the twin's steps
+    min_probability, noise, helpers = (
+        0.5,
+        QUANTISATION_NOISE,
+        (),
+    )  # a verifier pass costs only a few of the twin's steps
 
     def token_cost(self, slope: float, beams: int) -> float:
         return 0.25 + 0.25 * beams * slope
 
     def draft(self, rows: Sequence[RowState], block_size: int) -> list[Draft]:
-        return self._unless_it_fails(rows, lambda: SmallerModelDrafter.draft(self, rows, block_size), EMPTY_DRAFT)
+        return self._or_empty_on_failure(rows, lambda: SmallerModelDrafter.draft(self, rows, block_size), EMPTY_DRAFT)
 
     def draft_beams(self, searches: Sequence[BeamSearch], depth: int) -> list[BeamDraft]:
         rows = [search.row for search in searches]
-        return self._unless_it_fails(
+        return self._or_empty_on_failure(
             rows, lambda: SmallerModelDrafter.draft_beams(self, searches, depth), NO_BEAM_DRAFT
         )
 
     def can_draft_for(self, row: RowState) -> bool:
         return super().can_draft_for(row) and NotFinite not in row.state
 
-    def _unless_it_fails(self, rows: Sequence[RowState], guess: Callable[[], list[Guess]], none: Guess) -> list[Guess]:
+    def _or_empty_on_failure(
+        self, rows: Sequence[RowState], draft: Callable[[], list[AnyDraft]], none: AnyDraft
+    ) -> list[AnyDraft]:
         try:
-            return guess()
+            return draft()
         except (NotFinite, OutOfMemory) as error:
             cause = "overflowed in half precision" if isinstance(error, NotFinite) else "ran out of memory"
             log.info("The twin %s, so %d input(s) go on without it.", cause, len(rows))

@@ -19,13 +19,13 @@ BATCH_SIZE = 32  # the default limit on a call's rows, and on the rows of all ca
 # Narrowing the caches means copying them. A copy pays for itself in about this many forward passes, so the caches are
 # not narrowed again any sooner.
 PASSES_BEFORE_NARROWING = 12
-NARROWER = 0.75  # an axis of the caches is narrowed only if the rows need at most this share of it
+NARROWING_RATIO = 0.75  # an axis of the caches is narrowed only if the rows need at most this share of it
 # An output is assumed to be as long as its source, up to this many tokens. A wrong guess costs a copy of the caches.
 USUAL_OUTPUT = 48
 UNLIMITED = 1 << 30
 SMALL_SHARE = 0.25  # a batch is small if its caches take at most this share of their peak size
 SMALL_ADMISSIONS = 8  # after this many admissions to small batches in a row, a CPU frees the memory of larger ones
-WORTH_TRIMMING = 8 << 20  # the smallest peak size of the caches, in bytes, that is worth freeing
+MIN_TRIMMED_BYTES = 8 << 20  # memory is freed only if the caches' peak size was at least this
 
 
 class DrafterCaches(NamedTuple):
@@ -67,21 +67,21 @@ class Batch:
         largest: dict[Extent, int] = {"source": aligned(self.max_source), "capacity": aligned(capacity.cache)}
         self.pool = Pool(engine, self.scratch, largest)
         graph = self.graphs["encoder"]
-        self._own = output_fields(self.graphs["body" if "body" in self.graphs else "verify"])
-        self.encoder = Encoder(graph, source_fields(graph) + self._own)
+        self._self_attention_fields = output_fields(self.graphs["body" if "body" in self.graphs else "verify"])
+        self.encoder = Encoder(graph, source_fields(graph) + self._self_attention_fields)
         self.memory = field_of(graph, "memory")  # the encoder's output, which is kept only on request
-        self.counting = np.arange(self.max_block + 1)
+        self.counting = np.arange(self.max_block + 1)  # cached, since every step needs offsets within a block
         self.max_cache_bytes, self.row_limit = max_cache_bytes, UNLIMITED
         self.check_fits(NO_CACHES)
-        self._granted, self._affordable = NO_CACHES, self.rows_with(NO_CACHES)
-        self._calls = 0  # the forward passes since the caches were last laid out
+        self._granted, self._rows_in_budget = NO_CACHES, self.rows_with(NO_CACHES)
+        self._passes_since_layout = 0
         self._peak_bytes = self._small_admissions = 0
         self.draft_models: list[Batch] = []  # the batches of other models that draft for this one
         self._sources = SourceEncoder(engine, self.scratch, self.pool, self.memory, manifest.architecture.source)
 
     @property
     def max_rows(self) -> int:
-        return min(self._affordable, self.row_limit)
+        return min(self._rows_in_budget, self.row_limit)
 
     def assign_slots(
         self,
@@ -121,7 +121,7 @@ class Batch:
 
     def reserve(self, places: int) -> int:
         """Make room for `places` tokens in every KV cache. Return the number of keys that attention must read."""
-        self._calls += 1
+        self._passes_since_layout += 1
         if places > self.pool.extents["capacity"]:
             self._resize("capacity", places, range(len(self.rows)))
         return self.keys(places)
@@ -141,14 +141,14 @@ class Batch:
 
         Return False if the engine cannot move them, in which case the caller must recompute the entries.
         """
-        return self.pool.reorder(self._own, row.slot.index, start, places)
+        return self.pool.reorder(self._self_attention_fields, row.slot.index, start, places)
 
     def padded(self, values: list[int], filler: int = 0) -> list[int]:
         """Pad a list with one value for each row to the batch dimension `size`."""
         return values + [filler] * (self.size - len(values))
 
     def clear(self) -> None:
-        """Forget every row and buffer. After a failure a cache may hold NaN, which a mask does not hide."""
+        """Forget every row and buffer. After a failure a cache may hold NaN, which masking does not hide."""
         self.rows = []
         self._sources.forget()
         self.pool.clear()
@@ -185,7 +185,7 @@ class Batch:
         rows, slots = self.rows_with(joint), max(batch.pool.slots for batch in (self, *joint.batches))
         if not rows or slots > self.engine.bucket("batch", rows):
             return False
-        self._granted, self._affordable = joint, rows
+        self._granted, self._rows_in_budget = joint, rows
         for batch in joint.batches:
             batch.row_limit = rows
         return True
@@ -194,11 +194,11 @@ class Batch:
         """Free all caches, the drafters' too, to make room for other drafters' caches. No row may be under way."""
         for batch in (self, *self._granted.batches):
             batch.clear()
-        self._granted, self._affordable = NO_CACHES, self.rows_with(NO_CACHES)
+        self._granted, self._rows_in_budget = NO_CACHES, self.rows_with(NO_CACHES)
 
     def _row_bytes(self, caches: DrafterCaches) -> int:
-        apart = sum(batch.pool.row_bytes(batch.encoder.fields) for batch in caches.batches)
-        return self.pool.row_bytes(caches.fields.union(self.encoder.fields)) + apart
+        draft_models = sum(batch.pool.row_bytes(batch.encoder.fields) for batch in caches.batches)
+        return self.pool.row_bytes(caches.fields.union(self.encoder.fields)) + draft_models
 
     def _make_room(self, staying: Sequence[RowState], fields: Sequence[CacheField]) -> None:
         live = [row.slot.index for row in staying]
@@ -208,7 +208,7 @@ class Batch:
         usual = min(longest, USUAL_OUTPUT, self.pool.largest["capacity"])
         used = [row.slot.extent() for row in self.rows]
         needs: dict[Extent, int] = {"source": longest, "capacity": max(usual, *used)}
-        slack = NARROWER if self._calls >= PASSES_BEFORE_NARROWING else 0
+        slack = NARROWING_RATIO if self._passes_since_layout >= PASSES_BEFORE_NARROWING else 0
         for axis, need in needs.items():
             if not live or not slack * self.pool.extents[axis] < need <= self.pool.extents[axis]:
                 self._resize(axis, need, live)
@@ -216,7 +216,7 @@ class Batch:
     def _trim_if_small(self, staying: Sequence[RowState]) -> None:
         """Free the pages that larger batches or longer sources used, once several admissions needed far less."""
         used = self.pool.bytes_for(len(self.rows))
-        small = used <= SMALL_SHARE * self._peak_bytes and self._peak_bytes >= WORTH_TRIMMING
+        small = used <= SMALL_SHARE * self._peak_bytes and self._peak_bytes >= MIN_TRIMMED_BYTES
         self._small_admissions = self._small_admissions + 1 if small else 0
         if self._small_admissions < SMALL_ADMISSIONS:
             return
@@ -235,7 +235,7 @@ class Batch:
         before = self.pool.extents[axis]
         self.pool.resize(axis, size, live)
         if self.pool.extents[axis] != before:
-            self._calls = 0
+            self._passes_since_layout = 0
 
 
 def _inherit_slots(

@@ -15,7 +15,7 @@ class WantedOutputs(NamedTuple):
     """The outputs that a search needs after each token. A forward pass computes the union over its rows."""
 
     best: bool = False  # the best allowed id
-    confidence: bool = False  # the best id's log-probability among the allowed ids, and its margin over the second
+    confidence: bool = False  # the best id's log-probability among the allowed ids, and its lead over the next id
     ranked: bool = False  # the top few ids, in order
     # The top ids with the model's own log-probabilities, and the log-probability of the block's `target`.
     logprobs: bool = False
@@ -134,7 +134,7 @@ class TreeBlock(Block):
 def tree_layout(parents: Ids, ahead: int = 0) -> tuple[list[int], np.ndarray]:
     """Each node's depth, and the tree's attention mask [nodes, nodes], coded as in `causal_mask`.
 
-    A root's parent is -1.
+    A root's parent is -1. `ahead` is as in `causal_mask`.
     """
     depths: list[int] = []
     seen = np.eye(len(parents), dtype=np.int32)
@@ -161,7 +161,8 @@ def chain_parents(keys: int) -> np.ndarray:
 def causal_mask(keys: int, ahead: int = 0) -> np.ndarray:
     """[position, key]: the causal attention mask and the relative positions, in the one tensor that graphs take.
 
-    A masked key has 0. Any other key has 1 + `ahead` + its distance behind the query.
+    A masked key has 0. Any other key has 1 + `ahead` + its distance behind the query. The offset `ahead` is for a
+    drafter whose queries attend to later positions too, and keeps the values of those later keys positive.
     """
     ramp = np.concatenate([np.arange(keys + ahead, ahead, -1), np.zeros(keys - 1)]).astype(np.int32)
     return sliding_window_view(ramp, keys)[::-1]

@@ -22,7 +22,7 @@ class Node:
     __slots__ = ("ancestor_mask", "children", "logprob", "output", "parent", "place", "position", "scores", "token")
 
     def __init__(self, parent: "Node | None", token: int, output: Ids | None = None) -> None:
-        self.parent, self.token, self.output = parent, token, output  # `output` is kept only while a search may need it
+        self.parent, self.token, self.output = parent, token, output  # the path's tokens, kept only while needed
         self.position: int = parent.position + 1 if parent else 0
         self.children: dict[int, Node] = {}
         self.place = -1  # the node's place in the KV cache, or -1
@@ -93,14 +93,14 @@ class Branches:
         self.row = row
         self._nodes: list[Node] = []
         self._ancestry = np.zeros((2, 256), np.int32)  # each place's position, and its parent's place
-        self._settled = 0  # the length of the cache's prefix that all live branches share
-        self._cleared = 0  # the places that were in use after the latest compaction
+        self._shared_prefix = 0  # the length of the cache's prefix that all live branches share
+        self._size_after_compaction = 0  # the number of places in use after the latest compaction
 
-    def beyond(self, row: RowState) -> "Branches":
+    def fork(self, row: RowState) -> "Branches":
         """The same cache for a draft model's copy of the row, which writes past the used places and never compacts."""
         other = Branches(row)
         other._nodes, other._ancestry = self._nodes.copy(), self._ancestry.copy()
-        other._settled = other._cleared = len(self._nodes)
+        other._shared_prefix = other._size_after_compaction = len(self._nodes)
         return other
 
     def block(
@@ -131,23 +131,24 @@ class Branches:
     def make_room(self, batch: Batch, live: Sequence[Node], first: Node) -> None:
         """Compact the cache once dead branches have piled up. If the live branches do not fit, keep only `first`'s."""
         interval = COMPACT_UNMOVABLE if batch.engine.synchronises else COMPACT_EVERY
-        if len(self._nodes) > min(self._cleared + interval, batch.last_start):
-            self._keep(batch, live, live)
+        if len(self._nodes) > min(self._size_after_compaction + interval, batch.last_start):
+            self._compact(batch, live, live)
         if len(self._nodes) > batch.last_start:
-            self._keep(batch, live, [first])
+            self._compact(batch, live, [first])
 
-    def _keep(self, batch: Batch, live: Sequence[Node], kept: Sequence[Node]) -> None:
+    def _compact(self, batch: Batch, live: Sequence[Node], kept: Sequence[Node]) -> None:
+        """Drop every node from the cache except the ancestors and descendants of the `kept` nodes."""
         wanted: set[Node] = set()
         for tip in kept:
             for node in tip.lineage():
-                if node in wanted or 0 <= node.place < self._settled:
+                if node in wanted or 0 <= node.place < self._shared_prefix:
                     break
                 wanted.add(node)
         ahead = list(kept)
         for node in ahead:  # scored nodes beyond a live branch may yet be reached
             wanted.update(node.children.values())
             ahead += node.children.values()
-        start = self._settled
+        start = self._shared_prefix
         while start < len(self._nodes) and self._nodes[start] in wanted:
             start += 1
         moved = [node for node in self._nodes[start:] if node in wanted]
@@ -161,9 +162,9 @@ class Branches:
         common = -1
         for tip in live:
             common &= next((node.ancestor_mask for node in tip.lineage() if node.place >= 0 and node is not tip), 0)
-        self._settled = max(self._settled, (~common & (common + 1)).bit_length() - 1)
-        self._cleared = len(self._nodes)
-        self.row.slot.keep(self._cleared)
+        self._shared_prefix = max(self._shared_prefix, (~common & (common + 1)).bit_length() - 1)
+        self._size_after_compaction = len(self._nodes)
+        self.row.slot.keep(self._size_after_compaction)
 
     def _add(self, node: Node) -> None:
         node.place = place = len(self._nodes)

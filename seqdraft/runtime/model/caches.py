@@ -13,7 +13,7 @@ FLOAT = np.dtype(np.float32)
 INT = np.dtype(np.int64)
 INT32 = np.dtype(np.int32)
 
-Extent = Literal["source", "capacity"]
+Extent = Literal["source", "capacity"]  # a cache's sequence axis: cross-attention's, or self-attention's
 
 
 class CacheField(NamedTuple):
@@ -99,7 +99,7 @@ class Pool:
         self._reallocate(list(self._buffers), live)
 
     def provide(self, fields: Iterable[CacheField], slots: int, live: Sequence[int]) -> None:
-        """Make sure that these fields exist and that there are this many slots, keeping the `live` ones."""
+        """Make sure that these fields exist and that there are this many slots, keeping the `live` slots' contents."""
         if slots > self.slots:
             self.slots = slots
             self._reallocate(list(self._buffers), live)
@@ -121,7 +121,8 @@ class Pool:
         if moving := [field for field in fields if live and (max(live) or field.heads > 1)]:
             shapes = {field: (max(live) + 1, field.heads, extent, field.dim) for field in moving}
             most = max(map(math.prod, shapes.values()))
-            # Each type has its own spare buffer, since the spare's old contents land in the padding.
+            # The copy goes through a spare buffer, whose old contents end up in the cache's padding. Each dtype has its
+            # own spare buffer, since another dtype's bytes could read as NaN.
             for field, shape in shapes.items():
                 spare = self._scratch.whole("pool.spare", most, field.dtype).view(*shape)
                 copies += row_copies(self.view(field), spare, same)

@@ -24,10 +24,10 @@ class BatchShape(NamedTuple):
 
     caches: tuple[int, int, int]  # the batch, and the extents of the sources and the outputs
     width: int  # the length of the longest block, padded to a bucket
-    keys: int
+    keys: int  # the entries of the KV cache that attention reads
     nodes: tuple[int, int]  # [1, all rows' tokens end to end] if they are `packed`, or else [batch, width]
-    steps: int
-    packed: bool
+    steps: int  # above 1 for a multi-step launch
+    packed: bool  # the rows' tokens lie end to end, with no padding
 
     def sizes(self) -> dict[str, int]:
         """The sizes of the decoder graph's named dimensions. The heads' graphs see only `nodes`."""
@@ -74,7 +74,7 @@ def _paddings(width: int) -> list[Ids]:
 def write_blocks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], placement: BlockPlacement) -> None:
     """Fill the decoder's inputs. With several steps, the `PER_STEP` inputs have one more axis in front."""
     shape, firsts, starts, lengths, tokens = placement
-    if "given" in arrays:  # the graph takes a placeholder as a flag, and an index in the drafters' output
+    if "given" in arrays:  # the graph takes a placeholder as a flag in `deferred` and an index in `given`
         _write_integers(given := arrays["given"], tokens)
         np.invert(given, out=given, where=np.less(given, 0, out=arrays["deferred"]))
     else:
@@ -111,14 +111,14 @@ def _write_mask(
         arrays["attention_mask"][0] = causal_mask(keys)[start : start + width]
         positions = np.arange(start, start + width)[None]
     else:
-        positions = _write_places(arrays, batch, blocks, shape)
+        positions = _write_starts_and_masks(arrays, batch, blocks, shape)
     if packed:
         positions = _pack(arrays, [len(block.tokens) for block in blocks], firsts, positions, batch.counting[:width])
     if "positions" in arrays:
         arrays["positions"][:] = positions.reshape(arrays["positions"].shape)
 
 
-def _write_places(arrays: Arrays, batch: Batch, blocks: Sequence[Block], shape: BatchShape) -> np.ndarray:
+def _write_starts_and_masks(arrays: Arrays, batch: Batch, blocks: Sequence[Block], shape: BatchShape) -> np.ndarray:
     """Write each block's start and attention mask. -> the nodes' positions"""
     starts = np.array(batch.padded([block.start for block in blocks]))
     arrays["starts"][:] = starts = starts if shape.steps == 1 else starts + batch.counting[: shape.steps, None]
@@ -177,7 +177,7 @@ def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCal
     tokens that drafters leave on the device for each row, earlier in the launch.
     """
     batch, steps, (size, *_) = head.batch, shape.steps, shape.caches
-    graphs, fetched = head.chain(call)
+    graphs, fetched = head.graphs_and_outputs(call)
     graphs = [batch.graphs["splice"], *graphs] if guesses else graphs
     edits = call.edits or batch.bucket("edits", 1)
     inputs: dict[str, Spec] = {}
@@ -194,7 +194,7 @@ def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCal
     def operations(tensors: Tensors, earlier: Sequence[Tensors], step: int) -> list[Operation]:
         listed = _gather_drafts(batch, tensors, [each["drafted"] for each in earlier], guesses) if guesses else []
         if step:
-            _carry_over(earlier[-1], tensors)
+            _feed_from_previous_step(earlier[-1], tensors)
         for name, spec in made.items():
             # A step reads one state of the timestamp rules while it writes the next, so two buffers alternate.
             tensors[name] = batch.scratch.get(f"{name}.{step % 2 * (name == 'next_timestamps')}", *spec)
@@ -204,7 +204,7 @@ def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCal
     return Binding(inputs, outputs, operations, steps, PER_STEP)
 
 
-def _carry_over(last: Tensors, tensors: Tensors) -> None:
+def _feed_from_previous_step(last: Tensors, tensors: Tensors) -> None:
     """Feed a later step of a launch the previous step's tokens, and the logit edits that apply after any token."""
     tensors["tokens"] = last["processed_ids" if "processed_ids" in last else "ids"]
     tensors |= {name: tensors[f"later_{name}"] for name in EDITS if name in tensors}

@@ -29,7 +29,7 @@ class Drafts:
         # A search has no draft, or one draft for each of its beams. Without beam search, that is a single draft.
         self.by_slot: list[Sequence[Draft]] = [()] * rows
         self.deferred: Sequence[DeferredDraft] = ()
-        self.every_step = False  # some drafter must be asked again after this one forward pass
+        self.every_step = False  # some drafter must be asked at every step, which rules out a multi-step launch
         self.seconds = 0.0  # the time that drafting took
         self.trials: list[Any] = []  # the speculator's `DraftTrial`s, which update its statistics after the step
 

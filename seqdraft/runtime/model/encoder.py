@@ -12,8 +12,8 @@ from seqdraft.runtime.model.caches import FLOAT, INT, CacheField, Pool, Scratch
 from seqdraft.runtime.model.launch import Binding, Launcher, LaunchPart, Spec, Tensors
 from seqdraft.runtime.row import Features, RowState
 
-# A refilled slot brings one short source, which is too little work to pay for reading the encoder's weights. So waiting
-# sources are encoded with that source, up to this many tokens in all.
+# When one slot is refilled, its one short source is too little work to amortise reading the encoder's weights. So
+# sources that are still waiting for a slot are encoded in the same batch, up to this many tokens in all.
 PREFETCH_TOKENS = 320
 MIN_LENGTH_RATIO = 0.8  # the shortest source in a chunk is at least this share of the longest
 
@@ -54,10 +54,12 @@ class SourceEncoder:
         rows = self._copy(sorted(joining, key=lambda row: -len(row.source)))
         while rows:
             width = min(self._engine.bucket("source", len(rows[0].source)), self._pool.largest["source"])
-            chunk = [row for row in rows[: max(1, self._engine.encoder_tokens // width)] if self._fits(row, width)]
+            chunk = [
+                row for row in rows[: max(1, self._engine.encoder_tokens // width)] if self._fits_chunk(row, width)
+            ]
             if len(chunk) == len(rows):
                 room = max(0, PREFETCH_TOKENS // width - len(chunk))
-                chunk += [row for row in islice(upcoming, room) if self._fits(row, width)]
+                chunk += [row for row in islice(upcoming, room) if self._fits_chunk(row, width)]
             self._encode(chunk, width, encoders)
             rows = self._copy(rows)
 
@@ -78,7 +80,9 @@ class SourceEncoder:
 
         def operations(tensors: Tensors, *_: object) -> list[Operation]:
             tensors["memory"] = self._scratch.get("source.memory", self._memory.shape(1, {"source": width}), FLOAT)
-            tensors |= {field.name: self._pool.view(field).rows(row.slot.index, 1) for field in _written(encoders)}
+            tensors |= {
+                field.name: self._pool.view(field).rows(row.slot.index, 1) for field in _encoder_outputs(encoders)
+            }
             return [Run.of(graph, tensors) for graph in dict.fromkeys(encoder.graph for encoder in encoders)]
 
         inputs = {"source": Spec((1, width), INT), "source_lengths": Spec((1,), INT), name: Spec(shape, FLOAT)}
@@ -89,7 +93,7 @@ class SourceEncoder:
         run()
         row.slot.encoders = encoders
 
-    def _fits(self, row: RowState, width: int) -> bool:
+    def _fits_chunk(self, row: RowState, width: int) -> bool:
         return len(row.source) <= width and self._engine.bucket("source", len(row.source)) >= MIN_LENGTH_RATIO * width
 
     def _encode(self, chunk: Sequence[RowState], width: int, encoders: tuple[Encoder, ...]) -> None:
@@ -107,7 +111,7 @@ class SourceEncoder:
         count, width = shape
 
         def operations(tensors: Tensors, *_: object) -> list[Operation]:
-            for field in (*_written(encoders), self._memory):
+            for field in (*_encoder_outputs(encoders), self._memory):
                 sizes = field.shape(count, {"source": width})
                 tensors[field.name] = self._scratch.get(f"source.{field.name}", sizes, field.dtype)
             return [Run.of(encoder.graph, tensors) for encoder in encoders]
@@ -118,10 +122,10 @@ class SourceEncoder:
         """Copy the rows that have been encoded into their slots. Return the rows that have not."""
         others = [row for row in rows if row not in self._places]
         if moves := [(self._places.pop(row), row.slot.index) for row in rows if row in self._places]:
-            ends = ((self._results[field.name], self._pool.view(field)) for field in _written(self._encoders))
+            ends = ((self._results[field.name], self._pool.view(field)) for field in _encoder_outputs(self._encoders))
             self._pool.copy([copy for source, target in ends for copy in row_copies(source, target, moves)])
         return others
 
 
-def _written(encoders: Sequence[Encoder]) -> list[CacheField]:
+def _encoder_outputs(encoders: Sequence[Encoder]) -> list[CacheField]:
     return [field for encoder in encoders for field in encoder.fields if field.axis != "capacity"]

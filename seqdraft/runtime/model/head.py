@@ -16,7 +16,7 @@ from seqdraft.runtime.processors.edits import LogitEdits
 
 EDITS = ("edit_ids", "edit_penalties", "edit_biases")
 
-Listed = list[tuple[int, LogitEdits]]  # the edits at each node that has any, with nodes counted across rows
+NodeEdits = list[tuple[int, LogitEdits]]  # the edits at each node that has any, with nodes counted across rows
 
 
 class NotFinite(SeqdraftError):
@@ -28,7 +28,7 @@ class HeadCall(NamedTuple):
 
     wanted: WantedOutputs
     edits: int  # the padded length of the longest list of edits for the device, or 0 if there are none
-    listed: Listed
+    node_edits: NodeEdits
 
 
 class Head:
@@ -45,7 +45,8 @@ class Head:
             self.batch.engine.load(graph)
 
     def call_for(self, blocks: Sequence[Block], firsts: Sequence[int]) -> HeadCall:
-        listed: Listed = []
+        """`firsts` has the index of each block's first node among the nodes of all rows."""
+        listed: NodeEdits = []
         wanted = blocks[0].wanted
         for index, block in enumerate(blocks):
             if block.wanted is not wanted:
@@ -59,9 +60,10 @@ class Head:
         return HeadCall(wanted, self.batch.bucket("edits", longest), listed)
 
     def edits_on_host(self, wanted: WantedOutputs) -> bool:
+        """Whether `read` applies the logit edits to fetched scores, so that the device needs no edits."""
         return False
 
-    def chain(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
+    def graphs_and_outputs(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
         """The graphs to run, and the outputs to fetch."""
         graphs, heads, wanted = list(self.graphs), self.batch.graphs, call.wanted
         fetched = ["ids", "not_finite", *["logits"] * wanted.logits]
@@ -81,19 +83,20 @@ class Head:
         return graphs, fetched
 
     def write(self, arrays: Arrays, call: HeadCall, blocks: Sequence[Block], firsts: Sequence[int]) -> None:
+        """Fill the inputs of the head's graphs."""
         if "no_speech_ids" in arrays:
             arrays["no_speech_ids"][:] = max(block.wanted.no_speech for block in blocks)
         if "edit_ids" not in arrays:
             return
-        _write_edits([arrays[name] for name in EDITS], call.listed)
+        _write_edits([arrays[name] for name in EDITS], call.node_edits)
         if "later_edit_ids" in arrays:
-            # The arrays were sized for the first step's edits, which include each row's constant edits, so the constant
-            # edits fit.
+            # The later steps of a multi-step launch get only each row's constant edits. The first step's edits include
+            # the constant edits, so the arrays are large enough.
             choosing = [(row, block) for row, block in enumerate(blocks) if block.first_choice < len(block.tokens)]
             constant_edits = [(row, edits) for row, block in choosing if (edits := block.row.processors.constant_edits)]
             _write_edits([arrays[f"later_{name}"] for name in EDITS], constant_edits)
         if "targets" in arrays:
-            _write_wants(arrays, blocks, firsts)
+            _write_score_inputs(arrays, blocks, firsts)
         if "timestamps" in arrays:
             _write_timestamps(arrays["timestamps"].reshape(-1, len(NO_TIMESTAMPS)), blocks, firsts)
 
@@ -124,7 +127,7 @@ def _union(first: WantedOutputs, second: WantedOutputs) -> WantedOutputs:
     return WantedOutputs(*map(max, first, second))  # type: ignore[arg-type]
 
 
-def _edits_by_node(block: Block, first: int) -> Listed:
+def _edits_by_node(block: Block, first: int) -> NodeEdits:
     processors = block.row.processors
     listed = [(first + node, edits) for node, output in block.outputs() if (edits := processors.edits_after(output))]
     if constant := processors.constant_edits:
@@ -132,7 +135,7 @@ def _edits_by_node(block: Block, first: int) -> Listed:
     return listed
 
 
-def _write_edits(arrays: Sequence[np.ndarray], listed: Listed) -> None:
+def _write_edits(arrays: Sequence[np.ndarray], listed: NodeEdits) -> None:
     """Two different edits of one id would race, so each node's list is padded by repeating its last edit."""
     ids, penalties, biases = (array.reshape(-1, array.shape[2]) for array in arrays)
     ids[:], penalties[:], biases[:] = 0, 1, 0
@@ -148,7 +151,7 @@ def _write_edits(arrays: Sequence[np.ndarray], listed: Listed) -> None:
             biases[node, : len(values)], penalties[node, : len(values)] = zip(*values, strict=True)
 
 
-def _write_wants(arrays: Arrays, blocks: Sequence[Block], firsts: Sequence[int]) -> None:
+def _write_score_inputs(arrays: Arrays, blocks: Sequence[Block], firsts: Sequence[int]) -> None:
     targets, top_k_index, beams = (arrays[name].reshape(-1) for name in ("targets", "top_k_index", "beams"))
     targets[:], top_k_index[:], beams[:] = 0, 0, False
     for block, first in zip(blocks, firsts, strict=True):

@@ -35,39 +35,39 @@ class Candidates(NamedTuple):
 class ModelOutput:
     """The model's outputs for one row's block."""
 
-    __slots__ = ("block", "first", "ids", "whole")
+    __slots__ = ("batch_output", "block", "first", "ids")
 
     # The host applies logits processors by listing logit edits for each node before the pass, but only for nodes
     # whose tokens it knows. This is the number of such nodes, which is all of them except in `UncheckedOutput`.
     _known_nodes = UNLIMITED
     all_valid = True  # `is_valid` holds at every node
 
-    def __init__(self, block: Block, ids: list[int], first: int, whole: BatchOutput) -> None:
+    def __init__(self, block: Block, ids: list[int], first: int, batch_output: BatchOutput) -> None:
         self.block = block
         self.ids = ids  # the best allowed id after each node
         self.first = first  # the index of the block's first node in `arrays`
-        self.whole = whole
+        self.batch_output = batch_output
 
     @property
     def arrays(self) -> Arrays:
-        return self.whole.arrays
+        return self.batch_output.arrays
 
     @property
     def batch(self) -> Batch:
-        return self.whole.batch
+        return self.batch_output.batch
 
     def logits(self, node: int) -> np.ndarray:
         """[vocabulary], before any logits processor. This costs a trip to the device unless some row wanted logits."""
         if "logits" in self.arrays:
             return np.asarray(self.arrays["logits"][self.first + node])
-        return self.whole.head.logits(self.first + node, self.whole.tensors)
+        return self.batch_output.head.logits(self.first + node, self.batch_output.tensors)
 
     def candidates(self, count: int, *, renormalize: bool) -> Sequence[Candidates | None]:
         """The best `count` tokens after each node, or None for a node that another forward pass must score again.
 
         With `renormalize`, the scores are log-probabilities among the tokens that the logits processors allow.
         """
-        arrays, nodes = self.whole.arrays, slice(self.first, self.first + len(self.block.tokens))
+        arrays, nodes = self.batch_output.arrays, slice(self.first, self.first + len(self.block.tokens))
         ids, scores, logprobs = (arrays[name][nodes, :count] for name in ("top_ids", "top_scores", "top_logprobs"))
         mass = arrays["mass"][nodes, None]
         scores = scores - np.log(np.where(mass > 0, mass, 1)) if renormalize else scores.copy()
@@ -90,7 +90,7 @@ class ModelOutput:
         row, chain = block.row, block.chain_length()
         slot = row.slot
         slot.filled = len(row.output) if last < chain else self._keep_branch(last)
-        slot.newest_state = self.whole.states, self.first + last
+        slot.newest_state = self.batch_output.states, self.first + last
         row.rejected = (block.tokens[last + 1 : chain], self.ids[last:]) if last + 2 < chain else None
         return 1
 
@@ -119,8 +119,8 @@ class UncheckedOutput(ModelOutput):
     # drafter as text, so its state of the rules is wrong after a drafted timestamp.
     _tracks_timestamps = False
 
-    def __init__(self, block: Block, ids: list[int], first: int, whole: BatchOutput, known_nodes: int) -> None:
-        super().__init__(block, ids, first, whole)
+    def __init__(self, block: Block, ids: list[int], first: int, batch_output: BatchOutput, known_nodes: int) -> None:
+        super().__init__(block, ids, first, batch_output)
         processors = block.row.processors
         self._known_nodes = known_nodes
         self.all_valid = not (processors.renormalizes or processors.may_edit(len(block.row.output)))
@@ -148,7 +148,7 @@ class UncheckedOutput(ModelOutput):
 
         Return None if the edits could promote an id from outside the fetched top k into the candidates.
         """
-        arrays, index = self.whole.arrays, self.first + node
+        arrays, index = self.batch_output.arrays, self.first + node
         ids, scores = arrays["top_ids"][index], arrays["top_scores"][index]
         order, edited = edits.rerank(ids.tolist(), scores)
         best = order[:count]
@@ -169,5 +169,5 @@ class MultiStepOutput(UncheckedOutput):
         slot = row.slot
         slot.filled, row.rejected = len(row.output), None
         # The steps lie one after another in the buffer of hidden states, each with all the rows.
-        slot.newest_state = self.whole.states, last * self.whole.batch.size + slot.index
+        slot.newest_state = self.batch_output.states, last * self.batch_output.batch.size + slot.index
         return last + 1

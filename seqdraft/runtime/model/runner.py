@@ -81,7 +81,7 @@ class ModelRunner:
         return model_outputs
 
     def undrafted_speedup(self, searches: Sequence[Runnable]) -> float:
-        """How much faster than single steps these searches would run without drafts. Drafting must beat this."""
+        """The speed-up that multi-step launches would give these searches without drafts. Drafting must beat it."""
         return self._best_launch(searches, UNLIMITED)[1]
 
     def can_defer(self, searches: Sequence[Runnable]) -> bool:
@@ -107,8 +107,8 @@ class ModelRunner:
         if deferred or (launch := batch.launcher.cached(key)) is None:
             part = LaunchPart(key, partial(bind_call, head, self.states, shape, call, guesses))
             launch = batch.launcher.get(*[draft.part for draft in deferred], part)
-            for draft, its_arrays in zip(deferred, launch.arrays, strict=False):
-                draft.write(its_arrays)
+            for draft, draft_arrays in zip(deferred, launch.arrays, strict=False):
+                draft.write(draft_arrays)
         arrays = launch.arrays[-1]
         write_blocks(arrays, batch, blocks, placement)
         head.write(arrays, call, blocks, firsts)
@@ -127,14 +127,14 @@ class ModelRunner:
         else:
             latency.observe(batch.size, mean_block + PADDED_SHARE * (shape.width - mean_block), seconds)
 
-        whole = BatchOutput(batch, head, self.states, launch.tensors, outputs)
+        batch_output = BatchOutput(batch, head, self.states, launch.tensors, outputs)
         if deferred:
-            model_outputs = _with_drafted_tokens(blocks, firsts, ids, whole, deferred, launch.arrays[:-1])
+            model_outputs = _with_drafted_tokens(blocks, firsts, ids, batch_output, deferred, launch.arrays[:-1])
         elif steps > 1:
-            model_outputs = _with_chosen_tokens(blocks, firsts, ids, whole, steps, finite)
+            model_outputs = _with_chosen_tokens(blocks, firsts, ids, batch_output, steps, finite)
         else:
             model_outputs = [
-                ModelOutput(block, ids[first : first + length], first, whole)
+                ModelOutput(block, ids[first : first + length], first, batch_output)
                 for block, first, length in zip(blocks, firsts, placement.lengths, strict=True)
             ]
         if self.observer:
@@ -186,14 +186,15 @@ def _can_apply_edits_afterwards(search: Runnable) -> bool:
 
 
 def _by_row_and_step(arrays: Arrays, names: Arrays, steps: int) -> Arrays:
-    """[steps, rows] -> [rows * steps]"""
+    """Reorder each named output of a multi-step launch from [steps, rows] to [rows * steps]."""
     return {name: arrays[name].reshape(steps, -1).T.reshape(-1) for name in names}
 
 
 def _finite_steps(not_finite: np.ndarray, steps: int) -> list[int]:
     """Count each row's steps before its first overflow, and clear `not_finite` for all but the first step.
 
-    A later step may lie past the end of the row's output. A step that the row does need comes first in the next launch.
+    An overflow in a later step is no error yet, since that step may lie past the end of the row's output. If the row
+    does need the step, the next launch starts with it and reports the overflow.
     """
     marks = not_finite.reshape(-1, steps)
     counts = np.where(marks.any(axis=1), marks.argmax(axis=1), steps).tolist()
@@ -202,7 +203,12 @@ def _finite_steps(not_finite: np.ndarray, steps: int) -> list[int]:
 
 
 def _with_chosen_tokens(
-    blocks: Sequence[Block], rows: Sequence[int], ids: list[int], whole: BatchOutput, steps: int, finite: Sequence[int]
+    blocks: Sequence[Block],
+    rows: Sequence[int],
+    ids: list[int],
+    batch_output: BatchOutput,
+    steps: int,
+    finite: Sequence[int],
 ) -> list[ModelOutput]:
     """After a multi-step launch, grow each block by the tokens that the device chose and went on from."""
     model_outputs: list[ModelOutput] = []
@@ -210,7 +216,7 @@ def _with_chosen_tokens(
         first, room = row * steps, block.row.processors.limit - len(block.row.output)
         chosen = ids[first : first + max(1, min(finite[row], room))]
         block.tokens += tuple(chosen[:-1])
-        model_outputs.append(MultiStepOutput(block, chosen, first, whole, known_nodes=1))
+        model_outputs.append(MultiStepOutput(block, chosen, first, batch_output, known_nodes=1))
     return model_outputs
 
 
@@ -218,7 +224,7 @@ def _with_drafted_tokens(
     blocks: Sequence[Block],
     firsts: Sequence[int],
     ids: list[int],
-    whole: BatchOutput,
+    batch_output: BatchOutput,
     deferred: Sequence[DeferredDraft],
     arrays: Sequence[Arrays],
 ) -> list[ModelOutput]:
@@ -232,8 +238,8 @@ def _with_drafted_tokens(
     for block, first, tokens in zip(blocks, firsts, drafted, strict=False):
         own, known = ids[first : first + len(block.tokens)], block.known_nodes()
         if known == len(own):
-            model_outputs.append(ModelOutput(block, own, first, whole))
+            model_outputs.append(ModelOutput(block, own, first, batch_output))
         else:
             block.resolve(known, tuple([tokens[~token] for token in block.tokens[known:]]))
-            model_outputs.append(UncheckedOutput(block, own, first, whole, known))
+            model_outputs.append(UncheckedOutput(block, own, first, batch_output, known))
     return model_outputs

@@ -26,7 +26,10 @@ def verifier_head(batch: Batch) -> Head:
 
 
 class ShortlistHead(Head):
-    """The fp32 head runs wherever the error bound proves nothing, and for the passes that need probabilities."""
+    """Ranks a shortlist of ids with the int8 head.
+
+    The fp32 head runs for each node whose argmax the error bound cannot prove, and for passes that need probabilities.
+    """
 
     steps_on_device = False
 
@@ -42,9 +45,9 @@ class ShortlistHead(Head):
     def edits_on_host(self, wanted: WantedOutputs) -> bool:
         return not (wanted.confidence or wanted.logprobs or wanted.top_k or wanted.logits)
 
-    def chain(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
+    def graphs_and_outputs(self, call: HeadCall) -> tuple[list[Graph], list[str]]:
         if not self.edits_on_host(call.wanted):
-            return super().chain(call)
+            return super().graphs_and_outputs(call)
         return [self.graphs[0], self.batch.graphs["shortlist"]], ["ranked", "proved", "ranked_scores"]
 
     def read(self, outputs: Arrays, call: HeadCall, nodes: int, hidden: Tensor) -> list[int]:
@@ -52,14 +55,14 @@ class ShortlistHead(Head):
             return super().read(outputs, call, nodes, hidden)
         ranked, scores, proved = outputs["ranked"], outputs["ranked_scores"], outputs["proved"][:, 0].tolist()
         ids = ranked[:, 0].tolist()
-        for node, edits in call.listed:
+        for node, edits in call.node_edits:
             if edits.may_raise():
                 proved[node] = False
             elif edits.touches(ids[node]):  # no id outside the shortlist can score more than the shortlist's last id
                 order, edited = edits.rerank(ranked[node].tolist(), scores[node])
                 ids[node], proved[node] = int(ranked[node, order[0]]), edited[0] > scores[node, -1]
         if not all(proved):
-            unproved, listed = [node for node, sure in enumerate(proved) if not sure], dict(call.listed)
+            unproved, listed = [node for node, sure in enumerate(proved) if not sure], dict(call.node_edits)
             exact = self._full_precision(unproved, hidden)
             self.check(exact["not_finite"])
             for node, logits in zip(unproved, exact["logits"][0], strict=True):

@@ -13,12 +13,13 @@ class History:
     """
 
     def __init__(self, start: int, ngram: int) -> None:
-        self._start, self._context, self._lag = start, max(0, ngram - 1), 8
+        self._start, self._context = start, max(0, ngram - 1)
+        self._lag = 8  # the trunk ends at least this many tokens before the output does
         self._forget()
 
     def _forget(self) -> None:
         self._trunk: Ids = ()
-        self._beyond: tuple[float, ...] = (math.inf,)
+        self._beyond: tuple[float, ...] = (math.inf,)  # sorts after every output that starts with the trunk
         self._tokens = {self._start}
         self._followers: dict[Ids, set[int]] = {}
 

@@ -31,11 +31,15 @@ class SharedProcessors(NamedTuple):
 
 
 class LogitsProcessors:
-    """transformers' logits processors for one output, as edits that the host can list before a block is verified."""
+    """transformers' logits processors for one output.
 
-    # After a token that was made on the device, the next choice is made without edits. The choice is valid if no edit
-    # would have changed it. With `renormalizes` the choice's probability matters too, so the device applies the
-    # `constant_edits`, and the choice is valid only if there are no others.
+    Most processors are expressed as logit edits: the few ids to ban, bias or penalise at a position. The host lists the
+    edits for each node before a block is verified, so the logits can stay on the device.
+    """
+
+    # With `renormalizes`, the device also gives each choice's log-probability among the allowed tokens, as Whisper's
+    # fallback needs. That number depends on every edit, so `constant_edits` has the edits that apply at all positions,
+    # which the device can apply even after a token that the host has not seen.
     renormalizes = False
     constant_edits: LogitEdits | None = None
 
@@ -63,19 +67,19 @@ class LogitsProcessors:
             self.limit = min(capacity, len(prefix) + lengths.max_new_tokens)
         else:
             self.limit = min(capacity, max(len(prefix) + 1, (lengths.max_length or capacity + 1) - 1))
-        stated = lengths.min_new_tokens
-        self._minimum = lengths.min_length - 1 if stated is None else len(prefix) + stated
+        min_new_tokens = lengths.min_new_tokens
+        self._min_length = lengths.min_length - 1 if min_new_tokens is None else len(prefix) + min_new_tokens
 
         # The forced tokens by position in the output. Later entries win, in the order of transformers' processors.
-        self._forcing = dict(enumerate(as_tuple(constraints.forced_bos_token_id)))
+        self._forced_by_settings = dict(enumerate(as_tuple(constraints.forced_bos_token_id)))
         listed = {place - 1: token for place, token in constraints.forced_decoder_ids}
-        self._begin = max(len(prefix) or len(self._forcing), max(listed, default=-1) + 1)
+        self._begin = max(len(prefix) or len(self._forced_by_settings), max(listed, default=-1) + 1)
         if last := as_tuple(constraints.forced_eos_token_id):
-            self._forcing[self.limit - 1] = min(last)
-        self._forcing |= {place: token for place, token in listed.items() if token is not None}
+            self._forced_by_settings[self.limit - 1] = min(last)
+        self._forced_by_settings |= {place: token for place, token in listed.items() if token is not None}
         # A caller's processor comes last, and so may overrule any forced token except the prefix's.
         overruled = self._callbacks is not None and self._callbacks.processors
-        self.forced: dict[int, int] = ({} if overruled else self._forcing) | dict(enumerate(prefix))
+        self.forced: dict[int, int] = ({} if overruled else self._forced_by_settings) | dict(enumerate(prefix))
 
         self._history = History(self.start, constraints.no_repeat_ngram_size)
         always_edits = bool(
@@ -86,7 +90,7 @@ class LogitsProcessors:
             or constraints.no_repeat_ngram_size
             or constraints.encoder_no_repeat_ngram_size
         )
-        self.edits_until = sys.maxsize if always_edits else self._minimum  # no score is edited from this position on
+        self.edits_until = sys.maxsize if always_edits else self._min_length  # no score is edited from this position on
         self.may_ban = bool(self.forced) or self.edits_until > 0  # at some position, some token may not be allowed
         self.calls_back = bool(self._callbacks)  # `process` runs the caller's code, which must see only real outputs
         # Some processor needs all the logits, so `edits_after` cannot describe its effect, or not cheaply.
@@ -104,15 +108,15 @@ class LogitsProcessors:
     def most_edits(self) -> int:
         """An upper bound on the tokens that are banned or penalised at one position."""
         constraints = self._constraints
-        copied = max(map(len, self._copies.values()), default=0) + len(self._favoured)
+        copied = max(map(len, self._source_ngrams.values()), default=0) + len(self._source_penalties)
         repeated = self.limit if constraints.no_repeat_ngram_size or self._penalty != 1 else 0
         return self._tables.most_edits + len(constraints.begin_suppress_tokens) + len(self.ends) + copied + repeated
 
     def edits_after(self, output: Ids) -> LogitEdits | None:
         if not self.may_edit(len(output)):
             return None
-        banned = self._banned_after(output).union(self._tables.always, self._at_begin(output))
-        changed = self._changes(output)
+        banned = self._banned_after(output).union(self._tables.always, self._suppressed_at_begin(output))
+        changed = self._biases_and_penalties(output)
         for token, bias in self._tables.bias.items():
             extra, penalty = changed.get(token, (0.0, 1.0))
             changed[token] = (bias + extra, penalty)
@@ -129,17 +133,17 @@ class LogitsProcessors:
         bad, suppressed, biased, biases = self._tables.arrays
         if self.may_edit(len(output)):
             scores[biased] += biases
-            LogitEdits(self._banned_after(output), self._changes(output)).apply(scores)
+            LogitEdits(self._banned_after(output), self._biases_and_penalties(output)).apply(scores)
             scores[bad] = -np.inf
         if callbacks and callbacks.allow is not None:
             scores += (mask := callbacks.mask(self._index, (self.start, *output), len(scores)))
             # If everything is banned, the caller's function wins. A beam is dropped instead.
             if not self._beams and scores.max() == -np.inf:
                 scores[:] = mask
-        if (forced := self._forcing.get(len(output))) is not None:
+        if (forced := self._forced_by_settings.get(len(output))) is not None:
             scores[:], scores[forced] = -np.inf, 0
-        self._decay(len(output), scores)
-        scores[suppressed] = scores[list(self._at_begin(output))] = -np.inf
+        self._apply_length_decay(len(output), scores)
+        scores[suppressed] = scores[list(self._suppressed_at_begin(output))] = -np.inf
         self.apply_model_processors(output, scores)
         return callbacks.process((self.start, *output), scores) if callbacks and callbacks.processors else scores
 
@@ -176,12 +180,12 @@ class LogitsProcessors:
                 if (
                     token in self._tables.always
                     or token in self._banned_after(before)
-                    or token in self._at_begin(before)
+                    or token in self._suppressed_at_begin(before)
                 ):
                     return draft[:offset]
         return draft
 
-    def opening(self, drafting: bool) -> Ids:
+    def initial_forced_tokens(self, drafting: bool) -> Ids:
         """The forced tokens that an output can start with before any forward pass, short of finishing the output.
 
         Without drafting, the forced first token takes a step of its own, as every other token does.
@@ -204,16 +208,20 @@ class LogitsProcessors:
         index = len(output) - 1
         if output[-1] not in self.ends:
             return "stop" if self._stopped(output) else "length"
-        return "length" if index == self.limit - 1 and index in self._forcing and index >= len(self.prefix) else "stop"
+        return (
+            "length"
+            if index == self.limit - 1 and index in self._forced_by_settings and index >= len(self.prefix)
+            else "stop"
+        )
 
     @cached_property
-    def _copies(self) -> dict[Ids, list[int]]:
+    def _source_ngrams(self) -> dict[Ids, list[int]]:
         """The source's n-grams, which the output may not repeat."""
         source, size = self._source, self._constraints.encoder_no_repeat_ngram_size
         return followers(source[at : at + size] for at in range(len(source) - size + 1)) if size else {}
 
     @cached_property
-    def _favoured(self) -> dict[int, tuple[float, float]]:
+    def _source_penalties(self) -> dict[int, tuple[float, float]]:
         """The edits that `encoder_repetition_penalty` makes, which favour the source's tokens."""
         reward = self._constraints.encoder_repetition_penalty
         return dict.fromkeys(self._source, (0.0, 1 / reward)) if reward != 1 else {}
@@ -222,20 +230,20 @@ class LogitsProcessors:
         """The bans that depend on the output so far."""
         constraints, history = self._constraints, self._history
         banned = history.repeats(output) if constraints.no_repeat_ngram_size else set()
-        if len(output) < self._minimum:
+        if len(output) < self._min_length:
             banned |= self.ends
         if size := constraints.encoder_no_repeat_ngram_size:
-            banned.update(self._copies.get(history.last(output, size - 1), ()))
+            banned.update(self._source_ngrams.get(history.last(output, size - 1), ()))
         for size in self._tables.contexts:
             banned.update(self._tables.bans.get(history.last(output, size), ()))
         return banned
 
-    def _at_begin(self, output: Ids) -> Ids:
+    def _suppressed_at_begin(self, output: Ids) -> Ids:
         return self._constraints.begin_suppress_tokens if len(output) == self._begin else ()
 
-    def _changes(self, output: Ids) -> dict[int, tuple[float, float]]:
+    def _biases_and_penalties(self, output: Ids) -> dict[int, tuple[float, float]]:
         """The biases that depend on the output so far, and the penalties. Two penalties on one token multiply."""
-        seen, favoured = self._history.tokens(output) if self._penalty != 1 else set(), self._favoured
+        seen, favoured = self._history.tokens(output) if self._penalty != 1 else set(), self._source_penalties
         changed = dict.fromkeys(seen, (0.0, self._penalty))
         if favoured:
             changed |= favoured
@@ -247,7 +255,7 @@ class LogitsProcessors:
                     changed[token] = (before + bias, penalty)
         return changed
 
-    def _decay(self, length: int, scores: np.ndarray) -> None:
+    def _apply_length_decay(self, length: int, scores: np.ndarray) -> None:
         start, factor = self._constraints.exponential_decay_length_penalty or (length, 1)
         if (late := length - len(self.prefix) - start) > 0:
             ends = [end for end in self.ends if np.isfinite(scores[end])]

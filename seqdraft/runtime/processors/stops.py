@@ -12,8 +12,8 @@ class StopStrings:
 
     def __init__(self, strings: Sequence[str], spell: Callable[[Ids], str]) -> None:
         self._strings, self._spell = strings, spell
-        # A token has at least one byte. The extra tokens are there because a window's first token loses its leading
-        # space.
+        # The number of recent tokens to decode. A token has at least one byte, and a few extra tokens are needed
+        # because decoding drops the leading space of the window's first token.
         self.window = max(len(string.encode()) for string in strings) + 4
 
     def reached(self, window: Ids) -> bool:

@@ -27,8 +27,8 @@ class TokenTables:
                 self.biases.setdefault(word[:-1], {})[word[-1]] = bias
         self._bad, self.bias = self.bans.pop((), []), self.biases.pop((), {})
         self._suppressed = constraints.suppress_tokens
-        self.always = frozenset((*self._bad, *self._suppressed))
-        self.contexts = sorted({*map(len, self.bans), *map(len, self.biases)})
+        self.always = frozenset((*self._bad, *self._suppressed))  # the ids that are banned at every position
+        self.contexts = sorted({*map(len, self.bans), *map(len, self.biases)})  # the lengths of the tables' keys
         widest = sum(max(map(len, table.values()), default=0) for table in (self.bans, self.biases))
         self.most_edits = len(self.always) + len(self.bias) + widest * len(self.contexts)
 
@@ -40,7 +40,7 @@ class TokenTables:
 
 
 def followers(words: Iterable[Ids]) -> dict[Ids, list[int]]:
-    """Map each sequence of token ids without its last token to the last tokens that complete such a sequence."""
+    """Index token sequences by all but their last token. -> for each such context, the tokens that complete it"""
     table: dict[Ids, list[int]] = {}
     for word in words:
         table.setdefault(word[:-1], []).append(word[-1])

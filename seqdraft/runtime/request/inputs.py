@@ -95,7 +95,7 @@ class Reader:
         """With no `prefix`, texts take the bundle's."""
         if not isinstance(prefix, str | None):
             raise OptionError(Option("prefix"), f" must be a string, not {type(prefix).__name__}.")
-        self._text, self._manifest, self._limit, self._asked = text, manifest, limit, bool(prefix)
+        self._text, self._manifest, self._limit, self._prefix_given = text, manifest, limit, bool(prefix)
         self.prefix = manifest.prefix if prefix is None else prefix
         self._before, self._after = text.template(src_lang, tgt_lang)
         self._truncate = whole_number("truncate", truncate, len(self._before) + len(self._after) + 1)
@@ -114,7 +114,7 @@ class Reader:
             ids = self._before + body + self._after
         else:
             ids = self._unpadded(checked_ids(item, self._manifest.architecture.encoder.vocab_size, index))
-            if self._asked:
+            if self._prefix_given:
                 reason = ("token ids are the whole source, so ", Option("prefix"), " cannot be added. Leave it out.")
                 raise InputError(reason, index)
         if not ids:
@@ -157,7 +157,8 @@ class Reader:
         pad, end = self._manifest.generation.get("pad_token_id"), len(ids)
         while end and ids[end - 1] == pad:
             end -= 1
-        # One closing token is enough: the other may be the code of a language that this call did not name.
+        # A source may close with two special tokens. Finding one is enough, since the other may be the code of a
+        # language that this call did not name.
         closed = not self._after or not set(self._after).isdisjoint(ids[:end][-len(self._after) :])
         return ids[:end] if closed and end else ids
 

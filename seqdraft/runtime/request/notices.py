@@ -11,11 +11,11 @@ log = logging.getLogger("seqdraft")
 NAMED = 5  # the most inputs that one warning names
 
 
-def warn_once(settings: Settings, said: set[Notice]) -> None:
+def warn_once(settings: Settings, warned: set[Notice]) -> None:
     """Warn once about each setting that has no effect."""
     for notice in settings.ignored + settings.unapplied:
-        if notice not in said:
-            said.add(notice)
+        if notice not in warned:
+            warned.add(notice)
             log.warning("%s" * len(notice), *notice)
 
 

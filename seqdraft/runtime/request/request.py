@@ -14,7 +14,7 @@ from seqdraft.runtime.processors.stops import StopStrings
 from seqdraft.runtime.processors.tables import TokenTables
 from seqdraft.runtime.session import Session
 from seqdraft.runtime.settings.groups import Settings
-from seqdraft.runtime.settings.options import CALLBACKS, RUNNING, whole_number
+from seqdraft.runtime.settings.options import CALLBACKS, SCHEDULING_OPTIONS, whole_number
 
 # The output of relaxed acceptance depends on the block size, so the size is then fixed and never adaptive.
 LOSSY_BLOCK = 8
@@ -38,7 +38,7 @@ class Request(ABC):
         if (task := self.manifest.architecture.task) != self.task:
             raise OptionError(f"{self.manifest.origin.model} reads {task}, not {self.task}. {INSTEAD[task]}")
         callbacks = Callbacks(options, self._fail, observer)
-        given = {name: value for name, value in options.items() if name not in (*RUNNING, *CALLBACKS)}
+        given = {name: value for name, value in options.items() if name not in (*SCHEDULING_OPTIONS, *CALLBACKS)}
         if given.get("max_new_tokens") is None:
             given.pop("max_new_tokens", None)  # None means not given, so the checkpoint's own limit applies
         self.settings = settings = self._read(given | callbacks.replaced())

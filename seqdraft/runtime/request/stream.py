@@ -39,7 +39,7 @@ class PieceCutter:
     def open(self) -> bool:
         return self.result is None and not self.job.cancelled
 
-    def has_news(self) -> bool:
+    def has_new_tokens(self) -> bool:
         return self._search is not None and len(self._search.row.output) > self._seen
 
     def take(self) -> Piece | None:
@@ -101,7 +101,7 @@ class Stream(BaseStream, Iterator[Piece]):
             self._started = True
             pieces.dispatcher.submit(pieces.job)
         while pieces.open:
-            pieces.dispatcher.run(pieces.job, pieces.has_news)
+            pieces.dispatcher.run(pieces.job, pieces.has_new_tokens)
             if (piece := pieces.take()) is not None:
                 return piece
         raise StopIteration
@@ -119,10 +119,10 @@ class AsyncStream(BaseStream, AsyncIterator[Piece]):
             if self._pieces is None and not self._closed:
                 self._pieces = await asyncio.to_thread(self._prepared) if callable(self._prepared) else self._prepared
                 self._pieces.job.cancelled |= self._closed
-                self._news = _watch(self._pieces.dispatcher, self._pieces.job, every_step=True)
+                self._progress = _watch(self._pieces.dispatcher, self._pieces.job, every_step=True)
             while (pieces := self._pieces) and pieces.open:
-                await self._news.wait()
-                self._news.clear()
+                await self._progress.wait()
+                self._progress.clear()
                 if pieces.job.error is not None:
                     raise pieces.job.error
                 if (piece := pieces.take()) is not None:
@@ -161,12 +161,12 @@ async def finished(dispatcher: Dispatcher, job: Job) -> None:
 
 def _watch(dispatcher: Dispatcher, job: Job, every_step: bool) -> asyncio.Event:
     """Start a job in the background. The event is set when the job is over, and after each step if `every_step`."""
-    news, loop = asyncio.Event(), asyncio.get_running_loop()
+    progress, loop = asyncio.Event(), asyncio.get_running_loop()
 
-    def tell() -> None:
-        if job.over or (every_step and job.active and not news.is_set()):
+    def notify() -> None:
+        if job.over or (every_step and job.active and not progress.is_set()):
             with suppress(RuntimeError):  # the event loop has closed, so nobody is waiting
-                loop.call_soon_threadsafe(news.set)
+                loop.call_soon_threadsafe(progress.set)
 
-    dispatcher.submit(job, tell)
-    return news
+    dispatcher.submit(job, notify)
+    return progress

@@ -20,7 +20,7 @@ from seqdraft.runtime.search.choice import open_search
 from seqdraft.runtime.search.sampling import noise_key
 from seqdraft.runtime.session import Session
 from seqdraft.runtime.settings.groups import Settings
-from seqdraft.runtime.settings.options import NO_DECODING, READING, as_tuple, resolve
+from seqdraft.runtime.settings.options import INPUT_OPTIONS, NO_DECODING, as_tuple, resolve
 from seqdraft.runtime.text.unknown_letters import UnknownLetters
 
 # The most logits in one forward pass, unless `batch_size` asks for more. Long blocks therefore run in smaller batches.
@@ -55,7 +55,7 @@ class TextRequest(Request):
 
     def _read(self, given: dict[str, Any]) -> Settings:
         self.text, self._capacity = self.session.text, self.manifest.capacity.output
-        given = {name: value for name, value in given.items() if name not in READING}
+        given = {name: value for name, value in given.items() if name not in INPUT_OPTIONS}
         for setting, language in self.text.target_settings(self.options.get("tgt_lang")).items():
             if given.get(setting) not in (None, language):
                 problem = (" cannot be combined with ", Option(setting), ", which it sets. Give one of them.")
@@ -77,10 +77,10 @@ class TextRequest(Request):
         settings = self.settings
         prefixes = one_each(self.options.get("target_prefix"), "target_prefix", len(items))
         guesses = one_each(self.options.get("guess"), "guess", len(items))
-        lead, ends = as_tuple(settings.constraints.forced_bos_token_id), as_tuple(settings.constraints.eos_token_id)
+        bos, ends = as_tuple(settings.constraints.forced_bos_token_id), as_tuple(settings.constraints.eos_token_id)
         for index, (item, prefix, guess) in enumerate(zip(items, prefixes, guesses, strict=True)):
             text, forced = str(item) if isinstance(item, str) else None, self.forced_prefix(prefix, index)
-            if is_blank(item) and not (forced and forced[-1] in ends):  # a whole output is still scored
+            if is_blank(item) and not (forced and forced[-1] in ends):  # unless the call scores a complete given output
                 self.inputs.append(Input(text, Tokenised((), False), []))
                 continue
             source = self.reader.source(item, index)
@@ -88,11 +88,11 @@ class TextRequest(Request):
             guide: Ids = ()
             if drafting:
                 copied = self.reader.copy_of(item, source, index) if guess is None else self.reader.target(guess, index)
-                guide = (*_led(lead, copied), *ends[:1])
+                guide = (*_starting_with(bos, copied), *ends[:1])
             searches: list[Search] = []
             for _ in range(1 if settings.beams.num_beams > 1 else settings.report.num_return_sequences):
                 processors = LogitsProcessors(settings, self._capacity, source.ids, forced, self.shared, index)
-                row = RowState(source.ids, guide, processors.opening(drafting), fixed_block, processors)
+                row = RowState(source.ids, guide, processors.initial_forced_tokens(drafting), fixed_block, processors)
                 searches.append(open_search(row, settings, self._noise_key(source.ids)))
             lacking = self._lacking(text and self.reader.prefix + text, source.ids, target=False)
             self.inputs.append(Input(text, source, searches, lacking, self._lacking(prefix, forced, target=True)))
@@ -103,7 +103,7 @@ class TextRequest(Request):
         if prefix is None or not (ids := self.reader.target(prefix, index)):
             return ()
         constraints = self.settings.constraints
-        ids = _led(as_tuple(constraints.forced_bos_token_id), ids)
+        ids = _starting_with(as_tuple(constraints.forced_bos_token_id), ids)
         if set(ids[:-1]) & set(as_tuple(constraints.eos_token_id)):
             raise InputError("its target has an end token before its end. Remove that token.", index)
         if len(ids) > self._capacity:
@@ -188,5 +188,6 @@ def scoring(session: Session, targets: Sequence[Item], options: Mapping[str, Any
     return {"drafter": "none", "target_prefix": whole, "logprobs": True, **NO_DECODING, **options}
 
 
-def _led(lead: Ids, ids: Ids) -> Ids:
-    return ids if ids[: len(lead)] == lead else lead + ids
+def _starting_with(bos: Ids, ids: Ids) -> Ids:
+    """`ids` with the forced first token in front, unless that token is already there."""
+    return ids if ids[: len(bos)] == bos else bos + ids

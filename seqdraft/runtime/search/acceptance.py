@@ -16,6 +16,7 @@ class GreedyAcceptance:
     """Accepts the tokens that greedy decoding would have written."""
 
     def keep(self, model_output: ModelOutput) -> Kept:
+        """The usual case, a chain with nothing to apply on the host, needs only a comparison of ids."""
         block = model_output.block
         if type(block) is not Block or block.row.processors.forced or block.wanted.logits or not model_output.all_valid:
             return self.walk(model_output)
@@ -75,20 +76,21 @@ class RelaxedAcceptance(GreedyAcceptance):
             return token
         if rule.accept_top == 1:
             return best
-        if scores is not None or (near := self._near_listed(model_output, node, output, token)) is None:
+        if scores is not None or (near := self._is_in_fetched_top(model_output, node, output, token)) is None:
             scores = processors.process(output, model_output.logits(node)) if scores is None else scores
             rank = (scores > scores[token]).sum() + (scores[:token] == scores[token]).sum()
-            near = rank < rule.accept_top and self._within(scores.max() - scores[token])
+            near = rank < rule.accept_top and self._within_tolerance(scores.max() - scores[token])
         return token if near else best
 
-    def _near_listed(self, model_output: ModelOutput, node: int, output: Ids, token: int) -> bool | None:
+    def _is_in_fetched_top(self, model_output: ModelOutput, node: int, output: Ids, token: int) -> bool | None:
         """Whether a token is within `accept_top` and the tolerance, or None if the fetched top ids cannot tell."""
         arrays, place, top = model_output.arrays, model_output.first + node, self._options.accept_top
         if "top_ids" in arrays:
             ids, scores = (arrays[name][place, :top].tolist() for name in ("top_ids", "top_scores"))
             listed = [(each, score, True) for each, score in zip(ids, scores, strict=True)]
-        # The shortlist's ids, before any edit. `proved` is false from the rank where its error bound proves nothing.
         else:
+            # `ShortlistHead` gives its ids before any logit edit. `proved` is true for the ranks that the head's error
+            # bound guarantees.
             edits = model_output.block.row.processors.edits_after(output)
             if edits and edits.changed:
                 return None
@@ -96,11 +98,11 @@ class RelaxedAcceptance(GreedyAcceptance):
             entries = zip(*columns, strict=True)
             listed = [entry for entry in entries if not (edits and entry[2] and entry[0] in edits.banned)][:top]
         for listed_id, score, proved in listed:
-            if not self._within(listed[0][1] - score):
+            if not self._within_tolerance(listed[0][1] - score):
                 return False
             if not proved or listed_id == token:
                 return proved or None
         return False if len(listed) == top else None
 
-    def _within(self, shortfall: float) -> bool:
+    def _within_tolerance(self, shortfall: float) -> bool:
         return self._options.accept_tolerance is None or bool(shortfall <= self._options.accept_tolerance)

@@ -20,7 +20,7 @@ class Hypothesis(NamedTuple):
 
 
 class Search(ABC):
-    """One input on its way through the loop, in one row. It is finished once it has `hypotheses`, best first."""
+    """One input's decoding state, in one row. A search is finished once it has `hypotheses`, best first."""
 
     takes_drafts = True
     idle = False  # the search only pads an unused slot of the batch, and ignores the model's output
@@ -31,7 +31,7 @@ class Search(ABC):
         self.row, self.wanted = row, wanted
         self.speculation: Any = None  # the `Speculation` of the search's call, or None for no drafts
         self.steps = 0  # the forward passes whose output the search has used
-        self.logprobs: list[float] = []  # of the row's output so far, where they are asked for
+        self.logprobs: list[float] = []  # of each token of the output so far, if the call asks for them
         self.trace: list[Step] = []
         self.hypotheses: list[Hypothesis] = []
 

@@ -1,7 +1,8 @@
 """Beam search, with the same results as transformers.
 
 What may follow a beam depends only on its tokens. So one forward pass scores the beams and a tree of likely
-continuations, and ordinary beam search then runs on the host until it needs a node that has no scores.
+continuations, and ordinary beam search then runs on the host until it needs a node that has no scores. A
+"level" is one step of that ordinary search, which makes every beam one token longer.
 """
 
 import math
@@ -28,8 +29,9 @@ FOR_BEAMS = WantedOutputs(logprobs=True, mass=True, beams=True)
 class Beam(NamedTuple):
     total: float  # the sum of the scores of the beam's tokens
     node: Node
-    # The key of the beam's row in `lanes`. The beam's first child inherits that row, and with it the drafters' state.
-    lane: int
+    # The key of the beam's row in `drafter_rows`. The row holds the drafters' state for this beam, and the beam's first
+    # child inherits the row.
+    row_key: int
 
 
 class BeamSearch(Search):
@@ -45,8 +47,8 @@ class BeamSearch(Search):
         self.finished: list[Hypothesis] = []
         self.margin = math.inf  # at the latest level, the score gap between the last beam kept and the first dropped
         # This many candidates fill all the beams even if every beam's candidates include every end token.
-        self._count = options.num_beams * max(2, 1 + len(row.processors.ends))
-        self.lanes: dict[int, RowState] = {}
+        self._candidate_count = options.num_beams * max(2, 1 + len(row.processors.ends))
+        self.drafter_rows: dict[int, RowState] = {}
         self.passed: list[list[Ids]] = []  # the beams' outputs at each level that the latest step went through
 
     @property
@@ -60,9 +62,9 @@ class BeamSearch(Search):
     def beam_rows(self) -> list[RowState]:
         """The beams as rows, for a drafter."""
         rows = []
-        for _, node, lane in self.beams:
-            if (row := self.lanes.get(lane)) is None:
-                row = self.lanes[lane] = replace(self.row)
+        for _, node, row_key in self.beams:
+            if (row := self.drafter_rows.get(row_key)) is None:
+                row = self.drafter_rows[row_key] = replace(self.row)
             row.output, row.slot = node.output or (), self.row.slot.fork(node.position)
             rows.append(row)
         return rows
@@ -80,28 +82,29 @@ class BeamSearch(Search):
     def accept(self, model_output: ModelOutput) -> None:
         self.steps, self.passed = self.steps + 1, []
         self._record(model_output)
-        self.catch_up()
+        self.advance()
         if not self.hypotheses and self.row.slot.filled > (batch := model_output.batch).last_start:
             # Compact now, since drafters write past the cache's end before the next block is built.
             self.make_room(batch)
 
     def release(self) -> None:
         super().release()
-        self.beams, self.passed, self.branches, self.lanes = [], [], Branches(self.row), {}
+        self.beams, self.passed, self.branches, self.drafter_rows = [], [], Branches(self.row), {}
 
-    def catch_up(self) -> None:
+    def advance(self) -> None:
         """Advance level by level for as long as every beam has scores."""
         while not self.hypotheses and all(beam.node.scores is not None for beam in self.beams):
             self._next_level()
 
     def _record(self, model_output: ModelOutput) -> None:
+        """Store the next tokens' scores in each node of the block: its top candidates, or else all its logits."""
         block, arrays, forced = model_output.block, model_output.arrays, self.row.processors.forced
         assert isinstance(block, BranchBlock)
         if on_host := block.wanted.logits:
-            every: Sequence[object] = [model_output.logits(index).copy() for index in range(len(block.nodes))]
+            by_node: Sequence[object] = [model_output.logits(index).copy() for index in range(len(block.nodes))]
         else:
-            every = model_output.candidates(self._count, renormalize=self.renormalize_logits)
-        for index, (node, record) in enumerate(zip(block.nodes, every, strict=True)):
+            by_node = model_output.candidates(self._candidate_count, renormalize=self.renormalize_logits)
+        for index, (node, record) in enumerate(zip(block.nodes, by_node, strict=True)):
             if node.scores is not None:
                 continue
             if (token := forced.get(node.position)) is not None:
@@ -120,7 +123,7 @@ class BeamSearch(Search):
             logprobs = log_softmax(node.scores)
             scores = self.row.processors.process(node.output or (), logprobs)
             scores = log_softmax(scores) if self.renormalize_logits and scores.max() > -np.inf else scores
-            best = np.argpartition(-scores, min(self._count, len(scores)) - 1)[: self._count]
+            best = np.argpartition(-scores, min(self._candidate_count, len(scores)) - 1)[: self._candidate_count]
             best = best[np.lexsort((best, -scores[best]))]
             node.scores = Candidates(best.tolist(), scores[best], logprobs[best].tolist())
         candidates: Candidates = node.scores
@@ -132,7 +135,7 @@ class BeamSearch(Search):
         each = len(candidates[0].ids)  # the beams are equally long, so a token is forced after all of them or none
         so_far = np.array([[beam.total] for beam in beams], np.float32)  # in float32, as transformers adds them
         totals = np.array([entry.scores for entry in candidates]) + so_far
-        order = np.argsort(-totals, axis=None, kind="stable")[: self._count].tolist()
+        order = np.argsort(-totals, axis=None, kind="stable")[: self._candidate_count].tolist()
         flat = totals.reshape(-1).tolist()
         # With few tokens allowed there are fewer beams. A banned token is taken only if no hypothesis exists otherwise.
         allowed = [index for index in order if flat[index] > -math.inf]
@@ -146,14 +149,14 @@ class BeamSearch(Search):
             node = beams[parent].node.child(candidates[parent].ids[place])
             node.logprob = candidates[parent].logprobs[place]
             if not processors.finished(node.output or ()):
-                running.append(Beam(flat[index], node, beams[parent].lane))
+                running.append(Beam(flat[index], node, beams[parent].row_key))
             elif rank < width:
                 self._finish(flat[index], node)
-        if not running or self._settled(running[0]):
+        if not running or self._is_done(running[0]):
             self.hypotheses = self.finished
             return
         self.retire(beams)
-        self.beams = _in_lanes(running, width)
+        self.beams = _with_distinct_row_keys(running, width)
         self.passed.append([beam.node.output or () for beam in running])
 
     def retire(self, beams: Sequence[Beam]) -> None:
@@ -170,7 +173,7 @@ class BeamSearch(Search):
         new = max(1, length - len(self.row.processors.prefix))  # a forced prefix can be the whole output
         return float(total / new**self.options.length_penalty)
 
-    def _settled(self, best: Beam) -> bool:
+    def _is_done(self, best: Beam) -> bool:
         """Whether to stop, because the best unfinished beam is judged unable to displace a finished hypothesis."""
         options = self.options
         if len(self.finished) < options.num_beams:
@@ -180,12 +183,13 @@ class BeamSearch(Search):
         return options.early_stopping is True or possible <= (self.finished[-1].score or 0)
 
 
-def _in_lanes(beams: list[Beam], width: int) -> list[Beam]:
-    inherited = {beam.lane for beam in beams}
+def _with_distinct_row_keys(beams: list[Beam], width: int) -> list[Beam]:
+    """Where siblings have inherited the same row, give each later sibling the row of a dropped beam."""
+    inherited = {beam.row_key for beam in beams}
     if len(inherited) == len(beams):
         return beams
-    spare = [lane for lane in range(width) if lane not in inherited]
-    lanes: list[int] = []
+    spare = [row_key for row_key in range(width) if row_key not in inherited]
+    keys: list[int] = []
     for beam in beams:
-        lanes.append(spare.pop() if beam.lane in lanes else beam.lane)
-    return [Beam(total, node, lane) for (total, node, _), lane in zip(beams, lanes, strict=True)]
+        keys.append(spare.pop() if beam.row_key in keys else beam.row_key)
+    return [Beam(total, node, row_key) for (total, node, _), row_key in zip(beams, keys, strict=True)]

@@ -14,6 +14,7 @@ from seqdraft.runtime.processors.logarithms import log_softmax
 from seqdraft.runtime.search.acceptance import GreedyAcceptance
 from seqdraft.runtime.settings.groups import Sampling
 
+# SplitMix64's increment and final shift, and the low bits that are dropped to leave a float64's 52.
 GOLDEN, LAST_SHIFT, SPARE_BITS = np.array([0x9E3779B97F4A7C15, 31, 12], np.uint64)
 MIXING = [tuple(pair) for pair in np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)]
 
@@ -86,8 +87,8 @@ def candidates(options: Sampling, ids: np.ndarray, scores: np.ndarray) -> tuple[
 def _typical(scores: np.ndarray, mass: float) -> np.ndarray:
     """Finite scores [n] -> bool [n]: the tokens whose surprisal is nearest the entropy, up to a total of `mass`."""
     logprobs = log_softmax(scores)
-    chances = np.exp(logprobs)
-    distance = np.abs(logprobs - chances @ logprobs)
+    probabilities = np.exp(logprobs)
+    distance = np.abs(logprobs - probabilities @ logprobs)
     order = np.argsort(distance)
-    last = min(int(np.searchsorted(np.cumsum(chances[order]), mass)), len(order) - 1)
+    last = min(int(np.searchsorted(np.cumsum(probabilities[order]), mass)), len(order) - 1)
     return distance <= distance[order[last]]

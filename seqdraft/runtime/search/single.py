@@ -27,19 +27,19 @@ class SingleSearch(Search):
         trace: bool = False,
     ) -> None:
         super().__init__(row, wanted)
-        self._rule, self._reports, self._traces = rule, logprobs, trace
-        self._notes = logprobs or trace
+        self._rule, self._wants_logprobs, self._wants_trace = rule, logprobs, trace
+        self._records_tokens = logprobs or trace
         self.plain_greedy = wanted._replace(confidence=False) == BEST and not (row.lossy or trace)
 
     def block(self, batch: Batch, drafts: Sequence[Draft]) -> Block:
         row = self.row
         start, output = row.slot.filled, row.output
-        unread = output[start - 1 :] if start else (row.processors.start, *output)  # the tokens that are not yet cached
-        newest = len(unread) - 1
+        uncached = output[start - 1 :] if start else (row.processors.start, *output)
+        newest = len(uncached) - 1
         if not drafts:
-            return Block(row, unread[: batch.max_block + 1], start, newest, self.wanted)
+            return Block(row, uncached[: batch.max_block + 1], start, newest, self.wanted)
         draft = drafts[0]
-        tokens = unread + tuple(draft.tokens)
+        tokens = uncached + tuple(draft.tokens)
         if len(tokens) > batch.max_block + 1:
             tokens = tokens[: batch.max_block + 1]
         if not draft.parents:
@@ -50,7 +50,7 @@ class SingleSearch(Search):
     def accept(self, model_output: ModelOutput) -> None:
         row, block = self.row, model_output.block
         processors, before = row.processors, row.output
-        if self._reports:
+        if self._wants_logprobs:
             forced = range(len(self.logprobs), min(len(before), block.start + len(block.tokens)))
             self.logprobs += [logprob(model_output, place - block.start, before[place]) for place in forced]
         if block.first_choice >= len(block.tokens):  # the block was only a part of a long forced prefix
@@ -59,22 +59,22 @@ class SingleSearch(Search):
             return
         tokens, nodes = self._rule.keep(model_output)
         tokens, finished = processors.until_stop(before, tokens)
-        if self._notes:
-            self.note(model_output, tokens, nodes)
+        if self._records_tokens:
+            self.record_tokens(model_output, tokens, nodes)
         row.output = output = before + tokens
         self.steps += model_output.commit(nodes[len(tokens) - 1])
         if finished:
             self.hypotheses = [Hypothesis(output, tuple(self.logprobs))]
 
-    def note(self, model_output: ModelOutput, tokens: Ids, nodes: Sequence[int]) -> None:
+    def record_tokens(self, model_output: ModelOutput, tokens: Ids, nodes: Sequence[int]) -> None:
         """Record the tokens that are about to be added. `nodes` has the node that chose each token."""
-        if self._reports:
+        if self._wants_logprobs:
             self.logprobs += [logprob(model_output, node, token) for node, token in zip(nodes, tokens, strict=False)]
-        if self._traces:
+        if self._wants_trace:
             block, forced = model_output.block, () if self.trace else self.row.output
             chain = block.chain_length()
-            parted = max(node for node in block.path(nodes[len(tokens) - 1]) if node < chain)
-            self.trace.append(Step(forced + tokens[:-1], block.tokens[parted + 1 : chain], tokens[-1]))
+            last_on_chain = max(node for node in block.path(nodes[len(tokens) - 1]) if node < chain)
+            self.trace.append(Step(forced + tokens[:-1], block.tokens[last_on_chain + 1 : chain], tokens[-1]))
 
 
 def logprob(model_output: ModelOutput, node: int, token: int) -> float:

@@ -81,6 +81,7 @@ def ignored(settings: Settings, given: Mapping[str, Any], changed: Collection[st
 
 
 def unapplied(settings: Settings, checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[Notice]:
+    """The checkpoint's settings that this call does not apply."""
     beams = checkpoint.get("num_beams") or 1
     if beams != 1 and settings.sampling.do_sample and given.keys().isdisjoint(("num_beams", "do_sample")):
         asks = f"The checkpoint asks to sample with {beams} beams, but seqdraft samples with one. For its beams, pass "

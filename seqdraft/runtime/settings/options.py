@@ -13,10 +13,10 @@ from seqdraft.runtime.settings.groups import GROUPS, Acceptance, Sampling, Setti
 from seqdraft.runtime.settings.unsupported import UNSUPPORTED, UNSUPPORTED_SAMPLING, check_names, check_supported
 
 FIELDS = {field.name: field for group in GROUPS for field in msgspec.structs.fields(group)}
-# Options about the inputs, which `Request` reads.
-READING = ("prefix", "truncate", "src_lang", "tgt_lang", "target_prefix", "guess")
+# Options that are no generation settings. `Request` and its subclasses read them.
+INPUT_OPTIONS = ("prefix", "truncate", "src_lang", "tgt_lang", "target_prefix", "guess")
 CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn")
-RUNNING = ("drafter", "block_size", "batch_size", "batch_tokens", "warn_unknown")
+SCHEDULING_OPTIONS = ("drafter", "block_size", "batch_size", "batch_tokens", "warn_unknown")
 # For scoring and warming up, which decode nothing and so must not be stopped by the checkpoint's settings.
 NO_DECODING: dict[str, Any] = {
     **dict.fromkeys((*UNSUPPORTED, *UNSUPPORTED_SAMPLING, *Stopping.__struct_fields__)),
@@ -30,16 +30,16 @@ def resolve(manifest: Manifest, options: Mapping[str, Any]) -> Settings:
 
     The checkpoint's `num_beams` is dropped if the call asks for samples, a trace or relaxed acceptance.
     """
-    check_names(options, (*FIELDS, *READING, *CALLBACKS, *RUNNING, "pad_token_id"))
+    check_names(options, (*FIELDS, *INPUT_OPTIONS, *CALLBACKS, *SCHEDULING_OPTIONS, "pad_token_id"))
     given = {name: _plain(value) for name, value in options.items()}
     if given.get("num_beams") == "checkpoint":
         given["num_beams"] = manifest.generation.get("num_beams")
-    ours = {"num_return_sequences", "seed", "logprobs", "trace", "forced_decoder_ids"}
-    ours.update(Acceptance.__struct_fields__)
+    never_inherited = {"num_return_sequences", "seed", "logprobs", "trace", "forced_decoder_ids"}
+    never_inherited.update(Acceptance.__struct_fields__)
     for bound in ("max", "min"):
         if given.get(f"{bound}_length") is not None:
-            ours.add(f"{bound}_new_tokens")
-    inherited = {name: value for name, value in manifest.generation.items() if name not in ours}
+            never_inherited.add(f"{bound}_new_tokens")
+    inherited = {name: value for name, value in manifest.generation.items() if name not in never_inherited}
     if not given.get("do_sample", inherited.get("do_sample")):
         inherited = {name: value for name, value in inherited.items() if name not in Sampling.__struct_fields__}
         if given.get("temperature") == 0:  # a temperature of 0 is a common way to ask for greedy decoding

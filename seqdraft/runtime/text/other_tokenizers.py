@@ -1,6 +1,6 @@
 """Tokenizers that the `tokenizers` library cannot reproduce exactly: Marian's, M2M-100's, ByT5's and unknown ones.
 
-Each has the few methods of a `tokenizers.Tokenizer` that `Text` calls, and keeps its vocabulary in one.
+Each class has the few methods of `tokenizers.Tokenizer` that `Text` calls, and uses a `Tokenizer` only as a vocabulary.
 """
 
 import re
@@ -30,7 +30,7 @@ class TokenTable(ABC):
 
 
 class Pieces(TokenTable):
-    """Cuts a text at its added tokens, has a subclass split what lies between, and looks the pieces up."""
+    """Cuts a text at its added tokens, has a subclass split the text between them, and looks up the pieces' ids."""
 
     def __init__(self, vocabulary: Tokenizer) -> None:
         super().__init__(vocabulary)
@@ -76,7 +76,7 @@ class Bytes(Pieces):
 
 
 class SentencePieces(Pieces):
-    """M2M-100's: SentencePiece splits the text, and a vocabulary of its own numbers the pieces."""
+    """M2M-100's tokenizer. SentencePiece splits the text, and a separate vocabulary gives the pieces' ids."""
 
     after_special = ""
 

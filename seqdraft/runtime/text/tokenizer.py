@@ -26,9 +26,10 @@ from seqdraft.runtime.text.other_tokenizers import (
 from seqdraft.runtime.text.unknown_letters import UnknownLetters, UnknownTokens, contexts, matches
 
 # transformers' clean_up_tokenization_spaces, in its order.
-TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+CLEAN_UP_PATTERNS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 OWN_CHOICE = "auto"  # as tgt_lang: name no language, and let the model write whichever it will
-HEAD = 200_000  # characters. If this much of a text is far over the limit on tokens, the rest is not tokenised.
+# If this many characters of a text already give far more tokens than the limit, the rest is not tokenised.
+FIRST_CHARACTERS = 200_000
 
 
 class _LoadedTokenizers(dict[str, Tokenizer]):
@@ -129,7 +130,10 @@ class Text:
         For a huge text, only `enough` ids are certain.
         """
         tokenizer = self._target if target else self._source
-        ids, complete = tokenizer.encode(text[:HEAD], add_special_tokens=False).ids, len(text) <= HEAD
+        ids, complete = (
+            tokenizer.encode(text[:FIRST_CHARACTERS], add_special_tokens=False).ids,
+            len(text) <= FIRST_CHARACTERS,
+        )
         if not complete and len(ids) <= 2 * enough + 256:  # cutting a text changes only the tokens near the cut
             ids, complete = tokenizer.encode(text, add_special_tokens=False).ids, True
         if (unknown := self.format.unknown) is not None:
@@ -150,13 +154,13 @@ class Text:
     def restored(self, ids: Sequence[int], lacking: Sequence[UnknownLetters]) -> tuple[str, list[int]]:
         """An output's text with `lacking` letters for its unknown tokens, and the index of each that was used."""
         text, used = self._restored(ids, lacking, finished=True)
-        return self._tidy(text), used
+        return self._clean_up_spaces(text), used
 
     def decode_source(self, ids: Sequence[int]) -> str:
         return str(self._source.decode(list(ids)))
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
-        return self._tidy(self._target.decode(list(ids), skip_special_tokens=not special_tokens))
+        return self._clean_up_spaces(self._target.decode(list(ids), skip_special_tokens=not special_tokens))
 
     def decode_with_specials(self, ids: Sequence[int]) -> str:
         """The text with its special tokens and without cleaning up spaces, for matching stop strings."""
@@ -171,7 +175,7 @@ class Text:
         end = len(text)
         while self.format.clean_up_spaces and " " in text[max(0, end - 3) : end]:
             end -= 1  # a space this near the end may yet be removed by clean_up_tokenization_spaces
-        return self._tidy(text[:end])
+        return self._clean_up_spaces(text[:end])
 
     def _prefix_ids(self, prefix: str) -> Ids | None:
         """A task prefix's tokens, if a word after it has the same tokens as at the start of a text."""
@@ -200,8 +204,8 @@ class Text:
         near = [code for code in codes if code.lower().startswith(like.lower().strip(">_")[:2])] or codes
         return ", ".join(near[:12]) + (f" and {len(near) - 12} more" if len(near) > 12 else "")
 
-    def _tidy(self, text: str) -> str:
-        for pattern in TIDIED if self.format.clean_up_spaces else ():
+    def _clean_up_spaces(self, text: str) -> str:
+        for pattern in CLEAN_UP_PATTERNS if self.format.clean_up_spaces else ():
             text = text.replace(pattern, pattern.strip())
         return text
 

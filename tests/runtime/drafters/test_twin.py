@@ -103,17 +103,17 @@ def test_the_noise_is_learnt(scale):
     for _ in range(600):
         margin = rng.expovariate(2)
         noise.learn([margin], [0], [rng.random() < 0.5 * math.exp(-margin / scale)])
-    assert 1 - noise.chance(scale) == pytest.approx(0.5 / math.e, rel=0.5)
-    assert noise.chance(10 * scale) > 0.97
+    assert 1 - noise.probability(scale) == pytest.approx(0.5 / math.e, rel=0.5)
+    assert noise.probability(10 * scale) > 0.97
 
 
 def test_the_twin_learns_its_noise_from_what_is_kept(fresh):
     noise = session_of(fresh).drafter_loader.load("twin").members[0].estimator
-    before = noise.chance(0.1)
+    before = noise.probability(0.1)
     fresh.generate(TEXTS, drafter="twin", do_sample=True, seed=0)
-    assert noise.chance(0.1) == before, "a sampled token says nothing about it"
+    assert noise.probability(0.1) == before, "a sampled token says nothing about it"
     fresh.generate(TEXTS * 3, drafter="twin", batch_size=1, min_new_tokens=40)
-    assert noise.chance(0.1) > before + 0.03
+    assert noise.probability(0.1) > before + 0.03
 
 
 def test_the_twin_does_not_read_a_long_forced_prefix_at_every_step(fresh):
