@@ -57,14 +57,14 @@ def check_gpu_precision(bundle: Bundle) -> None:
 def _best_gpu(bundle: Bundle) -> Engine | None:
     if bundle.manifest.precision == "int8" or not driver.driver_installed():
         return None
-    bundle.check_weights()  # damage is no reason to try another device
-    said = ""
+    bundle.check_weights()  # damaged weights must fail here, and not cause a fallback to another device
+    last_error = ""
     for kind in ("tensorrt", "cuda") if plans.installed_library() else ("cuda",):
         try:
             return _open_gpu(bundle, kind, 0)
         except SeqdraftError as error:
-            if str(error) != said:
-                log.warning("Not using %s. %s", kind, said := str(error))
+            if str(error) != last_error:
+                log.warning("Not using %s. %s", kind, last_error := str(error))
     return None
 
 

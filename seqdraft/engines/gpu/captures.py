@@ -14,8 +14,8 @@ from seqdraft.errors import SeqdraftError
 
 log = logging.getLogger("seqdraft")
 
-# Beyond these, the least recently used captures are evicted. Copies between slots come in far more
-# forms than steps do, so copies have a separate limit and cannot evict a step.
+# The most CUDA graphs that run ONNX graphs, and that only copy. Beyond these limits, the least recently used are
+# evicted. Copies between slots come in far more forms than steps do, so they must not share a limit with steps.
 MOST_RUNS = 2048
 MOST_COPIES = 256
 # The share of the initially free memory that captures may take. Each TensorRT capture holds device memory of its own.
@@ -42,7 +42,7 @@ class GpuProgram(ABC):
     def close(self) -> None: ...
 
 
-class Routine:
+class OperationSequence:
     """A callable that enqueues a sequence of operations, as one CUDA graph launch from the third call on."""
 
     def __init__(self, owner: "Captures", operations: tuple[Operation, ...]) -> None:
@@ -50,7 +50,7 @@ class Routine:
         self.graphs = {operation.graph for operation in operations if not isinstance(operation, Copy)}
         self.captured: Any = None
         self.bound_operations: list[Callable[[], None]] = []
-        self.used = self.failures = self.bytes = 0  # `bytes` is the device memory that the capture took
+        self.last_used = self.failures = self.bytes = 0  # `bytes` is the capture's device memory
 
     def __call__(self) -> None:
         owner = self._owner
@@ -58,58 +58,59 @@ class Routine:
             owner.gpu.replay(self.captured)
         else:
             owner.run(self)
-        self.used = next(owner.clock)
+        self.last_used = next(owner.clock)
 
 
 class Captures:
+    """An LRU cache of CUDA graphs, keyed by the operations and the addresses that each one replays."""
+
     def __init__(self, gpu: Gpu, programs: Mapping[Graph, GpuProgram], free_memory: int) -> None:
         self.gpu, self._programs, self._budget = gpu, programs, MOST_MEMORY * free_memory
         self.clock = itertools.count(1)
-        self._known: dict[tuple[Operation, ...], Routine] = {}
-        self._runs: set[Routine] = set()
-        self._copies: set[Routine] = set()
+        self._known: dict[tuple[Operation, ...], OperationSequence] = {}
+        self._runs: set[OperationSequence] = set()
+        self._copies: set[OperationSequence] = set()
 
-    def routine(self, operations: tuple[Operation, ...]) -> Routine:
-        if (routine := self._known.get(operations)) is None:
+    def sequence(self, operations: tuple[Operation, ...]) -> OperationSequence:
+        if (sequence := self._known.get(operations)) is None:
             if len(self._known) >= 4 * MOST_RUNS:
                 self._known = {each.operations: each for each in self._runs | self._copies}
-            routine = self._known[operations] = Routine(self, operations)
-        return routine
+            sequence = self._known[operations] = OperationSequence(self, operations)
+        return sequence
 
-    def run(self, routine: Routine) -> None:
-        """Enqueue the routine's operations eagerly, and also capture them if the routine has run before."""
-        capturable = all(self._programs[graph].capturable for graph in routine.graphs)
-        if not routine.used or not capturable or routine.failures >= ATTEMPTS:
-            return self._run_loose(routine)
-        captured, most = (self._runs, MOST_RUNS) if routine.graphs else (self._copies, MOST_COPIES)
+    def run(self, sequence: OperationSequence) -> None:
+        """Enqueue the sequence's operations eagerly, and also capture them if the sequence has run before."""
+        capturable = all(self._programs[graph].capturable for graph in sequence.graphs)
+        if not sequence.last_used or not capturable or sequence.failures >= ATTEMPTS:
+            return self._run_eagerly(sequence)
+        captured, most = (self._runs, MOST_RUNS) if sequence.graphs else (self._copies, MOST_COPIES)
         if len(captured) >= most or sum(other.bytes for other in captured) > self._budget:
-            self._forget(sorted(captured, key=lambda other: other.used)[: 1 + len(captured) // 8])
+            self._forget(sorted(captured, key=lambda other: other.last_used)[: 1 + len(captured) // 8])
         free, enqueued = self.gpu.free_memory(), False
         try:
-            routine.bound_operations = [
+            sequence.bound_operations = [
                 partial(self.gpu.copy, each)
                 if isinstance(each, Copy)
                 else self._programs[each.graph].bind_for_capture(each.tensors)
-                for each in routine.operations
+                for each in sequence.operations
             ]
-            for (
-                enqueue
-            ) in routine.bound_operations:  # the eager run for this call, with any set-up that cannot be captured
+            # This is the eager run for this call. It also does any set-up that cannot be captured.
+            for enqueue in sequence.bound_operations:
                 enqueue()
             enqueued = True
-            routine.captured = self.gpu.capture(routine.bound_operations)
+            sequence.captured = self.gpu.capture(sequence.bound_operations)
         except SeqdraftError as error:
             self.gpu.synchronize()  # before the bound operations are dropped
-            routine.failures, routine.bound_operations = routine.failures + 1, []
+            sequence.failures, sequence.bound_operations = sequence.failures + 1, []
             if not enqueued:  # a graph writes its caches in place, so running it again does no harm
-                self._run_loose(routine)
+                self._run_eagerly(sequence)
             log.warning("A CUDA graph could not be captured, so that step runs more slowly. %s", error)
         else:
-            routine.bytes = max(0, free - self.gpu.free_memory())
-            captured.add(routine)
+            sequence.bytes = max(0, free - self.gpu.free_memory())
+            captured.add(sequence)
 
-    def _run_loose(self, routine: Routine) -> None:
-        for each in routine.operations:
+    def _run_eagerly(self, sequence: OperationSequence) -> None:
+        for each in sequence.operations:
             self.gpu.copy(each) if isinstance(each, Copy) else self._programs[each.graph].run(each.tensors)
 
     def forget_memory(self, span: range) -> None:
@@ -126,12 +127,12 @@ class Captures:
 
     def forget_all(self) -> None:
         self._forget(self._runs | self._copies)
-        for routine in self._known.values():
-            routine.bound_operations = []
+        for sequence in self._known.values():
+            sequence.bound_operations = []
 
-    def _forget(self, routines: Iterable[Routine]) -> None:
+    def _forget(self, sequences: Iterable[OperationSequence]) -> None:
         self.gpu.synchronize()
-        for routine in list(routines):
-            (self._runs if routine.graphs else self._copies).remove(routine)
-            captured, routine.captured, routine.bound_operations = routine.captured, None, []
+        for sequence in list(sequences):
+            (self._runs if sequence.graphs else self._copies).remove(sequence)
+            captured, sequence.captured, sequence.bound_operations = sequence.captured, None, []
             self.gpu.discard(captured)

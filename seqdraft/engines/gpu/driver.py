@@ -16,7 +16,7 @@ CUDA_MAJOR = 13  # of the libraries that the extras install
 CAPTURE_LOCK = threading.RLock()
 
 Transfer = tuple[int, int, int]  # the destination address, the source address and the bytes
-Sizes = tuple[tuple[int, ...], int, int]  # a launch's grid, threads per block, and bytes of shared memory
+LaunchConfig = tuple[tuple[int, ...], int, int]  # a launch's grid, threads per block, and bytes of shared memory
 
 
 def driver_installed() -> bool:
@@ -124,12 +124,12 @@ class Gpu:
         if up or down:
             self.synchronize()
 
-    def copy(self, runs: Copy) -> None:
+    def copy(self, operation: Copy) -> None:
         """A 3D copy of depth 1, since a 2D copy may refuse pitches that the driver did not choose."""
         copy = self._api.CUDA_MEMCPY3D()
         copy.srcMemoryType = copy.dstMemoryType = self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE
-        copy.srcDevice, copy.srcPitch, copy.dstDevice, copy.dstPitch, copy.WidthInBytes, copy.Height = runs
-        copy.srcHeight, copy.dstHeight, copy.Depth = runs.height, runs.height, 1
+        copy.srcDevice, copy.srcPitch, copy.dstDevice, copy.dstPitch, copy.WidthInBytes, copy.Height = operation
+        copy.srcHeight, copy.dstHeight, copy.Depth = operation.height, operation.height, 1
         self._call("cuMemcpy3DAsync", copy, self._stream)
 
     def load_module(self, code: bytes) -> Any:
@@ -145,7 +145,7 @@ class Gpu:
     def unload_module(self, module: Any) -> None:
         self._call("cuModuleUnload", module)
 
-    def launcher(self, function: Any, sizes: Sizes, argument: bytes, *, overlap: bool) -> Callable[[], None]:
+    def launcher(self, function: Any, sizes: LaunchConfig, argument: bytes, *, overlap: bool) -> Callable[[], None]:
         """A function that enqueues a kernel of one argument. `overlap` turns on programmatic dependent launch."""
         api, config = self._api, self._api.CUlaunchConfig()
         grid, config.blockDimX, config.sharedMemBytes = sizes

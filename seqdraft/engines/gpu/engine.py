@@ -1,4 +1,4 @@
-"""What the GPU engines share: device buffers, their pinned mirrors, and shape buckets."""
+"""What the GPU engines share: device buffers, a pinned host buffer (a mirror) for each transfer, and shape buckets."""
 
 import ctypes
 from abc import abstractmethod
@@ -11,7 +11,7 @@ import numpy as np
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph, aligned
 from seqdraft.engines.base import Axis, Engine, Operation, Tensor
-from seqdraft.engines.gpu.captures import Captures, GpuProgram, Routine
+from seqdraft.engines.gpu.captures import Captures, GpuProgram, OperationSequence
 from seqdraft.engines.gpu.driver import CAPTURE_LOCK, Gpu, Transfer
 from seqdraft.errors import SeqdraftError
 
@@ -32,8 +32,8 @@ class GpuEngine(Engine):
         self.gpu, self.device, self.hardware = index, f"{kind}:{index}", self.driver.name
         self._bundle, self._capacity = bundle, bundle.manifest.capacity
         self._sizes: dict[int, int] = {}  # address -> bytes
-        self._mirrors: dict[int, np.ndarray] = {}  # by the device's address
-        self._spare = np.empty(0, np.uint8)  # a pinned staging buffer, for tensors that have no mirror
+        self._mirrors: dict[int, np.ndarray] = {}  # by the address of the device's buffer
+        self._staging = np.empty(0, np.uint8)  # a pinned staging buffer, for tensors that have no mirror
         self._programs: dict[Graph, GpuProgram] = {}
         self._closed = False
         self.driver_version = self.driver.version
@@ -74,18 +74,18 @@ class GpuEngine(Engine):
         """Convert the array to the tensor's type, copy it to the device, and wait for the copy."""
         values, most = np.asarray(array).reshape(-1), UPLOAD_BYTES // tensor.dtype.itemsize
         with self.driver:
-            self._grow_spare(min(tensor.nbytes, UPLOAD_BYTES))
+            self._grow_staging(min(tensor.nbytes, UPLOAD_BYTES))
             for start in range(0, len(values), most):
                 piece = values[start : start + most]
-                (staged := np.ndarray(piece.shape, tensor.dtype, self._spare.data))[:] = piece
+                (staged := np.ndarray(piece.shape, tensor.dtype, self._staging.data))[:] = piece
                 target = tensor.address + start * tensor.dtype.itemsize
                 self.driver.exchange((target, staged.ctypes.data, staged.nbytes), lambda: None, None)
 
     def download(self, tensor: Tensor) -> np.ndarray:
         with self.driver:
-            self._grow_spare(tensor.nbytes)
-            self.driver.exchange(None, lambda: None, (self._spare.ctypes.data, tensor.address, tensor.nbytes))
-        return np.ndarray(tensor.shape, tensor.dtype, self._spare.data).copy()
+            self._grow_staging(tensor.nbytes)
+            self.driver.exchange(None, lambda: None, (self._staging.ctypes.data, tensor.address, tensor.nbytes))
+        return np.ndarray(tensor.shape, tensor.dtype, self._staging.data).copy()
 
     def load(self, graph: Graph) -> None:
         if graph not in self._programs:
@@ -98,7 +98,7 @@ class GpuEngine(Engine):
         self._load_graphs(operations)
         up = None if send is None else (send.address, self.mirror(send).ctypes.data, send.nbytes)
         down = None if receive is None else (self.mirror(receive).ctypes.data, receive.address, receive.nbytes)
-        return partial(self._launch, up, self.captures.routine(tuple(operations)), down)
+        return partial(self._launch, up, self.captures.sequence(tuple(operations)), down)
 
     def free_memory(self) -> int:
         with self.driver:
@@ -148,16 +148,16 @@ class GpuEngine(Engine):
             self.driver.free(self._sizes.popitem()[0])
         while self._mirrors:
             self._unpin(self._mirrors.popitem()[1])
-        self._unpin(self._spare)
+        self._unpin(self._staging)
 
-    def _grow_spare(self, size: int) -> None:
-        if self._spare.size < size:
-            old, self._spare = self._spare, self._pin(power_of_two(size, 1 << 12))
+    def _grow_staging(self, size: int) -> None:
+        if self._staging.size < size:
+            old, self._staging = self._staging, self._pin(power_of_two(size, 1 << 12))
             self._unpin(old)
 
-    def _launch(self, up: Transfer | None, routine: Routine, down: Transfer | None) -> None:
+    def _launch(self, up: Transfer | None, sequence: OperationSequence, down: Transfer | None) -> None:
         with self.driver:
-            self.driver.exchange(up, routine, down)
+            self.driver.exchange(up, sequence, down)
 
     def _most(self, axis: Axis) -> int:
         bundled = self._capacity.block + 1 if axis == "block" else self._capacity.source

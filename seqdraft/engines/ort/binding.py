@@ -29,7 +29,7 @@ class BoundSession:
         folder: HeldFolder,
     ) -> None:
         """`folder` holds the graph."""
-        options.log_severity_level = 4  # failures are raised; logging them too would say it twice
+        options.log_severity_level = 4  # failures are raised, so logging them would report each twice
         options.logid = str(graph.path)
         self._copies, buffers = provide_weights(options, folder, graph.path.name, on_cpu=memory[0] == "cpu")
         model, self._options = folder.contents(graph.path.name), ort.RunOptions()

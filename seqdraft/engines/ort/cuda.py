@@ -55,13 +55,16 @@ class CudaProvider:
                 f"and then `{install_command('cuda')}`."
             )
         _preload_libraries()
-        model = graph.path.parent == self._bundle.path and graph.role in ("encoder", "verify")
+        embeds = graph.path.parent == self._bundle.path and graph.role in ("encoder", "verify")
         return CudaProgram(
-            graph, self._engine.driver, self._tied if model else {}, self._bundle.folder_at(graph.path.parent)
+            graph,
+            self._engine.driver,
+            self._tied_embedding if embeds else {},
+            self._bundle.folder_at(graph.path.parent),
         )
 
     @cached_property
-    def _tied(self) -> dict[str, Any]:
+    def _tied_embedding(self) -> dict[str, Any]:
         """The embedding that the encoder and the decoder share, on the device once for both."""
         names = ("encoder.embedding", "decoder.embedding")
         source, target = (mapped_weights(self._bundle, [name]) for name in names)
@@ -69,7 +72,7 @@ class CudaProvider:
         for name in source.keys() & target.keys():
             tensor = self._engine.allocate(source[name].shape, source[name].dtype)
             self._engine.upload(tensor, source[name])
-            # Binding is ONNX Runtime's one way to wrap an address, and any session will do.
+            # An I/O binding is the only way to wrap a device address as an OrtValue, so open the smallest graph.
             small = Graphs(self._bundle.path, self._bundle.manifest.graphs, self._engine.targets)["splice"]
             host = BoundSession(small, ort.SessionOptions(), ["CPUExecutionProvider"], folder=self._bundle.folder)
             binding = host.session.io_binding()
@@ -86,10 +89,10 @@ class CudaProgram(GpuProgram):
         self._options.add_run_config_entry("gpu_graph_id", "-1")  # so that the provider captures nothing itself
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         try:
-            self._session = self._connect()
+            self._session = self._open_session()
         except SeqdraftError:  # if the session loads without capture, the provider refused only `enable_cuda_graph`
             self.capturable = False
-            self._session = self._connect()
+            self._session = self._open_session()
             log.warning("The CUDA provider leaves part of %s to the CPU: it runs slowly, without capture.", graph.path)
 
     def run(self, tensors: tuple[Tensor, ...]) -> None:
@@ -104,13 +107,13 @@ class CudaProgram(GpuProgram):
             raise SeqdraftError(f"The CUDA provider failed on {self._graph.path}: {error}") from error
 
     def bind_for_capture(self, tensors: tuple[Tensor, ...]) -> Callable[[], None]:
-        """Activations lie in the session's arena, which never shrinks, and are dead between runs."""
+        """Activations lie in the session's arena, which never shrinks, so their addresses stay valid for a capture."""
         return partial(self.run, tensors)
 
     def close(self) -> None:
         del self._session
 
-    def _connect(self) -> BoundSession:
+    def _open_session(self) -> BoundSession:
         settings = {
             "device_id": str(self._gpu.index),
             "user_compute_stream": str(self._gpu.stream),

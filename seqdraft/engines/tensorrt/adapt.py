@@ -20,7 +20,7 @@ def adapted_model(graph: Path, capacity: int, *, half_masks: bool = False) -> An
                 dimension.dim_value = capacity
     types = {tensor.data_type for tensor in model.graph.initializer}
     precision = next((half for half in (TensorProto.FLOAT16, TensorProto.BFLOAT16) if half in types), TensorProto.FLOAT)
-    nodes = _scale_queries(_read_only_keys(list(model.graph.node)), precision)
+    nodes = _scale_queries(_slice_caches(list(model.graph.node)), precision)
     if precision == TensorProto.FLOAT16:
         nodes = _attend_in_fp32(nodes, 3 if half_masks else 4)
     del model.graph.node[:]
@@ -28,7 +28,7 @@ def adapted_model(graph: Path, capacity: int, *, half_masks: bool = False) -> An
     return model
 
 
-def _read_only_keys(nodes: list[Any]) -> list[Any]:
+def _slice_caches(nodes: list[Any]) -> list[Any]:
     """Slice each KV cache to the width of `attention_mask`, so that attention skips the unused capacity."""
     written = {node.output[0] for node in nodes if node.op_type == "TensorScatter"}
     if not written:

@@ -22,9 +22,9 @@ from seqdraft.errors import SeqdraftError
 from seqdraft.extras import install_command
 
 COMMAND = (sys.executable, "-P", "-m", "seqdraft.engines.tensorrt.child_process")
-_BUILT = "seqdraft: built"  # the child's line for each plan, among whatever the vendor's libraries print
+_BUILT = "seqdraft: built"  # the child prints this after each plan. TensorRT prints other lines too
 
-Task = tuple[str, str, Recipe]  # the graph, where to write its plan, and how
+BuildTask = tuple[str, str, Recipe]  # the graph's path, the plan's path, and the build settings
 
 
 def compile_plans(
@@ -64,19 +64,19 @@ def compile_plans(
 
 def _await(child: "subprocess.Popen[str]", plan: TensorRTPlan) -> None:
     assert child.stdout is not None
-    said = []
+    messages = []
     for line in child.stdout:
         if line.rstrip().endswith(_BUILT):
             return
         # TensorRT-RTX complains of a missing driver and then builds without one, so that is never the cause.
         if line.strip() and not (plan.recipe.library.startswith(RTX) and "cudaError 35" in line):
-            said.append(line.strip())
+            messages.append(line.strip())
     code = child.wait()
     how = f"crashed ({signal.strsignal(-code)})" if code < 0 else "failed"
     raise SeqdraftError(
         f"TensorRT's builder {how} on {plan.graph}. If memory ran out, lower --max-batch or --max-source; "
         "otherwise try another TensorRT release, or the device cuda."
-        + "".join(f"\n  {line[:400]}" for line in said[-6:])
+        + "".join(f"\n  {line[:400]}" for line in messages[-6:])
     )
 
 
@@ -132,7 +132,7 @@ def compile_graph(graph: Path, recipe: Recipe) -> Any:
 
 
 def main() -> None:
-    tasks = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=list[Task])
+    tasks = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=list[BuildTask])
     try:
         # TensorRT times its kernels on the current GPU. TensorRT-RTX needs none.
         with nullcontext() if tasks[0][2].library.startswith(RTX) else Gpu(int(sys.argv[2]), "tensorrt"):

@@ -79,7 +79,7 @@ class TensorRTEngine(GpuEngine):
 
 
 class TensorRTProgram(GpuProgram):
-    """A plan with one execution context for eager runs, and one for each CUDA graph, which is never rebound.
+    """A plan with one execution context for eager runs, and a context for each CUDA graph that is never rebound.
 
     The contexts take turns on one stream, so they share one workspace, as large as the shapes so far need.
     """
@@ -163,13 +163,13 @@ class TensorRTProgram(GpuProgram):
     def _check(self, result: Any, action: str) -> Any:
         if result is not None and result is not False:
             return result
-        said = " ".join(_errors) or "it gave no reason"
+        reason = " ".join(_errors) or "it gave no reason"
         _errors.clear()
-        if "outofmemory" in said.lower().replace(" ", ""):
+        if "outofmemory" in reason.lower().replace(" ", ""):
             raise out_of_memory(self._plan.path.name)
         advice = f"TensorRT-RTX is for {plans.RTX_CARDS}. Others need `{install_command('tensorrt')}`. " * self._rtx
         raise SeqdraftError(
-            f"TensorRT could not {action} {self._plan.path} on {self._gpu.name}: {said.rstrip('.')}. "
+            f"TensorRT could not {action} {self._plan.path} on {self._gpu.name}: {reason.rstrip('.')}. "
             f"{advice}Build again with `seqdraft build --force`, or use the device cuda."
         )
 

@@ -30,7 +30,7 @@ def build(folder):
     """-> the library, which is kept in that folder"""
     entries = ", ".join(f"entry<{name}>({name})" for name in KERNELS)
     source = "".join((HERE / name).read_text() for name in ("machine.h", "memory.h", "primitives.h"))
-    source += compiler.source(*compiler.FAMILIES) + (HERE / "planted.cuh").read_text()
+    source += compiler.source(*compiler.SOURCE_FILES) + (HERE / "planted.cuh").read_text()
     source += f"Entry entries[] = {{{entries}}};"
     path = folder / f"emulator-{digest(source, FLAGS)}.so"
     with FileLock(folder / "emulator.lock"):

@@ -28,7 +28,7 @@ static bool in_bf16;
 
 static float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
 static unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); }
-static float widen(half value) { return widened[value]; }
+static float to_float(half value) { return widened[value]; }
 
 static half narrow(float value) {
     const unsigned bits = __float_as_uint(value);

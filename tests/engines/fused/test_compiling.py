@@ -9,7 +9,7 @@ import pytest
 from seqdraft import SeqdraftError
 from seqdraft.engines.fused.cuda import compiler
 from seqdraft.engines.fused.cuda.launches import HEAD_DIMS, kernel_names
-from seqdraft.engines.fused.cuda.tiling import DECODER_TILES, ENCODER_TILES, MOST_SHARED, Product, Tiling
+from seqdraft.engines.fused.cuda.tiling import DECODER_TILES, ENCODER_TILES, MOST_SHARED, GemmShape, Tiling
 
 pytest.importorskip("cuda.bindings")
 
@@ -72,7 +72,7 @@ def test_instructions_for_each_tensor_core_product(kernel, most, shared_cubins, 
 @pytest.mark.parametrize(("tokens", "least"), [(64, 32), (128, 32), (256, 32), (512, 32), (1000, 32), (16384, 64)])
 def test_arithmetic_for_each_byte_read_from_l2(tokens, least, encoder):
     for columns, inputs in [(3072, 1024), (1024, 1024), (4096, 1024), (1024, 4096)]:  # bart-large's layers
-        tile = Tiling(132).plain(Product(tokens, columns, inputs), encoder=encoder)
+        tile = Tiling(132).plain(GemmShape(tokens, columns, inputs), encoder=encoder)
         assert tile.stages > 2
         assert tile.columns * tile.tokens / (tile.columns + tile.tokens) >= least
 

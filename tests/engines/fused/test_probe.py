@@ -40,7 +40,7 @@ def test_sound_kernels_pass_with_every_drafter_and_all_are_tried(judged, drafted
 
 def test_sound_kernels_pass_in_bf16_but_not_if_they_are_slower(judged, fused_bundle):
     found = judged(fused_bundle("short", "bf16"), kernel_time=50)
-    assert (found.problem.startswith("they are slower"), found.lasting) == (True, False)
+    assert (found.problem.startswith("they are slower"), found.cacheable) == (True, False)
 
 
 def test_kernels_that_win_at_one_batch_size_are_kept():
@@ -104,7 +104,7 @@ def test_outputs_that_differ_from_both_references(fault, judged, fused_bundle, e
     kernel, spoil, precision, message = DISAGREEMENTS[fault]
     after_each(emulated, kernel, spoil)
     found = judged(fused_bundle("short", precision))
-    assert (message in found.problem, found.lasting) == (True, True), found.problem
+    assert (message in found.problem, found.cacheable) == (True, True), found.problem
 
 
 def test_a_drafters_wrong_ids(judged, drafted_bundle, emulated):
@@ -214,7 +214,7 @@ def test_whisper_is_refused_if_the_graphs_that_would_run_its_encoder_crash(judge
 def test_kernels_that_do_not_compile(judged, emulated):
     emulated.device.capability = (99, 0)
     assert "could not compile" in (found := judged()).problem
-    assert found.lasting
+    assert found.cacheable
 
 
 def test_kernels_that_do_not_launch(judged, emulated):
@@ -225,4 +225,4 @@ def test_kernels_that_do_not_launch(judged, emulated):
 def test_a_full_card_is_no_lasting_verdict(judged, emulated):
     emulated.device.bytes = 20_000
     assert "out of memory" in (found := judged()).problem
-    assert not found.lasting
+    assert not found.cacheable

@@ -51,7 +51,7 @@ def test_a_verdict_is_kept_for_one_bundle_on_one_gpu(ask, emulated, fused_bundle
 
 
 def test_a_passing_trouble_is_probed_again(ask, monkeypatch):
-    assert ask("""print('{"problem": "full", "lasting": false}')""") == ("full", 1)
+    assert ask("""print('{"problem": "full", "cacheable": false}')""") == ("full", 1)
     assert ask("os.kill(os.getpid(), 9)")[1] == 2
     assert "the graphs of cuda-portable crashed" in ask("print('cuda-portable', flush=True); os.abort()")[0]
     with monkeypatch.context() as patch:
@@ -62,9 +62,9 @@ def test_a_passing_trouble_is_probed_again(ask, monkeypatch):
 
 def test_after_the_first_reference_crashes_the_second_decides():
     crash = "print('cuda-onnx', flush=True); os.abort()"
-    assert verdict._probed([sys.executable, "-c", f"import os; {crash}"]).unusable
+    assert verdict._run_probe([sys.executable, "-c", f"import os; {crash}"]).unusable
     script = f"import os, sys\nif 'cuda-onnx crashed' not in sys.argv[-1]: {crash}\n{PASS}"
-    assert verdict._probed([sys.executable, "-c", script]).problem is None
+    assert verdict._run_probe([sys.executable, "-c", script]).problem is None
 
 
 def test_the_log_names_the_device_that_is_faster_for_some_batch(ask, small, emulated, caplog):

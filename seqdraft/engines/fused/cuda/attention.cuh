@@ -82,7 +82,8 @@ struct VisibleKeys {
         __syncthreads();
     }
 
-    // A bit for each query that sees no other key than `leader`'s at any of the 16 positions from `first`.
+    // A bit for each query that can share `leader`'s chunk of keys: at each of the 16 positions from `first`, the query
+    // sees either the same key as `leader` or none.
     DEVICE unsigned agreeing_with(int leader, int first) const {
         bool agrees = true;
         for (int position = first + lane() / 16; position < first + 16; position += 2) {

@@ -1,4 +1,4 @@
-// Small pieces that every family of kernels uses.
+// Small pieces that all the kernels use. In these files, a "block" is a thread block, and "half" is fp16 or bf16.
 //
 // The order of every sum depends on the model alone, never on the number or the position of the tokens. So a token's
 // scores are the same bit for bit in any block, tree or batch. That needs --fmad=false, or the compiler would fuse the
@@ -24,18 +24,19 @@ DEVICE int ceil_div(int total, int each) { return (total + each - 1) / each; }
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
-DEVICE Halves<4> narrow_four(Floats values, float scale) {
+DEVICE Halves<4> scale_to_half(Floats values, float scale) {
     return {{pack(values.at[0] * scale, values.at[1] * scale), pack(values.at[2] * scale, values.at[3] * scale)}};
 }
 
-// `mma` gives each group of 4 lanes two rows of `a` and a column of `b`, and each lane a quarter of their inputs.
+// `group` and `quarter` are the PTX manual's groupID and threadID_in_group. `mma` gives each group of 4 lanes two rows
+// of `a` and a column of `b`, and gives each lane a quarter of their inputs. "Inputs" always means a GEMM's K axis.
 DEVICE int thread() { return threadIdx.x; }
 DEVICE int warp() { return threadIdx.x / 32; }
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int group() { return threadIdx.x % 32 / 4; }
 DEVICE int quarter() { return threadIdx.x % 4; }
 
-// Products go through their inputs in chunks of 32, with two `mma` steps to a chunk. A lane holds 8 neighbouring inputs
+// GEMMs go through their inputs in chunks of 32, with two `mma` steps to a chunk. A lane holds 8 neighbouring inputs
 // of each chunk, and gives 4 of them to each step. That is not the PTX manual's order along K, but both operands use
 // the same order, and a lane's share of a column takes one load.
 //
@@ -54,6 +55,7 @@ constexpr int TILE_ROWS = 16, TILE_INPUTS = 64, STEP_HALVES = 32 * 8;
 
 DEVICE int halves_in_tile(int inputs) { return ceil_div(inputs, TILE_INPUTS) * TILE_INPUTS * TILE_ROWS; }
 
+// Butterfly reductions over each run of LANES neighbouring lanes. Every lane of a run gets the result.
 template <int LANES, class T> DEVICE T sum_over(T value) {
     UNROLL for (int flip = LANES / 2; flip; flip /= 2) value += shuffle_xor(value, flip);
     return value;

@@ -17,8 +17,8 @@ from seqdraft.extras import install_command
 log = logging.getLogger("seqdraft")
 
 # The source files, each of which depends on the earlier files.
-FAMILIES: tuple[str, ...] = ("common", "norm", "epilogue", "linear", "tiled_linear", "softmax", "attention")
-FAMILIES += ("encoder_attention", "ranking", "head", "drafts")
+SOURCE_FILES: tuple[str, ...] = ("common", "norm", "epilogue", "linear", "tiled_linear", "softmax", "attention")
+SOURCE_FILES += ("encoder_attention", "ranking", "head", "drafts")
 
 
 class Compiled(NamedTuple):
@@ -56,7 +56,7 @@ def options(precision: str, capability: tuple[int, int]) -> tuple[str, ...]:
 
 
 def _cached(kernel: str, options: tuple[str, ...]) -> Compiled:
-    path = cache_folder() / "cubins" / digest(source("primitives", *FAMILIES), kernel, options, nvrtc_version())
+    path = cache_folder() / "cubins" / digest(source("primitives", *SOURCE_FILES), kernel, options, nvrtc_version())
     try:
         checksum, result = msgspec.msgpack.decode(path.read_bytes(), type=tuple[str, Compiled])
         if checksum == digest(*result):
@@ -83,16 +83,16 @@ def compile_kernels(kernels: Sequence[str], options: Sequence[str]) -> tuple[lis
         _checked(getattr(nvrtc, f"nvrtcGet{part}")(program, buffer))
         return bytes(buffer)
 
-    program = _checked(nvrtc.nvrtcCreateProgram(source("primitives", *FAMILIES).encode(), b"kernels.cu", 0, [], []))
+    program = _checked(nvrtc.nvrtcCreateProgram(source("primitives", *SOURCE_FILES).encode(), b"kernels.cu", 0, [], []))
     try:
         for kernel in kernels:
             _checked(nvrtc.nvrtcAddNameExpression(program, kernel.encode()))
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        said = fetch("ProgramLog").decode(errors="replace").strip("\0\n")
+        compiler_log = fetch("ProgramLog").decode(errors="replace").strip("\0\n")
         if int(status):
-            raise SeqdraftError(f"NVRTC could not compile {', '.join(kernels)}: {said or status.name}")
+            raise SeqdraftError(f"NVRTC could not compile {', '.join(kernels)}: {compiler_log or status.name}")
         symbols = [_checked(nvrtc.nvrtcGetLoweredName(program, kernel.encode())) for kernel in kernels]
-        return symbols, fetch("CUBIN"), fetch("PTX").decode(), said
+        return symbols, fetch("CUBIN"), fetch("PTX").decode(), compiler_log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -67,7 +67,9 @@ def _unsupported_size(network: NetworkSpec, source: int) -> str | None:
     if odd := [width for width in widths if width % 8]:
         return f"it has a layer {odd[0]} wide, which is no multiple of 8"
     shared = {
-        "its max_output is too large": launches.past_bytes(1, network.longest + (drafter.block if drafter else 0)),
+        "its max_output is too large": launches.visible_keys_bytes(
+            1, network.longest + (drafter.block if drafter else 0)
+        ),
         "it is too wide": 8 * model.width,
     }
     if drafter and drafter.copies:

@@ -4,7 +4,7 @@ struct Alternatives {
     // [batch, predictions, listed + 1]: the shortlist's logits, and one for all other tokens together.
     Span<float> logits;
     Span<float> queries;       // [batch, predictions, width]
-    Span<float> keys;          // [batch, capacity, width], for a drafter that can point at the source's tokens
+    Span<float> keys;          // [batch, capacity, width], for a drafter with a copy (pointer) mechanism
     Span<Int> source, counts;  // [batch, capacity] and [batch]
     Span<int> shortlist;       // [listed]
     Span<int> slots;           // [vocabulary]: each token's place in the shortlist, or `listed`
@@ -20,7 +20,8 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
     wait_for_dependencies();
     const Int prediction = blockIdx.x, row = prediction / a.predictions, first_logit = prediction * (a.listed + 1);
     const int count = a.keys ? smaller((int)a.counts.load(row), a.capacity) : 0;
-    const auto pointed = shared<float>(RANKING_BYTES, count), copied = shared<float>(RANKING_BYTES + 4 * count, count);
+    const auto copy_logits = shared<float>(RANKING_BYTES, count);
+    const auto copy_probabilities = shared<float>(RANKING_BYTES + 4 * count, count);
     const auto tokens = shared<int>(RANKING_BYTES + 8 * count, count);
     const Bitset in_source(RANKING_BYTES + 12 * count, a.listed + 1);
 
@@ -37,7 +38,7 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
         score = sum_over<8>(score);
         if (position >= count || thread() % 8) continue;
         const int token = a.source.load(row * a.capacity + position);
-        pointed.store(position, score), tokens.store(position, token), in_source.set(a.slots.load(token));
+        copy_logits.store(position, score), tokens.store(position, token), in_source.set(a.slots.load(token));
         all.add(score);
     }
     const float log_total = all.in_block();
@@ -49,13 +50,13 @@ PLAIN_KERNEL(HEAD_THREADS) alternatives(Alternatives a) {
         bool first = true;
         for (int other = 0; other < count; other++)
             if (tokens.load(other) == token)
-                first &= other >= position, probability += fast_exp(pointed.load(other) - log_total);
-        copied.store(position, first ? probability : -1.f);
+                first &= other >= position, probability += fast_exp(copy_logits.load(other) - log_total);
+        copy_probabilities.store(position, first ? probability : -1.f);
     }
 
     const auto best = best_ranks(a.wanted, [&](auto visit) {
         for (int position = thread(); position < count; position += HEAD_THREADS)
-            if (copied.load(position) != -1) visit(rank_of(copied.load(position), position));
+            if (copy_probabilities.load(position) != -1) visit(rank_of(copy_probabilities.load(position), position));
         each_value(a.logits, first_logit, a.listed, [&](int slot, float logit) {
             if (!in_source.has(slot)) visit(rank_of(fast_exp(logit - log_total), count + slot));
         });

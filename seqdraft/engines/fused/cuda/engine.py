@@ -1,4 +1,7 @@
-"""A GPU engine with our kernels in place of every graph that has a plan. ONNX Runtime runs the others."""
+"""A GPU engine with our kernels in place of every graph that has a plan. ONNX Runtime runs the others.
+
+A plan is the list of kernel calls that does one graph's work. `engines/fused/plan.py` makes it.
+"""
 
 import math
 import struct
@@ -26,8 +29,9 @@ from seqdraft.engines.gpu.engine import GpuEngine, GpuProgram, power_of_two
 from seqdraft.engines.ort.cuda import CudaProvider
 from seqdraft.errors import SeqdraftError
 
-OVERLAPS = (9, 0)  # the first compute capability with programmatic dependent launch, which overlaps kernels
-REMEMBERED = 128  # the shapes of one graph whose launches are cached. A CUDA graph needs its entry only during capture
+DEPENDENT_LAUNCH = (9, 0)  # the first compute capability with programmatic dependent launch
+# The shapes of one graph whose kernel launches are cached. A CUDA graph needs its entry only while it is captured.
+MAX_CACHED_SHAPES = 128
 
 
 class FusedEngine(GpuEngine):
@@ -122,7 +126,7 @@ class FusedProgram(GpuProgram):
     def __init__(self, engine: FusedEngine, graph: Graph, network: NetworkSpec) -> None:
         self._engine, self._graph, self._network = engine, graph, network
         self.buffers: dict[str, Tensor] = {}
-        self._prepared = lru_cache(REMEMBERED)(self._prepare)
+        self._prepared = lru_cache(MAX_CACHED_SHAPES)(self._prepare)
 
     def run(self, tensors: tuple[Tensor, ...]) -> None:
         for launch in self._prepared(tensors):
@@ -142,19 +146,19 @@ class FusedProgram(GpuProgram):
         graph, gpu = self._graph, self._engine.driver
         named = dict(zip(graph.inputs + graph.outputs, tensors, strict=True))
         listed = launches(plan(self._network, graph.role, named), self._network.dtype, self._engine.tiling)
-        self._provide(listed)
+        self._allocate_buffers(listed)
         # The first kernel never overlaps earlier work, so a kernel can overlap only with kernels of the same plan.
         return [
             gpu.launcher(
                 self._engine.functions[kernel],
                 (grid, threads, shared),
                 self._packed(fields),
-                overlap=index > 0 and not listed[index - 1].runs_alone and gpu.capability >= OVERLAPS,
+                overlap=index > 0 and not listed[index - 1].runs_alone and gpu.capability >= DEPENDENT_LAUNCH,
             )
             for index, (kernel, grid, threads, shared, fields, _) in enumerate(listed)
         ]
 
-    def _provide(self, listed: Iterable[KernelLaunch]) -> None:
+    def _allocate_buffers(self, listed: Iterable[KernelLaunch]) -> None:
         """Replace any buffer that these launches outgrow, and drop the launches and captures that use the old one."""
         engine = self._engine
         fields = [each for launch in listed for field in launch.fields for each in _flat(field)]

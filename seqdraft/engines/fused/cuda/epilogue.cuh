@@ -1,8 +1,10 @@
 // A linear layer's GEMM epilogue: the bias, and then the residual, the activation or the write to the KV cache.
 //
-// A product has a column for each row of weights. In a gated layer, columns 2n and 2n + 1 are output n's gate and
-// value.
+// The GEMM's result has a column for each row of weights. In a gated layer, columns 2n and 2n + 1 are output n's
+// gate and value.
 
+// SPLIT splits a fused QKV projection into the queries and the KV cache. ADD adds the result to the fp32 residual.
+// ACTIVATE applies the activation, and GATE multiplies each activated gate by its value, as in SwiGLU.
 enum EpilogueKind { SPLIT, ADD, ACTIVATE, GATE };
 enum Activation { RELU, GELU, GELU_TANH, SILU };
 
@@ -84,11 +86,11 @@ struct Epilogue {
         } else if (KIND == SPLIT) {
             const int key = first - a.query_width;
             const Int cached = (Int)placement * a.key_width + key;
-            if (key < 0) a.result.store((Int)token * a.query_width + first, narrow_four(y, 1));
-            else if (key < a.key_width) a.keys.store(cached, narrow_four(y, 1));
-            else a.values.store(cached - a.key_width, narrow_four(y, 1));
+            if (key < 0) a.result.store((Int)token * a.query_width + first, scale_to_half(y, 1));
+            else if (key < a.key_width) a.keys.store(cached, scale_to_half(y, 1));
+            else a.values.store(cached - a.key_width, scale_to_half(y, 1));
         } else if (KIND == ACTIVATE) {
-            a.result.store((Int)token * a.columns + first, narrow_four(activate(y, a.activation), a.scale));
+            a.result.store((Int)token * a.columns + first, scale_to_half(activate(y, a.activation), a.scale));
         } else {
             const Floats gates = activate({{y.at[0], y.at[2]}}, a.activation);
             const Halves<2> gated = {{pack(gates.at[0] * a.scale * y.at[1], gates.at[1] * a.scale * y.at[3])}};

@@ -6,7 +6,8 @@
 
 constexpr int SEGMENT_IDS = 8192;  // fixed, so that the order of a sum does not depend on the batch
 
-struct Vocabulary {
+// A token's logits, split into segments of the vocabulary, and the buffers for the segments' summaries.
+struct SegmentedLogits {
     Span<float> logits;      // [tokens, size]
     Span<Rank> candidates;   // [tokens, wanted, segments]: each segment's best ids
     Span<float> log_totals;  // [tokens, 2, segments]: log-sum-exps of each segment
@@ -41,7 +42,7 @@ struct Vocabulary {
         if (thread() == 0) log_totals.store((token() * 2 + which) * segments() + blockIdx.y, log_total);
     }
 
-    // This thread's part of the segments' log-sum-exps, each less `offset`.
+    // This thread's part of the segments' log-sum-exps, each minus `offset`.
     DEVICE LogSumExp merge_log_totals(int which, float offset) const {
         LogSumExp merged;
         NO_UNROLL for (int segment = thread(); segment < segments(); segment += HEAD_THREADS)
@@ -51,14 +52,14 @@ struct Vocabulary {
 };
 
 struct Argmax {
-    Vocabulary vocabulary;
+    SegmentedLogits vocabulary;
     Span<Int> ids;
     Span<bool> not_finite;
 };
 
 PLAIN_KERNEL(HEAD_THREADS) argmax(Argmax a) {
     constexpr Rank NOT_FINITE = ~Rank{0};  // above every other, with the index 0
-    const Vocabulary& v = a.vocabulary;
+    const SegmentedLogits& v = a.vocabulary;
     launch_dependents();
     wait_for_dependencies();
     Rank best = 0;
@@ -92,15 +93,15 @@ enum LogTotalOf { PLAIN_IDS, ALL_IDS };
 // One token's scores after the logits processors. The logits themselves stay as they are.
 //
 // Most ids are plain: neither edited nor allowed timestamps. Each segment ranks its own plain ids. The scores of the
-// few others can depend on the whole vocabulary, so the last block works them out.
+// few other ids can depend on the whole vocabulary, so the last block computes those scores.
 struct Processors {
-    const Vocabulary& v;
+    const SegmentedLogits& v;
     const LogitEditLists& edits;
     int text_start = 0, text_end = NEVER, time_start = 0, time_end = 0, added_start = NEVER;  // the allowed ids
     float log_total = 0;       // subtracted from every logit, to give log-probabilities
     bool on_logprobs = false;  // whether penalties apply to log-probabilities, as in beam search
 
-    DEVICE Processors(const Vocabulary& v, const LogitEditLists& edits) : v(v), edits(edits) {
+    DEVICE Processors(const SegmentedLogits& v, const LogitEditLists& edits) : v(v), edits(edits) {
         if (!edits.timestamps) return;
         const int phase = timestamp(PHASE), first = timestamp(FIRST_TIME), end = timestamp(TIMES_END);
         text_start = phase == CLOSED ? timestamp(TEXT_END) : 0, text_end = phase == OPENING ? 0 : first - 1;
@@ -192,14 +193,14 @@ struct TopTwo {
 };
 
 struct ProcessedArgmax {
-    Vocabulary vocabulary;  // with `wanted` equal to 2
+    SegmentedLogits vocabulary;  // with `wanted` equal to 2
     LogitEditLists edits;
     Span<Int> ids, next_timestamps;
     Span<float> logprobs, margins;  // the best id's log-probability among those allowed, and its lead over the next
 };
 
 PLAIN_KERNEL(HEAD_THREADS) processed_argmax(ProcessedArgmax a) {
-    const Vocabulary& v = a.vocabulary;
+    const SegmentedLogits& v = a.vocabulary;
     launch_dependents();
     wait_for_dependencies();
     Processors processors(v, a.edits);
@@ -234,7 +235,7 @@ PLAIN_KERNEL(HEAD_THREADS) processed_argmax(ProcessedArgmax a) {
 }
 
 struct Scores {
-    Vocabulary vocabulary;
+    SegmentedLogits vocabulary;
     LogitEditLists edits;
     Span<Int> targets, top_k_index;
     Span<bool> beams, tied;
@@ -243,7 +244,7 @@ struct Scores {
 };
 
 PLAIN_KERNEL(HEAD_THREADS) scores(Scores a) {
-    const Vocabulary& v = a.vocabulary;
+    const SegmentedLogits& v = a.vocabulary;
     launch_dependents();
     wait_for_dependencies();
     Processors processors(v, a.edits);

@@ -12,7 +12,7 @@ import numpy as np
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.calls import Buffer, Call, Operand
 from seqdraft.engines.fused.cuda.layout import Fragments, ceil_div
-from seqdraft.engines.fused.cuda.tiling import DECODER_TILES, ENCODER_TILES, MOST_SHARED, Product, Tile, Tiling
+from seqdraft.engines.fused.cuda.tiling import DECODER_TILES, ENCODER_TILES, MOST_SHARED, GemmShape, Tile, Tiling
 
 # These constants must match the .cuh files.
 NORM_WARPS, ATTENTION_WARPS, SEGMENT_KEYS, HEAD_THREADS, SEGMENT_IDS, SPLICE_THREADS = 4, 4, 256, 512, 8192, 128
@@ -21,7 +21,7 @@ RANKING_BYTES = 144 + 8 * (128 + 1024)
 EPILOGUES, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
 
 HEAD_DIMS = (32, 64, 128)
-ARRIVALS = "arrivals"  # the one buffer that must start as zeros. Each kernel leaves its counters at zero
+ARRIVALS = "arrivals"  # the counters of `last_to_arrive`. They must start at zero, and kernels reset them
 FLOAT, COUNTER, RANK = np.dtype(np.float32), np.dtype(np.uint32), np.dtype(np.uint64)
 
 Field = Operand | Fragments | None | int | float  # None is a null span
@@ -34,7 +34,8 @@ class KernelLaunch(NamedTuple):
     threads: int
     shared: int  # bytes
     fields: Struct  # of the kernel's argument struct
-    # The next kernel must not start early, since later kernels read this kernel's output before they wait.
+    # The next kernel gets no programmatic dependent launch, since later kernels read this kernel's output before they
+    # call `wait_for_dependencies`.
     runs_alone: bool = False
 
 
@@ -49,7 +50,7 @@ def launches(plan: Sequence[Call], dtype: np.dtype, tiling: Tiling) -> list[Kern
     """`dtype` is the type of the activations."""
     encoder = any(isinstance(call, calls.EncoderAttention) for call in plan)
     listed: list[KernelLaunch] = []
-    normalised = None  # the norm whose result is in the buffer "input", while linear layers go on sharing that result
+    normalised = None  # the norm whose result is still in the buffer "input", for the next linear layer to reuse
     for call in plan:
         if isinstance(call, calls.Linear):
             made = list(_linear(call, dtype, tiling, encoder=encoder, normalised=normalised is call.input))
@@ -60,7 +61,8 @@ def launches(plan: Sequence[Call], dtype: np.dtype, tiling: Tiling) -> list[Kern
     return listed
 
 
-def past_bytes(tile: int, positions: int) -> int:
+def visible_keys_bytes(tile: int, positions: int) -> int:
+    """The shared memory of self-attention's `VisibleKeys`, for `tile` queries that see up to `positions` keys each."""
     return 64 + 4 * tile * positions
 
 
@@ -128,26 +130,26 @@ def _linear(
     call: calls.Linear, dtype: np.dtype, tiling: Tiling, *, encoder: bool, normalised: bool
 ) -> Iterator[KernelLaunch]:
     """`normalised` says that the call's norm has already been run."""
-    product, x = Product(call.count, call.outputs * (1 + (call.epilogue == "gate")), call.inputs), call.input
+    gemm, x = GemmShape(call.count, call.outputs * (1 + (call.epilogue == "gate")), call.inputs), call.input
     if isinstance(x, calls.Norm):
-        if not encoder and (tile := tiling.normed(product)):
-            yield linear_launch(call, product, tile, x)
+        if not encoder and (tile := tiling.normed(gemm)):
+            yield linear_launch(call, gemm, tile, x)
             return
         norm, x = x, Buffer("input", call.count * call.inputs, dtype)
         if not normalised:
             yield _norm_alone(norm, x)
-    yield linear_launch(call, product, tiling.plain(product, encoder=encoder), x)
+    yield linear_launch(call, gemm, tiling.plain(gemm, encoder=encoder), x)
 
 
-def linear_launch(call: calls.Linear, product: Product, tile: Tile, x: Buffer | calls.Norm) -> KernelLaunch:
+def linear_launch(call: calls.Linear, gemm: GemmShape, tile: Tile, x: Buffer | calls.Norm) -> KernelLaunch:
     fields: Struct = (_norm_fields(x), None) if isinstance(x, calls.Norm) else ((None,) * 5 + (0,) * 7, x)
     fields += Fragments(call.weight, gated=call.epilogue == "gate"), call.bias, call.residual
     fields += (call.result, None) if call.epilogue == "add" else (None, call.result)
-    fields += call.keys, call.values, call.starts, call.count, call.length, call.inputs, product.columns
+    fields += call.keys, call.values, call.starts, call.count, call.length, call.inputs, gemm.columns
     fields += call.residual.size // call.count if call.residual else 1, EPILOGUES.index(call.epilogue)
     fields += ACTIVATIONS.index(call.activation), call.capacity, call.outputs - 2 * call.key_width, call.key_width
-    fields += int(tile.tokens_first(product)), float(call.scale)
-    return KernelLaunch(tile.kernel, tile.grid(product), 32 * tile.warps, tile.shared_bytes(call.inputs), fields)
+    fields += int(tile.tokens_first(gemm)), float(call.scale)
+    return KernelLaunch(tile.kernel, tile.grid(gemm), 32 * tile.warps, tile.shared_bytes(call.inputs), fields)
 
 
 def _attention(call: calls.Attention, tiling: Tiling) -> KernelLaunch:
@@ -161,10 +163,10 @@ def _attention(call: calls.Attention, tiling: Tiling) -> KernelLaunch:
         # once the grid fills the GPU.
         while tile > 1 and (
             not tiling.fills_card(batch * heads * ceil_div(length, tile))
-            or past_bytes(tile, positions) > MOST_SHARED // 2
+            or visible_keys_bytes(tile, positions) > MOST_SHARED // 2
         ):
             tile = ceil_div(tile, 2)
-        shared = max(past_bytes(tile, positions), 4 * ATTENTION_WARPS * tile * state)
+        shared = max(visible_keys_bytes(tile, positions), 4 * ATTENTION_WARPS * tile * state)
     elif isinstance(call, calls.CrossAttention):
         kind, counts, segments = "cross", call.counts, ceil_div(call.capacity, SEGMENT_KEYS)
         shared = 4 * ATTENTION_WARPS * tile * state

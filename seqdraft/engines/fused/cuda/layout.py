@@ -1,4 +1,4 @@
-"""The order in which the kernels hold a weight matrix: that of the tensor cores' fragments (common.cuh)."""
+"""The layout of a weight matrix on the device, which follows the tensor cores' fragments (common.cuh)."""
 
 from collections.abc import Iterator
 from functools import lru_cache

@@ -13,8 +13,9 @@ struct Embed {
     float scale;
 };
 
-// A warp writes a token's row of the attention mask, by walking back through the token's ancestors. It takes 32 places
-// at a time, and passes over a run of places that follow one another in one move. -> the token's position
+// A warp writes a token's row of the attention mask, by walking back through the token's ancestors. The warp takes 32
+// cache places at a time, and handles in one iteration each run of places whose parents are the places just before
+// them. -> the token's position
 DEVICE int write_mask(const Embed& a, int token) {
     const int row = token / a.length;
     int next = smaller((int)a.starts.load(row) + token % a.length, a.keys - 1), visited = 0;
@@ -60,7 +61,7 @@ PLAIN_KERNEL(32 * NORM_WARPS) embed(Embed a) {
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             UNROLL for (int j = 0; j < 4; j++) {
                 const unsigned pair = id % 2 ? two_rows[i].pair[j / 2 * 2 + 1] : two_rows[i].pair[j / 2 * 2];
-                sums[i].at[j] += widen(pair >> 16 * (j % 2)) * a.scale;
+                sums[i].at[j] += to_float(pair >> 16 * (j % 2)) * a.scale;
             }
             if (first + 128 * i < a.width) a.residual.store((Int)token * a.width + first + 128 * i, sums[i]);
         }
@@ -72,7 +73,8 @@ PLAIN_KERNEL(32 * NORM_WARPS) embed(Embed a) {
 struct Norm {
     Span<float> input, weight, bias;
     Span<float> fp32_output;  // where the result also goes in fp32, before `scale`
-    Span<Int> row_indices;  // [batch, listed]: the rows of the input to read, counted from `pitch` times the batch row
+    // [batch, listed], optional: the input's rows to gather. The indices of batch row b count from b * `pitch`.
+    Span<Int> row_indices;
     int width, subtract_mean, length, listed, pitch;
     float epsilon, scale;
 };
@@ -95,7 +97,7 @@ DEVICE Span<float> stage_parameters(const Norm& n, int first_byte, int threads) 
     return parameters;
 }
 
-// `result` is the token's own row, if a result in half precision is wanted.
+// `result` is the token's own row, if a result in half precision is wanted. `keep` asks for `fp32_output` too.
 DEVICE void normalise(const Norm& n, Span<float> parameters, int token, bool keep, Span<half> result) {
     constexpr int HELD = 8;  // the first 1,024 channels stay in registers through all three passes
     const Int row = row_to_read(n, token) * n.width;
@@ -128,7 +130,7 @@ DEVICE void normalise(const Norm& n, Span<float> parameters, int token, bool kee
                 x.at[j] = fmaf((x.at[j] - mean) * inverse_deviation, weight.at[j], bias.at[j]);
         }
         if (keep && n.fp32_output) n.fp32_output.store((Int)token * n.width + channel, x);
-        if (result) result.store(channel, narrow_four(x, n.scale));
+        if (result) result.store(channel, scale_to_half(x, n.scale));
     });
 }
 

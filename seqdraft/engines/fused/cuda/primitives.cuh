@@ -27,10 +27,10 @@ template <class T> DEVICE Span<T> shared(int first_byte, int size) {
 
 #ifdef BF16
 #define HALF "bf16"
-DEVICE float widen(half value) { return __uint_as_float((unsigned)value << 16); }
+DEVICE float to_float(half value) { return __uint_as_float((unsigned)value << 16); }
 #else
 #define HALF "f16"
-DEVICE float widen(half value) {
+DEVICE float to_float(half value) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
     return wide;
@@ -101,8 +101,8 @@ template <int PENDING> DEVICE void wait_for_copies() {
 }
 
 // Programmatic dependent launch. From compute capability 9.0, a kernel starts while earlier kernels still run,
-// and reads its weights meanwhile. Until it has waited it may write no global memory, and read none that its plan
-// writes. Every block must wait.
+// and reads its weights meanwhile. Before `wait_for_dependencies`, a kernel must not write global memory, nor read
+// any that another kernel of the same plan writes. Every block must call `wait_for_dependencies`.
 #if __CUDA_ARCH__ >= 900
 DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 DEVICE void wait_for_dependencies() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

@@ -21,7 +21,7 @@ DEVICE float score_of(Rank rank) {
 constexpr int COUNTER_BYTE = 128, BEST_BYTE = 144, GATHERED_BYTE = BEST_BYTE + 8 * MOST_RANKED;
 constexpr int RANKING_BYTES = GATHERED_BYTE + 8 * GATHERED;
 
-// Give each lane of every warp the `value` of one of the block's warps.
+// The second stage of a block-wide reduction: in every warp, lane n gets the `value` of warp n % 16.
 template <class T> DEVICE T from_each_warp(T value) {
     const auto by_warp = shared<T>(0, HEAD_THREADS / 32);
     __syncthreads();
@@ -67,7 +67,8 @@ struct LogSumExp {
 // The top `wanted` of the ranks that `each(visit)` visits, sorted. The ranks must be distinct. Missing entries are 0.
 //
 // The k-th best of any subset is a lower bound on the top k. The threads' own maxima give a high first threshold. The
-// ranks that reach the threshold are gathered and sorted. If they overflow the buffer, its contents give a higher one.
+// ranks that reach the threshold are gathered and sorted. If they overflow the buffer, the ranks in the buffer give a
+// higher threshold for another round.
 template <class Each> DEVICE Span<Rank> best_ranks(int wanted, Each each) {
     const auto counter = shared<int>(COUNTER_BYTE, 1);
     const auto best = shared<Rank>(BEST_BYTE, MOST_RANKED), gathered = shared<Rank>(GATHERED_BYTE, GATHERED);

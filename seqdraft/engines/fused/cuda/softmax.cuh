@@ -6,22 +6,21 @@ constexpr int ATTENTION_WARPS = 4, ATTENTION_THREADS = 32 * ATTENTION_WARPS;
 struct Attention {
     Span<half> queries, result;  // [batch, length, heads * DIM]
     Span<half> keys, values;     // [batch, capacity, heads * DIM]
-    Span<float> bias;            // [heads, 2 * reach + 1], by the key's position less the query's
+    Span<float> bias;            // [heads, 2 * reach + 1], by the key's position minus the query's
     Span<Int> counts;            // [batch]: how many keys each row has
     Span<int> attention_mask;    // [batch, length, places]: 0 for a masked key, or else 1 + `ahead` + its distance
     Span<float> partials;        // each segment's result, where a source has several
-    Span<unsigned> arrivals;
+    Span<unsigned> arrivals;     // the counters of `last_to_arrive`
     int length, capacity, heads, reach;
     int tile;                      // the queries that a block takes
-    // Self-attention only: the mask's width, the offset in its values, and the most keys that one query attends
-    // to.
+    // Self-attention only: the mask's width, the offset in its values, and the most keys that a query sees.
     int places, ahead, positions;
     float scale;                   // of the dot products, times LOG2_E
 };
 
-DEVICE float position_bias(const Attention& a, int head, int key_less_query) {
+DEVICE float position_bias(const Attention& a, int head, int relative_position) {
     if (!a.bias) return 0;
-    const int clamped = larger(-a.reach, smaller(key_less_query, a.reach));
+    const int clamped = larger(-a.reach, smaller(relative_position, a.reach));
     return LOG2_E * a.bias.load(head * (2 * a.reach + 1) + a.reach + clamped);
 }
 
@@ -183,5 +182,6 @@ template <int DIM, class Visit> DEVICE void each_four_channels(int count, Visit 
 template <int DIM>
 DEVICE void write_result(const Attention& a, int row, int head, int query, int channel, PartialSoftmax merged) {
     const Int start = (((Int)row * a.length + query) * a.heads + head) * DIM;
-    a.result.store(start + channel, narrow_four(merged.output, merged.total == 0 ? 0.f : __fdividef(1, merged.total)));
+    const float inverse_total = merged.total == 0 ? 0.f : __fdividef(1, merged.total);
+    a.result.store(start + channel, scale_to_half(merged.output, inverse_total));
 }

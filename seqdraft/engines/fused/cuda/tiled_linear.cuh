@@ -1,6 +1,6 @@
 // Linear layers for many tokens: a GEMM whose operands come through a multi-stage pipeline in shared memory.
 //
-// A block makes COLUMNS columns for TOKENS tokens, and its warps split that tile two ways by tokens. A stage holds
+// A block makes COLUMNS columns for TOKENS tokens, and each warp takes half of the tokens. A stage holds
 // TILE_INPUTS inputs of both operands. With SLICED, the inputs are summed in the slices that `linear` gives its warps,
 // which takes a second set of accumulators. An encoder never runs on `linear`, so its inputs are summed in one run.
 
@@ -11,7 +11,8 @@ KERNEL(32 * WARPS, WARPS > 4 ? 1 : 2) tiled_linear(Linear a) {
     constexpr int TILE_HALVES = TILE_ROWS * TILE_INPUTS, WEIGHT_HALVES = COLUMNS * TILE_INPUTS;
     constexpr int STAGE_HALVES = WEIGHT_HALVES + TOKENS * TILE_INPUTS, COPY_HALVES = THREADS * 8;
     constexpr int WEIGHT_COPIES = WEIGHT_HALVES / COPY_HALVES, COPIES = STAGE_HALVES / COPY_HALVES;  // of each thread
-    // A large tile spreads its copies over the round. A small tile has too few copies for that to pay.
+    // A round is one iteration of the main loop. A large tile copies the weights early in a round and the tokens late,
+    // to spread the copies out. A small tile has too few copies to gain from that.
     constexpr int WEIGHTS_STEP = ROW_TILES * TOKEN_TILES < 16 ? STEPS - 1 : 1;
     const int first_token = (a.tokens_first ? blockIdx.x : blockIdx.y) * TOKENS;
     const int first_column = (a.tokens_first ? blockIdx.y : blockIdx.x) * COLUMNS;

@@ -11,10 +11,10 @@ FUSED_NORM_TOKENS, FUSED_NORM_BLOCKS = 16, 512
 TILED_TOKENS = 64  # from this many tokens, a decoder's GEMMs run on `tiled_linear`
 
 
-class Product(NamedTuple):
-    tokens: int
-    columns: int
-    inputs: int
+class GemmShape(NamedTuple):
+    tokens: int  # M
+    columns: int  # N
+    inputs: int  # K
 
 
 class Tile(NamedTuple):
@@ -23,9 +23,9 @@ class Tile(NamedTuple):
     columns: int
     tokens: int
     warps: int = SLICES
-    stages: int = 0
-    sliced: bool = True
-    normed: bool = False
+    stages: int = 0  # of the pipeline in shared memory
+    sliced: bool = True  # the sums follow the split-K order of `linear`
+    normed: bool = False  # the preceding norm is fused into the GEMM
 
     @property
     def kernel(self) -> str:
@@ -33,16 +33,16 @@ class Tile(NamedTuple):
             return f"tiled_linear<{self.columns},{self.tokens},{self.warps},{self.stages},{str(self.sliced).lower()}>"
         return f"linear<{self.columns},{self.tokens},{str(self.normed).lower()}>"
 
-    def blocks(self, product: Product) -> int:
-        return ceil_div(product.tokens, self.tokens) * ceil_div(product.columns, self.columns)
+    def blocks(self, gemm: GemmShape) -> int:
+        return ceil_div(gemm.tokens, self.tokens) * ceil_div(gemm.columns, self.columns)
 
-    def tokens_first(self, product: Product) -> bool:
+    def tokens_first(self, gemm: GemmShape) -> bool:
         """Blocks that run together should share the larger operand, so that only the smaller must stay in L2."""
-        return not self.stages or product.tokens <= product.columns
+        return not self.stages or gemm.tokens <= gemm.columns
 
-    def grid(self, product: Product) -> tuple[int, int]:
-        tokens, columns = ceil_div(product.tokens, self.tokens), ceil_div(product.columns, self.columns)
-        return (tokens, columns) if self.tokens_first(product) else (columns, tokens)
+    def grid(self, gemm: GemmShape) -> tuple[int, int]:
+        tokens, columns = ceil_div(gemm.tokens, self.tokens), ceil_div(gemm.columns, self.columns)
+        return (tokens, columns) if self.tokens_first(gemm) else (columns, tokens)
 
     def shared_bytes(self, inputs: int) -> int:
         sums = 4 * self.tokens * (self.columns + 4)
@@ -70,24 +70,22 @@ class Tiling(NamedTuple):
     def fills_card(self, blocks: int) -> bool:
         return blocks >= 0.9 * self.multiprocessors
 
-    def normed(self, product: Product) -> Tile | None:
+    def normed(self, gemm: GemmShape) -> Tile | None:
         """A decoder's tile that fuses the preceding norm into the GEMM, or None if fusing is slower or impossible."""
-        tile = self.forced or self._largest_that_fills(NORMED_TILES, product)
-        pays = product.tokens <= FUSED_NORM_TOKENS and tile.blocks(product) <= FUSED_NORM_BLOCKS
-        return (
-            tile if tile.normed and (pays or self.forced) and tile.shared_bytes(product.inputs) <= MOST_SHARED else None
-        )
+        tile = self.forced or self._largest_that_fills(NORMED_TILES, gemm)
+        pays = gemm.tokens <= FUSED_NORM_TOKENS and tile.blocks(gemm) <= FUSED_NORM_BLOCKS
+        return tile if tile.normed and (pays or self.forced) and tile.shared_bytes(gemm.inputs) <= MOST_SHARED else None
 
-    def plain(self, product: Product, *, encoder: bool) -> Tile:
+    def plain(self, gemm: GemmShape, *, encoder: bool) -> Tile:
         if self.forced and not self.forced.normed:
             return self.forced
-        if product.tokens < TILED_TOKENS:
-            return ENCODER_TILES[-1] if encoder else self._largest_that_fills(FEW_TOKEN_TILES, product)
-        return self._largest_that_fills(ENCODER_TILES[:-1] if encoder else MANY_TOKEN_TILES, product)
+        if gemm.tokens < TILED_TOKENS:
+            return ENCODER_TILES[-1] if encoder else self._largest_that_fills(FEW_TOKEN_TILES, gemm)
+        return self._largest_that_fills(ENCODER_TILES[:-1] if encoder else MANY_TOKEN_TILES, gemm)
 
-    def _largest_that_fills(self, tiles: tuple[Tile, ...], product: Product) -> Tile:
+    def _largest_that_fills(self, tiles: tuple[Tile, ...], gemm: GemmShape) -> Tile:
         """The first tile that is over half full, and that gives nearly every multiprocessor a block."""
         for tile in tiles:
-            if (tile.tokens == 8 or 2 * product.tokens > tile.tokens) and self.fills_card(tile.blocks(product)):
+            if (tile.tokens == 8 or 2 * gemm.tokens > tile.tokens) and self.fills_card(tile.blocks(gemm)):
                 return tile
         return tiles[-1]

@@ -58,7 +58,7 @@ def judge(
         with closing(Gpu(index, "cuda")):  # held, so that the engines share one context
             return _judge(bundle, index, clock, announce, crashes)
     except SeqdraftError as error:
-        return ProbeVerdict(f"their probe could not open the GPU: {error}", lasting=False)
+        return ProbeVerdict(f"their probe could not open the GPU: {error}", cacheable=False)
 
 
 def _judge(
@@ -70,11 +70,13 @@ def _judge(
             announce(reference)
             with closing(CudaEngine(bundle, index, reference)) as engine:
                 if not invariance.copies_are_right(engine):
-                    return ProbeVerdict("copies within the GPU's memory give wrong bytes", unusable=True, lasting=False)
+                    return ProbeVerdict(
+                        "copies within the GPU's memory give wrong bytes", unusable=True, cacheable=False
+                    )
                 expected = list(_reference_results(engine, bundle))
                 theirs = call_seconds(engine, bundle, TIMED_BATCHES, clock) if reference == REFERENCES[0] else {}
         except OutOfMemory as error:
-            return ProbeVerdict(f"they could not be checked against the graphs: {error}", lasting=False)
+            return ProbeVerdict(f"they could not be checked against the graphs: {error}", cacheable=False)
         except SeqdraftError as error:
             failed.append(f"they could not be checked against the graphs: {error}")
             continue
@@ -95,8 +97,8 @@ def _judge(
                     return ProbeVerdict(None, f"avoid the device cuda-onnx, since {cause}")
                 return speed_verdict(call_seconds(fused, bundle, list(theirs), clock), theirs)
         except SeqdraftError as error:
-            return ProbeVerdict(f"they failed: {error}", lasting=not isinstance(error, OutOfMemory))
-    return ProbeVerdict(disagreed[0], lasting=not failed) if disagreed else ProbeVerdict(failed[0], lasting=False)
+            return ProbeVerdict(f"they failed: {error}", cacheable=not isinstance(error, OutOfMemory))
+    return ProbeVerdict(disagreed[0], cacheable=not failed) if disagreed else ProbeVerdict(failed[0], cacheable=False)
 
 
 def speed_verdict(ours: dict[int, float], theirs: dict[int, float]) -> ProbeVerdict:
@@ -109,14 +111,14 @@ def speed_verdict(ours: dict[int, float], theirs: dict[int, float]) -> ProbeVerd
     if not slower:
         return ProbeVerdict(None)
     if len(slower) == len(ours):  # another program may be using the card
-        return ProbeVerdict(f"they are slower: a call takes {figures}", lasting=False)
+        return ProbeVerdict(f"they are slower: a call takes {figures}", cacheable=False)
     return ProbeVerdict(
         None, f"the device cuda-onnx is faster at batch {slower[0]}: on the kernels a call takes {figures}"
     )
 
 
 def _reference_results(engine: CudaEngine, bundle: Bundle) -> Iterator[tuple[Case, Arrays]]:
-    """Each case, and what the engine's graph gives for it, in the layout of the graph that the kernels stand in for."""
+    """Each case with the outputs of the reference engine's graph, in the layout that the kernels use."""
     networks = {}
     equivalents = {(graph.path.parent, graph.role): graph for graph in runnable_graphs(bundle, engine.targets)}
     for trial in TRIALS:

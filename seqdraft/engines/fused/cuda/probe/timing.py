@@ -1,4 +1,4 @@
-"""How long an engine takes over the encoder, a step, and so a whole call."""
+"""Timing an engine's encoder and decoder step, to estimate the time of a whole call."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ UNTIMED_RUNS, TIMED_RUNS = 2, 5  # the second run of a shape is captured
 
 
 def call_seconds(engine: GpuEngine, bundle: Bundle, batches: Sequence[int], clock: Clock) -> dict[int, float]:
-    """A call's seconds for each batch size that fits in memory, without an encoder that the kernels never run."""
+    """A call's seconds at each batch size that fits in memory. The encoder counts only if the kernels can run it."""
     seconds = {}
     for batch in batches:
         trial = Trial("a timed call", batch, SOURCE_TOKENS, 1, past=OUTPUT_TOKENS // 2)

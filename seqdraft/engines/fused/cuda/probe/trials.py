@@ -62,8 +62,8 @@ def make_case(
     ahead = network.drafter.block if network.drafter else 0
     mask = np.zeros((batch, block, keys), np.int32)
     parents = np.tile(np.arange(-1, keys - 1), (batch, 1))
-    for row, its_parents, start in zip(mask, parents, starts, strict=True):
-        its_parents[start + 1 : start + block] = start + np.maximum(0, nodes[1:] - 2)
+    for row, row_parents, start in zip(mask, parents, starts, strict=True):
+        row_parents[start + 1 : start + block] = start + np.maximum(0, nodes[1:] - 2)
         row[:, :start] = start + depths[:, None] - np.arange(start) + 1 + ahead
         row[:, start : start + block] = sees * (depths[:, None] - depths + 1 + ahead)
 
