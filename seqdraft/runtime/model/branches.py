@@ -1,6 +1,7 @@
 """Beams as one tree in one row's KV cache, kept apart by the attention mask. Forking a beam copies nothing."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ class BranchBlock(Block):
         return [node.position for node in self.nodes]
 
     def outputs(self) -> Iterator[tuple[int, Ids]]:
-        return ((index, node.output) for index, node in enumerate(self.nodes) if node.output is not None)
+        return iter([(index, node.output) for index, node in enumerate(self.nodes) if node.output is not None])
 
     def target(self, node: int, known: int) -> int:
         return self.row.processors.forced.get(self.nodes[node].position, 0)
@@ -117,12 +118,7 @@ class Branches:
                 missing.append(parent)
             for each in missing[::-1][: start + most - len(self._nodes)]:
                 self._add(each)
-        if any(has_placeholders(draft) for _, draft in drafts):
-            drafted = [node for root, draft in drafts for node in _detached_nodes(root, draft)]
-        else:
-            drafted = [node for root, draft in drafts for node in _attached_nodes(root, draft) if node.scores is None]
-            drafted.sort(key=lambda node: node.position)
-        for node in drafted:
+        for node in _drafted_nodes(drafts) if drafts else ():
             if len(self._nodes) < start + most and node.place < 0 and node.parent and node.parent.place >= 0:
                 self._add(node)
         self.row.slot.keep(len(self._nodes))
@@ -174,6 +170,14 @@ class Branches:
         self._ancestry[0, place] = node.position
         self._ancestry[1, place] = node.parent.place if node.parent else -1
         self._nodes.append(node)
+
+
+def _drafted_nodes(drafts: Sequence[tuple[Node, Draft]]) -> list[Node]:
+    """The drafts' nodes that need scores, with each parent before its children."""
+    if any(has_placeholders(draft) for _, draft in drafts):
+        return [node for root, draft in drafts for node in _detached_nodes(root, draft)]
+    nodes = [node for root, draft in drafts for node in _attached_nodes(root, draft) if node.scores is None]
+    return sorted(nodes, key=attrgetter("position"))
 
 
 def _attached_nodes(root: Node, draft: Draft) -> list[Node]:

@@ -127,9 +127,9 @@ class UncheckedOutput(ModelOutput):
 
     def candidates(self, count: int, *, renormalize: bool) -> Sequence[Candidates | None]:
         candidates = list(super().candidates(count, renormalize=renormalize))
-        edits_after = self.block.row.processors.edits_after
+        edits_after, known = self.block.row.processors.edits_after, self._known_nodes
         for node, output in () if self.all_valid else self.block.outputs():
-            if node >= self._known_nodes and (edits := edits_after(output)):
+            if node >= known and (edits := edits_after(output)):
                 candidates[node] = self._edited_candidates(node, count, edits)
         return candidates
 
