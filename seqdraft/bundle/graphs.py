@@ -1,4 +1,4 @@
-"""What the graphs and the runtime agree on: roles, tensors' names and sizes. docs/bundle.md lists them."""
+"""What the graphs and the runtime agree on: roles, tensors' names and sizes. signatures.py lists the tensors."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

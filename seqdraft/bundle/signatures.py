@@ -67,7 +67,7 @@ def signature(manifest: Manifest, role: str, target: Target, *, kernels: bool = 
 
 
 def drafter_tensors(manifest: Manifest, config: DrafterConfig) -> Types:
-    """The tensors of a trained drafter's `draft` role on a CPU. `nodes` counts the verifier's states."""
+    """The tensors of a trained drafter's `source` and `draft` roles on a CPU. `nodes` counts the verifier's states."""
     model, kind = manifest.architecture, config.kind
     tensors = _each(TOKENS if config.attention_layers else ("batch", 1), tokens=INT, positions=INT)
     tensors |= _each(("batch",), source_lengths=INT, starts=INT, first_state_node=INT, state_places=INT)
@@ -75,11 +75,32 @@ def drafter_tensors(manifest: Manifest, config: DrafterConfig) -> Types:
     tensors |= _each(("batch", "predictions"), logits_indices=INT) | _each(
         ("batch", "predictions", ALTERNATIVES), ids=INT, confidence=FLOAT
     )
+    tensors |= _each(("batch", "source"), source=INT) | _each(("batch", 1, "source", memory_width(model)), memory=FLOAT)
     tensors[f"{kind}.pointer"] = TensorType(FLOAT, ("batch", 1, "source", config.width))
     tensors[f"{kind}.source"] = TensorType(INT, ("batch", 1, "source", 1))
     own = msgspec.structs.replace(manifest, architecture=config.architecture(model))
     caches = _caches(own, "self", "portable") | _caches(own, "cross", "portable")
     return tensors | {f"{kind}.{name}": cache for name, cache in caches.items()}
+
+
+def chain_graph(graph: Graph) -> Graph:
+    """An autoregressive drafter's graph as our CPU kernels repeat it, to draft a whole greedy chain in one run.
+
+    The rows' `tokens` are packed end to end, and take `counts` and `parents` as a decoder's do. Each later pass reads
+    the previous pass's likeliest token. A row ends after its entry in `limits`, or at one of the `end_tokens`. The run
+    ends once the mean probability of the rows' chains, with 0 for an ended row, is at most `min_probability`.
+    `chain_length` counts the passes, whose `ids` and `confidence` lie in `chain_ids` and `chain_confidence`.
+    """
+    kinds = dict(zip(graph.inputs + graph.outputs, graph.types, strict=True))
+    added = _each(("batch", "keys"), parents=INT32) | _each(("batch",), counts=INT32, limits=INT)
+    added |= _each(("end_tokens",), end_tokens=INT) | _each((1,), min_probability=FLOAT)
+    made = _each(("batch", "chain_steps", ALTERNATIVES), chain_ids=INT, chain_confidence=FLOAT)
+    made |= _each((1,), chain_length=INT)
+    kinds |= {name: str(kind) for name, kind in (added | made).items()}
+    inputs = (*[name for name in graph.inputs if name not in ("positions", "attention_mask")], *added)
+    outputs = (*graph.outputs, *made)
+    types = tuple(kinds[name] for name in inputs + outputs)
+    return graph._replace(role="chain", inputs=inputs, outputs=outputs, types=types)
 
 
 def _decoder(manifest: Manifest, role: str, target: Target, kernels: bool) -> Signature:

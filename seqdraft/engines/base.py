@@ -144,6 +144,10 @@ class Engine(ABC):
         """The graph with this engine's inputs and outputs, which differ between our kernels and ONNX Runtime."""
         return graph
 
+    def chain_graph(self, graph: Graph) -> Graph | None:
+        """An autoregressive drafter's graph in the form that drafts a whole chain in one run, if the engine has one."""
+        return None
+
     def graphs(self, bundle: Bundle) -> Graphs:
         """The graphs of the model that the engine was opened on."""
         return Graphs(bundle.path, bundle.manifest.graphs, self.targets, self.interface)

@@ -208,7 +208,7 @@ def test_a_bundle_with_the_smallest_block(full, generator, tmp_path):
 def test_a_wide_ar_drafter_has_an_8_bit_copy_that_drafts_alike(tmp_path):
     path = export_bundle(tiny.save(tmp_path / "model", "t5", d_model=128), tmp_path / "bundle", max_output=48)
     drafters.train(path, "ar")
-    with watched(path) as generator:
+    with watched(path, lambda bundle: WatchedEngine(bundle, sets=())) as generator:  # only ONNX Runtime reads the copy
         ran = record_runs(generator)
         together = generator.generate(TEXTS, drafter="ar", block_size=4, batch_size=len(TEXTS), **LIMIT)
         assert "draft" in dict(ran)

@@ -69,6 +69,20 @@ class Embed(Call):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EmbedPositions(Call):
+    """The position embeddings of a drafter's view of the source. The drafter also keeps the source's tokens."""
+
+    WRITES = ("result", "tokens_copy")
+
+    tokens: Tensor  # [batch, length]
+    tokens_copy: Tensor
+    position_table: Weight
+    last_position: int
+    width: int
+    result: Buffer
+
+
+@dataclass(frozen=True, kw_only=True)
 class Convolve(Call):
     """GELU of a linear layer over three frames, plus any positions: one layer of Whisper's convolutional stem."""
 

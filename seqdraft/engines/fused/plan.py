@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from seqdraft.bundle.drafters import POSITIONS
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.calls import Buffer, Call, Norm, Operand, Weight
@@ -26,9 +27,10 @@ def plan(network: NetworkSpec, role: str, tensors: Tensors) -> list[Call]:
 def has_plan(network: NetworkSpec, role: str) -> bool:
     """Whether the GPU's kernels run this role.
 
-    An audio encoder always has one large shape, which suits the GEMMs of its ONNX graph.
+    An audio encoder always has one large shape, which suits the GEMMs of its ONNX graph. Only the CPU's kernels have
+    the calls for a drafter's `source` and `chain`.
     """
-    return role in ROLES and not (role == "encoder" and network.architecture.audio)
+    return role in ROLES and role not in ("source", "chain") and not (role == "encoder" and network.architecture.audio)
 
 
 def unsupported_feature(network: NetworkSpec) -> str | None:
@@ -61,22 +63,27 @@ def _overlap(first: Operand, second: Operand) -> bool:
 
 
 def _encoder(network: NetworkSpec, tensors: Tensors) -> list[Call]:
-    layers, decoder = PlanBuilder(network, "encoder", tensors["source"]), network.architecture.decoder
+    layers = PlanBuilder(network, "encoder", tensors["source"])
     if network.architecture.audio:
         layers.convolutional_stem(tensors["features"])
     for layer in range(layers.stack.layers):
         layers.encoder_attention(layer, tensors.get("source_lengths"))
         layers.feed_forward(layer)
-    memory = layers.last_norm(fp32_output=tensors["memory"])
+    _project_memory(layers, layers.last_norm(fp32_output=tensors["memory"]), tensors)
+    return layers.calls
+
+
+def _project_memory(layers: PlanBuilder, memory: Norm, tensors: Tensors, prefix: str = "") -> None:
+    """Write every decoder layer's cross-attention keys and values."""
+    decoder = layers.architecture.decoder
     for layer in range(decoder.layers):
-        keys, values = _cache(tensors, f"cross.{layer}")
+        keys, values = _cache(tensors, f"{prefix}cross.{layer}")
         places = {
             "capacity": layers.length,
             "key_width": decoder.heads * decoder.head_dim,
             "head_dim": decoder.head_dim,
         }
         layers.linear(memory, f"decoder.{layer}.cross.kv", "split", keys=keys, values=values, **places)
-    return layers.calls
 
 
 def _verify(network: NetworkSpec, tensors: Tensors) -> list[Call]:
@@ -143,13 +150,16 @@ def _rescoring(network: NetworkSpec, tensors: Tensors) -> dict[str, Any]:
 
 def _to_hidden(network: NetworkSpec, tensors: Tensors) -> tuple[PlanBuilder, Norm]:
     """The decoder's calls, and its final norm, which stores `hidden` unscaled and scales only the LM head's input."""
-    tokens, keys = tensors["tokens"], tensors["parents"].shape[1]
-    mask = calls.AttentionMask(Buffer("attention_mask", math.prod(tokens.shape) * keys, INT32), keys)
-    layers = PlanBuilder(
-        network, "decoder", tokens, ancestry=calls.Ancestry(tensors["starts"], tensors["parents"], mask)
-    )
+    mask = _derived_mask(tensors)
+    ancestry = calls.Ancestry(tensors["starts"], tensors["parents"], mask)
+    layers = PlanBuilder(network, "decoder", tensors["tokens"], ancestry=ancestry)
     _decode(layers, tensors, mask)
     return layers, layers.last_norm(fp32_output=tensors["hidden"], scale=network.architecture.output_scale)
+
+
+def _derived_mask(tensors: Tensors) -> calls.AttentionMask:
+    keys = tensors["parents"].shape[1]
+    return calls.AttentionMask(Buffer("attention_mask", math.prod(tensors["tokens"].shape) * keys, INT32), keys)
 
 
 def _to_logits(network: NetworkSpec, tensors: Tensors, head: str) -> list[Call]:
@@ -173,6 +183,30 @@ def _cache(tensors: Tensors, name: str) -> tuple[Tensor, Tensor]:
     return tensors[f"{name}.key"], tensors[f"{name}.value"]
 
 
+def _drafter_source(network: NetworkSpec, tensors: Tensors) -> list[Call]:
+    """A trained drafter's view of the verifier's encoder output, as export/graphs/drafters.py defines it."""
+    config, source, memory = network.drafter, tensors["source"], tensors["memory"]
+    assert config is not None
+    layers = PlanBuilder(network, "decoder", source)
+    layers.calls[:] = [
+        calls.EmbedPositions(
+            tokens=source,
+            tokens_copy=tensors[f"{config.kind}.source"],
+            position_table=Weight("memory.positions", FLOAT),
+            last_position=POSITIONS - 1,
+            width=config.width,
+            result=layers.hidden,
+        )
+    ]
+    encoded = Norm(input=memory, count=layers.count, width=memory.shape[-1])
+    layers.linear(encoded, "memory", "add", result=layers.hidden, residual=layers.hidden)
+    if config.attention_layers:
+        _project_memory(layers, layers.norm("memory.norm"), tensors, f"{config.kind}.")
+    if config.copies:
+        layers.linear(layers.norm("memory.norm"), "pointer", "add", result=tensors[f"{config.kind}.pointer"])
+    return layers.calls
+
+
 def _draft(network: NetworkSpec, tensors: Tensors) -> list[Call]:
     """A trained drafter, as export/graphs/drafters.py defines it."""
     config, states = network.drafter, tensors["states"]
@@ -183,8 +217,9 @@ def _draft(network: NetworkSpec, tensors: Tensors) -> list[Call]:
     state = Norm(input=states, count=layers.count, width=states.shape[1], row_indices=tensors["state_places"])
     if config.attention_layers:
         layers.linear(state, "state", "add", result=layers.hidden, residual=layers.hidden, starts=first_state_node)
-        # A masked drafter's tokens also attend to later ones, so the host gives every drafter its mask.
-        mask = calls.AttentionMask(tensors["attention_mask"], tensors["attention_mask"].shape[2])
+        # A masked drafter's tokens also attend to later ones, so the host gives the mask, except for a whole chain.
+        given = tensors.get("attention_mask")
+        mask = calls.AttentionMask(given, given.shape[2]) if given else _derived_mask(tensors)
         _decode(layers, tensors, mask, f"{config.kind}.")
         outputs, pitch = layers.hidden, layers.length
     else:
@@ -223,6 +258,8 @@ ROLES: dict[str, Callable[[NetworkSpec, Tensors], list[Call]]] = {
     "twin": _twin,
     "shortlist": _shortlist,
     "draft": _draft,
+    "chain": _draft,
+    "source": _drafter_source,
     "processed_argmax": lambda _, tensors: [calls.ProcessedArgmax(**tensors)],
     "choice": lambda _, tensors: [calls.ProcessedArgmax(**tensors)],
     "scores": lambda _, tensors: [calls.ProcessedTopK(**tensors)],

@@ -1,21 +1,24 @@
 """`ar`: a tiny EAGLE-like decoder. The first step reads the output so far, and each later step extends a draft tree.
 
-The tree's shape is static, so several steps can share a launch with no return to the host.
+The tree's shape is static, so several steps can share a launch with no return to the host. On our CPU kernels, a chain
+is a single run, which stops early by itself.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property, partial
+from operator import add
 
 import numpy as np
 
-from seqdraft.bundle.graphs import ALTERNATIVES
+from seqdraft.bundle.graphs import ALTERNATIVES, Graph
+from seqdraft.engines.base import Operation, Run
 from seqdraft.runtime.drafters.distilled import CachingDrafter
 from seqdraft.runtime.drafters.trained import Feed
 from seqdraft.runtime.drafters.trees import TYPICAL_ACCEPTANCE, TreeShape
-from seqdraft.runtime.model.block import causal_mask, tree_layout, write_tree_mask
+from seqdraft.runtime.model.block import causal_mask, chain_parents, tree_layout, write_tree_mask
 from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.model.drafts import DeferredDraft
-from seqdraft.runtime.model.launch import Arrays
+from seqdraft.runtime.model.launch import Arrays, Binding, LaunchPart, Tensors, specs_of
 from seqdraft.runtime.row import RowState
 
 BROAD = 4  # the nodes that each step extends, where verifying nodes is nearly free
@@ -39,6 +42,15 @@ class ArShape(TreeShape):
 
 
 class ArDrafter(CachingDrafter):
+    @cached_property
+    def _chain_graph(self) -> Graph | None:
+        return self.batch.engine.chain_graph(self.graph)
+
+    def load(self) -> None:
+        super().load()
+        if self._chain_graph:
+            self.batch.engine.load(self._chain_graph)
+
     def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> ArShape:
         width = min(BROAD, self.batch.max_block) if broad else 1
         return _shape(max(1, min(depth, self.batch.max_block // width + 1, self.reach if broad else depth)), width)
@@ -62,6 +74,50 @@ class ArDrafter(CachingDrafter):
         for row in rows:
             tokens = tuple([drafted[row.slot.index][node] for node in in_line])
             row.slot.drafter_wrote(self.config.kind, row.output, tokens)
+
+    def _run_ahead(
+        self, rows: Sequence[RowState], rooms: Sequence[int], shape: TreeShape
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        assert isinstance(shape, ArShape)
+        if shape.width > 1 or not (graph := self._chain_graph):
+            return super()._run_ahead(rows, rooms, shape)
+        batch = self.batch
+        starts, unread = self.unread(rows, batch.max_block + 1)
+        counts, limits = [len(tokens) for tokens in unread], [0] * batch.size
+        for row, room in zip(rows, rooms, strict=True):
+            limits[row.slot.index] = min(room, shape.steps)
+        keys = batch.reserve(max(map(add, starts, counts)) + shape.steps - 1)
+        newest, end_tokens = [count - 1 for count in counts], list(rows[0].processors.ends)
+        state_arrays, states = self.state_inputs(rows, newest)
+        key = graph, batch.shape(), len(end_tokens), states["states"]
+        launch = batch.launcher.get(LaunchPart(key, partial(self._bind_chain, graph, len(end_tokens), states)))
+
+        (arrays,), tokens = launch.arrays, [token for own in unread for token in own]
+        arrays["tokens"].reshape(-1)[: len(tokens)], arrays["logits_indices"][:, 0] = tokens, newest
+        given = {"starts": starts, "counts": counts, "limits": limits, "end_tokens": end_tokens}
+        least = self._min_probability(rows[0]) * len(rows) / batch.size  # the other slots count as ended
+        others = {"parents": chain_parents(keys), "min_probability": least}
+        for name, values in (given | others | state_arrays).items():
+            arrays[name][...] = values
+        launch.run()
+
+        length = int(arrays["chain_length"][0])
+        drafted = arrays["chain_ids"][:, :length].reshape(batch.size, -1).tolist()
+        self.note_read(rows, shape, drafted)
+        return drafted, arrays["chain_confidence"][:, :length].reshape(batch.size, -1).tolist()
+
+    def _bind_chain(self, graph: Graph, end_tokens: int, states: Tensors) -> Binding:
+        """The tensors have room for any block and any chain, so that one launch serves every step."""
+        batch, most = self.batch, self.batch.max_block + 1
+        sizes = {"batch": batch.size, "block": most, "keys": batch.keys(0), "predictions": 1}
+        sizes |= {"chain_steps": most, "end_tokens": end_tokens}
+        on_device = batch.pool.tensors(batch.size) | states
+
+        def operations(tensors: Tensors, *_: object) -> list[Operation]:
+            return [Run.of(graph, on_device | tensors)]
+
+        inputs, outputs = ([name for name in names if name not in on_device] for names in (graph.inputs, graph.outputs))
+        return Binding(specs_of(graph, sizes, inputs), specs_of(graph, sizes, outputs), operations)
 
     def _nodes(self, shape: ArShape, read: slice, drafted: list[list[int]]) -> Arrays:
         """The inputs of the steps that extend the nodes `shape.read[read]`.

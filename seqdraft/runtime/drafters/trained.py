@@ -166,6 +166,14 @@ class TrainedDrafter(BaseDrafter):
             return 1.0
         return 0.0 if row.fixed_block else BRANCH_THRESHOLD * self.verifier.latency.slope(self.batch.size)
 
+    def _min_probability(self, row: RowState) -> float:
+        """The probability of acceptance that a draft must keep for the drafter to take another step.
+
+        A further token costs a step of the drafter and a node in the verifier's block. So the probability is a base for
+        the step, plus a multiple of the node's cost.
+        """
+        return -1.0 if row.fixed_block else min(0.75, 0.3 + 2.5 * self.verifier.latency.slope(self.batch.size))
+
     def _run_ahead(
         self, rows: Sequence[RowState], rooms: Sequence[int], shape: TreeShape
     ) -> tuple[list[list[int]], list[list[float]]]:
@@ -173,9 +181,7 @@ class TrainedDrafter(BaseDrafter):
 
         -> the tokens and their probabilities, by slot
         """
-        # A further token costs a step of the drafter and a node in the verifier's block. So the probability that a
-        # draft must keep to go on is a base for the step, plus a multiple of the node's cost.
-        enough = -1.0 if rows[0].fixed_block else min(0.75, 0.3 + 2.5 * self.verifier.latency.slope(self.batch.size))
+        enough = self._min_probability(rows[0])
         stride, chances = STEPS_PER_SYNC if self.batch.engine.synchronises else 1, [1.0] * len(rows)
         drafted: list[list[int]] = [[]] * self.batch.size
         confidence: list[list[float]] = [[]] * self.batch.size

@@ -50,7 +50,7 @@ def product_case(weights, x, rectified, bits=8, format=INTEGER):
     else:
         kernels().seqdraft_pack(stored.ctypes.data, *stored.shape, bits, False, panels.ctypes.data, sums.ctypes.data)
     stream, result, packed, bias, *arrays = range(1 + MOST_BUFFERS, 7 + MOST_BUFFERS)
-    code = struct.pack("17q", *[0] * MOST_BUFFERS, 2, inputs, *[0] * 6, 1)
+    code = struct.pack("29q", *[0] * MOST_BUFFERS, 2, inputs, *[0] * 18, 1)
     code += struct.pack("8q2d2q", 2, 0, stream, 0, 0, 0, inputs, 0, 0.0, 1.0, 0, 0)
     fields = (
         packed,
@@ -76,7 +76,7 @@ def product_case(weights, x, rectified, bits=8, format=INTEGER):
     )
     code += struct.pack(f"{CALL_FIELDS - 12}q", *fields)
     expected = {"x": x.astype(np.float32), "result": (x @ weights).astype(np.float32)}
-    regions = [code, struct.pack("8q", 1, len(x), len(x), 1, 1, 0, 0, 0), expected["x"], 0 * expected["result"]]
+    regions = [code, struct.pack("10q", 1, len(x), len(x), 1, 1, *[0] * 5), expected["x"], 0 * expected["result"]]
     return Case([*regions, panels, np.zeros(padded, np.float32), np.ones(padded, np.float32), sums], expected)
 
 
@@ -91,10 +91,24 @@ def product_cases():
             x = rng.integers(low, high + 1, (rows, inputs))
             x[0], x[:, 0] = high, high
             yield product_case(weights, x, low == 0, bits)
+    yield from grouped_cases(rng)
     yield product_case(np.full((1 << 16, 8), -64), np.full((4, 1 << 16), 255), True)  # the widest, in several bands
     for rows in (*range(1, 8), 101):  # small whole numbers add up exactly as floats too
         weights, x = rng.integers(-64, 65, (328, 77)), rng.integers(-127, 128, (rows, 328))
         yield from (product_case(weights, x, False, *kind) for kind in ((32, FP32), (16, FP16), (16, BF16)))
+
+
+def grouped_cases(rng):
+    """Enough nodes for AVX2 to sum in 16 bits, with groups on both sides of the bound and right at the bound."""
+    for rows, rectified in ((12, False), (15, True), (50, False), (29, True)):
+        weights = rng.integers(-64, 65, (1088, 77)) // np.repeat(rng.choice([1, 2, 8], 34), 32)[:, None]
+        weights[:32, :2], weights[32:64, 20] = (32, -32), np.tile((127, -127), 16)
+        x = rng.integers(0 if rectified else -127, 128, (rows, 1088)) // np.repeat(rng.choice([1, 2, 4], 34), 32)
+        x[:, :32] = 0
+        x[:4, :32], x[4:8, :32], x[8:12, :32] = 63, 64, 65  # 16 * 32 * 64 is the first sum that overflows
+        x[:, -1] = 255 if rectified else 127
+        weights[:32, 2:] = weights[:32, 2:].clip(-32, 32)
+        yield product_case(weights, x, rectified)
 
 
 def model_cases(calls):
@@ -103,7 +117,7 @@ def model_cases(calls):
         for call in calls:
             network, graph = network_for(bundle, call.role), engine.graphs(bundle)[call.role]
             program, after = CompiledPlan(graph, network, integer_attention=engine.integer_attention), call.on(engine)
-            names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:64]
+            names, sizes = call.graph.inputs + call.graph.outputs, program.binding(call.bound(engine).tensors)[:80]
             tensors = [call.arrays.get(name, b"") for name in names]
             expected = {name: after[name] for name in names if name in after}
             yield Case([program.code, sizes, *tensors, *program.arrays], expected, program.file)

@@ -8,7 +8,7 @@ from functools import partial
 
 from seqdraft.bundle.folder import Bundle
 from seqdraft.bundle.graphs import Graph
-from seqdraft.bundle.signatures import on_kernels
+from seqdraft.bundle.signatures import chain_graph, on_kernels
 from seqdraft.engines.base import Axis, Tensor
 from seqdraft.engines.fused.cpu import coverage
 from seqdraft.engines.fused.cpu.half_caches import FLOAT, HALF, WideningProgram, with_cross_caches
@@ -63,6 +63,9 @@ class NativeEngine(HostEngine):
         graph = on_kernels(self._bundle.manifest, graph) if self._covers(graph) else graph
         return with_cross_caches(graph, HALF) if self._half_caches else graph
 
+    def chain_graph(self, graph: Graph) -> Graph | None:
+        return chain_graph(graph) if self._drafter(graph) else None
+
     def _covers(self, graph: Graph) -> bool:
         return graph.path.parent == self._bundle.path and graph.role in self._roles
 
@@ -77,9 +80,12 @@ class NativeEngine(HostEngine):
         return NativeProgram(plan, self._threads())
 
     def _drafter(self, graph: Graph) -> NetworkSpec | None:
-        """A drafter's graph for its source runs once for each input, and stays on ONNX Runtime."""
-        covered = self._roles and graph.role in ("draft", "quantised")
-        return coverage.covered_drafter(self._bundle, graph.path.parent) if covered else None
+        """The trained drafter that the graph belongs to, if the kernels run that graph."""
+        if not self._roles or graph.role not in ("draft", "quantised", "chain", "source"):
+            return None
+        if graph.role == "source" and "memory" not in graph.inputs:  # a drafter's own encoder stays on ONNX Runtime
+            return None
+        return coverage.covered_drafter(self._bundle, graph.path.parent)
 
     def _threads(self) -> int:
         """The kernels' context, which holds their threads and working memory."""

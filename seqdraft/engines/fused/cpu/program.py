@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from seqdraft.bundle.graphs import Graph
+from seqdraft.bundle.graphs import ALTERNATIVES, Graph
 from seqdraft.bundle.held import HeldFile
 from seqdraft.engines.base import Tensor
 from seqdraft.engines.fused import calls
@@ -21,9 +21,14 @@ KINDS = (
     *(calls.Embed, calls.Norm, calls.Linear),
     *(calls.EncoderAttention, calls.CrossAttention, calls.SelfAttention),
     *(calls.Argmax, calls.Rank, calls.Prove, calls.ProcessedTopK, calls.Convolve, calls.Alternatives),
+    calls.EmbedPositions,
 )
 EPILOGUES, ACTIVATIONS = ("split", "add", "activate", "gate"), ("relu", "gelu", "gelu_tanh", "silu")
 MOST_BUFFERS, CALL_FIELDS = 8, 33
+CHAIN = (
+    *("tokens", "logits_indices", "first_state_node", "ids", "confidence"),
+    *("limits", "end_tokens", "min_probability", "chain_ids", "chain_confidence", "chain_length"),
+)
 
 Field = Operand | np.ndarray | None | int | float
 
@@ -43,7 +48,7 @@ class CompiledPlan:
             name: Tensor(names.index(name) << 32, kind.shape(defaultdict(lambda: 1)), kind.dtype)
             for name, kind in signature.items()
         }
-        listed = plan(network, "draft" if network.drafter else graph.role, tensors)
+        listed = plan(network, "draft" if graph.role == "quantised" else graph.role, tensors)
         if not network.drafter:  # a drafter's weights and tensors are checked against their declared shapes
             check_bounds(network, listed)
         layers = [call for call in listed if isinstance(call, calls.Linear)]
@@ -59,13 +64,15 @@ class CompiledPlan:
         ]
         sizes = [*self._buffers.values(), *[0] * MOST_BUFFERS][:MOST_BUFFERS]
         assert len(self._buffers) <= MOST_BUFFERS
-        windows = [call.channels for call in listed if isinstance(call, calls.Convolve)]
+        # A convolution's windows take as much of a thread's memory as a linear layer of twice its channels does.
+        windows = [2 * call.channels for call in listed if isinstance(call, calls.Convolve)]
         widest = max([*(layer.inputs for layer in layers), *windows], default=0)
         scored = max([call.logits.shape[-1] for call in listed if isinstance(call, calls.ProcessedTopK)], default=0)
         places = tensors.get("counts"), tensors.get("starts"), tensors.get("parents")
         ahead = network.drafter.block if network.drafter else 0
+        chain = [*map(tensors.get, CHAIN), ALTERNATIVES] if graph.role == "chain" else [0] * (len(CHAIN) + 1)
         header = self._struct(
-            *sizes, len(names), widest, scored, *places, tensors.get("attention_mask"), ahead, len(listed)
+            *sizes, len(names), widest, scored, *places, tensors.get("attention_mask"), ahead, *chain, len(listed)
         )
         self.code = b"".join([header, *body])
         self.table = np.array([0] * self._first_weight + [array.ctypes.data for array in self.arrays], np.uintp)
@@ -79,7 +86,9 @@ class CompiledPlan:
         batch, source = size("batch", 1), size("source", 1)
         block = size("block", source)  # an encoder's block is its source, and so are its caches
         nodes = size("nodes", batch * block)
-        if self._network.drafter:  # a drafter's "nodes" are the verifier's, and its block may be a single token
+        if (
+            self._network.drafter and "nodes" in self._dims
+        ):  # a drafter's "nodes" are the verifier's, and its block may be a single token
             nodes = batch * (block := size("block", 1))
         sizes = (
             batch,
@@ -90,8 +99,10 @@ class CompiledPlan:
             size("keys", 0),
             size("edits", 0),
             size("predictions", 0),
+            size("chain_steps", 0),
+            size("end_tokens", 0),
         )
-        return struct.pack(f"8q{len(tensors)}Q", *sizes, *[tensor.address for tensor in tensors])
+        return struct.pack(f"{len(sizes)}q{len(tensors)}Q", *sizes, *[tensor.address for tensor in tensors])
 
     def _fields(self, call: Call) -> tuple[Field, ...]:
         fields: tuple[Field, ...]
@@ -100,6 +111,8 @@ class CompiledPlan:
                 table = self._stored.locate(call.table.name)[1]
                 fields = call.tokens, call.positions, *self._rows(call.table), call.position_table, call.result
                 return *fields, table.dtype == np.float16, *table.shape, call.last_position, float(call.scale)
+            case calls.EmbedPositions():
+                return call.tokens, call.tokens_copy, call.position_table, call.result, call.width, call.last_position
             case calls.Convolve():
                 fields = call.input, call.weight, call.bias, call.position_table, call.result
                 return *fields, call.frames, call.channels, call.outputs, call.stride

@@ -3,7 +3,7 @@
 #include "activation.h"
 #include "norm.h"
 
-enum { TAPS = 3, FRAMES_PER_TASK = 12, FRAMES_AT_ONCE = 3, OUTPUTS_AT_ONCE = 4 };
+enum { TAPS = 3, FRAMES_PER_TASK = 24, FRAMES_AT_ONCE = 3, OUTPUTS_AT_ONCE = 4 };
 
 // A convolution of stride 1 gives two frames for each node, and one of stride 2 gives one.
 INLINE int64_t frames_per_row(const Run *run, const Convolve *call) { return run->sizes.block * 2 / call->stride; }

@@ -6,7 +6,8 @@
 enum {
     QUERY_VECTORS = 3,
     QUERY_BLOCK = QUERY_VECTORS * WIDE_LANES,  // queries
-    DEPTH = 4,                             // keys, or channels of the values, whose sums are in registers
+    QUERY_GROUPS = QUERY_BLOCK / LANES,        // the same queries in vectors of LANES
+    DEPTH = 4,                                 // keys, or channels of the values, whose sums are in registers
 };
 _Static_assert((int)QUERY_BLOCK <= (int)MOST_QUERIES, "run.c reserves a thread's memory");
 
@@ -47,23 +48,22 @@ INLINE Floats bias_of_queries(const Head *head, int64_t key, int64_t position) {
 // Turns the scores into unnormalised attention weights, and gives each query's sum.
 // The first query lies at `position`.
 static void softmax_of_block(const Head *head, float *scores, int64_t position, float totals_of[QUERY_BLOCK]) {
-    enum { GROUPS = QUERY_BLOCK / LANES };
-    Floats maxima[GROUPS], sums[GROUPS] = {0};
-    for (int group = 0; group < GROUPS; group++) maxima[group] = broadcast(-INFINITY);
+    Floats maxima[QUERY_GROUPS], sums[QUERY_GROUPS] = {0};
+    for (int group = 0; group < QUERY_GROUPS; group++) maxima[group] = broadcast(-INFINITY);
     for (int64_t key = 0; key < head->count; key++)
-        UNROLLED for (int group = 0; group < GROUPS; group++) {
+        UNROLLED for (int group = 0; group < QUERY_GROUPS; group++) {
             float *place = scores + key * QUERY_BLOCK + group * LANES;
             if (head->bias) store(place, load(place) + bias_of_queries(head, key, position + group * LANES));
             maxima[group] = maximum(load(place), maxima[group]);
         }
     for (int64_t key = 0; key < head->count; key++)
-        UNROLLED for (int group = 0; group < GROUPS; group++) {
+        UNROLLED for (int group = 0; group < QUERY_GROUPS; group++) {
             float *place = scores + key * QUERY_BLOCK + group * LANES;
             Floats weights = exp_nonpositive(load(place) - maxima[group]);
             store(place, weights);
             sums[group] += weights;
         }
-    for (int group = 0; group < GROUPS; group++) store(totals_of + group * LANES, sums[group]);
+    for (int group = 0; group < QUERY_GROUPS; group++) store(totals_of + group * LANES, sums[group]);
 }
 
 // weights [keys, QUERY_BLOCK] -> outputs [dim, QUERY_BLOCK]
@@ -80,22 +80,40 @@ static void weigh_values_of_block(const Head *head, const float *weights, float 
     }
 }
 
+// The block's queries, transposed to `columns` [dim, QUERY_BLOCK], and multiplied by any `channel_scales` [dim].
+static void load_query_columns(const Queries *block, int64_t dim, const float *channel_scales, float *columns) {
+    for (int64_t query = 0; query < block->count; query++) {
+        prefetch((uintptr_t)(block->queries + query * block->pitch), 4 * dim);
+        prefetch((uintptr_t)(block->results + query * block->pitch), 4 * dim);
+    }
+    for (int64_t query = 0; query < QUERY_BLOCK; query++)
+        for (int64_t at = 0; at < dim; at++) {
+            const float x = query < block->count ? block->queries[query * block->pitch + at] * block->scale : 0;
+            columns[at * QUERY_BLOCK + query] = channel_scales ? x * channel_scales[at] : x;
+        }
+}
+
+// The reverse, for the weighted sums of values, which are divided by each query's sum of weights.
+static void store_result_columns(const Queries *block, int64_t dim, const float *channel_scales, const float *columns,
+                                 const float totals_of[QUERY_BLOCK]) {
+    for (int64_t query = 0; query < block->count; query++) {
+        const float factor = 1 / totals_of[query];
+        for (int64_t at = 0; at < dim; at++) {
+            const float x = columns[at * QUERY_BLOCK + query];
+            block->results[query * block->pitch + at] = (channel_scales ? x * channel_scales[at] : x) * factor;
+        }
+    }
+}
+
 static void encoder_attention_task(const void *work, int64_t index, int thread) {
     Head head;
     Queries block;
     if (!locate(work, index, QUERY_BLOCK, &head, &block)) return;
     float *columns = scratch_of(((const Work *)work)->run, thread), *scores = columns + head.dim * QUERY_BLOCK;
     float totals_of[QUERY_BLOCK];
-    for (int64_t query = 0; query < QUERY_BLOCK; query++)
-        for (int64_t at = 0; at < head.dim; at++)
-            columns[at * QUERY_BLOCK + query] =
-                query < block.count ? block.queries[query * block.pitch + at] * block.scale : 0;
+    load_query_columns(&block, head.dim, NULL, columns);
     score_block(&head, columns, scores);
     softmax_of_block(&head, scores, block.position, totals_of);
     weigh_values_of_block(&head, scores, columns);
-    for (int64_t query = 0; query < block.count; query++) {
-        const float factor = 1 / totals_of[query];
-        for (int64_t at = 0; at < head.dim; at++)
-            block.results[query * block.pitch + at] = columns[at * QUERY_BLOCK + query] * factor;
-    }
+    store_result_columns(&block, head.dim, NULL, columns, totals_of);
 }

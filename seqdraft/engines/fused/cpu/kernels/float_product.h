@@ -31,8 +31,10 @@ INLINE Wide load_weights(const char *weights, int64_t at, const int format) {
 
 // For a block that many nodes will read, widening once costs less than widening at every load.
 static void widen_block(const char *weights, int64_t format, float *widened_weights) {
-    for (int64_t at = 0; at < BLOCK * PADDING; at += WIDE_LANES)
-        store_wide(widened_weights + at, load_weights(weights, at, (int)format));
+    for (int64_t at = 0; format == FP16 && at < BLOCK * PADDING; at += WIDE_LANES)
+        store_wide(widened_weights + at, load_weights(weights, at, FP16));
+    for (int64_t at = 0; format == BF16 && at < BLOCK * PADDING; at += WIDE_LANES)
+        store_wide(widened_weights + at, load_weights(weights, at, BF16));
 }
 
 // `rows`, `panels` and `format` are constants wherever this is inlined, so the sums stay in registers.

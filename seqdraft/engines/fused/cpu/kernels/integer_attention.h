@@ -6,11 +6,12 @@
 #include "encoder_attention.h"
 
 // The largest magnitudes, which keep each sum within 32 bits: over a head's channels, and over VALUE_RUN keys.
-enum { KEY_LEVELS = 2047, VALUE_LEVELS = 1023, WEIGHT_LEVELS = 32767 };
+enum { KEY_LEVELS = 4095, VALUE_LEVELS = 1023, WEIGHT_LEVELS = 32767 };
 _Static_assert((int64_t)VALUE_RUN * VALUE_LEVELS * WEIGHT_LEVELS <= INT32_MAX, "a run of values could overflow");
 INLINE float query_levels(int64_t dim) { return (float)smaller(INT16_MAX, INT32_MAX / KEY_LEVELS / dim); }
 
 typedef int32_t __attribute__((may_alias)) Pair;  // of 16-bit integers, which take the place of floats
+typedef WideInts __attribute__((may_alias)) AliasedInts;
 
 // The low 16 bits of each lane are `x * factor`, rounded.
 INLINE Bits rounded(Floats x, Floats factor) { return (Bits)multiply_add(x, factor, broadcast(ROUNDER)); }
@@ -69,7 +70,11 @@ INLINE void accumulate_pairs(const Pair *const factors[DEPTH], int64_t stride, c
             const WideInts factor = factors[each][step * stride] + (WideInts){0};
             UNROLLED for (int vector = 0; vector < QUERY_VECTORS; vector++) {
                 WideInts *sum = &sums[each * QUERY_VECTORS + vector];
-                *sum = dot2(*sum, factor, (WideInts)load_wide(columns + step * QUERY_BLOCK + vector * WIDE_LANES));
+                const AliasedInts *column = (const AliasedInts *)(columns + step * QUERY_BLOCK) + vector;
+                // AVX2 is one register short of holding every column, so the last is loaded again for each use.
+                // Otherwise the compiler spills a sum, which makes each step wait for the previous step's store.
+                const bool reloads = sizeof(Wide) == sizeof(Floats) && vector == QUERY_VECTORS - 1;
+                *sum = dot2(*sum, factor, reloads ? *(const volatile AliasedInts *)column : *column);
             }
         }
     UNROLLED for (int at = 0; at < DEPTH * QUERY_VECTORS; at++) {
@@ -95,31 +100,51 @@ static void quantise_queries(float *queries, int64_t dim, float scales[QUERY_BLO
     }
 }
 
-// In place: dot products [keys, QUERY_BLOCK] -> pairs of attention weights [keys / 2, QUERY_BLOCK], and their sums
-static void softmax_to_pairs(const Head *head, float *scores, int64_t position, const float scales[QUERY_BLOCK],
-                             float totals_of[QUERY_BLOCK]) {
-    enum { GROUPS = QUERY_BLOCK / LANES };
-    Floats maxima[GROUPS], sums[GROUPS] = {0};
-    for (int group = 0; group < GROUPS; group++) maxima[group] = broadcast(-INFINITY);
-    for (int64_t key = 0; key < head->count; key++)
-        UNROLLED for (int group = 0; group < GROUPS; group++) {
+// WEIGHT_LEVELS * 2 ** x for x <= 0. The relative error is 1e-4, which is finer than the keys' quantisation.
+INLINE Floats weight_of(Floats x) {
+    x = maximum(broadcast(-40), x);
+    const Floats shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
+    const float levels = WEIGHT_LEVELS;
+    Floats series = multiply_add(rest, broadcast(0.05500893f * levels), broadcast(0.24221097f * levels));
+    series = multiply_add(multiply_add(series, rest, broadcast(0.69328293f * levels)), rest, broadcast(levels));
+    return (Floats)((Bits)series + ((Bits)shifted << 23));
+}
+
+// In place: dot products [keys, QUERY_BLOCK] -> scores times log2(e), and each query's largest score
+INLINE void scale_scores(const Head head, float *scores, int64_t position, const float scales[QUERY_BLOCK],
+                         Floats maxima[QUERY_GROUPS], const bool biased) {
+    const float log2_e = 1.44269504f;
+    Floats factors[QUERY_GROUPS];
+    UNROLLED for (int group = 0; group < QUERY_GROUPS; group++)
+        maxima[group] = broadcast(-INFINITY), factors[group] = load(scales + group * LANES) * log2_e;
+    for (int64_t key = 0; key < head.count; key++)
+        UNROLLED for (int group = 0; group < QUERY_GROUPS; group++) {
             float *place = scores + key * QUERY_BLOCK + group * LANES;
-            Floats score = load(place) * load(scales + group * LANES);
-            if (head->bias) score += bias_of_queries(head, key, position + group * LANES);
+            Floats score = load(place) * factors[group];
+            if (biased) score += bias_of_queries(&head, key, position + group * LANES) * log2_e;
             store(place, score);
             maxima[group] = maximum(score, maxima[group]);
         }
-    for (int64_t key = 0; key < head->count; key += 2)
-        UNROLLED for (int group = 0; group < GROUPS; group++) {
+}
+
+// In place: dot products [keys, QUERY_BLOCK] -> pairs of attention weights [keys / 2, QUERY_BLOCK], and their sums
+static __attribute__((noinline)) void softmax_to_pairs(const Head *head, float *scores, int64_t position,
+                                                       const float scales[QUERY_BLOCK], float totals_of[QUERY_BLOCK]) {
+    const int64_t count = head->count;
+    Floats maxima[QUERY_GROUPS];
+    if (head->bias) scale_scores(*head, scores, position, scales, maxima, true);
+    else scale_scores(*head, scores, position, scales, maxima, false);
+    Floats sums[QUERY_GROUPS] = {0};
+    for (int64_t key = 0; key < count; key += 2)
+        UNROLLED for (int group = 0; group < QUERY_GROUPS; group++) {
             const float *place = scores + key * QUERY_BLOCK + group * LANES;
-            const Floats first = exp_nonpositive(load(place) - maxima[group]), levels = broadcast(WEIGHT_LEVELS);
-            const Floats second =
-                key + 1 < head->count ? exp_nonpositive(load(place + QUERY_BLOCK) - maxima[group]) : broadcast(0);
+            const Floats first = weight_of(load(place) - maxima[group]);
+            const Floats second = key + 1 < count ? weight_of(load(place + QUERY_BLOCK) - maxima[group]) : broadcast(0);
             sums[group] += first + second;
-            const Floats pairs = paired(rounded(first, levels), rounded(second, levels));
+            const Floats pairs = paired((Bits)(first + ROUNDER), (Bits)(second + ROUNDER));
             store(scores + key / 2 * QUERY_BLOCK + group * LANES, pairs);
         }
-    for (int group = 0; group < GROUPS; group++) store(totals_of + group * LANES, sums[group] * (float)WEIGHT_LEVELS);
+    for (int group = 0; group < QUERY_GROUPS; group++) store(totals_of + group * LANES, sums[group]);
 }
 
 static void integer_attention_task(const void *work, int64_t index, int thread) {
@@ -132,10 +157,7 @@ static void integer_attention_task(const void *work, int64_t index, int thread) 
     const float *value_scales = key_scales + dim;
     float *columns = scratch_of(run, thread), *scores = columns + dim * QUERY_BLOCK;
     float query_scales[QUERY_BLOCK], totals_of[QUERY_BLOCK];
-    for (int64_t query = 0; query < QUERY_BLOCK; query++)
-        for (int64_t at = 0; at < dim; at++)
-            columns[at * QUERY_BLOCK + query] =
-                query < block.count ? block.queries[query * block.pitch + at] * block.scale * key_scales[at] : 0;
+    load_query_columns(&block, dim, key_scales, columns);
     quantise_queries(columns, dim, query_scales);
 
     const Pair *factors[DEPTH];
@@ -152,9 +174,5 @@ static void integer_attention_task(const void *work, int64_t index, int thread) 
             accumulate_pairs(factors, dim, scores + first / 2 * QUERY_BLOCK,
                              ceil_div(smaller(VALUE_RUN, count - first), 2), columns + at * QUERY_BLOCK, first > 0);
         }
-    for (int64_t query = 0; query < block.count; query++) {
-        const float factor = 1 / totals_of[query];
-        for (int64_t at = 0; at < dim; at++)
-            block.results[query * block.pitch + at] = columns[at * QUERY_BLOCK + query] * value_scales[at] * factor;
-    }
+    store_result_columns(&block, dim, value_scales, columns, totals_of);
 }

@@ -3,11 +3,16 @@
 #include "epilogue.h"
 #include "float_product.h"
 #include "product.h"
+#ifdef SET_HAS_GROUPED_PRODUCT
+#include "grouped_product.h"
+#endif
 
 enum {
     BAND_BYTES = 192 << 10,  // a band's quantised inputs, which stay in a core's cache while weights stream
     FLOAT_BAND = 96,         // a float band's nodes, whose accumulators stay in that cache
     FEW_PASSES = 4,          // up to this many passes over 16-bit weights, each pass converts them on load
+    GROUPED_NODES = 12,      // from this many nodes, the grouped product repays measuring a tile's weights
+    EPILOGUE_ROWS = 12,      // nodes that share one epilogue. Every height of a product divides this
     TASK_BYTES = 64 << 10,   // a task's weights: enough to stream, and few enough to balance the threads
 };
 
@@ -19,8 +24,37 @@ typedef struct {
     int64_t band, tiles, tiles_per_task, tasks_per_band;  // `band` counts the nodes in a band
 } Tiling;
 
+#ifdef SET_HAS_GROUPED_PRODUCT
+_Static_assert((int)GROUP_ROWS == (int)NODES_PER_TASK, "a task measures the inputs of one grouped product");
+
+static bool is_grouped(const Run *run, const Linear *call) {
+    const bool bytes = call->format == INTEGER && call->bits == 8;
+    return bytes && run->sizes.nodes >= GROUPED_NODES && call->input.width % INPUT_GROUP == 0;
+}
+
+// [groups], for the GROUP_ROWS nodes from `node`. The norms lie after the quantised inputs, in memory sized for floats.
+INLINE int32_t *input_norms(const Run *run, int64_t width, int64_t node) {
+    return (int32_t *)((uint8_t *)run->inputs + run->sizes.nodes * width) + node / GROUP_ROWS * (width / INPUT_GROUP);
+}
+#endif
+
+static void input_task(const void *work, int64_t index, int thread) {
+    const Run *run = ((const Work *)work)->run;
+    const Linear *call = &((const Work *)work)->call->linear;
+    const int64_t first = index * NODES_PER_TASK, end = smaller(first + NODES_PER_TASK, run->sizes.nodes);
+    for (int64_t node = first; node < end; node++)
+        (call->format == INTEGER ? quantise_node : copy_node)(run, call, node, scratch_of(run, thread));
+#ifdef SET_HAS_GROUPED_PRODUCT
+    if (!is_grouped(run, call)) return;
+    const int64_t width = call->input.width;
+    int32_t *norms = memset(input_norms(run, width, first), 0, (size_t)(width / INPUT_GROUP) * sizeof *norms);
+    for (int64_t node = first; node < end; node++)
+        measure_inputs((uint8_t *)run->inputs + node * width, width, zero_point(call), norms);
+#endif
+}
+
 // The outputs of tile `at` for the nodes from `first` to `end`.
-static void integer_tile(const Tiling *tiling, int64_t at, int64_t first, int64_t end) {
+static void integer_tile(const Tiling *tiling, int64_t at, int64_t first, int64_t end, UNUSED int thread) {
     const Run *run = tiling->run;
     const Linear *call = tiling->call;
     const int64_t width = call->input.width, panel_bytes = width * PANEL * call->bits / 8;
@@ -28,19 +62,34 @@ static void integer_tile(const Tiling *tiling, int64_t at, int64_t first, int64_
     product.weights = (int8_t *)run->table[call->weights] + at * tiling->tile_bytes;
     // Several passes over a tile share out the prefetching of the next tile, so that memory is never idle.
     product.ahead = tiling->tile_bytes, product.pace = ceil_div(PANEL_STEP, ceil_div(end - first, TILE_ROWS));
-    int32_t sums[TILE_ROWS][PADDING];
-    Tile tile = {.column = at * tiling->columns, .columns = tiling->columns, .sums = sums[0]};
-    for (tile.node = first; tile.node < end; tile.node += TILE_ROWS) {
-        tile.rows = (int)smaller(TILE_ROWS, end - tile.node);
-        product.inputs = (uint8_t *)run->inputs + tile.node * width;
-        multiply(&product, tile.rows, call->bits, sums);
-        product.ahead += product.pace * (panel_bytes / PANEL_STEP);
+    const int64_t prefetched = product.pace * (panel_bytes / PANEL_STEP);
+    _Alignas(64) int32_t sums[EPILOGUE_ROWS][PADDING];
+    Tile tile = {.node = first, .column = at * tiling->columns, .columns = tiling->columns, .sums = sums[0]};
+#ifdef SET_HAS_GROUPED_PRODUCT
+    if (is_grouped(run, call)) {
+        const WeightGroups measured = measure_weights(&product, zero_point(call), scratch_of(run, thread));
+        for (; tile.node + GROUP_ROWS <= end; tile.node += tile.rows) {
+            tile.rows = (int)smaller(EPILOGUE_ROWS, (end - tile.node) / GROUP_ROWS * GROUP_ROWS);
+            for (int row = 0; row < tile.rows; row += GROUP_ROWS, product.ahead += prefetched) {
+                product.inputs = (uint8_t *)run->inputs + (tile.node + row) * width;
+                multiply_groups(&product, measured, input_norms(run, width, tile.node + row), sums + row);
+            }
+            run_epilogue(run, call, &tile);
+        }
+    }
+#endif
+    for (tile.zero_point = zero_point(call); tile.node < end; tile.node += tile.rows) {
+        tile.rows = (int)smaller(EPILOGUE_ROWS, end - tile.node);
+        for (int row = 0; row < tile.rows; row += TILE_ROWS, product.ahead += prefetched) {
+            product.inputs = (uint8_t *)run->inputs + (tile.node + row) * width;
+            multiply(&product, (int)smaller(TILE_ROWS, tile.rows - row), call->bits, sums + row);
+        }
         run_epilogue(run, call, &tile);
     }
 }
 
 // Floats are larger than integers, so every node passes over one block of the weights before the next is read.
-static void float_tile(const Tiling *tiling, int64_t at, int64_t first, int64_t end) {
+static void float_tile(const Tiling *tiling, int64_t at, int64_t first, int64_t end, UNUSED int thread) {
     const Run *run = tiling->run;
     const Linear *call = tiling->call;
     const int64_t width = call->input.width, count = end - first, passes = ceil_div(count, FLOAT_ROWS);
@@ -67,20 +116,21 @@ static void float_tile(const Tiling *tiling, int64_t at, int64_t first, int64_t 
     }
 }
 
-static void linear_task(const void *work, int64_t index, UNUSED int thread) {
+static void linear_task(const void *work, int64_t index, int thread) {
     const Tiling *tiling = work;
     const int64_t first = index / tiling->tasks_per_band * tiling->band;
     const int64_t end = smaller(first + tiling->band, tiling->run->sizes.nodes);
     const int64_t first_tile = index % tiling->tasks_per_band * tiling->tiles_per_task;
     for (int64_t at = first_tile; at < smaller(first_tile + tiling->tiles_per_task, tiling->tiles); at++)
-        (tiling->call->format == INTEGER ? integer_tile : float_tile)(tiling, at, first, end);
+        (tiling->call->format == INTEGER ? integer_tile : float_tile)(tiling, at, first, end, thread);
 }
 
 static void linear(const Work *work) {
     const Run *run = work->run;
     const Linear *call = &work->call->linear;
-    const int64_t nodes = run->sizes.nodes, width = call->input.width, threads = pool_threads(run->pool);
-    parallel_for(run->pool, input_task, work, ceil_div(nodes, NODES_PER_TASK));
+    const int64_t nodes = run->sizes.nodes, width = call->input.width;
+    const int64_t bytes = nodes * width * call->outputs * call->bits / 8, threads = threads_for(run->pool, bytes);
+    parallel_for(run->pool, input_task, work, ceil_div(nodes, NODES_PER_TASK), norm_bytes(run, &call->input));
     Tiling tiling = {.run = run, .call = call};
     if (call->format != INTEGER) {
         tiling.columns = PADDING;
@@ -90,12 +140,12 @@ static void linear(const Work *work) {
         // A single node waits for memory, which is faster when several panels are read at once.
         tiling.columns = SUM_LANES * (nodes == 1 ? ONE_ROW_VECTORS : TILE_VECTORS);
         tiling.tile_bytes = tiling.columns * width * call->bits / 8;
-        tiling.band = ceil_div(ceil_div(nodes, ceil_div(nodes * width, BAND_BYTES)), TILE_ROWS) * TILE_ROWS;
+        tiling.band = ceil_div(ceil_div(nodes, ceil_div(nodes * width, BAND_BYTES)), EPILOGUE_ROWS) * EPILOGUE_ROWS;
     }
     tiling.tiles = ceil_div(call->outputs * (call->epilogue == GATE ? 2 : 1), tiling.columns);
     // A large layer has longer tasks, since the start of each is read with nothing fetched ahead.
     int64_t streamed = larger(ceil_div(TASK_BYTES, tiling.columns * width), tiling.tiles / (16 * threads));
     tiling.tiles_per_task = smaller(streamed, ceil_div(tiling.tiles, threads));
     tiling.tasks_per_band = ceil_div(tiling.tiles, tiling.tiles_per_task);
-    parallel_for(run->pool, linear_task, &tiling, ceil_div(nodes, tiling.band) * tiling.tasks_per_band);
+    parallel_for(run->pool, linear_task, &tiling, ceil_div(nodes, tiling.band) * tiling.tasks_per_band, bytes);
 }

@@ -31,12 +31,22 @@ static void embed(const Run *run, const Embed *call) {
     }
 }
 
+static void embed_positions(const Run *run, const EmbedPositions *call) {
+    const float *table = run->table[call->position_table];
+    memcpy(run->table[call->tokens_copy], run->table[call->tokens], (size_t)run->sizes.nodes * sizeof(int64_t));
+    for (int64_t node = 0; node < run->sizes.nodes; node++) {
+        const float *embedding = table + smaller(node % run->sizes.block, call->last_position) * call->width;
+        memcpy((float *)run->table[call->result] + node * call->width, embedding, (size_t)call->width * sizeof *table);
+    }
+}
+
 static int64_t row_to_read(const Run *run, const Norm *norm, int64_t node) {
-    const int64_t *row_indices = run->table[norm->row_indices], row = node / run->sizes.block;
+    const int64_t *row_indices = run->table[norm->row_indices];
     if (!row_indices) return node;
-    if (!run->token_block) return row_indices[row];
-    const int64_t pitch = norm->pitch ? norm->pitch : run->token_block;
-    return row * pitch + clamped(row_indices[node], pitch);
+    if (!run->predicting) return row_indices[run->rows[node]];
+    const int64_t row = node / run->sizes.predictions;
+    if (norm->pitch) return row * norm->pitch + clamped(row_indices[node], norm->pitch);
+    return run->firsts[row] + clamped(row_indices[node], run->firsts[row + 1] - run->firsts[row]);
 }
 
 // -> one node's values, which lie in `fp32_output`, in `scratch`, or where they were
@@ -56,6 +66,11 @@ static const float *normalised(const Run *run, const Norm *norm, int64_t node, f
         store(result + at,
               multiply_add((load(x + at) - mean) * factor, load(weight + at), bias ? load(bias + at) : broadcast(0)));
     return result;
+}
+
+// What the norms of all nodes read, in about four passes over each node.
+INLINE int64_t norm_bytes(const Run *run, const Norm *norm) {
+    return 4 * run->sizes.nodes * norm->width * (int64_t)sizeof(float);
 }
 
 static void norm_task(const void *work, int64_t index, int thread) {
@@ -99,11 +114,4 @@ static void copy_node(const Run *run, const Linear *call, int64_t node, float *s
         float *block = (float *)run->inputs + (at / BLOCK * run->sizes.nodes + node) * BLOCK;
         store(block + at % BLOCK, load(x + at) * (float)call->input.scale);
     }
-}
-
-static void input_task(const void *work, int64_t index, int thread) {
-    const Run *run = ((const Work *)work)->run;
-    const Linear *call = &((const Work *)work)->call->linear;
-    for (int64_t node = index * NODES_PER_TASK; node < smaller((index + 1) * NODES_PER_TASK, run->sizes.nodes); node++)
-        (call->format == INTEGER ? quantise_node : copy_node)(run, call, node, scratch_of(run, thread));
 }

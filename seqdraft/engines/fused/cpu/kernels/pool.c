@@ -8,18 +8,23 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { SPIN_NANOSECONDS = 100000, SPINS_PER_LOOK = 64, CACHE_LINE = 128 };
+enum {
+    SPIN_NANOSECONDS = 100000,
+    SPINS_PER_CLOCK_READ = 64,
+    CACHE_LINE = 128,
+    THREAD_BYTES = 32 << 10,  // reading this much takes about as long as handing work to another core and back
+};
 
+// A thread that can sleep. Each has a cache line of its own, so a spinning worker does not slow the working ones.
 typedef struct {
+    char before[CACHE_LINE];
     Pool *pool;
     pthread_t handle;
     int index;
-} Worker;
-
-typedef struct {
+    atomic_bool called, asleep;  // `called` is set for each kernel that the worker should take part in
+    pthread_mutex_t lock;
     pthread_cond_t signal;
-    atomic_int sleepers;
-} Bell;
+} Thread;
 
 // The three counters are never reset between kernels, so a late thread cannot mistake one kernel's task for another's.
 struct Pool {
@@ -27,20 +32,18 @@ struct Pool {
     Task *task;
     const void *work;
     int64_t first;
-    atomic_bool busy, closing, cancelled;
-    char apart[CACHE_LINE];
+    char before_finished[CACHE_LINE];
     atomic_int_least64_t finished;
-    char further[CACHE_LINE];
-    pthread_mutex_t lock;
-    Bell for_work, for_results;
+    char before_flags[CACHE_LINE];
+    atomic_bool busy, closing, cancelled;
     int threads;
-    Worker workers[];
+    Thread members[];  // the caller, and then the workers
 };
 
-typedef bool Condition(Pool *pool);
+typedef bool Condition(const Thread *thread);
 
-static bool has_work(Pool *pool) { return pool->claimed < pool->offered || pool->closing; }
-static bool has_results(Pool *pool) { return pool->finished == pool->offered; }
+static bool is_called(const Thread *thread) { return thread->called || thread->pool->closing; }
+static bool has_results(const Thread *thread) { return thread->pool->finished == thread->pool->offered; }
 
 static void relax(void) {
 #ifdef __x86_64__
@@ -56,10 +59,10 @@ static int64_t nanoseconds(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static bool spin_until(Pool *pool, Condition *ready) {
-    for (int64_t deadline = 0; pool->busy;) {
-        for (int spin = 0; spin < SPINS_PER_LOOK; spin++) {
-            if (ready(pool)) return true;
+static bool spin_until(const Thread *thread, Condition *ready) {
+    for (int64_t deadline = 0; thread->pool->busy;) {
+        for (int spin = 0; spin < SPINS_PER_CLOCK_READ; spin++) {
+            if (ready(thread)) return true;
             relax();
         }
         if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
@@ -68,21 +71,22 @@ static bool spin_until(Pool *pool, Condition *ready) {
     return false;
 }
 
-static void wait_until(Pool *pool, Condition *ready, Bell *bell) {
-    if (spin_until(pool, ready)) return;
-    pthread_mutex_lock(&pool->lock);
-    bell->sleepers++;
-    if (!ready(pool)) pthread_cond_wait(&bell->signal, &pool->lock);
-    pthread_mutex_unlock(&pool->lock);
+static void wait_until(Thread *thread, Condition *ready) {
+    if (spin_until(thread, ready)) return;
+    pthread_mutex_lock(&thread->lock);
+    thread->asleep = true;
+    if (!ready(thread)) pthread_cond_wait(&thread->signal, &thread->lock);
+    thread->asleep = false;
+    pthread_mutex_unlock(&thread->lock);
 }
 
-// The waking thread clears the count, so a sleeper that is slow to wake costs one system call and not one per kernel.
-static void ring(Pool *pool, Bell *bell) {
-    if (!bell->sleepers) return;
-    pthread_mutex_lock(&pool->lock);
-    bell->sleepers = 0;
-    pthread_mutex_unlock(&pool->lock);
-    pthread_cond_broadcast(&bell->signal);
+// The waking thread clears the flag, so a sleeper that is slow to wake costs one system call and not one per kernel.
+static void wake(Thread *thread) {
+    if (!thread->asleep) return;
+    pthread_mutex_lock(&thread->lock);
+    thread->asleep = false;
+    pthread_mutex_unlock(&thread->lock);
+    pthread_cond_signal(&thread->signal);
 }
 
 static void take_tasks(Pool *pool, int thread) {
@@ -97,18 +101,25 @@ static void take_tasks(Pool *pool, int thread) {
 }
 
 static void *serve(void *argument) {
-    const Worker *worker = argument;
+    Thread *worker = argument;
     Pool *pool = worker->pool;
     while (!pool->closing) {
+        wait_until(worker, is_called);
+        if (!atomic_exchange(&worker->called, false)) continue;
         take_tasks(pool, worker->index);
-        ring(pool, &pool->for_results);
-        wait_until(pool, has_work, &pool->for_work);
+        wake(&pool->members[0]);
     }
     return NULL;
 }
 
-void parallel_for(Pool *pool, Task *task, const void *work, int64_t count) {
-    if (count == 1 || pool->threads == 1) {
+int64_t threads_for(const Pool *pool, int64_t bytes) {
+    const int64_t threads = bytes / THREAD_BYTES;
+    return threads < 1 ? 1 : threads > pool->threads ? pool->threads : threads;
+}
+
+void parallel_for(Pool *pool, Task *task, const void *work, int64_t count, int64_t bytes) {
+    const int64_t threads = threads_for(pool, bytes);
+    if (count == 1 || threads == 1) {
         for (int64_t index = 0; index < count && !pool->cancelled; index++) task(work, index, 0);
         return;
     }
@@ -117,9 +128,12 @@ void parallel_for(Pool *pool, Task *task, const void *work, int64_t count) {
     pool->first = pool->offered;
     if (!pool->busy) pool->busy = true;
     pool->offered += count;
-    ring(pool, &pool->for_work);
+    for (int64_t index = 1; index < threads && index < count; index++) {
+        pool->members[index].called = true;
+        wake(&pool->members[index]);
+    }
     take_tasks(pool, 0);
-    while (!has_results(pool)) wait_until(pool, has_results, &pool->for_results);
+    while (!has_results(&pool->members[0])) wait_until(&pool->members[0], has_results);
 }
 
 void pool_rest(Pool *pool) { pool->busy = false; }
@@ -130,16 +144,27 @@ bool pool_cancelled(Pool *pool) { return pool->cancelled; }
 
 int pool_threads(const Pool *pool) { return pool->threads; }
 
+static Thread *add_member(Pool *pool) {
+    Thread *thread = &pool->members[pool->threads];
+    thread->pool = pool, thread->index = pool->threads;
+    pthread_mutex_init(&thread->lock, NULL);
+    pthread_cond_init(&thread->signal, NULL);
+    return thread;
+}
+
+static void remove_member(Thread *thread) {
+    pthread_cond_destroy(&thread->signal);
+    pthread_mutex_destroy(&thread->lock);
+}
+
 Pool *pool_open(int threads) {
-    Pool *pool = calloc(1, sizeof(Pool) + (size_t)threads * sizeof(Worker));
+    Pool *pool = calloc(1, sizeof(Pool) + (size_t)threads * sizeof(Thread));
     if (!pool) return NULL;
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->for_work.signal, NULL);
-    pthread_cond_init(&pool->for_results.signal, NULL);
+    add_member(pool);
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
-        Worker *worker = &pool->workers[pool->threads];
-        *worker = (Worker){.pool = pool, .index = pool->threads};
+        Thread *worker = add_member(pool);
         if (pthread_create(&worker->handle, NULL, serve, worker)) {
+            remove_member(worker);
             pool_close(pool);
             return NULL;
         }
@@ -149,10 +174,8 @@ Pool *pool_open(int threads) {
 
 void pool_close(Pool *pool) {
     pool->closing = true;
-    ring(pool, &pool->for_work);
-    for (int index = 1; index < pool->threads; index++) pthread_join(pool->workers[index].handle, NULL);
-    pthread_cond_destroy(&pool->for_work.signal);
-    pthread_cond_destroy(&pool->for_results.signal);
-    pthread_mutex_destroy(&pool->lock);
+    for (int index = 1; index < pool->threads; index++) wake(&pool->members[index]);
+    for (int index = 1; index < pool->threads; index++) pthread_join(pool->members[index].handle, NULL);
+    for (int index = 0; index < pool->threads; index++) remove_member(&pool->members[index]);
     free(pool);
 }

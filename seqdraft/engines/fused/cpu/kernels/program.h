@@ -10,7 +10,7 @@ typedef int64_t Operand;  // a place in the table of addresses: nothing, the buf
 
 enum {
     EMBED, NORM, LINEAR, ENCODER_ATTENTION, CROSS_ATTENTION, SELF_ATTENTION,
-    ARGMAX, RANK, PROVE, SCORES, CONVOLVE, ALTERNATIVES,
+    ARGMAX, RANK, PROVE, SCORES, CONVOLVE, ALTERNATIVES, EMBED_POSITIONS,
 };
 enum { SPLIT, ADD, ACTIVATE, GATE };
 enum { DONE, NO_MEMORY, UNREAD, CANCELLED };  // how a run ends
@@ -22,6 +22,7 @@ enum {
     PANEL_STEP = 64,   // the bytes of those four inputs
     PADDING = 64,      // a layer's outputs are padded to a multiple of this, which is the widest tile
     BLOCK = 128,       // inputs whose float weights lie together, one at a time
+    INPUT_GROUP = 32,  // inputs whose products AVX2 can usually sum in 16 bits
     MOST_QUERIES = 48, // the queries that share one pass over the keys
     MOST_BUFFERS = 8,
     MOST_CANDIDATES = 128,
@@ -41,11 +42,16 @@ typedef struct {
 } Embed;
 
 typedef struct {
+    Operand tokens, tokens_copy, position_table, result;
+    int64_t width, last_position;
+} EmbedPositions;
+
+typedef struct {
     Operand input, weight, bias, fp32_output;
     int64_t width, subtract_mean;
     double epsilon, scale;
     // A drafter reads chosen rows of its input: one for each batch row, or in a call on the predictions, one for each
-    // of those. A batch row's indices then count from its index times `pitch`, where 0 stands for the block's length.
+    // of those. A batch row's indices then count from its index times `pitch`, or with no pitch from its first node.
     Operand row_indices;
     int64_t pitch;
 } Norm;
@@ -104,6 +110,7 @@ typedef struct {
     int64_t on_predictions;  // whether its nodes are a drafter's predictions, and not the block's tokens
     union {
         Embed embed;
+        EmbedPositions embed_positions;
         Norm norm;
         Linear linear;
         Attention attention;
@@ -117,6 +124,13 @@ typedef struct {
 
 _Static_assert(sizeof(Call) == 8 * 33, "program.py has the number of fields");
 
+// The operands with which an autoregressive drafter's plan repeats, as `chain_graph` in bundle/signatures.py has them.
+typedef struct {
+    Operand tokens, logits_indices, first_state_node, ids, confidence;
+    Operand limits, end_tokens, min_probability, chain_ids, chain_confidence, chain_length;
+    int64_t alternatives;
+} Chain;
+
 typedef struct {
     int64_t buffer_bytes[MOST_BUFFERS];  // for each node
     int64_t tensors, widest;             // the most inputs of any linear layer
@@ -124,13 +138,14 @@ typedef struct {
     Operand counts, starts, parents;     // a decoder's, as bundle/signatures.py describes them
     Operand attention_mask;              // a drafter's attention mask, as calls.py describes it
     int64_t ahead;
+    Chain chain;  // all zeros for a plan that runs once
     int64_t count;
     Call calls[];
 } CompiledPlan;
 
 // A node is one token of one row's draft tree. `nodes` is less than `batch * block` where `counts` packs the rows.
 typedef struct {
-    int64_t batch, block, nodes, source, capacity, keys, edits, predictions;
+    int64_t batch, block, nodes, source, capacity, keys, edits, predictions, chain_steps, end_tokens;
 } Sizes;
 
 typedef struct {
@@ -150,7 +165,7 @@ typedef struct {
     int32_t *rows, *firsts;  // [nodes]: each node's row. [batch + 1]: each row's first node
     int32_t *past, *seen;    // [nodes, keys]: the cache's places that a node sees, oldest first. [nodes]: how many
     int32_t *positions;      // [nodes]: each node's own index in its `past`
-    int64_t token_block;     // in a call on the predictions, the length of the block of tokens
+    bool predicting;         // whether `sizes` counts a drafter's predictions as the nodes
     void *inputs;            // of the current linear layer: bytes [nodes, inputs], or floats [blocks, nodes, BLOCK].
                              // Integer attention keeps its scales here, between two linear layers
     Quantisation *quantisations;     // [nodes]

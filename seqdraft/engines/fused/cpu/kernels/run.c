@@ -9,9 +9,10 @@
 #include <unistd.h>
 #endif
 
+#include "chain.h"
 #include "library.h"
 
-enum { ROWS = MOST_BUFFERS, FIRSTS, PAST, SEEN, POSITIONS, INPUTS, QUANTISATIONS, SCRATCH, AREAS };
+enum { ROWS = MOST_BUFFERS, FIRSTS, PAST, SEEN, POSITIONS, INPUTS, QUANTISATIONS, SCRATCH, CHAIN_STATE, AREAS };
 enum { ALIGNMENT = 64 };
 
 typedef struct {
@@ -107,13 +108,37 @@ void read_row(const Run *run, StoredRows table, int64_t row, int64_t bytes, void
     *run->unread = true;
 }
 
+static bool has_stopped(const Run *run) { return *run->unread || pool_cancelled(run->pool); }
+
+static void forward_pass(const Context *context, const CompiledPlan *plan, Run run) {
+    void **table = run.table;
+    find_rows(&run, table[plan->counts]);
+    if (plan->parents) build_mask(&run, table[plan->starts], table[plan->parents]);
+    if (plan->attention_mask) read_mask(&run, table[plan->attention_mask], plan->ahead);
+    Run predicting = run;
+    predicting.predicting = true, predicting.sizes.block = run.sizes.predictions;
+    predicting.sizes.nodes = run.sizes.batch * run.sizes.predictions;
+    for (int64_t index = 0; index < plan->count && !has_stopped(&run); index++)
+        context->perform(plan->calls[index].on_predictions ? &predicting : &run, &plan->calls[index]);
+}
+
+static void draft_chain(const Context *context, const CompiledPlan *plan, Run run, ChainState state) {
+    for (int64_t step = 0; !has_stopped(&run); step++) {
+        forward_pass(context, plan, run);
+        if (!record_step(&run, &plan->chain, step, state.probabilities)) return;
+        feed_back(&run, plan, &state);
+    }
+}
+
 int seqdraft_run(Context *context, const CompiledPlan *plan, void **table, const Binding *binding) {
-    const Sizes sizes = binding->sizes;
+    memcpy(table + 1 + MOST_BUFFERS, binding->tensors, (size_t)plan->tensors * sizeof *table);
     atomic_bool unread = false;
-    Run run = {.pool = context->pool, .unread = &unread, .table = table, .sizes = sizes};
+    Run run = {.pool = context->pool, .unread = &unread, .table = table, .sizes = binding->sizes};
+    if (plan->chain.chain_length) run.sizes.nodes = count_nodes(&run, plan);
+    const Sizes sizes = run.sizes;
     // A thread's own memory holds a few nodes' inputs, some queries and their scores, or a node's log-probabilities.
     run.scratch_floats = MOST_QUERIES * (plan->widest + ceil_div(larger(sizes.source, sizes.keys), 8) * 8);
-    run.scratch_floats = larger(run.scratch_floats, plan->scored);
+    run.scratch_floats = ceil_div(larger(run.scratch_floats, plan->scored), ALIGNMENT) * ALIGNMENT;
     context->exhausted = false;
     const int64_t most_nodes = larger(sizes.nodes, sizes.batch * sizes.predictions);
     for (int index = 0; index < MOST_BUFFERS; index++)
@@ -126,17 +151,11 @@ int seqdraft_run(Context *context, const CompiledPlan *plan, void **table, const
     run.inputs = reserve(context, INPUTS, 4 * (most_nodes + sizes.batch) * ceil_div(plan->widest, BLOCK) * BLOCK);
     run.quantisations = reserve(context, QUANTISATIONS, most_nodes * (int64_t)sizeof(Quantisation));
     run.scratch = reserve(context, SCRATCH, 4 * run.scratch_floats * pool_threads(context->pool));
+    void *chain_state = reserve(context, CHAIN_STATE, CHAIN_STATE_BYTES * sizes.batch);
     if (context->exhausted) return NO_MEMORY;
 
-    memcpy(table + 1 + MOST_BUFFERS, binding->tensors, (size_t)plan->tensors * sizeof *table);
-    find_rows(&run, table[plan->counts]);
-    if (plan->parents) build_mask(&run, table[plan->starts], table[plan->parents]);
-    if (plan->attention_mask) read_mask(&run, table[plan->attention_mask], plan->ahead);
-    Run predicting = run;
-    predicting.token_block = sizes.block, predicting.sizes.block = sizes.predictions;
-    predicting.sizes.nodes = sizes.batch * sizes.predictions;
-    for (int64_t index = 0; index < plan->count && !unread && !pool_cancelled(context->pool); index++)
-        context->perform(plan->calls[index].on_predictions ? &predicting : &run, &plan->calls[index]);
+    if (plan->chain.chain_length) draft_chain(context, plan, run, start_chain(chain_state, sizes.batch));
+    else forward_pass(context, plan, run);
     pool_rest(context->pool);
     return pool_cancelled(context->pool) ? CANCELLED : unread ? UNREAD : DONE;
 }

@@ -5,6 +5,8 @@
 #pragma once
 #include "x86.h"
 
+#define SET_HAS_GROUPED_PRODUCT
+
 enum { TILE_ROWS = 3, TILE_VECTORS = 2, ONE_ROW_VECTORS = 4 };
 typedef int32_t Sums __attribute__((vector_size(32)));
 typedef struct {
