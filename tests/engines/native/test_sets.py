@@ -100,7 +100,7 @@ def product_cases():
 
 def grouped_cases(rng):
     """Enough nodes for AVX2 to sum in 16 bits, with groups on both sides of the bound and right at the bound."""
-    for rows, rectified in ((12, False), (15, True), (50, False), (29, True)):
+    for rows, rectified in ((16, False), (19, True), (50, False), (29, True)):
         weights = rng.integers(-64, 65, (1088, 77)) // np.repeat(rng.choice([1, 2, 8], 34), 32)[:, None]
         weights[:32, :2], weights[32:64, 20] = (32, -32), np.tile((127, -127), 16)
         x = rng.integers(0 if rectified else -127, 128, (rows, 1088)) // np.repeat(rng.choice([1, 2, 4], 34), 32)
