@@ -98,6 +98,7 @@ class Engine(ABC):
     # Whether attention sums keys in position order, so that its rounding does not depend on where a draft tree put the
     # keys in the cache.
     keys_by_position = False
+    skips_padding = False  # whether attention reads only the keys in use, so that wider caches take no more time
     most_steps = 1  # greedy steps that are worth running in one launch
     twin_obstacle: str | None = "it needs fp32 on the CPU or on cuda"  # why no half-precision copy can draft beside it
     token_cost: float  # the prior for the latency of one more token in a forward pass, as a share of a one-token pass

@@ -22,6 +22,9 @@ PASSES_BEFORE_NARROWING = 12
 NARROWING_RATIO = 0.75  # an axis of the caches is narrowed only if the rows need at most this share of it
 # An output is assumed to be as long as its source, up to this many tokens. A wrong guess costs a copy of the caches.
 USUAL_OUTPUT = 48
+# Where padding is free, a lone row's caches are padded to a multiple of this many tokens. Most rows then never need a
+# copy of their caches, and share their prepared launches.
+LONE_ROW_PADDING = 128
 UNLIMITED = 1 << 30
 SMALL_SHARE = 0.25  # a batch is small if its caches take at most this share of their peak size
 SMALL_ADMISSIONS = 8  # after this many admissions to small batches in a row, a CPU frees the memory of larger ones
@@ -209,6 +212,9 @@ class Batch:
         used = [row.slot.extent() for row in self.rows]
         needs: dict[Extent, int] = {"source": longest, "capacity": max(usual, *used)}
         slack = NARROWING_RATIO if self._passes_since_layout >= PASSES_BEFORE_NARROWING else 0
+        if self.engine.skips_padding and len(self.rows) == 1 and not self.bundle.manifest.architecture.audio:
+            padded = {axis: need + -need % LONE_ROW_PADDING for axis, need in needs.items()}
+            needs = {axis: max(needs[axis], min(size, self.pool.largest[axis])) for axis, size in padded.items()}
         for axis, need in needs.items():
             if not live or not slack * self.pool.extents[axis] < need <= self.pool.extents[axis]:
                 self._resize(axis, need, live)

@@ -33,7 +33,7 @@ class NativeEngine(HostEngine):
         self._sets = instruction_sets() if sets is None else sets
         self.kernels = coverage.describe(bundle, self._sets)
         self._roles = coverage.covered_roles(bundle, self._sets)
-        self.keys_by_position = bool(self._roles)
+        self.keys_by_position = self.skips_padding = bool(self._roles)
         if self._roles:
             self.twin_token_cost = TOKEN_COSTS.get(self._sets[0], TOKEN_COST)
             self.token_cost = self.twin_token_cost if bundle.manifest.precision == "int8" else self.token_cost

@@ -7,9 +7,11 @@
 
 Perform SET_PERFORM;
 
-// What attention reads: every query's keys and values.
+// What attention reads: every query's keys and values. The first row stands for all rows.
 static int64_t attention_bytes(const Run *run, const Call *call) {
-    const int64_t keys = call->kind == SELF_ATTENTION ? run->sizes.keys : run->sizes.source;
+    const int64_t *counts = run->table[call->attention.counts];
+    const int64_t source = counts ? 1 + clamped(counts[0] - 1, run->sizes.source) : run->sizes.source;
+    const int64_t keys = call->kind == SELF_ATTENTION ? run->seen[0] : source;
     return run->sizes.nodes * keys * call->attention.heads * call->attention.head_dim * 2 * (int64_t)sizeof(float);
 }
 
