@@ -5,12 +5,10 @@ from bisect import bisect
 from collections.abc import Sequence
 
 from seqdraft.runtime.draft import Draft
+from seqdraft.runtime.model.latency import WINDOW
 
 BIN_EDGES = (0.02, 0.07, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.82, 0.88, 0.92, 0.95, 0.975, 0.99)
 PRIOR_WEIGHT = 4  # the stated confidence counts as this many observations
-# The observations in each of the speculator's moving averages. The window is several times the twenty steps that one
-# hard input can take.
-WINDOW = 96
 
 
 class Calibration:

@@ -22,8 +22,6 @@ from seqdraft.runtime.speculation.statistics import BatchStatistics, DrafterReco
 log = logging.getLogger("seqdraft")
 
 CONFIDENT = 0.8  # with a fixed block, a row whose first drafted token is less sure than this asks the second drafter
-GOOD_SURPLUS = 0.5  # if the cheap draft is already expected to gain this many tokens, no costlier drafter is tried
-MIN_SPEEDUP = 1.1  # a costly drafter is not tried unless perfect drafts from it would speed the loop up this much
 OUTLIER = 4  # a step's time is clipped to about this many times the usual, since a stall is not the drafter's fault
 
 Selected = list[Sequence[Draft]]  # for each search of a group, the drafts to verify
@@ -82,7 +80,7 @@ class Speculator:
 
     Each drafter has a balance of the time that it has saved or lost against the best alternative. While the balance is
     negative the drafter is paused, and a small share of the passing time pays the loss off. Any other costly drafter
-    that is not paused is tried whenever the first drafter's drafts have little surplus. The first drafter can cut its
+    that is not paused is tried whenever the first drafter's drafts have no surplus. The first drafter can cut its
     own pause short, through `expects_a_match`.
 
     With a fixed block size nothing measured is used, so that every run verifies the same blocks.
@@ -234,10 +232,10 @@ class Speculator:
             past = record.throughput
             if past.steps and past.tokens - rate * past.time > best_surplus:
                 best, best_surplus = record, past.tokens - rate * past.time
-        for record in measured.records[1:] if surplus <= GOOD_SURPLUS else ():
+        for record in measured.records[1:] if surplus <= 0 else ():
             if record is not best and not record.is_paused(measured.elapsed):
                 time_per_token = slope * beams + record.drafter.token_cost(slope, beams)
-                if MIN_SPEEDUP * rate * time_per_token < 1:
+                if rate * time_per_token < 1:  # otherwise even perfect drafts would slow the loop down
                     return record
         return best
 

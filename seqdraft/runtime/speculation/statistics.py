@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from seqdraft.runtime.drafters.base import BaseDrafter
-from seqdraft.runtime.model.latency import batch_class
-from seqdraft.runtime.speculation.calibration import WINDOW, Calibration
+from seqdraft.runtime.model.latency import WINDOW, batch_class
+from seqdraft.runtime.speculation.calibration import Calibration
 
 MAX_BALANCE = 8.0  # a drafter is paused once it has lost this much time, however much it saved earlier
 EXPLORATION = 0.005  # the share of the time that trying a paused drafter again may waste
