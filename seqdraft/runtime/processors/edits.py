@@ -17,7 +17,7 @@ class LogitEdits(NamedTuple):
 
     def may_raise(self) -> bool:
         """Whether any score may rise."""
-        return any(bias > 0 or penalty < 1 for bias, penalty in self.changed.values())
+        return bool(self.changed) and any(bias > 0 or penalty < 1 for bias, penalty in self.changed.values())
 
     def touches(self, token: int) -> bool:
         return token in self.banned or token in self.changed
@@ -33,6 +33,8 @@ class LogitEdits(NamedTuple):
     def rerank(self, ids: Sequence[int], scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Apply the edits to the `scores` of a few `ids`. -> the ids' new order, and the new scores in that order"""
         banned = [place for place, token in enumerate(ids) if token in self.banned]
-        changed = {place: self.changed[token] for place, token in enumerate(ids) if token in self.changed}
+        changed = {}
+        if self.changed:  # the usual edits are only n-gram bans
+            changed = {place: self.changed[token] for place, token in enumerate(ids) if token in self.changed}
         LogitEdits(banned, changed).apply(scores := scores.copy())
         return (order := np.argsort(-scores, kind="stable")), scores[order]
