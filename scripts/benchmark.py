@@ -1,6 +1,6 @@
 """Run the workloads of docs/benchmarks.md beside CTranslate2 and faster-whisper, and print that page's tables.
 
-python scripts/benchmark.py DATA RESULTS [--captions-bundle BUNDLE] [--only news] [--share 0.4] [--plot speed.png]
+python scripts/benchmark.py DATA RESULTS [--news-bundle BUNDLE] [--captions-bundle BUNDLE] [--only news]
 
 DATA holds the files that docs/benchmarks.md lists. A run whose JSON is already in RESULTS is not repeated.
 """
@@ -37,11 +37,13 @@ WORKLOADS = {
         "google/flan-t5-base", "Rewrite this sentence in correct English: ", "edit/jfleg-dev.src.txt", 100, 100, 4
     ),
     "news": BenchmarkWorkload("google-t5/t5-small", TRANSLATE, "translate/news-dev.en.txt", 100, 100, 8),
+    "trained news": BenchmarkWorkload("google-t5/t5-small", TRANSLATE, "translate/news-dev.en.txt", 100, 100, 8),
     "summary": BenchmarkWorkload("facebook/bart-large-cnn", "", "summarize/cnndm-dev.txt", 10, 32, 1),
     "captions": BenchmarkWorkload("google-t5/t5-small", TRANSLATE, "translate/captions-dev.en.txt", 100, 100, 8),
 }
 SPEECH = ("clips", "lecture", "batched")
 SETTINGS = {"fp32, batch 1": ("fp32", 1), "int8, batch 1": ("int8", 1), "int8, batch 32": ("int8", 32)}
+TRAINED = ("trained news", "captions")
 BEAMS = 4  # in fp32, on half the lines, for the workloads that have no trained drafter
 DRAFTERS = ("input", "twin", "blockwise", "nar", "ar", "auto")
 
@@ -52,7 +54,7 @@ def bench(name: str, precision: str, batch: int, beams: int, arguments: argparse
     workload, share = WORKLOADS[name], arguments.share / min(beams, 2)
     result = arguments.results / f"{name}-{precision}-{batch}{'-beams' * (beams > 1)}.json"
     if not result.exists():
-        trained = arguments.captions_bundle if name == "captions" else None
+        trained = {"trained news": arguments.news_bundle, "captions": arguments.captions_bundle}.get(name)
         flags = {
             "--input": arguments.data / workload.file,
             "--limit": math.ceil(share * workload.lines) if batch == 1 else workload.lines_in_batches,
@@ -171,7 +173,7 @@ def draw(reports: dict[tuple[str, str], Report], path: Path) -> None:
     from matplotlib.figure import Figure
 
     names = list(dict.fromkeys(name for name, _ in reports))
-    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    figure = Figure(figsize=(8.5, 3.2), layout="constrained")
     axes = figure.subplots()
     for index, (setting, colour) in enumerate(zip(SETTINGS, ("#1f5fa8", "#5b9bd5", "#b4cfea"), strict=True)):
         ratios = [system(reports[name, setting], "auto")["speed_over_ctranslate2"] for name in names]
@@ -191,6 +193,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("results", type=Path)
+    parser.add_argument("--news-bundle", help="t5-small's bundle with a drafter trained on news, for more rows")
     parser.add_argument("--captions-bundle", help="t5-small's bundle with a drafter trained on captions")
     parser.add_argument("--only", action="append", choices=[*WORKLOADS, *SPEECH])
     parser.add_argument("--share", type=float, default=1, help="of each text workload's lines, or repeats in batches")
@@ -203,9 +206,9 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.results.mkdir(parents=True, exist_ok=True)
     names, precisions = arguments.only or [*WORKLOADS, *SPEECH], arguments.speech_precision or ("fp32", "int8")
-    texts = [name for name in names if name in WORKLOADS]
+    texts = [name for name in names if name in WORKLOADS and (name != "trained news" or arguments.news_bundle)]
     reports = {(name, each): bench(name, *SETTINGS[each], 1, arguments) for name in texts for each in SETTINGS}
-    beams = {name: bench(name, "fp32", 1, BEAMS, arguments) for name in texts if name != "captions"}
+    beams = {name: bench(name, "fp32", 1, BEAMS, arguments) for name in texts if name not in TRAINED}
     speech = {
         (name, each): bench_speech(name, each, arguments) for name in names if name in SPEECH for each in precisions
     }

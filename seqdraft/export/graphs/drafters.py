@@ -68,7 +68,7 @@ def blockwise_graph(g: Builder, config: DrafterConfig, verifier: Architecture) -
 
 
 def gather_predictions(g: Builder, hidden: Value, tokens: Value, logits_indices: Value) -> Value:
-    """Gather the gather_predictions positions, so that only they pay for the head.
+    """Gather the predicting positions, so that only they pay for the head.
 
     [batch * block, width] -> [batch * predictions, width]
     """

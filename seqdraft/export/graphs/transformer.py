@@ -1,4 +1,4 @@
-"""The encoder and verify graphs. docs/bundle.md lists their inputs and outputs."""
+"""The encoder and verify graphs. bundle/signatures.py declares their inputs and outputs."""
 
 from typing import NamedTuple
 
