@@ -5,7 +5,7 @@ import shutil
 
 from seqdraft import Generator
 from seqdraft.export.families import FAMILIES
-from seqdraft.runtime.speculation.registry import KINDS, Named
+from seqdraft.runtime.speculation.registry import KINDS, DrafterKind
 from tests import tiny
 from tests.test_docs import ROOT, examples
 
@@ -20,7 +20,7 @@ def documented(name):
 
 
 def test_a_new_drafter(bundle, checkpoint, monkeypatch):
-    monkeypatch.setitem(KINDS, "repeat", Named(documented("Repeat")))
+    monkeypatch.setitem(KINDS, "repeat", DrafterKind(documented("Repeat")))
     with Generator(bundle("t5"), "cpu", threads=1) as generator:
         results = generator.generate(TEXTS, drafter="repeat", block_size=2, trace=True, max_new_tokens=20)
         assert tiny.ids(generator.generate(TEXTS, max_new_tokens=20)) == tiny.ids(results)

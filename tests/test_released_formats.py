@@ -33,13 +33,22 @@ def recorded(fixture):
 
 
 def check(path, fixture):
-    expected = recorded(fixture)
-    with Generator(path, "cpu", threads=1) as generator:
-        assert {folder.name for folder in fixture.glob("drafters/*")} <= set(generator.drafters)
-        for drafter in ("none", *generator.drafters):
-            results = generator.generate(list(expected), drafter=drafter, block_size=4, max_new_tokens=12)
-            assert tiny.ids(results) == list(expected.values()), drafter
-        return session_of(generator).bundle
+    """The graphs give every recorded token. Our int8 kernels round differently, which can turn a near tie."""
+    expected, options = recorded(fixture), {"block_size": 4, "max_new_tokens": 12}
+    for device in ("cpu-onnx", "cpu"):
+        with Generator(path, device, threads=1) as generator:
+            assert {folder.name for folder in fixture.glob("drafters/*")} <= set(generator.drafters)
+            plain = tiny.ids(generator.generate(list(expected), drafter="none", **options))
+            for (text, released), ours in zip(expected.items(), plain, strict=True):
+                if ours != released:
+                    assert (device, read_manifest(fixture).precision) == ("cpu", "int8")
+                    at = next(at for at, token in enumerate(ours) if token != released[at])
+                    first, second = generator.score([text] * 2, [ours[: at + 1], released[: at + 1]])
+                    assert first.logprobs[at] - second.logprobs[at] < 0.1
+            for drafter in generator.drafters:
+                assert tiny.ids(generator.generate(list(expected), drafter=drafter, **options)) == plain, drafter
+            bundle = session_of(generator).bundle
+    return bundle
 
 
 def test_every_format_has_a_fixture():

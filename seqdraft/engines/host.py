@@ -159,6 +159,8 @@ def anonymous_pages(size: int) -> np.ndarray:
 
 
 def _takes_long(run: Run) -> bool:
+    if run.graph.role == "chain":  # a chain's `tokens` has room for a whole block, but a drafter reads only a few
+        return False
     first = run.tensors[0]
     tokens = math.prod(first.shape[:2] if len(first.shape) < 4 else first.shape[::2])
     return tokens >= (LONG_DECODING if run.graph.steady else LONG_ENCODING)

@@ -21,7 +21,7 @@ from seqdraft.runtime.model.drafts import DeferredDraft
 from seqdraft.runtime.model.launch import Arrays, Binding, LaunchPart, Tensors, specs_of
 from seqdraft.runtime.row import RowState
 
-BROAD = 4  # the nodes that each step extends, where verifying nodes is nearly free
+TREE_WIDTH = 4  # the nodes that each step extends, where verifying nodes is nearly free
 
 
 class ArShape(TreeShape):
@@ -52,7 +52,7 @@ class ArDrafter(CachingDrafter):
             self.batch.engine.load(self._chain_graph)
 
     def shape(self, rows: Sequence[RowState], block_size: int, depth: int, *, broad: bool) -> ArShape:
-        width = min(BROAD, self.batch.max_block) if broad else 1
+        width = min(TREE_WIDTH, self.batch.max_block) if broad else 1
         return _shape(max(1, min(depth, self.batch.max_block // width + 1, self.reach if broad else depth)), width)
 
     def advance(
@@ -87,7 +87,8 @@ class ArDrafter(CachingDrafter):
         for row, room in zip(rows, rooms, strict=True):
             limits[row.slot.index] = min(room, shape.steps)
         keys = batch.reserve(max(map(add, starts, counts)) + shape.steps - 1)
-        newest, end_tokens = [count - 1 for count in counts], list(rows[0].processors.ends)
+        newest = [count - 1 for count in counts]
+        end_tokens = list(frozenset.intersection(*[row.processors.ends for row in rows]))
         state_arrays, states = self.state_inputs(rows, newest)
         key = graph, batch.shape(), len(end_tokens), states["states"]
         launch = batch.launcher.get(LaunchPart(key, partial(self._bind_chain, graph, len(end_tokens), states)))

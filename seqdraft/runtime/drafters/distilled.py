@@ -13,7 +13,7 @@ from seqdraft.runtime.model.caches import INT
 from seqdraft.runtime.model.launch import Arrays, Tensors
 from seqdraft.runtime.row import RowState
 
-NOWHERE = 1 << 20  # a node index beyond any block, so that no node reads a hidden state
+NO_NODE = 1 << 20  # a node index beyond any block, so that no node reads a hidden state
 
 
 class DistilledDrafter(TrainedDrafter):
@@ -35,7 +35,7 @@ class DistilledDrafter(TrainedDrafter):
         size = self.batch.size
         newest = {row.slot.index: state for row in rows if (state := row.slot.newest_state)}
         states = next((holder for holder, _ in newest.values()), self.verifier.states)
-        first_nodes, chosen = [NOWHERE] * size, [0] * size
+        first_nodes, chosen = [NO_NODE] * size, [0] * size
         for index, (holder, node) in newest.items():
             if holder is states:
                 first_nodes[index], chosen[index] = places[index], node

@@ -170,15 +170,15 @@ class HiddenStates:
         return old
 
 
-def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCall, guesses: int) -> Binding:
+def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCall, deferred_tokens: int) -> Binding:
     """The inputs, outputs and operations of a forward pass with this shape.
 
-    The host supplies every graph input that is neither a cache nor an earlier graph's output. `guesses` counts the
-    tokens that drafters leave on the device for each row, earlier in the launch.
+    The host supplies every graph input that is neither a cache nor an earlier graph's output. `deferred_tokens`
+    counts the tokens that drafters leave on the device for each row, earlier in the launch.
     """
     batch, steps, (size, *_) = head.batch, shape.steps, shape.caches
     graphs, fetched = head.graphs_and_outputs(call)
-    graphs = [batch.graphs["splice"], *graphs] if guesses else graphs
+    graphs = [batch.graphs["splice"], *graphs] if deferred_tokens else graphs
     edits = call.edits or batch.bucket("edits", 1)
     inputs: dict[str, Spec] = {}
     made: dict[str, Spec] = {}
@@ -192,7 +192,9 @@ def bind_call(head: Head, states: HiddenStates, shape: BatchShape, call: HeadCal
         inputs |= {f"later_{name}": inputs[name] for name in EDITS if name in inputs}
 
     def operations(tensors: Tensors, earlier: Sequence[Tensors], step: int) -> list[Operation]:
-        listed = _gather_drafts(batch, tensors, [each["drafted"] for each in earlier], guesses) if guesses else []
+        listed: list[Operation] = []
+        if deferred_tokens:
+            listed = _gather_drafts(batch, tensors, [each["drafted"] for each in earlier], deferred_tokens)
         if step:
             _feed_from_previous_step(earlier[-1], tensors)
         for name, spec in made.items():
@@ -212,16 +214,16 @@ def _feed_from_previous_step(last: Tensors, tensors: Tensors) -> None:
         tensors["timestamps"] = last["next_timestamps"]
 
 
-def _gather_drafts(batch: Batch, tensors: Tensors, drafted: Sequence[Tensor], guesses: int) -> list[Operation]:
+def _gather_drafts(batch: Batch, tensors: Tensors, drafted: Sequence[Tensor], deferred_tokens: int) -> list[Operation]:
     """Put the drafters' outputs side by side, as the input `drafted`."""
     if len(drafted) == 1:
         tensors["drafted"] = drafted[0]
         return []
-    tensors["drafted"] = whole = batch.scratch.get("drafted", (batch.size, guesses), INT)
+    tensors["drafted"] = whole = batch.scratch.get("drafted", (batch.size, deferred_tokens), INT)
     copies: list[Operation] = []
     address = whole.address
     for each in drafted:
         width = each.shape[1] * INT.itemsize
-        copies.append(Copy(each.address, width, address, guesses * INT.itemsize, width, batch.size))
+        copies.append(Copy(each.address, width, address, deferred_tokens * INT.itemsize, width, batch.size))
         address += width
     return copies

@@ -12,11 +12,11 @@ from seqdraft.runtime.model.launch import Arrays, LaunchPart
 class DeferredDraft(NamedTuple):
     """A drafter's graphs, to be run in the verifier's own launch so that the host waits for the device only once.
 
-    The graphs leave `guesses` tokens for each row in the tensor `drafted`. Placeholders refer to those tokens.
+    The graphs leave each row's `deferred_tokens` in the tensor `drafted`. Placeholders refer to those tokens.
     """
 
     part: LaunchPart
-    guesses: int
+    deferred_tokens: int
     write: Callable[[Arrays], None]  # fills the part's inputs
     # Called after the launch with the tokens of this part and of all later parts, by slot.
     done: Callable[[list[list[int]]], None] | None = None

@@ -11,7 +11,7 @@ from seqdraft.engines.base import BYTE, Engine, Operation, Tensor
 from seqdraft.runtime.model.caches import Scratch
 
 INPUT_ALIGNMENT = 256  # the alignment in bytes that TensorRT needs for every tensor
-REMEMBERED = 2048  # the most launches in the cache. A CPU does not pad to buckets, so its shapes have no bound.
+MAX_LAUNCHES = 2048  # the most launches in the cache. A CPU does not pad to buckets, so its shapes have no bound.
 
 Arrays = dict[str, np.ndarray]
 Tensors = dict[str, Tensor]
@@ -76,7 +76,7 @@ class Launcher:
         if launch := self.cached(key):
             return launch
         while True:
-            if self._frees != self._engine.frees or len(self._launches) >= REMEMBERED:
+            if self._frees != self._engine.frees or len(self._launches) >= MAX_LAUNCHES:
                 self._frees = self._engine.frees
                 self._launches.clear()
             bindings = [part.bind() for part in parts]

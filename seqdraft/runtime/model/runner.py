@@ -81,7 +81,7 @@ class ModelRunner:
         return model_outputs
 
     def undrafted_speedup(self, searches: Sequence[Runnable]) -> float:
-        """The speed-up that multi-step launches would give these searches without drafts. Drafting must beat it."""
+        """The speed-up that multi-step launches would give these searches without drafts. Drafting must beat that."""
         return self._best_launch(searches, UNLIMITED)[1]
 
     def can_defer(self, searches: Sequence[Runnable]) -> bool:
@@ -102,10 +102,10 @@ class ModelRunner:
         placement = lay_out(batch, blocks, self.packed, steps)
         shape, firsts = placement.shape, placement.firsts
         call = head.call_for(blocks, firsts)
-        guesses = sum([draft.guesses for draft in deferred]) if deferred else 0
-        key = self, shape, call.wanted, call.edits, guesses
+        deferred_tokens = sum([draft.deferred_tokens for draft in deferred]) if deferred else 0
+        key = self, shape, call.wanted, call.edits, deferred_tokens
         if deferred or (launch := batch.launcher.cached(key)) is None:
-            part = LaunchPart(key, partial(bind_call, head, self.states, shape, call, guesses))
+            part = LaunchPart(key, partial(bind_call, head, self.states, shape, call, deferred_tokens))
             launch = batch.launcher.get(*[draft.part for draft in deferred], part)
             for draft, draft_arrays in zip(deferred, launch.arrays, strict=False):
                 draft.write(draft_arrays)
@@ -233,7 +233,7 @@ def _with_drafted_tokens(
     for draft in deferred:
         if draft.done:
             draft.done([tokens[offset:] for tokens in drafted])
-        offset += draft.guesses
+        offset += draft.deferred_tokens
     model_outputs: list[ModelOutput] = []
     for block, first, tokens in zip(blocks, firsts, drafted, strict=False):
         own, known = ids[first : first + len(block.tokens)], block.known_nodes()

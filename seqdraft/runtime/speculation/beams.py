@@ -22,7 +22,7 @@ Remembered = tuple[Draft, set[Ids]]  # a draft's levels as a chain, and every ou
 class LevelSelector(Selector):
     """Here a `limit` is the depth of the draft after each beam."""
 
-    def beams(self, searches: Sequence[BeamSearch]) -> int:
+    def nodes_per_position(self, searches: Sequence[BeamSearch]) -> int:
         return max(search.options.num_beams for search in searches)
 
     def ask(self, drafter: BaseDrafter, searches: Sequence[BeamSearch], limit: int) -> list[BeamDraft]:
@@ -38,18 +38,20 @@ class LevelSelector(Selector):
         if searches[0].row.fixed_block:
             depth = budget
         else:
-            budget = min(budget, max(1, DEFERRED_NODES // self.beams(searches) - 1))
+            budget = min(budget, max(1, DEFERRED_NODES // self.nodes_per_position(searches) - 1))
         beam_rows, work = [search.beam_rows() for search in searches], list[DeferredDraft]()
         drafts: dict[RowState, Draft] = {}
         for rows in by_beam(beam_rows):
             if not (answer := drafter.defer(rows, budget, depth)):
                 return None
-            offset = sum(part.guesses for part in work)
+            offset = sum(part.deferred_tokens for part in work)
             drafts |= {row: cut_placeholders(answer[0], budget, row.room(budget), offset) for row in rows}
             work += answer[1]
         return [BeamDraft([drafts[row] for row in rows], [1.0]) for rows in beam_rows], work
 
-    def whole(self, searches: Sequence[BeamSearch], drafts: Sequence[BeamDraft], limit: int) -> list[Sequence[Draft]]:
+    def select_all(
+        self, searches: Sequence[BeamSearch], drafts: Sequence[BeamDraft], limit: int
+    ) -> list[Sequence[Draft]]:
         return [self._to_depth(search, draft, limit) for search, draft in zip(searches, drafts, strict=True)]
 
     def score(self, drafts: Sequence[BeamDraft], calibration: Calibration, threshold: float) -> list[ScoredDraft]:
@@ -69,7 +71,7 @@ class LevelSelector(Selector):
             for search, (draft, probabilities) in zip(searches, scored, strict=True)
         ]
 
-    def select_beside(
+    def select_with_deferred(
         self,
         searches: Sequence[BeamSearch],
         scored: list[ScoredDraft],
@@ -80,17 +82,17 @@ class LevelSelector(Selector):
         """A block of beams has no room for two drafts."""
         return [draft.drafts for draft in deferred]
 
-    def remember(self, searches: Sequence[BeamSearch], drafts: Sequence[BeamDraft]) -> list[Remembered]:
+    def snapshot(self, searches: Sequence[BeamSearch], drafts: Sequence[BeamDraft]) -> list[Remembered]:
         return [(_levels(draft), _outputs(search, draft)) for search, draft in zip(searches, drafts, strict=True)]
 
     def learn(
         self,
         searches: Sequence[BeamSearch],
         lengths: Sequence[int],
-        remembered: Sequence[Remembered],
+        snapshots: Sequence[Remembered],
         calibration: Calibration,
     ) -> None:
-        for search, (levels, outputs) in zip(searches, remembered, strict=True):
+        for search, (levels, outputs) in zip(searches, snapshots, strict=True):
             right = [level if outputs.issuperset(beams) else -1 for level, beams in enumerate(search.passed)]
             calibration.learn(levels, right)
 
@@ -101,7 +103,7 @@ class LevelSelector(Selector):
         """Compact the caches before a drafter writes past their ends. -> the depth that fits in the largest block"""
         for search in searches:
             search.make_room(self.batch)
-        return min(limit, (self.batch.max_block + 1) // self.beams(searches) - 1)
+        return min(limit, (self.batch.max_block + 1) // self.nodes_per_position(searches) - 1)
 
     def _to_depth(self, search: BeamSearch, draft: BeamDraft, depth: int) -> Sequence[Draft]:
         if not draft.drafts or any(map(has_placeholders, draft.drafts)):

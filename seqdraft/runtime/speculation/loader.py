@@ -21,9 +21,9 @@ from seqdraft.runtime.text.tokenizer import Text
 
 log = logging.getLogger("seqdraft")
 
-REMEMBERED = 8  # the number of users' own drafters whose statistics are kept between calls
+MAX_CUSTOM_DRAFTERS = 8  # the number of users' own drafters whose statistics are kept between calls
 # On a GPU, `auto` takes the twin only if the free memory is this many times what the twin and a full batch need.
-SPARE = 1.5
+TWIN_MEMORY_MARGIN = 1.5
 
 
 class Openers(NamedTuple):
@@ -79,9 +79,9 @@ class DrafterLoader:
             self._batch.check_fits(DrafterSet([drafter := self._make(name)]).caches)
             return [drafter]
         # A trained drafter encodes every source, whether it is asked or not, so `auto` takes only the best of them.
-        lesser = [kind for kind in self.available if kind in DRAFTER_KINDS][1:]
+        skipped = [kind for kind in self.available if kind in DRAFTER_KINDS][1:]
         chosen: list[BaseDrafter] = []
-        for kind in (kind for kind in self.available if kind not in lesser):
+        for kind in (kind for kind in self.available if kind not in skipped):
             if self._is_half_twin(kind) and not self._half_twin_fits():
                 continue
             if self._batch.rows_with(DrafterSet([*chosen, drafter := self._make(kind)]).caches):
@@ -98,10 +98,10 @@ class DrafterLoader:
         return name == "twin" and "twin" not in self._batch.graphs
 
     def _half_twin_fits(self) -> bool:
-        """The twin needs half as much memory as the verifier, for its weights and for its caches."""
+        """The twin's weights and caches take half as much as the verifier's, whose caches are yet to be allocated."""
         batch = self._batch
         caches = batch.pool.row_bytes(batch.encoder.fields) * min(BATCH_SIZE, batch.max_rows)
-        needed = SPARE * (batch.bundle.manifest.files[WEIGHTS].size / 2 + 1.5 * caches)
+        needed = TWIN_MEMORY_MARGIN * (batch.bundle.manifest.files[WEIGHTS].size / 2 + 1.5 * caches)
         try:
             if not self._half_twin and needed > batch.engine.free_memory():
                 raise SeqdraftError("the GPU has too little free memory.")
@@ -137,5 +137,5 @@ class DrafterLoader:
             )
         drafters = self._custom.pop(id(drafter), None)
         drafters = drafters or DrafterSet([UserDrafter(self._verifier, self._text, drafter)], custom=True)
-        self._custom = dict(list(self._custom.items())[1 - REMEMBERED :]) | {id(drafter): drafters}
+        self._custom = dict(list(self._custom.items())[1 - MAX_CUSTOM_DRAFTERS :]) | {id(drafter): drafters}
         return drafters

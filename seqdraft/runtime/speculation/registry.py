@@ -17,7 +17,7 @@ from seqdraft.runtime.speculation.speculator import Speculation, Speculator
 from seqdraft.runtime.text.tokenizer import Text
 
 
-class Named(NamedTuple):
+class DrafterKind(NamedTuple):
     make: Callable[[ModelRunner, Text], BaseDrafter]
     missing: Callable[[Batch], str | None] = lambda _: None  # why the drafter cannot be used here, and the fix
 
@@ -36,8 +36,8 @@ def _twin(verifier: ModelRunner, text: Text) -> TwinDrafter:
 
 
 # The drafter `auto` starts with the first of these. The costlier drafters follow, best first.
-KINDS: dict[str, Named] = {
-    "input": Named(InputDrafter),
-    **{kind: Named(partial(trained.make, kind), partial(trained.missing, kind)) for kind in DRAFTER_KINDS},
-    "twin": Named(_twin, TwinDrafter.missing),
+KINDS: dict[str, DrafterKind] = {
+    "input": DrafterKind(InputDrafter),
+    **{kind: DrafterKind(partial(trained.make, kind), partial(trained.missing, kind)) for kind in DRAFTER_KINDS},
+    "twin": DrafterKind(_twin, TwinDrafter.missing),
 }

@@ -32,7 +32,7 @@ class Selector(ABC):
         self.runner, self.batch, self.latency = runner, runner.batch, latency
 
     @abstractmethod
-    def beams(self, searches: Sequence[Any]) -> int:
+    def nodes_per_position(self, searches: Sequence[Any]) -> int:
         """The nodes that one more drafted position adds to each row's block."""
 
     @abstractmethod
@@ -46,7 +46,7 @@ class Selector(ABC):
         """Drafts of placeholders, and the work that makes their tokens. `depth` is as far as is worth drafting."""
 
     @abstractmethod
-    def whole(self, searches: Sequence[Any], drafts: Sequence[Any], limit: int) -> list[Sequence[Draft]]:
+    def select_all(self, searches: Sequence[Any], drafts: Sequence[Any], limit: int) -> list[Sequence[Draft]]:
         """Select all of each draft, except for the tokens that the logits processors ban."""
 
     @abstractmethod
@@ -63,18 +63,18 @@ class Selector(ABC):
     def select(self, searches: Sequence[Any], scored: list[ScoredDraft], threshold: float) -> list[Sequence[Draft]]: ...
 
     @abstractmethod
-    def select_beside(
+    def select_with_deferred(
         self, searches: Sequence[Any], scored: list[ScoredDraft], deferred: Sequence[Any], threshold: float, limit: int
     ) -> list[Sequence[Draft]]:
         """Select all of the `deferred` drafts, and as much of the `scored` drafts as is worth verifying and fits."""
 
     @abstractmethod
-    def remember(self, searches: Sequence[Any], drafts: Sequence[Any]) -> Sequence[Any]:
+    def snapshot(self, searches: Sequence[Any], drafts: Sequence[Any]) -> Sequence[Any]:
         """Put drafts in the form that `learn` needs. This is called before the step changes the searches."""
 
     @abstractmethod
     def learn(
-        self, searches: Sequence[Any], lengths: Sequence[int], remembered: Sequence[Any], calibration: Calibration
+        self, searches: Sequence[Any], lengths: Sequence[int], snapshots: Sequence[Any], calibration: Calibration
     ) -> None:
         """Compare drafts with what the step added to outputs of these `lengths`. Unverified drafts count too."""
 

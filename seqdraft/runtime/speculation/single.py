@@ -15,7 +15,7 @@ from seqdraft.runtime.speculation.selector import DEFERRED_NODES, ScoredDraft, S
 
 
 class TokenSelector(Selector):
-    def beams(self, searches: Sequence[Search]) -> int:
+    def nodes_per_position(self, searches: Sequence[Search]) -> int:
         return 1
 
     def ask(self, drafter: BaseDrafter, searches: Sequence[Search], limit: int) -> list[Draft]:
@@ -36,7 +36,7 @@ class TokenSelector(Selector):
             drafts.append(cut_placeholders(tree, count, min(row.left, count)))
         return drafts, work
 
-    def whole(self, searches: Sequence[Search], drafts: Sequence[Draft], limit: int) -> list[Sequence[Draft]]:
+    def select_all(self, searches: Sequence[Search], drafts: Sequence[Draft], limit: int) -> list[Sequence[Draft]]:
         selected: list[Sequence[Draft]] = []
         for search, draft in zip(searches, drafts, strict=True):
             if search.row.processors.may_ban:
@@ -64,14 +64,18 @@ class TokenSelector(Selector):
         # The block is filled up to the engine's bucket, since padding would cost as much as drafted tokens do.
         size = self.batch.bucket("block", len(self._surpluses(scored, threshold)) + 1) - 1
         selected: list[Sequence[Draft]] = [()] * len(searches)
-        own = self._row_threshold(threshold)
+        row_threshold = self._row_threshold(threshold)
         for index, (draft, probabilities) in enumerate(scored) if size else ():
-            count = min(size, sum([probability > own for probability in probabilities])) if own else size
+            count = (
+                min(size, sum([probability > row_threshold for probability in probabilities]))
+                if row_threshold
+                else size
+            )
             if count and draft.tokens:
                 selected[index] = (without_banned(searches[index].row, _likeliest(draft, probabilities, count)),)
         return selected
 
-    def select_beside(
+    def select_with_deferred(
         self,
         searches: Sequence[Search],
         scored: list[ScoredDraft],
@@ -87,13 +91,13 @@ class TokenSelector(Selector):
             selected.append((draft,) if draft.tokens else ())
         return selected
 
-    def remember(self, searches: Sequence[Search], drafts: Sequence[Draft]) -> Sequence[Draft]:
+    def snapshot(self, searches: Sequence[Search], drafts: Sequence[Draft]) -> Sequence[Draft]:
         return drafts
 
     def learn(
-        self, searches: Sequence[Search], lengths: Sequence[int], remembered: Sequence[Draft], calibration: Calibration
+        self, searches: Sequence[Search], lengths: Sequence[int], snapshots: Sequence[Draft], calibration: Calibration
     ) -> None:
-        for search, length, draft in zip(searches, lengths, remembered, strict=True):
+        for search, length, draft in zip(searches, lengths, snapshots, strict=True):
             calibration.learn(draft, search.row.output[length:])
 
     def tokens_added(self, searches: Sequence[Search], lengths: Sequence[int]) -> float:
@@ -108,12 +112,14 @@ class TokenSelector(Selector):
 
     def _surpluses(self, scored: list[ScoredDraft], threshold: float) -> list[float]:
         """The expected surplus of each further node in the rows' blocks, for as long as the surplus is positive."""
-        own, surpluses = self._row_threshold(threshold), []
+        row_threshold, surpluses = self._row_threshold(threshold), []
         for column in zip_longest(*[sorted(each.probabilities, reverse=True) for each in scored], fillvalue=0.0):
-            surplus = sum([probability - own for probability in column if probability > own]) / len(scored)
-            if surplus <= threshold - own:
+            surplus = sum([probability - row_threshold for probability in column if probability > row_threshold]) / len(
+                scored
+            )
+            if surplus <= threshold - row_threshold:
                 break
-            surpluses.append(surplus - (threshold - own))
+            surpluses.append(surplus - (threshold - row_threshold))
         return surpluses
 
 

@@ -51,11 +51,11 @@ class DraftTrial(NamedTuple):
     """What was asked for a group at one step, kept until the step's result is known."""
 
     group: DraftGroup
-    measured: BatchStatistics
-    record: DrafterRecord  # of the costliest drafter that was asked
-    lengths: list[int]  # of the outputs before the step
+    statistics: BatchStatistics
+    record: DrafterRecord  # the record of the costliest drafter that was asked
+    lengths: list[int]  # the outputs' lengths before the step
     drafts: list[tuple[Calibration, Sequence[Any]]]  # the drafts of each drafter that was not deferred
-    rival_rate: float  # the throughput to beat, in tokens per plain step, or 0 if no draft was verified
+    baseline_rate: float  # the throughput to beat, in tokens per plain step, or 0 if no draft was verified
     seconds: float  # the time spent on drafting and on selecting the drafts
 
 
@@ -88,7 +88,10 @@ class Speculator:
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._batch, self._clock = runner, runner.batch, runner.clock
-        self._tokens, self._levels = TokenSelector(runner, runner.latency), LevelSelector(runner, runner.beam_latency)
+        self._token_selector, self._beam_selector = (
+            TokenSelector(runner, runner.latency),
+            LevelSelector(runner, runner.beam_latency),
+        )
         self._statistics = WeakKeyDictionary[DrafterSet, dict[Selector, DrafterStatistics]]()
         self._searches: Sequence[Search] = ()
         self._groups: list[DraftGroup] = []
@@ -126,7 +129,10 @@ class Speculator:
         for slot, search in enumerate(searches):
             if (speculation := search.speculation) is None:
                 continue
-            drafters, selector = speculation.drafters, self._levels if isinstance(search, BeamSearch) else self._tokens
+            drafters, selector = (
+                speculation.drafters,
+                self._beam_selector if isinstance(search, BeamSearch) else self._token_selector,
+            )
             if (group := groups.get(key := (drafters, speculation.block_size, selector))) is None:
                 by_selector = self._statistics.setdefault(drafters, {})
                 if selector not in by_selector:
@@ -142,7 +148,7 @@ class Speculator:
             drafts.every_step = True
             return self._draft_fixed(group, min(group.block_size, limit), drafts)
         drafts.every_step |= group.drafters.custom
-        if group.selector is self._levels and not self._batch.takes_trees:
+        if group.selector is self._beam_selector and not self._batch.takes_trees:
             # On this engine drafts change the rounding of beam scores, so adaptive drafts would make the output depend
             # on timing.
             return []
@@ -157,53 +163,56 @@ class Speculator:
                 second, _ = self._ask(group, members[1], [searches[at] for at in unsure], size, size, drafts)
                 for at, draft in zip(unsure, second, strict=True):
                     found[at] = draft if draft.confidence else found[at]
-        return group.selector.whole(searches, found, size)
+        return group.selector.select_all(searches, found, size)
 
     def _draft_adaptive(self, group: DraftGroup, limit: int, drafts: Drafts) -> Selected:
         started, searches, selector, custom = self._clock(), group.searches, group.selector, group.drafters.custom
-        beams, slope = selector.beams(searches), selector.latency.slope(self._batch.size)
+        beams, slope = selector.nodes_per_position(searches), selector.latency.slope(self._batch.size)
         undrafted_time = 1 + slope * (beams - 1)
-        measured = group.statistics.at(self._batch.size, undrafted_time)
-        record, average = measured.records[0], measured.throughput
-        paused = not custom and record.is_paused(measured.elapsed) and not record.drafter.expects_a_match(searches)
-        if paused and len(measured.records) == 1:
-            measured.elapsed += undrafted_time
+        statistics = group.statistics.at(self._batch.size, undrafted_time)
+        record, average = statistics.records[0], statistics.throughput
+        paused = not custom and record.is_paused(statistics.elapsed) and not record.drafter.expects_a_match(searches)
+        if paused and len(statistics.records) == 1:
+            statistics.elapsed += undrafted_time
             return []
 
         undrafted_speedup = 1.0 if custom else self._runner.undrafted_speedup(searches)
         tokens_to_beat = max(undrafted_speedup, average.tokens / average.time * undrafted_time)
         rate = tokens_to_beat / undrafted_time
-        threshold, rival_rate = rate * slope * beams, undrafted_speedup / undrafted_time
-        if paused and not self._second_drafter(measured, rate, slope, beams, 1 - tokens_to_beat):
-            measured.elapsed += undrafted_time
+        threshold, baseline_rate = rate * slope * beams, undrafted_speedup / undrafted_time
+        if paused and not self._second_drafter(statistics, rate, slope, beams, 1 - tokens_to_beat):
+            statistics.elapsed += undrafted_time
             average.add(undrafted_speedup, undrafted_time)
             return []
 
-        lengths, seen = [len(search.leading()) for search in searches], []
+        lengths, to_calibrate = [len(search.leading()) for search in searches], []
         found, deferred = self._ask(group, record.drafter, searches, limit, _useful_depth(record), drafts)
         if deferred:
-            selected = selector.whole(searches, found, limit)
+            selected = selector.select_all(searches, found, limit)
         else:
-            seen.append((record.calibration, selector.remember(searches, found)))
+            to_calibrate.append((record.calibration, selector.snapshot(searches, found)))
             scored = selector.score(found, record.calibration, threshold)
-            if len(measured.records) > 1:
+            if len(statistics.records) > 1:
                 surplus = 1 + selector.surplus(scored, threshold) - tokens_to_beat
-                if second := self._second_drafter(measured, rate, slope, beams, surplus):
-                    record, rival_rate = second, max(rate, measured.best_rate_without(second))
+                if second := self._second_drafter(statistics, rate, slope, beams, surplus):
+                    record, baseline_rate = second, max(rate, statistics.best_rate_without(second))
                     found, deferred = self._ask(group, record.drafter, searches, limit, _useful_depth(record), drafts)
                     if not deferred:
-                        seen.append((record.calibration, selector.remember(searches, found)))
+                        to_calibrate.append((record.calibration, selector.snapshot(searches, found)))
                         scored = list(
                             map(selector.better, selector.score(found, record.calibration, threshold), scored)
                         )
             if deferred:
-                selected = selector.select_beside(searches, scored, found, threshold, limit)
+                selected = selector.select_with_deferred(searches, scored, found, threshold, limit)
             elif undrafted_speedup == 1 or 1 + selector.surplus(scored, threshold) > undrafted_speedup:
                 selected = selector.select(searches, scored, threshold)
             else:
                 selected = []
-        rival_rate *= deferred or any(selected)
-        drafts.trials.append(DraftTrial(group, measured, record, lengths, seen, rival_rate, self._clock() - started))
+        if not (deferred or any(selected)):
+            baseline_rate = 0.0
+        drafts.trials.append(
+            DraftTrial(group, statistics, record, lengths, to_calibrate, baseline_rate, self._clock() - started)
+        )
         return selected
 
     def _ask(
@@ -224,26 +233,26 @@ class Speculator:
         return group.selector.ask(drafter, searches, limit), False
 
     def _second_drafter(
-        self, measured: BatchStatistics, rate: float, slope: float, beams: int, surplus: float
+        self, statistics: BatchStatistics, rate: float, slope: float, beams: int, surplus: float
     ) -> DrafterRecord | None:
         """The costly drafter to ask, if any, given the `surplus` that is expected from the first drafter alone."""
         best, best_surplus = None, surplus
-        for record in measured.records[1:]:
+        for record in statistics.records[1:]:
             past = record.throughput
             if past.steps and past.tokens - rate * past.time > best_surplus:
                 best, best_surplus = record, past.tokens - rate * past.time
-        for record in measured.records[1:] if surplus <= 0 else ():
-            if record is not best and not record.is_paused(measured.elapsed):
+        for record in statistics.records[1:] if surplus <= 0 else ():
+            if record is not best and not record.is_paused(statistics.elapsed):
                 time_per_token = slope * beams + record.drafter.token_cost(slope, beams)
                 if rate * time_per_token < 1:  # otherwise even perfect drafts would slow the loop down
                     return record
         return best
 
     def _learn(self, trial: DraftTrial) -> None:
-        started, (group, measured, record, lengths, seen, rival_rate, seconds) = self._clock(), trial
+        started, (group, statistics, record, lengths, to_calibrate, baseline_rate, seconds) = self._clock(), trial
         selector, latency = group.selector, group.selector.latency
-        for calibration, remembered in seen:
-            selector.learn(group.searches, lengths, remembered, calibration)
+        for calibration, snapshots in to_calibrate:
+            selector.learn(group.searches, lengths, snapshots, calibration)
         if record.drafter not in group.statistics.loaded:  # a first draft's time includes loading the graphs
             group.statistics.loaded.add(record.drafter)
             return
@@ -252,14 +261,14 @@ class Speculator:
         time = latency.latest_steps + drafting
         if record.throughput.steps >= 2:
             time = min(time, OUTLIER * (record.throughput.time + 1))
-        measured.elapsed += time
-        measured.throughput.add(tokens, time)
-        saved = tokens / rival_rate - time if rival_rate else -drafting
-        if rival_rate and record is measured.records[0] and not record.drafter.predicts_matches:
+        statistics.elapsed += time
+        statistics.throughput.add(tokens, time)
+        saved = tokens / baseline_rate - time if baseline_rate else -drafting
+        if baseline_rate and record is statistics.records[0] and not record.drafter.predicts_matches:
             # The caller named this drafter, which cannot end a pause early. A stall such as capturing a CUDA graph must
             # not pause the drafter, so only steps that verified none of its tokens count as a loss.
             saved = max(saved, 0.0)
-        record.add(measured.elapsed, tokens, time, saved)
+        record.add(statistics.elapsed, tokens, time, saved)
 
     def _draft_each_call(self, group: DraftGroup, limit: int, error: Exception) -> Selected:
         """After a user's drafter has raised, ask it again for each call separately.

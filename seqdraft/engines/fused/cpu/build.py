@@ -35,7 +35,7 @@ class BuildError(Exception):
 
 
 def architecture() -> str | None:
-    """This interpreter's, if there are kernels for it."""
+    """The interpreter's CPU architecture, if there are kernels for that architecture."""
     known = sys.maxsize > 1 << 32 and sys.platform in ("linux", "darwin", "win32")
     machine = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine()
     return ARCHITECTURES.get(machine.lower()) if known else None
@@ -63,7 +63,7 @@ def library(folder: Path = SOURCES, target: str | None = None) -> Path | None:
 
 
 def compile_kernels(output: Path, target: str, linking: Sequence[str] | None) -> None:
-    """`target` is Zig's name for a system. Object files are left beside `output`. With no `linking`, that is all."""
+    """`target` is Zig's name for a system. Object files are left beside `output`. `linking=None` only compiles."""
     common = [*ZIG, "-target", target, *FLAGS, *RELEASE]
     units = {name: ["-mcpu=baseline", str(SOURCES / name)] for name in SHARED}
     units |= {name: [f"-mcpu={cpu}", *set_unit(name)] for name, cpu in SETS[target.partition("-")[0]].items()}
@@ -87,7 +87,7 @@ def link(
 
 
 def _system() -> str:
-    """Naming it makes Zig use its own headers, so the machine needs none."""
+    """An explicit target makes Zig use its own headers, so the machine needs none."""
     if sys.platform == "linux":
         return "linux-gnu.2.17" if platform.libc_ver()[0] == "glibc" else "linux-musl"
     return "macos" if sys.platform == "darwin" else "windows-gnu"

@@ -21,7 +21,7 @@ from seqdraft.errors import Option, SeqdraftError
 
 # The kernels have little fixed overhead, so one more token costs a larger share of a pass where arithmetic is slower.
 TOKEN_COSTS, TOKEN_COST = {"AVX2 for Zen 1 and 2": 0.45, "AVX2": 0.3}, 0.2
-DONE, NO_MEMORY, UNREAD, CANCELLED = range(4)  # a run's status codes, which must match kernels/program.h
+DONE, NO_MEMORY, READ_FAILED, CANCELLED = range(4)  # a run's status codes, which must match kernels/program.h
 
 
 class NativeEngine(HostEngine):
@@ -71,13 +71,14 @@ class NativeEngine(HostEngine):
 
     def _open(self, graph: Graph) -> HostProgram:
         if not self._covers(graph) and (drafter := self._drafter(graph)):
-            return NativeProgram(CompiledPlan(graph, drafter), self._threads())
+            return NativeProgram(CompiledPlan(graph, drafter), self._open_context())
         if not self._covers(graph):
+            self.skips_padding &= graph.role not in ("draft", "quantised")  # ONNX Runtime attends over the padding too
             if self._half_caches and (wide := with_cross_caches(graph, FLOAT)) != graph:
                 return WideningProgram(self, graph, self._onnx.program(wide))
             return self._onnx.program(graph)
         plan = CompiledPlan(graph, network_for(self._bundle, graph.role), integer_attention=self.integer_attention)
-        return NativeProgram(plan, self._threads())
+        return NativeProgram(plan, self._open_context())
 
     def _drafter(self, graph: Graph) -> NetworkSpec | None:
         """The trained drafter that the graph belongs to, if the kernels run that graph."""
@@ -87,7 +88,7 @@ class NativeEngine(HostEngine):
             return None
         return coverage.covered_drafter(self._bundle, graph.path.parent)
 
-    def _threads(self) -> int:
+    def _open_context(self) -> int:
         """The kernels' context, which holds their threads and working memory."""
         self._context = self._context or kernels().seqdraft_open(instruction_sets().index(self._sets[0]), self.threads)
         if not self._context:
@@ -109,7 +110,7 @@ class NativeProgram:
         status = file.unchanged(run) if file else run()  # running again with the same inputs gives the same caches
         if status == NO_MEMORY:
             raise SeqdraftError("Out of memory for the kernels' buffers. Lower ", Option("batch_size"), ".")
-        if status == UNREAD and file:
+        if status == READ_FAILED and file:
             raise file.unreadable("the system refused to read an embedding")
 
     def cancel(self, cancelled: bool) -> None:

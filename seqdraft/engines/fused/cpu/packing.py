@@ -13,7 +13,10 @@ from seqdraft.engines.fused import calls
 from seqdraft.engines.fused.cpu.library import kernels
 from seqdraft.engines.fused.weights import StoredWeights
 
-PADDING, GROUP, BLOCK = 64, 8, 128  # counted in columns, columns and inputs. They must match the kernels
+# These sizes must match the kernels.
+PADDING = 64  # a layer's outputs are padded to a multiple of this many columns
+GROUP = 8  # the columns of a gate that are packed together, before the columns that they multiply
+BLOCK = 128  # the inputs whose float weights are packed together
 INTEGER, FP32, FP16, BF16 = range(4)  # weight formats, which must match kernels/program.h
 SAMPLED = 256  # this many of a matrix's first values are tried first, which rules out most lossy 16-bit formats
 ALIGNMENT = 64  # bytes

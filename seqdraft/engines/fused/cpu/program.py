@@ -48,10 +48,10 @@ class CompiledPlan:
             name: Tensor(names.index(name) << 32, kind.shape(defaultdict(lambda: 1)), kind.dtype)
             for name, kind in signature.items()
         }
-        listed = plan(network, "draft" if graph.role == "quantised" else graph.role, tensors)
+        kernel_calls = plan(network, "draft" if graph.role == "quantised" else graph.role, tensors)
         if not network.drafter:  # a drafter's weights and tensors are checked against their declared shapes
-            check_bounds(network, listed)
-        layers = [call for call in listed if isinstance(call, calls.Linear)]
+            check_bounds(network, kernel_calls)
+        layers = [call for call in kernel_calls if isinstance(call, calls.Linear)]
         self.packed = self._weights.pack(layers)
         self._buffers: dict[str, int] = {}  # each buffer's bytes for one token
         self._first_weight = 1 + MOST_BUFFERS + len(names)
@@ -60,19 +60,29 @@ class CompiledPlan:
             self._struct(KINDS.index(type(call)), _on_predictions(call, tensors), *self._fields(call)).ljust(
                 8 * CALL_FIELDS, b"\0"
             )
-            for call in listed
+            for call in kernel_calls
         ]
         sizes = [*self._buffers.values(), *[0] * MOST_BUFFERS][:MOST_BUFFERS]
         assert len(self._buffers) <= MOST_BUFFERS
         # A convolution's windows take as much of a thread's memory as a linear layer of twice its channels does.
-        windows = [2 * call.channels for call in listed if isinstance(call, calls.Convolve)]
+        windows = [2 * call.channels for call in kernel_calls if isinstance(call, calls.Convolve)]
         widest = max([*(layer.inputs for layer in layers), *windows], default=0)
-        scored = max([call.logits.shape[-1] for call in listed if isinstance(call, calls.ProcessedTopK)], default=0)
+        scores_vocabulary = max(
+            [call.logits.shape[-1] for call in kernel_calls if isinstance(call, calls.ProcessedTopK)], default=0
+        )
         places = tensors.get("counts"), tensors.get("starts"), tensors.get("parents")
         ahead = network.drafter.block if network.drafter else 0
         chain = [*map(tensors.get, CHAIN), ALTERNATIVES] if graph.role == "chain" else [0] * (len(CHAIN) + 1)
         header = self._struct(
-            *sizes, len(names), widest, scored, *places, tensors.get("attention_mask"), ahead, *chain, len(listed)
+            *sizes,
+            len(names),
+            widest,
+            scores_vocabulary,
+            *places,
+            tensors.get("attention_mask"),
+            ahead,
+            *chain,
+            len(kernel_calls),
         )
         self.code = b"".join([header, *body])
         self.table = np.array([0] * self._first_weight + [array.ctypes.data for array in self.arrays], np.uintp)
@@ -128,7 +138,7 @@ class CompiledPlan:
                 fields += call.outputs, call.after_relu, *kinds, call.key_width, call.head_dim, _format(call.keys)
                 return *fields, call.residual.size if call.residual else call.outputs
             case calls.Attention():
-                key_scales, value_scales, counts = _own(call, "key_scales", "value_scales", "counts")
+                key_scales, value_scales, counts = _optional_fields(call, "key_scales", "value_scales", "counts")
                 fields = call.queries, call.keys, call.values, key_scales, value_scales, call.bias, counts, call.result
                 quantised = isinstance(call, calls.EncoderAttention) and self._integer_attention
                 format = INTEGER if quantised else _format(call.keys)
@@ -152,7 +162,7 @@ class CompiledPlan:
             case calls.Rescore():
                 fields = call.logits, call.hidden, *self._rows(call.weight), call.bias
                 fields += call.ranked, call.scores, call.vocabulary, call.hidden.shape[-1], call.ranked.shape[-1]
-                return *fields, float(call.scale), *_own(call, "logprobs", "proved", "smoothing", "bound")
+                return *fields, float(call.scale), *_optional_fields(call, "logprobs", "proved", "smoothing", "bound")
         raise TypeError(call)
 
     def _rows(self, table: Weight) -> tuple[int, int]:
@@ -194,6 +204,6 @@ def _format(cache: Operand | None) -> int:
     return {"int8": INTEGER, "float16": FP16}.get(cache.dtype.name, FP32) if cache else FP32
 
 
-def _own(call: Call, *names: str) -> tuple[Field, ...]:
+def _optional_fields(call: Call, *names: str) -> tuple[Field, ...]:
     """The named fields of a call, with None for each field that this kind of call lacks."""
     return tuple(getattr(call, name, None) for name in names)

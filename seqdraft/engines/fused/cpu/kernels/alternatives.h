@@ -49,5 +49,8 @@ static void alternatives_task(const void *work, int64_t node, int thread) {
     for (int64_t at = 0; at < count; at++)
         if (pointed[at] > confidence[call->wanted - 1])
             insert(ids, confidence, call->wanted, sources[first + at], pointed[at]);
-    for (int64_t at = 0; at < call->wanted; at++) confidence[at] = confidence[at] > 0 ? confidence[at] / sum : 0;
+    for (int64_t at = 0; at < call->wanted; at++) {
+        const float probability = confidence[at] / sum;
+        confidence[at] = probability > 0 ? probability : 0;  // an overflow should cost only time, so NaN becomes 0
+    }
 }

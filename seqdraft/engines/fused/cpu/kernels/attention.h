@@ -172,9 +172,9 @@ static void attention_task(const void *work, int64_t index, int thread) {
         return;
     }
     const int64_t end = block.node + block.count;
-    for (block.count = 1; block.node < end; block.node++) {  // each node has a past of its own
-        head.places = run->past + block.node * run->sizes.keys;
-        head.count = run->seen[block.node];
+    for (block.count = 1; block.node < end; block.node++) {  // each node has visible keys of its own
+        head.places = run->visible_keys + block.node * run->sizes.keys;
+        head.count = run->visible_counts[block.node];
         block.position = run->positions[block.node];
         attend(head, &block, scratch_of(run, thread));
         block.queries += block.pitch;

@@ -16,13 +16,13 @@ typedef struct {
 } GroupOffsets;
 
 typedef struct {
-    GroupOffsets *offsets;  // [groups]
-    int32_t *limits;        // [groups]: the largest squared norm of inputs that cannot overflow with these weights
+    GroupOffsets *offsets;       // [groups]
+    int32_t *max_input_squares;  // [groups]: the largest squared norm of inputs that cannot overflow a lane
 } WeightGroups;
 
 INLINE __m256i load_integers(const void *place) { return _mm256_loadu_si256(place); }
 
-// `memory` has room for a few floats for each input.
+// `memory` needs a `GroupOffsets` and an integer for each group.
 static WeightGroups measure_weights(const Product *product, int32_t zero_point, float *memory) {
     const int64_t groups = product->width / INPUT_GROUP;
     const WeightGroups measured = {(GroupOffsets *)memory, (int32_t *)((GroupOffsets *)memory + groups)};
@@ -42,14 +42,15 @@ static WeightGroups measure_weights(const Product *product, int32_t zero_point, 
             largest = _mm256_max_epu16(largest, squares);
         }
         const __m128i half = _mm_max_epu16(_mm256_castsi256_si128(largest), _mm256_extracti128_si256(largest, 1));
-        const int32_t norm = UINT16_MAX - (_mm_cvtsi128_si32(_mm_minpos_epu16(~half)) & UINT16_MAX);
-        measured.limits[group] = norm == UINT16_MAX ? -1 : INT16_MAX * INT16_MAX / (norm + 1);
+        const int32_t weight_squares = UINT16_MAX - (_mm_cvtsi128_si32(_mm_minpos_epu16(~half)) & UINT16_MAX);
+        measured.max_input_squares[group] =
+            weight_squares == UINT16_MAX ? -1 : INT16_MAX * INT16_MAX / (weight_squares + 1);
     }
     return measured;
 }
 
-// Raises each group's entry in `norms` to the squared norm of one node's centred inputs that share a 16-bit lane.
-static void measure_inputs(const uint8_t *inputs, int64_t width, int32_t zero_point, int32_t *norms) {
+// Raises each group's entry in `squared_norms` to cover one node's centred inputs that share a 16-bit lane.
+static void measure_inputs(const uint8_t *inputs, int64_t width, int32_t zero_point, int32_t *squared_norms) {
     const __m256i zero_points = _mm256_set1_epi16((int16_t)zero_point);
     for (int64_t group = 0; group < width / INPUT_GROUP; group++) {
         Ints squares = {0};
@@ -59,7 +60,8 @@ static void measure_inputs(const uint8_t *inputs, int64_t width, int32_t zero_po
             squares += (Ints)_mm256_madd_epi16(centred, centred);
         }
         squares += __builtin_shufflevector(squares, squares, 4, 5, 6, 7, 0, 1, 2, 3);
-        norms[group] = (int32_t)larger(norms[group], larger(squares[0] + squares[2], squares[1] + squares[3]));
+        const int64_t largest = larger(squares[0] + squares[2], squares[1] + squares[3]);
+        squared_norms[group] = (int32_t)larger(squared_norms[group], largest);
     }
 }
 
@@ -89,9 +91,9 @@ INLINE void multiply_group(const uint8_t *inputs, int64_t width, const int8_t *w
         }
 }
 
-// GROUP_ROWS nodes, whose inputs have these `norms` [groups]. The zero point is already taken out of the result.
+// GROUP_ROWS nodes, whose inputs have these `squared_norms` [groups]. The result has the zero point taken out.
 static __attribute__((noinline)) void multiply_groups(const Product *product, WeightGroups measured,
-                                                      const int32_t *norms, int32_t result[][PADDING]) {
+                                                      const int32_t *squared_norms, int32_t result[][PADDING]) {
     const int64_t width = product->width, groups = width / INPUT_GROUP;
     const uint8_t *inputs = product->inputs;
     const int8_t *weights = product->weights;
@@ -102,7 +104,7 @@ static __attribute__((noinline)) void multiply_groups(const Product *product, We
         __builtin_prefetch((const void *)ahead);
         if (pace > 64) prefetch(ahead + 64, pace - 64);
         ahead += (uintptr_t)pace;
-        if (__builtin_expect(norms[group] <= measured.limits[group], 1))
+        if (__builtin_expect(squared_norms[group] <= measured.max_input_squares[group], 1))
             multiply_group(inputs, width, weights, &measured.offsets[group], true, result);
         else multiply_group(inputs, width, weights, &measured.offsets[group], false, result);
     }

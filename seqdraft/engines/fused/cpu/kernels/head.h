@@ -4,7 +4,7 @@
 
 enum {
     RESCORED = 24,
-    SCAN = 8 * LANES,     // scores that are passed over together, if none is among the best so far
+    SCAN = 8 * LANES,     // scores that are skipped together, if none is among the best so far
     SUMMED = 32 * LANES,  // exponentials per partial sum, since small terms would round away in a total near 1
 };
 
@@ -26,7 +26,7 @@ static float sum_of_exponentials(const float *scores, int64_t count, float large
     return total(sums);
 }
 
-// Puts an entry into a list that is in falling order, after its equals. The last drops out.
+// Inserts into a descending top-k list, after any equal scores, and drops the last entry.
 INLINE void insert(int64_t *ids, float *scores, int64_t count, int64_t id, float score) {
     int64_t at = count - 1;
     for (; at && scores[at - 1] < score; at--) {

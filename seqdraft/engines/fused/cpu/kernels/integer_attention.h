@@ -1,4 +1,4 @@
-// An int8 model's encoder attention, with both products in 16-bit integers: two multiplications to a lane and not one.
+// An int8 model's encoder attention, with both products in 16-bit integers for twice the multiplications a lane.
 //
 // Keys and values have a scale for each channel of a head, and queries for each token. Sums of integers are exact, and
 // the lanes hold different queries, so every instruction set gives the same bits.
@@ -60,7 +60,7 @@ static void quantise_head_task(const void *work, int64_t row_head, int thread) {
         }
 }
 
-// As `accumulate`, over pairs. The exact sums are converted to floats, and added to `result` if that is `started`.
+// As `accumulate`, over pairs. The exact sums are converted to floats, and added to `result` if `started`.
 INLINE void accumulate_pairs(const Pair *const factors[DEPTH], int64_t stride, const float *columns, int64_t steps,
                              float *result, bool started) {
     WideInts sums[DEPTH * QUERY_VECTORS];
@@ -101,13 +101,13 @@ static void quantise_queries(float *queries, int64_t dim, float scales[QUERY_BLO
 }
 
 // WEIGHT_LEVELS * 2 ** x for x <= 0. The relative error is 1e-4, which is finer than the keys' quantisation.
-INLINE Floats weight_of(Floats x) {
+INLINE Floats scaled_exp2(Floats x) {
     x = maximum(broadcast(-40), x);
     const Floats shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
     const float levels = WEIGHT_LEVELS;
     Floats series = multiply_add(rest, broadcast(0.05500893f * levels), broadcast(0.24221097f * levels));
     series = multiply_add(multiply_add(series, rest, broadcast(0.69328293f * levels)), rest, broadcast(levels));
-    return (Floats)((Bits)series + ((Bits)shifted << 23));
+    return series * (Floats)(((Bits)shifted + 127) << 23);
 }
 
 // In place: dot products [keys, QUERY_BLOCK] -> scores times log2(e), and each query's largest score
@@ -138,8 +138,9 @@ static __attribute__((noinline)) void softmax_to_pairs(const Head *head, float *
     for (int64_t key = 0; key < count; key += 2)
         UNROLLED for (int group = 0; group < QUERY_GROUPS; group++) {
             const float *place = scores + key * QUERY_BLOCK + group * LANES;
-            const Floats first = weight_of(load(place) - maxima[group]);
-            const Floats second = key + 1 < count ? weight_of(load(place + QUERY_BLOCK) - maxima[group]) : broadcast(0);
+            const Floats first = scaled_exp2(load(place) - maxima[group]);
+            const Floats second =
+                key + 1 < count ? scaled_exp2(load(place + QUERY_BLOCK) - maxima[group]) : broadcast(0);
             sums[group] += first + second;
             const Floats pairs = paired((Bits)(first + ROUNDER), (Bits)(second + ROUNDER));
             store(scores + key / 2 * QUERY_BLOCK + group * LANES, pairs);

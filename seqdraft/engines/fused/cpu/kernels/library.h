@@ -33,7 +33,7 @@ EXPORTED void seqdraft_pack(const int8_t *stored, int64_t rows, int64_t columns,
                             int8_t *panels, int32_t *sums);
 
 // stored [columns, inputs] -> blocks [padded columns / PADDING, padded inputs / BLOCK, PADDING / PANEL, BLOCK, PANEL].
-// They start as zeros.
+// `blocks` must start as zeros.
 EXPORTED void seqdraft_pack_floats(const void *stored, int64_t inputs, int64_t columns, int64_t bits, bool gated,
                                    void *blocks);
 

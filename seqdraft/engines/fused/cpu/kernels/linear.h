@@ -12,9 +12,11 @@ enum {
     FLOAT_BAND = 96,         // a float band's nodes, whose accumulators stay in that cache
     FEW_PASSES = 4,          // up to this many passes over 16-bit weights, each pass converts them on load
     GROUPED_NODES = 16,      // from this many nodes, the grouped product repays measuring a tile's weights
-    EPILOGUE_ROWS = 12,      // nodes that share one epilogue. Every height of a product divides this
     TASK_BYTES = 64 << 10,   // a task's weights: enough to stream, and few enough to balance the threads
 };
+
+// The nodes that share one epilogue, which are a whole number of register tiles.
+enum { EPILOGUE_ROWS = 12 % TILE_ROWS ? 2 * TILE_ROWS : 12 };
 
 typedef struct {
     const Run *run;
@@ -25,6 +27,7 @@ typedef struct {
 } Tiling;
 
 #ifdef SET_HAS_GROUPED_PRODUCT
+_Static_assert(EPILOGUE_ROWS % GROUP_ROWS == 0, "a band starts where a grouped product does");
 _Static_assert((int)GROUP_ROWS == (int)NODES_PER_TASK, "a task measures the inputs of one grouped product");
 
 static bool is_grouped(const Run *run, const Linear *call) {
@@ -32,8 +35,8 @@ static bool is_grouped(const Run *run, const Linear *call) {
     return bytes && run->sizes.nodes >= GROUPED_NODES && call->input.width % INPUT_GROUP == 0;
 }
 
-// [groups], for the GROUP_ROWS nodes from `node`. The norms lie after the quantised inputs, in memory sized for floats.
-INLINE int32_t *input_norms(const Run *run, int64_t width, int64_t node) {
+// [groups], for the GROUP_ROWS nodes from `node`. These follow the quantised inputs, in memory sized for floats.
+INLINE int32_t *input_squared_norms(const Run *run, int64_t width, int64_t node) {
     return (int32_t *)((uint8_t *)run->inputs + run->sizes.nodes * width) + node / GROUP_ROWS * (width / INPUT_GROUP);
 }
 #endif
@@ -47,7 +50,7 @@ static void input_task(const void *work, int64_t index, int thread) {
 #ifdef SET_HAS_GROUPED_PRODUCT
     if (!is_grouped(run, call)) return;
     const int64_t width = call->input.width;
-    int32_t *norms = memset(input_norms(run, width, first), 0, (size_t)(width / INPUT_GROUP) * sizeof *norms);
+    int32_t *norms = memset(input_squared_norms(run, width, first), 0, (size_t)(width / INPUT_GROUP) * sizeof *norms);
     for (int64_t node = first; node < end; node++)
         measure_inputs((uint8_t *)run->inputs + node * width, width, zero_point(call), norms);
 #endif
@@ -72,7 +75,7 @@ static void integer_tile(const Tiling *tiling, int64_t at, int64_t first, int64_
             tile.rows = (int)smaller(EPILOGUE_ROWS, (end - tile.node) / GROUP_ROWS * GROUP_ROWS);
             for (int row = 0; row < tile.rows; row += GROUP_ROWS, product.ahead += prefetched) {
                 product.inputs = (uint8_t *)run->inputs + (tile.node + row) * width;
-                multiply_groups(&product, measured, input_norms(run, width, tile.node + row), sums + row);
+                multiply_groups(&product, measured, input_squared_norms(run, width, tile.node + row), sums + row);
             }
             run_epilogue(run, call, &tile);
         }

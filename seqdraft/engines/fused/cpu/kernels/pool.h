@@ -14,5 +14,5 @@ void parallel_for(Pool *pool, Task *task, const void *work, int64_t count, int64
 int64_t threads_for(const Pool *pool, int64_t bytes);  // the threads that so much reading can keep busy
 void pool_rest(Pool *pool);  // nothing more is coming for now, so nobody should spin
 int pool_threads(const Pool *pool);
-void pool_cancel(Pool *pool, bool cancelled);  // while that is set, tasks are skipped
+void pool_cancel(Pool *pool, bool cancelled);  // while `cancelled` is set, tasks are skipped
 bool pool_cancelled(Pool *pool);

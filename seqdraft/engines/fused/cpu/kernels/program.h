@@ -13,7 +13,7 @@ enum {
     ARGMAX, RANK, PROVE, SCORES, CONVOLVE, ALTERNATIVES, EMBED_POSITIONS,
 };
 enum { SPLIT, ADD, ACTIVATE, GATE };
-enum { DONE, NO_MEMORY, UNREAD, CANCELLED };  // how a run ends
+enum { DONE, NO_MEMORY, READ_FAILED, CANCELLED };  // how a run ends
 enum { INTEGER, FP32, FP16, BF16 };  // how weights, or keys and values, are held
 enum { RELU, GELU, GELU_TANH, SILU };
 
@@ -34,7 +34,7 @@ typedef struct {
 } StoredRows;
 
 typedef struct {
-    Operand tokens, positions;  // only a drafter is given its positions
+    Operand tokens, positions;  // `positions` is absent where the kernels derive the positions
     StoredRows table;
     Operand position_table, result;
     int64_t half, vocabulary, width, last_position;
@@ -50,15 +50,15 @@ typedef struct {
     Operand input, weight, bias, fp32_output;
     int64_t width, subtract_mean;
     double epsilon, scale;
-    // A drafter reads chosen rows of its input: one for each batch row, or in a call on the predictions, one for each
-    // of those. A batch row's indices then count from its index times `pitch`, or with no pitch from its first node.
+    // For a drafter, `row_indices` picks one input row for each batch row, or for each prediction. A prediction's index
+    // counts from its batch row times `pitch`, or from its batch row's first node if `pitch` is 0.
     Operand row_indices;
     int64_t pitch;
 } Norm;
 
 typedef struct {
     Norm input;
-    Operand weights, bias;   // packed; and by packed column
+    Operand weights, bias;   // the packed weights, and the bias in the order of the packed columns
     int64_t format, bits;    // of a weight. Floats need none of the next four fields
     Operand scales, sums;    // by packed column
     Operand smoothing, shift;  // by input
@@ -107,7 +107,7 @@ typedef struct {
 
 typedef struct {
     int64_t kind;
-    int64_t on_predictions;  // whether its nodes are a drafter's predictions, and not the block's tokens
+    int64_t on_predictions;  // whether the call runs on a drafter's predictions, and not on the block's tokens
     union {
         Embed embed;
         EmbedPositions embed_positions;
@@ -133,11 +133,12 @@ typedef struct {
 
 typedef struct {
     int64_t buffer_bytes[MOST_BUFFERS];  // for each node
-    int64_t tensors, widest;             // the most inputs of any linear layer
+    int64_t tensors;                     // the number of the graph's inputs and outputs
+    int64_t widest;                      // the most inputs of any linear layer
     int64_t scored;                      // the vocabulary, if a call edits a copy of a node's scores
     Operand counts, starts, parents;     // a decoder's, as bundle/signatures.py describes them
     Operand attention_mask;              // a drafter's attention mask, as calls.py describes it
-    int64_t ahead;
+    int64_t mask_lookahead;              // the later nodes that the mask lets a node attend to
     Chain chain;  // all zeros for a plan that runs once
     int64_t count;
     Call calls[];
@@ -163,18 +164,19 @@ typedef struct {
     void **table;
     Sizes sizes;
     int32_t *rows, *firsts;  // [nodes]: each node's row. [batch + 1]: each row's first node
-    int32_t *past, *seen;    // [nodes, keys]: the cache's places that a node sees, oldest first. [nodes]: how many
-    int32_t *positions;      // [nodes]: each node's own index in its `past`
+    int32_t *visible_keys;   // [nodes, keys]: the cache's places that a node attends to, oldest first
+    int32_t *visible_counts; // [nodes]
+    int32_t *positions;      // [nodes]: each node's own index among its visible keys
     bool predicting;         // whether `sizes` counts a drafter's predictions as the nodes
     void *inputs;            // of the current linear layer: bytes [nodes, inputs], or floats [blocks, nodes, BLOCK].
                              // Integer attention keeps its scales here, between two linear layers
     Quantisation *quantisations;     // [nodes]
     float *scratch;            // [threads, scratch_floats]
     int64_t scratch_floats;
-    atomic_bool *unread;  // set if a row could not be read from its file
+    atomic_bool *read_failed;  // set if a row could not be read from its file
 } Run;
 
-// Reads one row of `bytes`. If that fails, the row is zeros and the run stops as UNREAD.
+// Reads one row of `bytes`. If that fails, the row is zeros and the run stops as READ_FAILED.
 void read_row(const Run *run, StoredRows table, int64_t row, int64_t bytes, void *into);
 
 typedef void Perform(const Run *run, const Call *call);

@@ -1,4 +1,4 @@
-// Running a plan: find its working memory, work out where each node lies and what it sees, and make its calls.
+// Running a plan: find its working memory, work out which keys each node attends to, and make the calls.
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +12,10 @@
 #include "chain.h"
 #include "library.h"
 
-enum { ROWS = MOST_BUFFERS, FIRSTS, PAST, SEEN, POSITIONS, INPUTS, QUANTISATIONS, SCRATCH, CHAIN_STATE, AREAS };
+enum {
+    ROWS = MOST_BUFFERS, FIRSTS, VISIBLE_KEYS, VISIBLE_COUNTS, POSITIONS,
+    INPUTS, QUANTISATIONS, SCRATCH, CHAIN_STATE, AREAS,
+};
 enum { ALIGNMENT = 64 };
 
 typedef struct {
@@ -60,30 +63,30 @@ static void build_mask(Run *run, const int64_t *starts, const int32_t *parents) 
     const int64_t keys = run->sizes.keys;
     for (int64_t node = 0; node < run->sizes.nodes; node++) {
         const int64_t row = run->rows[node], own_place = clamped(starts[row] + node - run->firsts[row], keys);
-        int32_t *past = run->past + node * keys;
+        int32_t *visible = run->visible_keys + node * keys;
         int64_t first = keys;  // the walk goes from the newest token back, so the list is filled from its end
         for (int64_t place = own_place; place >= 0; place = smaller(parents[row * keys + place], place - 1))
-            past[--first] = (int32_t)place;
-        memmove(past, past + first, (size_t)(keys - first) * sizeof *past);
-        run->seen[node] = (int32_t)(keys - first);
-        run->positions[node] = run->seen[node] - 1;
+            visible[--first] = (int32_t)place;
+        memmove(visible, visible + first, (size_t)(keys - first) * sizeof *visible);
+        run->visible_counts[node] = (int32_t)(keys - first);
+        run->positions[node] = run->visible_counts[node] - 1;
     }
 }
 
-// The same from a drafter's `mask` [nodes, keys], in which a node may also attend to `ahead` later nodes.
-static void read_mask(Run *run, const int32_t *mask, int64_t ahead) {
+// The visible keys from a drafter's `mask` [nodes, keys], in which a node may also attend to `lookahead` later nodes.
+static void read_mask(Run *run, const int32_t *mask, int64_t lookahead) {
     const int64_t keys = run->sizes.keys;
     for (int64_t node = 0; node < run->sizes.nodes; node++, mask += keys) {
-        int32_t *past = run->past + node * keys;
-        int64_t furthest = 1, seen = 1;
+        int32_t *visible = run->visible_keys + node * keys;
+        int64_t furthest = 1, count = 1;
         for (int64_t place = 0; place < keys; place++) furthest = larger(furthest, mask[place]);
-        memset(past, 0, (size_t)keys * sizeof *past);
+        memset(visible, 0, (size_t)keys * sizeof *visible);
         for (int64_t place = 0; place < keys; place++) {
             const int64_t index = furthest - mask[place];
-            if (mask[place] > 0 && index < keys) past[index] = (int32_t)place, seen = larger(seen, index + 1);
+            if (mask[place] > 0 && index < keys) visible[index] = (int32_t)place, count = larger(count, index + 1);
         }
-        run->seen[node] = (int32_t)seen;
-        run->positions[node] = (int32_t)(furthest - 1 - ahead);
+        run->visible_counts[node] = (int32_t)count;
+        run->positions[node] = (int32_t)(furthest - 1 - lookahead);
     }
 }
 
@@ -105,16 +108,16 @@ static int64_t read_at(int64_t descriptor, void *into, int64_t bytes, int64_t of
 void read_row(const Run *run, StoredRows table, int64_t row, int64_t bytes, void *into) {
     if (read_at(table.descriptor, into, bytes, table.offset + row * bytes) == bytes) return;
     memset(into, 0, (size_t)bytes);
-    *run->unread = true;
+    *run->read_failed = true;
 }
 
-static bool has_stopped(const Run *run) { return *run->unread || pool_cancelled(run->pool); }
+static bool has_stopped(const Run *run) { return *run->read_failed || pool_cancelled(run->pool); }
 
 static void forward_pass(const Context *context, const CompiledPlan *plan, Run run) {
     void **table = run.table;
     find_rows(&run, table[plan->counts]);
     if (plan->parents) build_mask(&run, table[plan->starts], table[plan->parents]);
-    if (plan->attention_mask) read_mask(&run, table[plan->attention_mask], plan->ahead);
+    if (plan->attention_mask) read_mask(&run, table[plan->attention_mask], plan->mask_lookahead);
     Run predicting = run;
     predicting.predicting = true, predicting.sizes.block = run.sizes.predictions;
     predicting.sizes.nodes = run.sizes.batch * run.sizes.predictions;
@@ -132,8 +135,8 @@ static void draft_chain(const Context *context, const CompiledPlan *plan, Run ru
 
 int seqdraft_run(Context *context, const CompiledPlan *plan, void **table, const Binding *binding) {
     memcpy(table + 1 + MOST_BUFFERS, binding->tensors, (size_t)plan->tensors * sizeof *table);
-    atomic_bool unread = false;
-    Run run = {.pool = context->pool, .unread = &unread, .table = table, .sizes = binding->sizes};
+    atomic_bool read_failed = false;
+    Run run = {.pool = context->pool, .read_failed = &read_failed, .table = table, .sizes = binding->sizes};
     if (plan->chain.chain_length) run.sizes.nodes = count_nodes(&run, plan);
     const Sizes sizes = run.sizes;
     // A thread's own memory holds a few nodes' inputs, some queries and their scores, or a node's log-probabilities.
@@ -145,8 +148,8 @@ int seqdraft_run(Context *context, const CompiledPlan *plan, void **table, const
         table[1 + index] = reserve(context, index, most_nodes * plan->buffer_bytes[index]);
     run.rows = reserve(context, ROWS, 4 * sizes.nodes);
     run.firsts = reserve(context, FIRSTS, 4 * (sizes.batch + 1));
-    run.past = reserve(context, PAST, 4 * sizes.nodes * sizes.keys);
-    run.seen = reserve(context, SEEN, 4 * sizes.nodes);
+    run.visible_keys = reserve(context, VISIBLE_KEYS, 4 * sizes.nodes * sizes.keys);
+    run.visible_counts = reserve(context, VISIBLE_COUNTS, 4 * sizes.nodes);
     run.positions = reserve(context, POSITIONS, 4 * sizes.nodes);
     run.inputs = reserve(context, INPUTS, 4 * (most_nodes + sizes.batch) * ceil_div(plan->widest, BLOCK) * BLOCK);
     run.quantisations = reserve(context, QUANTISATIONS, most_nodes * (int64_t)sizeof(Quantisation));
@@ -157,7 +160,7 @@ int seqdraft_run(Context *context, const CompiledPlan *plan, void **table, const
     if (plan->chain.chain_length) draft_chain(context, plan, run, start_chain(chain_state, sizes.batch));
     else forward_pass(context, plan, run);
     pool_rest(context->pool);
-    return pool_cancelled(context->pool) ? CANCELLED : unread ? UNREAD : DONE;
+    return pool_cancelled(context->pool) ? CANCELLED : read_failed ? READ_FAILED : DONE;
 }
 
 void seqdraft_cancel(Context *context, bool cancelled) { pool_cancel(context->pool, cancelled); }

@@ -7,12 +7,14 @@
 
 Perform SET_PERFORM;
 
-// What attention reads: every query's keys and values. The first row stands for all rows.
+// What attention reads: every query's keys and values.
 static int64_t attention_bytes(const Run *run, const Call *call) {
-    const int64_t *counts = run->table[call->attention.counts];
-    const int64_t source = counts ? 1 + clamped(counts[0] - 1, run->sizes.source) : run->sizes.source;
-    const int64_t keys = call->kind == SELF_ATTENTION ? run->seen[0] : source;
-    return run->sizes.nodes * keys * call->attention.heads * call->attention.head_dim * 2 * (int64_t)sizeof(float);
+    const int64_t *counts = run->table[call->attention.counts], source = run->sizes.source;
+    int64_t keys = 0;
+    for (int64_t node = 0; node < run->sizes.nodes; node++)
+        if (call->kind == SELF_ATTENTION) keys += run->visible_counts[node];
+        else keys += counts ? clamped(counts[run->rows[node]], source + 1) : source;
+    return keys * call->attention.heads * call->attention.head_dim * 2 * (int64_t)sizeof(float);
 }
 
 // A kernel that takes one node at a time, and reads `floats` for each.

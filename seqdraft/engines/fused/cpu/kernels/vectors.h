@@ -2,12 +2,12 @@
 //
 // SET_HEADER names the set's own layer, which has:
 //   multiply_add, maximum, widened   on floats
-//   Wide, multiply_add_wide   more floats at once, if it can, for sums that do not run across lanes
+//   Wide, multiply_add_wide   the set's widest float vector, for sums that do not run across lanes
 //   dot2                      each 32-bit lane of a Wide's size adds the products of two pairs of 16-bit integers
 //   dot4                      each lane of a Partial adds the products of four bytes of inputs and four of weights
-//   to_int32                  a Partial as exact Sums of 32 bits, after no more than `most_dots` of those
+//   to_int32                  a Partial as exact Sums of 32 bits, after at most `most_dots` calls of dot4
 //   SIGNED_INPUTS             whether dot4 takes the inputs' bytes as signed. The weights' always are
-//   TILE_ROWS, TILE_VECTORS   as many Partials as its registers hold; and ONE_ROW_VECTORS, as many for a single row
+//   TILE_ROWS, TILE_VECTORS   the register tile's shape, in Partials. ONE_ROW_VECTORS is its width for a single row
 #pragma once
 #include <math.h>
 #include <stdbool.h>
@@ -18,7 +18,7 @@
 #define UNUSED __attribute__((unused))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-enum { LANES = 8, EVERY_DOT = 1 << 20 };
+enum { LANES = 8, NO_DOT_LIMIT = 1 << 20 };
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));

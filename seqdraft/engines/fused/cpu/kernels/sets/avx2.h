@@ -1,4 +1,4 @@
-// AVX2 adds neighbouring products in 16 bits. That cannot saturate, since quantize.py keeps their weights within 128.
+// AVX2 adds neighbouring products in 16 bits. No sum saturates, since bundle/int8.py keeps pairs of weights within 128.
 #pragma once
 #include "x86.h"
 
@@ -9,7 +9,7 @@ typedef int32_t Sums __attribute__((vector_size(32)));
 typedef __m256i Partial;
 
 // The products of small weights can stay in 16 bits for a while.
-INLINE int64_t most_dots(int bits) { return bits == 4 ? 8 : EVERY_DOT; }
+INLINE int64_t most_dots(int bits) { return bits == 4 ? 8 : NO_DOT_LIMIT; }
 
 INLINE Partial dot4(Partial sums, Sums inputs, Sums weights, int bits) {
     __m256i pairs = _mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights);

@@ -1,7 +1,7 @@
 // AVX2 for Zen 1 and 2, which have one integer multiplier and three idle pipes beside it.
 //
 // avx2.h widens each pair of products with a second multiplication. Here the pairs are summed twice in 16 bits:
-// whole, which wraps around, and by their high bytes alone, which does not. Together those give the exact sum.
+// whole, which wraps around, and by their high bytes alone, which does not. The two sums give the exact sum.
 #pragma once
 #include "x86.h"
 
@@ -13,7 +13,7 @@ typedef struct {
     __m256i wrapped, high;
 } Partial;
 
-// So many low bytes add up to less than 2 ** 15, as do so many whole pairs with small weights.
+// 128 low bytes, or 8 pairs of products with 4-bit weights, add up to less than 2 ** 15.
 INLINE int64_t most_dots(int bits) { return bits == 4 ? 8 : 128; }
 
 INLINE Partial dot4(Partial sums, Sums inputs, Sums weights, int bits) {
