@@ -12,7 +12,7 @@ from seqdraft.cli.items import windows
 from seqdraft.cli.results import json_line, plain_line
 from seqdraft.errors import Option
 from seqdraft.lines import Line
-from seqdraft.runtime.settings.options import FIELDS, READING
+from seqdraft.runtime.settings.options import FIELDS, INPUT_OPTIONS
 from tests import tiny
 from tests.cli.running import FAST, child, run, write_lines
 
@@ -49,7 +49,7 @@ def test_a_checkpoint_gives_transformers_text_line_for_line(checkpoint):
 
 def test_every_option_has_a_flag():
     own = {"logprobs", "trace", "num_return_sequences", "guess"}  # generate's, since they change what is written
-    assert {*FIELDS, *READING} - own <= {field.name for field in fields(DecodingFlags)}
+    assert {*FIELDS, *INPUT_OPTIONS} - own <= {field.name for field in fields(DecodingFlags)}
 
 
 @pytest.mark.parametrize(
