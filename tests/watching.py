@@ -46,6 +46,9 @@ class RemoteEngine(WatchedEngine):
     def view(self, tensor):
         return None
 
+    def chain_graph(self, graph):
+        return None
+
     def download(self, tensor):
         return self.mirror(tensor).copy()
 

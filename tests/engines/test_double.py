@@ -62,7 +62,7 @@ def test_a_replay_after_its_context_changed(change, step):
     (launch := engine.prepare([Run.of(graph, tensors)]))()
     engine.synchronize()
     (routine,) = engine.captures._runs
-    change(*routine.pins[0].args)
+    change(*routine.bound_operations[0].args)
     launch()
     with pytest.raises(Breach, match="a replay after"):
         engine.synchronize()

@@ -9,6 +9,7 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
+import huggingface_hub
 import psutil
 import pytest
 
@@ -91,6 +92,7 @@ def test_the_command_serves_on_a_cluster_that_stays_private(address, bundle, gen
         wait_until(lambda: site.metric("seqdraft_requests_total", status="200", model="tiny") > len(TEXTS))
         assert {sample.labels["replica"] for sample in site.samples("seqdraft_queued")} == {"0", "1"}
 
+        huggingface_hub.close_session()  # an earlier test in this process may have downloaded a model
         assert beyond_loopback(psutil.Process()) == []
         assert not [each for each in psutil.Process().children() if "dashboard.py" in " ".join(each.cmdline())]
 
