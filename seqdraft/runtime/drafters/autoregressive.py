@@ -84,9 +84,12 @@ class ArDrafter(CachingDrafter):
         batch = self.batch
         starts, unread = self.unread(rows, batch.max_block + 1)
         counts, limits = [len(tokens) for tokens in unread], [0] * batch.size
+        filled, steps = max(map(add, starts, counts)), shape.steps
+        if not rows[0].fixed_block:  # widening copies every cache, which is not worth the chance of a long chain
+            steps = min(steps, max(2, batch.pool.extents["capacity"] - filled + 1))
         for row, room in zip(rows, rooms, strict=True):
-            limits[row.slot.index] = min(room, shape.steps)
-        keys = batch.reserve(max(map(add, starts, counts)) + shape.steps - 1)
+            limits[row.slot.index] = min(room, steps)
+        keys = batch.reserve(filled + steps - 1)
         newest = [count - 1 for count in counts]
         end_tokens = list(frozenset.intersection(*[row.processors.ends for row in rows]))
         state_arrays, states = self.state_inputs(rows, newest)

@@ -42,6 +42,9 @@ INLINE Floats dequantised(const Columns *columns, int row, const bool integer) {
     return multiply_add(exact, columns->scales * quantisation.scale, columns->bias + quantisation.shift);
 }
 
+// A tile writes one cache line in each of many rows, which is a pattern that the processor does not prefetch.
+INLINE void prefetch_later_tile(const float *result) { __builtin_prefetch((const void *)((uintptr_t)result + 128), 1); }
+
 // With `starts`, a row's nodes before its start get only the residual.
 INLINE void add_residual(const Run *run, const Linear *call, const Tile tile, const bool integer) {
     const int64_t *starts = run->table[call->starts], width = call->residual_width, outputs = call->outputs;
@@ -55,6 +58,7 @@ INLINE void add_residual(const Run *run, const Linear *call, const Tile tile, co
             Floats y = dequantised(&columns, row, integer);
             if (starts && node - run->firsts[run->rows[node]] < starts[run->rows[node]]) y = broadcast(0);
             if (residual) y += load(residual + node * width + in_residual);
+            prefetch_later_tile(result + node * outputs + column);
             store_within(result + node * outputs, column, outputs, y);  // a vocabulary can end within a vector
         }
     }
@@ -78,6 +82,7 @@ INLINE void apply_activation(const Run *run, const Linear *call, const Tile tile
                 const Floats value = dequantised(&values, row, integer);
                 y *= residual ? value + load(residual + at + outputs) : value;
             }
+            prefetch_later_tile(result + (tile.node + row) * outputs + output);
             store(result + (tile.node + row) * outputs + output, y);
         }
     }

@@ -10,7 +10,7 @@
 enum {
     BAND_BYTES = 192 << 10,  // a band's quantised inputs, which stay in a core's cache while weights stream
     FLOAT_BAND = 96,         // a float band's nodes, whose accumulators stay in that cache
-    FEW_PASSES = 4,          // up to this many passes over 16-bit weights, each pass converts them on load
+    FEW_PASSES = 8,          // up to this many passes over 16-bit weights, each pass converts them on load
     GROUPED_NODES = 16,      // from this many nodes, the grouped product repays measuring a tile's weights
     TASK_BYTES = 64 << 10,   // a task's weights: enough to stream, and few enough to balance the threads
 };
