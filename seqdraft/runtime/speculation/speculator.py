@@ -22,6 +22,7 @@ from seqdraft.runtime.speculation.statistics import BatchStatistics, DrafterReco
 log = logging.getLogger("seqdraft")
 
 CONFIDENT = 0.8  # with a fixed block, a row whose first drafted token is less sure than this asks the second drafter
+MIN_SPEEDUP = 1.1  # a costly drafter is not tried unless perfect drafts from it would speed the loop up this much
 OUTLIER = 4  # a step's time is clipped to about this many times the usual, since a stall is not the drafter's fault
 
 Selected = list[Sequence[Draft]]  # for each search of a group, the drafts to verify
@@ -244,7 +245,7 @@ class Speculator:
         for record in statistics.records[1:] if surplus <= 0 else ():
             if record is not best and not record.is_paused(statistics.elapsed):
                 time_per_token = slope * beams + record.drafter.token_cost(slope, beams)
-                if rate * time_per_token < 1:  # otherwise even perfect drafts would slow the loop down
+                if MIN_SPEEDUP * rate * time_per_token < 1:
                     return record
         return best
 
