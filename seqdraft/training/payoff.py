@@ -21,6 +21,7 @@ def speedup(
 
     The two take turns at each source, and alternate in going first, so that a busy moment slows both alike.
     """
+    options = {**options, "warn_unknown": False}  # a warning would name an input that the user cannot identify
     seconds = {"none": 0.0, kind: 0.0}
     for drafter in seconds:  # which loads the drafter, and teaches the speculator its costs
         generator.generate(list(sources[:WARM_UP_SOURCES]), drafter=drafter, batch_size=1, **options)
