@@ -150,10 +150,12 @@ def print_tables(reports: dict[tuple[str, str], Report], arguments: argparse.Nam
         cells = [name, setting, *(f"{time:,.0f}" for time in times), f"{auto['speed_over_ctranslate2']:.2f}x"]
         cells += [f"{auto['tokens_per_step']:.1f}", f"{1000 * least:,.0f}"]
         print(f"| {' | '.join(cells)} |")
-    print(f"\n| Workload | Setting | `{'` | `'.join(DRAFTERS)}` |\n|---|---|{'--:|' * len(DRAFTERS)}")
+    measured = {figures["name"] for report in reports.values() for figures in report["systems"]}
+    drafters = [drafter for drafter in DRAFTERS if drafter in measured]
+    print(f"\n| Workload | Setting | `{'` | `'.join(drafters)}` |\n|---|---|{'--:|' * len(drafters)}")
     for (name, setting), report in reports.items():
         speeds = {figures["name"]: f"{figures['speed_over_greedy']:.2f}" for figures in report["systems"]}
-        print(f"| {name} | {setting} | {' | '.join(speeds.get(drafter, '') for drafter in DRAFTERS)} |")
+        print(f"| {name} | {setting} | {' | '.join(speeds.get(drafter, '') for drafter in drafters)} |")
 
 
 def print_beams(reports: dict[str, Report]) -> None:
